@@ -1,0 +1,197 @@
+//! Naming, detecting and entering an instruction set.
+
+use std::fmt;
+use std::str::FromStr;
+
+#[cfg(target_arch = "x86_64")]
+use crate::{avx2::Avx2, avx512::Avx512};
+use crate::{scalar::Scalar, vector::Simd};
+
+/// Declares what a token needs. The one list yields both the run-time check and the compile-time
+/// attribute, so the two cannot disagree.
+#[cfg(target_arch = "x86_64")]
+macro_rules! features {
+    ($token:ty, $detected:ident: $($feature:tt)+) => {
+        impl $crate::isa::Features for $token {
+            fn detected() -> bool {
+                $(std::arch::$detected!($feature))&&+
+            }
+
+            #[inline(always)]
+            unsafe fn enter<R>(body: impl FnOnce() -> R) -> R {
+                $(#[target_feature(enable = $feature)])+
+                fn enabled<R>(body: impl FnOnce() -> R) -> R {
+                    body()
+                }
+                // SAFETY: the caller has seen `detected` return true.
+                unsafe { enabled(body) }
+            }
+        }
+    };
+}
+#[cfg(target_arch = "x86_64")]
+pub(crate) use features;
+
+/// The processor features behind a token. Private, which also seals [`Simd`].
+pub trait Features {
+    /// Whether the processor has the features, and the operating system has enabled them.
+    fn detected() -> bool;
+
+    /// Calls `body` from a function that is compiled with the features.
+    ///
+    /// # Safety
+    /// [`Features::detected`] must be true.
+    unsafe fn enter<R>(body: impl FnOnce() -> R) -> R;
+}
+
+/// An instruction set, whether or not this processor has it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Isa {
+    /// Portable code, which the compiler vectorises for the target's baseline.
+    Scalar,
+    /// AVX2 with FMA and F16C.
+    Avx2,
+    /// AVX-512 F, BW, DQ and VL.
+    Avx512,
+    /// [`Isa::Avx512`] with BF16 dot products.
+    Avx512Bf16,
+}
+
+impl Isa {
+    /// Every instruction set, slowest first within an architecture.
+    pub const ALL: &[Self] = &[Self::Scalar, Self::Avx2, Self::Avx512, Self::Avx512Bf16];
+
+    /// The name that `OPWRIGHT_ISA` takes.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Scalar => "scalar",
+            Self::Avx2 => "avx2",
+            Self::Avx512 => "avx512",
+            Self::Avx512Bf16 => "avx512bf16",
+        }
+    }
+
+    /// [`Simd::BF16_DOT`] of this instruction set.
+    pub fn has_bf16_dot(self) -> bool {
+        matches!(self, Self::Avx512Bf16)
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Isa {
+    type Err = IsaError;
+
+    /// Ignores letter case, spaces, `-` and `_`, so `AVX-512 BF16` is understood.
+    fn from_str(text: &str) -> Result<Self, IsaError> {
+        let name = text.to_lowercase().replace(|c: char| c.is_whitespace() || c == '-' || c == '_', "");
+        Self::ALL.iter().copied().find(|isa| isa.name() == name).ok_or_else(|| IsaError::Unknown(text.into()))
+    }
+}
+
+/// Why an instruction set cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum IsaError {
+    /// No instruction set has this name.
+    #[error("unknown instruction set {0:?}; expected one of {names}", names = list(Isa::ALL.iter().copied()))]
+    Unknown(String),
+    /// The processor lacks it.
+    #[error("this processor lacks {0}; it has {names}", names = list(Token::available().map(Token::isa)))]
+    Unavailable(Isa),
+}
+
+fn list(sets: impl Iterator<Item = Isa>) -> String {
+    sets.map(Isa::name).collect::<Vec<_>>().join(", ")
+}
+
+/// Proof that this processor has an instruction set. Open it with [`dispatch!`](crate::dispatch).
+#[derive(Clone, Copy, Debug)]
+pub enum Token {
+    #[doc(hidden)]
+    Scalar(Scalar),
+    #[doc(hidden)]
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+    #[doc(hidden)]
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512<false>),
+    #[doc(hidden)]
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bf16(Avx512<true>),
+}
+
+impl Token {
+    /// The token of `isa`, if this processor has it.
+    pub fn new(isa: Isa) -> Result<Self, IsaError> {
+        Self::available().find(|token| token.isa() == isa).ok_or(IsaError::Unavailable(isa))
+    }
+
+    /// Every instruction set that this processor has, slowest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        [
+            detect().map(Self::Scalar),
+            #[cfg(target_arch = "x86_64")]
+            detect().map(Self::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            detect().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            detect().map(Self::Avx512Bf16),
+        ]
+        .into_iter()
+        .flatten()
+    }
+
+    /// The fastest instruction set that this processor has.
+    pub fn best() -> Self {
+        Self::available().last().unwrap_or(Self::Scalar(Scalar))
+    }
+
+    /// Which instruction set this is.
+    pub fn isa(self) -> Isa {
+        fn isa_of<S: Simd>(_: S) -> Isa {
+            S::ISA
+        }
+        crate::select!(self, |simd| isa_of(simd))
+    }
+}
+
+fn detect<S: Simd>() -> Option<S> {
+    // SAFETY: the check has just passed.
+    S::detected().then(|| unsafe { S::assume() })
+}
+
+/// Evaluates an expression with a [`Token`]'s own [`Simd`] value, without enabling its features.
+/// Use it to pick function pointers, and [`dispatch!`](crate::dispatch) to compute.
+#[macro_export]
+macro_rules! select {
+    ($token:expr, |$simd:ident| $body:expr) => {
+        match $token {
+            $crate::Token::Scalar($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::Token::Avx2($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::Token::Avx512($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::Token::Avx512Bf16($simd) => $body,
+        }
+    };
+}
+
+/// Compiles an expression once for each instruction set, and runs the one that a [`Token`] proves.
+/// It costs a branch and a call, so use it once per task, never per vector.
+#[macro_export]
+macro_rules! dispatch {
+    ($token:expr, |$simd:ident| $body:expr) => {
+        $crate::select!($token, |$simd| $crate::Simd::vectorize(
+            $simd,
+            #[inline(always)]
+            || $body
+        ))
+    };
+}

@@ -1,0 +1,83 @@
+//! Elementary functions of vectors. Each states its worst error, and `tests/math.rs` checks it.
+//! NaN gives NaN.
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, LOG2_E};
+
+use crate::vector::{Simd, Vector};
+
+/// Adding this rounds a float below 2^22 to an integer `n`, and leaves `n + 127` in its low bits.
+const ROUND_WITH_BIAS: f32 = 12_582_912.0 + 127.0;
+
+/// Evaluates a polynomial, given highest power first.
+#[inline(always)]
+fn horner<S: Simd, const N: usize>(simd: S, x: S::Vector, coefficients: [f32; N]) -> S::Vector {
+    let mut sum = simd.splat(coefficients[0]);
+    for &coefficient in &coefficients[1..] {
+        sum = sum.mul_add(x, simd.splat(coefficient));
+    }
+    sum
+}
+
+/// 2^x on [-1/2, 1/2]: the minimax quintic that is exactly 1 at 0, with a relative error of 9.2e-8.
+#[inline(always)]
+#[expect(clippy::approx_constant, reason = "the fit moves the linear term off ln 2")]
+fn exp2_near_zero<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    horner(simd, x, [0.001_326_473_7, 0.009_671_517, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0])
+}
+
+/// 2^x for `x <= 0`, as a softmax needs it, within 3 ULP. Exactly 1 at 0, and 0 below -126.5.
+#[inline(always)]
+pub fn exp2_nonpositive<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    let x = simd.splat(-127.0).max(x);
+    let biased = x + simd.splat(ROUND_WITH_BIAS);
+    let whole = biased - simd.splat(ROUND_WITH_BIAS);
+    exp2_near_zero(simd, x - whole) * biased.low_bits_as_exponent()
+}
+
+/// e^x, within 3 ULP for x in [-87, 88]. It is 0 below -87.7, and infinite above 88.4.
+#[inline(always)]
+pub fn exp<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    // ln 2 in two parts. The first has nine bits, so its product with the exponent is exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
+    let x = simd.splat(88.7).min(simd.splat(-88.0).max(x));
+    let biased = x.mul_add(simd.splat(LOG2_E), simd.splat(ROUND_WITH_BIAS));
+    let whole = biased - simd.splat(ROUND_WITH_BIAS);
+    let rest = whole.mul_add(simd.splat(-LN_2[1]), whole.mul_add(simd.splat(-LN_2[0]), x));
+    exp2_near_zero(simd, rest * simd.splat(LOG2_E)) * biased.low_bits_as_exponent()
+}
+
+/// `1 / (1 + e^-x)`, within 5 ULP for x above -87.
+#[inline(always)]
+pub fn sigmoid<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    simd.splat(1.0) / (simd.splat(1.0) + exp(simd, simd.zero() - x))
+}
+
+/// The hyperbolic tangent, within 8 ULP.
+#[inline(always)]
+pub fn tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    // The closed form cancels near zero, where the Taylor series converges quickly.
+    let square = x * x;
+    let taylor = [-1382.0 / 155_925.0, 62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0];
+    let near = (x * square).mul_add(horner(simd, square, taylor), x);
+    let far = simd.splat(1.0) - simd.splat(2.0) / (exp(simd, x + x) + simd.splat(1.0));
+    Vector::select(square.less(simd.splat(0.14)), near, far)
+}
+
+/// The standard normal distribution function, within 4e-7 absolute.
+#[inline(always)]
+pub fn normal_cdf<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    // erfc(z) is close to t P(t) e^(-z^2), with t = 1 / (1 + p z): Abramowitz and Stegun, 7.1.26.
+    let one = simd.splat(1.0);
+    let t = one / x.max(simd.zero() - x).mul_add(simd.splat(0.327_591_1 * FRAC_1_SQRT_2), one);
+    let series = horner(simd, t, [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6]);
+    let tail = simd.splat(0.5) * t * series * exp2_nonpositive(simd, x * x * simd.splat(-0.5 * LOG2_E));
+    Vector::select(x.less(simd.zero()), tail, one - tail)
+}
+
+/// `(1 + tanh(sqrt(2/pi) (x + 0.044715 x^3))) / 2`, which stands in for [`normal_cdf`] in many
+/// models. Within 4e-7 absolute of that formula.
+#[inline(always)]
+pub fn normal_cdf_tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    let slope = 2.0 * FRAC_2_PI.sqrt();
+    sigmoid(simd, x * (x * x).mul_add(simd.splat(slope * 0.044_715), simd.splat(slope)))
+}

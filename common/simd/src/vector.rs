@@ -1,0 +1,201 @@
+//! The operations that every instruction set provides.
+
+use std::ops::{Add, Div, Mul, Sub};
+
+use half::{bf16, f16};
+
+use crate::isa::{Features, Isa};
+
+/// Lanes in a [`Vector`], on every instruction set.
+pub const LANES: usize = 16;
+
+/// Tells the [`Float`] types apart in a `match` that the compiler resolves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FloatKind {
+    /// `f32`.
+    F32,
+    /// IEEE half precision.
+    F16,
+    /// The upper half of an `f32`.
+    Bf16,
+}
+
+/// A floating type in memory. In registers, all of them are `f32`.
+///
+/// # Safety
+/// `KIND` must name the implementing type: loads and stores take their width from it.
+pub unsafe trait Float: bytemuck::Pod + Send + Sync {
+    /// Which type this is.
+    const KIND: FloatKind;
+    /// Converts exactly.
+    fn widen(self) -> f32;
+    /// Rounds to nearest, ties to even.
+    fn narrow(value: f32) -> Self;
+}
+
+macro_rules! float {
+    ($type:ty, $kind:ident, $narrow:path) => {
+        // SAFETY: each use below pairs a type with its own kind.
+        unsafe impl Float for $type {
+            const KIND: FloatKind = FloatKind::$kind;
+            #[inline(always)]
+            fn widen(self) -> f32 {
+                self.into()
+            }
+            #[inline(always)]
+            fn narrow(value: f32) -> Self {
+                $narrow(value)
+            }
+        }
+    };
+}
+float!(f32, F32, f32::from);
+float!(f16, F16, f16::from_f32);
+float!(bf16, Bf16, bf16::from_f32);
+
+/// An instruction set that this processor has: a value exists only once the check has passed.
+///
+/// No pointer passed to these methods needs any alignment.
+pub trait Simd: Features + Copy + Send + Sync + 'static {
+    /// Sixteen `f32` lanes.
+    type Vector: Vector;
+    /// Which instruction set this is.
+    const ISA: Isa;
+    /// How many vectors fit in the registers.
+    const REGISTERS: usize;
+    /// Whether [`Vector::dot_bf16`] is an instruction, and so faster than two multiply-adds.
+    const BF16_DOT: bool = false;
+
+    /// Makes the token without a check.
+    ///
+    /// # Safety
+    /// A value of this type must have been obtained from a [`Token`](crate::Token) before.
+    unsafe fn assume() -> Self;
+
+    /// Runs `body`, which must be `#[inline(always)]`, with this instruction set enabled.
+    #[inline(always)]
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` is the proof that the features were detected.
+        unsafe { Self::enter(body) }
+    }
+
+    /// Copies the bits of `value` to every lane.
+    fn splat(self, value: f32) -> Self::Vector;
+
+    /// Zero in every lane.
+    #[inline(always)]
+    fn zero(self) -> Self::Vector {
+        self.splat(0.0)
+    }
+
+    /// The vector with these lanes.
+    #[inline(always)]
+    fn vector(self, lanes: [f32; LANES]) -> Self::Vector {
+        // SAFETY: the array has `LANES` elements.
+        unsafe { self.load(lanes.as_ptr()) }
+    }
+
+    /// Loads and widens. For `f32` every bit is kept, so it also moves packed 16-bit pairs.
+    ///
+    /// # Safety
+    /// `from` must be readable for [`LANES`] elements.
+    unsafe fn load<T: Float>(self, from: *const T) -> Self::Vector;
+
+    /// Loads and widens the first `count` lanes. The others are zero.
+    ///
+    /// # Safety
+    /// `count` must be below [`LANES`], and `from` readable for that many elements.
+    #[inline(always)]
+    unsafe fn load_prefix<T: Float>(self, from: *const T, count: usize) -> Self::Vector {
+        let mut lanes = [T::zeroed(); LANES];
+        // SAFETY: the caller vouches for `count` elements, and `lanes` holds more.
+        unsafe {
+            lanes.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(from.cast(), count * size_of::<T>());
+            self.load(lanes.as_ptr())
+        }
+    }
+
+    /// Loads bytes as the numbers 0 to 255.
+    ///
+    /// # Safety
+    /// `from` must be readable for [`LANES`] bytes.
+    unsafe fn load_u8(self, from: *const u8) -> Self::Vector;
+
+    /// Interleaves two rows: lane `i` holds the pair `(even[i], odd[i])`, bit for bit.
+    ///
+    /// # Safety
+    /// Both pointers must be readable for [`LANES`] elements.
+    unsafe fn load_pairs(self, even: *const u16, odd: *const u16) -> Self::Vector;
+
+    /// Rounds to nearest even and stores. Subnormal bf16 results may become zero.
+    ///
+    /// # Safety
+    /// `to` must be writable for [`LANES`] elements.
+    unsafe fn store<T: Float>(self, to: *mut T, vector: Self::Vector);
+
+    /// Rounds and stores the first `count` lanes, to the same bits as [`Simd::store`].
+    ///
+    /// # Safety
+    /// `count` must be below [`LANES`], and `to` writable for that many elements.
+    #[inline(always)]
+    unsafe fn store_prefix<T: Float>(self, to: *mut T, vector: Self::Vector, count: usize) {
+        let mut lanes = [T::zeroed(); LANES];
+        // SAFETY: `lanes` holds a vector, and the caller vouches for `count` elements.
+        unsafe {
+            self.store(lanes.as_mut_ptr(), vector);
+            to.cast::<u8>().copy_from_nonoverlapping(lanes.as_ptr().cast(), count * size_of::<T>());
+        }
+    }
+}
+
+/// Sixteen `f32` lanes. Holding one proves its instruction set, so its operations are safe.
+pub trait Vector:
+    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
+    /// One truth value for each lane.
+    type Mask: Copy;
+
+    /// The lanes.
+    fn to_array(self) -> [f32; LANES];
+    /// `self * factor + addend`, fused on every instruction set but [`Isa::Scalar`].
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// `self` where it is greater, else `other`. A NaN on either side gives `other`.
+    fn max(self, other: Self) -> Self;
+    /// `self` where it is less, else `other`. A NaN on either side gives `other`.
+    fn min(self, other: Self) -> Self;
+    /// Where `self < other`. False for NaN.
+    fn less(self, other: Self) -> Self::Mask;
+    /// Where `self == other`. False for NaN.
+    fn equal(self, other: Self) -> Self::Mask;
+    /// `yes` where `mask` is true, else `no`.
+    fn select(mask: Self::Mask, yes: Self, no: Self) -> Self;
+    /// Bit `i` is lane `i` of `mask`.
+    fn bits(mask: Self::Mask) -> u16;
+    /// Moves the low nine bits of each lane into its sign and exponent, and clears the fraction.
+    fn low_bits_as_exponent(self) -> Self;
+
+    /// The sum of the lanes, in an order that is fixed for the instruction set.
+    fn reduce_sum(self) -> f32;
+    /// The greatest lane. Unspecified if one is NaN.
+    fn reduce_max(self) -> f32;
+    /// The sums of four vectors, for about the price of one. Each is summed in the same order.
+    fn reduce_sums(vectors: [Self; 4]) -> [f32; 4];
+
+    /// Exchanges lanes 0 and 1, 2 and 3, and so on.
+    fn swap_neighbours(self) -> Self;
+    /// Transposes a square of lanes, bit for bit.
+    fn transpose(rows: &mut [Self; LANES]);
+
+    /// Reads each lane as a pair of bf16, and widens the first and the second of each.
+    fn unzip_bf16(self) -> (Self, Self);
+    /// Rounds both vectors to bf16, as [`Simd::store`] does, and pairs them lane by lane.
+    fn zip_bf16(even: Self, odd: Self) -> Self;
+
+    /// Adds the products of the bf16 pairs in `a` and `b` to each lane of `self`.
+    /// As an instruction, it reads subnormal numbers as zero.
+    #[inline(always)]
+    fn dot_bf16(self, a: Self, b: Self) -> Self {
+        let ((a0, a1), (b0, b1)) = (a.unzip_bf16(), b.unzip_bf16());
+        a1.mul_add(b1, a0.mul_add(b0, self))
+    }
+}
