@@ -1,0 +1,158 @@
+//! The threads and the instruction set that kernels are handed.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use opwright_simd::Token;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::tiling::{Hardware, Split};
+use crate::view::{RowsMut, ViewMut};
+use crate::workspace::{Arena, Slots};
+
+/// Lends threads. Implement it to run operators on an engine's own pool.
+pub trait Executor: Sync {
+    /// The most threads that it can lend at once, the caller's included.
+    fn threads(&self) -> usize;
+
+    /// Calls `worker` on up to `workers` threads, and returns when those calls have.
+    ///
+    /// A worker claims tasks until none is left and never waits for another, so the calls need not
+    /// be concurrent, and all but one may be skipped.
+    fn run(&self, workers: usize, worker: &(dyn Fn() + Sync));
+}
+
+/// The executor that uses the calling thread alone.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Serial;
+
+impl Executor for Serial {
+    fn threads(&self) -> usize {
+        1
+    }
+
+    fn run(&self, _workers: usize, worker: &(dyn Fn() + Sync)) {
+        worker();
+    }
+}
+
+/// Where a call runs.
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    executor: &'a dyn Executor,
+    token: Token,
+}
+
+impl<'a> Context<'a> {
+    /// Uses the best instruction set, or the lower one that `OPWRIGHT_ISA` names.
+    pub fn new(executor: &'a dyn Executor) -> Result<Self> {
+        let name = std::env::var_os("OPWRIGHT_ISA").unwrap_or_default();
+        let name = name.to_string_lossy();
+        let token =
+            if name.trim().is_empty() { Ok(Token::best()) } else { name.parse().and_then(Token::new) };
+        let token = token.map_err(|_| {
+            let names: Vec<_> = Token::available().map(Token::isa).collect();
+            let expected =
+                format!("an instruction set of this processor ({})", crate::error::alternatives(&names));
+            Error::new(ErrorKind::Value, "OPWRIGHT_ISA", expected, format!("{name:?}"))
+        })?;
+        Ok(Self::with_token(executor, token))
+    }
+
+    /// Uses the given instruction set.
+    pub fn with_token(executor: &'a dyn Executor, token: Token) -> Self {
+        Self { executor, token }
+    }
+
+    /// The instruction set, for [`dispatch!`](opwright_simd::dispatch).
+    #[inline]
+    pub fn token(&self) -> Token {
+        self.token
+    }
+
+    /// The threads.
+    pub fn executor(&self) -> &'a dyn Executor {
+        self.executor
+    }
+
+    /// The description to plan for.
+    pub fn hardware(&self) -> Hardware {
+        Hardware::new(self.token.isa(), self.executor.threads())
+    }
+
+    /// Calls `task` once with the items of each task of `split`.
+    pub fn for_each(&self, split: Split, task: impl Fn(Range<usize>) + Sync) {
+        self.run(split, &mut Slots::default(), &|items, _| task(items));
+    }
+
+    /// As [`Context::for_each`], with a scratch slot that no other running task has.
+    pub fn for_each_with(&self, split: Split, slots: &mut Slots, task: impl Fn(Range<usize>, Arena) + Sync) {
+        self.run(split, slots, &task);
+    }
+
+    /// As [`Context::for_each`] over rows, and hands each task those rows of `outputs`.
+    pub fn for_rows<const N: usize>(
+        &self,
+        split: Split,
+        outputs: [&mut ViewMut; N],
+        task: impl Fn(Range<usize>, [RowsMut; N]) + Sync,
+    ) {
+        self.for_rows_with(split, outputs, &mut Slots::default(), |rows, outputs, _| task(rows, outputs));
+    }
+
+    /// As [`Context::for_rows`], with a scratch slot that no other running task has.
+    pub fn for_rows_with<const N: usize>(
+        &self,
+        split: Split,
+        outputs: [&mut ViewMut; N],
+        slots: &mut Slots,
+        task: impl Fn(Range<usize>, [RowsMut; N], Arena) + Sync,
+    ) {
+        self.run(split, slots, &|rows, slot| {
+            // SAFETY: the outputs are borrowed exclusively, and tasks have disjoint ranges.
+            let claimed = outputs.each_ref().map(|output| unsafe { RowsMut::claim(output, rows.clone()) });
+            task(rows, claimed, slot);
+        });
+    }
+
+    fn run(&self, split: Split, slots: &mut Slots, task: &(dyn Fn(Range<usize>, Arena) + Sync)) {
+        let size = slots.size;
+        let memory = Shared(slots.bytes[..split.workers * size].as_mut_ptr());
+        let (next_slot, next_task) = (AtomicUsize::new(0), AtomicUsize::new(0));
+        let work_in = |slot: usize| {
+            // SAFETY: `slot` is below `split.workers`, and is in use on this thread alone.
+            let scratch = unsafe { std::slice::from_raw_parts_mut(memory.offset(slot * size), size) };
+            loop {
+                let index = next_task.fetch_add(1, Relaxed);
+                if index >= split.tasks {
+                    break;
+                }
+                task(split.range(index), Arena::new(scratch));
+            }
+        };
+        if split.workers > 1 && split.tasks > 1 {
+            self.executor.run(split.workers, &|| {
+                let slot = next_slot.fetch_add(1, Relaxed);
+                if slot < split.workers {
+                    work_in(slot);
+                }
+            });
+        }
+        // Small jobs run here, and so does whatever a faulty executor has left undone.
+        if next_slot.load(Relaxed) == 0 && split.workers > 0 {
+            work_in(0);
+        }
+    }
+}
+
+/// The start of the workers' slots.
+struct Shared(*mut u8);
+
+// SAFETY: each thread derives only the address of its own slot.
+unsafe impl Sync for Shared {}
+
+impl Shared {
+    fn offset(&self, bytes: usize) -> *mut u8 {
+        self.0.wrapping_add(bytes)
+    }
+}

@@ -1,0 +1,299 @@
+//! The table that [`operator!`](crate::operator) fills in.
+
+use std::any::Any;
+use std::fmt;
+
+use crate::context::Context;
+use crate::dtype::{DType, Device};
+use crate::ensure;
+use crate::error::{Error, ErrorKind, Result, alternatives};
+use crate::layout::Layout;
+use crate::reference::{Array, Expected};
+use crate::sample::Draw;
+use crate::tensor::Tensor;
+use crate::tiling::{Hardware, Tiling};
+use crate::value::Value;
+use crate::view::{View, ViewMut};
+use crate::workspace::Arena;
+
+/// Everything that is known about one operator.
+pub struct Definition {
+    /// Its name, in snake case.
+    pub name: &'static str,
+    /// The crate that defines it.
+    pub family: &'static str,
+    /// Its doc comment in Markdown. The first paragraph is the summary.
+    pub doc: &'static str,
+    /// What it computes, in a line or a few.
+    pub formula: &'static str,
+    /// Its parameters, in the order of every signature. Required ones come first.
+    pub params: &'static [Param],
+    /// Its results, in order.
+    pub outputs: &'static [Output],
+    /// The operators that must ship with it.
+    pub needs: &'static [&'static str],
+    /// Whether it ships only on request.
+    pub experimental: bool,
+    #[doc(hidden)]
+    pub steps: Steps,
+}
+
+/// One parameter.
+pub struct Param {
+    /// Its name in every language.
+    pub name: &'static str,
+    /// Its doc comment in Markdown.
+    pub doc: &'static str,
+    /// What it takes.
+    pub kind: Kind,
+    /// `None` if it is required. An optional parameter with no default yields [`Value::Absent`].
+    pub default: Option<fn() -> Value<Layout>>,
+}
+
+/// What a parameter takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kind {
+    /// A tensor that is read.
+    Tensor(Accepts),
+    /// A tensor that is read and written in place.
+    Updated(Accepts),
+    /// A list of tensors that are read. They reach the kernel with their own strides.
+    Tensors(Accepts),
+    /// An integer.
+    Int,
+    /// An integer that is not negative.
+    Count,
+    /// A list of integers.
+    Ints,
+    /// A number other than NaN.
+    Float,
+    /// True or false.
+    Bool,
+    /// One of these names.
+    Choice(&'static [&'static str]),
+    /// A [`Handle`](crate::Handle) to the named type.
+    Handle(&'static str),
+}
+
+/// Which tensors a parameter takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Accepts {
+    /// The dtypes that it may have.
+    pub dtypes: &'static [DType],
+    /// Whether the kernel copes with rows that are not dense. If not, the plan copies such a tensor
+    /// into the workspace first. Callers may pass any strides either way.
+    pub any_strides: bool,
+    /// Whether it is a matrix weight, and so may also be the bytes that `pack` returns.
+    pub packable: bool,
+}
+
+/// A tensor of any floating type.
+pub const FLOAT: Accepts = Accepts::dtypes(DType::FLOATS);
+/// Ids or lengths.
+pub const INDEX: Accepts = Accepts::dtypes(&[DType::I32, DType::I64]);
+/// A matrix weight, plain or packed.
+pub const WEIGHT: Accepts =
+    Accepts { dtypes: &[DType::F32, DType::F16, DType::Bf16, DType::U8], any_strides: true, packable: true };
+
+impl Accepts {
+    /// A tensor of one of these types.
+    pub const fn dtypes(dtypes: &'static [DType]) -> Self {
+        Self { dtypes, any_strides: false, packable: false }
+    }
+
+    /// Sets [`Accepts::any_strides`](#structfield.any_strides).
+    pub const fn any_strides(self) -> Self {
+        Self { any_strides: true, ..self }
+    }
+}
+
+/// One result.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Output {
+    /// Its name in every language.
+    pub name: &'static str,
+    /// Its doc comment in Markdown.
+    pub doc: &'static str,
+    /// A Python expression over the arguments for its shape, such as `[*x.shape[:-1], k]`. It serves
+    /// the reference pages, and tracing compilers, whose sizes are symbols that `host` cannot take.
+    /// Empty if only `host` can tell.
+    pub shape: &'static str,
+    /// Its dtype, or the name of the parameter whose dtype it has. Empty if only `host` can tell.
+    pub dtype: &'static str,
+    /// The inputs whose memory it may be, given the same address and layout.
+    pub may_replace: &'static [&'static str],
+    /// The flag that asks for it, if it is optional.
+    pub when: Option<&'static str>,
+}
+
+impl Output {
+    /// An output with this [`dtype`](#structfield.dtype) and [`shape`](#structfield.shape).
+    pub const fn new(dtype: &'static str, shape: &'static str) -> Self {
+        Self { name: "", doc: "", shape, dtype, may_replace: &[], when: None }
+    }
+
+    /// Sets [`may_replace`](#structfield.may_replace).
+    pub const fn may_replace(self, inputs: &'static [&'static str]) -> Self {
+        Self { may_replace: inputs, ..self }
+    }
+
+    #[doc(hidden)]
+    pub const fn named(self, name: &'static str, doc: &'static str, when: Option<&'static str>) -> Self {
+        Self { name, doc, when, ..self }
+    }
+}
+
+type Infer = fn(&[Value<Layout>]) -> Result<Vec<Layout>>;
+type Tile = fn(&[Value<Layout>], &[Layout], &Hardware) -> Result<Box<dyn Tiling>>;
+type Kernel = fn(&[Value<View>], &mut [ViewMut], &dyn Any, &Context, Arena) -> Result<()>;
+type Reference = fn(&[Value<&Array>]) -> Result<Vec<Vec<Expected>>>;
+type Samples = fn(&mut Draw) -> Vec<Vec<Value<Tensor>>>;
+
+/// An operator's functions with their types erased. Only a plan calls the kernel, after its checks.
+pub struct Steps {
+    infer: Infer,
+    pub(crate) tile: Tile,
+    pub(crate) cpu: Kernel,
+    reference: Reference,
+    samples: Samples,
+}
+
+impl Steps {
+    /// For [`operator!`](crate::operator) alone.
+    pub const fn new(infer: Infer, tile: Tile, cpu: Kernel, reference: Reference, samples: Samples) -> Self {
+        Self { infer, tile, cpu, reference, samples }
+    }
+}
+
+impl Definition {
+    /// The first paragraph of [`Definition::doc`], on one line.
+    pub fn summary(&self) -> String {
+        self.doc.lines().map(str::trim).take_while(|line| !line.is_empty()).collect::<Vec<_>>().join(" ")
+    }
+
+    /// The outputs that a call with these arguments has.
+    pub fn outputs_for<T>(&self, args: &[Value<T>]) -> impl Iterator<Item = &'static Output> {
+        let set = move |flag| {
+            self.params.iter().zip(args).any(|(p, v)| p.name == flag && matches!(v, Value::Bool(true)))
+        };
+        self.outputs.iter().filter(move |output| output.when.is_none_or(set))
+    }
+
+    /// Checks the arguments, one for each parameter, and returns the dense layouts of the outputs.
+    pub fn infer(&self, args: &[Value<Layout>]) -> Result<Vec<Layout>> {
+        let checked = self.check(args).and_then(|()| (self.steps.infer)(args));
+        checked.map_err(|error| error.in_operator(self.name))
+    }
+
+    fn check(&self, args: &[Value<Layout>]) -> Result<()> {
+        ensure!(args.len() == self.params.len(), Type, "arguments", self.params.len(), args.len());
+        self.params.iter().zip(args).try_for_each(|(param, value)| param.check(value))
+    }
+
+    /// Computes each output plainly in `f64`, with the error that a kernel may make in each element.
+    /// Weights must be plain, and indices in range.
+    pub fn reference(&self, args: &[Value<View>]) -> Result<Vec<Vec<Expected>>> {
+        self.infer(&args.iter().map(|value| value.map(|view| *view.layout())).collect::<Vec<_>>())?;
+        let arrays: Vec<_> = args.iter().map(|value| value.map(Array::new)).collect();
+        (self.steps.reference)(&arrays.iter().map(|value| value.map(|array| array)).collect::<Vec<_>>())
+    }
+
+    /// Valid arguments that between them reach every path of the kernels.
+    pub fn samples(&self, draw: &mut Draw) -> Vec<Vec<Value<Tensor>>> {
+        (self.steps.samples)(draw)
+    }
+}
+
+impl fmt::Debug for Definition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name)
+    }
+}
+
+impl Param {
+    /// The value to pass when the caller gives none.
+    pub fn default_value<T>(&self) -> Result<Value<T>> {
+        let default =
+            self.default.ok_or_else(|| Error::new(ErrorKind::Missing, self.name, self.kind, "none"))?;
+        Ok(default().map(|_| unreachable!("a default is never a tensor")))
+    }
+
+    /// The choice that `text` names, in any letter case, with spaces around it or `-` for `_`.
+    pub fn choice<T>(&self, text: &str) -> Result<Value<T>> {
+        let names = if let Kind::Choice(names) = self.kind { names } else { &[] };
+        Kind::find_choice(self.name, names, text).map(|index| Value::Choice(names[index]))
+    }
+
+    fn check(&self, value: &Value<Layout>) -> Result<()> {
+        let fault = match (self.kind, value) {
+            (_, Value::Absent) if self.default.is_some_and(|default| default() == Value::Absent) => None,
+            (_, Value::Absent) => Some(ErrorKind::Missing),
+            (Kind::Tensor(accepts) | Kind::Updated(accepts), Value::Tensor(_))
+            | (Kind::Tensors(accepts), Value::Tensors(_)) => {
+                for tensor in value.tensors() {
+                    let device = tensor.device();
+                    ensure!(
+                        device == Device::Cpu,
+                        Unsupported,
+                        self.name,
+                        "a tensor on the cpu",
+                        format!("one on {device}")
+                    );
+                    ensure!(accepts.dtypes.contains(&tensor.dtype()), Type, self.name, self.kind, tensor);
+                }
+                None
+            }
+            (Kind::Count, Value::Int(count)) => (*count < 0).then_some(ErrorKind::Value),
+            (Kind::Float, Value::Float(float)) => float.is_nan().then_some(ErrorKind::Value),
+            (Kind::Choice(names), Value::Choice(name)) => (!names.contains(name)).then_some(ErrorKind::Value),
+            (Kind::Int, Value::Int(_))
+            | (Kind::Ints, Value::Ints(_))
+            | (Kind::Bool, Value::Bool(_))
+            | (Kind::Handle(_), Value::Handle(_)) => None,
+            _ => Some(ErrorKind::Type),
+        };
+        fault.map_or(Ok(()), |kind| Err(Error::new(kind, self.name, self.kind, value)))
+    }
+}
+
+impl Kind {
+    /// Which tensors it takes, if it takes any.
+    pub fn accepts(self) -> Option<Accepts> {
+        match self {
+            Self::Tensor(accepts) | Self::Updated(accepts) | Self::Tensors(accepts) => Some(accepts),
+            _ => None,
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn find_choice(argument: &str, names: &[&str], text: &str) -> Result<usize> {
+        let typed = text.trim().replace('-', "_");
+        let index = names.iter().position(|name| name.eq_ignore_ascii_case(&typed));
+        index.ok_or_else(|| Error::new(ErrorKind::Value, argument, alternatives(names), format!("{text:?}")))
+    }
+}
+
+/// What was expected, in words.
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tensor(accepts) if accepts.packable => {
+                write!(f, "a tensor of {}, or a packed weight", alternatives(DType::FLOATS))
+            }
+            Self::Tensor(accepts) | Self::Updated(accepts) => {
+                write!(f, "a tensor of {}", alternatives(accepts.dtypes))
+            }
+            Self::Tensors(accepts) => write!(f, "a list of tensors of {}", alternatives(accepts.dtypes)),
+            Self::Int => write!(f, "an integer"),
+            Self::Count => write!(f, "an integer of 0 or more"),
+            Self::Ints => write!(f, "a list of integers"),
+            Self::Float => write!(f, "a number"),
+            Self::Bool => write!(f, "true or false"),
+            Self::Choice(names) => write!(f, "{}", alternatives(names)),
+            Self::Handle(name) => write!(f, "a {name}"),
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! Element types and devices.
+
+use std::fmt;
+use std::str::FromStr;
+
+use opwright_simd::{bf16, f16};
+
+use crate::error::{Error, ErrorKind, alternatives};
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each is the Rust type of the same name")]
+pub enum DType {
+    F32,
+    F16,
+    Bf16,
+    I8,
+    U8,
+    I16,
+    I32,
+    I64,
+    /// One byte, true unless it is zero.
+    Bool,
+}
+
+impl DType {
+    /// The floating types.
+    pub const FLOATS: &[Self] = &[Self::F32, Self::F16, Self::Bf16];
+    /// Every type.
+    pub const ALL: &[Self] =
+        &[Self::F32, Self::F16, Self::Bf16, Self::I8, Self::U8, Self::I16, Self::I32, Self::I64, Self::Bool];
+
+    /// Bytes in one element.
+    #[inline]
+    pub const fn size(self) -> usize {
+        match self {
+            Self::I8 | Self::U8 | Self::Bool => 1,
+            Self::F16 | Self::Bf16 | Self::I16 => 2,
+            Self::F32 | Self::I32 => 4,
+            Self::I64 => 8,
+        }
+    }
+
+    /// Whether this is one of [`DType::FLOATS`].
+    pub fn is_float(self) -> bool {
+        Self::FLOATS.contains(&self)
+    }
+
+    /// The short name, such as `bf16`.
+    pub fn name(self) -> &'static str {
+        self.names()[0]
+    }
+
+    /// The name in PyTorch and NumPy, such as `bfloat16`.
+    pub fn long_name(self) -> &'static str {
+        self.names()[1]
+    }
+
+    fn names(self) -> [&'static str; 2] {
+        match self {
+            Self::F32 => ["f32", "float32"],
+            Self::F16 => ["f16", "float16"],
+            Self::Bf16 => ["bf16", "bfloat16"],
+            Self::I8 => ["i8", "int8"],
+            Self::U8 => ["u8", "uint8"],
+            Self::I16 => ["i16", "int16"],
+            Self::I32 => ["i32", "int32"],
+            Self::I64 => ["i64", "int64"],
+            Self::Bool => ["bool", "bool"],
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for DType {
+    type Err = Error;
+
+    /// Takes the short or the long name, in any letter case.
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let named = |dtype: &Self| dtype.names().iter().any(|name| name.eq_ignore_ascii_case(text.trim()));
+        let found = Self::ALL.iter().copied().find(named);
+        found
+            .ok_or_else(|| Error::new(ErrorKind::Type, "dtype", alternatives(Self::ALL), format!("{text:?}")))
+    }
+}
+
+/// A Rust type that tensors can hold.
+pub trait Element: bytemuck::Pod + Send + Sync {
+    /// Its run-time name.
+    const DTYPE: DType;
+    /// Converts exactly, but for an `i64` beyond 2^53.
+    fn to_f64(self) -> f64;
+    /// Rounds to a floating type. Truncates and saturates to an integer type.
+    fn from_f64(value: f64) -> Self;
+}
+
+macro_rules! elements {
+    ($($type:ty => $dtype:ident, |$x:ident| $to:expr, $from:expr;)+) => {$(
+        impl Element for $type {
+            const DTYPE: DType = DType::$dtype;
+            #[inline]
+            fn to_f64(self) -> f64 {
+                let $x = self;
+                $to
+            }
+            #[inline]
+            fn from_f64($x: f64) -> Self {
+                $from
+            }
+        }
+    )+};
+}
+elements! {
+    f32 => F32, |x| x.into(), x as f32;
+    f16 => F16, |x| x.into(), f16::from_f64(x);
+    bf16 => Bf16, |x| x.into(), bf16::from_f64(x);
+    i8 => I8, |x| x.into(), x as i8;
+    u8 => U8, |x| x.into(), x as u8;
+    i16 => I16, |x| x.into(), x as i16;
+    i32 => I32, |x| x.into(), x as i32;
+    i64 => I64, |x| x as f64, x as i64;
+}
+
+/// Evaluates an expression with `T` standing for a floating [`DType`]. Any other dtype takes the
+/// arm after the expression; without one it panics, so `host` must have ruled it out.
+#[macro_export]
+macro_rules! with_float {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        $crate::with_float!($dtype, $T => $body, other => unreachable!("{other} is not a floating type"))
+    };
+    ($dtype:expr, $T:ident => $body:expr, $other:pat => $otherwise:expr) => {
+        match $dtype {
+            $crate::DType::F32 => { type $T = f32; $body }
+            $crate::DType::F16 => { type $T = $crate::f16; $body }
+            $crate::DType::Bf16 => { type $T = $crate::bf16; $body }
+            $other => $otherwise,
+        }
+    };
+}
+
+/// Evaluates an expression with `T` standing for an integer [`DType`], or `u8` for a boolean.
+#[macro_export]
+macro_rules! with_integer {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        match $dtype {
+            $crate::DType::I8 => {
+                type $T = i8;
+                $body
+            }
+            $crate::DType::U8 | $crate::DType::Bool => {
+                type $T = u8;
+                $body
+            }
+            $crate::DType::I16 => {
+                type $T = i16;
+                $body
+            }
+            $crate::DType::I32 => {
+                type $T = i32;
+                $body
+            }
+            $crate::DType::I64 => {
+                type $T = i64;
+                $body
+            }
+            other => unreachable!("{other} is not an integer type"),
+        }
+    };
+}
+
+/// Evaluates an expression with `T` standing for the [`Element`] that stores any [`DType`].
+#[macro_export]
+macro_rules! with_element {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        $crate::with_float!($dtype, $T => $body, other => $crate::with_integer!(other, $T => $body))
+    };
+}
+
+/// Where a tensor's memory is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Device {
+    /// Host memory.
+    #[default]
+    Cpu,
+    /// The CUDA device with this ordinal.
+    Cuda(u16),
+    /// The Ascend device with this ordinal.
+    Ascend(u16),
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => write!(f, "cpu"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+            Self::Ascend(ordinal) => write!(f, "ascend:{ordinal}"),
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! What every operator is made of: tensor views, errors, definitions, plans and executors.
+//!
+//! An operator is declared once with [`operator!`], which yields a typed Rust call and a
+//! [`Definition`] that every other language is generated from. A call then goes through three steps:
+//!
+//! 1. `host` checks the arguments' [`Layout`]s and infers those of the outputs;
+//! 2. `tiling` turns them and a [`Hardware`] description into a [`Tiling`];
+//! 3. `kernel` computes on [`View`]s, given a [`Context`] and an [`Arena`] of workspace.
+//!
+//! A [`Plan`] is the result of the first two, and can run the third any number of times.
+//!
+//! ```
+//! use opwright_core::{DType, Tensor};
+//!
+//! let matrix = Tensor::from_slice(&[1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0], &[2, 3])?;
+//! let transposed = matrix.view().transpose(0, 1)?;
+//! assert_eq!(transposed.layout().strides(), [1, 3]);
+//! assert_eq!(transposed.to_tensor()?.as_slice::<f32>()?, [1.0, 4.0, 2.0, 5.0, 3.0, 6.0]);
+//! assert_eq!(matrix.cast(DType::Bf16)?.layout().to_string(), "bf16[2, 3]");
+//! # Ok::<(), opwright_core::Error>(())
+//! ```
+
+mod context;
+mod definition;
+mod dtype;
+mod error;
+pub mod expect;
+mod layout;
+mod macros;
+mod memory;
+mod overlap;
+mod plan;
+pub mod reference;
+mod sample;
+mod staging;
+mod tensor;
+mod tiling;
+mod value;
+mod view;
+mod workspace;
+
+pub use context::{Context, Executor, Serial};
+#[doc(hidden)]
+pub use definition::Steps;
+pub use definition::{Accepts, Definition, FLOAT, INDEX, Kind, Output, Param, WEIGHT};
+pub use dtype::{DType, Device, Element};
+pub use error::{Error, ErrorKind, Result};
+pub use layout::{Layout, MAX_RANK};
+pub use memory::advise_huge_pages;
+pub use opwright_simd::{Isa, Token, bf16, f16};
+pub use plan::{Call, Plan};
+pub use sample::Draw;
+pub use tensor::Tensor;
+pub use tiling::{Hardware, Phase, Split, Tiling, Work};
+pub use value::{Attribute, Field, Handle, Operand, Value};
+pub use view::{Indices, RowsMut, View, ViewMut};
+pub use workspace::{Arena, Region, Slots, SlotsRegion, Workspace, WorkspaceLayout};

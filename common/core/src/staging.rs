@@ -1,0 +1,65 @@
+//! Copies for the rare tensor whose rows are not dense.
+//!
+//! Kernels take any strides between rows, but load each row by vectors. A plan routes other tensors
+//! through the workspace, which spares every kernel a second, gathering variant.
+
+use crate::context::Context;
+use crate::error::Result;
+use crate::layout::{Layout, MAX_RANK};
+use crate::tiling::{Hardware, Phase, Split, Work};
+use crate::view::{View, ViewMut};
+use crate::workspace::{Arena, Region, WorkspaceLayout};
+
+/// The dense stand-in for one argument or output.
+pub(crate) struct Stage {
+    /// Which argument or output it stands for.
+    pub(crate) index: usize,
+    /// The tensor's shape without its repeats: a broadcast mask is copied once, not once a head.
+    stored: Layout,
+    /// What the kernel sees.
+    pub(crate) layout: Layout,
+    region: Region<u8>,
+    split: Split,
+}
+
+impl Stage {
+    pub(crate) fn new(
+        index: usize,
+        tensor: &Layout,
+        hardware: &Hardware,
+        workspace: &mut WorkspaceLayout,
+    ) -> Result<Self> {
+        let mut shape = [0; MAX_RANK];
+        for (axis, (&extent, &stride)) in tensor.shape().iter().zip(tensor.strides()).enumerate() {
+            shape[axis] = if stride == 0 && axis + 1 < tensor.rank() { 1 } else { extent };
+        }
+        let stored = Layout::new(tensor.dtype(), &shape[..tensor.rank()])?;
+        Ok(Self {
+            index,
+            stored,
+            layout: stored.broadcast_to(tensor.shape())?,
+            region: workspace.reserve(&[stored.bytes()]),
+            // Each strided element costs about as much as a vector.
+            split: Split::even(stored.rows(), Work::bytes(stored.len().saturating_mul(32)), hardware),
+        })
+    }
+
+    pub(crate) fn take<'a>(&self, workspace: &mut Arena<'a>) -> Result<ViewMut<'a>> {
+        ViewMut::from_bytes(workspace.take(self.region), self.stored)
+    }
+
+    /// Copies into or out of the stand-in.
+    pub(crate) fn copy(&self, to: &mut ViewMut, mut from: View, context: &Context) -> Result<()> {
+        for (axis, &extent) in self.stored.shape().iter().enumerate() {
+            from = from.slice(axis, 0..extent)?;
+        }
+        assert!(to.dense() == from.dense());
+        // SAFETY: the dtypes and shapes are equal, `to` is borrowed exclusively, and ranges are disjoint.
+        context.for_each(self.split, |rows| unsafe { to.copy_rows(&from, rows) });
+        Ok(())
+    }
+
+    pub(crate) fn phase(&self, name: &'static str) -> Phase {
+        Phase::new(name, "strided_copy", self.split)
+    }
+}

@@ -1,0 +1,141 @@
+//! What a `tiling` function is given, and what it returns.
+
+use std::any::Any;
+use std::fmt;
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use opwright_simd::Isa;
+
+/// A description of a processor, which need not be this one.
+///
+/// Only `isa` can change a result. The other fields move work about, and never reorder a sum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Hardware {
+    /// The instruction set that kernels will use.
+    pub isa: Isa,
+    /// The most threads that may work on one call.
+    pub threads: usize,
+    /// The second-level cache of one core, in bytes.
+    pub cache: usize,
+    /// The least work worth another thread, in cycles.
+    pub grain: usize,
+}
+
+impl Hardware {
+    /// This machine's cache, with the given instruction set and threads.
+    pub fn new(isa: Isa, threads: usize) -> Self {
+        static CACHE: LazyLock<usize> = LazyLock::new(|| {
+            let size =
+                std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size").unwrap_or_default();
+            size.trim().trim_end_matches('K').parse::<usize>().unwrap_or(512).clamp(128, 4096) << 10
+        });
+        // Handing work to a spinning thread and joining it takes about a microsecond.
+        Self { isa, threads: threads.max(1), cache: *CACHE, grain: 6000 }
+    }
+
+    /// How many threads `work` can keep usefully busy.
+    pub fn workers(&self, work: Work) -> usize {
+        // One core's rough rates for each cycle. They only have to tell small jobs from large ones.
+        let cycles = (work.bytes / 8.0).max(work.flops / 64.0);
+        ((cycles / self.grain as f64) as usize).clamp(1, self.threads.max(1))
+    }
+}
+
+/// How much a phase does. Counted in floats, which cannot overflow.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Work {
+    /// Bytes read and written.
+    pub bytes: f64,
+    /// Floating-point operations.
+    pub flops: f64,
+}
+
+impl Work {
+    /// Work that only moves memory.
+    pub fn bytes(bytes: usize) -> Self {
+        Self { bytes: bytes as f64, flops: 0.0 }
+    }
+}
+
+/// A parallel loop: `items` cut into `tasks` that differ by at most one item, for `workers` threads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Split {
+    /// How many things there are to do.
+    pub items: usize,
+    /// How many pieces the threads claim, one at a time.
+    pub tasks: usize,
+    /// The most threads that take part. Each has a scratch slot below this.
+    pub workers: usize,
+}
+
+impl Split {
+    /// Tasks for each worker: enough that one which is slowed or late leaves little undone.
+    pub const TASKS_PER_WORKER: usize = 8;
+
+    /// Shares items of equal cost, which together amount to `work`.
+    pub fn even(items: usize, work: Work, hardware: &Hardware) -> Self {
+        let workers = hardware.workers(work).min(items).max(1);
+        let tasks = if workers == 1 { 1 } else { workers * Self::TASKS_PER_WORKER };
+        Self { items, tasks: tasks.min(items), workers }
+    }
+
+    /// Makes each item a task.
+    pub fn each(items: usize, workers: usize) -> Self {
+        Self { items, tasks: items, workers: workers.min(items).max(1) }
+    }
+
+    /// The items of one task.
+    pub fn range(&self, task: usize) -> Range<usize> {
+        let (size, longer) = (self.items / self.tasks, self.items % self.tasks);
+        task * size + task.min(longer)..(task + 1) * size + (task + 1).min(longer)
+    }
+}
+
+/// The decisions of a `tiling` function.
+pub trait Tiling: Any + Send + Sync {
+    /// Bytes of workspace that the kernel takes.
+    fn workspace(&self) -> usize {
+        0
+    }
+
+    /// The parallel loops, in the order in which they run.
+    fn phases(&self) -> Vec<Phase>;
+}
+
+/// One parallel loop of a plan, for people and tests to read.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Phase {
+    /// What it does.
+    pub name: &'static str,
+    /// The kernel variant, or tiling key.
+    pub kernel: &'static str,
+    /// How it is shared. Where tasks depend on tensor contents, this is their upper bound.
+    pub split: Split,
+    /// Named block sizes.
+    pub blocks: Vec<(&'static str, usize)>,
+}
+
+impl Phase {
+    /// A phase with no block sizes.
+    pub fn new(name: &'static str, kernel: &'static str, split: Split) -> Self {
+        Self { name, kernel, split, blocks: Vec::new() }
+    }
+
+    /// Adds a block size.
+    #[must_use]
+    pub fn block(mut self, name: &'static str, size: usize) -> Self {
+        self.blocks.push((name, size));
+        self
+    }
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Split { tasks, workers, .. } = self.split;
+        write!(f, "{}: kernel {}, tasks {tasks}, workers {workers}", self.name, self.kernel)?;
+        self.blocks.iter().try_for_each(|(name, size)| write!(f, ", {name} {size}"))
+    }
+}

@@ -1,0 +1,123 @@
+//! Scratch memory. `tiling` reserves regions, and the kernel takes the same regions in the same
+//! order, so one routine yields both the size and the offsets.
+
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+use opwright_simd::CACHE_LINE;
+
+use crate::error::Result;
+use crate::memory::Buffer;
+use crate::plan::Plan;
+
+/// Memory that a caller keeps between calls, grown to the largest plan that it has served.
+#[derive(Default)]
+pub struct Workspace(Option<Buffer>);
+
+impl Workspace {
+    /// A workspace that has allocated nothing yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Enough bytes to run `plan`.
+    pub fn fit(&mut self, plan: &Plan) -> Result<&mut [u8]> {
+        let size = plan.workspace_size();
+        if self.0.as_ref().map_or(0, |buffer| buffer.bytes().len()) < size {
+            self.0 = None;
+            let buffer = Buffer::zeroed(size, "workspace");
+            self.0 = Some(buffer.map_err(|error| error.in_operator(plan.definition().name))?);
+        }
+        Ok(self.0.as_mut().map_or(&mut [], Buffer::bytes_mut))
+    }
+}
+
+/// Hands out regions, each on a cache line. Sizes saturate, and a plan refuses a saturated total.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WorkspaceLayout {
+    size: usize,
+}
+
+/// The place of `len` elements in a workspace.
+#[derive(Clone, Copy, Debug)]
+pub struct Region<T> {
+    offset: usize,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+/// The place of one scratch slot for each worker.
+#[derive(Clone, Copy, Debug)]
+pub struct SlotsRegion {
+    all: Region<u8>,
+    size: usize,
+}
+
+impl WorkspaceLayout {
+    /// Reserves an array with these extents.
+    pub fn reserve<T>(&mut self, extents: &[usize]) -> Region<T> {
+        let len = extents.iter().fold(1, |len: usize, &extent| len.saturating_mul(extent));
+        let region = Region { offset: self.size, len, element: PhantomData };
+        let bytes = len.saturating_mul(size_of::<T>()).checked_next_multiple_of(CACHE_LINE);
+        self.size = self.size.saturating_add(bytes.unwrap_or(usize::MAX));
+        region
+    }
+
+    /// Reserves a slot for each of `workers`, laid out as `slot`.
+    pub fn reserve_slots(&mut self, workers: usize, slot: Self) -> SlotsRegion {
+        SlotsRegion { all: self.reserve(&[workers, slot.size]), size: slot.size }
+    }
+
+    /// The bytes reserved so far.
+    pub fn size(self) -> usize {
+        self.size
+    }
+
+    /// Room for either layout, for phases that take turns with one slot.
+    #[must_use]
+    pub fn max(self, other: Self) -> Self {
+        Self { size: self.size.max(other.size) }
+    }
+}
+
+/// A workspace, or one slot of it, while a kernel runs. Its contents start out arbitrary.
+pub struct Arena<'a> {
+    rest: &'a mut [u8],
+    taken: usize,
+}
+
+impl<'a> Arena<'a> {
+    /// Starts at the first cache line of `bytes`.
+    pub(crate) fn new(bytes: &'a mut [u8]) -> Self {
+        let skip = bytes.as_ptr().align_offset(CACHE_LINE).min(bytes.len());
+        Self { rest: &mut bytes[skip..], taken: 0 }
+    }
+
+    /// Takes a region. Panics if one that was reserved after it has been taken already.
+    pub fn take<T: Pod>(&mut self, region: Region<T>) -> &'a mut [T] {
+        if region.len == 0 {
+            return &mut [];
+        }
+        let skip = region.offset.checked_sub(self.taken).expect("regions are taken in order");
+        let (bytes, rest) = std::mem::take(&mut self.rest)[skip..].split_at_mut(region.len * size_of::<T>());
+        *self = Self { rest, taken: region.offset + bytes.len() };
+        bytemuck::cast_slice_mut(bytes)
+    }
+
+    /// Takes the workers' slots, for [`Context::for_each_with`](crate::Context::for_each_with).
+    pub fn take_slots(&mut self, region: SlotsRegion) -> Slots<'a> {
+        Slots { bytes: self.take(region.all), size: region.size }
+    }
+
+    /// Borrows what has not been taken, so that the same regions can be taken again later.
+    pub fn reborrow(&mut self) -> Arena<'_> {
+        Arena { rest: self.rest, taken: self.taken }
+    }
+}
+
+/// One scratch slot for each worker of a phase.
+#[derive(Default)]
+pub struct Slots<'a> {
+    pub(crate) bytes: &'a mut [u8],
+    pub(crate) size: usize,
+}

@@ -1,0 +1,70 @@
+//! The pool under ordinary and awkward use.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Barrier;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use opwright_core::{Context, Executor, Split};
+use opwright_pool::Pool;
+
+fn each_task_runs_once(pool: &Pool) -> bool {
+    let counts: Vec<AtomicUsize> = (0..97).map(|_| AtomicUsize::new(0)).collect();
+    let split = Split { items: counts.len(), tasks: 40, workers: pool.threads() };
+    Context::new(pool)
+        .unwrap()
+        .for_each(split, |items| items.for_each(|i| _ = counts[i].fetch_add(1, Relaxed)));
+    counts.into_iter().all(|count| count.into_inner() == 1)
+}
+
+/// Returns only if every thread of the pool takes part.
+fn all_threads_meet(pool: &Pool) {
+    let barrier = Barrier::new(pool.threads());
+    pool.run(pool.threads(), &|| _ = barrier.wait());
+}
+
+#[test]
+fn callers_on_many_threads_share_one_pool() {
+    let pool = Pool::new(3);
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| assert!((0..2000).all(|_| each_task_runs_once(&pool))));
+        }
+    });
+}
+
+#[test]
+fn a_job_may_use_the_pool_again() {
+    let pool = Pool::new(2);
+    pool.run(2, &|| assert!(each_task_runs_once(&pool)));
+}
+
+#[test]
+fn parked_workers_wake_and_a_panic_on_one_reaches_the_caller() {
+    let (pool, barrier, caller) = (Pool::new(4), Barrier::new(4), std::thread::current().id());
+    all_threads_meet(&pool);
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    let job = || {
+        barrier.wait();
+        assert_eq!(std::thread::current().id(), caller, "a planted failure");
+    };
+    assert!(catch_unwind(AssertUnwindSafe(|| pool.run(4, &job))).is_err());
+    all_threads_meet(&pool);
+}
+
+#[test]
+fn the_child_of_a_fork_gets_threads_of_its_own() {
+    let pool = Pool::new(3);
+    all_threads_meet(&pool);
+    let mut status = -1;
+    // SAFETY: the child leaves by `_exit`, and the alarm ends it if it hangs.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::alarm(60);
+            all_threads_meet(&pool);
+            libc::_exit(i32::from(!each_task_runs_once(&pool)));
+        }
+        libc::waitpid(child, &mut status, 0);
+    }
+    assert_eq!(status, 0);
+}
