@@ -1,0 +1,4 @@
+//! Vectorised kernels for the host processor.
+
+pub(crate) mod add;
+pub(crate) mod norm;

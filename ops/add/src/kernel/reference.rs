@@ -1,0 +1,50 @@
+//! The formulas in plain `f64`.
+
+use opwright_core::DType;
+use opwright_core::reference::{Array, Expected, indices, round_to};
+
+use crate::{Add, AddRmsNorm, RmsNorm};
+
+pub(crate) fn add(Add { x, y, alpha }: &Add<&Array>) -> [Vec<Expected>; 1] {
+    let (mut shape, other) =
+        if x.shape.len() < y.shape.len() { (y.shape.clone(), x) } else { (x.shape.clone(), y) };
+    for (extent, &other) in shape.iter_mut().rev().zip(other.shape.iter().rev()) {
+        *extent = if *extent == 1 { other } else { *extent };
+    }
+    let element = |index: Vec<usize>| {
+        let terms = [x.at(&index), alpha * y.at(&index)];
+        if x.dtype.is_float() {
+            Expected::sum(terms)
+        } else {
+            Expected::exact(wrap(terms[0] + terms[1], x.dtype))
+        }
+    };
+    [indices(&shape).map(element).collect()]
+}
+
+fn wrap(value: f64, dtype: DType) -> f64 {
+    let period = 1i128 << (8 * dtype.size());
+    let lowest = if dtype == DType::U8 { 0 } else { -period / 2 };
+    ((value as i128 - lowest).rem_euclid(period) + lowest) as f64
+}
+
+pub(crate) fn rms_norm(RmsNorm { x, weight, eps }: &RmsNorm<&Array>) -> [Vec<Expected>; 1] {
+    let normalise = |row: &[f64]| {
+        let squares = Expected::sum(row.iter().map(|x| x * x));
+        let mean = squares.value / row.len() as f64 + eps;
+        // The root halves the relative error of the sum. Six more roundings follow it.
+        let relative = squares.slack / row.len() as f64 / mean / 2.0 + 6.0 * 2f64.powi(-24);
+        let scale = Expected { value: mean.sqrt().recip(), slack: relative / mean.sqrt() };
+        row.iter().zip(&weight.data).map(|(x, weight)| scale.times(x * weight)).collect::<Vec<_>>()
+    };
+    [x.rows().flat_map(normalise).collect()]
+}
+
+pub(crate) fn add_rms_norm(
+    AddRmsNorm { x, residual, weight, eps }: &AddRmsNorm<&Array>,
+) -> [Vec<Expected>; 2] {
+    let sums = x.data.iter().zip(&residual.data).map(|(a, b)| round_to(x.dtype, round_to(DType::F32, a + b)));
+    let summed = Array { data: sums.collect(), ..(*x).clone() };
+    let [normed] = rms_norm(&RmsNorm::new(&summed, weight).eps(*eps));
+    [normed, summed.data.into_iter().map(Expected::exact).collect()]
+}

@@ -1,0 +1,24 @@
+//! Addition and RMS normalisation: the operators along a transformer's residual stream.
+//!
+//! ```
+//! use opwright_core::{Context, Serial, Tensor};
+//!
+//! let x = Tensor::from_slice(&[1.0f32, 2.0, 3.0, 4.0], &[2, 2])?;
+//! let y = Tensor::from_slice(&[10.0f32, 20.0], &[2])?;
+//! let sum = add::add(&x, &y).alpha(2.0).run(&Context::new(&Serial)?)?;
+//! assert_eq!(sum.as_slice::<f32>()?, [21.0, 42.0, 23.0, 44.0]);
+//! # Ok::<(), opwright_core::Error>(())
+//! ```
+
+#[forbid(unsafe_code)]
+mod host;
+mod kernel;
+#[forbid(unsafe_code)]
+mod tiling;
+
+pub use host::add::*;
+pub use host::add_rms_norm::*;
+pub use host::rms_norm::*;
+
+/// The operators of this family.
+pub static DEFINITIONS: &[&opwright_core::Definition] = &[&ADD, &RMS_NORM, &ADD_RMS_NORM];

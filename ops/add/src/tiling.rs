@@ -1,0 +1,66 @@
+//! How the work is cut up. These operators are bound by memory, so tasks are even shares of it.
+
+use opwright_core::{Hardware, Layout, MAX_RANK, Phase, Result, Split, Tiling, Work};
+
+use crate::{Add, AddRmsNorm, RmsNorm};
+
+/// Tasks of `add` start at multiples of this many elements, so that they share no cache line.
+pub(crate) const CHUNK: usize = 64;
+
+pub(crate) struct AddTiling {
+    /// The output's shape, with its last axes merged into the longest row that all three tensors allow.
+    pub(crate) merged: Layout,
+    /// Over chunks of the flattened output, so that one long row is shared too.
+    pub(crate) split: Split,
+}
+
+pub(crate) fn add(args: &Add<Layout>, outputs: &[Layout], hardware: &Hardware) -> Result<AddTiling> {
+    let out = outputs[0];
+    let tensors = [args.x.broadcast_to(out.shape())?, args.y.broadcast_to(out.shape())?, out];
+    let merge_from = |axis: usize| {
+        let mut shape = [0; MAX_RANK];
+        shape[..axis].copy_from_slice(&out.shape()[..axis]);
+        shape[axis] = out.shape()[axis..].iter().product();
+        // A row must be dense, or one repeated element.
+        let fits = |tensor: &Layout| {
+            tensor.reshape(&shape[..=axis]).is_ok_and(|rows| matches!(rows.strides()[axis], 0 | 1))
+        };
+        tensors.iter().all(fits).then(|| Layout::new(out.dtype(), &shape[..=axis]))
+    };
+    let merged = (0..out.rank()).find_map(merge_from).unwrap_or(Ok(out))?;
+    let split = Split::even(out.len().div_ceil(CHUNK), Work::bytes(out.bytes().saturating_mul(3)), hardware);
+    Ok(AddTiling { merged, split })
+}
+
+impl Tiling for AddTiling {
+    fn phases(&self) -> Vec<Phase> {
+        vec![Phase::new("add", "elementwise", self.split).block("row", self.merged.width())]
+    }
+}
+
+pub(crate) struct NormTiling {
+    /// Over rows. One thread sums a whole row, which keeps the order of the sum fixed.
+    pub(crate) split: Split,
+}
+
+pub(crate) fn rms_norm(args: &RmsNorm<Layout>, _: &[Layout], hardware: &Hardware) -> Result<NormTiling> {
+    Ok(norm(&args.x, 2, hardware))
+}
+
+pub(crate) fn add_rms_norm(
+    args: &AddRmsNorm<Layout>,
+    _: &[Layout],
+    hardware: &Hardware,
+) -> Result<NormTiling> {
+    Ok(norm(&args.x, 4, hardware))
+}
+
+fn norm(x: &Layout, streams: usize, hardware: &Hardware) -> NormTiling {
+    NormTiling { split: Split::even(x.rows(), Work::bytes(x.bytes().saturating_mul(streams)), hardware) }
+}
+
+impl Tiling for NormTiling {
+    fn phases(&self) -> Vec<Phase> {
+        vec![Phase::new("normalise", "rows", self.split)]
+    }
+}

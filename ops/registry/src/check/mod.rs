@@ -1,0 +1,228 @@
+//! Conformance: an operator's sample cases against its `f64` reference, under hostile conditions.
+//!
+//! The test suite and `opwright check` both run this. Every case runs with its tensors placed in
+//! each way of [`Placement`], with plain and packed weights, and in place where that is allowed.
+//! Outputs, padding and workspace start as NaN, and every byte around them must survive. Each run is
+//! repeated on several threads with a tiny cache, and must give the same bits.
+
+mod placed;
+
+use std::fmt;
+
+use opwright_core::reference::Expected;
+use opwright_core::{
+    Context, DType, Definition, Draw, Executor, Hardware, Kind, Plan, Serial, Tensor, Token, Value, View,
+};
+
+use self::placed::Placed;
+pub use self::placed::Placement;
+
+/// The first case that went wrong.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Failure {
+    /// The call, with its arguments and the conditions.
+    pub case: String,
+    /// What was wrong.
+    pub fault: String,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.case, self.fault)
+    }
+}
+
+impl std::error::Error for Failure {}
+
+/// Why a run failed: the library's own error, or a description of a wrong result.
+type Fault = Box<dyn std::error::Error>;
+
+/// Checks every sample of an operator in each floating type, and returns how many there were.
+pub fn samples(
+    definition: &'static Definition,
+    tokens: &[Token],
+    executor: &dyn Executor,
+    seed: u64,
+) -> Result<usize, Failure> {
+    let mut count = 0;
+    for &dtype in DType::FLOATS {
+        for sample in definition.samples(&mut Draw::new(dtype, seed)) {
+            let args: Vec<_> = sample.iter().map(|value| value.map(Tensor::view)).collect();
+            case(definition, &args, tokens, executor)?;
+            count += 1;
+        }
+    }
+    Ok(count)
+}
+
+/// Checks one valid call, whose weights must be plain.
+pub fn case(
+    definition: &'static Definition,
+    args: &[Value<View>],
+    tokens: &[Token],
+    executor: &dyn Executor,
+) -> Result<(), Failure> {
+    let fail = |conditions: &str, fault: Fault| {
+        let given = definition.params.iter().zip(args).filter(|(_, value)| !matches!(value, Value::Absent));
+        let given: Vec<_> = given.map(|(param, value)| format!("{}={value}", param.name)).collect();
+        Failure {
+            case: format!("{}({}){conditions}", definition.name, given.join(", ")),
+            fault: fault.to_string(),
+        }
+    };
+    let expected = definition.reference(args).map_err(|error| fail("", error.into()))?;
+    for &token in tokens {
+        for variant in Variant::all(definition) {
+            let run = Run { definition, args, variant, token };
+            run.check(&expected, executor)
+                .map_err(|fault| fail(&format!(" on {}, {variant:?}", token.isa()), fault))?;
+        }
+    }
+    Ok(())
+}
+
+/// The conditions of one run.
+#[derive(Clone, Copy, Debug)]
+enum Variant {
+    Placed(Placement),
+    PackedWeights(Placement),
+    /// The output with this index is written over the argument with that one.
+    InPlace(usize, usize),
+}
+
+impl Variant {
+    fn all(definition: &Definition) -> Vec<Self> {
+        let mut all = Placement::ALL.map(Self::Placed).to_vec();
+        if definition.params.iter().any(|param| is_weight(param.kind)) {
+            all.extend([Placement::Dense, Placement::Padded].map(Self::PackedWeights));
+        }
+        for (index, output) in definition.outputs.iter().enumerate() {
+            let replaced =
+                definition.params.iter().enumerate().filter(|(_, p)| output.may_replace.contains(&p.name));
+            all.extend(replaced.map(|(arg, _)| Self::InPlace(index, arg)));
+        }
+        all
+    }
+
+    fn placement(self) -> Placement {
+        match self {
+            Self::Placed(placement) | Self::PackedWeights(placement) => placement,
+            Self::InPlace(..) => Placement::Padded,
+        }
+    }
+}
+
+fn is_weight(kind: Kind) -> bool {
+    kind.accepts().is_some_and(|accepts| accepts.packable)
+}
+
+struct Run<'a> {
+    definition: &'static Definition,
+    args: &'a [Value<View<'a>>],
+    variant: Variant,
+    token: Token,
+}
+
+impl Run<'_> {
+    fn check(&self, expected: &[Vec<Expected>], executor: &dyn Executor) -> Result<(), Fault> {
+        let mut crowded = Hardware::new(self.token.isa(), 3);
+        (crowded.cache, crowded.grain) = (16 << 10, 1);
+        let results = self.results(&Serial, &Hardware::new(self.token.isa(), 1))?;
+        let again = self.results(executor, &crowded)?;
+
+        if results.len() != expected.len() {
+            return Err(format!("{} results, but the reference has {}", results.len(), expected.len()).into());
+        }
+        for (((name, result), (_, again)), expected) in results.iter().zip(&again).zip(expected) {
+            let (got, dtype) = (result.to_f64(), result.dtype());
+            if got.len() != expected.len() {
+                return Err(format!(
+                    "{name} has {} elements, but the reference has {}",
+                    got.len(),
+                    expected.len()
+                )
+                .into());
+            }
+            if let Some(i) = (0..got.len()).find(|&i| !expected[i].admits(got[i], dtype)) {
+                let (value, tolerance) = (expected[i].value, expected[i].tolerance(dtype));
+                return Err(format!(
+                    "element {i} of {name} is {}, not {value} within {tolerance:.3e}",
+                    got[i]
+                )
+                .into());
+            }
+            if result.as_bytes() != again.as_bytes() {
+                return Err(format!("{name} changes with the threads or the cache size").into());
+            }
+        }
+        Ok(())
+    }
+
+    /// The outputs, and then the arguments that were updated in place.
+    fn results(
+        &self,
+        executor: &dyn Executor,
+        hardware: &Hardware,
+    ) -> Result<Vec<(&'static str, Tensor)>, Fault> {
+        let (definition, context) = (self.definition, Context::with_token(executor, self.token));
+        let mut inputs = Vec::new();
+        for (param, value) in definition.params.iter().zip(self.args) {
+            let placed: Result<Vec<_>, Fault> =
+                value.tensors().iter().map(|view| self.place(param.kind, *view, &context)).collect();
+            inputs.push(placed?);
+        }
+        let mut args = Vec::new();
+        for ((param, value), placed) in definition.params.iter().zip(self.args).zip(&inputs) {
+            let mut placed = placed.iter();
+            args.push(value.map(|_| {
+                let placed = placed.next().expect("one for each tensor");
+                // SAFETY: the view is used by the one call below, and not after it.
+                if matches!(param.kind, Kind::Updated(_)) {
+                    unsafe { placed.alias().into_updated() }
+                } else {
+                    placed.view()
+                }
+            }));
+        }
+
+        let inferred = Plan::for_views(definition, &args, None, hardware)?;
+        let fresh: Result<Vec<_>, _> =
+            inferred.outputs().iter().map(|l| Placed::new(l, self.variant.placement())).collect();
+        let fresh = fresh?;
+        let mut outputs: Vec<&Placed> = fresh.iter().collect();
+        if let Variant::InPlace(output, arg) = self.variant
+            && let [input] = &inputs[arg][..]
+            && input.view().dense() == inferred.outputs()[output]
+        {
+            outputs[output] = input;
+        }
+
+        // SAFETY: an output overlaps nothing but an argument of the same call.
+        let mut views: Vec<_> = outputs.iter().map(|placed| unsafe { placed.alias() }).collect();
+        let plan = Plan::for_views(definition, &args, Some(&views), hardware)?;
+        let mut workspace = Placed::bytes(plan.workspace_size())?;
+        plan.run_values(&context, &args, &mut views, workspace.as_bytes())?;
+
+        if !inputs.iter().flatten().chain(&fresh).chain([&workspace]).all(Placed::guards_are_intact) {
+            return Err("memory outside the outputs and the workspace was written".into());
+        }
+        let updated =
+            definition.params.iter().zip(&inputs).filter(|(param, _)| matches!(param.kind, Kind::Updated(_)));
+        let named = definition.outputs_for(&args).map(|output| output.name).zip(outputs);
+        let named = named.chain(updated.map(|(param, placed)| (param.name, &placed[0])));
+        named.map(|(name, placed)| Ok((name, placed.view().to_tensor()?))).collect()
+    }
+
+    fn place(&self, kind: Kind, view: View, context: &Context) -> Result<Placed, Fault> {
+        let placement = self.variant.placement();
+        if matches!(self.variant, Variant::PackedWeights(_)) && is_weight(kind) {
+            let pack = crate::find("pack").ok_or("this build has no pack")?;
+            let mut args = vec![Value::Tensor(view)];
+            args.extend(pack.params[1..].iter().flat_map(|param| param.default_value()));
+            return Ok(Placed::copy_of(pack.call(context, &args)?[0].view(), placement.contiguous())?);
+        }
+        let only_packed = kind.accepts().is_some_and(|accepts| accepts.dtypes == [DType::U8]);
+        Ok(Placed::copy_of(view, if only_packed { placement.contiguous() } else { placement })?)
+    }
+}

@@ -1,0 +1,51 @@
+//! Fast transformer operators. Each family is a cargo feature, and all are on by default.
+//!
+//! A function takes an operator's required arguments, methods set its options, and `run` plans,
+//! allocates and computes:
+//!
+//! ```
+//! use opwright::{Tensor, rms_norm};
+//!
+//! let cpu = opwright::context()?;
+//! let x = Tensor::from_slice(&[3.0f32, -3.0], &[1, 2])?;
+//! let weight = Tensor::from_slice(&[1.0f32, 2.0], &[2])?;
+//! let y = rms_norm(&x, &weight).eps(7.0).run(&cpu)?;
+//! assert_eq!(y.as_slice::<f32>()?, [0.75, -1.5]);
+//!
+//! // An engine plans once and owns all memory. Running a plan allocates nothing.
+//! let plan = rms_norm(&x, &weight).plan(&cpu.hardware(), None)?;
+//! let (mut y, mut workspace) = (y, vec![0; plan.workspace_size()]);
+//! plan.run(&cpu, rms_norm(&x, &weight), [y.view_mut()], &mut workspace)?;
+//! # Ok::<(), opwright::Error>(())
+//! ```
+
+pub mod check;
+
+pub use opwright_core::{
+    Accepts, Call, Context, DType, Definition, Device, Draw, Element, Error, ErrorKind, Executor, Handle,
+    Hardware, Isa, Kind, Layout, MAX_RANK, Output, Param, Phase, Plan, Result, Serial, Split, Tensor, Token,
+    Value, View, ViewMut, Workspace, bf16, f16, reference,
+};
+pub use opwright_pool::{Pool, context};
+
+macro_rules! families {
+    ($($feature:literal => $family:ident),+ $(,)?) => {
+        $(#[cfg(feature = $feature)] pub use ::$family::*;)+
+
+        /// The definitions of each family in this build.
+        pub static DEFINITIONS: &[&[&Definition]] = &[$(#[cfg(feature = $feature)] ::$family::DEFINITIONS),+];
+    };
+}
+families! {
+    "add" => add,
+}
+
+/// Every operator in this build, family by family.
+pub fn definitions() -> impl Iterator<Item = &'static Definition> {
+    DEFINITIONS.iter().copied().flatten().copied()
+}
+
+/// The operator with exactly this name, if this build has it.
+pub fn find(name: &str) -> Option<&'static Definition> {
+    definitions().find(|definition| definition.name == name)
+}

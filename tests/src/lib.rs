@@ -1,0 +1,37 @@
+//! What the tests that cross crates share.
+
+use std::sync::LazyLock;
+
+use opwright::{Context, DType, Pool, Tensor, Token};
+
+/// A pool with more threads than most test machines have cores.
+pub static POOL: LazyLock<Pool> = LazyLock::new(|| Pool::new(3));
+
+/// Calls `test` with each floating type, on each instruction set of this processor.
+pub fn everywhere(test: impl Fn(&Context, DType)) {
+    for token in Token::available() {
+        for &dtype in DType::FLOATS {
+            // The test runner shows this only after a failure.
+            println!("{dtype} on {}", token.isa());
+            test(&Context::with_token(&*POOL, token), dtype);
+        }
+    }
+}
+
+/// A tensor of `values`, repeated as often as its shape needs.
+pub fn tensor(dtype: DType, shape: &[usize], values: &[f64]) -> Tensor {
+    Tensor::from_fn(dtype, shape, |i| values[i % values.len()]).unwrap()
+}
+
+/// Asserts that each element is within `tolerance` of the expected one, plus its own rounding.
+#[track_caller]
+pub fn assert_close(got: &Tensor, expected: &[f64], tolerance: f64) {
+    let admits = |(&got_value, &value)| {
+        opwright::reference::Expected { value, slack: tolerance }.admits(got_value, got.dtype())
+    };
+    let values = got.to_f64();
+    assert!(
+        values.len() == expected.len() && values.iter().zip(expected).all(admits),
+        "{values:?} is not {expected:?}"
+    );
+}
