@@ -108,7 +108,22 @@ impl<'a> Context<'a> {
         slots: &mut Slots,
         task: impl Fn(Range<usize>, [RowsMut; N], Arena) + Sync,
     ) {
-        self.run(split, slots, &|rows, slot| {
+        self.for_tiles_with(split, 1, outputs, slots, task);
+    }
+
+    /// As [`Context::for_rows_with`], where each item of `split` is a tile of `height` rows.
+    /// The outputs have equally many rows, and their last tile may be short.
+    pub fn for_tiles_with<const N: usize>(
+        &self,
+        split: Split,
+        height: usize,
+        outputs: [&mut ViewMut; N],
+        slots: &mut Slots,
+        task: impl Fn(Range<usize>, [RowsMut; N], Arena) + Sync,
+    ) {
+        let end = outputs.first().map_or(usize::MAX, |output| output.rows());
+        self.run(split, slots, &|tiles, slot| {
+            let rows = tiles.start.saturating_mul(height)..end.min(tiles.end.saturating_mul(height));
             // SAFETY: the outputs are borrowed exclusively, and tasks have disjoint ranges.
             let claimed = outputs.each_ref().map(|output| unsafe { RowsMut::claim(output, rows.clone()) });
             task(rows, claimed, slot);
