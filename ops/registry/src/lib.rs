@@ -38,6 +38,8 @@ macro_rules! families {
 }
 families! {
     "add" => add,
+    "moe" => moe,
+    "posembedding" => posembedding,
 }
 
 /// Every operator in this build, family by family.

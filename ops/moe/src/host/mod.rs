@@ -1,0 +1,5 @@
+//! Definitions, argument checks and sample cases.
+
+pub(crate) mod permute;
+pub(crate) mod route;
+pub(crate) mod unpermute;

@@ -1,0 +1,6 @@
+//! Vectorised kernels for the host processor.
+
+pub(crate) mod permute;
+pub(crate) mod route;
+pub(crate) mod sort;
+pub(crate) mod unpermute;

@@ -1,0 +1,35 @@
+use opwright_core::{Arena, Context, Result, View, ViewMut, with_float};
+
+use super::sort::Sorted;
+use crate::Permute;
+use crate::tiling::permute::PermuteTiling;
+
+pub(crate) fn run(
+    args: &Permute<View>,
+    outputs: &mut [ViewMut],
+    tiling: &PermuteTiling,
+    context: &Context,
+    mut workspace: Arena,
+) -> Result<()> {
+    let [rows, slots, ends] = outputs else { unreachable!("the definition has three outputs") };
+    let sorted = Sorted::new(&args.ids, &tiling.sort, &mut workspace)?;
+    let k = args.ids.width();
+    ends.row::<i32>(0).cast().copy_from(sorted.ends.into());
+    for (token, chosen) in sorted.row_of_slot.chunks(k.max(1)).enumerate() {
+        slots.row(token).copy_from(chosen.into());
+    }
+
+    context.for_each(tiling.split, |slots| {
+        with_float!(args.x.dtype(), T => for slot in slots {
+            if let Ok(row) = usize::try_from(sorted.row_of_slot[slot]) {
+                // SAFETY: the sort has given this row to this slot alone.
+                unsafe { rows.claim_row::<T>(row) }.copy_from(args.x.row(slot / k));
+            }
+            if slot >= sorted.rows() {
+                // SAFETY: the sort gives out no row of the tail, so each goes to the slot of its number.
+                unsafe { rows.claim_row::<T>(slot) }.clear();
+            }
+        })
+    });
+    Ok(())
+}

@@ -1,0 +1,5 @@
+//! The formulas in plain `f64`.
+
+pub(crate) mod permute;
+pub(crate) mod route;
+pub(crate) mod unpermute;

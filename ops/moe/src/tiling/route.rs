@@ -1,0 +1,46 @@
+use opwright_core::{
+    Hardware, Layout, Phase, Region, Result, SlotsRegion, Split, Tiling, Work, WorkspaceLayout,
+};
+use opwright_simd::LANES;
+
+use crate::Route;
+
+/// One number for each token of a tile.
+pub(crate) type Lanes = [f32; LANES];
+
+pub(crate) struct RouteTiling {
+    /// Over tiles of [`LANES`] tokens.
+    pub(crate) split: Split,
+    pub(crate) slots: SlotsRegion,
+    /// In a slot, by expert: what is ranked. Padded to whole transposed squares.
+    pub(crate) keys: Region<Lanes>,
+    /// In a slot, by expert.
+    pub(crate) scores: Region<Lanes>,
+    /// In a slot, by group. Padded as the keys are.
+    pub(crate) ratings: Region<Lanes>,
+    workspace: WorkspaceLayout,
+}
+
+pub(crate) fn route(args: &Route<Layout>, _: &[Layout], hardware: &Hardware) -> Result<RouteTiling> {
+    // Scoring a logit takes about twenty operations, and each of the k searches three more.
+    let flops = args.logits.len() as f64 * (20 + 3 * args.k) as f64;
+    let work = Work { flops, ..Work::bytes(args.logits.bytes()) };
+    let split = Split::even(args.logits.rows().div_ceil(LANES), work, hardware);
+
+    let (mut slot, mut workspace) = (WorkspaceLayout::default(), WorkspaceLayout::default());
+    let keys = slot.reserve(&[args.logits.width().next_multiple_of(LANES)]);
+    let scores = slot.reserve(&[args.logits.width()]);
+    let ratings = slot.reserve(&[args.groups.next_multiple_of(LANES)]);
+    let slots = workspace.reserve_slots(split.workers, slot);
+    Ok(RouteTiling { split, slots, keys, scores, ratings, workspace })
+}
+
+impl Tiling for RouteTiling {
+    fn workspace(&self) -> usize {
+        self.workspace.size()
+    }
+
+    fn phases(&self) -> Vec<Phase> {
+        vec![Phase::new("score and choose", "token_lanes", self.split).block("tokens", LANES)]
+    }
+}

@@ -1,0 +1,24 @@
+//! Rotary position embedding.
+//!
+//! ```
+//! use opwright_core::{Context, Serial, Tensor};
+//!
+//! // A quarter turn of the first two features. The third lies beyond the tables, and is copied.
+//! let x = Tensor::from_slice(&[1.0f32, 2.0, 3.0], &[1, 3])?;
+//! let cos = Tensor::from_slice(&[0.0f32, 0.0], &[2])?;
+//! let sin = Tensor::from_slice(&[1.0f32, 1.0], &[2])?;
+//! let y = posembedding::rope(&x, &cos, &sin).run(&Context::new(&Serial)?)?;
+//! assert_eq!(y.as_slice::<f32>()?, [-2.0, 1.0, 3.0]);
+//! # Ok::<(), opwright_core::Error>(())
+//! ```
+
+#[forbid(unsafe_code)]
+mod host;
+mod kernel;
+#[forbid(unsafe_code)]
+mod tiling;
+
+pub use host::*;
+
+/// The operators of this family.
+pub static DEFINITIONS: &[&opwright_core::Definition] = &[&ROPE];
