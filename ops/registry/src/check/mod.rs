@@ -177,8 +177,8 @@ impl Run<'_> {
             let mut placed = placed.iter();
             args.push(value.map(|_| {
                 let placed = placed.next().expect("one for each tensor");
-                // SAFETY: the view is used by the one call below, and not after it.
                 if matches!(param.kind, Kind::Updated(_)) {
+                    // SAFETY: the view is used by the one call below, and not after it.
                     unsafe { placed.alias().into_updated() }
                 } else {
                     placed.view()
