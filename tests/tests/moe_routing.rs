@@ -1,8 +1,9 @@
 //! `route`, `permute` and `unpermute` on inputs that have broken other libraries, and on bad ones.
 
+use memmap2::MmapOptions;
 use opwright::DType::{Bf16, F32, I32, I64};
 use opwright::{
-    Error, ErrorKind, Layout, Scoring, Tensor, View, Workspace, context, permute, route, unpermute,
+    Error, ErrorKind, Layout, Scoring, Tensor, View, ViewMut, Workspace, context, permute, route, unpermute,
 };
 use opwright_tests::{assert_close, everywhere, tensor};
 
@@ -97,13 +98,15 @@ fn unpermute_sums_in_f32() {
 fn unpermute_reaches_rows_beyond_two_billion_elements() {
     // Only the pages that are touched exist, so these 5 GiB cost a few megabytes.
     let (tokens, k, hidden) = (65536, 10, 4096);
-    let mut rows = Tensor::zeros(Bf16, &[tokens * k, hidden]).unwrap();
-    let mut last = rows.view_mut().slice(0, (tokens - 1) * k..tokens * k).unwrap();
+    let layout = Layout::new(Bf16, &[tokens * k, hidden]).unwrap();
+    let mut memory = MmapOptions::new().len(layout.bytes()).no_reserve_swap().map_anon().unwrap();
+    let mut rows = ViewMut::from_bytes(&mut memory, layout).unwrap();
+    let mut last = rows.reborrow().slice(0, (tokens - 1) * k..tokens * k).unwrap();
     last.copy_from(tensor(Bf16, &[k, hidden], &[1.0]).view()).unwrap();
 
     let picked = [0, 52428, 52429, tokens - 1];
     let slots = Tensor::from_fn(I32, &[4, k], |i| (picked[i / k] * k + i % k) as f64).unwrap();
-    let out = unpermute(&rows, &slots).run(&context().unwrap()).unwrap().to_f64();
+    let out = unpermute(rows, &slots).run(&context().unwrap()).unwrap().to_f64();
     assert_eq!(out, [vec![0.0; 3 * hidden], vec![10.0; hidden]].concat());
 }
 

@@ -1,0 +1,99 @@
+//! `opwright bench`: checks a call, times it with cold weights, and compares that with what the
+//! machine can do at best.
+
+mod ceiling;
+mod cost;
+mod probe;
+mod results;
+mod timing;
+mod workload;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, ensure};
+use opwright::Context;
+
+use self::ceiling::Gauge;
+use self::results::{Results, Row};
+use self::workload::Workload;
+use crate::call::{Call, Packer, SYNTAX, is_weight};
+use crate::files::Inputs;
+
+#[derive(clap::Args)]
+#[command(
+    override_usage = "opwright bench [OPTIONS] [FILTER]...\n       opwright bench [OPTIONS] OPERATOR NAME=VALUE..."
+)]
+#[command(after_help = SYNTAX)]
+pub struct Args {
+    /// Parts of workloads' names [default: every workload], or an operator and its arguments
+    #[arg(value_name = "FILTER")]
+    words: Vec<String>,
+    /// Take the workloads from this JSON file, not the built-in ones
+    #[arg(long, value_name = "FILE", conflicts_with = "input")]
+    workloads: Option<PathBuf>,
+    /// A .safetensors file to take an operator's tensors from; may be repeated
+    #[arg(short, long, value_name = "FILE", requires = "words")]
+    input: Vec<PathBuf>,
+    /// Leave weights plain instead of packing them
+    #[arg(long)]
+    plain: bool,
+    /// Reuse one copy of the weights and caches, so that they may stay in the processor's cache
+    #[arg(long)]
+    hot: bool,
+    /// How long to time each call for
+    #[arg(long, default_value = "0.3", value_parser = seconds)]
+    seconds: Duration,
+}
+
+fn seconds(text: &str) -> Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.trim().parse()?)?)
+}
+
+impl Args {
+    /// The workloads that this build can run, and the names of the others.
+    fn select(&self) -> Result<(Vec<Workload>, Vec<String>)> {
+        if let [operator, arguments @ ..] = &self.words[..]
+            && (!self.input.is_empty() || arguments.iter().any(|word| word.contains('=')))
+        {
+            ensure!(self.workloads.is_none(), "give either --workloads or an operator with its arguments");
+            let (name, operator) = (operator.clone(), operator.clone());
+            return Ok((vec![Workload { name, operator, arguments: arguments.into() }], Vec::new()));
+        }
+        let all = workload::load(self.workloads.as_deref())?;
+        let matches = |workload: &Workload, filter: &str| {
+            workload.name.to_lowercase().contains(&filter.trim().to_lowercase())
+        };
+        for filter in &self.words {
+            let names: Vec<_> = all.iter().map(|workload| &workload.name[..]).collect();
+            let found = all.iter().any(|workload| matches(workload, filter));
+            ensure!(found, "no workload has {filter:?} in its name; there are {}", names.join(", "));
+        }
+        let wanted = |workload: &Workload| {
+            self.words.is_empty() || self.words.iter().any(|filter| matches(workload, filter))
+        };
+        let (present, absent): (Vec<_>, Vec<_>) =
+            all.into_iter().filter(wanted).partition(|workload| opwright::find(&workload.operator).is_some());
+        Ok((present, absent.into_iter().map(|workload| workload.name).collect()))
+    }
+}
+
+pub fn bench(args: &Args, context: &Context) -> Result<Results> {
+    let (inputs, (workloads, skipped)) = (Inputs::open(&args.input)?, args.select()?);
+    let within = |workload: &Workload| format!("cannot time {}", workload.name);
+    // A mistake in the last workload should not take until then to show.
+    let parse = |w: &Workload| Call::parse(&w.operator, &w.arguments, &inputs).with_context(|| within(w));
+    let calls = workloads.iter().map(parse).collect::<Result<Vec<_>>>()?;
+
+    let gauge = Gauge::new()?;
+    let before = gauge.measure(context);
+    let mut rows = Vec::new();
+    for (workload, call) in workloads.into_iter().zip(calls) {
+        let packs = !args.plain && call.definition.params.iter().any(is_weight);
+        let packer = packs.then(|| Packer::new(&[])).transpose()?;
+        let timing =
+            timing::measure(&call, packer.as_ref(), args, context).with_context(|| within(&workload))?;
+        rows.push(Row::new(workload, timing));
+    }
+    Ok(Results::new(context, args, [before, gauge.measure(context)], rows, skipped))
+}

@@ -1,0 +1,122 @@
+//! Sets up one call, checks it and times it.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use opwright::{Context, DType, Draw, Param, Plan, Tensor, Value, View, Workspace};
+
+use super::Args;
+use super::cost::{Cost, Named, cost};
+use super::probe::{self, Coverage};
+use crate::call::{Call, Packer, is_weight, lend, try_map};
+use crate::source::{Fill, Source};
+
+/// Weights and caches take turns until they add up to this, so that none is still cached when its
+/// turn comes again: a model's other layers would have pushed it out.
+pub const COLD_BYTES: usize = 256 << 20;
+/// Weights so small that they need more copies than this are timed warmer than they should be.
+const MAX_COPIES: usize = 4096;
+/// Random indices take turns too, so that a few tokens do not always meet the same experts.
+const INDEX_DRAWS: usize = 31;
+const MIN_CALLS: usize = 5;
+
+pub struct Timing {
+    /// Seconds for each call, in ascending order.
+    pub times: Vec<f64>,
+    /// The mean over the calls.
+    pub cost: Cost,
+    pub dtype: DType,
+    pub coverage: Coverage,
+}
+
+fn is_cold(param: &Param) -> bool {
+    is_weight(param) || ["k", "v", "k_cache", "v_cache"].contains(&param.name)
+}
+
+/// For each parameter, the values that take turns.
+struct Rotation(Vec<Vec<Value<Tensor>>>);
+
+impl Rotation {
+    fn turn<'a>(&'a mut self, params: &[Param], turn: usize) -> Vec<Value<View<'a>>> {
+        let pick = |(param, values): (&Param, &'a mut Vec<Value<Tensor>>)| {
+            let index = turn % values.len();
+            lend(param, &mut values[index])
+        };
+        params.iter().zip(&mut self.0).map(pick).collect()
+    }
+
+    /// Adds copies of the weights and caches, and other draws of the random indices.
+    fn extend(&mut self, call: &Call, draw: &mut Draw) -> Result<()> {
+        let params = call.definition.params;
+        let cold = params.iter().zip(&self.0).filter(|(param, _)| is_cold(param));
+        let bytes: usize =
+            cold.flat_map(|(_, values)| values[0].tensors()).map(|tensor| tensor.bytes()).sum();
+        let copies = if bytes == 0 { 1 } else { COLD_BYTES.div_ceil(bytes).min(MAX_COPIES) };
+        for (index, values) in self.0.iter_mut().enumerate() {
+            if is_cold(&params[index]) {
+                for _ in 1..copies {
+                    values.push(try_map(&values[0], |tensor| Ok(tensor.view().to_tensor()?))?);
+                }
+            } else if let Value::Tensor(Source::Described(layout, Fill::Between(_))) = &call.args[index] {
+                for _ in 1..INDEX_DRAWS.min((1 << 20) / layout.len().max(1)) {
+                    values.push(call.load(index, draw)?);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn measure(call: &Call, packer: Option<&Packer>, options: &Args, context: &Context) -> Result<Timing> {
+    let (definition, params, layouts) = (call.definition, call.definition.params, call.layouts());
+    let mut draw = Draw::new(DType::F32, 1);
+    let mut rotation = Rotation(call.load_all(&mut draw)?.into_iter().map(|value| vec![value]).collect());
+    let mut plain_weights = Vec::new();
+    for (index, values) in rotation.0.iter_mut().enumerate().filter(|(index, _)| is_weight(&params[*index])) {
+        if let Some(packer) = packer {
+            let packed = try_map(&values[0], |weight| packer.pack(weight, context))?;
+            plain_weights.push((index, std::mem::replace(&mut values[0], packed)));
+        }
+    }
+
+    let mut first = rotation.turn(params, 0);
+    let plan = Plan::for_views(definition, &first, None, &context.hardware())?;
+    let (mut outputs, mut workspace) = (plan.allocate_outputs()?, Workspace::new());
+    let workspace = workspace.fit(&plan)?;
+    let mut run = |args: &[Value<View>], outputs: &mut [Tensor]| -> Result<f64> {
+        let mut views: Vec<_> = outputs.iter_mut().map(Tensor::view_mut).collect();
+        let start = Instant::now();
+        plan.run_values(context, args, &mut views, workspace)?;
+        Ok(start.elapsed().as_secs_f64())
+    };
+    run(&first, &mut outputs)?;
+    let first_cost = cost(&Named(definition, &first), &layouts, plan.outputs());
+    plain_weights.iter().for_each(|(index, weight)| first[*index] = weight.map(Tensor::view));
+    let coverage = probe::check(&Named(definition, &first), &outputs, first_cost, context)?;
+    drop(plain_weights);
+
+    if !options.hot {
+        rotation.extend(call, &mut draw)?;
+    }
+    // The threads have gone to sleep meanwhile.
+    run(&rotation.turn(params, 0), &mut outputs)?;
+    let (start, mut times) = (Instant::now(), Vec::new());
+    while times.len() < MIN_CALLS || start.elapsed() < options.seconds {
+        times.push(run(&rotation.turn(params, times.len() + 1), &mut outputs)?);
+    }
+
+    let (turns, mut mean) = (times.len().min(INDEX_DRAWS), Cost::default());
+    for turn in 1..=turns {
+        let Cost { flops, bytes } =
+            cost(&Named(definition, &rotation.turn(params, turn)), &layouts, plan.outputs());
+        mean = Cost { flops: mean.flops + flops, bytes: mean.bytes + bytes };
+    }
+    times.sort_by(f64::total_cmp);
+    let dtype = layouts.iter().flat_map(Value::tensors).next().map_or(DType::F32, |layout| layout.dtype());
+    Ok(Timing {
+        times,
+        cost: Cost { flops: mean.flops / turns as f64, bytes: mean.bytes / turns as f64 },
+        dtype,
+        coverage,
+    })
+}

@@ -1,0 +1,78 @@
+use std::fmt;
+
+use anyhow::Result;
+use opwright::{Hardware, Phase, Plan};
+use serde::{Serialize, Serializer};
+use serde_json::{Map, json};
+
+use crate::Machine;
+use crate::call::{Call, Packer, Typed, is_weight, try_map};
+use crate::files::Inputs;
+use crate::report::{Report, layout_json, value_json};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    call: Typed,
+    /// Plan for packed weights
+    #[arg(long)]
+    packed: bool,
+}
+
+pub struct Planned(Plan);
+
+/// The machine is only described, so its instruction set and its threads need not exist here.
+pub fn plan(Args { call, packed }: &Args, machine: &Machine) -> Result<Planned> {
+    let inputs = Inputs::open(&call.input)?;
+    let call = Call::parse(&call.operator, &call.arguments, &inputs)?;
+    let mut args = call.layouts();
+    for (_, weight) in
+        call.definition.params.iter().zip(&mut args).filter(|(param, _)| *packed && is_weight(param))
+    {
+        *weight = try_map(weight, |layout| Packer::new(&[])?.layout(layout))?;
+    }
+    let here = opwright::context()?.hardware();
+    let hardware =
+        Hardware::new(machine.isa.unwrap_or(here.isa), machine.threads.map_or(here.threads, usize::from));
+    Ok(Planned(Plan::new(call.definition, args, None, &hardware)?))
+}
+
+impl Report for Planned {}
+
+impl fmt::Display for Planned {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl Serialize for Planned {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (plan, definition) = (&self.0, self.0.definition());
+        let args = definition
+            .params
+            .iter()
+            .zip(plan.args())
+            .map(|(param, value)| (param.name.into(), value_json(value)));
+        let outputs = definition.outputs_for(plan.args()).zip(plan.outputs());
+        let outputs = outputs.map(|(output, layout)| (output.name.into(), layout_json(layout)));
+        let phase = |phase: Phase| {
+            json!({
+                "name": phase.name,
+                "kernel": phase.kernel,
+                "tasks": phase.split.tasks,
+                "workers": phase.split.workers,
+                "blocks": Map::from_iter(phase.blocks.iter().map(|&(name, size)| (name.into(), size.into()))),
+            })
+        };
+        json!({
+            "operator": definition.name,
+            "isa": plan.hardware().isa.name(),
+            "threads": plan.hardware().threads,
+            "arguments": Map::from_iter(args),
+            "outputs": Map::from_iter(outputs),
+            "phases": plan.phases().into_iter().map(phase).collect::<Vec<_>>(),
+            "workspace_bytes": plan.workspace_size(),
+        })
+        .serialize(serializer)
+    }
+}

@@ -1,0 +1,73 @@
+use std::fmt;
+use std::path::PathBuf;
+
+use anyhow::{Context as _, Result};
+use opwright::{Context, DType, Draw, Kind, Layout, Value};
+use serde::{Serialize, Serializer};
+use serde_json::{Map, json};
+
+use crate::call::{Call, Typed, lend};
+use crate::files::{Inputs, save};
+use crate::report::{Report, layout_json, table, value_json};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    call: Typed,
+    /// The .safetensors file to write: each output under its name, and each argument that was updated
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+}
+
+pub struct Ran {
+    operator: &'static str,
+    args: Vec<(&'static str, Value<Layout>)>,
+    file: PathBuf,
+    outputs: Vec<(&'static str, Layout)>,
+}
+
+pub fn run(Args { call, output }: &Args, context: &Context) -> Result<Ran> {
+    let inputs = Inputs::open(&call.input)?;
+    let call = Call::parse(&call.operator, &call.arguments, &inputs)?;
+    let (definition, params) = (call.definition, call.definition.params);
+    let mut args = call.load_all(&mut Draw::new(DType::F32, 1))?;
+    let views: Vec<_> = params.iter().zip(&mut args).map(|(param, value)| lend(param, value)).collect();
+    let outputs = definition.call(context, &views)?;
+
+    let mut results: Vec<_> = definition.outputs_for(&args).map(|output| output.name).zip(outputs).collect();
+    for (param, value) in params.iter().zip(args) {
+        if let (Kind::Updated(_), Value::Tensor(tensor)) = (param.kind, value) {
+            results.push((param.name, tensor));
+        }
+    }
+    save(output, &results).with_context(|| format!("cannot write {}", output.display()))?;
+    Ok(Ran {
+        operator: definition.name,
+        args: params.iter().map(|param| param.name).zip(call.layouts()).collect(),
+        file: output.clone(),
+        outputs: results.iter().map(|(name, tensor)| (*name, *tensor.layout())).collect(),
+    })
+}
+
+impl Report for Ran {}
+
+impl fmt::Display for Ran {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(f, "{} wrote {}", self.operator, self.file.display())?;
+        let args = self.args.iter().map(|(name, value)| ["  in".into(), format!("{name}: {value}")]);
+        let outputs = self.outputs.iter().map(|(name, layout)| ["  out".into(), format!("{name}: {layout}")]);
+        table(f, b"<<", args.chain(outputs))
+    }
+}
+
+impl Serialize for Ran {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        json!({
+            "operator": self.operator,
+            "arguments": Map::from_iter(self.args.iter().map(|(name, value)| (name.to_string(), value_json(value)))),
+            "file": self.file.to_string_lossy(),
+            "outputs": Map::from_iter(self.outputs.iter().map(|(name, layout)| (name.to_string(), layout_json(layout)))),
+        })
+        .serialize(serializer)
+    }
+}

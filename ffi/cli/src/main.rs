@@ -1,0 +1,88 @@
+//! The `opwright` command. It learns the operators from their definitions, so a new one needs no
+//! code here.
+
+mod bench;
+mod call;
+mod commands;
+mod files;
+mod report;
+mod source;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use opwright::{Context, Isa, Pool, Token};
+
+use crate::commands::{check, info, list, plan, run};
+use crate::report::print;
+
+/// Fast transformer operators.
+#[derive(Parser)]
+#[command(name = "opwright", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print JSON instead of text
+    #[arg(long, global = true, help_heading = "Global options")]
+    json: bool,
+    #[command(flatten)]
+    machine: Machine,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List the operators of this build, or describe some of them
+    List(list::Args),
+    /// Show the devices, the instruction set and the threads
+    Info,
+    /// Show the inferred shapes and the tiling of a call, without running it
+    Plan(plan::Args),
+    /// Compare operators with their f64 references
+    Check(check::Args),
+    /// Time workloads, or one call, beside this machine's measured ceilings
+    Bench(bench::Args),
+    /// Run one operator on .safetensors files
+    Run(run::Args),
+}
+
+/// What to run on, where it differs from the library's own choice.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Global options")]
+struct Machine {
+    /// The instruction set [default: OPWRIGHT_ISA, or the best one]
+    #[arg(long, global = true)]
+    isa: Option<Isa>,
+    /// How many threads to use [default: OPWRIGHT_NUM_THREADS, or one for each core]
+    #[arg(long, global = true, value_parser = clap::value_parser!(u16).range(1..=4096))]
+    threads: Option<u16>,
+}
+
+impl Machine {
+    fn context(&self) -> Result<Context<'static>> {
+        let default = opwright::context()?;
+        let token = self.isa.map_or(Ok(default.token()), Token::new)?;
+        Ok(match self.threads {
+            Some(threads) => Context::with_token(Box::leak(Box::new(Pool::new(threads.into()))), token),
+            None => Context::with_token(default.executor(), token),
+        })
+    }
+}
+
+fn execute(Cli { command, json, machine }: Cli) -> Result<ExitCode> {
+    match command {
+        Command::List(args) => print(&list::list(&args)?, json),
+        Command::Info => print(&info::info(&machine.context()?), json),
+        Command::Plan(args) => print(&plan::plan(&args, &machine)?, json),
+        Command::Check(args) => print(&check::check(&args, &machine)?, json),
+        Command::Bench(args) => print(&bench::bench(&args, &machine.context()?)?, json),
+        Command::Run(args) => print(&run::run(&args, &machine.context()?)?, json),
+    }
+}
+
+fn main() -> ExitCode {
+    execute(Cli::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
