@@ -125,6 +125,8 @@ pub struct Output {
     pub dtype: &'static str,
     /// The inputs whose memory it may be, given the same address and layout.
     pub may_replace: &'static [&'static str],
+    /// Whether it is opaque bytes, which the caller may not give any other strides.
+    pub dense: bool,
     /// The flag that asks for it, if it is optional.
     pub when: Option<&'static str>,
 }
@@ -132,12 +134,17 @@ pub struct Output {
 impl Output {
     /// An output with this [`dtype`](#structfield.dtype) and [`shape`](#structfield.shape).
     pub const fn new(dtype: &'static str, shape: &'static str) -> Self {
-        Self { name: "", doc: "", shape, dtype, may_replace: &[], when: None }
+        Self { name: "", doc: "", shape, dtype, may_replace: &[], dense: false, when: None }
     }
 
     /// Sets [`may_replace`](#structfield.may_replace).
     pub const fn may_replace(self, inputs: &'static [&'static str]) -> Self {
         Self { may_replace: inputs, ..self }
+    }
+
+    /// Sets [`dense`](#structfield.dense).
+    pub const fn dense(self) -> Self {
+        Self { dense: true, ..self }
     }
 
     #[doc(hidden)]

@@ -78,6 +78,13 @@ impl Plan {
             for ((output, inferred), given) in definition.outputs_for(&args).zip(&outputs).zip(given) {
                 ensure!(given.dtype() == inferred.dtype(), Type, output.name, inferred, given);
                 ensure!(given.dense() == *inferred, Shape, output.name, inferred, format!("{given:?}"));
+                ensure!(
+                    !output.dense || given.is_dense(),
+                    Shape,
+                    output.name,
+                    "dense memory",
+                    format!("{given:?}")
+                );
                 let apart = !overlap::with_itself(given);
                 ensure!(
                     apart,

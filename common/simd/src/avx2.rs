@@ -71,7 +71,6 @@ fn transpose_squares([a, b, c, d]: [__m256; 4]) -> [__m256; 4] {
 impl Simd for Avx2 {
     type Vector = Ymm2;
     const ISA: Isa = Isa::Avx2;
-    const REGISTERS: usize = 8;
 
     #[inline(always)]
     unsafe fn assume() -> Self {

@@ -99,8 +99,6 @@ where
 {
     type Vector = Zmm<BF16>;
     const ISA: Isa = if BF16 { Isa::Avx512Bf16 } else { Isa::Avx512 };
-    const REGISTERS: usize = 32;
-    const BF16_DOT: bool = BF16;
 
     #[inline(always)]
     unsafe fn assume() -> Self {
@@ -132,6 +130,12 @@ where
                 _ => Zmm::widen::<T>(_mm256_maskz_loadu_epi16(prefix(count), from.cast())),
             }
         }
+    }
+
+    #[inline(always)]
+    unsafe fn load_bytes(self, from: *const u8, count: usize) -> Zmm<BF16> {
+        // SAFETY: the caller vouches for `count` bytes, and masked lanes are not touched.
+        Zmm::from_bits(unsafe { _mm512_maskz_loadu_epi8((1 << count) - 1, from.cast()) })
     }
 
     #[inline(always)]

@@ -72,8 +72,17 @@ impl Isa {
         }
     }
 
+    /// [`Simd::REGISTERS`] of this instruction set.
+    pub const fn registers(self) -> usize {
+        match self {
+            Self::Scalar => 4,
+            Self::Avx2 => 8,
+            Self::Avx512 | Self::Avx512Bf16 => 32,
+        }
+    }
+
     /// [`Simd::BF16_DOT`] of this instruction set.
-    pub fn has_bf16_dot(self) -> bool {
+    pub const fn has_bf16_dot(self) -> bool {
         matches!(self, Self::Avx512Bf16)
     }
 }

@@ -33,7 +33,6 @@ impl Features for Scalar {
 impl Simd for Scalar {
     type Vector = Lanes;
     const ISA: Isa = Isa::Scalar;
-    const REGISTERS: usize = 4;
 
     unsafe fn assume() -> Self {
         Self

@@ -145,6 +145,17 @@ impl<'a, T: Pod> SpanMut<'a, T> {
         unsafe { self.as_mut_ptr().cast::<u8>().copy_from(source.start.cast(), self.len * size_of::<T>()) }
     }
 
+    /// Converts `source` into the start of this span. Lanes up to the next whole vector become zero.
+    #[inline(always)]
+    pub fn convert_from<S: Simd, U: Float>(self, simd: S, source: Span<U>)
+    where
+        T: Float,
+    {
+        for at in (0..source.len).step_by(LANES) {
+            self.store(simd, at, source.load(simd, at));
+        }
+    }
+
     /// Rounds `vector` and writes it from element `at`. Lanes past the end are dropped.
     #[inline(always)]
     pub fn store<S: Simd>(self, simd: S, at: usize, vector: S::Vector)

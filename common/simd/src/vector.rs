@@ -62,9 +62,9 @@ pub trait Simd: Features + Copy + Send + Sync + 'static {
     /// Which instruction set this is.
     const ISA: Isa;
     /// How many vectors fit in the registers.
-    const REGISTERS: usize;
+    const REGISTERS: usize = Self::ISA.registers();
     /// Whether [`Vector::dot_bf16`] is an instruction, and so faster than two multiply-adds.
-    const BF16_DOT: bool = false;
+    const BF16_DOT: bool = Self::ISA.has_bf16_dot();
 
     /// Makes the token without a check.
     ///
@@ -113,6 +113,18 @@ pub trait Simd: Features + Copy + Send + Sync + 'static {
             lanes.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(from.cast(), count * size_of::<T>());
             self.load(lanes.as_ptr())
         }
+    }
+
+    /// Loads the first `count` bytes of a vector as they are. The others are zero.
+    ///
+    /// # Safety
+    /// `count` must be below a vector's size, and `from` readable for that many bytes.
+    #[inline(always)]
+    unsafe fn load_bytes(self, from: *const u8, count: usize) -> Self::Vector {
+        let mut lanes = [0.0; LANES];
+        // SAFETY: the caller vouches for `count` bytes, and `lanes` holds more.
+        unsafe { lanes.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(from, count) };
+        self.vector(lanes)
     }
 
     /// Loads bytes as the numbers 0 to 255.

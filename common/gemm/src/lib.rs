@@ -1,0 +1,42 @@
+//! The one matrix engine. Every product in opwright, attention's included, runs on its microkernels.
+//!
+//! It computes `out = epilogue(input * weight^T)` for rows that may be gathered and grouped:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`mod@format`] | the stored form of a packed weight, the same on every processor |
+//! | [`WeightShape`] | what `host` learns about a plain or packed weight |
+//! | [`Product`], [`InputTiling`] | blocks, tasks and workspace; then the loops that follow them |
+//! | [`micro`] | the register tiles and the packing routines, for each instruction set |
+//! | [`mod@reference`] | the same product in `f64` |
+//!
+//! An element is summed along K in one fixed order, in `f32`. Blocks along K resume the same
+//! accumulators, so neither the cache size nor the number of threads can change a bit.
+//!
+//! ```
+//! use opwright_core::{DType, Hardware, Isa, Layout, WorkspaceLayout};
+//! use opwright_gemm::{Problem, Product, WeightShape};
+//!
+//! let weight = WeightShape::new("weight", &Layout::new(DType::Bf16, &[4096, 4096])?)?;
+//! let hardware = Hardware::new(Isa::Avx2, 64);
+//! let product = Product::new(Problem::new(1, weight), &hardware, &mut WorkspaceLayout::default());
+//! assert_eq!(product.phase("decode").split.workers, 64);
+//! # Ok::<(), opwright_core::Error>(())
+//! ```
+
+mod activation;
+#[forbid(unsafe_code)]
+pub mod format;
+pub mod micro;
+#[forbid(unsafe_code)]
+pub mod reference;
+mod run;
+#[forbid(unsafe_code)]
+mod shape;
+#[forbid(unsafe_code)]
+mod tiling;
+
+pub use activation::Activation;
+pub use run::{Combine, Input, Operands, Weight};
+pub use shape::{Form, WeightShape};
+pub use tiling::{InputBuffer, InputTiling, Problem, Product};

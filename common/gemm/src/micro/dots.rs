@@ -1,0 +1,162 @@
+//! The inner-product microkernel: both operands are loaded along K, and lanes are summed at the end.
+
+use opwright_simd::{Float, FloatKind, LANES, Simd, Vector, prefetch_far};
+
+use super::{Prefetch, STRIP, TILE_ROWS, accumulators};
+use crate::format::LINE;
+
+/// The most columns in flight, each a stream from memory.
+pub(super) const COLUMNS: usize = 4;
+
+pub(super) struct Dots {
+    pub(super) left: [*const u8; TILE_ROWS],
+    pub(super) right: *const u8,
+    pub(super) stride: isize,
+    pub(super) columns: usize,
+    pub(super) inner: usize,
+    /// Rows are [`STRIP`] apart.
+    pub(super) sums: *mut f32,
+    pub(super) prefetch: Prefetch,
+}
+
+pub(super) type DotsKernel = unsafe fn(&Dots);
+
+pub(super) const fn table<S: Simd, T: Float>() -> [DotsKernel; TILE_ROWS] {
+    [
+        kernel::<S, T, 1>,
+        kernel::<S, T, 2>,
+        kernel::<S, T, 3>,
+        kernel::<S, T, 4>,
+        kernel::<S, T, 5>,
+        kernel::<S, T, 6>,
+    ]
+}
+
+/// # Safety
+/// The processor must have `S`, and `dots` must describe `R` rows of valid memory.
+unsafe fn kernel<S: Simd, T: Float, const R: usize>(dots: &Dots) {
+    if const { R * 2 > accumulators::<S>() } {
+        unreachable!("a tile that does not fit the registers");
+    }
+    // SAFETY: both are the caller's promise.
+    unsafe {
+        let simd = S::assume();
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                if const { R * COLUMNS <= accumulators::<S>() } {
+                    all_columns::<S, T, R, COLUMNS>(simd, dots);
+                } else {
+                    all_columns::<S, T, R, 2>(simd, dots);
+                }
+            },
+        );
+    }
+}
+
+/// Whether vectors hold 32 bf16 as they are. Otherwise the left operand is `f32`, and the right is widened.
+const fn paired<S: Simd, T: Float>() -> bool {
+    S::BF16_DOT && matches!(T::KIND, FloatKind::Bf16)
+}
+
+#[inline(always)]
+unsafe fn all_columns<S: Simd, T: Float, const R: usize, const C: usize>(simd: S, dots: &Dots) {
+    let left: [*const u8; R] = std::array::from_fn(|row| dots.left[row]);
+    for first in (0..dots.columns).step_by(C) {
+        // Columns past the last repeat it, and are not stored.
+        let column =
+            |i: usize| dots.right.wrapping_offset((first + i).min(dots.columns - 1) as isize * dots.stride);
+        // SAFETY: the caller vouches for every row and column.
+        let sums = unsafe { some_columns::<S, T, R, C>(simd, left, std::array::from_fn(column), dots) };
+        for (row, sums) in sums.iter().enumerate() {
+            let mut four = [simd.zero(); 4];
+            four[..C].copy_from_slice(sums);
+            let (totals, home) = (Vector::reduce_sums(four), dots.sums.wrapping_add(row * STRIP + first));
+            // SAFETY: only columns below `dots.columns` are written.
+            unsafe {
+                match dots.columns - first {
+                    left if left < C => home.copy_from_nonoverlapping(totals.as_ptr(), left),
+                    _ => home.copy_from_nonoverlapping(totals.as_ptr(), C),
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn some_columns<S: Simd, T: Float, const R: usize, const C: usize>(
+    simd: S,
+    left: [*const u8; R],
+    right: [*const u8; C],
+    dots: &Dots,
+) -> [[S::Vector; C]; R] {
+    let per_vector = if paired::<S, T>() { 2 * LANES } else { LANES };
+    let per_line = LINE / size_of::<T>();
+    let mut sums = [[simd.zero(); C]; R];
+    let (mut k, mut ahead, mut due) = (0, dots.prefetch.ahead, 1);
+    // SAFETY: each step covers elements from `k` up to at most `dots.inner`.
+    unsafe {
+        while k + per_line <= dots.inner {
+            due -= 1;
+            if due == 0 {
+                for column in right {
+                    prefetch_far(column.wrapping_offset(ahead));
+                }
+                (ahead, due) = (ahead + LINE as isize, dots.prefetch.period);
+            }
+            for _ in 0..per_line / per_vector {
+                step::<S, T, R, C>(simd, left, right, k, None, &mut sums);
+                k += per_vector;
+            }
+        }
+        while k < dots.inner {
+            let count = Some(dots.inner - k).filter(|&count| count < per_vector);
+            step::<S, T, R, C>(simd, left, right, k, count, &mut sums);
+            k += per_vector;
+        }
+    }
+    sums
+}
+
+/// Adds the products of one vector of elements from `k`, or of the first `count` of them.
+#[inline(always)]
+unsafe fn step<S: Simd, T: Float, const R: usize, const C: usize>(
+    simd: S,
+    left: [*const u8; R],
+    right: [*const u8; C],
+    k: usize,
+    count: Option<usize>,
+    sums: &mut [[S::Vector; C]; R],
+) {
+    let mut columns = [simd.zero(); C];
+    for (vector, column) in columns.iter_mut().zip(right) {
+        // SAFETY: the caller vouches for these elements.
+        *vector = unsafe { load::<S, T>(simd, column.cast::<T>().add(k), count) };
+    }
+    for (row, sums) in left.into_iter().zip(sums) {
+        // SAFETY: the caller vouches for these elements.
+        let row = unsafe {
+            if paired::<S, T>() {
+                load::<S, T>(simd, row.cast::<T>().add(k), count)
+            } else {
+                load::<S, f32>(simd, row.cast::<f32>().add(k), count)
+            }
+        };
+        for (sum, &column) in sums.iter_mut().zip(&columns) {
+            *sum = if paired::<S, T>() { sum.dot_bf16(row, column) } else { row.mul_add(column, *sum) };
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn load<S: Simd, T: Float>(simd: S, from: *const T, count: Option<usize>) -> S::Vector {
+    // SAFETY: the caller vouches for a whole vector of elements, or for `count`.
+    unsafe {
+        match (paired::<S, T>(), count) {
+            (false, None) => simd.load(from),
+            (false, Some(count)) => simd.load_prefix(from, count),
+            (true, None) => simd.load::<f32>(from.cast()),
+            (true, Some(count)) => simd.load_bytes(from.cast(), 2 * count),
+        }
+    }
+}

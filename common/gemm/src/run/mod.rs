@@ -1,0 +1,184 @@
+//! Running a tiled product: its tasks, and what each does with its sums.
+
+mod epilogue;
+mod input;
+mod sweep;
+mod weight;
+
+use std::ops::Range;
+
+use opwright_core::{Arena, Context, Split, View, ViewMut};
+
+use self::epilogue::Epilogue;
+pub use self::input::Input;
+use self::sweep::{Block, Sweep};
+pub use self::weight::Weight;
+use crate::Activation;
+use crate::micro::input_dtype;
+use crate::tiling::Product;
+
+/// What a product reads.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct Operands<'a> {
+    /// The rows.
+    pub input: Input<'a>,
+    /// The weight.
+    pub weight: Weight<'a>,
+    /// Where each group's rows end. Without it, all rows belong to the one group.
+    pub ends: Option<&'a [usize]>,
+    /// A row for each group, added to the sums. A gated product takes none.
+    pub bias: Option<View<'a>>,
+    /// Applied after the bias.
+    pub activation: Option<Activation>,
+}
+
+impl<'a> Operands<'a> {
+    /// A product with no groups and no epilogue.
+    pub fn new(input: Input<'a>, weight: Weight<'a>) -> Self {
+        Self { input, weight, ends: None, bias: None, activation: None }
+    }
+
+    /// Sets [`ends`](#structfield.ends), which must not decrease.
+    #[must_use]
+    pub fn ends(self, ends: &'a [usize]) -> Self {
+        Self { ends: Some(ends), ..self }
+    }
+
+    /// Sets [`bias`](#structfield.bias).
+    #[must_use]
+    pub fn bias(self, bias: Option<View<'a>>) -> Self {
+        Self { bias, ..self }
+    }
+
+    /// Sets [`activation`](#structfield.activation).
+    #[must_use]
+    pub fn activation(self, activation: Option<Activation>) -> Self {
+        Self { activation, ..self }
+    }
+
+    fn group_rows(&self, group: usize) -> Range<usize> {
+        self.ends.map_or(0..self.input.rows(), |ends| {
+            group.checked_sub(1).map_or(0, |before| ends[before])..ends[group]
+        })
+    }
+}
+
+/// Where the rows of a product go when they are summed into fewer: row `i`, times `scales[i]`, is
+/// added to row `targets[i]` of the output. The sum is kept in `f32`, in the order of the rows.
+#[derive(Clone, Copy)]
+pub struct Combine<'a> {
+    /// For each row, the output row that it belongs to.
+    pub targets: &'a [u32],
+    /// For each row, its factor.
+    pub scales: &'a [f32],
+}
+
+impl Product {
+    /// Computes the rows of every group. Rows of `out` past the last group are left alone.
+    ///
+    /// Panics if the operands, the output or the instruction set are not those that were tiled.
+    pub fn run(&self, context: &Context, operands: &Operands, out: &mut ViewMut, workspace: &mut Arena) {
+        self.check(context, operands, out);
+        let (block_ends, mut slots) = (workspace.take(self.block_ends), workspace.take_slots(self.slots));
+        let mut blocks = 0;
+        for (group, end) in block_ends.iter_mut().enumerate() {
+            blocks += operands.group_rows(group).len().div_ceil(self.row_block);
+            *end = blocks;
+        }
+
+        let (column_tasks, epilogue, out) =
+            (self.column_tasks(), Epilogue::new(context, self, operands), &*out);
+        context.for_each_with(
+            Split::each(blocks * column_tasks, self.workers),
+            &mut slots,
+            |task, mut slot| {
+                let (block, columns) =
+                    (task.start / column_tasks, self.columns_of(task.start % column_tasks));
+                let group = block_ends.partition_point(|&end| end <= block);
+                let first = group.checked_sub(1).map_or(0, |before| block_ends[before]);
+                let block = self.blocks(operands, group, columns).nth(block - first);
+                Sweep::new(context, self, operands, &mut slot).run(block.into_iter(), &mut |tile| {
+                    // SAFETY: groups do not overlap, so these rows and columns are this task's alone.
+                    unsafe { epilogue.store(&tile, out) }
+                });
+            },
+        );
+    }
+
+    /// Computes a product that was tiled with [`combined_into`](crate::Problem::combined_into), and
+    /// writes every row of `out`. A task owns columns and visits each group in turn, so no
+    /// intermediate row is stored and the order of the sum is fixed. It takes no bias or activation.
+    ///
+    /// Panics as [`Product::run`] does.
+    pub fn run_combined(
+        &self,
+        context: &Context,
+        operands: &Operands,
+        combine: Combine,
+        out: &mut ViewMut,
+        workspace: &mut Arena,
+    ) {
+        self.check(context, operands, out);
+        assert!(
+            self.problem.combined_rows == Some(out.rows())
+                && operands.bias.is_none()
+                && operands.activation.is_none()
+        );
+        let (mut slots, out) = (workspace.take_slots(self.slots), &*out);
+        context.for_each_with(
+            Split::each(self.column_tasks(), self.workers),
+            &mut slots,
+            |task, mut slot| {
+                let (columns, totals) = (self.columns_of(task.start), slot.take(self.combined));
+                totals.fill(0.0);
+                let blocks = (0..self.problem.weight.groups)
+                    .flat_map(|group| self.blocks(operands, group, columns.clone()));
+                Sweep::new(context, self, operands, &mut slot).run(blocks, &mut |tile| {
+                    let totals = &mut totals[tile.columns.start - columns.start..];
+                    epilogue::accumulate(context.token(), &tile, combine, totals, self.task_columns);
+                });
+                // SAFETY: these columns are this task's alone.
+                unsafe { epilogue::store_totals(context.token(), totals, self.task_columns, out, columns) };
+            },
+        );
+    }
+
+    /// Establishes what the microkernels' pointers rely on.
+    fn check(&self, context: &Context, operands: &Operands, out: &ViewMut) {
+        let (problem, input) = (&self.problem, &operands.input);
+        assert!(context.token().isa() == self.isa && *operands.weight.shape() == problem.weight);
+        assert!(
+            input.dtype() == input_dtype(self.isa, problem.weight.dtype) && input.covers(&problem.weight)
+        );
+        assert!(input.rows() <= problem.rows && out.width() == problem.columns());
+        assert!(operands.ends.map_or(problem.weight.groups == 1, |ends| ends.len() == problem.weight.groups
+            && ends.is_sorted()));
+        assert!(!problem.gated || operands.bias.is_none());
+    }
+
+    fn columns_of(&self, column_task: usize) -> Range<usize> {
+        column_task * self.task_columns..self.problem.columns().min((column_task + 1) * self.task_columns)
+    }
+
+    /// A group's rows, in blocks of nearly equal size.
+    fn blocks(
+        &self,
+        operands: &Operands,
+        group: usize,
+        columns: Range<usize>,
+    ) -> impl Iterator<Item = Block> {
+        let all = operands.group_rows(group);
+        let split = Split { items: all.len(), tasks: all.len().div_ceil(self.row_block), workers: 1 };
+        (0..split.tasks).map(move |index| {
+            let rows = split.range(index);
+            let blocking = self.blocking(all.len(), rows.len());
+            Block {
+                group,
+                rows: all.start + rows.start..all.start + rows.end,
+                columns: columns.clone(),
+                blocking,
+            }
+        })
+    }
+}

@@ -1,0 +1,123 @@
+//! What `host` and `tiling` know about a weight.
+
+use std::fmt;
+
+use opwright_core::{DType, Error, ErrorKind, Layout, Result, ensure, expect};
+
+use crate::format::{self, LINE, PANEL};
+
+/// How a weight's elements lie, which decides the kernels that can read it in place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// In the panels of [`mod@format`].
+    Packed,
+    /// Consecutive along K, as PyTorch stores a linear layer.
+    InnerDense,
+    /// Consecutive along N: a transposed view of a `[K, N]` matrix.
+    ColumnsDense,
+    /// Any other strides.
+    Scattered,
+}
+
+/// A weight `[N, K]`, or one for each group, `[E, N, K]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct WeightShape {
+    /// The type of its elements.
+    pub dtype: DType,
+    /// Whether it has the axis E.
+    pub grouped: bool,
+    /// E, or 1.
+    pub groups: usize,
+    /// N, the output channels.
+    pub columns: usize,
+    /// K, which is summed over.
+    pub inner: usize,
+    /// How its elements lie.
+    pub form: Form,
+}
+
+impl WeightShape {
+    /// Reads the layout of a plain or packed weight.
+    pub fn new(argument: &str, layout: &Layout) -> Result<Self> {
+        if !layout.dtype().is_float() {
+            let expected = "a floating tensor, or bytes with the shape and strides that pack gave them";
+            let refuse = || Error::new(ErrorKind::Type, argument, expected, format!("{layout:?}"));
+            return format::decode(layout).ok_or_else(refuse);
+        }
+        let (grouped, [groups, columns, inner]) = match *layout.shape() {
+            [columns, inner] => (false, [1, columns, inner]),
+            [groups, columns, inner] => (true, [groups, columns, inner]),
+            _ => return Err(Error::new(ErrorKind::Shape, argument, "the shape [N, K] or [E, N, K]", layout)),
+        };
+        let form = match layout.strides() {
+            [.., 1] => Form::InnerDense,
+            [.., 1, _] => Form::ColumnsDense,
+            _ => Form::Scattered,
+        };
+        Ok(Self { dtype: layout.dtype(), grouped, groups, columns, inner, form })
+    }
+
+    /// A weight `[N, K]` that can multiply the rows of `x`.
+    pub fn matrix(argument: &str, layout: &Layout, x: &Layout) -> Result<Self> {
+        Self::new(argument, layout)?.for_input(argument, false, x)
+    }
+
+    /// A weight `[E, N, K]` that can multiply the rows of `x`.
+    pub fn stack(argument: &str, layout: &Layout, x: &Layout) -> Result<Self> {
+        Self::new(argument, layout)?.for_input(argument, true, x)
+    }
+
+    fn for_input(self, argument: &str, grouped: bool, x: &Layout) -> Result<Self> {
+        let inner = expect::width("x", x)?;
+        ensure!(self.dtype == x.dtype(), Type, argument, format!("{}, like x", x.dtype()), self);
+        let expected =
+            || format!("the shape [{}N, {inner}], to multiply {x}", if grouped { "E, " } else { "" });
+        ensure!(self.grouped == grouped && self.inner == inner, Shape, argument, expected(), self);
+        Ok(self)
+    }
+
+    /// Half of N, for a weight that holds a gate and then an up projection.
+    pub fn gated_columns(&self, argument: &str) -> Result<usize> {
+        ensure!(
+            self.columns.is_multiple_of(2),
+            Shape,
+            argument,
+            "an even N: gate rows, then as many up rows",
+            self
+        );
+        Ok(self.columns / 2)
+    }
+
+    /// The dense layout of the plain weight.
+    pub fn plain(&self) -> Result<Layout> {
+        Layout::new(self.dtype, &[self.groups, self.columns, self.inner][usize::from(!self.grouped)..])
+    }
+
+    /// Lines in a panel, and so steps of a microkernel over all of K.
+    pub fn steps(&self) -> usize {
+        self.inner.div_ceil(format::depth(self.dtype))
+    }
+
+    /// Panels in one group.
+    pub fn panels(&self) -> usize {
+        self.columns.div_ceil(PANEL)
+    }
+
+    /// Where a panel starts in the packed bytes, counting panels through all groups.
+    pub fn panel_offset(&self, panel: usize) -> usize {
+        format::HEADER + panel * self.steps() * LINE
+    }
+}
+
+impl fmt::Display for WeightShape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let packed = if self.form == Form::Packed { "packed " } else { "" };
+        write!(
+            f,
+            "{packed}{}{:?}",
+            self.dtype,
+            &[self.groups, self.columns, self.inner][usize::from(!self.grouped)..]
+        )
+    }
+}
