@@ -1,4 +1,4 @@
-//! Mixture of experts: choosing each token's experts, and moving rows to them and back.
+//! Mixture of experts: choosing each token's experts, moving rows to them and back, or the whole layer.
 //!
 //! A *slot* is one of a token's `k` choices. An expert id of -1 leaves it empty.
 //!
@@ -27,9 +27,10 @@ mod kernel;
 #[forbid(unsafe_code)]
 mod tiling;
 
+pub use host::fused_moe::*;
 pub use host::permute::*;
 pub use host::route::*;
 pub use host::unpermute::*;
 
 /// The operators of this family.
-pub static DEFINITIONS: &[&opwright_core::Definition] = &[&ROUTE, &PERMUTE, &UNPERMUTE];
+pub static DEFINITIONS: &[&opwright_core::Definition] = &[&ROUTE, &PERMUTE, &UNPERMUTE, &FUSED_MOE];

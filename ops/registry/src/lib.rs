@@ -38,6 +38,8 @@ macro_rules! families {
 }
 families! {
     "add" => add,
+    "gmm" => gmm,
+    "ffn" => ffn,
     "moe" => moe,
     "posembedding" => posembedding,
 }

@@ -1,5 +1,6 @@
 //! Definitions, argument checks and sample cases.
 
+pub(crate) mod fused_moe;
 pub(crate) mod permute;
 pub(crate) mod route;
 pub(crate) mod unpermute;

@@ -2,7 +2,7 @@ use opwright_core::{Layout, Phase, Region, Result, Split, WorkspaceLayout, ensur
 
 /// The workspace of a sort of slots by expert. The kernel takes the regions in this order.
 pub(crate) struct SortTiling {
-    pub(crate) ends: Region<u32>,
+    pub(crate) ends: Region<usize>,
     pub(crate) row_of_slot: Region<i32>,
 }
 

@@ -187,9 +187,10 @@ impl Run<'_> {
         }
 
         let inferred = Plan::for_views(definition, &args, None, hardware)?;
-        let fresh: Result<Vec<_>, _> =
-            inferred.outputs().iter().map(|l| Placed::new(l, self.variant.placement())).collect();
-        let fresh = fresh?;
+        let (placement, mut fresh) = (self.variant.placement(), Vec::new());
+        for (output, layout) in definition.outputs_for(&args).zip(inferred.outputs()) {
+            fresh.push(Placed::new(layout, if output.dense { placement.contiguous() } else { placement })?);
+        }
         let mut outputs: Vec<&Placed> = fresh.iter().collect();
         if let Variant::InPlace(output, arg) = self.variant
             && let [input] = &inputs[arg][..]

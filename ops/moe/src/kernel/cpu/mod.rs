@@ -1,5 +1,6 @@
 //! Vectorised kernels for the host processor.
 
+pub(crate) mod fused_moe;
 pub(crate) mod permute;
 pub(crate) mod route;
 pub(crate) mod sort;

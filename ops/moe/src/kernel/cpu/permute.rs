@@ -14,7 +14,8 @@ pub(crate) fn run(
     let [rows, slots, ends] = outputs else { unreachable!("the definition has three outputs") };
     let sorted = Sorted::new(&args.ids, &tiling.sort, &mut workspace)?;
     let k = args.ids.width();
-    ends.row::<i32>(0).cast().copy_from(sorted.ends.into());
+    let ends = ends.row::<i32>(0);
+    sorted.ends.iter().enumerate().for_each(|(expert, &end)| ends.set(expert, end as i32));
     for (token, chosen) in sorted.row_of_slot.chunks(k.max(1)).enumerate() {
         slots.row(token).copy_from(chosen.into());
     }

@@ -7,7 +7,7 @@ use crate::tiling::sort::SortTiling;
 /// Slots, numbered `token * k + choice`, as rows that are sorted by expert and then by slot.
 pub(crate) struct Sorted<'a> {
     /// Where each expert's rows end.
-    pub(crate) ends: &'a [u32],
+    pub(crate) ends: &'a [usize],
     /// The row of each slot, or -1 if it is empty. No row appears twice.
     pub(crate) row_of_slot: &'a [i32],
 }
@@ -34,7 +34,7 @@ impl<'a> Sorted<'a> {
 
     /// How many slots are not empty.
     pub(crate) fn rows(&self) -> usize {
-        self.ends.last().map_or(0, |&end| end as usize)
+        self.ends.last().copied().unwrap_or(0)
     }
 }
 

@@ -1,5 +1,6 @@
 //! The formulas in plain `f64`.
 
+pub(crate) mod fused_moe;
 pub(crate) mod permute;
 pub(crate) mod route;
 pub(crate) mod unpermute;

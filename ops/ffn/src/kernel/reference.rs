@@ -1,0 +1,23 @@
+//! The formulas in plain `f64`.
+
+use opwright_core::reference::{Array, Expected};
+use opwright_gemm::reference::{activate, gate, product};
+
+use crate::{Ffn, GatedFfn};
+
+pub(crate) fn ffn(Ffn { x, up, down, up_bias, down_bias, activation }: &Ffn<&Array>) -> [Vec<Expected>; 1] {
+    let network = |row: &[f64]| {
+        let sums = product(row, up, 0, *up_bias).into_iter();
+        let hidden: Vec<_> = sums.map(|sum| activate(*activation, sum).rounded(x.dtype)).collect();
+        product(&hidden, down, 0, *down_bias)
+    };
+    [x.rows().flat_map(network).collect()]
+}
+
+pub(crate) fn gated_ffn(GatedFfn { x, gate_up, down, activation }: &GatedFfn<&Array>) -> [Vec<Expected>; 1] {
+    let network = |row: &[f64]| {
+        let gated = gate(*activation, &product(row, gate_up, 0, None)).into_iter();
+        product(&gated.map(|hidden| hidden.rounded(x.dtype)).collect::<Vec<_>>(), down, 0, None)
+    };
+    [x.rows().flat_map(network).collect()]
+}

@@ -1,0 +1,48 @@
+//! Two products, with the intermediate between them in the form that the second one reads.
+
+use opwright_core::{Hardware, Layout, Phase, Result, Tiling, WorkspaceLayout};
+use opwright_gemm::{InputBuffer, InputTiling, Problem, Product, WeightShape};
+
+use crate::{Ffn, GatedFfn};
+
+pub(crate) struct FfnTiling {
+    pub(crate) input: InputTiling,
+    pub(crate) hidden: InputBuffer,
+    pub(crate) up: Product,
+    pub(crate) down: Product,
+    workspace: WorkspaceLayout,
+}
+
+pub(crate) fn ffn(args: &Ffn<Layout>, _: &[Layout], hardware: &Hardware) -> Result<FfnTiling> {
+    tile(&args.x, [&args.up, &args.down], false, hardware)
+}
+
+pub(crate) fn gated_ffn(args: &GatedFfn<Layout>, _: &[Layout], hardware: &Hardware) -> Result<FfnTiling> {
+    tile(&args.x, [&args.gate_up, &args.down], true, hardware)
+}
+
+fn tile(x: &Layout, [up, down]: [&Layout; 2], gated: bool, hardware: &Hardware) -> Result<FfnTiling> {
+    let (up, down) = (WeightShape::new("up", up)?, WeightShape::new("down", down)?);
+    let mut workspace = WorkspaceLayout::default();
+    Ok(FfnTiling {
+        input: InputTiling::new(x, &up, hardware, &mut workspace)?,
+        hidden: InputBuffer::new(x.rows(), &down, hardware.isa, &mut workspace)?,
+        up: Product::new(Problem::new(x.rows(), up).gated(gated), hardware, &mut workspace),
+        down: Product::new(Problem::new(x.rows(), down), hardware, &mut workspace),
+        workspace,
+    })
+}
+
+impl Tiling for FfnTiling {
+    fn workspace(&self) -> usize {
+        self.workspace.size()
+    }
+
+    fn phases(&self) -> Vec<Phase> {
+        self.input
+            .phase()
+            .into_iter()
+            .chain([self.up.phase("project up"), self.down.phase("project down")])
+            .collect()
+    }
+}

@@ -1,0 +1,77 @@
+use opwright_core::{Draw, FLOAT, Layout, Output, Result, Tensor, WEIGHT, expect, operator};
+use opwright_gemm::{Activation, WeightShape};
+
+use crate::{kernel, tiling};
+
+operator! {
+    /// Multiplies rows by a weight, with an optional bias and activation.
+    ///
+    /// Sums, bias and activation are computed in f32, and the result is rounded once.
+    pub fn linear -> Linear, LINEAR;
+    formula: "out = activation(x @ weight^T + bias)",
+    needs: ["pack", "unpack"],
+    required {
+        /// `[..., K]`.
+        x: tensor(FLOAT),
+        /// `[N, K]` of x's dtype, with any strides, or packed.
+        weight: tensor(WEIGHT),
+    }
+    optional {
+        /// `[N]`, of x's dtype or f32.
+        bias: tensor(FLOAT),
+        /// Applied after the bias.
+        activation: value(Activation),
+    }
+    outputs {
+        /// `[..., N]`.
+        out: Output::new("x", "[*x.shape[:-1], weight.shape[0]]"),
+    }
+    infer: infer,
+    tiling: tiling::linear,
+    cpu: kernel::cpu::linear,
+    reference: kernel::reference::linear,
+    samples: samples,
+}
+
+fn infer(Linear { x, weight, bias, .. }: &Linear<Layout>) -> Result<[Layout; 1]> {
+    let weight = WeightShape::matrix("weight", weight, x)?;
+    if let Some(bias) = bias {
+        expect::parameter("bias", bias, x.dtype(), &[weight.columns])?;
+    }
+    Ok([x.with_width(weight.columns)?])
+}
+
+fn samples(draw: &mut Draw) -> Vec<Linear<Tensor>> {
+    // Rows around a tile of 6 and the changes of route; columns around a panel and a strip; K around
+    // a step, a vector and a block.
+    let shapes = [
+        (0, 5, 4),
+        (2, 0, 4),
+        (3, 18, 0),
+        (1, 1, 1),
+        (1, 64, 32),
+        (1, 200, 131),
+        (2, 15, 31),
+        (3, 16, 33),
+        (4, 17, 2),
+        (5, 63, 64),
+        (6, 48, 15),
+        (7, 65, 258),
+        (12, 32, 17),
+        (13, 130, 16),
+        (48, 20, 66),
+        (49, 81, 47),
+        (107, 300, 19),
+    ];
+    let mut cases = Vec::new();
+    for ((rows, columns, inner), &activation) in shapes.into_iter().zip(Activation::ALL.iter().cycle()) {
+        // Small integers make the sum exact, so that one dropped term cannot hide in the tolerance.
+        let mut small = |shape: &[usize]| draw.integers(draw.dtype, shape, -1..2);
+        cases.push(Linear::new(small(&[rows, inner]), small(&[columns, inner])));
+        let (x, weight) = (draw.floats(&[rows, inner]), draw.floats(&[columns, inner]));
+        cases.push(Linear::new(x, weight).bias(draw.parameter(&[columns])).activation(activation));
+    }
+    cases.push(Linear::new(draw.floats(&[9]), draw.floats(&[4, 9])));
+    cases.push(Linear::new(draw.floats(&[2, 3, 10]), draw.floats(&[19, 10])).bias(draw.parameter(&[19])));
+    cases
+}

@@ -1,0 +1,6 @@
+//! Definitions, argument checks and sample cases.
+
+pub(crate) mod grouped_linear;
+pub(crate) mod linear;
+pub(crate) mod pack;
+pub(crate) mod unpack;

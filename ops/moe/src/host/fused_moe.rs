@@ -1,0 +1,85 @@
+use opwright_core::{Draw, FLOAT, INDEX, Layout, Output, Result, Tensor, WEIGHT, ensure, expect, operator};
+use opwright_gemm::{Activation, WeightShape};
+
+use crate::{kernel, tiling};
+
+operator! {
+    /// A whole layer of gated experts: each token goes through its experts, and their results are
+    /// summed with its weights.
+    ///
+    /// No row is copied. The first product gathers its rows as it loads them, and the second adds
+    /// into each token's f32 sum, in the order of the experts. The weights of an expert with no
+    /// tokens are not read. The gated intermediate may be rounded to x's dtype.
+    pub fn fused_moe -> FusedMoe, FUSED_MOE;
+    formula: "out[t] = sum over j of weights[t, j] * gated_ffn(x[t], gate_up[ids[t, j]], down[ids[t, j]])",
+    needs: ["pack", "unpack"],
+    required {
+        /// `[T, H]`.
+        x: tensor(FLOAT),
+        /// `[E, 2I, H]` of x's dtype, the gate's rows first, with any strides, or packed.
+        gate_up: tensor(WEIGHT),
+        /// `[E, H, I]`, likewise.
+        down: tensor(WEIGHT),
+        /// `[T, k]`: the experts of each token, or -1 for an empty slot.
+        ids: tensor(INDEX),
+        /// `[T, k]`, of x's dtype or f32. Those of empty slots are ignored.
+        weights: tensor(FLOAT),
+    }
+    optional {
+        /// The function of the gate.
+        activation: value(Activation) = Activation::Silu,
+    }
+    outputs {
+        /// `[T, H]`.
+        out: Output::new("x", "x.shape").may_replace(&["x"]),
+    }
+    infer: infer,
+    tiling: tiling::fused_moe::fused_moe,
+    cpu: kernel::cpu::fused_moe::run,
+    reference: kernel::reference::fused_moe::fused_moe,
+    samples: samples,
+}
+
+fn infer(FusedMoe { x, gate_up, down, ids, weights, .. }: &FusedMoe<Layout>) -> Result<[Layout; 1]> {
+    let [tokens, hidden] = expect::axes("x", x, ["T", "H"])?;
+    let gate_up = WeightShape::stack("gate_up", gate_up, x)?;
+    let inner = gate_up.gated_columns("gate_up")?;
+    let down = WeightShape::stack("down", down, &x.with_width(inner)?)?;
+    let expected = [gate_up.groups, hidden, inner];
+    ensure!(
+        [down.groups, down.columns, down.inner] == expected,
+        Shape,
+        "down",
+        format!("the shape {expected:?}"),
+        down
+    );
+    ensure!(i32::try_from(gate_up.groups).is_ok(), Shape, "gate_up", "fewer than 2^31 experts", gate_up);
+    let [_, k] = expect::axes("ids", ids, ["T", "k"])?;
+    expect::shape("ids", ids, &[tokens, k])?;
+    expect::parameter("weights", weights, x.dtype(), &[tokens, k])?;
+    Ok([x.dense()])
+}
+
+fn samples(draw: &mut Draw) -> Vec<FusedMoe<Tensor>> {
+    // T, H, I, k and E. In the last two, experts have rows enough for every route and for two blocks.
+    let problems = [
+        [0, 8, 4, 2, 4],
+        [3, 5, 4, 0, 2],
+        [2, 5, 0, 1, 2],
+        [2, 3, 4, 2, 0],
+        [1, 1, 1, 1, 1],
+        [1, 130, 48, 4, 9],
+        [5, 33, 17, 3, 6],
+        [23, 70, 32, 2, 5],
+        [85, 18, 7, 2, 2],
+    ];
+    let case = |([tokens, hidden, inner, k, experts], &activation): ([usize; 5], _)| {
+        // Ids may repeat within a token, and some slots are empty.
+        let ids: Vec<_> = (0..tokens * k).map(|_| draw.below(experts + 1) as i64 - 1).collect();
+        let (gate_up, down) =
+            (draw.floats(&[experts, 2 * inner, hidden]), draw.floats(&[experts, hidden, inner]));
+        let (ids, weights) = (draw.indices(&[tokens, k], &ids), draw.parameter(&[tokens, k]));
+        FusedMoe::new(draw.floats(&[tokens, hidden]), gate_up, down, ids, weights).activation(activation)
+    };
+    problems.into_iter().zip(Activation::ALL.iter().cycle()).map(case).collect()
+}

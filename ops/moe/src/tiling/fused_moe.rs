@@ -1,0 +1,51 @@
+//! A sort and two grouped products. The plan allows for any routing; tasks follow the real one.
+
+use opwright_core::{Hardware, Layout, Phase, Region, Result, Tiling, WorkspaceLayout};
+use opwright_gemm::{InputBuffer, InputTiling, Problem, Product, WeightShape};
+
+use super::sort::SortTiling;
+use crate::FusedMoe;
+
+pub(crate) struct FusedMoeTiling {
+    pub(crate) sort: SortTiling,
+    /// For each sorted row, its token and its routing weight.
+    pub(crate) tokens: Region<u32>,
+    pub(crate) scales: Region<f32>,
+    pub(crate) input: InputTiling,
+    pub(crate) hidden: InputBuffer,
+    pub(crate) gate_up: Product,
+    pub(crate) down: Product,
+    workspace: WorkspaceLayout,
+}
+
+pub(crate) fn fused_moe(
+    args: &FusedMoe<Layout>,
+    _: &[Layout],
+    hardware: &Hardware,
+) -> Result<FusedMoeTiling> {
+    let (gate_up, down) =
+        (WeightShape::new("gate_up", &args.gate_up)?, WeightShape::new("down", &args.down)?);
+    let (rows, mut workspace) = (args.ids.len(), WorkspaceLayout::default());
+    Ok(FusedMoeTiling {
+        sort: SortTiling::new(&args.ids, gate_up.groups, &mut workspace)?,
+        tokens: workspace.reserve(&[rows]),
+        scales: workspace.reserve(&[rows]),
+        input: InputTiling::new(&args.x, &gate_up, hardware, &mut workspace)?,
+        hidden: InputBuffer::new(rows, &down, hardware.isa, &mut workspace)?,
+        gate_up: Product::new(Problem::new(rows, gate_up).gated(true), hardware, &mut workspace),
+        down: Product::new(Problem::new(rows, down).combined_into(args.x.rows()), hardware, &mut workspace),
+        workspace,
+    })
+}
+
+impl Tiling for FusedMoeTiling {
+    fn workspace(&self) -> usize {
+        self.workspace.size()
+    }
+
+    fn phases(&self) -> Vec<Phase> {
+        let products =
+            [self.gate_up.phase("gather and project up"), self.down.phase("project down and combine")];
+        [self.sort.phase()].into_iter().chain(self.input.phase()).chain(products).collect()
+    }
+}
