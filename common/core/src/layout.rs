@@ -255,6 +255,16 @@ impl Layout {
         Ok((layout, if layout.is_empty() { 0 } else { range.start as isize * self.strides[axis] }))
     }
 
+    /// The last two axes at one index of all the others, and the offset of their first element.
+    pub(crate) fn matrix(&self, index: &[usize]) -> (Self, isize) {
+        let outer = index.len();
+        assert!(outer + 2 == self.rank() && index.iter().zip(self.shape).all(|(&i, extent)| i < extent));
+        let mut matrix = Self { rank: 2, shape: [0; MAX_RANK], strides: [0; MAX_RANK], ..*self };
+        matrix.shape[..2].copy_from_slice(&self.shape()[outer..]);
+        matrix.strides[..2].copy_from_slice(&self.strides()[outer..]);
+        (matrix, index.iter().zip(self.strides).map(|(&i, stride)| i as isize * stride).sum())
+    }
+
     fn check_axis(&self, axis: usize) -> Result<()> {
         ensure!(axis < self.rank(), Index, "axis", format!("one that {self} has"), axis);
         Ok(())

@@ -90,6 +90,12 @@ impl<'a> View<'a> {
         Ok(Self { data: self.address(offset), layout, ..self })
     }
 
+    /// The last two axes at one index of all the others. Panics if there is no such index.
+    pub fn matrix(self, index: &[usize]) -> Self {
+        let (layout, offset) = self.layout.matrix(index);
+        Self { data: self.address(offset), layout, ..self }
+    }
+
     /// One row, counted over all axes but the last.
     ///
     /// Panics unless the row exists, is dense and in host memory, and `T` has the elements' size.

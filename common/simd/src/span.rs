@@ -7,8 +7,10 @@ use std::marker::PhantomData;
 use std::ops::{Deref, Range};
 
 use bytemuck::Pod;
+use half::bf16;
 
-use crate::vector::{Float, LANES, Simd};
+use crate::cache::CACHE_LINE;
+use crate::vector::{Float, LANES, Simd, Vector};
 
 /// Consecutive elements that can be read. It stays on its thread, as a `&[Cell<T>]` does.
 #[derive(Clone, Copy)]
@@ -90,6 +92,49 @@ impl<'a, T: Pod> Span<'a, T> {
             match self.len.saturating_sub(at) {
                 LANES.. => simd.load(self.start.add(at)),
                 left => simd.load_prefix(self.start.add(self.len - left), left),
+            }
+        }
+    }
+}
+
+impl Span<'_, u8> {
+    /// The bytes from `at` as the numbers 0 to 255. Lanes past the end are zero.
+    #[inline(always)]
+    pub fn load_numbers<S: Simd>(self, simd: S, at: usize) -> S::Vector {
+        let (left, mut padded) = (self.len.saturating_sub(at), [0; LANES]);
+        if left < LANES {
+            SpanMut::from(&mut padded[..left]).copy_from(self.slice(self.len - left..self.len));
+        }
+        // SAFETY: either source has `LANES` bytes.
+        unsafe { simd.load_u8(if left < LANES { padded.as_ptr() } else { self.start.add(at) }) }
+    }
+}
+
+impl Span<'_, bf16> {
+    /// The elements from `at`, each paired with the same one of `odd`. Those past either's end are zero.
+    #[inline(always)]
+    pub fn load_paired_with<S: Simd>(self, simd: S, odd: Self, at: usize) -> S::Vector {
+        if self.len.min(odd.len).saturating_sub(at) < LANES {
+            return Vector::zip_bf16(self.load(simd, at), odd.load(simd, at));
+        }
+        // SAFETY: both have `LANES` elements from `at`.
+        unsafe { simd.load_pairs(self.start.add(at).cast(), odd.start.add(at).cast()) }
+    }
+}
+
+impl SpanMut<'_, u8> {
+    /// Copies a short `source` by vectors, and pads it with zeros to a whole one. Panics if that does not fit.
+    #[inline(always)]
+    pub fn copy_lines<S: Simd>(self, simd: S, source: Span<u8>) {
+        let to = self.slice(0..source.len.next_multiple_of(CACHE_LINE));
+        for at in (0..source.len).step_by(CACHE_LINE) {
+            // SAFETY: only the source's own bytes are read, and `to` has a whole vector from `at`.
+            unsafe {
+                let line = match source.len - at {
+                    CACHE_LINE.. => simd.load(source.start.add(at).cast::<f32>()),
+                    left => simd.load_bytes(source.start.add(at), left),
+                };
+                simd.store(to.as_mut_ptr().add(at).cast::<f32>(), line);
             }
         }
     }

@@ -95,6 +95,12 @@ pub trait Simd: Features + Copy + Send + Sync + 'static {
         unsafe { self.load(lanes.as_ptr()) }
     }
 
+    /// The numbers 0 to 15.
+    #[inline(always)]
+    fn lane_numbers(self) -> Self::Vector {
+        self.vector([0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0, 10.0, 11.0, 12.0, 13.0, 14.0, 15.0])
+    }
+
     /// Loads and widens. For `f32` every bit is kept, so it also moves packed 16-bit pairs.
     ///
     /// # Safety
