@@ -41,6 +41,7 @@ families! {
     "gmm" => gmm,
     "ffn" => ffn,
     "moe" => moe,
+    "attention" => attention,
     "posembedding" => posembedding,
 }
 

@@ -1,0 +1,4 @@
+//! Definitions, argument checks and sample cases.
+
+pub(crate) mod attention;
+mod samples;

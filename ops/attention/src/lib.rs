@@ -1,0 +1,23 @@
+//! Scaled dot-product attention, in memory that is linear in the lengths.
+//!
+//! ```
+//! use opwright_core::{Context, DType, Serial, Tensor};
+//!
+//! // Equal scores: each query averages the values that it can see.
+//! let (q, k) = (Tensor::zeros(DType::F32, &[1, 1, 2, 4])?, Tensor::zeros(DType::F32, &[1, 1, 2, 4])?);
+//! let v = Tensor::from_slice(&[1.0f32, 3.0], &[1, 1, 2, 1])?;
+//! let out = attention::attention(&q, &k, &v).causal(true).run(&Context::new(&Serial)?)?;
+//! assert_eq!(out.as_slice::<f32>()?, [1.0, 2.0]);
+//! # Ok::<(), opwright_core::Error>(())
+//! ```
+
+#[forbid(unsafe_code)]
+mod host;
+mod kernel;
+#[forbid(unsafe_code)]
+mod tiling;
+
+pub use host::attention::*;
+
+/// The operators of this family.
+pub static DEFINITIONS: &[&opwright_core::Definition] = &[&ATTENTION];
