@@ -36,7 +36,7 @@ pub struct Gauge(Tensor);
 
 impl Gauge {
     pub fn new() -> Result<Self> {
-        let mut memory = Tensor::zeros(DType::U8, &[2 * COLD_BYTES])?;
+        let mut memory = Tensor::zeros(DType::U8, &[COLD_BYTES])?;
         // Pages that were never written are all one page.
         memory.bytes_mut().fill(0x30);
         Ok(Self(memory))

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use opwright_core::{Arena, Context, Element, Result, RowsMut, View, ViewMut, with_float};
-use opwright_simd::{Float, LANES, Simd, Vector, dispatch, math};
+use opwright_simd::{Float, LANES, Simd, Vector, dispatch, math, prefetch_far};
 
 use crate::tiling::route::{Lanes, RouteTiling};
 use crate::{Route, Scoring};
@@ -53,10 +53,14 @@ impl Tile<'_> {
     fn load<S: Simd, T: Float + Element>(&mut self, simd: S, logits: &View, tokens: Range<usize>) {
         let rows: [_; LANES] =
             std::array::from_fn(|lane| logits.row::<T>((tokens.start + lane).min(tokens.end - 1)));
+        let next_tile =
+            logits.strides().iter().rev().nth(1).map_or(0, |row| row.wrapping_mul(LANES as isize));
         for (index, keys) in self.keys.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
             let mut square = [simd.zero(); LANES];
             for (vector, row) in square.iter_mut().zip(&rows) {
                 *vector = row.load(simd, index * LANES);
+                // Sixteen short streams defeat the hardware, so the next tile is asked for here.
+                prefetch_far(row.as_ptr().wrapping_add(index * LANES).wrapping_offset(next_tile));
             }
             Vector::transpose(&mut square);
             for (key, vector) in keys.iter_mut().zip(square) {
@@ -89,15 +93,14 @@ impl Tile<'_> {
                 }
             }
         }
-        for (expert, (key, score)) in keys.iter_mut().zip(&mut *self.scores).enumerate() {
-            let scaled = simd.vector(*score) * factor;
-            let ranked = match &args.bias {
-                Some(bias) => {
-                    scaled + simd.splat(with_float!(bias.dtype(), T => bias.row::<T>(0).get(expert).widen()))
-                }
-                None => simd.vector(*key),
-            };
-            (*key, *score) = (eligible(simd, ranked), scaled.to_array());
+        for (key, score) in keys.iter_mut().zip(&mut *self.scores) {
+            (*key, *score) = (eligible(simd, simd.vector(*key)), (simd.vector(*score) * factor).to_array());
+        }
+        if let Some(bias) = &args.bias {
+            let experts = keys.iter_mut().zip(&*self.scores);
+            with_float!(bias.dtype(), T => for ((key, &score), bias) in experts.zip(bias.row::<T>(0).iter()) {
+                *key = eligible(simd, simd.vector(score) + simd.splat(bias.widen()));
+            });
         }
     }
 
