@@ -108,6 +108,18 @@ fn plan_infers_shapes_for_a_machine_that_is_only_described() {
 }
 
 #[test]
+fn weights_may_be_packed_for_a_plan_or_into_a_file() {
+    let shell = Shell::new();
+    let kernel =
+        |flag| shell.json(&format!("plan linear x=f32[1,64] weight=f32[64,64]{flag}"))["phases"][0].clone();
+    assert_ne!(kernel(" --packed")["kernel"], kernel("")["kernel"]);
+
+    shell.text("run pack weight=f32[2,2]:1,2,3,4 -o packed");
+    shell.text("run linear x=f32[2]:10,1 weight=packed -i packed -o out");
+    assert_eq!(shell.load::<f32>("out", "out"), [12.0, 34.0]);
+}
+
+#[test]
 fn arguments_may_be_typed_loosely() {
     let shell = Shell::new();
     assert_eq!(
@@ -207,17 +219,33 @@ fn bench_checks_and_counts_each_kind_of_workload() {
             .extend([("name", kind), ("kind", kind), ("dtype", "bf16")].map(|(k, v)| (k.into(), json!(v))));
         sizes
     };
+    let attention = json!({
+        "batch": 2, "queries": 100, "keys": 300, "heads": 6, "kv_heads": 2, "head_size": 128, "causal": true
+    });
     let workloads = json!([
         entry("add", json!({ "rows": 3, "hidden": 5 })),
         entry("add_rms_norm", json!({ "rows": 600, "hidden": 512 })),
         entry("route", json!({ "rows": 9000, "experts": 128, "top_k": 2 })),
         entry("rope", json!({ "rows": 1200, "heads": 8, "head_size": 64 })),
+        entry("linear", json!({ "rows": 130, "inner": 1024, "columns": 512 })),
+        entry("grouped", json!({ "rows": 130, "inner": 512, "columns": 256, "experts": 8 })),
+        entry("ffn", json!({ "rows": 70, "hidden": 512, "intermediate": 512 })),
+        entry("moe", json!({ "rows": 1, "hidden": 256, "intermediate": 128, "experts": 16, "top_k": 2 })),
+        entry("attention", attention),
     ]);
     let text = format!("\u{feff}{workloads:#}").replace('\n', "\r\n");
     fs::write(shell.path("mine.json"), text).unwrap();
 
     let report = shell.json("bench --workloads mine.json --seconds 0 --hot");
-    assert_eq!(column(&report["rows"], "checked"), ["all", "rows", "rows", "rows"]);
+    assert_eq!(column(&report["rows"], "checked"), [&["all"][..], &["rows"; 8]].concat());
+    let flops = |row: usize| report["rows"][row]["flops"].as_f64().unwrap() as u64;
+    assert_eq!([flops(4), flops(5)], [2 * 130 * 1024 * 512, 2 * 130 * 512 * 256]);
+    assert_eq!([flops(6), flops(7)], [6 * 70 * 512 * 512, 6 * 2 * 256 * 128]);
+    assert_eq!(flops(8), 4 * 2 * 6 * 128 * (201..=300).sum::<u64>());
+    // Two experts of sixteen are read.
+    assert!(
+        (report["rows"][7]["bytes"].as_f64().unwrap() / (2.0 * 3.0 * 256.0 * 128.0 * 2.0) - 1.0).abs() < 0.05
+    );
     assert_eq!(report["rows"][0]["bytes"], json!(3.0 * 15.0 * 2.0));
     assert!(report["rows"].as_array().unwrap().iter().all(|row| row["share"].as_f64().unwrap() > 0.0));
 }
