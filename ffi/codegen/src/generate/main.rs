@@ -1,6 +1,7 @@
 //! Rewrites the generated files that are committed.
 
 mod describe;
+mod python;
 mod reference;
 
 use std::fs;
@@ -10,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use opwright_codegen::{Catalog, File, workspace_root};
 
 /// Each returns files whose paths start at the root of the workspace.
-const GENERATORS: &[fn(&Catalog) -> Vec<File>] = &[ops_json, reference::files];
+const GENERATORS: &[fn(&Catalog) -> Vec<File>] = &[ops_json, reference::files, python::files];
 
 /// Folders that hold generated files alone, so that anything else in them is left from an old operator.
 const GENERATED_FOLDERS: &[&str] = &[reference::FOLDER];

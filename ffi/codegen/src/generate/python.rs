@@ -1,0 +1,218 @@
+//! The Python functions, their stubs, and the schemas of the torch operators.
+
+use opwright::DType;
+use opwright_codegen::{Catalog, File, Kind, Operator, Output, Param};
+
+const PACKAGE: &str = "ffi/python/opwright";
+const NOTICE: &str = "# Written by `cargo run -p opwright-codegen` from the operators' definitions.\n# fmt: off\n# ruff: noqa";
+const WIDTH: usize = 100;
+
+pub fn files(catalog: &Catalog) -> Vec<File> {
+    let each = |write: fn(&Operator) -> String| catalog.operators.iter().map(write).collect::<String>();
+    let mut names: Vec<_> = catalog.operators.iter().map(|op| format!("    \"{}\",\n", op.name)).collect();
+    names.sort();
+    let (names, functions, stubs, schemas) = (names.concat(), each(function), each(stub), each(schema));
+    let module = format!(
+        r#"{NOTICE}
+"""One function for each native operator."""
+
+from ._dispatch import call
+
+__all__ = [
+{names}]
+{functions}"#
+    );
+    let stubs = format!(
+        r#"{NOTICE}
+
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol, TypeVar, overload
+
+from . import _native
+
+__all__ = [
+{names}]
+
+class _Tensor(Protocol):
+    def __dlpack__(self) -> Any: ...
+
+_T = TypeVar("_T", bound=_Tensor)
+{stubs}"#
+    );
+    let schemas = format!(
+        r#"{NOTICE}
+"""The operators that are also torch operators: all that take no handle."""
+
+import torch
+from torch import broadcast_shapes
+
+from ._schema import Schema
+
+SCHEMAS = {{
+{schemas}}}
+"#
+    );
+    let files = [("_operators.py", module), ("_operators.pyi", stubs), ("_schemas.py", schemas)];
+    files.map(|(name, text)| File::new(format!("{PACKAGE}/{name}"), text)).into()
+}
+
+fn function(operator: &Operator) -> String {
+    let Operator { name, params, .. } = operator;
+    let signature = list(params.iter().map(|param| param.name.clone() + &default(param, "=")));
+    let args = tuple(params.iter().map(|param| param.name.clone()));
+    format!(
+        "\n\ndef {name}({signature}, *, out=None):\n{}\n    return call(\"{name}\", {args}, out)\n",
+        docstring(operator)
+    )
+}
+
+/// With optional outputs, the plain call and the call with each flag get exact types of their own.
+fn stub(operator: &Operator) -> String {
+    let mut flags: Vec<_> = operator.outputs.iter().filter_map(|output| output.when.as_deref()).collect();
+    flags.dedup();
+    if flags.is_empty() {
+        return declaration(operator, &[], None);
+    }
+    let exact = [None].into_iter().chain(flags.iter().copied().map(Some));
+    let mut overloads: Vec<_> = exact.map(|set| declaration(operator, &flags, set)).collect();
+    overloads.push(declaration(operator, &[], None));
+    overloads.iter().map(|overload| format!("\n@overload{overload}")).collect()
+}
+
+/// A signature in which each of `fixed` is false, but for `set`.
+fn declaration(operator: &Operator, fixed: &[&str], set: Option<&str>) -> String {
+    let first_tensor = operator.params.iter().find(|param| is_tensor(param)).map(|param| &param.name);
+    let mut lines = Vec::new();
+    for param in &operator.params {
+        let name = param.name.as_str();
+        if set == Some(name) {
+            lines.extend(["*".into(), format!("{name}: Literal[True]")]);
+            continue;
+        }
+        let tensor = if first_tensor == Some(&param.name) { "_T" } else { "_Tensor" };
+        let annotation = match &param.kind {
+            _ if fixed.contains(&name) => "Literal[False]".into(),
+            Kind::Tensor(_) | Kind::Updated(_) => tensor.into(),
+            Kind::Tensors(_) => format!("Sequence[{tensor}]"),
+            Kind::Int | Kind::Count => "int".into(),
+            Kind::Ints => "Sequence[int]".into(),
+            Kind::Float => "float".into(),
+            Kind::Bool => "bool".into(),
+            // Not a `Literal`: the name often comes from a model's configuration.
+            Kind::Choice { .. } => "str".into(),
+            Kind::Handle { handle } => format!("_native.{handle}"),
+        };
+        let or_none = if is_nullable(param) { " | None" } else { "" };
+        lines.push(format!("{name}: {annotation}{or_none}{}", default(param, " = ")));
+    }
+    let count = operator
+        .outputs
+        .iter()
+        .filter(|output| output.when.is_none() || output.when.as_deref() == set)
+        .count();
+    let returns = match count {
+        _ if fixed.is_empty() && count < operator.outputs.len() => "Any".into(),
+        0 => "None".into(),
+        1 => "_T".into(),
+        _ => format!("tuple[{}]", vec!["_T"; count].join(", ")),
+    };
+    lines.extend(set.is_none().then(|| "*".into()));
+    lines.push(format!("out: {returns}{} = None", if count == 0 { "" } else { " | None" }));
+    let (name, lines) = (&operator.name, lines.join(",\n    "));
+    format!("\ndef {name}(\n    {lines},\n) -> {returns}:\n{}\n", docstring(operator))
+}
+
+fn docstring(operator: &Operator) -> String {
+    let entry = |name: &str, text: &str| {
+        let options = textwrap::Options::new(WIDTH).initial_indent("    ").subsequent_indent("        ");
+        textwrap::fill(&format!("{name}: {text}"), options.break_words(false)) + "\n"
+    };
+    let param = |param: &Param| match &param.kind {
+        Kind::Choice { choices } => entry(
+            &param.name,
+            &format!("{} One of {}.", param.doc, list(choices.iter().map(|name| format!("{name:?}")))),
+        ),
+        _ => entry(&param.name, &param.doc),
+    };
+    let output = |output: &Output| match &output.when {
+        Some(flag) => entry(&output.name, &format!("{} Only with `{flag}`.", output.doc)),
+        None => entry(&output.name, &output.doc),
+    };
+    let params: String = operator.params.iter().map(param).collect();
+    let mut text =
+        format!("{}\n\n{}\n\nArgs:\n{params}", operator.doc, textwrap::indent(&operator.formula, "    "));
+    if !operator.outputs.is_empty() {
+        text += &entry("out", "Where to put the result: a tensor, or a tuple with one for each output.");
+        text += &format!("\nReturns:\n{}", operator.outputs.iter().map(output).collect::<String>());
+    }
+    let text = text.replace('\\', "\\\\").replace("\"\"\"", "\\\"\\\"\\\"");
+    textwrap::indent(&format!("\"\"\"{text}\"\"\""), "    ")
+}
+
+fn schema(operator: &Operator) -> String {
+    let Operator { name, params, outputs, .. } = operator;
+    let Some(arguments) = params.iter().map(torch_argument).collect::<Option<Vec<_>>>() else {
+        return String::new();
+    };
+    let returns = if outputs.len() == 1 {
+        "Tensor".into()
+    } else {
+        format!("({})", vec!["Tensor"; outputs.len()].join(", "))
+    };
+    let position = |name: &str| params.iter().position(|param| param.name == name);
+    let flags = outputs.iter().map(|output| output.when.as_deref().and_then(position));
+    let flags = tuple(flags.map(|flag| flag.map_or("None".into(), |index| index.to_string())));
+    let symbolic = |output: &Output| {
+        let dtype = match position(&output.dtype) {
+            Some(_) => format!("{}.dtype", output.dtype),
+            None => format!("torch.{}", output.dtype.parse::<DType>().ok()?.long_name()),
+        };
+        (!output.shape.is_empty()).then(|| format!("({}, {dtype})", output.shape))
+    };
+    let outputs = outputs.iter().map(symbolic).collect::<Option<Vec<_>>>().map_or("None".into(), |outputs| {
+        format!("lambda {}: [{}]", list(params.iter().map(|param| param.name.clone())), outputs.join(", "))
+    });
+    let text = format!("({}) -> {returns}", arguments.join(", "));
+    format!("    \"{name}\": Schema(\n        '{text}',\n        {flags},\n        {outputs},\n    ),\n")
+}
+
+/// `None` for what a torch operator cannot take.
+fn torch_argument(param: &Param) -> Option<String> {
+    let kind = match param.kind {
+        Kind::Tensor(_) => "Tensor".into(),
+        Kind::Updated(_) => format!("Tensor({}!)", param.name),
+        Kind::Tensors(_) => "Tensor[]".into(),
+        Kind::Int | Kind::Count => "SymInt".into(),
+        Kind::Ints => "SymInt[]".into(),
+        Kind::Float => "float".into(),
+        Kind::Bool => "bool".into(),
+        Kind::Choice { .. } => "str".into(),
+        Kind::Handle { .. } => return None,
+    };
+    Some(format!("{kind}{} {}{}", if is_nullable(param) { "?" } else { "" }, param.name, default(param, "=")))
+}
+
+fn is_tensor(param: &Param) -> bool {
+    matches!(param.kind, Kind::Tensor(_) | Kind::Updated(_) | Kind::Tensors(_))
+}
+
+fn is_nullable(param: &Param) -> bool {
+    !param.required && param.default.is_none()
+}
+
+fn default(param: &Param, equals: &str) -> String {
+    match &param.default {
+        _ if param.required => String::new(),
+        Some(default) => format!("{equals}{default}"),
+        None => format!("{equals}None"),
+    }
+}
+
+fn list(items: impl Iterator<Item = String>) -> String {
+    items.collect::<Vec<_>>().join(", ")
+}
+
+fn tuple(items: impl ExactSizeIterator<Item = String>) -> String {
+    let comma = if items.len() == 1 { "," } else { "" };
+    format!("({}{comma})", list(items))
+}

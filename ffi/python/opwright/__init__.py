@@ -1,0 +1,16 @@
+"""Fast transformer operators for PyTorch, NumPy and any tensor with DLPack.
+
+Each operator is a function here, and also ``torch.ops.opwright.<name>`` once torch is imported.
+``accelerate`` moves a transformers model onto them.
+"""
+
+from . import _dispatch, _imports, _native, _operators
+from ._info import Info, info
+from ._native import Array
+from ._operators import *  # noqa: F403
+
+__version__ = _native.VERSION
+__all__ = ["Array", "Info", "info"]
+__all__ += _operators.__all__
+
+_imports.when_imported("torch", _dispatch.attach_torch)

@@ -1,0 +1,46 @@
+"""Chooses between a direct call and torch's dispatcher. Importing this does not import torch."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from . import _imports
+from ._native import OPERATORS
+
+OLDEST_TORCH = (2, 10)
+
+# Why the torch in this process cannot be used, if it cannot.
+torch_problem: str | None = None
+
+
+def _refuse_torch(name: str, args: tuple[Any, ...], out: Any) -> Any:
+    if any(isinstance(arg, sys.modules["torch"].Tensor) for arg in (*args, out)):
+        raise ImportError(torch_problem)
+    return OPERATORS[name].run(args, out)
+
+
+# Both are replaced when torch is imported.
+_is_watched: Callable[[], bool] = bool
+_through_torch = _refuse_torch
+
+
+def call(name: str, args: tuple[Any, ...], out: Any) -> Any:
+    """Runs an operator, given one argument for each of its parameters."""
+    if not _is_watched():
+        result = OPERATORS[name].try_run(args, out)
+        if result is not NotImplemented:
+            return result
+    return _through_torch(name, args, out)
+
+
+def attach_torch() -> None:
+    """Runs as part of ``import torch``, so an unusable torch is reported only when it meets opwright."""
+    global _is_watched, _through_torch, torch_problem
+    if torch_problem := _imports.too_old(sys.modules["torch"], OLDEST_TORCH):
+        _is_watched = lambda: True  # noqa: E731
+        return
+
+    from . import _torch
+
+    _torch.register()
+    _is_watched, _through_torch = _torch.is_watched, _torch.call

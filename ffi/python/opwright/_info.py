@@ -1,0 +1,46 @@
+"""What opwright runs on."""
+
+import sys
+from dataclasses import dataclass
+
+from . import _dispatch, _native
+
+
+@dataclass(frozen=True)
+class Info:
+    """The result of `info`."""
+
+    version: str
+    isa: str
+    """The instruction set of the kernels. ``OPWRIGHT_ISA`` lowers it."""
+    threads: int
+    """The threads of a call on anything but torch tensors. ``OPWRIGHT_NUM_THREADS`` sets them."""
+    devices: tuple[str, ...]
+    """The devices whose tensors the operators take."""
+    torch: str | None
+    """The version of the torch that is imported, or else of the one that is installed."""
+    torch_threads: int | None
+    """The threads of a call on torch tensors, once torch is imported."""
+    torch_problem: str | None
+    """Why the torch that is imported cannot be used, if it cannot."""
+
+
+def info() -> Info:
+    """Reports the instruction set, the threads, the devices and the torch found, without importing it."""
+    isa, threads = _native.hardware()
+    torch = sys.modules.get("torch")
+    return Info(
+        version=_native.VERSION,
+        isa=isa,
+        threads=threads,
+        devices=("cpu",),
+        torch=str(torch.__version__) if torch else _installed_version("torch"),
+        torch_threads=torch.get_num_threads() if torch else None,
+        torch_problem=_dispatch.torch_problem,
+    )
+
+
+def _installed_version(package: str) -> str | None:
+    from importlib import metadata  # It takes longer to import than all of opwright.
+
+    return next((found.version for found in metadata.distributions(name=package)), None)

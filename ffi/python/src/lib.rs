@@ -1,0 +1,37 @@
+//! `opwright._native`: every operator of the registry, callable from Python.
+//!
+//! Nothing here names an operator. Arguments are read by their [`Kind`](opwright::Kind), tensors
+//! cross by DLPack, and torch is only ever found at run time.
+
+mod argument;
+mod array;
+mod dlpack;
+mod error;
+mod operator;
+mod tensor;
+mod torch;
+
+use pyo3::prelude::*;
+
+/// The instruction set in use, and the size of the pool that serves calls without torch tensors.
+#[pyfunction]
+fn hardware() -> error::Result<(String, usize)> {
+    let hardware = opwright::context()?.hardware();
+    Ok((hardware.isa.to_string(), hardware.threads))
+}
+
+#[pymodule]
+#[pyo3(name = "_native")]
+fn native(module: &Bound<PyModule>) -> PyResult<()> {
+    let operators = pyo3::types::PyDict::new(module.py());
+    for definition in opwright::definitions() {
+        operators.set_item(definition.name, operator::Operator(definition))?;
+    }
+    module.add("OPERATORS", operators)?;
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<argument::Handle>()?;
+    module.add_class::<array::Array>()?;
+    module.add_class::<operator::Operator>()?;
+    module.add_function(wrap_pyfunction!(hardware, module)?)?;
+    module.add_function(wrap_pyfunction!(torch::attach_torch, module)?)
+}

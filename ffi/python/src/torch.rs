@@ -1,0 +1,169 @@
+//! What is borrowed from a torch that the process has loaded: its tensors and its threads.
+
+use std::any::Any;
+use std::ffi::{CStr, c_char, c_void};
+use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::path::PathBuf;
+use std::ptr::null_mut;
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use opwright::{Context, Error, ErrorKind, Executor, Layout};
+use pyo3::exceptions::PyImportError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyType};
+
+use crate::dlpack::{self, Description, Exchange};
+use crate::error::Result;
+
+static TORCH: OnceLock<Torch> = OnceLock::new();
+
+pub(crate) struct Torch {
+    tensor: Py<PyType>,
+    parameter: Py<PyType>,
+    is_grad_enabled: Py<PyAny>,
+    increment_version: Py<PyAny>,
+    exchange: &'static Exchange,
+    threads: Threads,
+}
+
+/// Makes calls accept this torch's tensors. `library` is its `libtorch_cpu`, which is loaded already.
+#[pyfunction]
+pub(crate) fn attach_torch(torch: &Bound<PyModule>, library: PathBuf) -> PyResult<()> {
+    let tensor = torch.getattr("Tensor")?;
+    let capsule = tensor.getattr("__dlpack_c_exchange_api__")?.cast_into::<PyCapsule>()?;
+    // SAFETY: a capsule of this name holds a table that starts with its version and is never freed.
+    let exchange =
+        unsafe { capsule.pointer_checked(Some(dlpack::EXCHANGE_CAPSULE))?.cast::<Exchange>().as_ref() };
+    if exchange.version[0] != dlpack::MAJOR_VERSION || exchange.describe.is_none() {
+        return Err(PyImportError::new_err("torch does not offer version 1 of DLPack's exchange API"));
+    }
+    let attached = Torch {
+        tensor: tensor.cast_into::<PyType>()?.unbind(),
+        parameter: torch.getattr("nn")?.getattr("Parameter")?.cast_into::<PyType>()?.unbind(),
+        is_grad_enabled: torch.getattr("is_grad_enabled")?.unbind(),
+        increment_version: torch.getattr("_C")?.getattr("_increment_version")?.unbind(),
+        exchange,
+        threads: Threads::find(library).map_err(|error| PyImportError::new_err(error.to_string()))?,
+    };
+    TORCH.get_or_init(|| attached);
+    Ok(())
+}
+
+impl Torch {
+    /// The torch that `object` is a tensor of.
+    pub(crate) fn of(object: &Bound<PyAny>) -> Option<&'static Self> {
+        TORCH.get().filter(|torch| {
+            // SAFETY: both are live type objects. Unlike `isinstance`, this runs no metaclass code.
+            unsafe { pyo3::ffi::PyObject_TypeCheck(object.as_ptr(), torch.tensor.as_ptr().cast()) != 0 }
+        })
+    }
+
+    /// Whether only torch's dispatcher knows what `tensor` means: a subclass may redefine every
+    /// operation, a meta tensor has no memory, and a lazily negated one differs from its memory.
+    pub(crate) fn is_special(&self, tensor: &Bound<PyAny>) -> PyResult<bool> {
+        let (py, class) = (tensor.py(), tensor.get_type_ptr().cast());
+        Ok((class != self.tensor.as_ptr() && class != self.parameter.as_ptr())
+            || tensor.getattr(intern!(py, "is_meta"))?.is_truthy()?
+            || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?)
+    }
+
+    pub(crate) fn records_gradients(&self, py: Python) -> PyResult<bool> {
+        self.is_grad_enabled.bind(py).call0()?.is_truthy()
+    }
+
+    /// Tells autograd that `tensor` was overwritten, so that it refuses a backward pass that saved it.
+    pub(crate) fn mark_written(&self, tensor: &Bound<PyAny>) -> PyResult<()> {
+        self.increment_version.bind(tensor.py()).call1(((tensor,),)).map(drop)
+    }
+
+    /// The address and the layout of one of this torch's tensors.
+    pub(crate) fn describe(&self, tensor: &Bound<PyAny>) -> Result<(*mut u8, Layout)> {
+        let describe = self.exchange.describe.expect("checked on attaching");
+        let mut description = MaybeUninit::uninit();
+        // SAFETY: `tensor` is a torch tensor, as `Torch::of` found.
+        if unsafe { describe(tensor.as_ptr(), description.as_mut_ptr()) } != 0 {
+            return Err(crate::tensor::not_exported(tensor.py(), PyErr::fetch(tensor.py())));
+        }
+        // SAFETY: success fills it in, with pointers that last until Python code next runs.
+        Ok(unsafe { description.assume_init().read() }?)
+    }
+
+    /// A dense tensor from torch's allocator, with arbitrary contents.
+    pub(crate) fn allocate<'py>(&self, py: Python<'py>, layout: &Layout) -> Result<Bound<'py, PyAny>> {
+        unsafe extern "C" fn keep(reason: *mut c_void, _kind: *const c_char, message: *const c_char) {
+            // SAFETY: `reason` is the string below, and DLPack passes a terminated message.
+            unsafe { *reason.cast::<String>() = CStr::from_ptr(message).to_string_lossy().into_owned() };
+        }
+        let (mut prototype, mut reason) = (Description::new(null_mut(), layout), String::new());
+        let (mut managed, mut object) = (null_mut(), null_mut());
+        // SAFETY: every pointer outlives the call.
+        if unsafe { (self.exchange.allocate)(&mut prototype, &mut managed, (&raw mut reason).cast(), keep) }
+            != 0
+        {
+            let got = format!("{layout} ({})", reason.lines().next().unwrap_or_default());
+            return Err(Error::new(ErrorKind::Memory, "output", "a size that can be allocated", got).into());
+        }
+        // SAFETY: `import` takes over `managed`, and leaves either a new reference or an exception.
+        unsafe {
+            (self.exchange.import)(managed, &mut object);
+            Ok(Bound::from_owned_ptr_or_err(py, object)?)
+        }
+    }
+
+    /// The standalone context's instruction set, on torch's threads.
+    pub(crate) fn context(&'static self) -> opwright::Result<Context<'static>> {
+        Ok(Context::with_token(&self.threads, opwright::context()?.token()))
+    }
+}
+
+type Task = unsafe extern "C" fn(i64, i64, *mut c_void);
+
+/// torch's intra-op pool, by its stable C functions. A second pool would fight it for the cores.
+struct Threads {
+    parallel_for: unsafe extern "C" fn(i64, i64, i64, Task, *mut c_void) -> i32,
+    count: unsafe extern "C" fn(*mut u32) -> i32,
+    _library: libloading::Library,
+}
+
+impl Threads {
+    fn find(path: PathBuf) -> std::result::Result<Self, libloading::Error> {
+        // SAFETY: the library is initialised already, and the types are those of `stable/c/shim.h`.
+        unsafe {
+            let library = libloading::Library::new(path)?;
+            let (parallel_for, count) =
+                (*library.get("torch_parallel_for")?, *library.get("torch_get_num_threads")?);
+            Ok(Self { parallel_for, count, _library: library })
+        }
+    }
+}
+
+impl Executor for Threads {
+    fn threads(&self) -> usize {
+        let mut count = 1;
+        // SAFETY: it writes one number, or nothing.
+        unsafe { (self.count)(&mut count) };
+        count as usize
+    }
+
+    fn run(&self, workers: usize, worker: &(dyn Fn() + Sync)) {
+        struct Job<'a> {
+            worker: &'a (dyn Fn() + Sync),
+            panic: Mutex<Option<Box<dyn Any + Send>>>,
+        }
+        unsafe extern "C" fn work(_begin: i64, _end: i64, job: *mut c_void) {
+            // SAFETY: it is the job below, which outlives the parallel loop.
+            let job = unsafe { &*job.cast::<Job>() };
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(job.worker)) {
+                *job.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
+            }
+        }
+        let job = Job { worker, panic: Mutex::new(None) };
+        // SAFETY: `work` only shares the job and never unwinds. If torch fails, the context runs the tasks.
+        unsafe { (self.parallel_for)(0, workers as i64, 1, work, (&raw const job).cast_mut().cast()) };
+        if let Some(panic) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
+            resume_unwind(panic);
+        }
+    }
+}

@@ -1,0 +1,32 @@
+"""Each definition's own sample arguments, so that a new operator joins these tests by itself."""
+
+import torch
+
+import opwright
+from opwright._native import OPERATORS
+from opwright._schemas import SCHEMAS
+
+NAMES = list(SCHEMAS)
+
+
+def samples(name, dtype="float32", convert=torch.from_dlpack):
+    def own(arg):
+        if isinstance(arg, list):
+            return [own(item) for item in arg]
+        return convert(arg) if isinstance(arg, opwright.Array) else arg
+
+    return [tuple(map(own, case)) for case in OPERATORS[name].samples(dtype, 7)]
+
+
+def substantial(name, count):
+    """The first and the last cases in which no tensor is empty, and some evenly between."""
+    cases = [c for c in samples(name) if all(a.numel() > 1 for a in c if isinstance(a, torch.Tensor))]
+    return [cases[i * (len(cases) - 1) // (count - 1)] for i in range(count)]
+
+
+def as_tuple(result):
+    return result if isinstance(result, tuple) else () if result is None else (result,)
+
+
+def assert_same(got, expected):
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)

@@ -1,0 +1,86 @@
+"""What depends on the state of a whole interpreter: imports, threads and variables."""
+
+import pytest
+from conftest import ROOT
+
+import opwright
+
+
+def test_numpy_alone_never_imports_torch(fresh_python):
+    program = """
+        import sys, numpy, opwright
+        x = numpy.ones(2, "float32")
+        print(opwright.add(x, x), opwright.info().torch_threads, "torch" in sys.modules)
+    """
+    assert fresh_python(program) == "[2. 2.] None False"
+
+
+@pytest.mark.parametrize("imports", ["opwright, torch", "torch, opwright"])
+def test_either_order_of_imports_registers_the_operators(fresh_python, imports):
+    program = f"""
+        import {imports}
+        print(torch.ops.opwright.add(torch.ones(1), torch.ones(1)), type(torch.__loader__).__name__)
+    """
+    assert fresh_python(program) == "tensor([2.]) SourceFileLoader"
+
+
+def test_looking_for_torch_does_not_use_up_the_registration(fresh_python):
+    program = """
+        import importlib.util, opwright
+        assert importlib.util.find_spec("torch").origin
+        import torch
+        print(torch.ops.opwright.add)
+    """
+    assert fresh_python(program) == "opwright.add"
+
+
+def test_an_old_torch_is_named_when_it_is_used(fresh_python, tmp_path):
+    (tmp_path / "torch.py").write_text("__version__ = '2.9.1+cpu'\nclass Tensor: ...\nget_num_threads = int")
+    program = """
+        import opwright, torch, numpy
+        x = numpy.ones(1, "float32")
+        try:
+            opwright.add(x, torch.Tensor())
+        except ImportError as error:
+            print(opwright.add(x, x), error, opwright.info().torch_problem == str(error))
+    """
+    printed = fresh_python(program, PYTHONPATH=f"{tmp_path}:{ROOT / 'ffi/python'}")
+    assert printed == "[2.] opwright needs torch 2.10 or later, found 2.9.1+cpu True"
+
+
+def test_torch_tensors_run_on_torch_s_threads(fresh_python):
+    program = """
+        import os, numpy, torch, opwright
+        def started_by(call):
+            before = len(os.listdir("/proc/self/task"))
+            call()
+            return len(os.listdir("/proc/self/task")) - before
+        array = numpy.ones(1 << 22, "float32")
+        x = torch.from_numpy(array)
+        torch.set_num_threads(1)
+        print(started_by(lambda: opwright.add(x, x)))
+        torch.set_num_threads(3)
+        print(started_by(lambda: opwright.add(x, x)), started_by(lambda: x + x))
+        print(started_by(lambda: opwright.add(array, array)), opwright.info().torch_threads)
+    """
+    assert fresh_python(program, OPWRIGHT_NUM_THREADS="5").split() == ["0", "2", "0", "4", "3"]
+
+
+def test_the_pool_works_after_a_fork(fresh_python):
+    program = """
+        import os, numpy, opwright
+        x = numpy.ones(1 << 22, "float32")
+        opwright.add(x, x)
+        if os.fork() == 0:
+            os._exit(int(opwright.add(x, x).min()))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert fresh_python(program, OPWRIGHT_NUM_THREADS="2") == "2"
+
+
+def test_info_follows_the_environment(fresh_python):
+    program = "import opwright; i = opwright.info(); print(i.isa, i.threads, i.devices, i.torch[:2])"
+    assert fresh_python(program, OPWRIGHT_ISA="scalar", OPWRIGHT_NUM_THREADS="3") == "scalar 3 ('cpu',) 2."
+    with pytest.raises(AssertionError, match="ValueError: OPWRIGHT_ISA"):
+        fresh_python(program, OPWRIGHT_ISA="sse")
+    assert opwright.info().version == opwright.__version__

@@ -1,0 +1,141 @@
+"""The torch operators, and the calls that have to go through them."""
+
+import pytest
+import torch
+from samples import NAMES, as_tuple, assert_same, samples, substantial
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import opwright
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_torch_operator_gives_the_function_s_bits(name):
+    for args in samples(name, "bfloat16"):
+        expected = as_tuple(getattr(opwright, name)(*args))
+        results = as_tuple(getattr(torch.ops.opwright, name)(*args))
+        assert_same(results[: len(expected)], expected)
+        assert all(placeholder.numel() == 0 for placeholder in results[len(expected) :])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_opcheck(name):
+    for args in substantial(name, 3):
+        torch.library.opcheck(getattr(torch.ops.opwright, name).default, args)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiles_without_a_graph_break(name, dynamic):
+    torch.compiler.reset()
+    function = getattr(opwright, name)
+    compiled = torch.compile(
+        lambda *args: function(*args), fullgraph=True, dynamic=dynamic, backend="aot_eager"
+    )
+    for args in substantial(name, 2):
+        assert_same(compiled(*args), function(*args))
+
+
+def test_one_graph_serves_every_size():
+    graphs = []
+
+    def count(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def routed(x, out):
+        weights, ids = opwright.route(x, 2)
+        rows, slots, _ = opwright.permute(x, ids, 8)
+        return opwright.add(opwright.unpermute(rows, slots, weights), x[0], out=out)
+
+    compiled = torch.compile(routed, fullgraph=True, dynamic=True, backend=count)
+    for tokens in (3, 5, 9):
+        x, out = torch.randn(tokens, 8), torch.empty(tokens, 8)
+        assert compiled(x, out) is out
+        assert_same(out, routed(x, None))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_gradient_is_an_error(name):
+    args = substantial(name, 2)[-1]
+    expected = as_tuple(getattr(opwright, name)(*args))
+    for index, arg in enumerate(args):
+        if isinstance(arg, torch.Tensor) and arg.is_floating_point() and expected[0].is_floating_point():
+            results = as_tuple(
+                getattr(opwright, name)(*args[:index], torch.nn.Parameter(arg), *args[index + 1 :])
+            )
+            assert_same(results, expected)
+            with pytest.raises(NotImplementedError, match=f"opwright.{name} has no gradient"):
+                results[0].sum().backward()
+
+
+def test_a_compiled_gradient_is_an_error_only_when_asked_for():
+    x = torch.ones(4, requires_grad=True)
+    y = torch.compile(lambda x: opwright.add(x, x).sum(), fullgraph=True, backend="aot_eager")(x)
+    assert y.item() == 8
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        y.backward()
+
+
+def test_no_other_way_to_a_gradient_gives_zero():
+    x = torch.ones(4)
+    with pytest.raises(NotImplementedError, match="no gradient"), forward_ad.dual_level():
+        opwright.add(forward_ad.make_dual(x, x), x)
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        torch.func.jvp(lambda x: opwright.add(x, x), (x,), (x,))
+    with pytest.raises(RuntimeError):
+        torch.func.grad(lambda x: opwright.add(x, x).sum())(x)
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        opwright.add(x, x.clone().requires_grad_(), out=torch.empty(4)).sum().backward()
+
+
+def test_parameters_need_no_gradient_under_no_grad():
+    weight = torch.nn.Parameter(torch.ones(4))
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            result = opwright.add(weight, weight, out=torch.empty(4))
+        assert (result.tolist(), result.requires_grad) == ([2] * 4, False)
+
+
+def test_overwriting_what_autograd_saved_is_noticed():
+    weight, x = torch.ones(4, requires_grad=True), torch.ones(4)
+    y = (weight * x).sum()
+    opwright.add(x, x, out=x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward()
+
+
+def test_tracers_see_the_call():
+    x, other = torch.ones(4), torch.arange(4.0)
+    assert_same(make_fx(lambda x: opwright.add(x, x))(x)(other), 2 * other)
+    assert_same(torch.vmap(lambda row: opwright.add(row, x))(other.expand(2, 4)), (other + 1).expand(2, 4))
+
+    class Double(torch.nn.Module):
+        def forward(self, x):
+            return opwright.add(x, x)
+
+    assert_same(torch.export.export(Double(), (x,)).module()(other), 2 * other)
+
+
+def test_tensors_that_are_more_than_their_memory():
+    class Tagged(torch.Tensor):
+        pass
+
+    x = torch.ones(4)
+    assert type(opwright.add(x.as_subclass(Tagged), x)) is Tagged
+    assert_same(opwright.add(torch.complex(x, x).conj().imag, x), torch.zeros(4))
+    result = opwright.add(torch.empty(3, 1, device="meta"), torch.empty(4, device="meta"))
+    assert (result.shape, result.is_meta) == ((3, 4), True)
+
+
+def test_the_dispatcher_s_route_refuses_what_the_direct_one_does():
+    x = torch.ones(2, 4, requires_grad=True)
+    with pytest.raises(TypeError, match="add: alpha"):
+        opwright.add(x, x, "1")
+    with pytest.raises(ValueError, match="add: y"):
+        opwright.add(x, torch.ones(3))
+    with pytest.raises(ValueError, match="add: out"):
+        opwright.add(x, x, out=torch.ones(3, 2, 4))
+    with pytest.raises(TypeError, match="add: out"):
+        opwright.add(x, x, out=torch.ones(2, 4).half())
