@@ -45,17 +45,26 @@ pub enum Value<T> {
 impl<T> Value<T> {
     /// Replaces each tensor.
     pub fn map<'a, U>(&'a self, mut convert: impl FnMut(&'a T) -> U) -> Value<U> {
-        match self {
+        let Ok(value) = self.try_map(|tensor| Ok::<_, std::convert::Infallible>(convert(tensor)));
+        value
+    }
+
+    /// As [`Value::map`], stopping at the first error.
+    pub fn try_map<'a, U, E>(
+        &'a self,
+        mut convert: impl FnMut(&'a T) -> Result<U, E>,
+    ) -> Result<Value<U>, E> {
+        Ok(match self {
             Self::Absent => Value::Absent,
-            Self::Tensor(tensor) => Value::Tensor(convert(tensor)),
-            Self::Tensors(tensors) => Value::Tensors(tensors.iter().map(convert).collect()),
+            Self::Tensor(tensor) => Value::Tensor(convert(tensor)?),
+            Self::Tensors(tensors) => Value::Tensors(tensors.iter().map(convert).collect::<Result<_, E>>()?),
             Self::Int(int) => Value::Int(*int),
             Self::Ints(ints) => Value::Ints(ints.clone()),
             Self::Float(float) => Value::Float(*float),
             Self::Bool(flag) => Value::Bool(*flag),
             Self::Choice(name) => Value::Choice(name),
             Self::Handle(handle) => Value::Handle(handle.clone()),
-        }
+        })
     }
 
     /// The tensors in it: none, one or a list.
