@@ -1,0 +1,103 @@
+//! What `libopwright_runtime.so` and `libcust_opapi.so` agree on.
+//!
+//! Each library embeds its own copy of every Rust crate, so this one holds no state and exports
+//! nothing. The runtime owns all that a process has once, and lends it as [`Services`].
+
+mod failure;
+
+use std::ffi::{c_char, c_void};
+
+use opwright_core::{DType, MAX_RANK};
+
+pub use failure::{Failure, Status, catch, elements, required};
+
+/// The file name, and soname, of the runtime library.
+pub const RUNTIME_LIBRARY: &str = "libopwright_runtime.so";
+
+/// A C handle whose contents only the runtime knows.
+pub type Opaque = *const c_void;
+
+/// The table that the runtime's `owrtServices` returns. Bundles of different versions can meet in one
+/// process, where the first runtime loaded serves them all: add members at the end and change none.
+#[repr(C)]
+pub struct Services {
+    /// The size of this table in the runtime that made it.
+    pub size: usize,
+    /// Adds UTF-8 text to the calling thread's pending errors.
+    pub report: unsafe extern "C" fn(text: *const u8, len: usize),
+    /// Reads an `aclTensor`.
+    pub tensor: unsafe extern "C" fn(tensor: Opaque) -> Descriptor,
+    /// Lends the members of an `aclTensorList`.
+    pub tensor_list: unsafe extern "C" fn(list: Opaque, len: &mut u64) -> *const Opaque,
+    /// Lends the values of an `aclIntArray`.
+    pub int_array: unsafe extern "C" fn(array: Opaque, len: &mut u64) -> *const i64,
+    /// Takes over a job, and returns its `aclOpExecutor`.
+    pub create_executor: unsafe extern "C" fn(job: Job) -> Opaque,
+    /// The second phase of the operator with this name.
+    pub launch: unsafe extern "C" fn(operator: *const c_char, launch: Launch) -> Status,
+    /// Stores the size of the pool.
+    pub threads: extern "C" fn(threads: &mut usize) -> Status,
+    /// `Executor::run` on the pool, with `worker(state)` as the worker.
+    pub parallel: unsafe extern "C" fn(workers: usize, worker: unsafe extern "C" fn(Opaque), state: Opaque),
+}
+
+/// A copy of what an `aclTensor` says. The runtime has checked that no number in it is negative.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Descriptor {
+    /// The start of the buffer.
+    pub data: *mut c_void,
+    /// From there to the first element, in elements.
+    pub offset: i64,
+    /// How many of `dims` and `strides` count.
+    pub rank: usize,
+    /// The shape.
+    pub dims: [i64; MAX_RANK],
+    /// In elements.
+    pub strides: [i64; MAX_RANK],
+    /// An `aclDataType`.
+    pub data_type: i32,
+    /// An `aclFormat`.
+    pub format: i32,
+}
+
+/// A planned call. Its functions may be called from any thread, one at a time, and do not unwind.
+#[repr(C)]
+pub struct Job {
+    /// The operator's name, which lives as long as the process.
+    pub operator: *const c_char,
+    /// What the two functions work on.
+    pub state: *mut c_void,
+    /// Runs it, and reports its own errors.
+    pub run: unsafe extern "C" fn(state: *mut c_void, workspace: *mut u8, size: u64) -> Status,
+    /// Frees the state.
+    pub release: unsafe extern "C" fn(state: *mut c_void),
+}
+
+/// The arguments of every operator's second phase.
+#[repr(C)]
+#[allow(missing_docs, reason = "named as in C")]
+pub struct Launch {
+    pub workspace: *mut u8,
+    pub workspace_size: u64,
+    pub executor: Opaque,
+    pub stream: Opaque,
+}
+
+/// Each `aclDataType` that operators compute on.
+pub const DATA_TYPES: [(i32, DType); 9] = [
+    (0, DType::F32),
+    (1, DType::F16),
+    (2, DType::I8),
+    (3, DType::I32),
+    (4, DType::U8),
+    (6, DType::I16),
+    (9, DType::I64),
+    (12, DType::Bool),
+    (27, DType::Bf16),
+];
+
+/// The type that an `aclDataType` stands for, if operators compute on it.
+pub fn dtype(data_type: i32) -> Option<DType> {
+    DATA_TYPES.iter().find(|(code, _)| *code == data_type).map(|&(_, dtype)| dtype)
+}

@@ -1,0 +1,78 @@
+//! Writes the exported functions from `ops.json`, and links the library to the runtime.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use opwright_codegen::c::Symbols;
+use opwright_codegen::{Catalog, File, Kind, Operator, workspace_root};
+
+fn main() -> Result<()> {
+    let out = PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default());
+    println!("cargo::rerun-if-changed={}", workspace_root().join(Catalog::PATH).display());
+    // `packaging` sets it to the names of the operators that ship, with commas between them.
+    println!("cargo::rerun-if-env-changed=OPWRIGHT_OPS");
+    let mut operators = Catalog::read(workspace_root())?.operators;
+    if let Ok(names) = env::var("OPWRIGHT_OPS") {
+        operators.retain(|operator| names.split(',').any(|name| name == operator.name));
+    }
+    File::new("exports.rs", operators.iter().map(exports).collect::<String>()).write(&out)?;
+    link_runtime(&out)
+}
+
+fn exports(operator: &Operator) -> String {
+    let Symbols { infer, plan, run } = Symbols::of(operator);
+    let (mut inputs, mut slots) = (String::new(), String::new());
+    for (index, param) in operator.required().enumerate() {
+        let (rust_type, field, widen) = match param.kind {
+            Kind::Int | Kind::Count => ("i64", "int", ""),
+            Kind::Bool => ("bool", "int", ".into()"),
+            Kind::Float => ("f64", "float", ""),
+            _ => ("Opaque", "pointer", ""),
+        };
+        inputs += &format!("in{index}: {rust_type}, ");
+        slots += &format!("Slot {{ {field}: in{index}{widen} }}, ");
+    }
+    let each_output = |rest: &str| -> String {
+        (0..operator.outputs_when(None).count()).map(|index| format!("out{index}{rest}")).collect()
+    };
+    let (name, outputs, handles) = (&operator.name, each_output(": Opaque, "), each_output(", "));
+    let arguments = format!("Arguments {{ operator: c\"{name}\", required: &[{slots}], options }}");
+    format!(
+        "#[unsafe(no_mangle)]
+unsafe extern \"C\" fn {infer}({inputs}options: *const Slot, specs: *mut TensorSpec, capacity: u64) -> Status {{
+    // SAFETY: the header asks of C what this function asks of its caller.
+    unsafe {{ call::infer({arguments}, specs, capacity) }}
+}}
+
+#[unsafe(no_mangle)]
+unsafe extern \"C\" fn {plan}({inputs}options: *const Slot, {outputs}size: *mut u64, executor: *mut Opaque) -> Status {{
+    // SAFETY: as above.
+    unsafe {{ call::plan({arguments}, &[{handles}], size, executor) }}
+}}
+
+#[unsafe(no_mangle)]
+unsafe extern \"C\" fn {run}(workspace: *mut u8, workspace_size: u64, executor: Opaque, stream: Opaque) -> Status {{
+    // SAFETY: as above.
+    unsafe {{ call::launch(c\"{name}\", Launch {{ workspace, workspace_size, executor, stream }}) }}
+}}
+
+"
+    )
+}
+
+/// A cargo dependency on the runtime would embed a second copy of its state. So the linker is shown a
+/// stub with its soname, and the loader finds the real one in this library's own folder.
+fn link_runtime(out: &Path) -> Result<()> {
+    const RUNTIME: &str = "libopwright_runtime.so";
+    File::new("stub.c", "void owrtServices(void) {}\n").write(out)?;
+    let mut compiler = cc::Build::new().pic(true).try_get_compiler()?.to_command();
+    compiler.current_dir(out).args(["-shared", "-nostdlib", "stub.c", "-o", RUNTIME]);
+    ensure!(compiler.arg(format!("-Wl,-soname,{RUNTIME}")).status()?.success(), "{compiler:?} failed");
+
+    println!("cargo::rustc-link-arg={}", out.join(RUNTIME).display());
+    println!("cargo::rustc-link-arg=-Wl,-soname,libcust_opapi.so,--enable-new-dtags,-rpath,$ORIGIN");
+    // Executors hold pointers to this library's functions, and may outlast a `dlclose`.
+    println!("cargo::rustc-link-arg=-Wl,-z,nodelete");
+    Ok(())
+}
