@@ -47,10 +47,15 @@ families! {
 
 /// Every operator in this build, family by family.
 pub fn definitions() -> impl Iterator<Item = &'static Definition> {
-    DEFINITIONS.iter().copied().flatten().copied()
+    DEFINITIONS.iter().copied().flatten().copied().filter(ships)
 }
 
 /// The operator with exactly this name, if this build has it.
 pub fn find(name: &str) -> Option<&'static Definition> {
-    definitions().find(|definition| definition.name == name)
+    DEFINITIONS.iter().copied().flatten().copied().find(|definition| definition.name == name).filter(ships)
+}
+
+/// `packaging` names the operators of a bundle, which may be only some of a family.
+fn ships(definition: &&Definition) -> bool {
+    option_env!("OPWRIGHT_OPS").is_none_or(|names| names.split(',').any(|name| name == definition.name))
 }
