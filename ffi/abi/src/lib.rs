@@ -85,7 +85,7 @@ pub struct Launch {
 }
 
 /// Each `aclDataType` that operators compute on.
-pub const DATA_TYPES: [(i32, DType); 9] = [
+const DATA_TYPES: [(i32, DType); 9] = [
     (0, DType::F32),
     (1, DType::F16),
     (2, DType::I8),
@@ -100,4 +100,9 @@ pub const DATA_TYPES: [(i32, DType); 9] = [
 /// The type that an `aclDataType` stands for, if operators compute on it.
 pub fn dtype(data_type: i32) -> Option<DType> {
     DATA_TYPES.iter().find(|(code, _)| *code == data_type).map(|&(_, dtype)| dtype)
+}
+
+/// The `aclDataType` of a type.
+pub fn data_type(dtype: DType) -> i32 {
+    DATA_TYPES.iter().find(|(_, other)| *other == dtype).expect("every dtype has a code").0
 }

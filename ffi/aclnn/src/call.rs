@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_void};
 use opwright::{
     Definition, Error, ErrorKind, Hardware, Kind, Layout, MAX_RANK, Plan, Result, Value, View, ViewMut,
 };
-use opwright_abi::{DATA_TYPES, Failure, Job, Launch, Opaque, Services, Status, required};
+use opwright_abi::{Failure, Job, Launch, Opaque, Services, Status, required};
 
 use crate::arguments::{Arguments, Operand};
 use crate::runtime::{context, status};
@@ -21,9 +21,8 @@ pub(crate) struct TensorSpec {
 
 impl TensorSpec {
     fn of(layout: &Layout) -> Self {
-        let code = DATA_TYPES.iter().find(|(_, dtype)| *dtype == layout.dtype());
         Self {
-            data_type: code.expect("every dtype has a code").0,
+            data_type: opwright_abi::data_type(layout.dtype()),
             rank: layout.rank() as u64,
             dims: std::array::from_fn(|axis| layout.shape().get(axis).map_or(0, |&extent| extent as i64)),
             bytes: layout.bytes() as u64,

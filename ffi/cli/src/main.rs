@@ -14,7 +14,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use opwright::{Context, Isa, Pool, Token};
 
-use crate::commands::{check, info, list, plan, run};
+use crate::commands::{check, info, list, plan, run, verify};
 use crate::report::print;
 
 /// Fast transformer operators.
@@ -44,6 +44,8 @@ enum Command {
     Bench(bench::Args),
     /// Run one operator on .safetensors files
     Run(run::Args),
+    /// Check an installed tree against its manifest
+    Verify(verify::Args),
 }
 
 /// What to run on, where it differs from the library's own choice.
@@ -76,6 +78,7 @@ fn execute(Cli { command, json, machine }: Cli) -> Result<ExitCode> {
         Command::Plan(args) => print(&plan::plan(&args, &machine)?, json),
         Command::Check(args) => print(&check::check(&args, &machine)?, json),
         Command::Bench(args) => print(&bench::bench(&args, &machine.context()?)?, json),
+        Command::Verify(args) => print(&verify::verify(args)?, json),
         Command::Run(args) => print(&run::run(&args, &machine.context()?)?, json),
     }
 }

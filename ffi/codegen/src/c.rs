@@ -39,22 +39,29 @@ pub fn header_path(operator: &Operator) -> String {
 
 /// A header for each operator, and [`UMBRELLA`]. Paths start at the include folder.
 pub fn headers(catalog: &Catalog) -> Vec<File> {
-    let includes = catalog.operators.iter().map(|op| format!("#include \"{}\"\n", header_path(op)));
-    let umbrella = format!(
-        "/* Every operator in this build of opwright. */\n#ifndef OPWRIGHT_H\n#define OPWRIGHT_H\n\n{}\n#endif\n",
-        includes.collect::<String>()
+    with_umbrella(catalog, UMBRELLA, header_path, header)
+}
+
+pub(crate) fn with_umbrella(
+    catalog: &Catalog,
+    umbrella: &str,
+    path: fn(&Operator) -> String,
+    text: fn(&Operator) -> String,
+) -> Vec<File> {
+    let guard = umbrella.to_uppercase().replace('.', "_");
+    let includes: String =
+        catalog.operators.iter().map(|op| format!("#include \"{}\"\n", path(op))).collect();
+    let all = format!(
+        "/* Every operator in this build of opwright. */\n#ifndef {guard}\n#define {guard}\n\n{includes}\n#endif\n"
     );
-    let own = catalog.operators.iter().map(|operator| File::new(header_path(operator), header(operator)));
-    own.chain([File::new(UMBRELLA, umbrella)]).collect()
+    let own = catalog.operators.iter().map(|operator| File::new(path(operator), text(operator)));
+    own.chain([File::new(umbrella, all)]).collect()
 }
 
 fn header(operator: &Operator) -> String {
     let guard = format!("ACLNN_OW_{}_H", operator.name.to_uppercase());
     let about = comment(&describe(operator), "");
-    let mut handles: Vec<_> = operator.params.iter().filter_map(handle_declaration).collect();
-    handles.sort();
-    handles.dedup();
-    let (handles, options, defaults) = (handles.concat(), options(operator), defaults(operator));
+    let (handles, options, defaults) = (handle_declarations(operator), options(operator), defaults(operator));
     let [infer, plan, run] = prototypes(operator);
     format!(
         r#"{about}#ifndef {guard}
@@ -108,9 +115,12 @@ pub(crate) fn comment(text: &str, indent: &str) -> String {
 }
 
 /// C99 allows a typedef only once, and a bare tag any number of times.
-fn handle_declaration(param: &Param) -> Option<String> {
-    let Kind::Handle { handle } = &param.kind else { return None };
-    Some(format!("struct ow{handle};\n\n"))
+pub(crate) fn handle_declarations(operator: &Operator) -> String {
+    let declare = |param: &Param| match &param.kind {
+        Kind::Handle { handle } => format!("struct ow{handle};\n\n"),
+        _ => String::new(),
+    };
+    operator.params.iter().map(declare).collect()
 }
 
 fn c_type(param: &Param) -> String {

@@ -5,6 +5,7 @@
 
 pub mod c;
 mod catalog;
+pub mod cpp;
 
 use std::path::{Path, PathBuf};
 

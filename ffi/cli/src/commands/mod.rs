@@ -5,3 +5,4 @@ pub mod info;
 pub mod list;
 pub mod plan;
 pub mod run;
+pub mod verify;

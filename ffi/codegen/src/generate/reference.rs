@@ -1,6 +1,6 @@
 //! The reference pages: one for each operator, and their index.
 
-use opwright_codegen::{Catalog, File, Kind, Operator, Output, Param, Tensors, c};
+use opwright_codegen::{Catalog, File, Kind, Operator, Output, Param, Tensors, c, cpp};
 
 pub const FOLDER: &str = "docs/operators";
 
@@ -44,6 +44,7 @@ fn page(operator: &Operator) -> String {
     }
     let (header, options) = (c::header_path(operator), c::options(operator));
     let prototypes = c::prototypes(operator).join("\n");
+    let (cpp_header, declarations) = (cpp::header_path(operator), cpp::declarations(operator));
     format!(
         "{NOTICE}
 # {name}
@@ -71,6 +72,14 @@ fn page(operator: &Operator) -> String {
 {options}
 
 {prototypes}
+```
+
+## In C++
+
+```cpp
+#include <{cpp_header}>
+
+{declarations}
 ```
 "
     )

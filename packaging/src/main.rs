@@ -1,0 +1,94 @@
+//! Selects operators, builds them, lays out a tree, verifies it and wraps it in one file.
+
+mod build;
+mod bundle;
+mod elf;
+mod options;
+mod select;
+mod tree;
+
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use opwright_codegen::{Catalog, workspace_root};
+
+use crate::options::Options;
+
+fn main() -> ExitCode {
+    let Err(error) = package(&Options::parse()) else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn package(options: &Options) -> Result<()> {
+    let catalog = select::select(Catalog::read(workspace_root())?, &options.ops, options.experimental)?;
+    if options.list {
+        let line =
+            |op: &opwright_codegen::Operator| format!("{:<13} {:<17} {}\n", op.family, op.name, op.summary);
+        return Ok(
+            std::io::stdout().write_all(catalog.operators.iter().map(line).collect::<String>().as_bytes())?
+        );
+    }
+    let out = options.out.clone().unwrap_or_else(|| workspace_root().join("dist"));
+    // Made before the build, which takes minutes. It gets its name only once it has passed every check.
+    let mut file = fs::create_dir_all(&out)
+        .and_then(|()| tempfile::Builder::new().prefix(".opwright").tempfile_in(&out))
+        .with_context(|| format!("cannot write in {}", out.display()))?;
+
+    eprintln!("[1/4] Building {} for {}", select::names(&catalog).join(", "), options.target.triple());
+    let products = build::build(&catalog, options)?;
+    eprintln!("[2/4] Checking the symbols");
+    let glibc = elf::check(&products, &catalog, options)?;
+    eprintln!("[3/4] Compressing");
+    let tree = tree::lay_out(products, &catalog, options, glibc)?;
+    let bytes = if options.static_only {
+        bundle::tarball(&tree, options)
+    } else {
+        bundle::installer(&tree, options)
+    }?;
+    file.write_all(&bytes).with_context(|| format!("cannot write in {}", out.display()))?;
+
+    if options.static_only {
+        eprintln!(
+            "[4/4] Nothing was run: the symbols were checked from the shared library of the same build"
+        );
+    } else if options.target.arch() != std::env::consts::ARCH {
+        eprintln!(
+            "[4/4] Nothing was run: this machine is not {}, so the symbols were checked from the file",
+            options.target.arch()
+        );
+    } else {
+        eprintln!("[4/4] Installing in a scratch folder, and running `opwright check` there");
+        try_out(file.path(), &options.vendor_name)?;
+    }
+    let path = out.join(options.file_name());
+    file.as_file().set_permissions(Permissions::from_mode(if options.static_only {
+        0o644
+    } else {
+        0o755
+    }))?;
+    file.persist(&path).with_context(|| format!("cannot write {}", path.display()))?;
+    println!("{}", path.display());
+    Ok(())
+}
+
+/// The installer loads the library with `RTLD_NOW` and resolves every operator's symbols.
+fn try_out(bundle: &Path, vendor: &str) -> Result<()> {
+    // Not in the temporary folder, from which programs may be forbidden to run.
+    let scratch = tempfile::tempdir_in(build::folder()?)?;
+    let mut install = Command::new("sh");
+    install.arg("--").arg(bundle).args(["--quiet", "--install-path"]).arg(scratch.path());
+    let mut check = Command::new(scratch.path().join("vendors").join(vendor).join("bin/opwright"));
+    check.arg("check");
+    for mut command in [install, check] {
+        let status =
+            command.stdout(std::io::stderr()).status().with_context(|| format!("cannot run {command:?}"))?;
+        ensure!(status.success(), "the bundle was not written, as {command:?} failed");
+    }
+    Ok(())
+}
