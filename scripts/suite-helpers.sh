@@ -1,0 +1,22 @@
+# shellcheck shell=bash
+# What every suite may call.
+
+# Puts target/venv first on PATH, with these pip requirements installed in it.
+python_packages() {
+    [[ -x target/venv/bin/python ]] || python3 -m venv target/venv
+    export VIRTUAL_ENV=$PWD/target/venv PATH=$PWD/target/venv/bin:$PATH
+    python -m pip install --quiet --disable-pip-version-check "$@"
+}
+
+# Stops unless each of these programs is installed.
+need() {
+    local program
+    for program; do
+        command -v "$program" >/dev/null || { echo "error: this suite needs $program" >&2 && return 1; }
+    done
+}
+
+# Runs tests of tests/tests/bundle. With --workspace, cargo reuses what the suite `rust` has built.
+bundle_tests() {
+    cargo test --locked --workspace --test bundle -- "$@"
+}

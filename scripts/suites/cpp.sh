@@ -1,0 +1,4 @@
+# shellcheck shell=bash
+# C++ programs built against an installed bundle.
+need c++ cmake
+bundle_tests cpp::

@@ -1,0 +1,10 @@
+# shellcheck shell=bash
+# rustfmt, clippy, shellcheck, ruff and mypy.
+need shellcheck
+cargo fmt --all --check
+cargo clippy --locked --workspace --all-targets --test bundle -- -D warnings
+find .ci packaging scripts -type f \( -name '*.sh' -o -name '*.bash' -o -name run \) -exec shellcheck {} +
+python_packages mypy numpy ruff torch transformers
+ruff check
+ruff format --check
+mypy
