@@ -1,0 +1,10 @@
+//! Real bundles, made by `cargo run -p packaging` and used as their users use them.
+//!
+//! Each module is the suite of `scripts/test.sh` with its name, but `bundles` also runs `scaffold`.
+
+mod bundles;
+mod c;
+mod cpp;
+mod installer;
+mod scaffold;
+mod support;
