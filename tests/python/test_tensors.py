@@ -78,6 +78,16 @@ def test_strided_views_are_read_and_written_in_place():
     np.testing.assert_array_equal(memory, expected)
 
 
+def test_a_kept_plan_serves_only_the_call_that_it_was_made_for():
+    x = torch.randn(4, 4)
+    for _ in range(2):
+        assert_same(opwright.add(x, x, out=torch.empty(4, 4).T), x + x)
+        assert_same(opwright.add(x, x), x + x)
+        assert_same(opwright.add(x, x.T), x + x.T)
+        for alpha in range(40):
+            assert_same(opwright.add(x.round(), x.round(), alpha), x.round() * (1 + alpha))
+
+
 def test_unaligned_memory():
     x = torch.frombuffer(bytearray(4 * 33 + 1), dtype=torch.float32, offset=1).fill_(2)
     assert_same(opwright.add(x, x), torch.full([33], 4.0))

@@ -19,6 +19,7 @@ pub(crate) fn items<'py>(object: &Bound<'py, PyAny>) -> Option<Bound<'py, PyTupl
 }
 
 /// Reads `object` as `param` takes it. `tensor` reads each tensor.
+#[inline]
 pub(crate) fn read<'py, T>(
     param: &Param,
     object: Bound<'py, PyAny>,

@@ -1,9 +1,10 @@
 //! The C structures of DLPack 1, and their meaning as a [`Layout`].
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr::null_mut;
 
-use opwright::{DType, Device, Error, ErrorKind, Layout, MAX_RANK, Result};
-use opwright_core::ensure;
+use opwright::{DType, Device, Error, ErrorKind, Layout, MAX_RANK, Result, View};
+use opwright_core::{advise_huge_pages, ensure};
 use pyo3::ffi::PyObject;
 
 pub(crate) const VERSIONED_CAPSULE: &CStr = c"dltensor_versioned";
@@ -32,6 +33,7 @@ fn type_code(dtype: DType) -> u8 {
 }
 
 /// `DLTensor`.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Description {
     data: *mut u8,
@@ -66,29 +68,34 @@ impl Description {
         }
     }
 
-    /// The address of the element at index zero, and the layout.
-    ///
     /// # Safety
-    /// The shape, and the strides unless they are null, must point to one number for each axis.
-    pub(crate) unsafe fn read(&self) -> Result<(*mut u8, Layout)> {
+    /// The shape, and the strides unless they are null, must point to one number for each axis. The
+    /// elements must be as [`View::from_raw`] asks.
+    #[inline]
+    pub(crate) unsafe fn view<'a>(&self) -> Result<View<'a>> {
         let rank = self.rank as usize;
         ensure!(rank <= MAX_RANK, Shape, "tensor", format!("at most {MAX_RANK} axes"), self.rank);
-        let layout = if rank == 0 {
-            Layout::new(self.dtype()?, &[])?
+        let (dtype, device) = (self.dtype()?, self.device()?);
+        // SAFETY: the caller's promise. A negative extent reads as one too large for a layout.
+        let shape =
+            if rank == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.shape.cast(), rank) } };
+        ensure!(
+            !self.data.is_null() || shape.contains(&0),
+            Value,
+            "tensor",
+            "a tensor with memory",
+            "one without"
+        );
+        let layout = if rank == 0 || self.strides.is_null() {
+            Layout::new(dtype, shape)
         } else {
-            // SAFETY: the caller's promise. A negative extent reads as one too large for a layout.
-            let shape = unsafe { std::slice::from_raw_parts(self.shape.cast(), rank) };
-            if self.strides.is_null() {
-                Layout::new(self.dtype()?, shape)?
-            } else {
-                // SAFETY: the caller's promise.
-                let strides = unsafe { std::slice::from_raw_parts(self.strides.cast(), rank) };
-                Layout::strided(self.dtype()?, shape, strides)?
-            }
+            // SAFETY: the caller's promise.
+            Layout::strided(dtype, shape, unsafe { std::slice::from_raw_parts(self.strides.cast(), rank) })
         };
-        let backed = layout.is_empty() || !self.data.is_null();
-        ensure!(backed, Value, "tensor", "a tensor with memory", format!("{layout} without any"));
-        Ok((self.data.wrapping_add(self.byte_offset as usize), layout.on(self.device()?)))
+        // SAFETY: the caller's promise.
+        layout.map(|layout| unsafe {
+            View::from_raw(self.data.wrapping_add(self.byte_offset as usize), layout.on(device))
+        })
     }
 
     fn dtype(&self) -> Result<DType> {
@@ -125,6 +132,42 @@ pub(crate) struct Managed {
     pub(crate) tensor: Description,
 }
 
+/// The head of one allocation. The elements follow, from the next cache line.
+#[repr(C)]
+struct Block {
+    managed: Managed,
+    layout: Layout,
+}
+
+impl Managed {
+    /// A dense tensor with arbitrary contents, and their address. Its deleter frees it.
+    pub(crate) fn allocate(layout: &Layout) -> Result<(*mut Self, *mut u8)> {
+        const ALIGNMENT: usize = 64;
+        unsafe extern "C" fn free(managed: *mut Managed) {
+            // SAFETY: it is the start of the block below, and DLPack deletes it once.
+            unsafe { libc::free(managed.cast()) }
+        }
+        // SAFETY: any size may be asked for. A layout's fits 63 bits, so the sum cannot overflow.
+        let block = unsafe { libc::malloc(size_of::<Block>() + ALIGNMENT + layout.bytes()) }.cast::<Block>();
+        ensure!(!block.is_null(), Memory, "output", "a size that can be allocated", layout);
+        let data = block.wrapping_add(1).cast::<u8>().map_addr(|address| address.next_multiple_of(ALIGNMENT));
+        advise_huge_pages(data, layout.bytes());
+        // SAFETY: the allocation starts with room for a `Block`, aligned for any type.
+        unsafe {
+            (&raw mut (*block).layout).write(*layout);
+            let (version, tensor) = ([MAJOR_VERSION, 0], Description::new(data, &(*block).layout));
+            block.cast::<Self>().write(Self {
+                version,
+                manager: null_mut(),
+                deleter: Some(free),
+                flags: 0,
+                tensor,
+            });
+        }
+        Ok((block.cast(), data))
+    }
+}
+
 /// `DLManagedTensor`, from before DLPack had versions.
 #[repr(C)]
 pub(crate) struct LegacyManaged {
@@ -133,15 +176,12 @@ pub(crate) struct LegacyManaged {
     pub(crate) deleter: Option<unsafe extern "C" fn(*mut Self)>,
 }
 
-pub(crate) type SetError = unsafe extern "C" fn(*mut c_void, *const c_char, *const c_char);
-
 /// `DLPackExchangeAPI`: a library's tensors, reached with no Python call.
 #[repr(C)]
 pub(crate) struct Exchange {
     pub(crate) version: [u32; 2],
     older: *const c_void,
-    pub(crate) allocate:
-        unsafe extern "C" fn(*mut Description, *mut *mut Managed, *mut c_void, SetError) -> c_int,
+    allocate: *const c_void,
     export: unsafe extern "C" fn(*mut PyObject, *mut *mut Managed) -> c_int,
     pub(crate) import: unsafe extern "C" fn(*mut Managed, *mut *mut PyObject) -> c_int,
     pub(crate) describe: Option<unsafe extern "C" fn(*mut PyObject, *mut Description) -> c_int>,

@@ -8,6 +8,7 @@ mod array;
 mod dlpack;
 mod error;
 mod operator;
+mod plans;
 mod tensor;
 mod torch;
 

@@ -1,8 +1,6 @@
 //! One operator, called with a tuple of arguments.
 
-use std::cell::Cell;
-
-use opwright::{Definition, Draw, Error, ErrorKind, Kind, Layout, Param, Plan, Value, View, Workspace};
+use opwright::{Definition, Draw, Error, ErrorKind, Kind, Layout, Param, Value, View, ViewMut};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use pyo3::{IntoPyObjectExt, intern};
@@ -10,13 +8,9 @@ use pyo3::{IntoPyObjectExt, intern};
 use crate::argument;
 use crate::array::Array;
 use crate::error::{Failure, Result};
-use crate::tensor::{Borrowed, Library};
+use crate::plans::Kept;
+use crate::tensor::{self, Library, Owner};
 use crate::torch::Torch;
-
-thread_local! {
-    /// Grows to the largest plan that the thread has run.
-    static WORKSPACE: Cell<Workspace> = Cell::default();
-}
 
 /// A native operator. Its methods take one argument for each parameter, in order.
 #[pyclass(frozen, module = "opwright._native")]
@@ -29,21 +23,42 @@ type Outline = (Vec<usize>, String);
 impl Operator {
     /// Runs it, or returns `NotImplemented` if the call has to go through torch's dispatcher.
     fn try_run<'py>(&self, args: &Bound<'py, PyTuple>, out: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>> {
-        if self.needs_dispatcher(args, out)? {
-            // The dispatcher would refuse these with a `RuntimeError`.
-            let is_tensor = |param: &Param, object: Bound<PyAny>| match object.hasattr("__dlpack__")? {
-                true => Ok(()),
-                false => Err(Failure::wrong_type(param.name, param.kind, &object)),
-            };
-            self.read(args, is_tensor).map_err(|failure| self.own(failure))?;
-            return Ok(args.py().NotImplemented().into_bound(args.py()));
+        let py = args.py();
+        let recording = Torch::attached().map_or(Ok(false), |torch| torch.records_gradients(py))?;
+        let is_set = |tensor: &Bound<PyAny>, flag| tensor.getattr(flag)?.is_truthy();
+        let needs_dispatcher = self.any_torch_tensor(args, out, |torch, tensor| {
+            Ok(torch.is_special(tensor)? || recording && is_set(tensor, intern!(py, "requires_grad"))?)
+        })?;
+        if !needs_dispatcher {
+            // A meta tensor cannot be borrowed, so only a failed call need look for one.
+            let result = self.run(args, out);
+            if result.is_ok()
+                || !self.any_torch_tensor(args, out, |_, tensor| is_set(tensor, intern!(py, "is_meta")))?
+            {
+                return result;
+            }
         }
-        self.run(args, out)
+        // The dispatcher would refuse these with a `RuntimeError`.
+        let is_tensor = |param: &Param, object: Bound<PyAny>| match object.hasattr("__dlpack__")? {
+            true => Ok(()),
+            false => Err(Failure::wrong_type(param.name, param.kind, &object)),
+        };
+        self.read(args, is_tensor).map_err(|failure| self.own(failure))?;
+        Ok(py.NotImplemented().into_bound(py))
     }
 
     /// Runs it on the tensors' memory, whatever their classes and gradients.
     fn run<'py>(&self, args: &Bound<'py, PyTuple>, out: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>> {
-        self.call(args, out).map_err(|failure| self.own(failure))
+        self.call(args, out, true).map_err(|failure| self.own(failure))
+    }
+
+    /// As `run`, for an `out` that autograd has never seen, and so need not be told of.
+    fn run_in_scratch<'py>(
+        &self,
+        args: &Bound<'py, PyTuple>,
+        out: &Bound<'py, PyAny>,
+    ) -> Result<Bound<'py, PyAny>> {
+        self.call(args, out, false).map_err(|failure| self.own(failure))
     }
 
     /// Checks arguments whose tensors are `(shape, dtype name)`, and gives the outputs in that form.
@@ -80,7 +95,7 @@ impl Operator {
     fn read<'py, T>(
         &self,
         args: &Bound<'py, PyTuple>,
-        tensor: impl Fn(&Param, Bound<'py, PyAny>) -> Result<T>,
+        mut tensor: impl FnMut(&Param, Bound<'py, PyAny>) -> Result<T>,
     ) -> Result<Vec<Value<T>>> {
         let params = self.0.params;
         if args.len() != params.len() {
@@ -93,26 +108,27 @@ impl Operator {
         Ok(values)
     }
 
-    /// Whether a torch tensor of the call is more than its memory, or needs a gradient.
-    fn needs_dispatcher(&self, args: &Bound<PyTuple>, out: &Bound<PyAny>) -> PyResult<bool> {
-        let py = args.py();
-        let mut recording = None;
-        let mut needs = |object: &Bound<PyAny>| -> PyResult<bool> {
-            let Some(torch) = Torch::of(object) else { return Ok(false) };
-            let recording = match recording {
-                Some(known) => known,
-                None => *recording.insert(torch.records_gradients(py)?),
-            };
-            Ok(torch.is_special(object)?
-                || recording && object.getattr(intern!(py, "requires_grad"))?.is_truthy()?)
-        };
-        let tensors = self.0.params.iter().zip(args).filter(|(param, _)| param.kind.accepts().is_some());
-        for object in tensors.map(|(_, object)| object).chain([out.clone()]) {
-            if needs(&object)? {
+    fn any_torch_tensor(
+        &self,
+        args: &Bound<PyTuple>,
+        out: &Bound<PyAny>,
+        test: impl Fn(&Torch, &Bound<PyAny>) -> PyResult<bool>,
+    ) -> PyResult<bool> {
+        let passes = |object: &Bound<PyAny>| Torch::of(object).map_or(Ok(false), |torch| test(torch, object));
+        let operands = self
+            .0
+            .params
+            .iter()
+            .zip(args.iter_borrowed())
+            .filter(|(param, _)| param.kind.accepts().is_some());
+        for object in
+            operands.map(|(_, object)| object).chain([out.as_borrowed()]).filter(|object| !object.is_none())
+        {
+            if passes(&object)? {
                 return Ok(true);
             }
             for item in argument::items(&object).into_iter().flatten() {
-                if needs(&item)? {
+                if passes(&item)? {
                     return Ok(true);
                 }
             }
@@ -120,47 +136,56 @@ impl Operator {
         Ok(false)
     }
 
-    fn call<'py>(&self, args: &Bound<'py, PyTuple>, out: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>> {
+    fn call<'py>(
+        &self,
+        args: &Bound<'py, PyTuple>,
+        out: &Bound<'py, PyAny>,
+        marks_out: bool,
+    ) -> Result<Bound<'py, PyAny>> {
         let (py, definition) = (args.py(), self.0);
-        let args = self.read(args, |param, object| Borrowed::new(object, param.name))?;
-        let inputs = || args.iter().flat_map(Value::tensors);
-        let names = || definition.outputs_for(&args).map(|output| output.name);
-        let given = if out.is_none() { None } else { Some(given_outputs(out, names().count())?) };
-
-        let context = match inputs().find_map(|tensor| tensor.torch) {
-            Some(torch) => torch.context()?,
-            None => opwright::context()?,
-        };
-        let layouts = args.iter().map(|value| value.map(|tensor| tensor.layout)).collect();
-        let given_layouts: Option<Vec<_>> =
-            given.as_ref().map(|all| all.iter().map(|one| one.layout).collect());
-        let plan = Plan::new(definition, layouts, given_layouts.as_deref(), &context.hardware())?;
-
-        let (outputs, library) = match given {
-            Some(given) => (given, Library::Unknown),
-            None => {
-                let library = inputs().next().map_or(Ok(Library::Unknown), Library::of)?;
-                let allocate = |(layout, name)| library.allocate(py, layout, name);
-                (plan.outputs().iter().zip(names()).map(allocate).collect::<Result<_>>()?, library)
+        // The views' owners. They outlive every use of the views.
+        let mut inputs: Vec<Owner> = Vec::with_capacity(args.len());
+        let mut outputs: Vec<Owner> = Vec::with_capacity(definition.outputs.len());
+        let mut results: Vec<ViewMut> = Vec::with_capacity(definition.outputs.len());
+        let views: Vec<Value<View>> = self.read(args, |param, object| match param.kind {
+            // SAFETY: the view is an argument of this one call and goes nowhere else.
+            Kind::Updated(_) => {
+                Ok(unsafe { tensor::borrow_mut(object, param.name, &mut inputs)?.into_updated() })
             }
+            // SAFETY: as above, and `inputs` lasts until the call is over.
+            _ => unsafe { tensor::borrow(object, param.name, &mut inputs) },
+        })?;
+        let names = || definition.outputs_for(&views).map(|output| output.name);
+        let given = !out.is_none();
+        if given {
+            for object in given_outputs(out, names().count())? {
+                // SAFETY: `outputs` lasts until the call is over.
+                results.push(unsafe { tensor::borrow_mut(object, "out", &mut outputs) }?);
+            }
+        }
+        let context =
+            inputs.iter().find_map(|input| input.torch).map_or_else(opwright::context, Torch::context)?;
+        let library = match inputs.first() {
+            Some(first) if !given => Library::of(first)?,
+            _ => Library::Unknown,
         };
-        let views = definition.params.iter().zip(&args).map(view).collect::<opwright::Result<Vec<_>>>()?;
-        let results = outputs.iter().zip(names()).map(|(output, name)| output.view_mut(name));
-        let mut results = results.collect::<opwright::Result<Vec<_>>>()?;
-        py.detach(|| {
-            // Taken, not borrowed: a kernel may call back into Python, which may call another operator.
-            let mut workspace = WORKSPACE.take();
-            let outcome =
-                workspace.fit(&plan).and_then(|bytes| plan.run_values(&context, &views, &mut results, bytes));
-            WORKSPACE.set(workspace);
-            outcome
+
+        Kept::with(|kept| -> Result<()> {
+            let (plan, workspace) =
+                kept.plan(definition, &views, given.then_some(&results), &context.hardware())?;
+            for (layout, name) in plan.outputs().iter().zip(names()).filter(|_| !given) {
+                // SAFETY: `outputs` lasts until the call is over.
+                results.push(unsafe { library.allocate(py, layout, name, &mut outputs) }?);
+            }
+            Ok(py.detach(|| plan.run_values(&context, &views, &mut results, workspace.fit(plan)?))?)
         })?;
 
-        let updated =
-            definition.params.iter().zip(&args).filter(|(param, _)| matches!(param.kind, Kind::Updated(_)));
-        let overwritten = outputs.iter().filter(|_| !out.is_none());
-        for tensor in updated.flat_map(|(_, value)| value.tensors()).chain(overwritten) {
-            tensor.torch.map_or(Ok(()), |torch| torch.mark_written(&tensor.object))?;
+        for owner in inputs
+            .iter()
+            .chain(outputs.iter().filter(|_| given && marks_out))
+            .filter(|owner| owner.is_written)
+        {
+            owner.torch.map_or(Ok(()), |torch| torch.mark_written(&owner.object))?;
         }
         let mut outputs = outputs.into_iter().map(|output| library.adopt(output));
         Ok(match outputs.len() {
@@ -170,25 +195,13 @@ impl Operator {
     }
 }
 
-fn view<'a>((param, value): (&Param, &'a Value<Borrowed>)) -> opwright::Result<Value<View<'a>>> {
-    Ok(match (param.kind, value) {
-        (Kind::Updated(_), Value::Tensor(tensor)) => {
-            // SAFETY: the view is an argument of this one call and goes nowhere else.
-            Value::Tensor(unsafe { tensor.view_mut(param.name)?.into_updated() })
-        }
-        _ => value.map(Borrowed::view),
-    })
-}
-
 /// `out=`: a tuple with a tensor for each output, or the only output's tensor.
-fn given_outputs<'py>(out: &Bound<'py, PyAny>, count: usize) -> Result<Vec<Borrowed<'py>>> {
+fn given_outputs<'py>(out: &Bound<'py, PyAny>, count: usize) -> Result<Bound<'py, PyTuple>> {
     let expected = || format!("a tuple of {count} tensors");
     match argument::items(out) {
-        Some(items) if items.len() == count => {
-            items.into_iter().map(|item| Borrowed::new(item, "out")).collect()
-        }
+        Some(items) if items.len() == count => Ok(items),
         Some(items) => Err(Error::new(ErrorKind::Type, "out", expected(), items.len()).into()),
-        None if count == 1 => Ok(vec![Borrowed::new(out.clone(), "out")?]),
+        None if count == 1 => Ok(PyTuple::new(out.py(), [out])?),
         None => Err(Failure::wrong_type("out", expected(), out)),
     }
 }

@@ -1,7 +1,6 @@
 //! Borrowing any library's tensors, and making results of the same kind.
 
-use opwright::{Error, ErrorKind, Layout, View, ViewMut};
-use opwright_core::{advise_huge_pages, ensure};
+use opwright::{DType, Error, ErrorKind, Layout, View, ViewMut};
 use pyo3::exceptions::{PyException, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -9,84 +8,99 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyCapsule, PyDict, PyTuple};
 
 use crate::array::Array;
-use crate::dlpack::{self, LegacyManaged, Managed};
+use crate::dlpack::{self, Description, LegacyManaged, Managed};
 use crate::error::{Failure, Result};
 use crate::torch::Torch;
 
-/// A Python tensor whose memory stays in place while this lives.
-#[derive(Clone)]
-pub(crate) struct Borrowed<'py> {
+/// Keeps the memory of a Python tensor in place.
+pub(crate) struct Owner<'py> {
     pub(crate) object: Bound<'py, PyAny>,
     pub(crate) torch: Option<&'static Torch>,
-    pub(crate) layout: Layout,
-    data: *mut u8,
-    writable: bool,
+    pub(crate) is_written: bool,
+    is_read_only: bool,
     /// The DLPack capsule. It is never marked as used, so its own destructor ends the loan.
     _loan: Option<Bound<'py, PyCapsule>>,
 }
 
-impl<'py> Borrowed<'py> {
-    /// Errors name `argument`.
-    pub(crate) fn new(object: Bound<'py, PyAny>, argument: &str) -> Result<Self> {
-        let borrowed = match Torch::of(&object) {
-            Some(torch) => torch.describe(&object).map(|(data, layout)| Self {
-                object,
-                torch: Some(torch),
-                layout,
-                data,
-                writable: true,
-                _loan: None,
-            }),
-            None => Self::by_capsule(object),
-        };
-        borrowed.map_err(|failure| failure.amend(|error| error.of_argument(argument)))
-    }
+/// Views a tensor, and adds its owner to `owners`. Errors name `argument`.
+///
+/// # Safety
+/// The view must not be used once its owner is dropped. As with any extension that releases the GIL,
+/// keeping other threads from writing the tensor meanwhile is left to the program.
+#[inline]
+pub(crate) unsafe fn borrow<'py>(
+    object: Bound<'py, PyAny>,
+    argument: &str,
+    owners: &mut Vec<Owner<'py>>,
+) -> Result<View<'py>> {
+    let named = |error: Error| error.of_argument(argument);
+    let torch = Torch::of(&object);
+    let described = match torch {
+        Some(torch) => torch.describe(&object).map(|description| (description, 0, None)),
+        None => export(&object),
+    };
+    let (description, flags, _loan) = described.map_err(|failure| failure.amend(named))?;
+    let is_read_only = flags & (dlpack::READ_ONLY | dlpack::IS_COPY) != 0;
+    owners.push(Owner { object, torch, is_written: false, is_read_only, _loan });
+    // SAFETY: the description is fresh, and the caller answers for the elements.
+    unsafe { description.view() }.map_err(|error| named(error).into())
+}
 
-    fn by_capsule(object: Bound<'py, PyAny>) -> Result<Self> {
-        static VERSIONED: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
-        let py = object.py();
-        let Some(export) = object.getattr_opt(intern!(py, "__dlpack__"))? else {
-            return Err(Failure::wrong_type("tensor", "a tensor (torch, NumPy or any with DLPack)", &object));
-        };
-        let keywords = VERSIONED.get_or_try_init(py, || {
-            [("max_version", (dlpack::MAJOR_VERSION, 0))].into_py_dict(py).map(Bound::unbind)
-        })?;
-        let capsule = match export.call((), Some(keywords.bind(py))) {
-            // The protocol's own way to tell a producer from before version 1.
-            Err(error) if error.is_instance_of::<PyTypeError>(py) => export.call0(),
-            other => other,
-        };
-        let capsule = capsule.map_err(|error| not_exported(py, error))?;
-        let capsule = capsule.cast_into::<PyCapsule>().map_err(PyErr::from)?;
-
-        let (description, flags) = if capsule.is_valid_checked(Some(dlpack::VERSIONED_CAPSULE)) {
-            let managed = capsule.pointer_checked(Some(dlpack::VERSIONED_CAPSULE))?.cast::<Managed>();
-            // SAFETY: a capsule of this name holds such a structure, of no later version than was asked for.
-            let managed = unsafe { managed.as_ref() };
-            (&managed.tensor, managed.flags)
-        } else {
-            let managed = capsule.pointer_checked(Some(dlpack::LEGACY_CAPSULE))?.cast::<LegacyManaged>();
-            // SAFETY: a capsule of this name holds such a structure.
-            (unsafe { &managed.as_ref().tensor }, 0)
-        };
-        // SAFETY: the capsule keeps the description whole.
-        let (data, layout) = unsafe { description.read() }?;
-        let writable = flags & (dlpack::READ_ONLY | dlpack::IS_COPY) == 0;
-        Ok(Self { object, torch: None, layout, data, writable, _loan: Some(capsule) })
+/// As [`borrow`], for writing.
+///
+/// # Safety
+/// As for [`borrow`]. Other views of the memory may only be arguments of the same call.
+#[inline]
+pub(crate) unsafe fn borrow_mut<'py>(
+    object: Bound<'py, PyAny>,
+    argument: &str,
+    owners: &mut Vec<Owner<'py>>,
+) -> Result<ViewMut<'py>> {
+    // SAFETY: the caller's promise.
+    let view = unsafe { borrow(object, argument, owners) }?;
+    let owner = owners.last_mut().expect("`borrow` has added one");
+    if owner.is_read_only {
+        return Err(Error::new(
+            ErrorKind::Value,
+            argument,
+            "a tensor that can be written",
+            "one that is read-only",
+        )
+        .into());
     }
+    owner.is_written = true;
+    // SAFETY: the producer allows writing, and the caller answers for other views.
+    unsafe { ViewMut::from_raw(view.as_ptr().cast_mut(), *view.layout()) }
+        .map_err(|error| error.of_argument(argument).into())
+}
 
-    pub(crate) fn view(&self) -> View<'_> {
-        // SAFETY: `self` keeps the memory alive. As for any extension that releases the GIL, keeping
-        // other threads from writing it meanwhile is left to the program.
-        unsafe { View::from_raw(self.data, self.layout) }
-    }
+/// Calls `__dlpack__`. Returns the description, its flags, and the capsule that keeps it valid.
+fn export<'py>(object: &Bound<'py, PyAny>) -> Result<(Description, u64, Option<Bound<'py, PyCapsule>>)> {
+    static VERSIONED: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+    let py = object.py();
+    let Some(export) = object.getattr_opt(intern!(py, "__dlpack__"))? else {
+        return Err(Failure::wrong_type("tensor", "a tensor (torch, NumPy or any with DLPack)", object));
+    };
+    let keywords = VERSIONED.get_or_try_init(py, || {
+        [("max_version", (dlpack::MAJOR_VERSION, 0))].into_py_dict(py).map(Bound::unbind)
+    })?;
+    let capsule = match export.call((), Some(keywords.bind(py))) {
+        // The protocol's own way to tell a producer from before version 1.
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => export.call0(),
+        other => other,
+    };
+    let capsule = capsule.map_err(|error| not_exported(py, error))?;
+    let capsule = capsule.cast_into::<PyCapsule>().map_err(PyErr::from)?;
 
-    /// Errors name `argument`.
-    pub(crate) fn view_mut(&self, argument: &str) -> opwright::Result<ViewMut<'_>> {
-        ensure!(self.writable, Value, argument, "a tensor that can be written", "one that is read-only");
-        // SAFETY: as in `view`. Other views of the memory are arguments, whose overlap the plan checks.
-        unsafe { ViewMut::from_raw(self.data, self.layout) }.map_err(|error| error.of_argument(argument))
+    if capsule.is_valid_checked(Some(dlpack::VERSIONED_CAPSULE)) {
+        let managed = capsule.pointer_checked(Some(dlpack::VERSIONED_CAPSULE))?.cast::<Managed>();
+        // SAFETY: a capsule of this name holds such a structure, of no later version than was asked for.
+        let managed = unsafe { managed.as_ref() };
+        return Ok((managed.tensor, managed.flags, Some(capsule)));
     }
+    let managed = capsule.pointer_checked(Some(dlpack::LEGACY_CAPSULE))?.cast::<LegacyManaged>();
+    // SAFETY: a capsule of this name holds such a structure.
+    Ok((unsafe { managed.as_ref() }.tensor, 0, Some(capsule)))
 }
 
 /// The producer would not lend the tensor, as with a sparse one or one of the other byte order.
@@ -112,7 +126,7 @@ pub(crate) enum Library<'py> {
 }
 
 impl<'py> Library<'py> {
-    pub(crate) fn of(tensor: &Borrowed<'py>) -> PyResult<Self> {
+    pub(crate) fn of(tensor: &Owner<'py>) -> PyResult<Self> {
         static NUMPY: PyOnceLock<(Py<PyAny>, Py<PyAny>)> = PyOnceLock::new();
         if let Some(torch) = tensor.torch {
             return Ok(Self::Torch(torch));
@@ -134,26 +148,46 @@ impl<'py> Library<'py> {
         })
     }
 
-    /// A dense output for the kernel to fill. Errors name `output`.
-    pub(crate) fn allocate(&self, py: Python<'py>, layout: &Layout, output: &str) -> Result<Borrowed<'py>> {
+    /// A dense output for the kernel to fill, whose owner is added to `owners`. Errors name `output`.
+    ///
+    /// # Safety
+    /// The view must not be used once its owner is dropped.
+    #[inline]
+    pub(crate) unsafe fn allocate(
+        &self,
+        py: Python<'py>,
+        layout: &Layout,
+        output: &str,
+        owners: &mut Vec<Owner<'py>>,
+    ) -> Result<ViewMut<'py>> {
+        let named = |failure: Failure| failure.amend(|error| error.of_argument(output));
         let object = match self {
-            Self::Torch(torch) => torch.allocate(py, layout),
-            Self::NumPy(_) if layout.dtype() == opwright::DType::Bf16 => {
-                Err(Error::new(ErrorKind::Type, output, "a dtype that NumPy has", layout).into())
+            &Self::Torch(torch) => {
+                let (object, data) = torch.allocate(py, layout).map_err(named)?;
+                owners.push(Owner {
+                    object,
+                    torch: Some(torch),
+                    is_written: true,
+                    is_read_only: false,
+                    _loan: None,
+                });
+                // SAFETY: the memory is new, has the layout's size, and lasts as long as its owner.
+                return Ok(unsafe { ViewMut::from_raw(data, *layout) }?);
+            }
+            Self::NumPy(_) if layout.dtype() == DType::Bf16 => {
+                return Err(Error::new(ErrorKind::Type, output, "a dtype that NumPy has", layout).into());
             }
             Self::NumPy(empty) => {
-                Ok(empty.call1((PyTuple::new(py, layout.shape())?, layout.dtype().long_name()))?)
+                empty.call1((PyTuple::new(py, layout.shape())?, layout.dtype().long_name()))?
             }
-            Self::ArrayApi(_) | Self::Unknown => Array::zeros(py, layout),
+            Self::ArrayApi(_) | Self::Unknown => Array::zeros(py, layout).map_err(named)?,
         };
-        let tensor =
-            Borrowed::new(object.map_err(|failure| failure.amend(|e| e.of_argument(output)))?, output)?;
-        advise_huge_pages(tensor.data, layout.bytes());
-        Ok(tensor)
+        // SAFETY: the tensor is new, and the caller answers for its owner.
+        unsafe { borrow_mut(object, output, owners) }
     }
 
     /// Hands over an output once it is filled: some libraries copy on import.
-    pub(crate) fn adopt(&self, output: Borrowed<'py>) -> PyResult<Bound<'py, PyAny>> {
+    pub(crate) fn adopt(&self, output: Owner<'py>) -> PyResult<Bound<'py, PyAny>> {
         if let Self::ArrayApi(from_dlpack) = self {
             from_dlpack.call1((output.object,))
         } else {

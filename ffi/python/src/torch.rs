@@ -1,20 +1,20 @@
 //! What is borrowed from a torch that the process has loaded: its tensors and its threads.
 
 use std::any::Any;
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::PathBuf;
 use std::ptr::null_mut;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use opwright::{Context, Error, ErrorKind, Executor, Layout};
+use opwright::{Context, Executor, Layout};
 use pyo3::exceptions::PyImportError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyType};
 
-use crate::dlpack::{self, Description, Exchange};
+use crate::dlpack::{self, Description, Exchange, Managed};
 use crate::error::Result;
 
 static TORCH: OnceLock<Torch> = OnceLock::new();
@@ -52,6 +52,10 @@ pub(crate) fn attach_torch(torch: &Bound<PyModule>, library: PathBuf) -> PyResul
 }
 
 impl Torch {
+    pub(crate) fn attached() -> Option<&'static Self> {
+        TORCH.get()
+    }
+
     /// The torch that `object` is a tensor of.
     pub(crate) fn of(object: &Bound<PyAny>) -> Option<&'static Self> {
         TORCH.get().filter(|torch| {
@@ -61,11 +65,10 @@ impl Torch {
     }
 
     /// Whether only torch's dispatcher knows what `tensor` means: a subclass may redefine every
-    /// operation, a meta tensor has no memory, and a lazily negated one differs from its memory.
+    /// operation, and a lazily negated tensor differs from its memory.
     pub(crate) fn is_special(&self, tensor: &Bound<PyAny>) -> PyResult<bool> {
         let (py, class) = (tensor.py(), tensor.get_type_ptr().cast());
         Ok((class != self.tensor.as_ptr() && class != self.parameter.as_ptr())
-            || tensor.getattr(intern!(py, "is_meta"))?.is_truthy()?
             || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?)
     }
 
@@ -78,37 +81,32 @@ impl Torch {
         self.increment_version.bind(tensor.py()).call1(((tensor,),)).map(drop)
     }
 
-    /// The address and the layout of one of this torch's tensors.
-    pub(crate) fn describe(&self, tensor: &Bound<PyAny>) -> Result<(*mut u8, Layout)> {
+    /// One of this torch's tensors. The description's pointers last until Python code next runs.
+    pub(crate) fn describe(&self, tensor: &Bound<PyAny>) -> Result<Description> {
         let describe = self.exchange.describe.expect("checked on attaching");
         let mut description = MaybeUninit::uninit();
         // SAFETY: `tensor` is a torch tensor, as `Torch::of` found.
         if unsafe { describe(tensor.as_ptr(), description.as_mut_ptr()) } != 0 {
             return Err(crate::tensor::not_exported(tensor.py(), PyErr::fetch(tensor.py())));
         }
-        // SAFETY: success fills it in, with pointers that last until Python code next runs.
-        Ok(unsafe { description.assume_init().read() }?)
+        // SAFETY: success fills it in.
+        Ok(unsafe { description.assume_init() })
     }
 
-    /// A dense tensor from torch's allocator, with arbitrary contents.
-    pub(crate) fn allocate<'py>(&self, py: Python<'py>, layout: &Layout) -> Result<Bound<'py, PyAny>> {
-        unsafe extern "C" fn keep(reason: *mut c_void, _kind: *const c_char, message: *const c_char) {
-            // SAFETY: `reason` is the string below, and DLPack passes a terminated message.
-            unsafe { *reason.cast::<String>() = CStr::from_ptr(message).to_string_lossy().into_owned() };
-        }
-        let (mut prototype, mut reason) = (Description::new(null_mut(), layout), String::new());
-        let (mut managed, mut object) = (null_mut(), null_mut());
-        // SAFETY: every pointer outlives the call.
-        if unsafe { (self.exchange.allocate)(&mut prototype, &mut managed, (&raw mut reason).cast(), keep) }
-            != 0
-        {
-            let got = format!("{layout} ({})", reason.lines().next().unwrap_or_default());
-            return Err(Error::new(ErrorKind::Memory, "output", "a size that can be allocated", got).into());
-        }
+    /// A dense tensor with arbitrary contents, and their address.
+    ///
+    /// The memory is ours. The exchange's allocator makes two tensors for one, and doubles the cost.
+    pub(crate) fn allocate<'py>(
+        &self,
+        py: Python<'py>,
+        layout: &Layout,
+    ) -> Result<(Bound<'py, PyAny>, *mut u8)> {
+        let (managed, data) = Managed::allocate(layout)?;
+        let mut object = null_mut();
         // SAFETY: `import` takes over `managed`, and leaves either a new reference or an exception.
         unsafe {
             (self.exchange.import)(managed, &mut object);
-            Ok(Bound::from_owned_ptr_or_err(py, object)?)
+            Ok((Bound::from_owned_ptr_or_err(py, object)?, data))
         }
     }
 
