@@ -32,9 +32,7 @@ def example(name, *args):
         "--",
         *args,
     ]
-    return subprocess.run(
-        command, cwd=ROOT, capture_output=True, text=True, check=False
-    )
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
 
 
 @pytest.mark.parametrize("name", [LLAMA, GRANITE])
@@ -45,22 +43,19 @@ def test_f32_gives_the_greedy_tokens_of_transformers(name):
 
     prompt = AutoTokenizer.from_pretrained(folder)(PROMPT, return_tensors="pt")
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    theirs = model.generate(**prompt, do_sample=False, max_new_tokens=32)[
-        0, prompt.input_ids.shape[1] :
-    ]
+    theirs = model.generate(**prompt, do_sample=False, max_new_tokens=32)[0, prompt.input_ids.shape[1] :]
     assert len(theirs) == 32
     assert json.loads(ours.stdout) == theirs.tolist()
 
 
 @pytest.mark.parametrize("name", [LLAMA, GRANITE])
 def test_the_default_run_prints_text_and_speeds(name):
-    result = example(
-        "generate", checkpoint(name), "The capital of France is", "--tokens=8"
-    )
+    result = example("generate", checkpoint(name), "The capital of France is", "--tokens=8")
     assert "Paris" in result.stdout
-    assert [
-        line.split(":")[0] for line in result.stderr.splitlines() if "tokens/s" in line
-    ] == ["prefill", "decode"]
+    assert [line.split(":")[0] for line in result.stderr.splitlines() if "tokens/s" in line] == [
+        "prefill",
+        "decode",
+    ]
 
 
 @pytest.mark.parametrize("length", [0, 1000, 1_000_000])

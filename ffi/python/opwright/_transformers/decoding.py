@@ -1,0 +1,218 @@
+"""A whole decoder layer on one token a sequence, with as little Python as can be.
+
+Each kernel streams megabytes of weights, which empties the processor's caches. The Python between two
+kernels then runs several times slower than when warm, and module calls, views and allocations add up
+to a third of a token. So this calls the native operators in a row, on buffers whose views exist already.
+"""
+
+from functools import lru_cache
+from threading import get_ident
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._native import OPERATORS
+from .._torch import is_watched
+from . import interfaces
+from .attention import Attention
+from .cache import extend
+from .linear import Mlp
+from .moe import Experts, Router, mixture_parts
+from .norm import Norm
+from .recognition import Unrecognised
+from .replacement import Guard, Replacement, replacement_of
+
+_add, _add_rms_norm, _attention, _fused_moe, _gated_ffn, _linear, _rms_norm, _rope, _route = (
+    OPERATORS[name].run_in_scratch
+    for name in (
+        "add",
+        "add_rms_norm",
+        "attention",
+        "fused_moe",
+        "gated_ffn",
+        "linear",
+        "rms_norm",
+        "rope",
+        "route",
+    )
+)
+
+
+class _Sizes(NamedTuple):
+    dtype: torch.dtype
+    hidden: int
+    heads: int
+    kv_heads: int
+    width: int
+    experts: int
+    top_k: int
+
+
+class _Buffers:
+    """The intermediate results of a step. Nothing that outlives the step may refer to them."""
+
+    def __init__(self, batch: int, sizes: _Sizes) -> None:
+        dtype, hidden, heads, kv_heads, width, experts, top_k = sizes
+
+        def new(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
+            return torch.empty(batch, *shape, dtype=dtype, device="cpu")
+
+        self.form = (batch, kv_heads, width, dtype)
+        self.normed, self.branch, self.residual = new(1, hidden), new(1, hidden), new(1, hidden)
+        self.normed_rows, self.branch_rows = self.normed[:, 0], self.branch[:, 0]
+        self.normed_and_residual = self.normed, self.residual
+
+        by_head, self.attended_heads = new(heads + 2 * kv_heads, 1, width), new(heads, 1, width)
+        self.qkv, self.attended = by_head.view(batch, 1, -1), self.attended_heads.view(batch, 1, -1)
+        self.q, self.k, self.v = by_head.split((heads, kv_heads, kv_heads), 1)
+        self.qk, self.kv = by_head[:, : heads + kv_heads], by_head[:, heads:]
+        self.flat_q, self.flat_k = self.q.view(batch, -1), self.k.view(batch, -1)
+        # Adding it copies every bit.
+        self.minus_zero = torch.tensor(-0.0, dtype=dtype, device="cpu")
+
+        self.logits = new(experts)
+        self.routing = new(top_k, dtype=torch.float32), new(top_k, dtype=torch.int32)
+
+
+@lru_cache(maxsize=16)
+def _buffers(thread: int, batch: int, sizes: _Sizes) -> _Buffers:
+    """All the layers of a model share them, which keeps them in the cache."""
+    return _Buffers(batch, sizes)
+
+
+class Step:
+    """Raises `Unrecognised` unless the layer's attention and norms are on opwright."""
+
+    def __init__(self, layer: nn.Module, feed_forward: str) -> None:
+        self.guard, self.children, self.feed_forward = Guard(), layer._modules, feed_forward
+        self.first_norm: Norm = self._absorb(layer, "input_layernorm", Norm)
+        self.second_norm: Norm = self._absorb(layer, "post_attention_layernorm", Norm)
+        self.attention: Attention = self._absorb(layer, "self_attn", Attention)
+        attention, module = self.attention, self.attention.module
+        names = ("q_norm", "k_norm") if attention.variant.norms else ()
+        self.head_norms: list[Norm] = [self._absorb(module, name, Norm) for name in names]
+        if any(
+            norm.dtype is not attention.dtype
+            for norm in (self.first_norm, self.second_norm, *self.head_norms)
+        ):
+            raise Unrecognised("its norms have another dtype")
+        self.config = vars(module.config)
+        self.guard.keep(vars(module), "config")
+        self.guard.keep(vars(module), "training")
+
+        self.mlp: Mlp | None = None
+        self.mixture: tuple[Router, Experts, str] | None = None
+        experts = top_k = 0
+        block = layer._modules[feed_forward]
+        if isinstance(mlp := replacement_of(block), Mlp) and mlp.gated and mlp.dtype is attention.dtype:
+            self.mlp = self._absorb(layer, feed_forward, Mlp)
+        elif block is not None and (parts := mixture_parts(block, attention.dtype)):
+            self.guard.keep(vars(self.guard.skip(layer, feed_forward)), "training")
+            router, bank = self._absorb(block, parts[0], Router), self._absorb(block, parts[1], Experts)
+            self.mixture = router, bank, interfaces.fused_activation(bank.module) or ""
+            self.guard.keep(vars(router.module), "top_k")
+            self.guard.keep(vars(bank.module), "_is_expert_parallel")
+            self.guard.keep(vars(bank.module), "_apply_gate")
+            experts, top_k = router.module.weight.shape[0], router.module.top_k
+        hidden = module.o_proj.weight.shape[0]
+        self.sizes = _Sizes(
+            attention.dtype, hidden, attention.heads, attention.kv_heads, module.head_dim, experts, top_k
+        )
+
+    def _absorb(self, parent: nn.Module, name: str, kind: type[Replacement]) -> Any:
+        child = replacement_of(parent._modules.get(name))
+        if not isinstance(child, kind):
+            raise Unrecognised(f"its {name} stays on torch")
+        self.guard.skip(parent, name)
+        self.guard.include([child.guard])
+        return child
+
+    def takes(self, x: Any, kwargs: dict[str, Any]) -> bool:
+        return (
+            not is_watched()
+            and type(x) is Tensor
+            and x.shape[1] == 1
+            and x.dtype is self.attention.dtype
+            and x.is_cpu
+            and not torch.is_grad_enabled()
+            and kwargs.get("position_embeddings") is not None
+            and kwargs.keys().isdisjoint(interfaces.OPTIONS)
+            and self.config.get("_attn_implementation_internal") == interfaces.NAME
+            and self.guard.holds()
+        )
+
+    def __call__(self, x: Tensor, scale: float, kwargs: dict[str, Any]) -> Any:
+        """The layer's output. ``scale`` multiplies both branches."""
+        buffers = _buffers(get_ident(), x.shape[0], self.sizes)
+        _rms_norm((x, *self.first_norm.operands()), buffers.normed)
+        self._attend(buffers, kwargs)
+        if scale == 1.0:
+            _add_rms_norm((buffers.branch, x, *self.second_norm.operands()), buffers.normed_and_residual)
+        else:
+            _add((x, buffers.branch, scale), buffers.residual)
+            _rms_norm((buffers.residual, *self.second_norm.operands()), buffers.normed)
+
+        if mlp := self.mlp:
+            _gated_ffn(
+                (buffers.normed, mlp.up.matrix.operand, mlp.down.matrix.operand, mlp.activation),
+                buffers.branch,
+            )
+        elif self.mixture:
+            self._mix(buffers, *self.mixture)
+        else:
+            # Code of any kind runs next, and may keep its input or take another step.
+            residual = buffers.residual.clone()
+            return _add(
+                (residual, branch_of(self.children[self.feed_forward], buffers.normed.clone()), scale), None
+            )
+        return _add((buffers.residual, buffers.branch, scale), None)
+
+    def _attend(self, buffers: _Buffers, kwargs: dict[str, Any]) -> None:
+        attention = self.attention
+        module, variant = attention.module, attention.variant
+        _linear((buffers.normed, attention.qkv.matrix.operand, attention.qkv.bias(), None), buffers.qkv)
+        if self.head_norms:
+            parts = (buffers.q, buffers.k) if attention.norms_by_head else (buffers.flat_q, buffers.flat_k)
+            for norm, part in zip(self.head_norms, parts, strict=True):
+                _rms_norm((part, *norm.operands()), part)
+        _rope((buffers.qk, *attention.tables(*kwargs["position_embeddings"]), False), buffers.qk)
+
+        cache, keys, values = kwargs.get("cache"), buffers.k, buffers.v
+        if extended := extend(cache, module.layer_idx, buffers.form, 1):
+            place, keys, values = extended
+            _add((buffers.kv, buffers.minus_zero, 1.0), place)
+        elif cache is not None:
+            others = {key: value for key, value in kwargs.items() if key not in _ATTENTION_PARAMETERS}
+            keys, values = cache.update(keys.clone(), values.clone(), module.layer_idx, kwargs=others)
+
+        mask = interfaces.usable_mask(kwargs.get("attention_mask"), attention.dtype)
+        softcap = module.attn_logit_softcapping if variant.softcap else None
+        sinks = module.sinks if variant.sinks else None
+        options = (False, None, module.scaling, None, softcap, sinks, False)
+        _attention((buffers.q, keys, values, mask, *options), buffers.attended_heads)
+        _linear(
+            (buffers.attended, attention.output.matrix.operand, attention.output.bias(), None), buffers.branch
+        )
+
+    def _mix(self, buffers: _Buffers, router: Router, experts: Experts, activation: str) -> None:
+        parameters, (weights, ids) = router.module._parameters, buffers.routing
+        bias = parameters["bias"] if router.has_bias else None
+        _linear((buffers.normed_rows, parameters["weight"], bias, None), buffers.logits)
+        _route(
+            (buffers.logits, self.sizes.top_k, "softmax", router.renormalizes(), None, 1, 1, 1.0),
+            buffers.routing,
+        )
+        _fused_moe(
+            (buffers.normed_rows, experts.up.operand, experts.down.operand, ids, weights, activation),
+            buffers.branch_rows,
+        )
+
+
+_ATTENTION_PARAMETERS = ("position_embeddings", "attention_mask", "cache")
+
+
+def branch_of(feed_forward: Any, x: Tensor) -> Any:
+    """Some blocks also return their routing. Under autocast one that is on torch changes the dtype."""
+    branch = feed_forward(x)
+    return (branch[0] if isinstance(branch, tuple) else branch).to(x.dtype)

@@ -1,0 +1,178 @@
+"""Packed weights that still pass for the parameters that they were."""
+
+import copy
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from .. import _operators as ops
+from .recognition import Unrecognised
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Matrix:
+    """The weight that a kernel is given: one parameter, or several stacked along their outputs."""
+
+    def __init__(self, operand: Tensor, dtype: torch.dtype, transposed: bool) -> None:
+        self.operand = operand
+        self.dtype = dtype
+        self.transposed = transposed
+        """Whether the parameters are ``[..., in, out]``."""
+        self.state = {"abandoned": False}
+        """Whether a parameter has been given other memory. A dictionary, for a guard to watch."""
+
+    @property
+    def is_packed(self) -> bool:
+        return self.operand.dtype is torch.uint8
+
+    def values(self) -> Tensor:
+        """The elements, as the parameters order them. It is a copy while the operand is packed."""
+        values = ops.unpack(self.operand) if self.is_packed else self.operand
+        return values.mT.contiguous() if self.transposed else values
+
+    def unpack(self) -> Tensor:
+        """As `values`, and the kernels read that very memory from now on."""
+        with torch.inference_mode(False):
+            values = self.values()
+            self.operand = values.mT if self.transposed else values
+        return values
+
+
+class PackedWeight(Tensor):
+    """Stands in for a parameter whose elements are now some rows of a `Matrix`.
+
+    It has the old shape and dtype. Any torch operation on it unpacks the matrix for good, so code
+    that reads or writes a weight behind its module's back stays right, and only loses some speed.
+    """
+
+    matrix: Matrix
+    rows: slice
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, matrix: Matrix, rows: slice, shape: Sequence[int], trainable: bool) -> "PackedWeight":
+        with torch.inference_mode(False):
+            weight = Tensor._make_wrapper_subclass(
+                cls, shape, dtype=matrix.dtype, device=matrix.operand.device, requires_grad=trainable
+            )
+        weight.matrix, weight.rows = matrix, rows
+        return weight
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        plain_args, plain_kwargs = tree_map_only(cls, cls.plain, (args, kwargs or {}))
+        return func(*plain_args, **plain_kwargs)
+
+    def plain(self) -> Tensor:
+        return self.matrix.unpack()[self.rows]
+
+    def detach(self) -> "PackedWeight":
+        """Unpacks nothing, since ``state_dict`` and ``nn.Parameter`` call it."""
+        return PackedWeight(self.matrix, self.rows, self.shape, False)
+
+    @property
+    def data(self) -> Tensor:
+        return self.plain()
+
+    @data.setter
+    def data(self, tensor: Tensor) -> None:
+        """How ``Module.to`` converts a parameter. This one turns into an ordinary one."""
+        if tensor is not self:
+            self.matrix.state["abandoned"] = True
+            torch.utils.swap_tensors(self, nn.Parameter(tensor, self.requires_grad))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        state = {key: value for key, value in vars(self).items() if key not in ("matrix", "rows")}
+        return PackedWeight, (self.matrix, self.rows, tuple(self.shape), self.requires_grad), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        _, args, state = self.__reduce_ex__(None)
+        twin = PackedWeight(*copy.deepcopy(args, memo))
+        vars(twin).update(state)
+        return twin
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"PackedWeight(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def _unpack_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """A state dict holds ordinary tensors, and leaves the model packed."""
+    for name, weight in module._parameters.items():
+        if isinstance(weight, PackedWeight) and prefix + name in state:
+            state[prefix + name] = weight.matrix.values()[weight.rows].clone()
+
+
+class Packer:
+    """Packs the weights of one model, each taking the place of its original."""
+
+    # A weight exists twice while it is packed, so a very large one stays plain.
+    _SPARE_SHARE, _SPARE_BYTES = 0.15, 64 << 20
+
+    def __init__(self, model: nn.Module) -> None:
+        tensors = [
+            t
+            for m in model.modules()
+            for t in (*m._parameters.values(), *m._buffers.values())
+            if t is not None
+        ]
+        self._users = Counter(map(_identity, tensors))
+        size = sum(parameter.nbytes for parameter in model.parameters() if parameter.layout is torch.strided)
+        self._spare = max(self._SPARE_SHARE * size, self._SPARE_BYTES)
+
+    def obstacle(self, weights: Sequence[Tensor]) -> str | None:
+        """Why these weights must stay as they are, if they must."""
+        if any(self._users[_identity(weight)] > 1 for weight in weights):
+            return "tied"
+        copies = 1 if len(weights) == 1 else 2
+        return (
+            "too large to copy" if copies * sum(weight.nbytes for weight in weights) > self._spare else None
+        )
+
+    def matrix(self, places: Sequence[tuple[nn.Module, str]], transposed: bool = False) -> Matrix:
+        """Stacks and packs these parameters. One alone that cannot be packed is used where it lies."""
+        weights = [floating_parameter(module, name) for module, name in places]
+        first = weights[0]
+        if len(weights) == 1 and self.obstacle(weights):
+            plain = first.plain() if isinstance(first, PackedWeight) else first
+            return Matrix(plain, first.dtype, False)
+
+        with torch.no_grad(), torch.inference_mode(False):
+            stacked = first.data if len(weights) == 1 else torch.cat([weight.data for weight in weights])
+            matrix = Matrix(ops.pack(stacked.mT if transposed else stacked), first.dtype, transposed)
+        start = 0
+        for (module, name), weight in zip(places, weights, strict=True):
+            rows = slice(start, start := start + weight.shape[0])
+            module._parameters[name] = nn.Parameter(
+                PackedWeight(matrix, rows, weight.shape, False), weight.requires_grad
+            )
+            if _unpack_state not in module._state_dict_hooks.values():
+                module.register_state_dict_post_hook(_unpack_state)
+        return matrix
+
+
+def _identity(tensor: Tensor) -> int:
+    """Equal for tensors that start at the same address."""
+    ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout is torch.strided
+    return tensor.data_ptr() if ordinary else id(tensor)
+
+
+def floating_parameter(module: nn.Module, name: str) -> Tensor:
+    """The parameter, if it is one that the kernels take."""
+    weight = module._parameters.get(name)
+    if (
+        weight is None
+        or type(weight) not in (nn.Parameter, PackedWeight)
+        or weight.layout is not torch.strided
+    ):
+        raise Unrecognised(f"its {name} is no ordinary parameter")
+    if not weight.is_cpu or weight.dtype not in FLOATS or not weight.numel():
+        raise Unrecognised(f"its {name} is {weight.dtype}{list(weight.shape)} on {weight.device}")
+    return weight

@@ -1,0 +1,243 @@
+"""Models that only look familiar, and models that are changed after `accelerate`."""
+
+import pytest
+import torch
+from tiny_models import assert_close, build, logits, prefill_and_decode, prompt
+from torch import nn
+from transformers.models.llama import modeling_llama as llama
+from transformers.models.mixtral import modeling_mixtral as mixtral
+
+import opwright
+
+
+def swapped_gate(self, x):
+    return self.down_proj(self.gate_proj(x) * self.act_fn(self.up_proj(x)))
+
+
+def rarely_clamped(self, x):
+    return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x).clamp(max=1e4))
+
+
+def epsilon_outside(self, x):
+    return self.weight * x / (x.pow(2).mean(-1, keepdim=True).pow(0.5) + self.variance_epsilon)
+
+
+def doubled_epsilon(self, x):
+    return self.weight * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 2 * self.variance_epsilon)
+
+
+def rotate_backwards(x):
+    return torch.cat((x[..., x.shape[-1] // 2 :], -x[..., : x.shape[-1] // 2]), dim=-1)
+
+
+def parallel_branches(self, x, **kwargs):
+    attended, _ = self.self_attn(hidden_states=self.input_layernorm(x), **kwargs)
+    return x + attended + self.mlp(self.post_attention_layernorm(x))
+
+
+def doubled_mixture(self, x):
+    rows = x.view(-1, x.shape[-1])
+    _, weights, ids = self.gate(rows)
+    return self.experts(rows, ids, 2 * weights).view(x.shape)
+
+
+def worst_experts(self, x):
+    scores = nn.functional.linear(x, self.weight)
+    weights, ids = torch.topk(-scores, self.top_k)
+    return scores, weights.softmax(-1), ids
+
+
+@pytest.mark.parametrize(
+    ("family", "owner", "attribute", "impostor", "kind"),
+    [
+        ("llama", llama.LlamaMLP, "forward", swapped_gate, "LlamaMLP"),
+        ("llama", llama.LlamaMLP, "forward", rarely_clamped, "LlamaMLP"),
+        ("llama", llama.LlamaRMSNorm, "forward", epsilon_outside, "LlamaRMSNorm"),
+        ("llama", llama.LlamaRMSNorm, "forward", doubled_epsilon, "LlamaRMSNorm"),
+        ("llama", llama, "rotate_half", rotate_backwards, "LlamaAttention"),
+        ("llama", llama.LlamaDecoderLayer, "forward", parallel_branches, "LlamaDecoderLayer"),
+        ("mixtral", mixtral.MixtralTopKRouter, "forward", worst_experts, "MixtralTopKRouter"),
+        ("mixtral", mixtral.MixtralSparseMoeBlock, "forward", doubled_mixture, "MixtralSparseMoeBlock"),
+    ],
+)
+def test_a_familiar_class_with_other_code_is_left(monkeypatch, family, owner, attribute, impostor, kind):
+    monkeypatch.setattr(owner, attribute, impostor)
+    model = build(family)
+    expected = prefill_and_decode(model)
+    report = opwright.report(opwright.accelerate(model))
+    assert_close(prefill_and_decode(model), expected)
+    assert kind not in {entry.kind for entry in report.replaced}
+    assert all("unrecognised" in entry.detail for entry in report.left if entry.kind == kind)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "kind"),
+    [
+        ("olmoe", {"clip_qkv": 0.5}, "OlmoeAttention"),
+        ("llama", {"hidden_act": "gelu_10"}, "LlamaMLP"),
+        ("llama", {"mlp_bias": True}, "LlamaMLP"),
+        ("mixtral", {"hidden_act": "tanh"}, "Tanh"),
+        ("cohere", {}, "CohereAttention"),
+    ],
+)
+def test_a_setting_without_a_kernel_is_honoured(family, settings, kind):
+    model = build(family, **settings)
+    expected = prefill_and_decode(model)
+    assert_close(prefill_and_decode(opwright.accelerate(model)), expected)
+    assert kind in {entry.kind for entry in opwright.report(model).left}
+
+
+def test_a_model_in_f64_is_left_whole():
+    model = opwright.accelerate(build("llama").double())
+    assert opwright.report(model).replaced == ()
+    assert logits(model).dtype is torch.float64
+
+
+class Adapted(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+
+    def forward(self, x):
+        return 1.5 * self.base(x)
+
+
+def layer(model):
+    return model.model.layers[0]
+
+
+def replace_weight(model):
+    layer(model).mlp.up_proj.weight = nn.Parameter(torch.full((40, 48), 0.1))
+
+
+def replace_data(model):
+    layer(model).self_attn.v_proj.weight.data = torch.full((24, 48), 0.1)
+
+
+def wrap_child(model):
+    layer(model).self_attn.q_proj = Adapted(layer(model).self_attn.q_proj)
+
+
+def replace_forward(model):
+    layer(model).mlp.down_proj.forward = lambda x: x.repeat(1, 1, 2)[..., :48]
+
+
+def load_other_weights(model):
+    model.load_state_dict({name: 0.9 * tensor for name, tensor in model.state_dict().items()})
+
+
+def resize_vocabulary(model):
+    torch.manual_seed(2)
+    model.resize_token_embeddings(101, mean_resizing=False)
+
+
+CHANGES = {
+    "write through a view": lambda model: layer(model).self_attn.k_proj.weight[3:9].zero_(),
+    "write in place": lambda model: layer(model).mlp.gate_proj.weight.mul_(2),
+    "write data": lambda model: layer(model).self_attn.o_proj.weight.data.neg_(),
+    "write a bias": lambda model: layer(model).self_attn.v_proj.bias.add_(1),
+    "write a norm": lambda model: layer(model).post_attention_layernorm.weight.add_(1),
+    "hook a projection": lambda model: layer(model).self_attn.k_proj.register_forward_hook(
+        lambda _, x, y: -y
+    ),
+    "hook an activation": lambda model: layer(model).mlp.act_fn.register_forward_pre_hook(lambda _, x: -x[0]),
+    "hook a norm": lambda model: layer(model).post_attention_layernorm.register_forward_hook(
+        lambda _, x, y: -y
+    ),
+    "hook a block": lambda model: layer(model).mlp.register_forward_hook(lambda _, x, y: -y),
+    "hook the attention": lambda model: layer(model).self_attn.register_forward_hook(
+        lambda _, x, y: (-y[0], None)
+    ),
+    "set a scale": lambda model: setattr(layer(model).self_attn, "scaling", 1.0),
+    "set an epsilon": lambda model: setattr(layer(model).input_layernorm, "variance_epsilon", 0.1),
+    "convert and back": lambda model: model.bfloat16().float(),
+    "move nowhere": lambda model: model.to("cpu"),
+    **{
+        change.__name__: change
+        for change in (
+            replace_weight,
+            replace_data,
+            wrap_child,
+            replace_forward,
+            load_other_weights,
+            resize_vocabulary,
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("when", ["before", "after", "between"])
+def test_a_change_to_the_model_takes_effect(change, when):
+    model, reference = build("qwen2"), build("qwen2")
+    if when != "before":
+        opwright.accelerate(model)
+    with torch.no_grad():
+        CHANGES[change](model)
+        CHANGES[change](reference)
+    if when != "after":
+        opwright.accelerate(model)
+    assert_close(prefill_and_decode(model), prefill_and_decode(reference))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda block: setattr(block.gate, "top_k", 4),
+        lambda block: setattr(block.gate, "norm_topk_prob", False),
+        lambda block: setattr(block.experts, "act_fn", nn.ReLU()),
+        lambda block: block.gate.weight.neg_(),
+        lambda block: block.gate.register_forward_hook(lambda _, x, y: (y[0], y[1], 5 - y[2])),
+    ],
+)
+def test_a_change_to_a_mixture_takes_effect(change):
+    model, reference = opwright.accelerate(build("qwen3_moe")), build("qwen3_moe")
+    with torch.no_grad():
+        change(layer(model).mlp)
+        change(layer(reference).mlp)
+    assert_close(prefill_and_decode(model), prefill_and_decode(reference))
+
+
+def test_a_global_hook_sees_every_module():
+    model, seen = opwright.accelerate(build("llama")), set()
+    with nn.modules.module.register_module_forward_hook(lambda module, x, y: seen.add(module)):
+        logits(model, {"input_ids": torch.tensor([[5]])})
+    assert seen >= {module for module in model.modules() if not isinstance(module, nn.ModuleList)}
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_new_expert_weights_take_effect_and_pack_again(family):
+    model, reference = opwright.accelerate(build(family)), build(family)
+    load_other_weights(model)
+    load_other_weights(reference)
+    assert_close(prefill_and_decode(model), prefill_and_decode(reference))
+    assert not layer(model).mlp.experts.down_proj.matrix.is_packed
+    assert_close(prefill_and_decode(opwright.accelerate(model)), prefill_and_decode(reference))
+    assert layer(model).mlp.experts.down_proj.matrix.is_packed
+
+
+def test_a_converted_model_runs_on_torch_until_it_is_accelerated_again():
+    model = opwright.accelerate(build("mixtral")).half()
+    assert (logits(model) - logits(build("mixtral").half())).abs().median() < 0.01
+    assert opwright.report(model).replaced == ()
+    assert len(opwright.report(opwright.accelerate(model)).left) == 2
+
+
+def test_a_weight_that_alone_wants_a_gradient_gets_it():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(4, 3, bias=False), nn.LayerNorm(3)), torch.randn(2, 4)
+    expected = torch.autograd.grad(model(x)[0, 0], model[0].weight)
+    opwright.accelerate(model)
+    assert_close(torch.autograd.grad(model(x)[0, 0], model[0].weight), expected)
+
+
+def test_autocast():
+    model = opwright.accelerate(build("deepseek_v3"))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert (logits(model, prompt()) - logits(build("deepseek_v3"), prompt())).abs().median() < 0.05
+
+
+def test_dropout_is_never_dropped():
+    model = opwright.accelerate(build("llama", attention_dropout=0.5)).train()
+    with pytest.raises(ValueError, match="dropout"):
+        logits(model)
