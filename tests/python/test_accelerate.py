@@ -213,6 +213,8 @@ def test_recorded_outputs():
     with torch.no_grad():
         got, expected = model(**prompt(), **options), stock("mixtral")(**prompt(), **options)
         assert_close((got.hidden_states, got.router_logits), (expected.hidden_states, expected.router_logits))
+        with pytest.warns(UserWarning, match="eager"):
+            model(**prompt(), output_attentions=True)
         model.set_attn_implementation("eager")
         got, expected = (each(**prompt(), output_attentions=True) for each in (model, stock("mixtral")))
     assert len(got.attentions) == 2

@@ -76,9 +76,11 @@ impl Description {
         let rank = self.rank as usize;
         ensure!(rank <= MAX_RANK, Shape, "tensor", format!("at most {MAX_RANK} axes"), self.rank);
         let (dtype, device) = (self.dtype()?, self.device()?);
-        // SAFETY: the caller's promise. A negative extent reads as one too large for a layout.
-        let shape =
-            if rank == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.shape.cast(), rank) } };
+        let shape = match rank {
+            0 => &[],
+            // SAFETY: the caller's promise. A negative extent reads as one too large for a layout.
+            _ => unsafe { std::slice::from_raw_parts(self.shape.cast(), rank) },
+        };
         ensure!(
             !self.data.is_null() || shape.contains(&0),
             Value,

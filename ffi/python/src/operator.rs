@@ -148,11 +148,11 @@ impl Operator {
         let mut outputs: Vec<Owner> = Vec::with_capacity(definition.outputs.len());
         let mut results: Vec<ViewMut> = Vec::with_capacity(definition.outputs.len());
         let views: Vec<Value<View>> = self.read(args, |param, object| match param.kind {
-            // SAFETY: the view is an argument of this one call and goes nowhere else.
             Kind::Updated(_) => {
+                // SAFETY: the view is an argument of this one call, and goes nowhere else.
                 Ok(unsafe { tensor::borrow_mut(object, param.name, &mut inputs)?.into_updated() })
             }
-            // SAFETY: as above, and `inputs` lasts until the call is over.
+            // SAFETY: `inputs` lasts until the call is over.
             _ => unsafe { tensor::borrow(object, param.name, &mut inputs) },
         })?;
         let names = || definition.outputs_for(&views).map(|output| output.name);

@@ -1,11 +1,7 @@
 """Self-attention in Llama's pattern: project, perhaps normalise, rotate, cache, attend and project."""
 
 import copy
-import inspect
-import re
-import sys
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -17,7 +13,7 @@ from . import interfaces
 from .cache import update
 from .linear import Stack, check_stacks
 from .recognition import Probe, Unrecognised, attempt, check_vocabulary, require_agreement
-from .replacement import Replacement, replacement_of
+from .replacement import Replacement
 from .weights import Packer
 
 _SEPARATE, _JOINED = ("q_proj", "k_proj", "v_proj"), ("qkv_proj",)
@@ -68,6 +64,7 @@ class Attention(Replacement):
     def __init__(self, module: Any, variant: _Variant, packer: Packer) -> None:
         super().__init__(module, check_stacks(module, [variant.projections, ["o_proj"]], packer))
         self.variant = variant
+        self.guard.keep(vars(module.config), "clip_qkv")
         self.heads = module.o_proj.weight.shape[1] // module.head_dim
         outputs = sum(module._modules[name].weight.shape[0] for name in variant.projections)
         self.kv_heads = (outputs // module.head_dim - self.heads) // 2
@@ -107,7 +104,7 @@ class Attention(Replacement):
         def converse(variant: _Variant | None, table_width: int) -> tuple[Tensor, ...]:
             probe = Probe()
             twin = probe.miniature(module, shapes)
-            twin.config, twin.layer_idx = copy.copy(module.config), 0
+            twin.config = copy.copy(module.config)
             twin.config._attn_implementation_internal = "eager"
             # Scores of a few units keep the softmax sensitive to each of them.
             twin.scaling = 0.1 * width**-0.5
@@ -115,11 +112,11 @@ class Attention(Replacement):
                 twin.attn_logit_softcapping = 2.0
             forward = twin if variant is None else cls(twin, variant, Packer(twin)).run
             history, results = DynamicCache(), []
-            for past, length in ((0, 3), (3, 2)):
+            for past, length in ((0, 4), (4, 1)):
                 x, mask = probe.random(2, length, 8), probe.random(2, 1, length, past + length)
                 tables = probe.random(2, length, table_width), probe.random(2, length, table_width)
                 results.append(forward(x, position_embeddings=tables, attention_mask=mask, cache=history)[0])
-            return (*results, history.layers[0].keys, history.layers[0].values)
+            return (*results, history.layers[-1].keys, history.layers[-1].values)
 
         full, half = (attempt(converse, None, table_width) for table_width in (width, width // 2))
         if full is None:
@@ -182,26 +179,3 @@ class Attention(Replacement):
 
     def _normalise(self, norm: nn.Module, x: Tensor) -> Any:
         return norm(x) if self.norms_by_head else norm(x.flatten(2)).view(x.shape)
-
-
-def switch_obstacle(model: Any) -> str | None:
-    """Why one ``PreTrainedModel`` cannot take ``attn_implementation="opwright"``, if it cannot."""
-    if not model._can_set_attn_implementation():
-        return "it does not use the attention interface"
-    if any(not weight.is_cpu or weight.dtype is torch.float64 for weight in model.parameters()):
-        return "it has weights in f64 or off the cpu"
-    if _tests_implementation(type(model).__module__):
-        return "its code depends on the name of the attention implementation"
-    # What SDPA can serve, ours can. Any other model has its own idea of attention until shown otherwise.
-    users = [module for module in model.modules() if Attention.resembles(module)]
-    if not model._supports_sdpa and not (
-        users and all(isinstance(replacement_of(m), Attention) for m in users)
-    ):
-        return "it has an attention of its own"
-    return None
-
-
-@cache
-def _tests_implementation(module_name: str) -> bool:
-    source = attempt(inspect.getsource, sys.modules[module_name])
-    return source is None or re.search(r"_attn_implementation\s*(==|!=|in\b|not in\b)", source) is not None

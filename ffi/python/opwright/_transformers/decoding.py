@@ -137,7 +137,7 @@ class Step:
             and x.is_cpu
             and not torch.is_grad_enabled()
             and kwargs.get("position_embeddings") is not None
-            and kwargs.keys().isdisjoint(interfaces.OPTIONS)
+            and interfaces.OPTIONS.isdisjoint(kwargs)
             and self.config.get("_attn_implementation_internal") == interfaces.NAME
             and self.guard.holds()
         )

@@ -3,6 +3,7 @@
 transformers may be only partly imported when this is, so nothing here imports it at the top.
 """
 
+import warnings
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ NAME = "opwright"
 # Options that change the result and that no mask expresses.
 _UNSUPPORTED = ("block_indices", "head_mask", "sinks")
 # Every keyword that bears on a single query.
-OPTIONS = frozenset({*_UNSUPPORTED, "position_bias", "s_aux", "softcap"})
+OPTIONS = frozenset({*_UNSUPPORTED, "output_attentions", "position_bias", "s_aux", "softcap"})
 
 
 def attention(
@@ -40,6 +41,10 @@ def attention(
     for option in (*_UNSUPPORTED, "cache"):
         if others.get(option) is not None:
             raise ValueError(f"opwright's attention does not support `{option}` of {type(module).__name__}")
+    if others.get("output_attentions"):
+        warnings.warn(
+            "opwright keeps no attention weights; call model.set_attn_implementation('eager')", stacklevel=1
+        )
 
     batch, heads, queries, _ = query.shape
     if batch != key.shape[0]:
@@ -73,7 +78,7 @@ def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
     return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask
 
 
-def experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
     """Runs any class that transformers decorates with ``use_experts_implementation``."""
     up, down = getattr(module, up_name(module)), module.down_proj
     if module.is_transposed:
@@ -85,7 +90,7 @@ def up_name(module: Any) -> str:
     return "gate_up_proj" if module.has_gate else "up_proj"
 
 
-def run_experts(module: Any, up: Tensor, down: Tensor, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def run_experts(module: Any, up: Tensor, down: Tensor, x: Tensor, ids: Tensor, weights: Tensor) -> Any:
     """`experts`, given the weights as ``[E, out, in]``, plain or packed."""
     count = up.shape[0]
     if module._is_expert_parallel:
@@ -98,7 +103,6 @@ def run_experts(module: Any, up: Tensor, down: Tensor, x: Tensor, ids: Tensor, w
     up_bias = down_bias = None
     if module.has_bias:
         up_bias, down_bias = getattr(module, up_name(module) + "_bias"), module.down_proj_bias
-    rows: Tensor
     rows, slots, ends = ops.permute(x, ids, count)
     rows = ops.grouped_linear(rows, up, ends, up_bias)
     rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
