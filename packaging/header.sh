@@ -16,8 +16,9 @@ done
 found=$({ head -n 2 <"$0" && tail -n +4 <"$0"; } | sha256sum) || die "sha256sum failed"
 [ "${found%% *}" = "$checksum" ] || die "$0 is damaged or cut short: its SHA-256 checksum does not match" 2
 
-unset GZIP TAR_OPTIONS
-untar() { tail -n '+@FIRST_LINE@' <"$0" | gzip -dc | LC_ALL=C tar "$@" -f -; }
+unset CDPATH GZIP TAR_OPTIONS
+payload() { tail -n '+@FIRST_LINE@' <"$0" | gzip -dc; }
+untar() { payload | LC_ALL=C tar "$@" -f -; }
 
 usage() {
     printf 'Usage: sh %s [OPTION...]\n\n' "$0"
@@ -90,7 +91,8 @@ trap 'rm -rf -- "$work"' EXIT
 trap 'exit 15' HUP INT TERM
 
 [ "$quiet" ] || printf 'Unpacking in %s\n' "$parent"
-untar -xmo -C "$work" || die "cannot unpack in $parent$advice"
+# Not by tar's -C, which takes a backslash in the name for an escape.
+payload | (cd -- "$work" && tar -xmo -f -) || die "cannot unpack in $parent$advice"
 [ -z "$extract" ] || mv "$work"/* "$extract"
 # Through sh, so that a temporary folder that is mounted noexec will do.
 [ "$noexec" ] || sh "${extract:-$work}/install.sh" "$@"

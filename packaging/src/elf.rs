@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
+use object::read::archive::ArchiveFile;
 use object::read::elf::ElfFile64;
 use object::{Architecture, Endianness, Object, ObjectSymbol};
 use opwright_codegen::Catalog;
@@ -17,7 +18,16 @@ type Elf<'a> = ElfFile64<'a, Endianness>;
 pub fn check(products: &Products, catalog: &Catalog, options: &Options) -> Result<Glibc> {
     let parse = |bytes| Elf::parse(bytes).context("cargo made something that is not a 64-bit ELF file");
     let (operators, runtime) = (parse(&products.operators[..])?, parse(&products.runtime[..])?);
-    check_symbols(&operators, &runtime, catalog)?;
+    check_operators("libcust_opapi.so", names(&operators, true)?, catalog)?;
+    let provided = names(&runtime, true)?;
+    for needed in names(&operators, false)?.into_iter().filter(|name| name.starts_with("owrt")) {
+        ensure!(provided.contains(needed), "libopwright_runtime.so lacks {needed}");
+    }
+    let mut archived = archive_index(&products.archive).context("cannot read libopwright.a")?;
+    for name in provided.into_iter().filter(|name| name.starts_with("acl")) {
+        ensure!(archived.remove(name), "libopwright.a lacks {name}");
+    }
+    check_operators("libopwright.a", archived, catalog)?;
 
     let expected = match options.target {
         Target::X86_64 => Architecture::X86_64,
@@ -44,24 +54,21 @@ fn names<'a>(file: &Elf<'a>, defined: bool) -> Result<BTreeSet<&'a str>> {
     Ok(symbols.map(|symbol| symbol.name()).collect::<Result<_, _>>()?)
 }
 
-fn check_symbols(operators: &Elf, runtime: &Elf, catalog: &Catalog) -> Result<()> {
-    let mut exported = names(operators, true)?;
+fn archive_index(archive: &[u8]) -> Result<BTreeSet<&str>> {
+    let symbols = ArchiveFile::parse(archive)?.symbols()?.context("it has no index")?;
+    symbols.map(|symbol| Ok(str::from_utf8(symbol?.name())?)).collect()
+}
+
+fn check_operators(library: &str, mut exported: BTreeSet<&str>, catalog: &Catalog) -> Result<()> {
     for operator in &catalog.operators {
         for symbol in Symbols::of(operator).all() {
             let name = &operator.name;
-            ensure!(
-                exported.remove(&*symbol),
-                "libcust_opapi.so lacks {symbol}, which the operator {name} needs"
-            );
+            ensure!(exported.remove(&*symbol), "{library} lacks {symbol}, which the operator {name} needs");
         }
     }
     // CANN's consumers look these up in each vendor's library, so a stray one would replace CANN's own.
     if let Some(stray) = exported.iter().find(|name| name.starts_with("acl")) {
-        bail!("libcust_opapi.so exports {stray}, which belongs to no operator that ships");
-    }
-    let provided = names(runtime, true)?;
-    for needed in names(operators, false)?.into_iter().filter(|name| name.starts_with("owrt")) {
-        ensure!(provided.contains(needed), "libopwright_runtime.so lacks {needed}");
+        bail!("{library} exports {stray}, which belongs to no operator that ships");
     }
     Ok(())
 }

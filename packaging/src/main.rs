@@ -53,15 +53,8 @@ fn package(options: &Options) -> Result<()> {
     }?;
     file.write_all(&bytes).with_context(|| format!("cannot write in {}", out.display()))?;
 
-    if options.static_only {
-        eprintln!(
-            "[4/4] Nothing was run: the symbols were checked from the shared library of the same build"
-        );
-    } else if options.target.arch() != std::env::consts::ARCH {
-        eprintln!(
-            "[4/4] Nothing was run: this machine is not {}, so the symbols were checked from the file",
-            options.target.arch()
-        );
+    if options.static_only || options.target.arch() != std::env::consts::ARCH {
+        eprintln!("[4/4] Nothing was run: the symbols were checked from the files alone");
     } else {
         eprintln!("[4/4] Installing in a scratch folder, and running `opwright check` there");
         try_out(file.path(), &options.vendor_name)?;

@@ -53,6 +53,9 @@ pub fn install(staged: &Path, options: &Options) -> Result<()> {
                 "{installed} is installed; only --force goes back to {version}"
             );
         }
+        if metadata.permissions().mode() & 0o004 != 0 && !options.for_all {
+            eprintln!("warning: every user could read the old tree; --install-for-all keeps it so");
+        }
         keep_strangers(&target, staged, &manifest)?;
         exchange(staged, &target)?;
     } else {

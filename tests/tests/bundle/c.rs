@@ -68,8 +68,9 @@ fn the_operator_library_exports_only_operators_and_finds_the_runtime_beside_it()
     let shipped = catalog.operators.iter().filter(|operator| !operator.experimental);
     assert_eq!(exports(&operators), shipped.flat_map(|operator| Symbols::of(operator).all()).collect());
 
-    // Only a library with a pool has the path of its source, for panic messages.
-    let has_pool = |library| fs::read(library).unwrap().windows(8).any(|bytes| bytes == b"src/crew");
+    let has_pool = |library| {
+        command("nm").args(["--dynamic", "--undefined-only"]).arg(library).ok().contains("pthread_create")
+    };
     assert!(has_pool(&runtime) && !has_pool(&operators));
 }
 
@@ -85,4 +86,11 @@ fn the_runtime_exports_what_its_headers_declare() {
         before_brackets.filter(|name| name.starts_with("acl")).map(String::from).collect();
     declared.insert("owrtServices".into());
     assert_eq!(exports(&site.tree().join(RUNTIME_LIBRARY)), declared);
+}
+
+#[test]
+fn the_example_in_the_manual_runs() {
+    let site = Site::with(&FULL);
+    let example = site.example("docs/c-api.md", "c");
+    assert_eq!(site.command(site.compile(C99, &example, &site.tree(), &["opwright"])).ok(), "21 42\n");
 }
