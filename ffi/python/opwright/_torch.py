@@ -1,8 +1,6 @@
 """``torch.ops.opwright``: the route for calls that torch has to see."""
 
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -80,8 +78,7 @@ def _refuse_gradients(name: str, tensors: Iterable[Tensor]) -> None:
 
 def register() -> None:
     """Lets the extension reach this torch, and defines every operator in it."""
-    suffix = "dylib" if sys.platform == "darwin" else "so"
-    _native.attach_torch(torch, Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{suffix}")
+    _native.attach_torch(torch)
     _define_missing_gradient()
     for name, schema in SCHEMAS.items():
         _define(name, schema)

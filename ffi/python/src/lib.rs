@@ -21,6 +21,16 @@ fn hardware() -> error::Result<(String, usize)> {
     Ok((hardware.isa.to_string(), hardware.threads))
 }
 
+/// Returns freed memory to the system. glibc keeps it for the thread that allocated it.
+#[pyfunction]
+fn release_free_memory() {
+    // SAFETY: it takes no pointer, and touches no memory that is in use.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 #[pymodule]
 #[pyo3(name = "_native")]
 fn native(module: &Bound<PyModule>) -> PyResult<()> {
@@ -34,5 +44,6 @@ fn native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<array::Array>()?;
     module.add_class::<operator::Operator>()?;
     module.add_function(wrap_pyfunction!(hardware, module)?)?;
+    module.add_function(wrap_pyfunction!(release_free_memory, module)?)?;
     module.add_function(wrap_pyfunction!(torch::attach_torch, module)?)
 }

@@ -28,9 +28,10 @@ pub(crate) struct Torch {
     threads: Threads,
 }
 
-/// Makes calls accept this torch's tensors. `library` is its `libtorch_cpu`, which is loaded already.
+/// Makes calls accept this torch's tensors.
 #[pyfunction]
-pub(crate) fn attach_torch(torch: &Bound<PyModule>, library: PathBuf) -> PyResult<()> {
+pub(crate) fn attach_torch(torch: &Bound<PyModule>) -> PyResult<()> {
+    let extension = torch.getattr("_C")?;
     let tensor = torch.getattr("Tensor")?;
     let capsule = tensor.getattr("__dlpack_c_exchange_api__")?.cast_into::<PyCapsule>()?;
     // SAFETY: a capsule of this name holds a table that starts with its version and is never freed.
@@ -43,9 +44,10 @@ pub(crate) fn attach_torch(torch: &Bound<PyModule>, library: PathBuf) -> PyResul
         tensor: tensor.cast_into::<PyType>()?.unbind(),
         parameter: torch.getattr("nn")?.getattr("Parameter")?.cast_into::<PyType>()?.unbind(),
         is_grad_enabled: torch.getattr("is_grad_enabled")?.unbind(),
-        increment_version: torch.getattr("_C")?.getattr("_increment_version")?.unbind(),
+        increment_version: extension.getattr("_increment_version")?.unbind(),
         exchange,
-        threads: Threads::find(library).map_err(|error| PyImportError::new_err(error.to_string()))?,
+        threads: Threads::find(extension.getattr("__file__")?.extract()?)
+            .map_err(|error| PyImportError::new_err(error.to_string()))?,
     };
     TORCH.get_or_init(|| attached);
     Ok(())
@@ -126,6 +128,7 @@ struct Threads {
 }
 
 impl Threads {
+    /// `path` is torch's extension module. A search of it covers its libraries, wherever they lie.
     fn find(path: PathBuf) -> std::result::Result<Self, libloading::Error> {
         // SAFETY: the library is initialised already, and the types are those of `stable/c/shim.h`.
         unsafe {

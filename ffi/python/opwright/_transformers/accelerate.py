@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from .._native import release_free_memory
 from .._report import Entry, Report
 from . import interfaces
 from .attention import Attention
@@ -50,6 +51,8 @@ def accelerate(model: nn.Module) -> None:
                     module.forward = replacement.recognise(module, packer)
                 except Unrecognised as reason:
                     reasons.setdefault(name, f"unrecognised {replacement.kind}: {reason}")
+
+    release_free_memory()
 
     for name, owner in owners:
         if not _attends_as_we_do(owner):

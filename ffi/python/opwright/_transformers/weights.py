@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from .. import _operators as ops
+from .._native import release_free_memory
 from .recognition import Unrecognised
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -115,6 +116,8 @@ class Packer:
 
     # A weight exists twice while it is packed, so a very large one stays plain.
     _SPARE_SHARE, _SPARE_BYTES = 0.15, 64 << 20
+    # The loader's threads allocated the originals, so packing cannot reuse their memory until it is released.
+    _RELEASE_BYTES = 4 << 20
 
     def __init__(self, model: nn.Module) -> None:
         tensors = [
@@ -126,6 +129,7 @@ class Packer:
         self._users = Counter(map(_identity, tensors))
         size = sum(parameter.nbytes for parameter in model.parameters() if parameter.layout is torch.strided)
         self._spare = max(self._SPARE_SHARE * size, self._SPARE_BYTES)
+        self._dropped = 0
 
     def obstacle(self, weights: Sequence[Tensor]) -> str | None:
         """Why these weights must stay as they are, if they must."""
@@ -144,7 +148,11 @@ class Packer:
             plain = first.plain() if isinstance(first, PackedWeight) else first
             return Matrix(plain, first.dtype, False)
 
-        with torch.no_grad(), torch.inference_mode(False):
+        if self._dropped >= self._RELEASE_BYTES:
+            self._dropped = 0
+            release_free_memory()
+        self._dropped += sum(weight.nbytes for weight in weights)
+        with torch.inference_mode(False), torch.no_grad():
             stacked = first.data if len(weights) == 1 else torch.cat([weight.data for weight in weights])
             matrix = Matrix(ops.pack(stacked.mT if transposed else stacked), first.dtype, transposed)
         start = 0
