@@ -18,7 +18,7 @@ found=$({ head -n 2 <"$0" && tail -n +4 <"$0"; } | sha256sum) || die "sha256sum 
 
 unset CDPATH GZIP TAR_OPTIONS
 payload() { tail -n '+@FIRST_LINE@' <"$0" | gzip -dc; }
-untar() { payload | LC_ALL=C tar "$@" -f -; }
+untar() { payload | LC_ALL=C tar -f - "$@"; }
 
 usage() {
     printf 'Usage: sh %s [OPTION...]\n\n' "$0"

@@ -15,7 +15,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use opwright_codegen::{Catalog, workspace_root};
+use opwright_codegen::{Catalog, Operator, workspace_root};
 
 use crate::options::Options;
 
@@ -28,17 +28,15 @@ fn main() -> ExitCode {
 fn package(options: &Options) -> Result<()> {
     let catalog = select::select(Catalog::read(workspace_root())?, &options.ops, options.experimental)?;
     if options.list {
-        let line =
-            |op: &opwright_codegen::Operator| format!("{:<13} {:<17} {}\n", op.family, op.name, op.summary);
-        return Ok(
-            std::io::stdout().write_all(catalog.operators.iter().map(line).collect::<String>().as_bytes())?
-        );
+        for Operator { family, name, summary, .. } in &catalog.operators {
+            writeln!(std::io::stdout(), "{family:<13} {name:<17} {summary}")?;
+        }
+        return Ok(());
     }
     let out = options.out.clone().unwrap_or_else(|| workspace_root().join("dist"));
-    // Made before the build, which takes minutes. It gets its name only once it has passed every check.
-    let mut file = fs::create_dir_all(&out)
-        .and_then(|()| tempfile::Builder::new().prefix(".opwright").tempfile_in(&out))
-        .with_context(|| format!("cannot write in {}", out.display()))?;
+    let unwritable = || format!("cannot write in {}", out.display());
+    // Found out now, as the build takes minutes.
+    fs::create_dir_all(&out).and_then(|()| tempfile::tempfile_in(&out)).with_context(unwritable)?;
 
     eprintln!("[1/4] Building {} for {}", select::names(&catalog).join(", "), options.target.triple());
     let products = build::build(&catalog, options)?;
@@ -51,7 +49,9 @@ fn package(options: &Options) -> Result<()> {
     } else {
         bundle::installer(&tree, options)
     }?;
-    file.write_all(&bytes).with_context(|| format!("cannot write in {}", out.display()))?;
+    // It gets its name only once it has passed every check.
+    let mut file = tempfile::NamedTempFile::new_in(&out).with_context(unwritable)?;
+    file.write_all(&bytes).with_context(unwritable)?;
 
     if options.static_only || options.target.arch() != std::env::consts::ARCH {
         eprintln!("[4/4] Nothing was run: the symbols were checked from the files alone");
@@ -60,11 +60,8 @@ fn package(options: &Options) -> Result<()> {
         try_out(file.path(), &options.vendor_name)?;
     }
     let path = out.join(options.file_name());
-    file.as_file().set_permissions(Permissions::from_mode(if options.static_only {
-        0o644
-    } else {
-        0o755
-    }))?;
+    let mode = if options.static_only { 0o644 } else { 0o755 };
+    file.as_file().set_permissions(Permissions::from_mode(mode))?;
     file.persist(&path).with_context(|| format!("cannot write {}", path.display()))?;
     println!("{}", path.display());
     Ok(())

@@ -17,9 +17,9 @@ pub fn busybox(site: &Site) -> PathBuf {
     folder
 }
 
-/// A `PATH` on which one tool is a script.
+/// A `PATH` on which this tool is a script, as are those that the site has faked before.
 fn with_fake(site: &Site, tool: &str, script: &str) -> String {
-    let folder = site.path(&format!("fake-{tool}"));
+    let folder = site.path("fakes");
     write(&folder.join(tool), format!("#!/bin/sh\n{script}\n"), 0o755);
     format!("{}:/usr/bin:/bin", folder.display())
 }
@@ -31,6 +31,9 @@ fn dash_bash_and_busybox_alone_each_install_and_uninstall() {
     for (shell, path) in
         [("dash", "/usr/bin:/bin"), ("bash", "/usr/bin:/bin"), ("sh", busybox.to_str().unwrap())]
     {
+        assert!(
+            site.command(shell).env("PATH", path).arg(&*OLD).arg("--info").ok().contains("version=1.9.0")
+        );
         site.command(shell).env("PATH", path).args(site.install(&OLD).get_args()).ok();
         assert_eq!(site.whole_version(), "1.9.0");
         site.command(shell).env("PATH", path).arg(site.uninstall().get_program()).ok();
@@ -75,6 +78,7 @@ fn the_wrong_processor_or_an_old_glibc_is_named_before_anything_is_copied() {
     let text = format!("needs Linux {}, found Linux riscv64", std::env::consts::ARCH);
     site.unchanged_by(|| site.install(&OLD).env("PATH", uname).fails(&text));
 
+    let site = Site::new();
     let info = site.sh(&OLD).arg("--info").ok();
     let needed = info.lines().find_map(|line| line.strip_prefix("glibc=")).unwrap();
     let getconf = with_fake(&site, "getconf", "echo glibc 2.9");
@@ -82,6 +86,22 @@ fn the_wrong_processor_or_an_old_glibc_is_named_before_anything_is_copied() {
         site.install(&OLD).env("PATH", getconf).fails(&format!("needs glibc {needed}, found 2.9"))
     });
     site.install(&OLD).env("PATH", with_fake(&site, "getconf", &format!("echo glibc {needed}"))).ok();
+}
+
+#[test]
+fn a_signal_ends_the_install_and_leaves_nothing_behind() {
+    let site = Site::with(&OLD);
+    let path = with_fake(&site, "cp", r#"kill -TERM $PPID; PATH=/usr/bin:/bin exec cp "$@""#);
+    assert_eq!(site.unchanged_by(|| site.install(&NEW).env("PATH", path).fails("")), 15);
+}
+
+#[test]
+fn root_installs_in_opt_by_default() {
+    let site = Site::new();
+    // With no working mkdir, the install stops before it touches this machine.
+    with_fake(&site, "id", "echo 0");
+    let path = with_fake(&site, "mkdir", "exit 1");
+    site.sh(&OLD).env("PATH", path).fails("cannot create /opt/opwright/vendors");
 }
 
 /// Runs `command` with a tmpfs on a folder of the site, in a mount namespace that ends with it.
