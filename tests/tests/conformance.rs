@@ -1,13 +1,19 @@
 //! Every operator against its reference, at every instruction set of this processor.
 //!
-//! `OPWRIGHT_ONLY=rope,add` limits it to those operators.
+//! `OPWRIGHT_ONLY=rope,add` limits it to those operators. Under an emulator,
+//! `OPWRIGHT_EXPECTED_ISAS` lists the instruction sets that must be found, and only the best is
+//! checked, since the others have a processor of their own.
 
 use opwright::{Token, check};
 use opwright_tests::POOL;
 
 #[test]
 fn every_operator_matches_its_reference() {
-    let tokens: Vec<Token> = Token::available().collect();
+    let mut tokens: Vec<Token> = Token::available().collect();
+    if let Ok(expected) = std::env::var("OPWRIGHT_EXPECTED_ISAS") {
+        assert_eq!(tokens.iter().map(|token| token.isa().name()).collect::<Vec<_>>().join(","), expected);
+        tokens = vec![Token::best()];
+    }
     let only = std::env::var("OPWRIGHT_ONLY").ok();
     let wanted = |name| only.as_ref().is_none_or(|only| only.split(',').any(|listed| listed.trim() == name));
     let mut failures = Vec::new();

@@ -42,6 +42,15 @@ fn floats(register: __m256i) -> __m256 {
     registers!(_mm256_castsi256_ps(register))
 }
 
+/// The mask, for one half of a vector, of its 32-bit words below `count`.
+#[inline(always)]
+fn words_below(count: usize, half: usize) -> __m256i {
+    registers!(_mm256_cmpgt_epi32(
+        _mm256_set1_epi32(count as i32 - 8 * half as i32),
+        _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)
+    ))
+}
+
 /// Leaves the nearest bf16 in the upper half of each lane.
 #[inline(always)]
 fn round_upper_halves(x: __m256) -> __m256i {
@@ -70,6 +79,7 @@ fn transpose_squares([a, b, c, d]: [__m256; 4]) -> [__m256; 4] {
 
 impl Simd for Avx2 {
     type Vector = Ymm2;
+    type Base = Self;
     const ISA: Isa = Isa::Avx2;
 
     #[inline(always)]
@@ -102,6 +112,25 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn load_prefix<T: Float>(self, from: *const T, count: usize) -> Ymm2 {
+        // SAFETY: the caller vouches for `count` elements, and masked words are not touched.
+        unsafe {
+            let mut words = self.zero().0;
+            let whole = count * size_of::<T>() / 4;
+            for (half, words) in words[..size_of::<T>() / 2].iter_mut().enumerate() {
+                *words =
+                    _mm256_maskload_ps(from.cast::<f32>().wrapping_add(8 * half), words_below(whole, half));
+            }
+            if size_of::<T>() == 2 && count % 2 == 1 {
+                let last = _mm256_set1_epi32(from.cast::<u16>().add(count - 1).read_unaligned().into());
+                words[0] = _mm256_blendv_ps(floats(last), words[0], floats(words_below(whole, 0)));
+                words[0] = _mm256_and_ps(words[0], floats(words_below(whole + 1, 0)));
+            }
+            self.load(words.as_ptr().cast::<T>())
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load_u8(self, from: *const u8) -> Ymm2 {
         // SAFETY: the caller vouches for `LANES` bytes, eight for each half.
         Ymm2(unsafe {
@@ -122,25 +151,37 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn store<T: Float>(self, to: *mut T, Ymm2([low, high]): Ymm2) {
-        // SAFETY: the caller vouches for `LANES` elements, eight for each half.
+    unsafe fn store<T: Float>(self, to: *mut T, vector: Ymm2) {
+        for (index, &register) in vector.narrow::<T>()[..size_of::<T>() / 2].iter().enumerate() {
+            // SAFETY: the caller vouches for `LANES` elements, which fill these registers.
+            unsafe { _mm256_storeu_si256(to.cast::<__m256i>().add(index), register) }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_prefix<T: Float>(self, to: *mut T, vector: Ymm2, count: usize) {
+        let (words, whole) = (vector.narrow::<T>(), count * size_of::<T>() / 4);
+        // SAFETY: the caller vouches for `count` elements, and masked words are not touched.
         unsafe {
-            match T::KIND {
-                FloatKind::F32 => {
-                    _mm256_storeu_ps(to.cast(), low);
-                    _mm256_storeu_ps(to.add(8).cast(), high);
-                }
-                FloatKind::F16 => {
-                    _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(low));
-                    _mm_storeu_si128(to.add(8).cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(high));
-                }
-                FloatKind::Bf16 => {
-                    let low = _mm256_srli_epi32::<16>(round_upper_halves(low));
-                    let high = _mm256_srli_epi32::<16>(round_upper_halves(high));
-                    let packed = _mm256_permute4x64_epi64::<0xd8>(_mm256_packus_epi32(low, high));
-                    _mm256_storeu_si256(to.cast(), packed);
-                }
+            for (half, &words) in words[..size_of::<T>() / 2].iter().enumerate() {
+                _mm256_maskstore_epi32(
+                    to.cast::<i32>().wrapping_add(8 * half),
+                    words_below(whole, half),
+                    words,
+                );
             }
+            if size_of::<T>() == 2 && count % 2 == 1 {
+                let last = _mm256_permutevar8x32_epi32(words[0], _mm256_set1_epi32(whole as i32));
+                to.cast::<u16>().add(count - 1).write_unaligned(_mm256_cvtsi256_si32(last) as u16);
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_around_caches<T: Float>(self, to: *mut T, vector: Ymm2) {
+        for (index, &register) in vector.narrow::<T>()[..size_of::<T>() / 2].iter().enumerate() {
+            // SAFETY: as in `store`, and the caller vouches for the alignment and the fence.
+            unsafe { _mm256_stream_si256(to.cast::<__m256i>().add(index), register) }
         }
     }
 }
@@ -159,6 +200,24 @@ macro_rules! arithmetic {
 arithmetic!(Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
 
 impl Ymm2 {
+    /// The bits to store. Those of a 16-bit type are all in the first register.
+    #[inline(always)]
+    fn narrow<T: Float>(self) -> [__m256i; 2] {
+        let [low, high] = self.0;
+        registers!(match T::KIND {
+            FloatKind::F32 => [bits(low), bits(high)],
+            FloatKind::F16 => {
+                let low = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(low);
+                [_mm256_set_m128i(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(high), low); 2]
+            }
+            FloatKind::Bf16 => {
+                let low = _mm256_srli_epi32::<16>(round_upper_halves(low));
+                let high = _mm256_srli_epi32::<16>(round_upper_halves(high));
+                [_mm256_permute4x64_epi64::<0xd8>(_mm256_packus_epi32(low, high)); 2]
+            }
+        })
+    }
+
     #[inline(always)]
     fn add_halves(self) -> __m256 {
         registers!(_mm256_add_ps(self.0[0], self.0[1]))

@@ -5,7 +5,7 @@ use std::mem::transmute;
 use std::ops::{Add, Div, Mul, Sub};
 
 use crate::isa::{Isa, features};
-use crate::vector::{Float, FloatKind, LANES, Simd, Vector};
+use crate::vector::{Float, FloatKind, LANES, Simd, Vector, dot_by_widening};
 
 /// The token of [`Isa::Avx512`] and, with `BF16`, of [`Isa::Avx512Bf16`].
 #[derive(Clone, Copy, Debug)]
@@ -28,15 +28,16 @@ macro_rules! registers {
     };
 }
 
-/// For `vpermw`: word `i` of the low half, then word `i` of the high half.
-const INTERLEAVE: [u16; 32] = {
+/// For `vpermw`: word `first + i`, then word `second + i`.
+const fn interleave(first: usize, second: usize) -> __m512i {
     let (mut indices, mut i) = ([0; 32], 0);
     while i < 32 {
-        indices[i] = (i / 2 + i % 2 * 16) as u16;
+        indices[i] = (i / 2 + if i % 2 == 0 { first } else { second }) as u16;
         i += 1;
     }
-    indices
-};
+    // SAFETY: any 64 bytes are a vector.
+    unsafe { transmute::<[u16; 32], __m512i>(indices) }
+}
 
 #[inline(always)]
 fn prefix(count: usize) -> u16 {
@@ -86,10 +87,7 @@ impl<const BF16: bool> Zmm<BF16> {
 
     #[inline(always)]
     fn interleave_halves(halves: __m512i) -> Self {
-        Self::from_bits(registers!(_mm512_permutexvar_epi16(
-            transmute::<[u16; 32], __m512i>(INTERLEAVE),
-            halves
-        )))
+        Self::from_bits(registers!(_mm512_permutexvar_epi16(const { interleave(0, 16) }, halves)))
     }
 }
 
@@ -98,6 +96,7 @@ where
     Self: crate::isa::Features,
 {
     type Vector = Zmm<BF16>;
+    type Base = Avx512<false>;
     const ISA: Isa = if BF16 { Isa::Avx512Bf16 } else { Isa::Avx512 };
 
     #[inline(always)]
@@ -154,12 +153,35 @@ where
     }
 
     #[inline(always)]
+    unsafe fn load_pairs_twice(self, even: *const u16, odd: *const u16) -> [Zmm<BF16>; 2] {
+        // SAFETY: the caller vouches for twice `LANES` elements behind each pointer.
+        unsafe {
+            let (even, odd) = (_mm512_loadu_si512(even.cast()), _mm512_loadu_si512(odd.cast()));
+            [
+                Zmm::from_bits(_mm512_permutex2var_epi16(even, const { interleave(0, 32) }, odd)),
+                Zmm::from_bits(_mm512_permutex2var_epi16(even, const { interleave(16, 48) }, odd)),
+            ]
+        }
+    }
+
+    #[inline(always)]
     unsafe fn store<T: Float>(self, to: *mut T, vector: Zmm<BF16>) {
         // SAFETY: the caller vouches for `LANES` elements.
         unsafe {
             match T::KIND {
                 FloatKind::F32 => _mm512_storeu_ps(to.cast(), vector.0),
                 _ => _mm256_storeu_si256(to.cast(), vector.narrow::<T>()),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_around_caches<T: Float>(self, to: *mut T, vector: Zmm<BF16>) {
+        // SAFETY: the caller vouches for `LANES` aligned elements, and for the fence.
+        unsafe {
+            match T::KIND {
+                FloatKind::F32 => _mm512_stream_ps(to.cast(), vector.0),
+                _ => _mm256_stream_si256(to.cast(), vector.narrow::<T>()),
             }
         }
     }
@@ -312,8 +334,7 @@ impl<const BF16: bool> Vector for Zmm<BF16> {
                 transmute::<__m512, __m512bh>(b.0)
             )))
         } else {
-            let ((a0, a1), (b0, b1)) = (a.unzip_bf16(), b.unzip_bf16());
-            a1.mul_add(b1, a0.mul_add(b0, self))
+            dot_by_widening(self, a, b)
         }
     }
 }

@@ -24,5 +24,19 @@ fn hint<const NEAR: bool>(address: *const i8) {
 }
 
 #[inline(always)]
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(target_arch = "aarch64")]
+fn hint<const NEAR: bool>(address: *const i8) {
+    use std::arch::asm;
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        if NEAR {
+            asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+        } else {
+            asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+        }
+    }
+}
+
+#[inline(always)]
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 fn hint<const NEAR: bool>(_address: *const i8) {}

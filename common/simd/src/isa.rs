@@ -3,13 +3,15 @@
 use std::fmt;
 use std::str::FromStr;
 
+#[cfg(target_arch = "aarch64")]
+use crate::neon::Neon;
 #[cfg(target_arch = "x86_64")]
 use crate::{avx2::Avx2, avx512::Avx512};
 use crate::{scalar::Scalar, vector::Simd};
 
 /// Declares what a token needs. The one list yields both the run-time check and the compile-time
 /// attribute, so the two cannot disagree.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! features {
     ($token:ty, $detected:ident: $($feature:tt)+) => {
         impl $crate::isa::Features for $token {
@@ -29,7 +31,7 @@ macro_rules! features {
         }
     };
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub(crate) use features;
 
 /// The processor features behind a token. Private, which also seals [`Simd`].
@@ -56,11 +58,16 @@ pub enum Isa {
     Avx512,
     /// [`Isa::Avx512`] with BF16 dot products.
     Avx512Bf16,
+    /// AArch64's Advanced SIMD.
+    Neon,
+    /// [`Isa::Neon`] with BF16 dot products.
+    NeonBf16,
 }
 
 impl Isa {
     /// Every instruction set, slowest first within an architecture.
-    pub const ALL: &[Self] = &[Self::Scalar, Self::Avx2, Self::Avx512, Self::Avx512Bf16];
+    pub const ALL: &[Self] =
+        &[Self::Scalar, Self::Avx2, Self::Avx512, Self::Avx512Bf16, Self::Neon, Self::NeonBf16];
 
     /// The name that `OPWRIGHT_ISA` takes.
     pub fn name(self) -> &'static str {
@@ -69,6 +76,8 @@ impl Isa {
             Self::Avx2 => "avx2",
             Self::Avx512 => "avx512",
             Self::Avx512Bf16 => "avx512bf16",
+            Self::Neon => "neon",
+            Self::NeonBf16 => "neonbf16",
         }
     }
 
@@ -76,14 +85,14 @@ impl Isa {
     pub const fn registers(self) -> usize {
         match self {
             Self::Scalar => 4,
-            Self::Avx2 => 8,
+            Self::Avx2 | Self::Neon | Self::NeonBf16 => 8,
             Self::Avx512 | Self::Avx512Bf16 => 32,
         }
     }
 
     /// [`Simd::BF16_DOT`] of this instruction set.
     pub const fn has_bf16_dot(self) -> bool {
-        matches!(self, Self::Avx512Bf16)
+        matches!(self, Self::Avx512Bf16 | Self::NeonBf16)
     }
 }
 
@@ -133,6 +142,12 @@ pub enum Token {
     #[doc(hidden)]
     #[cfg(target_arch = "x86_64")]
     Avx512Bf16(Avx512<true>),
+    #[doc(hidden)]
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon<false>),
+    #[doc(hidden)]
+    #[cfg(target_arch = "aarch64")]
+    NeonBf16(Neon<true>),
 }
 
 impl Token {
@@ -151,6 +166,10 @@ impl Token {
             detect().map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
             detect().map(Self::Avx512Bf16),
+            #[cfg(target_arch = "aarch64")]
+            detect().map(Self::Neon),
+            #[cfg(target_arch = "aarch64")]
+            detect().map(Self::NeonBf16),
         ]
         .into_iter()
         .flatten()
@@ -188,6 +207,10 @@ macro_rules! select {
             $crate::Token::Avx512($simd) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::Token::Avx512Bf16($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::Token::Neon($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::Token::NeonBf16($simd) => $body,
         }
     };
 }

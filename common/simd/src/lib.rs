@@ -33,12 +33,16 @@ mod avx512;
 mod cache;
 mod isa;
 pub mod math;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod scalar;
 mod span;
+mod stream;
 mod vector;
 
 pub use cache::{CACHE_LINE, prefetch, prefetch_far};
 pub use half::{bf16, f16};
 pub use isa::{Isa, IsaError, Token};
 pub use span::{Span, SpanMut};
+pub use stream::Traffic;
 pub use vector::{Float, FloatKind, LANES, Simd, Vector};

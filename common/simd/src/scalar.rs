@@ -32,6 +32,7 @@ impl Features for Scalar {
 
 impl Simd for Scalar {
     type Vector = Lanes;
+    type Base = Self;
     const ISA: Isa = Isa::Scalar;
 
     unsafe fn assume() -> Self {

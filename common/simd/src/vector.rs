@@ -59,6 +59,8 @@ float!(bf16, Bf16, bf16::from_f32);
 pub trait Simd: Features + Copy + Send + Sync + 'static {
     /// Sixteen `f32` lanes.
     type Vector: Vector;
+    /// This instruction set less its BF16 extension. Kernels that gain nothing from that can share code.
+    type Base: Simd;
     /// Which instruction set this is.
     const ISA: Isa;
     /// How many vectors fit in the registers.
@@ -145,11 +147,42 @@ pub trait Simd: Features + Copy + Send + Sync + 'static {
     /// Both pointers must be readable for [`LANES`] elements.
     unsafe fn load_pairs(self, even: *const u16, odd: *const u16) -> Self::Vector;
 
+    /// [`Simd::load_pairs`] of two vectors' worth of each row.
+    ///
+    /// # Safety
+    /// Both pointers must be readable for twice [`LANES`] elements.
+    #[inline(always)]
+    unsafe fn load_pairs_twice(self, even: *const u16, odd: *const u16) -> [Self::Vector; 2] {
+        // SAFETY: the caller vouches for both halves.
+        unsafe { [self.load_pairs(even, odd), self.load_pairs(even.add(LANES), odd.add(LANES))] }
+    }
+
     /// Rounds to nearest even and stores. Subnormal bf16 results may become zero.
     ///
     /// # Safety
     /// `to` must be writable for [`LANES`] elements.
     unsafe fn store<T: Float>(self, to: *mut T, vector: Self::Vector);
+
+    /// As [`Simd::store`], without reading the line into the caches first.
+    ///
+    /// # Safety
+    /// `to` must also be aligned to [`LANES`] elements, and a store fence must come before any other access.
+    #[inline(always)]
+    unsafe fn store_around_caches<T: Float>(self, to: *mut T, vector: Self::Vector) {
+        // SAFETY: the caller promises more than `store` needs.
+        unsafe { self.store(to, vector) }
+    }
+
+    /// What [`Simd::store`] would write, widened again.
+    #[inline(always)]
+    fn round<T: Float>(self, vector: Self::Vector) -> Self::Vector {
+        let mut lanes = [T::zeroed(); LANES];
+        // SAFETY: the array has `LANES` elements.
+        unsafe {
+            self.store(lanes.as_mut_ptr(), vector);
+            self.load(lanes.as_ptr())
+        }
+    }
 
     /// Rounds and stores the first `count` lanes, to the same bits as [`Simd::store`].
     ///
@@ -210,10 +243,16 @@ pub trait Vector:
     fn zip_bf16(even: Self, odd: Self) -> Self;
 
     /// Adds the products of the bf16 pairs in `a` and `b` to each lane of `self`.
-    /// As an instruction, it reads subnormal numbers as zero.
+    /// As an instruction, it reads subnormal numbers as zero, and on Arm it rounds to odd.
     #[inline(always)]
     fn dot_bf16(self, a: Self, b: Self) -> Self {
-        let ((a0, a1), (b0, b1)) = (a.unzip_bf16(), b.unzip_bf16());
-        a1.mul_add(b1, a0.mul_add(b0, self))
+        dot_by_widening(self, a, b)
     }
+}
+
+/// [`Vector::dot_bf16`] where it is no instruction.
+#[inline(always)]
+pub(crate) fn dot_by_widening<V: Vector>(sum: V, a: V, b: V) -> V {
+    let ((a0, a1), (b0, b1)) = (a.unzip_bf16(), b.unzip_bf16());
+    a1.mul_add(b1, a0.mul_add(b0, sum))
 }

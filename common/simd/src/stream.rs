@@ -1,0 +1,69 @@
+//! Passing over more memory than the caches hold.
+
+use std::marker::PhantomData;
+
+use crate::cache::prefetch_far;
+use crate::span::{Span, SpanMut};
+use crate::vector::{Float, LANES, Simd};
+
+/// How far ahead of a sequential read to prefetch, in bytes. On Zen 4, 1 to 4 KiB do equally well.
+const AHEAD: usize = 2048;
+
+/// Loads and stores for one task of an elementwise kernel.
+///
+/// When streaming, loads prefetch and stores go around the caches. An ordinary store first reads the
+/// line that it is about to overwrite, which is a third of the traffic of a copy. What was stored
+/// must not be read before this is dropped.
+pub struct Traffic {
+    streams: bool,
+    on_one_thread: PhantomData<*mut u8>,
+}
+
+impl Traffic {
+    /// Without `streams`, loads and stores are ordinary ones.
+    #[inline(always)]
+    pub fn new(streams: bool) -> Self {
+        Self { streams, on_one_thread: PhantomData }
+    }
+
+    /// As [`Span::load`].
+    #[inline(always)]
+    pub fn load<S: Simd, T: Float>(&self, simd: S, from: Span<T>, at: usize) -> S::Vector {
+        self.prefetch(from.as_ptr().wrapping_add(at).wrapping_byte_add(AHEAD));
+        from.load(simd, at)
+    }
+
+    /// Asks for the line at any address, if this streams.
+    #[inline(always)]
+    pub fn prefetch<T>(&self, address: *const T) {
+        if self.streams {
+            prefetch_far(address);
+        }
+    }
+
+    /// As [`SpanMut::store`].
+    #[inline(always)]
+    pub fn store<S: Simd, T: Float>(&self, simd: S, to: SpanMut<T>, at: usize, vector: S::Vector) {
+        let address = to.as_mut_ptr().wrapping_add(at);
+        if self.streams
+            && to.len().saturating_sub(at) >= LANES
+            && address.addr().is_multiple_of(size_of::<[T; LANES]>())
+        {
+            // SAFETY: the vector is within the span and aligned, and dropping `self` fences the store.
+            unsafe { simd.store_around_caches(address, vector) }
+        } else {
+            to.store(simd, at, vector);
+        }
+    }
+}
+
+impl Drop for Traffic {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[cfg(target_arch = "x86_64")]
+        if self.streams {
+            // SAFETY: SSE is part of x86-64.
+            unsafe { std::arch::x86_64::_mm_sfence() }
+        }
+    }
+}

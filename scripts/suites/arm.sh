@@ -1,0 +1,19 @@
+# shellcheck shell=bash
+# Conformance under qemu: on Arm with and without BF16, and on x86 as Nehalem and Haswell.
+need qemu-aarch64 qemu-x86_64
+
+# Fails unless the emulated processor gives exactly these instruction sets, and all of them conform.
+conform() {
+    local expected=$1
+    shift
+    OPWRIGHT_EXPECTED_ISAS=$expected "$@" --locked --package opwright-tests --test conformance
+}
+
+arm=(scripts/aarch64.sh cargo test --target aarch64-unknown-linux-gnu)
+QEMU_CPU=max "${arm[@]}" --locked --package opwright-simd --tests
+QEMU_CPU=max conform scalar,neon,neonbf16 "${arm[@]}"
+QEMU_CPU=cortex-a72 conform scalar,neon "${arm[@]}"
+
+export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=qemu-x86_64
+QEMU_CPU=Nehalem conform scalar cargo test
+QEMU_CPU=Haswell conform scalar,avx2 cargo test
