@@ -131,19 +131,21 @@ impl<'a> Context<'a> {
     }
 
     fn run(&self, split: Split, slots: &mut Slots, task: &(dyn Fn(Range<usize>, Arena) + Sync)) {
+        self.for_each_worker(split, slots, &|claims, mut slot| {
+            claims.for_each(|items| task(items, slot.reborrow()))
+        });
+    }
+
+    /// Calls `worker` on each thread that takes part, with its scratch slot and an iterator that
+    /// claims tasks. It can so look at its next task, to prefetch for it, before it ends the current one.
+    pub fn for_each_worker(&self, split: Split, slots: &mut Slots, worker: &(dyn Fn(Claims, Arena) + Sync)) {
         let size = slots.size;
         let memory = Shared(slots.bytes[..split.workers * size].as_mut_ptr());
         let (next_slot, next_task) = (AtomicUsize::new(0), AtomicUsize::new(0));
         let work_in = |slot: usize| {
             // SAFETY: `slot` is below `split.workers`, and is in use on this thread alone.
             let scratch = unsafe { std::slice::from_raw_parts_mut(memory.offset(slot * size), size) };
-            loop {
-                let index = next_task.fetch_add(1, Relaxed);
-                if index >= split.tasks {
-                    break;
-                }
-                task(split.range(index), Arena::new(scratch));
-            }
+            worker(Claims { split, next: &next_task }, Arena::new(scratch));
         };
         if split.workers > 1 && split.tasks > 1 {
             self.executor.run(split.workers, &|| {
@@ -157,6 +159,21 @@ impl<'a> Context<'a> {
         if next_slot.load(Relaxed) == 0 && split.workers > 0 {
             work_in(0);
         }
+    }
+}
+
+/// The items of each task that one worker claims. No two workers get the same task.
+pub struct Claims<'a> {
+    split: Split,
+    next: &'a AtomicUsize,
+}
+
+impl Iterator for Claims<'_> {
+    type Item = Range<usize>;
+
+    fn next(&mut self) -> Option<Range<usize>> {
+        let task = self.next.fetch_add(1, Relaxed);
+        (task < self.split.tasks).then(|| self.split.range(task))
     }
 }
 

@@ -39,7 +39,7 @@ mod value;
 mod view;
 mod workspace;
 
-pub use context::{Context, Executor, Serial};
+pub use context::{Claims, Context, Executor, Serial};
 #[doc(hidden)]
 pub use definition::Steps;
 pub use definition::{Accepts, Definition, FLOAT, INDEX, Kind, Output, Param, WEIGHT};

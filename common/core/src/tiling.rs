@@ -19,20 +19,31 @@ pub struct Hardware {
     pub threads: usize,
     /// The second-level cache of one core, in bytes.
     pub cache: usize,
+    /// The last-level cache, in bytes.
+    pub shared_cache: usize,
     /// The least work worth another thread, in cycles.
     pub grain: usize,
 }
 
 impl Hardware {
-    /// This machine's cache, with the given instruction set and threads.
+    /// This machine's caches, with the given instruction set and threads.
     pub fn new(isa: Isa, threads: usize) -> Self {
-        static CACHE: LazyLock<usize> = LazyLock::new(|| {
-            let size =
-                std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size").unwrap_or_default();
-            size.trim().trim_end_matches('K').parse::<usize>().unwrap_or(512).clamp(128, 4096) << 10
+        static CACHES: LazyLock<[usize; 2]> = LazyLock::new(|| {
+            let kib = |index: usize| {
+                let size =
+                    std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{index}/size"));
+                size.ok()?.trim().strip_suffix('K')?.parse::<usize>().ok()
+            };
+            [kib(2).unwrap_or(512).clamp(128, 4096) << 10, kib(3).unwrap_or(32 << 10) << 10]
         });
+        let [cache, shared_cache] = *CACHES;
         // Handing work to a spinning thread and joining it takes about a microsecond.
-        Self { isa, threads: threads.max(1), cache: *CACHE, grain: 6000 }
+        Self { isa, threads: threads.max(1), cache, shared_cache, grain: 6000 }
+    }
+
+    /// Whether `work` passes over so much memory that its results would leave the caches unread.
+    pub fn streams(&self, work: Work) -> bool {
+        work.bytes > self.shared_cache as f64
     }
 
     /// How many threads `work` can keep usefully busy.

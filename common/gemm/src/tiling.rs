@@ -109,8 +109,6 @@ pub struct Product {
     deep_steps: usize,
     /// Strips that share a block of many rows.
     deep_strips: usize,
-    shallow_steps: usize,
-    middle_steps: usize,
     /// The most rows for which a plain weight is read where it lies.
     few_rows: usize,
     pub(crate) workers: usize,
@@ -133,7 +131,8 @@ impl Product {
         let workers = hardware.workers(work);
 
         // The cache holds this piece and the next, the rows that they multiply, and the sums.
-        let deep_steps = (hardware.cache / 16 / (STRIP_PANELS * LINE)).max(2);
+        // With 1 MiB on Zen 4, pieces of 64 to 256 KiB are within 3% of each other from 16 to 1024 rows.
+        let deep_steps = (hardware.cache / 8 / (STRIP_PANELS * LINE)).max(2);
         let deep_strips = 4;
         let mut row_block =
             (hardware.cache / 4 / (deep_strips * size_of::<Sums>())).max(FEW_ROWS_MOST).min(rows.max(1));
@@ -167,17 +166,8 @@ impl Product {
         let task_columns = task_strips * strip;
         let workers = workers.min(row_tasks(row_block).saturating_mul(columns.div_ceil(task_columns)));
 
-        let few_rows = match weight.form {
-            Form::InnerDense => {
-                if hardware.isa.registers() >= 32 {
-                    FEW_ROWS_MOST
-                } else {
-                    6
-                }
-            }
-            Form::ColumnsDense => 2 * TILE_ROWS,
-            Form::Packed | Form::Scattered => 0,
-        };
+        let few_rows =
+            if matches!(weight.form, Form::InnerDense | Form::ColumnsDense) { 2 * TILE_ROWS } else { 0 };
         let swept =
             if weight.form == Form::ColumnsDense { Self::SWEPT_STRIPS * few_rows.min(rows) } else { 0 };
         let mut slot = WorkspaceLayout::default();
@@ -194,8 +184,6 @@ impl Product {
             task_columns,
             deep_steps,
             deep_strips,
-            shallow_steps: 64,
-            middle_steps: 64,
             few_rows,
             workers,
             block_ends: workspace.reserve(&[weight.groups]),
@@ -212,17 +200,15 @@ impl Product {
         let few = group_rows <= self.few_rows;
         let deep = |route| Blocking { route, steps: self.deep_steps, strips: self.deep_strips };
         match self.problem.weight.form {
-            // With few tiles the product waits for memory, and short pieces start the prefetching early.
+            // One tile streams through a strip and needs no cache. A few keep their rows cached anyway.
             Form::Packed if rows <= TILE_ROWS => {
-                Blocking { route: Route::Packed, steps: self.shallow_steps, strips: 1 }
+                Blocking { route: Route::Packed, steps: usize::MAX, strips: 1 }
             }
-            Form::Packed if rows <= FEW_ROWS_MOST => {
-                Blocking { route: Route::Packed, steps: self.middle_steps, strips: 1 }
-            }
+            Form::Packed if rows <= FEW_ROWS_MOST => Blocking { strips: 1, ..deep(Route::Packed) },
             Form::Packed => deep(Route::Packed),
             Form::InnerDense if few => Blocking { route: Route::Dots, steps: usize::MAX, strips: 1 },
             Form::ColumnsDense if few => {
-                Blocking { route: Route::InPlace, steps: self.deep_steps.min(16), strips: Self::SWEPT_STRIPS }
+                Blocking { route: Route::InPlace, steps: self.deep_steps.min(64), strips: Self::SWEPT_STRIPS }
             }
             _ => deep(Route::Repacked),
         }

@@ -12,6 +12,7 @@ pub(crate) struct AddTiling {
     pub(crate) merged: Layout,
     /// Over chunks of the flattened output, so that one long row is shared too.
     pub(crate) split: Split,
+    pub(crate) streams: bool,
 }
 
 pub(crate) fn add(args: &Add<Layout>, outputs: &[Layout], hardware: &Hardware) -> Result<AddTiling> {
@@ -28,19 +29,27 @@ pub(crate) fn add(args: &Add<Layout>, outputs: &[Layout], hardware: &Hardware) -
         tensors.iter().all(fits).then(|| Layout::new(out.dtype(), &shape[..=axis]))
     };
     let merged = (0..out.rank()).find_map(merge_from).unwrap_or(Ok(out))?;
-    let split = Split::even(out.len().div_ceil(CHUNK), Work::bytes(out.bytes().saturating_mul(3)), hardware);
-    Ok(AddTiling { merged, split })
+    let work = Work::bytes(out.bytes().saturating_mul(3));
+    Ok(AddTiling {
+        merged,
+        split: Split::even(out.len().div_ceil(CHUNK), work, hardware),
+        streams: hardware.streams(work),
+    })
 }
 
 impl Tiling for AddTiling {
     fn phases(&self) -> Vec<Phase> {
-        vec![Phase::new("add", "elementwise", self.split).block("row", self.merged.width())]
+        vec![
+            Phase::new("add", if self.streams { "streaming" } else { "cached" }, self.split)
+                .block("row", self.merged.width()),
+        ]
     }
 }
 
 pub(crate) struct NormTiling {
     /// Over rows. One thread sums a whole row, which keeps the order of the sum fixed.
     pub(crate) split: Split,
+    pub(crate) streams: bool,
 }
 
 pub(crate) fn rms_norm(args: &RmsNorm<Layout>, _: &[Layout], hardware: &Hardware) -> Result<NormTiling> {
@@ -55,12 +64,13 @@ pub(crate) fn add_rms_norm(
     Ok(norm(&args.x, 4, hardware))
 }
 
-fn norm(x: &Layout, streams: usize, hardware: &Hardware) -> NormTiling {
-    NormTiling { split: Split::even(x.rows(), Work::bytes(x.bytes().saturating_mul(streams)), hardware) }
+fn norm(x: &Layout, tensors: usize, hardware: &Hardware) -> NormTiling {
+    let work = Work::bytes(x.bytes().saturating_mul(tensors));
+    NormTiling { split: Split::even(x.rows(), work, hardware), streams: hardware.streams(work) }
 }
 
 impl Tiling for NormTiling {
     fn phases(&self) -> Vec<Phase> {
-        vec![Phase::new("normalise", "rows", self.split)]
+        vec![Phase::new("normalise", if self.streams { "streaming" } else { "cached" }, self.split)]
     }
 }

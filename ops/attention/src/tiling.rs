@@ -18,13 +18,13 @@ use crate::Attention;
 
 /// The most columns of the narrow kernel. One more, and the wide kernel has a panel to fill.
 pub(crate) const NARROW_COLUMNS: usize = PANEL;
-/// Keys in a block of the narrow kernel: one strip of scores.
-pub(crate) const NARROW_KEYS: usize = STRIP;
-/// Keys in a block of the wide kernel. The output is rescaled and reloaded once for each.
-pub(crate) const WIDE_KEYS: usize = 128;
+/// Keys in a block of the narrow kernel. A longer one would start a short sequence's prefetching too late.
+pub(crate) const NARROW_KEYS: usize = 2 * STRIP;
+/// Keys in a block of the wide kernel: whole tiles of rows. The sums are reloaded once for each block.
+pub(crate) const WIDE_KEYS: usize = 192;
 /// Keys in a chunk of each kernel. Partial results then add a few percent to the memory traffic.
 const NARROW_CHUNK: usize = 4 * NARROW_KEYS;
-const WIDE_CHUNK: usize = 8 * WIDE_KEYS;
+const WIDE_CHUNK: usize = 4 * WIDE_KEYS;
 /// The most strips of columns that share one copy of each block of keys.
 const MOST_STRIPS: usize = 8;
 
@@ -107,7 +107,7 @@ impl Rows {
 pub(crate) struct NarrowScratch {
     pub(crate) queries: Rows,
     pub(crate) scores: Region<Sums>,
-    pub(crate) weights: Region<Sums>,
+    pub(crate) weights: Region<[f32; NARROW_KEYS]>,
     pub(crate) values: Region<u8>,
     pub(crate) sums: Region<Sums>,
     pub(crate) row: Region<f32>,
@@ -117,7 +117,7 @@ impl NarrowScratch {
     fn reserve(slot: &mut WorkspaceLayout, geometry: &Geometry, columns: usize, dtype: DType) -> Self {
         Self {
             queries: Rows::reserve(slot, columns, geometry.size.saturating_mul(4)),
-            scores: slot.reserve(&[columns]),
+            scores: slot.reserve(&[NARROW_KEYS / STRIP, columns]),
             weights: slot.reserve(&[columns]),
             values: slot.reserve(&[NARROW_KEYS, STRIP, dtype.size()]),
             sums: slot.reserve(&[geometry.value_size.div_ceil(STRIP), columns]),
@@ -157,7 +157,7 @@ impl WideScratch {
             values: Rows::reserve(slot, key_steps, geometry.value_size.saturating_mul(4)),
             mask: slot.reserve(&[usize::from(masked), WIDE_KEYS]),
             scores: slot.reserve(&[WIDE_KEYS]),
-            weights: slot.reserve(&[key_steps, STRIP]),
+            weights: slot.reserve(&[WIDE_KEYS, STRIP]),
             rows: Rows::reserve(slot, PANEL, geometry.value_size.saturating_mul(4)),
         }
     }

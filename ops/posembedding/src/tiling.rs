@@ -9,6 +9,7 @@ pub(crate) struct RopeTiling {
     pub(crate) squeezed: Layout,
     /// Over rows.
     pub(crate) split: Split,
+    pub(crate) streams: bool,
     interleaved: bool,
 }
 
@@ -17,9 +18,11 @@ pub(crate) fn rope(args: &Rope<Layout>, _: &[Layout], hardware: &Hardware) -> Re
     for &extent in x.shape()[..x.rank() - 1].iter().filter(|&&extent| extent != 1) {
         (shape[rank], rank) = (extent, rank + 1);
     }
+    let work = Work::bytes(x.bytes().saturating_mul(2));
     Ok(RopeTiling {
         squeezed: Layout::new(x.dtype(), &shape[..rank.max(1) + 1])?.with_width(x.width())?,
-        split: Split::even(x.rows(), Work::bytes(x.bytes().saturating_mul(2)), hardware),
+        split: Split::even(x.rows(), work, hardware),
+        streams: hardware.streams(work),
         interleaved: args.interleaved,
     })
 }

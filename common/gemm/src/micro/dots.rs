@@ -1,6 +1,6 @@
 //! The inner-product microkernel: both operands are loaded along K, and lanes are summed at the end.
 
-use opwright_simd::{Float, FloatKind, LANES, Simd, Vector, prefetch_far};
+use opwright_simd::{Float, FloatKind, LANES, Simd, Vector};
 
 use super::{Prefetch, STRIP, TILE_ROWS, accumulators};
 use crate::format::LINE;
@@ -19,7 +19,7 @@ pub(super) struct Dots {
     pub(super) prefetch: Prefetch,
 }
 
-pub(super) type DotsKernel = unsafe fn(&Dots);
+pub(super) type DotsKernel = unsafe fn(&mut Dots);
 
 pub(super) const fn table<S: Simd, T: Float>() -> [DotsKernel; TILE_ROWS] {
     [
@@ -34,7 +34,7 @@ pub(super) const fn table<S: Simd, T: Float>() -> [DotsKernel; TILE_ROWS] {
 
 /// # Safety
 /// The processor must have `S`, and `dots` must describe `R` rows of valid memory.
-unsafe fn kernel<S: Simd, T: Float, const R: usize>(dots: &Dots) {
+unsafe fn kernel<S: Simd, T: Float, const R: usize>(dots: &mut Dots) {
     if const { R * 2 > accumulators::<S>() } {
         unreachable!("a tile that does not fit the registers");
     }
@@ -60,27 +60,28 @@ const fn paired<S: Simd, T: Float>() -> bool {
 }
 
 #[inline(always)]
-unsafe fn all_columns<S: Simd, T: Float, const R: usize, const C: usize>(simd: S, dots: &Dots) {
+unsafe fn all_columns<S: Simd, T: Float, const R: usize, const C: usize>(simd: S, dots: &mut Dots) {
     let left: [*const u8; R] = std::array::from_fn(|row| dots.left[row]);
-    for first in (0..dots.columns).step_by(C) {
-        // Columns past the last repeat it, and are not stored.
-        let column =
-            |i: usize| dots.right.wrapping_offset((first + i).min(dots.columns - 1) as isize * dots.stride);
+    let Dots { right: mut next, stride, columns, inner, sums: strip, mut prefetch, .. } = *dots;
+    for first in (0..columns).step_by(C) {
+        // Columns past the last repeat it. Storing them too keeps the loop free of calls and spills.
+        let mut right = [next; C];
+        for (index, column) in right.iter_mut().enumerate().skip(1) {
+            next = next.wrapping_offset(if first + index < columns { stride } else { 0 });
+            *column = next;
+        }
+        next = next.wrapping_offset(stride);
         // SAFETY: the caller vouches for every row and column.
-        let sums = unsafe { some_columns::<S, T, R, C>(simd, left, std::array::from_fn(column), dots) };
+        let sums = unsafe { some_columns::<S, T, R, C>(simd, left, right, inner, &mut prefetch) };
         for (row, sums) in sums.iter().enumerate() {
             let mut four = [simd.zero(); 4];
             four[..C].copy_from_slice(sums);
-            let (totals, home) = (Vector::reduce_sums(four), dots.sums.wrapping_add(row * STRIP + first));
-            // SAFETY: only columns below `dots.columns` are written.
-            unsafe {
-                match dots.columns - first {
-                    left if left < C => home.copy_from_nonoverlapping(totals.as_ptr(), left),
-                    _ => home.copy_from_nonoverlapping(totals.as_ptr(), C),
-                }
-            }
+            let (totals, home) = (Vector::reduce_sums(four), strip.wrapping_add(row * STRIP + first));
+            // SAFETY: the strip has room for a whole number of `COLUMNS`, which `C` divides.
+            unsafe { home.copy_from_nonoverlapping(totals.as_ptr(), C) };
         }
     }
+    dots.prefetch = prefetch;
 }
 
 #[inline(always)]
@@ -88,29 +89,27 @@ unsafe fn some_columns<S: Simd, T: Float, const R: usize, const C: usize>(
     simd: S,
     left: [*const u8; R],
     right: [*const u8; C],
-    dots: &Dots,
+    inner: usize,
+    prefetch: &mut Prefetch,
 ) -> [[S::Vector; C]; R] {
     let per_vector = if paired::<S, T>() { 2 * LANES } else { LANES };
     let per_line = LINE / size_of::<T>();
     let mut sums = [[simd.zero(); C]; R];
-    let (mut k, mut ahead, mut due) = (0, dots.prefetch.ahead, 1);
-    // SAFETY: each step covers elements from `k` up to at most `dots.inner`.
+    let mut k = 0;
+    // SAFETY: each step covers elements from `k` up to at most `inner`.
     unsafe {
-        while k + per_line <= dots.inner {
-            due -= 1;
-            if due == 0 {
-                for column in right {
-                    prefetch_far(column.wrapping_offset(ahead));
+        prefetch.during(
+            inner / per_line,
+            #[inline(always)]
+            || {
+                for _ in 0..per_line / per_vector {
+                    step::<S, T, R, C>(simd, left, right, k, None, &mut sums);
+                    k += per_vector;
                 }
-                (ahead, due) = (ahead + LINE as isize, dots.prefetch.period);
-            }
-            for _ in 0..per_line / per_vector {
-                step::<S, T, R, C>(simd, left, right, k, None, &mut sums);
-                k += per_vector;
-            }
-        }
-        while k < dots.inner {
-            let count = Some(dots.inner - k).filter(|&count| count < per_vector);
+            },
+        );
+        while k < inner {
+            let count = Some(inner - k).filter(|&count| count < per_vector);
             step::<S, T, R, C>(simd, left, right, k, count, &mut sums);
             k += per_vector;
         }

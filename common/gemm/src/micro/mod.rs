@@ -8,17 +8,20 @@
 
 mod dots;
 mod pack;
+mod prefetch;
 mod step;
 mod tile;
 
 use std::ops::Range;
 
-use opwright_core::{DType, Isa, Token, bf16, f16};
-use opwright_simd::{Simd, select};
+use opwright_core::{DType, Element, Isa, Token, bf16, f16};
+use opwright_simd::{Float, Simd, select};
 
 use self::dots::{Dots, DotsKernel};
 pub use self::pack::Matrix;
-use self::step::{Halves, Pairs, Single, ZippedRows};
+use self::prefetch::Prefetch;
+pub use self::prefetch::Walk;
+use self::step::{Halves, Pairs, Single, Step, ZippedRows};
 use self::tile::{Tile, TileKernel};
 use crate::format::{self, LINE, PANEL};
 
@@ -55,8 +58,8 @@ pub struct Panels {
     /// `None` for packed lines. Otherwise they are part of a plain `[K, N]` matrix with this many
     /// bytes between its rows.
     pub row_stride: Option<isize>,
-    /// The distance in bytes to the like-shaped operand that comes next, which is prefetched meanwhile.
-    pub next: Option<isize>,
+    /// The memory that will be needed next, which is prefetched meanwhile.
+    pub next: Option<Walk>,
 }
 
 impl Panels {
@@ -65,6 +68,17 @@ impl Panels {
         let starts = std::array::from_fn(|panel| start.wrapping_add(panel * steps * LINE));
         Self { starts, count, steps, row_stride: None, next: None }
     }
+}
+
+/// What the sums of [`Kernels::multiply`] begin as.
+#[derive(Clone, Copy)]
+pub enum Start<'a> {
+    /// Zero.
+    Zero,
+    /// What they are.
+    Resume,
+    /// What they are, times a factor for each column, as an online softmax needs.
+    Scaled(&'a Sums),
 }
 
 /// The right operand of [`Kernels::dots`]: columns that are consecutive along K.
@@ -78,25 +92,16 @@ pub struct Columns {
     pub count: usize,
     /// K.
     pub inner: usize,
-    /// The distance in bytes to the like-shaped operand that comes next.
-    pub next: isize,
+    /// As much memory again, which is prefetched meanwhile.
+    pub next: Walk,
 }
 
-/// Spreads the prefetching of the next operand over the row tiles of this one, so that memory is
-/// kept busy at an even rate. Every `period` steps a tile asks for one more line of each stream.
-#[derive(Clone, Copy)]
-struct Prefetch {
-    ahead: isize,
-    period: usize,
-}
-
-impl Prefetch {
-    fn share(next: Option<isize>, steps: usize, step: isize, tile: usize, tiles: usize) -> Self {
-        match next {
-            Some(next) => Self { ahead: next + (tile * steps / tiles) as isize * step, period: tiles },
-            None => Self { ahead: 0, period: usize::MAX },
-        }
-    }
+/// Cuts `rows` into tiles of nearly equal height: a short last tile would run far below peak.
+#[inline(always)]
+fn tiles(rows: usize, most: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+    let count = if rows <= most { rows.min(1) } else { rows.div_ceil(most) };
+    let (height, taller) = if count <= 1 { (rows, 0) } else { (rows / count, rows % count) };
+    (0..count).map(move |tile| tile * height + tile.min(taller)..(tile + 1) * height + (tile + 1).min(taller))
 }
 
 /// The kernels of one instruction set for one weight type.
@@ -117,38 +122,26 @@ impl Kernels {
     }
 
     fn of<S: Simd>(_: S, dtype: DType) -> &'static Self {
-        macro_rules! table {
-            ($dtype:ident, $T:ty, $packed:ty, $in_place:ty) => {
-                &const {
-                    Self {
-                        dtype: DType::$dtype,
-                        accumulators: accumulators::<S>(),
-                        packed: tile::table::<S, $packed>(),
-                        in_place: tile::table::<S, $in_place>(),
-                        dots: dots::table::<S, $T>(),
-                        pack: pack::panel::<S, $T>,
-                    }
-                }
-            };
-        }
         match dtype {
-            DType::F32 => table!(F32, f32, Single, Single),
-            DType::F16 => table!(F16, f16, Halves<f16>, Halves<f16>),
-            _ if S::BF16_DOT => table!(Bf16, bf16, Pairs, ZippedRows),
-            _ => table!(Bf16, bf16, Pairs, Halves<bf16>),
+            DType::F32 => &const { Self::table::<S::Base, f32, Single, Single>() },
+            DType::F16 => &const { Self::table::<S::Base, f16, Halves<f16>, Halves<f16>>() },
+            _ if const { S::BF16_DOT } => &const { Self::table::<S, bf16, Pairs, ZippedRows>() },
+            _ => &const { Self::table::<S::Base, bf16, Pairs, Halves<bf16>>() },
         }
     }
 
-    /// Cuts `rows` into tiles of nearly equal height: a short last tile would run far below peak.
-    #[inline]
-    fn tiles(rows: usize, most: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
-        let tiles = rows.div_ceil(most);
-        let (height, taller) = (rows / tiles.max(1), rows % tiles.max(1));
-        (0..tiles)
-            .map(move |tile| tile * height + tile.min(taller)..(tile + 1) * height + (tile + 1).min(taller))
+    const fn table<S: Simd, T: Float + Element, Packed: Step, InPlace: Step>() -> Self {
+        Self {
+            dtype: T::DTYPE,
+            accumulators: accumulators::<S>(),
+            packed: tile::table::<S, Packed>(),
+            in_place: tile::table::<S, InPlace>(),
+            dots: dots::table::<S, T>(),
+            pack: pack::panel::<S, T>,
+        }
     }
 
-    /// Adds `left * right` to `sums`, or overwrites them unless `resume` is set. It calls `done`
+    /// Adds `left * right` to `sums`, beginning as `start` says. It calls `done`
     /// with each tile of rows while that is still in the first-level cache.
     ///
     /// Row `i` of the left operand starts at `left(i)`, and moves `left_step` bytes with each step.
@@ -162,42 +155,58 @@ impl Kernels {
         (left, left_step): (impl Fn(usize) -> *const u8, isize),
         right: &Panels,
         sums: &mut [Sums],
-        resume: bool,
+        start: Start,
         mut done: impl FnMut(Range<usize>, &[Sums]),
     ) {
-        let (table, right_step) = match right.row_stride {
-            None => (&self.packed, LINE as isize),
-            Some(stride) => (&self.in_place, stride * format::depth(self.dtype) as isize),
+        let (table, walk) = match right.row_stride {
+            None => (&self.packed, Walk::straight(right.starts, LINE as isize)),
+            Some(stride) => {
+                (&self.in_place, Walk::down_rows(right.starts, stride, format::depth(self.dtype)))
+            }
         };
-        let tiles = Self::tiles(sums.len(), self.accumulators.min(TILE_ROWS));
-        let count = tiles.len();
-        for (index, rows) in tiles.enumerate() {
-            let mut tile = Tile {
-                left: [std::ptr::null(); TILE_ROWS],
-                left_step,
-                right: right.starts,
-                right_step,
-                half_step: if self.dtype == DType::F32 { 0 } else { right_step / 2 },
-                steps: right.steps,
-                sums: std::ptr::null_mut(),
-                resume,
-                prefetch: Prefetch::share(right.next, right.steps, right_step, index, count),
-            };
-            tile.left.iter_mut().zip(rows.clone()).for_each(|(start, row)| *start = left(row));
-            let sums = &mut sums[rows.clone()];
-            let at_once = if rows.len() * right.count <= self.accumulators {
-                right.count
+        let tiles = tiles(sums.len(), self.accumulators.min(TILE_ROWS));
+        let height = sums.len().min(self.accumulators).min(TILE_ROWS);
+        let adjoin =
+            |two: &[*const u8]| two.len() == 1 || two[1] == two[0].wrapping_add(PANEL * self.dtype.size());
+        let paired = right.row_stride.is_none() || right.starts[..right.count].chunks(2).all(adjoin);
+        let at_once = match [right.count, 2].map(|panels| paired && panels * height <= self.accumulators) {
+            [true, _] => right.count,
+            [_, true] => 2,
+            _ => 1,
+        };
+        let calls = tiles.len() * if at_once == right.count { 1 } else { right.count.div_ceil(at_once) };
+        let streams =
+            calls == 1 && right.next.is_none_or(|next| (next.step, next.run) == (walk.step, walk.run));
+        let mut tile = Tile {
+            left: [std::ptr::null(); TILE_ROWS],
+            left_step,
+            right: right.starts,
+            right_step: walk.step,
+            steps: right.steps,
+            sums: std::ptr::null_mut(),
+            resume: !matches!(start, Start::Zero),
+            factors: std::ptr::null(),
+            prefetch: if streams {
+                Prefetch::ahead(walk, right.steps, right.next)
             } else {
-                self.accumulators / rows.len()
-            };
-            let mut first = 0;
+                Prefetch::spread(right.next, calls)
+            },
+        };
+        for rows in tiles {
+            tile.left.iter_mut().zip(rows.clone()).for_each(|(start, row)| *start = left(row));
+            let (sums, mut first) = (&mut sums[rows.clone()], 0);
             while first < right.count {
+                if at_once < right.count {
+                    tile.right = std::array::from_fn(|panel| right.starts[(first + panel) % STRIP_PANELS]);
+                }
+                if let Start::Scaled(factors) = start {
+                    tile.factors = factors[first * PANEL..].as_ptr();
+                }
                 tile.sums = sums.as_mut_ptr().cast::<f32>().wrapping_add(first * PANEL);
                 // SAFETY: the table exists only for a detected instruction set, `sums` has a row
                 // for each of the tile's, and the caller vouches for the operands.
-                unsafe { table[rows.len() - 1][at_once.min(right.count - first) - 1](&tile) };
+                unsafe { table[rows.len() - 1][at_once.min(right.count - first) - 1](&mut tile) };
                 first += at_once;
-                tile.right = std::array::from_fn(|panel| right.starts[(first + panel) % STRIP_PANELS]);
             }
             done(rows, sums);
         }
@@ -205,6 +214,7 @@ impl Kernels {
 
     /// Writes `left * right` to `sums`, from column `at`. This is the route for a few rows and a
     /// plain weight: it needs no packing, and pays with a reduction across lanes for each sum.
+    /// It may write up to three sums past the last column.
     ///
     /// # Safety
     /// Each row `left(i)` and each column must have `right.inner` readable elements.
@@ -218,29 +228,32 @@ impl Kernels {
     ) {
         /// Columns are taken this many bytes at a time, to stay in the first-level cache for every tile.
         const CHUNK_BYTES: usize = 16 << 10;
-        assert!(at + right.count <= STRIP);
-        let bytes = right.inner * self.dtype.size();
-        let chunk = (CHUNK_BYTES / bytes.max(1) / dots::COLUMNS).max(1) * dots::COLUMNS;
+        assert!(at + right.count.next_multiple_of(dots::COLUMNS) <= STRIP);
+        let tiles = tiles(sums.len(), (self.accumulators / 2).clamp(1, TILE_ROWS));
+        let fit = || {
+            (CHUNK_BYTES / (right.inner * self.dtype.size()).max(1) / dots::COLUMNS).max(1) * dots::COLUMNS
+        };
+        let chunk = if tiles.len() == 1 { STRIP } else { fit() };
+        // A tile too tall for four columns at once takes two, and so twice the steps.
+        let passes =
+            if sums.len().div_ceil(tiles.len().max(1)) * dots::COLUMNS <= self.accumulators { 1 } else { 2 };
+        let mut dots = Dots {
+            left: [std::ptr::null(); TILE_ROWS],
+            right: right.start,
+            stride: right.stride,
+            columns: 0,
+            inner: right.inner,
+            sums: std::ptr::null_mut(),
+            prefetch: Prefetch::spread(Some(right.next), tiles.len() * passes),
+        };
         for first in (0..right.count).step_by(chunk) {
-            let columns = chunk.min(right.count - first);
-            let last = first + columns == right.count;
-            let next =
-                if last { right.next - first as isize * right.stride } else { chunk as isize * right.stride };
-            let tiles = Self::tiles(sums.len(), (self.accumulators / 2).clamp(1, TILE_ROWS));
-            let count = tiles.len();
-            for (index, rows) in tiles.enumerate() {
-                let mut dots = Dots {
-                    left: [std::ptr::null(); TILE_ROWS],
-                    right: right.start.wrapping_offset(first as isize * right.stride),
-                    stride: right.stride,
-                    columns,
-                    inner: right.inner,
-                    sums: sums[rows.clone()].as_mut_ptr().cast::<f32>().wrapping_add(at + first),
-                    prefetch: Prefetch::share(Some(next), bytes / LINE, LINE as isize, index, count),
-                };
+            (dots.right, dots.columns) =
+                (right.start.wrapping_offset(first as isize * right.stride), chunk.min(right.count - first));
+            for rows in tiles.clone() {
                 dots.left.iter_mut().zip(rows.clone()).for_each(|(start, row)| *start = left(row));
+                dots.sums = sums[rows.clone()].as_mut_ptr().cast::<f32>().wrapping_add(at + first);
                 // SAFETY: as in `multiply`, and the columns end within the strip.
-                unsafe { self.dots[rows.len() - 1](&dots) };
+                unsafe { self.dots[rows.len() - 1](&mut dots) };
             }
         }
     }

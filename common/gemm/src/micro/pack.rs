@@ -1,9 +1,9 @@
 //! Turning sixteen columns of a plain matrix into a panel.
 
 use opwright_core::Element;
-use opwright_simd::{Float, FloatKind, LANES, Simd, Vector, bf16};
+use opwright_simd::{Float, FloatKind, LANES, Simd, Vector};
 
-use crate::format::{self, LINE, PANEL};
+use crate::format::{self, PANEL};
 
 /// Part of a plain weight.
 #[derive(Clone, Copy)]
@@ -100,7 +100,6 @@ unsafe fn copying<S: Simd, T: Float>(simd: S, source: &Matrix, panel: *mut u8) -
         unsafe {
             let to = panel.add(k * row_bytes);
             if T::KIND == FloatKind::Bf16 {
-                const { assert!(2 * PANEL * size_of::<bf16>() == LINE) };
                 simd.store(to.cast::<f32>(), simd.load_pairs(source.at(0, k), source.at(0, k + 1)));
             } else {
                 to.copy_from_nonoverlapping(source.at(0, k), row_bytes);

@@ -141,6 +141,7 @@ impl Step for Pairs {
 }
 
 /// Two rows of a plain bf16 matrix, interleaved as they are loaded, for the dot product.
+/// Each odd panel must directly follow the one before it.
 pub(super) struct ZippedRows;
 
 impl Step for ZippedRows {
@@ -152,7 +153,14 @@ impl Step for ZippedRows {
     ) {
         // SAFETY: the caller vouches for the step.
         unsafe {
-            let pairs = each_panel!(simd, |panel| simd.load_pairs(at.panel(panel, 0), at.panel(panel, 1)));
+            let mut pairs = [simd.zero(); P];
+            for (two, panel) in pairs.chunks_mut(2).zip((0..).step_by(2)) {
+                let (even, odd) = (at.panel(panel, 0), at.panel(panel, 1));
+                match two {
+                    [first, second] => [*first, *second] = simd.load_pairs_twice(even, odd),
+                    _ => two[0] = simd.load_pairs(even, odd),
+                }
+            }
             at.update::<S, true>(simd, sums, 0, pairs);
         }
     }

@@ -1,6 +1,6 @@
 //! The outer-product microkernel: broadcast an element of each row, multiply a line of each panel.
 
-use opwright_simd::{Simd, prefetch_far};
+use opwright_simd::Simd;
 
 use super::step::{Accumulators, Cursor, Step};
 use super::{Prefetch, STRIP, STRIP_PANELS, TILE_ROWS, accumulators};
@@ -11,16 +11,16 @@ pub(super) struct Tile {
     pub(super) left_step: isize,
     pub(super) right: [*const u8; STRIP_PANELS],
     pub(super) right_step: isize,
-    /// From the first k of a step to the second, or 0 if a step has only one.
-    pub(super) half_step: isize,
     pub(super) steps: usize,
     /// Rows are [`STRIP`] apart.
     pub(super) sums: *mut f32,
     pub(super) resume: bool,
+    /// Null, or a factor for each column of the resumed sums.
+    pub(super) factors: *const f32,
     pub(super) prefetch: Prefetch,
 }
 
-pub(super) type TileKernel = unsafe fn(&Tile);
+pub(super) type TileKernel = unsafe fn(&mut Tile);
 
 pub(super) const fn table<S: Simd, D: Step>() -> [[TileKernel; STRIP_PANELS]; TILE_ROWS] {
     const fn row<S: Simd, D: Step, const R: usize>() -> [TileKernel; STRIP_PANELS] {
@@ -38,7 +38,7 @@ pub(super) const fn table<S: Simd, D: Step>() -> [[TileKernel; STRIP_PANELS]; TI
 
 /// # Safety
 /// The processor must have `S`, and `tile` must describe `R` rows and `P` panels of valid memory.
-unsafe fn kernel<S: Simd, D: Step, const R: usize, const P: usize>(tile: &Tile) {
+unsafe fn kernel<S: Simd, D: Step, const R: usize, const P: usize>(tile: &mut Tile) {
     if const { R * P > accumulators::<S>() } {
         unreachable!("a tile that does not fit the registers");
     }
@@ -53,8 +53,9 @@ unsafe fn kernel<S: Simd, D: Step, const R: usize, const P: usize>(tile: &Tile) 
 }
 
 #[inline(always)]
-unsafe fn multiply<S: Simd, D: Step, const R: usize, const P: usize>(simd: S, tile: &Tile) {
-    let home = |row: usize, panel: usize| tile.sums.wrapping_add(row * STRIP + panel * PANEL);
+unsafe fn multiply<S: Simd, D: Step, const R: usize, const P: usize>(simd: S, tile: &mut Tile) {
+    let strip = tile.sums;
+    let home = |row: usize, panel: usize| strip.wrapping_add(row * STRIP + panel * PANEL);
     let mut sums: Accumulators<S, R, P> = [[simd.zero(); P]; R];
     if tile.resume {
         for (row, sums) in sums.iter_mut().enumerate() {
@@ -65,24 +66,30 @@ unsafe fn multiply<S: Simd, D: Step, const R: usize, const P: usize>(simd: S, ti
         }
     }
 
+    if !tile.factors.is_null() {
+        for sums in &mut sums {
+            for (panel, sum) in sums.iter_mut().enumerate() {
+                // SAFETY: there is a factor for each column of these panels.
+                *sum = *sum * unsafe { simd.load(tile.factors.add(panel * PANEL)) };
+            }
+        }
+    }
+
     let (left, right) =
         (std::array::from_fn(|row| tile.left[row]), std::array::from_fn(|panel| tile.right[panel]));
-    let mut at = Cursor::<R, P> { left, left_at: 0, right, right_at: 0, half_step: tile.half_step };
-    let (mut ahead, mut due) = (tile.prefetch.ahead, 1);
-    for _ in 0..tile.steps {
-        due -= 1;
-        if due == 0 {
-            // Two 16-bit panels of a plain matrix share a line, so each fetches one row of the step.
-            for (index, panel) in right.into_iter().enumerate() {
-                prefetch_far(panel.wrapping_offset(ahead + index as isize % 2 * tile.half_step));
-            }
-            (ahead, due) = (ahead + tile.right_step, tile.prefetch.period);
-        }
-        // SAFETY: the caller vouches for `steps` steps.
-        unsafe { D::step(simd, &at, &mut sums) };
-        at.left_at += tile.left_step;
-        at.right_at += tile.right_step;
-    }
+    let mut at = Cursor::<R, P> { left, left_at: 0, right, right_at: 0, half_step: tile.right_step / 2 };
+    let Tile { left_step, right_step, steps, mut prefetch, .. } = *tile;
+    prefetch.during(
+        steps,
+        #[inline(always)]
+        || {
+            // SAFETY: the caller vouches for `steps` steps.
+            unsafe { D::step(simd, &at, &mut sums) };
+            at.left_at += left_step;
+            at.right_at += right_step;
+        },
+    );
+    tile.prefetch = prefetch;
 
     for (row, sums) in sums.iter().enumerate() {
         for (panel, &sum) in sums.iter().enumerate() {

@@ -83,22 +83,23 @@ impl Product {
         let (block_ends, mut slots) = (workspace.take(self.block_ends), workspace.take_slots(self.slots));
         let mut blocks = 0;
         for (group, end) in block_ends.iter_mut().enumerate() {
-            blocks += operands.group_rows(group).len().div_ceil(self.row_block);
+            blocks += self.row_blocks(operands, group);
             *end = blocks;
         }
 
         let (column_tasks, epilogue, out) =
             (self.column_tasks(), Epilogue::new(context, self, operands), &*out);
-        context.for_each_with(
+        let block_of = |task: Range<usize>| {
+            let (block, columns) = (task.start / column_tasks, self.columns_of(task.start % column_tasks));
+            let group = block_ends.partition_point(|&end| end <= block);
+            let first = group.checked_sub(1).map_or(0, |before| block_ends[before]);
+            self.block(operands, group, block - first, columns)
+        };
+        context.for_each_worker(
             Split::each(blocks * column_tasks, self.workers),
             &mut slots,
-            |task, mut slot| {
-                let (block, columns) =
-                    (task.start / column_tasks, self.columns_of(task.start % column_tasks));
-                let group = block_ends.partition_point(|&end| end <= block);
-                let first = group.checked_sub(1).map_or(0, |before| block_ends[before]);
-                let block = self.blocks(operands, group, columns).nth(block - first);
-                Sweep::new(context, self, operands, &mut slot).run(block.into_iter(), &mut |tile| {
+            &|tasks, mut slot| {
+                Sweep::new(context, self, operands, &mut slot).run(tasks.map(block_of), &mut |tile| {
                     // SAFETY: groups do not overlap, so these rows and columns are this task's alone.
                     unsafe { epilogue.store(&tile, out) }
                 });
@@ -133,7 +134,8 @@ impl Product {
                 let (columns, totals) = (self.columns_of(task.start), slot.take(self.combined));
                 totals.fill(0.0);
                 let blocks = (0..self.problem.weight.groups)
-                    .flat_map(|group| self.blocks(operands, group, columns.clone()));
+                    .flat_map(|group| (0..self.row_blocks(operands, group)).map(move |index| (group, index)))
+                    .map(|(group, index)| self.block(operands, group, index, columns.clone()));
                 Sweep::new(context, self, operands, &mut slot).run(blocks, &mut |tile| {
                     let totals = &mut totals[tile.columns.start - columns.start..];
                     epilogue::accumulate(context.token(), &tile, combine, totals, self.task_columns);
@@ -161,24 +163,19 @@ impl Product {
         column_task * self.task_columns..self.problem.columns().min((column_task + 1) * self.task_columns)
     }
 
-    /// A group's rows, in blocks of nearly equal size.
-    fn blocks(
-        &self,
-        operands: &Operands,
-        group: usize,
-        columns: Range<usize>,
-    ) -> impl Iterator<Item = Block> {
+    fn row_blocks(&self, operands: &Operands, group: usize) -> usize {
+        match operands.group_rows(group).len() {
+            rows if rows <= self.row_block => rows.min(1),
+            rows => rows.div_ceil(self.row_block),
+        }
+    }
+
+    /// One of the blocks, of nearly equal size, that a group's rows are cut into.
+    fn block(&self, operands: &Operands, group: usize, index: usize, columns: Range<usize>) -> Block {
         let all = operands.group_rows(group);
-        let split = Split { items: all.len(), tasks: all.len().div_ceil(self.row_block), workers: 1 };
-        (0..split.tasks).map(move |index| {
-            let rows = split.range(index);
-            let blocking = self.blocking(all.len(), rows.len());
-            Block {
-                group,
-                rows: all.start + rows.start..all.start + rows.end,
-                columns: columns.clone(),
-                blocking,
-            }
-        })
+        let rows =
+            Split { items: all.len(), tasks: self.row_blocks(operands, group), workers: 1 }.range(index);
+        let blocking = self.blocking(all.len(), rows.len());
+        Block { group, rows: all.start + rows.start..all.start + rows.end, columns, blocking }
     }
 }

@@ -6,8 +6,11 @@ use opwright_core::{Arena, Context};
 
 use super::Operands;
 use crate::format::{self, LINE, PANEL};
-use crate::micro::{Columns, Kernels, Panels, STRIP_PANELS, Sums};
+use crate::micro::{Columns, Kernels, Panels, STRIP_PANELS, Start, Sums, Walk};
 use crate::tiling::{Blocking, Product, Route};
+
+/// The least distance, in bytes, at which inner products prefetch.
+const DOTS_LEAD: usize = 8 << 10;
 
 /// Rows of one group, and output columns.
 pub(super) struct Block {
@@ -37,6 +40,9 @@ struct Piece {
     /// Which of the strips that take turns this is.
     turn: usize,
     route: Route,
+    /// Where its panels start in the weight, and how many there are.
+    starts: [*const u8; STRIP_PANELS],
+    count: usize,
 }
 
 pub(super) struct Sweep<'a> {
@@ -68,7 +74,18 @@ impl<'a> Sweep<'a> {
                 for steps in chunks(0..all_steps.max(1), steps) {
                     for (turn, columns) in chunks(together.clone(), strip).enumerate() {
                         let steps = steps.start..steps.end.min(all_steps);
-                        let next = Piece { group, rows: rows.clone(), columns, steps, turn, route };
+                        let starts = [std::ptr::null(); STRIP_PANELS];
+                        let mut next = Piece {
+                            group,
+                            rows: rows.clone(),
+                            columns,
+                            steps,
+                            turn,
+                            route,
+                            starts,
+                            count: 0,
+                        };
+                        self.locate(&mut next);
                         if let Some(piece) = &pending {
                             self.multiply(piece, Some(&next), finish);
                         }
@@ -82,19 +99,38 @@ impl<'a> Sweep<'a> {
         }
     }
 
-    /// The address of a piece's first element.
-    fn start(&self, piece: &Piece) -> *const u8 {
-        self.operands.weight.address(piece.group, piece.columns.start, piece.steps.start)
+    /// The columns of the weight that a piece multiplies: its own, and if it is gated their up columns.
+    fn parts(&self, piece: &Piece) -> impl Iterator<Item = Range<usize>> + use<> {
+        let (problem, Range { start, end }) = (&self.product.problem, piece.columns.clone());
+        [start..end, problem.columns() + start..problem.columns() + end]
+            .into_iter()
+            .take(1 + usize::from(problem.gated))
+    }
+
+    /// Those columns, a panel at a time.
+    fn panels(&self, piece: &Piece) -> impl Iterator<Item = Range<usize>> + use<> {
+        let packed = piece.route == Route::Packed;
+        self.parts(piece).flat_map(move |part| {
+            chunks(part.start - if packed { part.start % PANEL } else { 0 }..part.end, PANEL)
+        })
+    }
+
+    /// Finds a piece's panels in the weight.
+    fn locate(&self, piece: &mut Piece) {
+        for columns in self.panels(piece) {
+            // A narrow strip repeats its last panel, so that every stream is worth prefetching.
+            let start = self.operands.weight.address(piece.group, columns.start, piece.steps.start);
+            piece.starts[piece.count..].fill(start);
+            piece.count += 1;
+        }
     }
 
     fn multiply(&mut self, piece: &Piece, next: Option<&Piece>, finish: &mut dyn FnMut(Finished)) {
         let (problem, Operands { input, weight, .. }) = (&self.product.problem, self.operands);
-        let next = next.map(|next| self.start(next).addr().wrapping_sub(self.start(piece).addr()) as isize);
         let Range { start, end } = piece.columns;
-        let parts = [start..end, problem.columns() + start..problem.columns() + end];
-        let parts = &parts[..1 + usize::from(problem.gated)];
         let skew = if piece.route == Route::Packed { problem.columns() % PANEL } else { 0 };
         let up_at = (end - start).next_multiple_of(PANEL) + skew;
+        let (parts, panel_columns) = (self.parts(piece), self.panels(piece));
 
         let sums = &mut self.sums[piece.turn * piece.rows.len()..][..piece.rows.len()];
         let left_step = format::depth(problem.weight.dtype) * input.dtype().size();
@@ -107,12 +143,15 @@ impl<'a> Sweep<'a> {
         };
 
         if piece.route == Route::Dots {
-            for (index, part) in parts.iter().enumerate() {
+            for (index, part) in parts.enumerate() {
                 let source = weight.matrix(piece.group, part.clone(), piece.steps.clone());
                 let (stride, count, inner) = (source.column_stride, part.len(), source.inner);
-                let to_up = problem.columns() as isize * stride;
-                let next =
-                    if index + 1 < parts.len() { to_up } else { next.unwrap_or(0) - index as isize * to_up };
+                // The columns that follow in memory are nearly always those that are needed next.
+                let bytes = inner * problem.weight.dtype.size();
+                let ahead = source
+                    .start
+                    .wrapping_offset(stride.wrapping_mul(DOTS_LEAD.div_ceil(bytes.max(1)).max(4) as isize));
+                let next = Walk::along_rows(ahead, bytes, stride);
                 // SAFETY: `matrix` keeps within the weight, and `Product::check` saw that input rows cover K.
                 unsafe {
                     self.kernels.dots(
@@ -129,33 +168,33 @@ impl<'a> Sweep<'a> {
         let whole = (end - start).is_multiple_of(PANEL) && weight.has_whole_steps(&piece.steps);
         let route = if piece.route == Route::InPlace && !whole { Route::Repacked } else { piece.route };
         let mut panels = Panels {
-            starts: [std::ptr::null(); STRIP_PANELS],
-            count: 0,
+            starts: piece.starts,
+            count: piece.count,
             steps: piece.steps.len(),
             row_stride: (route == Route::InPlace).then(|| weight.inner_stride()),
-            next: next.filter(|_| route != Route::Repacked),
+            next: next.and_then(|next| weight.walk(next.starts, next.steps.len())),
         };
-        for part in parts {
-            let first = if route == Route::Packed { part.start - part.start % PANEL } else { part.start };
-            for columns in chunks(first..part.end, PANEL) {
-                panels.starts[panels.count] = if route == Route::Repacked {
-                    let bytes = panels.steps * LINE;
-                    let panel = self.repacked[panels.count * bytes..][..bytes].as_mut_ptr();
-                    // SAFETY: `matrix` keeps within the weight, and `panel` has a line for each step.
-                    unsafe {
-                        self.kernels.pack(&weight.matrix(piece.group, columns, piece.steps.clone()), panel)
-                    };
-                    panel.cast_const()
-                } else {
-                    weight.address(piece.group, columns.start, piece.steps.start)
+        if route == Route::Repacked {
+            let bytes = panels.steps * LINE;
+            for (index, columns) in panel_columns.enumerate() {
+                let panel = self.repacked[index * bytes..][..bytes].as_mut_ptr();
+                // SAFETY: `matrix` keeps within the weight, and `panel` has a line for each step.
+                unsafe {
+                    self.kernels.pack(&weight.matrix(piece.group, columns, piece.steps.clone()), panel)
                 };
-                panels.count += 1;
             }
+            panels.starts = Panels::consecutive(self.repacked.as_ptr(), panels.count, panels.steps).starts;
         }
         // SAFETY: packed panels are padded, plain ones were checked to be whole, and
         // `Product::check` saw that input rows cover every step.
         unsafe {
-            self.kernels.multiply((left, left_step as isize), &panels, sums, piece.steps.start > 0, finish)
+            self.kernels.multiply(
+                (left, left_step as isize),
+                &panels,
+                sums,
+                if piece.steps.start > 0 { Start::Resume } else { Start::Zero },
+                finish,
+            )
         };
     }
 }

@@ -6,7 +6,7 @@ use opwright_core::{Context, Device, Element, Result, Split, View, ViewMut, advi
 use opwright_simd::Span;
 
 use crate::format::{self, HEADER, PANEL};
-use crate::micro::{Kernels, Matrix};
+use crate::micro::{Kernels, Matrix, STRIP_PANELS, Walk};
 use crate::shape::{Form, WeightShape};
 
 /// A plain weight, or a packed one whose header has been checked.
@@ -51,6 +51,26 @@ impl<'a> Weight<'a> {
         self.view
             .as_ptr()
             .wrapping_offset(index.iter().zip(self.strides).map(|(&i, stride)| i as isize * stride).sum())
+    }
+
+    /// The walk over `steps` of the panels at `starts`.
+    pub(super) fn walk(&self, starts: [*const u8; STRIP_PANELS], steps: usize) -> Option<Walk> {
+        let straight = Walk::straight(starts, format::LINE as isize);
+        match self.shape.form {
+            Form::Packed => Some(straight),
+            Form::InnerDense => {
+                let run = steps.div_ceil(PANEL).max(1);
+                Some(Walk {
+                    run,
+                    jump: self.strides[1].wrapping_sub((run * format::LINE) as isize),
+                    ..straight
+                })
+            }
+            Form::ColumnsDense => {
+                Some(Walk::down_rows(starts, self.strides[2], format::depth(self.shape.dtype)))
+            }
+            Form::Scattered => None,
+        }
     }
 
     pub(super) fn inner_stride(&self) -> isize {

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use opwright::{Context, DType, Split, Tensor};
-use opwright_simd::{LANES, Simd, Span, Vector, dispatch, prefetch};
+use opwright_simd::{LANES, Simd, Span, Vector, dispatch, prefetch_far};
 use serde::Serialize;
 
 use super::timing::COLD_BYTES;
@@ -67,7 +67,7 @@ fn sum_streams<S: Simd, const STREAMS: usize>(simd: S, floats: &[f32], length: u
     for at in (0..length).step_by(LANES) {
         for (stream, sum) in sums.iter_mut().enumerate() {
             let line = &floats[stream * length + at..][..LANES];
-            prefetch(line.as_ptr().wrapping_add(16 * LANES));
+            prefetch_far(line.as_ptr().wrapping_add(32 * LANES));
             *sum = *sum + Span::from(line).load(simd, 0);
         }
     }

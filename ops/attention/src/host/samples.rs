@@ -6,7 +6,7 @@ use crate::Attention;
 type Shape = [usize; 7];
 
 /// Lq times the group size chooses the kernel at 16, and ends the splitting of keys at 64. Keys go
-/// by blocks of 64 or 128, and by chunks of 256 or 1024.
+/// by blocks of 128 or 192, and by chunks of 512 or 768.
 const SHAPES: [Shape; 15] = [
     [0, 2, 1, 3, 4, 8, 8],
     [1, 2, 2, 3, 0, 8, 8],
@@ -14,15 +14,15 @@ const SHAPES: [Shape; 15] = [
     [1, 1, 1, 2, 5, 0, 3],
     [1, 1, 1, 18, 5, 3, 0],
     [1, 1, 1, 1, 1, 1, 1],
-    [2, 4, 1, 1, 65, 32, 80],
+    [2, 4, 1, 1, 129, 32, 80],
     [1, 8, 1, 1, 513, 16, 16],
     [2, 2, 2, 7, 63, 46, 17],
-    [1, 4, 2, 8, 257, 5, 7],
+    [1, 4, 2, 8, 577, 5, 7],
     [1, 1, 1, 17, 9, 15, 33],
-    [1, 6, 2, 6, 1025, 4, 6],
-    [2, 2, 1, 32, 128, 16, 8],
-    [1, 1, 1, 65, 129, 33, 16],
-    [1, 3, 1, 100, 140, 8, 5],
+    [1, 6, 2, 6, 769, 4, 6],
+    [2, 2, 1, 32, 192, 16, 8],
+    [1, 1, 1, 65, 193, 33, 16],
+    [1, 3, 1, 100, 215, 8, 5],
 ];
 
 pub(super) fn attention(draw: &mut Draw) -> Vec<Attention<Tensor>> {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use opwright_core::{Arena, Context, DType, Element, Result, View, ViewMut, with_float};
-use opwright_simd::{Float, LANES, Simd, Span, SpanMut, Vector, dispatch};
+use opwright_simd::{Float, LANES, Simd, Span, SpanMut, Traffic, Vector, dispatch};
 
 use crate::Rope;
 use crate::tiling::RopeTiling;
@@ -23,11 +23,12 @@ pub(crate) fn rope(
     let out = outputs[0].reborrow().reshape(shape)?;
 
     context.for_each(tiling.split, |rows| {
+        let traffic = Traffic::new(tiling.streams);
         // SAFETY: tasks have disjoint rows.
         with_float!(args.x.dtype(), T => dispatch!(context.token(), |simd| unsafe {
             match args.cos.dtype() {
-                DType::F32 => rotate_rows::<_, T, f32>(simd, &args, &out, rows),
-                _ => rotate_rows::<_, T, T>(simd, &args, &out, rows),
+                DType::F32 => rotate_rows::<_, T, f32>(simd, &traffic, &args, &out, rows),
+                _ => rotate_rows::<_, T, T>(simd, &traffic, &args, &out, rows),
             }
         }))
     });
@@ -42,6 +43,7 @@ pub(crate) fn rope(
 #[inline(always)]
 unsafe fn rotate_rows<S: Simd, T: Float + Element, W: Float + Element>(
     simd: S,
+    traffic: &Traffic,
     args: &Rope<View>,
     out: &ViewMut,
     mut rows: Range<usize>,
@@ -65,9 +67,9 @@ unsafe fn rotate_rows<S: Simd, T: Float + Element, W: Float + Element>(
                 )
             };
             if args.interleaved {
-                neighbours(simd, x.slice(0..rotated), cos, sin, out.slice(0..rotated));
+                neighbours(simd, traffic, x.slice(0..rotated), cos, sin, out.slice(0..rotated));
             } else {
-                halves(simd, x, cos, sin, out);
+                halves(simd, traffic, x, cos, sin, out);
             }
             if rotated < features && x.as_ptr() != out.as_ptr() {
                 out.slice(rotated..features).copy_from(x.slice(rotated..features));
@@ -79,30 +81,50 @@ unsafe fn rotate_rows<S: Simd, T: Float + Element, W: Float + Element>(
 
 /// Both features of a pair are read before either is written, so `out` may be `x`.
 #[inline(always)]
-fn halves<S: Simd, T: Float, W: Float>(simd: S, x: Span<T>, cos: Span<W>, sin: Span<W>, out: SpanMut<T>) {
+fn halves<S: Simd, T: Float, W: Float>(
+    simd: S,
+    traffic: &Traffic,
+    x: Span<T>,
+    cos: Span<W>,
+    sin: Span<W>,
+    out: SpanMut<T>,
+) {
     let half = cos.len() / 2;
     for_each_vector(
         half,
         #[inline(always)]
         |low| {
             let high = half + low.start..half + low.end;
-            let (a, b) = (x.slice(low.clone()).load(simd, 0), x.slice(high.clone()).load(simd, 0));
+            let (a, b) =
+                (traffic.load(simd, x.slice(low.clone()), 0), traffic.load(simd, x.slice(high.clone()), 0));
             let (cos_a, cos_b) =
                 (cos.slice(low.clone()).load(simd, 0), cos.slice(high.clone()).load(simd, 0));
             let (sin_a, sin_b) =
                 (sin.slice(low.clone()).load(simd, 0), sin.slice(high.clone()).load(simd, 0));
-            out.slice(low).store(simd, 0, a.mul_add(cos_a, simd.splat(-1.0) * b * sin_a));
-            out.slice(high).store(simd, 0, b.mul_add(cos_b, a * sin_b));
+            traffic.store(simd, out.slice(low), 0, a.mul_add(cos_a, simd.splat(-1.0) * b * sin_a));
+            traffic.store(simd, out.slice(high), 0, b.mul_add(cos_b, a * sin_b));
         },
     );
 }
 
 #[inline(always)]
-fn neighbours<S: Simd, T: Float, W: Float>(simd: S, x: Span<T>, cos: Span<W>, sin: Span<W>, out: SpanMut<T>) {
+fn neighbours<S: Simd, T: Float, W: Float>(
+    simd: S,
+    traffic: &Traffic,
+    x: Span<T>,
+    cos: Span<W>,
+    sin: Span<W>,
+    out: SpanMut<T>,
+) {
     let signs = simd.vector(std::array::from_fn(|lane| [-1.0, 1.0][lane % 2]));
     for at in (0..out.len()).step_by(LANES) {
-        let x = x.load(simd, at);
-        out.store(simd, at, x.mul_add(cos.load(simd, at), signs * x.swap_neighbours() * sin.load(simd, at)));
+        let x = traffic.load(simd, x, at);
+        traffic.store(
+            simd,
+            out,
+            at,
+            x.mul_add(cos.load(simd, at), signs * x.swap_neighbours() * sin.load(simd, at)),
+        );
     }
 }
 

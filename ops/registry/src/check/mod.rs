@@ -127,7 +127,7 @@ struct Run<'a> {
 impl Run<'_> {
     fn check(&self, expected: &[Vec<Expected>], executor: &dyn Executor) -> Result<(), Fault> {
         let mut crowded = Hardware::new(self.token.isa(), 3);
-        (crowded.cache, crowded.grain) = (16 << 10, 1);
+        (crowded.cache, crowded.shared_cache, crowded.grain) = (16 << 10, 0, 1);
         let results = self.results(&Serial, &Hardware::new(self.token.isa(), 1))?;
         let again = self.results(executor, &crowded)?;
 

@@ -13,7 +13,7 @@ const POISON: u8 = 0xff;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Placement {
-    /// Row-major.
+    /// Row-major, on a cache line.
     Dense,
     /// Row-major, at an odd address.
     Unaligned,
@@ -58,8 +58,10 @@ pub(super) struct Placed {
 impl Placed {
     pub(super) fn new(like: &Layout, placement: Placement) -> Result<Self> {
         let layout = placement.layout(like)?;
-        let start = GUARD + usize::from(matches!(placement, Placement::Unaligned | Placement::Padded));
-        let memory = (0..start + layout.reach().len() + GUARD).map(|_| UnsafeCell::new(POISON)).collect();
+        let memory: Box<[_]> =
+            (0..layout.reach().len() + 3 * GUARD).map(|_| UnsafeCell::new(POISON)).collect();
+        let odd = matches!(placement, Placement::Unaligned | Placement::Padded);
+        let start = GUARD + memory.as_ptr().align_offset(GUARD) + usize::from(odd);
         Ok(Self { memory, start, layout })
     }
 

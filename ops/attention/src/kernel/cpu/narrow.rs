@@ -1,13 +1,14 @@
 //! The kernel for a few columns, which is bound by reading the keys and values.
 //!
 //! Both are read once, where they lie, for all the columns: keys by inner products, and values as
-//! the plain right operand of a tile. While either is read, the block that comes next is prefetched.
+//! the plain right operand of a tile. Reading keys prefetches their values, and
+//! reading values the next keys.
 
 use std::ops::Range;
 
 use opwright_core::{Arena, DType, View, bf16};
 use opwright_gemm::format::{self, PANEL};
-use opwright_gemm::micro::{Columns, Kernels, Matrix, Panels, STRIP, Sums};
+use opwright_gemm::micro::{Columns, Kernels, Matrix, Panels, STRIP, Start, Sums, Walk};
 use opwright_simd::{LANES, Simd, Span, SpanMut, Vector, dispatch};
 
 use super::blocks;
@@ -20,10 +21,10 @@ pub(super) struct Narrow<'a> {
     kernels: &'static Kernels,
     queries: &'a mut [u8],
     query_stride: usize,
-    /// A row for each column.
+    /// For each strip of keys, a row for each column.
     scores: &'a mut [Sums],
-    /// Likewise, in the type [`Problem::compute`].
-    weights: &'a mut [Sums],
+    /// A row for each column, in the type [`Problem::compute`].
+    weights: &'a mut [[f32; NARROW_KEYS]],
     values: &'a mut [u8],
     /// For each strip of the values' features, a row for each column.
     sums: &'a mut [Sums],
@@ -61,24 +62,28 @@ impl<'a> Narrow<'a> {
         emit: &mut dyn FnMut(usize, Partial),
     ) {
         let (problem, count) = (self.problem, columns.len());
-        assert!(count == self.scores.len());
+        assert!(count == self.weights.len());
         let [keys, values] = problem.unit(unit);
         self.load_queries(unit, columns.clone());
         self.sums.fill([0.0; STRIP]);
         let mut states = [State { greatest: f32::NEG_INFINITY, totals: [0.0; LANES] }; NARROW_COLUMNS];
 
         for block in runs.flat_map(|run| blocks(run, NARROW_KEYS)) {
-            let (key, value) = (address(&keys, block.start), address(&values, block.start));
-            let (stride, inner) = (row_stride(&keys), keys.width());
-            let right = Columns { start: key, stride, count: block.len(), inner, next: distance(key, value) };
-            let query = |row: usize| self.queries[row * self.query_stride..].as_ptr();
-            // SAFETY: the block's keys exist, and each query has been loaded with as many features.
-            unsafe { self.kernels.dots(query, &right, self.scores, 0) };
+            for (first, scores) in block.clone().step_by(STRIP).zip(self.scores.chunks_exact_mut(count)) {
+                let (start, stride, next) = (address(&keys, first), row_stride(&keys), walk(&values, first));
+                let right =
+                    Columns { start, stride, count: STRIP.min(block.end - first), inner: keys.width(), next };
+                let query = |row: usize| self.queries[row * self.query_stride..].as_ptr();
+                // SAFETY: these keys exist, and each query has been loaded with as many features.
+                unsafe { self.kernels.dots(query, &right, scores, 0) };
+            }
             self.weigh(unit, columns.clone(), &block, &mut states);
-            self.add_values(&values, &block, distance(value, key) + block.len() as isize * stride);
+            self.add_values(&values, &block, |first| {
+                walk(&keys, block.end + first * NARROW_KEYS / values.width())
+            });
         }
 
-        for (index, (column, state)) in columns.zip(states).enumerate() {
+        for (index, (column, state)) in columns.zip(&states).enumerate() {
             for (strip, part) in self.row.chunks_mut(STRIP).enumerate() {
                 part.copy_from_slice(&self.sums[strip * count + index][..part.len()]);
             }
@@ -129,14 +134,24 @@ impl<'a> Narrow<'a> {
         let mut scores = [simd.zero(); NARROW_KEYS / LANES];
         let mut greatest = simd.splat(state.greatest);
         for (score, at) in scores.iter_mut().zip((0..).step_by(LANES)) {
-            let mut added = None;
-            if let Some(mask) = mask {
-                added = Some(mask.load(simd, block.start + at));
+            *score =
+                Span::from(&self.scores[at / STRIP * self.weights.len() + index][..]).load(simd, at % STRIP);
+        }
+        if mask.is_some() || scoring.adjusts() || visible.len() < NARROW_KEYS {
+            for (score, at) in scores.iter_mut().zip((0..).step_by(LANES)) {
+                let mut added = None;
+                if let Some(mask) = mask {
+                    added = Some(mask.load(simd, block.start + at));
+                }
+                *score = hide_outside(
+                    simd,
+                    scoring.adjust(simd, *score, added),
+                    simd.lane_numbers() + simd.splat(at as f32),
+                    bounds,
+                );
             }
-            *score = scoring.adjust(simd, Span::from(&self.scores[index][..]).load(simd, at), added);
-            if visible.len() < NARROW_KEYS {
-                *score = hide_outside(simd, *score, simd.lane_numbers() + simd.splat(at as f32), bounds);
-            }
+        }
+        for score in scores {
             greatest = score.max(greatest);
         }
         let greatest = greatest.reduce_max();
@@ -144,7 +159,7 @@ impl<'a> Narrow<'a> {
         if greatest > state.greatest {
             let factor = scoring.weight(simd, simd.splat(state.greatest), origin);
             totals = totals * factor;
-            for sums in self.sums.iter_mut().skip(index).step_by(self.scores.len()) {
+            for sums in self.sums.iter_mut().skip(index).step_by(self.weights.len()) {
                 let sums = SpanMut::from(&mut sums[..]);
                 for at in (0..STRIP).step_by(LANES) {
                     sums.store(simd, at, sums.load(simd, at) * factor);
@@ -165,24 +180,20 @@ impl<'a> Narrow<'a> {
         *state = State { greatest, totals: totals.to_array() };
     }
 
-    /// Adds the block's weighted values to the sums. `next` leads from them to the next keys.
-    fn add_values(&mut self, values: &View, block: &Range<usize>, next: isize) {
+    /// Adds the block's weighted values to the sums. `next` is what to prefetch from a feature on.
+    fn add_values(&mut self, values: &View, block: &Range<usize>, next: impl Fn(usize) -> Walk) {
         let (size, depth) = (self.problem.dtype.size(), format::depth(self.problem.dtype));
         let (steps, stride) = (block.len().div_ceil(depth), row_stride(values));
         let weights =
             (|row: usize| self.weights[row].as_ptr().cast(), (depth * self.problem.compute.size()) as isize);
-        for (sums, first) in self.sums.chunks_exact_mut(self.scores.len()).zip((0..).step_by(STRIP)) {
+        for (sums, first) in self.sums.chunks_exact_mut(self.weights.len()).zip((0..).step_by(STRIP)) {
             let (features, start) =
                 (STRIP.min(values.width() - first), address(values, block.start).wrapping_add(first * size));
             let panel_start = |panel: usize| start.wrapping_add(panel * PANEL * size);
             let mut panels = Panels::consecutive(self.values.as_ptr(), features.div_ceil(PANEL), steps);
             if features.is_multiple_of(PANEL) && block.len().is_multiple_of(depth) {
-                panels = Panels {
-                    starts: std::array::from_fn(panel_start),
-                    row_stride: Some(stride),
-                    next: Some(next),
-                    ..panels
-                };
+                let starts = std::array::from_fn(panel_start);
+                panels = Panels { starts, row_stride: Some(stride), next: Some(next(first)), ..panels };
             } else {
                 // Reading in place would run past the last key or feature.
                 for (panel, to) in self.values.chunks_mut(steps * format::LINE).take(panels.count).enumerate()
@@ -201,7 +212,7 @@ impl<'a> Narrow<'a> {
                 panels = Panels::consecutive(self.values.as_ptr(), panels.count, steps);
             }
             // SAFETY: the panels are whole, and a row of weights has one for every key of a full block.
-            unsafe { self.kernels.multiply(weights, &panels, sums, true, |_, _| ()) };
+            unsafe { self.kernels.multiply(weights, &panels, sums, Start::Resume, |_, _| ()) };
         }
     }
 }
@@ -215,6 +226,8 @@ fn row_stride(matrix: &View) -> isize {
     matrix.strides()[0] * matrix.dtype().size() as isize
 }
 
-fn distance(from: *const u8, to: *const u8) -> isize {
-    to.addr().wrapping_sub(from.addr()) as isize
+/// The walk over a matrix from a row on, which need not exist.
+fn walk(matrix: &View, row: usize) -> Walk {
+    let (stride, bytes) = (row_stride(matrix), matrix.width() * matrix.dtype().size());
+    Walk::along_rows(matrix.as_ptr().wrapping_offset(stride.wrapping_mul(row as isize)), bytes, stride)
 }

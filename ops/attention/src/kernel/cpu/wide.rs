@@ -15,8 +15,8 @@ use std::ops::Range;
 
 use opwright_core::{Arena, DType, View, bf16};
 use opwright_gemm::format::{self, LINE, PANEL};
-use opwright_gemm::micro::{Kernels, Matrix, Panels, STRIP, STRIP_PANELS, Sums};
-use opwright_simd::{LANES, Simd, Span, SpanMut, Vector, dispatch};
+use opwright_gemm::micro::{Kernels, Matrix, Panels, STRIP, STRIP_PANELS, Start, Sums};
+use opwright_simd::{LANES, Simd, SpanMut, Vector, dispatch};
 
 use super::finish::Partial;
 use super::problem::{Problem, Scoring, hide_outside};
@@ -167,15 +167,17 @@ impl<'a> Wide<'a> {
             let squares =
                 self.mask[..tile.keys.len()].chunks_mut(LANES).zip(tile.keys.clone().step_by(LANES));
             dispatch!(self.problem.token, |simd| for (to, key) in squares {
-                let mut square = [simd.zero(); LANES];
+                let (mut square, hidden) = ([simd.zero(); LANES], simd.splat(f32::NEG_INFINITY));
+                let mut highest = hidden;
                 for (vector, row) in square.iter_mut().zip(rows.iter().flatten()) {
                     *vector = row.load(simd, key);
                 }
                 Vector::transpose(&mut square);
                 for (to, vector) in to.iter_mut().zip(square) {
-                    SpanMut::from(&mut to[..]).store(simd, panel * PANEL, vector);
-                    hides_all &= all_equal(vector, simd.splat(f32::NEG_INFINITY));
+                    set_lanes(simd, to, panel, vector);
+                    highest = Vector::select(vector.equal(hidden), highest, simd.zero());
                 }
+                hides_all &= highest.reduce_max() < 0.0;
             });
         }
         !hides_all
@@ -191,14 +193,30 @@ impl<'a> Wide<'a> {
         );
         let key = |row: usize| self.keys[(skip + row) * self.scratch.keys.stride..].as_ptr();
         // SAFETY: `begin` packed these panels, and `copy_block` padded these keys to whole steps.
-        unsafe { self.kernels.multiply((key, 4), &queries, &mut self.scores[..count], false, |_, _| ()) };
+        unsafe {
+            self.kernels.multiply((key, 4), &queries, &mut self.scores[..count], Start::Zero, |_, _| ())
+        };
 
-        dispatch!(self.problem.token, |simd| for panel in 0..panels {
-            self.weigh(simd, tile, panel);
+        let mut factors = [1.0; STRIP];
+        dispatch!(self.problem.token, |simd| {
+            for panel in 0..panels {
+                self.adjust(simd, tile, panel);
+            }
+            // Whole rows at a time use every set of the cache, where the registers allow it.
+            if panels == STRIP_PANELS && self.problem.token.isa().registers() >= 32 {
+                self.weigh::<_, STRIP_PANELS>(simd, tile, 0, &mut factors);
+            } else {
+                for panel in 0..panels {
+                    self.weigh::<_, 1>(simd, tile, panel, &mut factors);
+                }
+            }
         });
 
         let (stride, rows) = (self.scratch.values.stride, self.state_rows(tile.strip));
-        let weights = Panels::consecutive(self.weights.as_ptr().cast(), panels, count.div_ceil(self.depth));
+        let weights = Panels {
+            steps: count.div_ceil(self.depth),
+            ..Panels::consecutive(self.weights.as_ptr().cast(), panels, WIDE_KEYS)
+        };
         let values = self.values[skip / self.depth * stride..].as_ptr();
         let feature = |feature: usize| values.wrapping_add(4 * feature);
         // SAFETY: `weigh` wrote these panels, and `copy_block` a row of features for each of their steps.
@@ -207,67 +225,56 @@ impl<'a> Wide<'a> {
                 (feature, stride as isize),
                 &weights,
                 &mut self.states[rows][SUMS..],
-                true,
+                Start::Scaled(&factors),
                 |_, _| (),
             )
         };
     }
 
-    /// Turns one panel of products into a panel of weights, and rescales its state.
+    /// Turns `P` panels of products into panels of weights, and finds the factors for their old sums.
     #[inline(always)]
-    fn weigh<S: Simd>(&mut self, simd: S, tile: &Tile, panel: usize) {
-        let (scoring, at, count) = (self.problem.scoring, panel * PANEL, tile.keys.len());
-        self.adjust(simd, tile, panel);
-        let rows = self.state_rows(tile.strip);
+    fn weigh<S: Simd, const P: usize>(&mut self, simd: S, tile: &Tile, first: usize, factors: &mut Sums) {
+        let (scoring, count, rows) = (self.problem.scoring, tile.keys.len(), self.state_rows(tile.strip));
         let (state, scores) = (&mut self.states[rows], &self.scores[..count]);
-        let before = lanes(simd, &state[GREATEST], at);
+        let (mut origins, mut totals) = ([simd.zero(); P], [simd.zero(); P]);
 
-        let (pairs, odd) = scores.as_chunks::<2>();
-        let mut greatest = [before; 2];
-        for pair in pairs {
-            greatest =
-                [lanes(simd, &pair[0], at).max(greatest[0]), lanes(simd, &pair[1], at).max(greatest[1])];
-        }
-        let mut greatest = greatest[0].max(greatest[1]);
-        for last in odd {
-            greatest = lanes(simd, last, at).max(greatest);
-        }
-        let origin = Scoring::origin(simd, greatest);
-        if !all_equal(greatest, before) {
-            let factor = scoring.weight(simd, before, origin);
-            for row in &mut state[TOTAL..] {
-                let scaled = lanes(simd, row, at) * factor;
-                SpanMut::from(&mut row[..]).store(simd, at, scaled);
-            }
-            SpanMut::from(&mut state[GREATEST][..]).store(simd, at, greatest);
-        }
-
-        let steps = count.div_ceil(self.depth);
-        let (weights, paired) =
-            (SpanMut::from(&mut self.weights[panel * steps * LANES..]), S::BF16_DOT && self.depth == 2);
-        let mut total = simd.zero();
-        for (step, pair) in pairs.iter().enumerate() {
-            let even = scoring.weight(simd, lanes(simd, &pair[0], at), origin);
-            let odd = scoring.weight(simd, lanes(simd, &pair[1], at), origin);
-            total = total + (even + odd);
-            if paired {
-                weights.store(simd, step * LANES, Vector::zip_bf16(even, odd));
-            } else {
-                weights.store(simd, 2 * step * LANES, even);
-                weights.store(simd, (2 * step + 1) * LANES, odd);
+        let mut greatest = [simd.splat(f32::NEG_INFINITY); P];
+        for row in scores {
+            for (panel, greatest) in (first..).zip(&mut greatest) {
+                *greatest = lanes(simd, row, panel).max(*greatest);
             }
         }
-        for last in odd {
-            let weight = scoring.weight(simd, lanes(simd, last, at), origin);
-            total = total + weight;
-            weights.store(
-                simd,
-                (steps - 1) * LANES,
-                if paired { Vector::zip_bf16(weight, simd.zero()) } else { weight },
-            );
+        for (index, panel) in (first..first + P).enumerate() {
+            let before = lanes(simd, &state[GREATEST], panel);
+            let greatest = greatest[index].max(before);
+            origins[index] = Scoring::origin(simd, greatest);
+            set_lanes(simd, &mut state[GREATEST], panel, greatest);
+            set_lanes(simd, factors, panel, scoring.weight(simd, before, origins[index]));
         }
-        let total = total + lanes(simd, &state[TOTAL], at);
-        SpanMut::from(&mut state[TOTAL][..]).store(simd, at, total);
+
+        // An odd last key is paired with a hidden one.
+        let (pairs, paired) = (count.div_ceil(2), S::BF16_DOT && self.depth == 2);
+        self.scores[count..2 * pairs].fill([f32::NEG_INFINITY; STRIP]);
+        let lines = &mut self.weights.as_chunks_mut::<LANES>().0[first * WIDE_KEYS..][..P * WIDE_KEYS];
+        for (pair, [even, odd]) in
+            self.scores.as_chunks::<2>().0.iter().take(pairs.min(WIDE_KEYS / 2)).enumerate()
+        {
+            for (index, panel) in (first..first + P).enumerate() {
+                let even = scoring.weight(simd, lanes(simd, even, panel), origins[index]);
+                let odd = scoring.weight(simd, lanes(simd, odd, panel), origins[index]);
+                totals[index] = totals[index] + (even + odd);
+                let lines = &mut lines[index * WIDE_KEYS..][..WIDE_KEYS];
+                if paired {
+                    lines[pair] = S::Vector::zip_bf16(even, odd).to_array();
+                } else {
+                    (lines[2 * pair], lines[2 * pair + 1]) = (even.to_array(), odd.to_array());
+                }
+            }
+        }
+        for (panel, total) in (first..).zip(totals) {
+            let total = lanes(simd, &state[TOTAL], panel).mul_add(lanes(simd, factors, panel), total);
+            set_lanes(simd, &mut state[TOTAL], panel, total);
+        }
     }
 
     /// Applies the cap, the mask and the causal edges to one panel, unless it has none of them.
@@ -294,14 +301,10 @@ impl<'a> Wide<'a> {
         for (key, row) in self.scores[..tile.keys.len()].iter_mut().enumerate() {
             let mut added = None;
             if let Some(mask) = self.mask.get(key) {
-                added = Some(lanes(simd, mask, at));
+                added = Some(lanes(simd, mask, panel));
             }
-            let score = problem.scoring.adjust(simd, lanes(simd, row, at), added);
-            SpanMut::from(&mut row[..]).store(
-                simd,
-                at,
-                hide_outside(simd, score, simd.splat(key as f32), bounds),
-            );
+            let score = problem.scoring.adjust(simd, lanes(simd, row, panel), added);
+            set_lanes(simd, row, panel, hide_outside(simd, score, simd.splat(key as f32), bounds));
         }
     }
 
@@ -315,7 +318,7 @@ impl<'a> Wide<'a> {
             {
                 let mut square = [simd.zero(); LANES];
                 for (vector, feature) in square.iter_mut().zip(features) {
-                    *vector = lanes(simd, feature, at);
+                    *vector = lanes(simd, feature, at / PANEL);
                 }
                 Vector::transpose(&mut square);
                 for (row, vector) in rows.chunks_exact_mut(stride).zip(square) {
@@ -330,15 +333,15 @@ impl<'a> Wide<'a> {
     }
 }
 
-/// One panel of a row. The remainder tells the compiler that the load is whole.
+/// One panel of a row. The remainder tells the compiler that it is in bounds.
 #[inline(always)]
-fn lanes<S: Simd>(simd: S, row: &Sums, at: usize) -> S::Vector {
-    Span::from(&row[at / PANEL % STRIP_PANELS * PANEL..][..PANEL]).load(simd, 0)
+fn lanes<S: Simd>(simd: S, row: &Sums, panel: usize) -> S::Vector {
+    simd.vector(row.as_chunks().0[panel % STRIP_PANELS])
 }
 
 #[inline(always)]
-fn all_equal<V: Vector>(a: V, b: V) -> bool {
-    V::bits(a.equal(b)) == u16::MAX
+fn set_lanes<S: Simd>(_: S, row: &mut Sums, panel: usize, vector: S::Vector) {
+    row.as_chunks_mut().0[panel % STRIP_PANELS] = vector.to_array();
 }
 
 /// Starts a range that is not empty at an even key, since bf16 keys go in pairs.

@@ -1,0 +1,132 @@
+//! Fetching the next piece of the weight while this one is multiplied.
+
+use opwright_simd::prefetch_far;
+
+use super::STRIP_PANELS;
+use crate::format::LINE;
+
+/// Lines that a lone tile fetches ahead of itself. On Zen 4, 16 to 64 do equally well.
+const LEAD: usize = 32;
+
+/// A walk over the memory of a piece: four streams that advance together, a line for each step.
+#[derive(Clone, Copy)]
+pub struct Walk {
+    /// Where each stream starts. They need not be valid addresses.
+    pub starts: [*const u8; STRIP_PANELS],
+    /// The bytes from each line to the next.
+    pub step: isize,
+    /// After this many lines, and again after each as many, the streams also move by `jump` bytes.
+    pub run: usize,
+    /// See `run`.
+    pub jump: isize,
+}
+
+impl Walk {
+    /// Streams that never jump.
+    pub fn straight(starts: [*const u8; STRIP_PANELS], step: isize) -> Self {
+        Self { starts, step, run: usize::MAX, jump: 0 }
+    }
+
+    /// Over the rows of a matrix, in the order of their addresses: the hardware's prefetcher then
+    /// joins in, and can have many more lines in flight.
+    #[inline]
+    pub fn along_rows(first: *const u8, row_bytes: usize, row_stride: isize) -> Self {
+        const EVENT: usize = STRIP_PANELS * LINE;
+        let straight =
+            Self::straight(std::array::from_fn(|line| first.wrapping_add(line * LINE)), EVENT as isize);
+        if row_stride == row_bytes as isize {
+            return straight;
+        }
+        if row_bytes <= EVENT / 2 {
+            let starts = std::array::from_fn(|line| {
+                first.wrapping_offset(line as isize / 2 * row_stride).wrapping_add(line % 2 * LINE)
+            });
+            return Self::straight(starts, row_stride.wrapping_mul(2));
+        }
+        let run = row_bytes.div_ceil(EVENT);
+        Self { run, jump: row_stride.wrapping_sub((run * EVENT) as isize), ..straight }
+    }
+
+    /// Over panels that lie in the rows of a plain `[K, N]` matrix, `depth` rows to a step. Two
+    /// 16-bit panels share a line, so each takes one of the step's rows.
+    pub fn down_rows(mut starts: [*const u8; STRIP_PANELS], row_stride: isize, depth: usize) -> Self {
+        for odd in starts.iter_mut().skip(1).step_by(2) {
+            *odd = odd.wrapping_offset((depth as isize - 1) * row_stride);
+        }
+        Self::straight(starts, depth as isize * row_stride)
+    }
+}
+
+/// A [`Walk`] in progress. It is spread evenly over all the tiles that use the current piece, so
+/// that memory is busy all the time and never holds up the arithmetic.
+#[derive(Clone, Copy)]
+pub(super) struct Prefetch {
+    walk: Walk,
+    offset: isize,
+    until_jump: usize,
+    /// Steps from one line to the next.
+    period: usize,
+    until_line: usize,
+}
+
+impl Prefetch {
+    pub(super) fn spread(next: Option<Walk>, tiles: usize) -> Self {
+        let walk = next.unwrap_or(Walk::straight([std::ptr::null(); STRIP_PANELS], 0));
+        Self {
+            walk,
+            offset: 0,
+            until_jump: walk.run,
+            until_line: 0,
+            period: if next.is_some() { tiles } else { usize::MAX },
+        }
+    }
+
+    /// For a piece that one tile streams through: a little ahead within it, and then on into the next.
+    pub(super) fn ahead(this: Walk, steps: usize, next: Option<Walk>) -> Self {
+        if steps <= LEAD {
+            return Self::spread(next, 1);
+        }
+        // The last piece runs on into its own start, which is cached, and not into unknown memory.
+        let to_next =
+            next.map_or(0, |next| next.starts[0].addr().wrapping_sub(this.starts[0].addr()) as isize);
+        let walk = Walk { run: usize::MAX, jump: to_next.wrapping_sub(steps as isize * this.step), ..this };
+        Self { walk, offset: LEAD as isize * this.step, until_jump: steps - LEAD, period: 1, until_line: 0 }
+    }
+
+    /// Calls `step` that many times, and prefetches along the way.
+    #[inline(always)]
+    pub(super) fn during(&mut self, mut steps: usize, mut step: impl FnMut()) {
+        while steps > 0 {
+            // Each inner loop keeps only what it needs in registers.
+            if self.period == 1 {
+                let lines = self.until_jump.min(steps);
+                for _ in 0..lines {
+                    self.fetch_line();
+                    step();
+                }
+                (steps, self.until_jump) = (steps - lines, self.until_jump - lines);
+            } else {
+                if self.until_line == 0 {
+                    self.fetch_line();
+                    (self.until_line, self.until_jump) = (self.period, self.until_jump - 1);
+                }
+                let run = self.until_line.min(steps);
+                for _ in 0..run {
+                    step();
+                }
+                (steps, self.until_line) = (steps - run, self.until_line - run);
+            }
+            if self.until_jump == 0 {
+                (self.offset, self.until_jump) = (self.offset.wrapping_add(self.walk.jump), self.walk.run);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn fetch_line(&mut self) {
+        for start in self.walk.starts {
+            prefetch_far(start.wrapping_offset(self.offset));
+        }
+        self.offset = self.offset.wrapping_add(self.walk.step);
+    }
+}
