@@ -1,0 +1,81 @@
+//! What plans promise about machines larger than this one, and about long sequences.
+
+use opwright::DType::{Bf16, F16, F32, I32};
+use opwright::{DType, Hardware, Isa, Layout, Plan, Value};
+
+/// Plans a call from its first arguments, with defaults for the rest.
+fn plan(name: &str, threads: usize, mut args: Vec<Value<Layout>>) -> Plan {
+    let definition = opwright::find(name).unwrap();
+    args.extend(definition.params[args.len()..].iter().map(|param| param.default_value().unwrap()));
+    let mut hardware = Hardware::new(Isa::Avx512Bf16, threads);
+    hardware.cache = 1 << 20;
+    Plan::new(definition, args, None, &hardware).unwrap()
+}
+
+fn of(dtype: DType, shape: &[usize]) -> Value<Layout> {
+    Value::Tensor(Layout::new(dtype, shape).unwrap())
+}
+
+fn packed(dtype: DType, shape: &[usize]) -> Value<Layout> {
+    Value::Tensor(opwright::PACK.infer(&[of(dtype, shape)]).unwrap()[0])
+}
+
+fn attention(dtype: DType, [batch, queries, keys, heads, kv_heads, size]: [usize; 6]) -> Vec<Value<Layout>> {
+    let cache = of(dtype, &[batch, kv_heads, keys, size]);
+    vec![of(dtype, &[batch, heads, queries, size]), cache.clone(), cache, Value::Absent, Value::Bool(true)]
+}
+
+#[test]
+fn model_shapes_keep_64_threads_evenly_busy() {
+    let stream = of(Bf16, &[8192, 4096]);
+    let mut calls = vec![
+        ("add", vec![stream.clone(); 2]),
+        ("add_rms_norm", vec![stream.clone(), stream, of(Bf16, &[4096])]),
+        ("rope", vec![of(Bf16, &[8192, 32, 128]), of(Bf16, &[8192, 1, 128]), of(Bf16, &[8192, 1, 128])]),
+        ("route", vec![of(F32, &[4096, 128]), Value::Int(8)]),
+        ("grouped_linear", vec![of(Bf16, &[4096, 2048]), packed(Bf16, &[64, 1024, 2048]), of(I32, &[64])]),
+        ("attention", attention(Bf16, [1, 2048, 2048, 32, 8, 128])),
+        ("attention", attention(F32, [8, 512, 512, 12, 12, 64])),
+        ("attention", attention(Bf16, [8, 1, 8192, 32, 8, 128])),
+        ("attention", attention(Bf16, [1, 1, 32768, 32, 4, 128])),
+    ];
+    for rows in [1, 16, 32, 512, 1024] {
+        for (dtype, size) in [(Bf16, 4096), (F32, 4096), (F16, 2048)] {
+            calls.push(("linear", vec![of(dtype, &[rows, size]), packed(dtype, &[size, size])]));
+        }
+        let (x, choices) = (of(Bf16, &[rows, 2048]), [of(I32, &[rows, 8]), of(F32, &[rows, 8])]);
+        calls.push(("gated_ffn", vec![x.clone(), packed(Bf16, &[16384, 2048]), packed(Bf16, &[2048, 8192])]));
+        let experts = [x, packed(Bf16, &[128, 1536, 2048]), packed(Bf16, &[128, 2048, 768])];
+        calls.push(("fused_moe", [&experts[..], &choices].concat()));
+    }
+
+    for (name, args) in calls {
+        let plan = plan(name, 64, args);
+        // These phases touch only the rows or the partial results, and are sized by their own small cost.
+        let minor = ["sort by expert", "convert the input", "merge the chunks"];
+        for phase in plan.phases().iter().filter(|phase| !minor.contains(&phase.name)) {
+            let (tasks, rounds) = (phase.split.tasks, phase.split.tasks.div_ceil(64));
+            // Three quarters of the threads take part, and three quarters of all their turns have a task.
+            assert!(phase.split.workers >= 48 && 4 * tasks >= 3 * 64 * rounds, "{plan}");
+        }
+    }
+}
+
+#[test]
+fn small_calls_stay_on_the_calling_thread() {
+    let (x, weight) = (of(F32, &[2, 32]), of(F32, &[32, 32]));
+    for plan in [plan("linear", 64, vec![x.clone(), weight]), plan("add", 64, vec![x; 2])] {
+        assert!(plan.phases().iter().all(|phase| phase.split.workers == 1), "{plan}");
+    }
+}
+
+#[test]
+fn the_workspace_of_attention_grows_at_most_linearly() {
+    let size = |queries, keys| {
+        plan("attention", 8, attention(Bf16, [1, queries, keys, 32, 8, 128])).workspace_size()
+    };
+    for keys in [5120, 51_200] {
+        assert!([1, 8, 512].into_iter().all(|queries| size(queries, 10 * keys) <= 10 * size(queries, keys)));
+        assert_eq!(size(10 * keys, 10 * keys), size(keys, keys));
+    }
+}
