@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 from samples import assert_same
-from tiny_models import FAMILIES, assert_close, build, logits, padded_batch, prompt, stock
+from tiny_models import FAMILIES, assert_close, build, logits, padded_batch, prefill_and_decode, prompt, stock
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import opwright
@@ -184,7 +184,7 @@ def test_compiles_as_one_graph(family):
     model = opwright.accelerate(build(family))
     packed = packed_names(model)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert_close(logits(compiled), logits(stock(family)))
+    assert_close(prefill_and_decode(compiled), prefill_and_decode(stock(family)))
     assert packed_names(model) == packed
 
 

@@ -52,7 +52,7 @@ def _tensors(args: Iterable[Any]) -> Iterator[Tensor]:
 
 
 def _as_torch(arg: Any) -> Any:
-    foreign = not isinstance(arg, (Tensor, str)) and hasattr(arg, "__dlpack__")
+    foreign = not (is_dynamo_compiling() or isinstance(arg, Tensor)) and hasattr(arg, "__dlpack__")
     return from_dlpack(arg) if foreign else arg
 
 

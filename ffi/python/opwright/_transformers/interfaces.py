@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .. import _operators as ops
 from .activations import activation_name
+from .compiling import settled_when_compiling
 
 NAME = "opwright"
 
@@ -113,7 +114,7 @@ def run_experts(module: Any, up: Tensor, down: Tensor, x: Tensor, ids: Tensor, w
     return ops.unpermute(rows, slots, weights)
 
 
-@torch.compiler.assume_constant_result
+@settled_when_compiling
 def fused_activation(module: Any) -> str | None:
     """The activation with which ``fused_moe`` computes these experts, if it can."""
     gate = getattr(module._apply_gate, "__func__", None)

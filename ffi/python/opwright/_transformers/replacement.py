@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as global_hooks
 
+from .compiling import settled_when_compiling
 from .weights import PackedWeight, Packer
 
 
@@ -106,7 +107,7 @@ class Replacement:
         )
 
 
-@torch.compiler.assume_constant_result
+@settled_when_compiling
 def _may_run(guard: Guard, unrecorded: bool) -> bool:
     """``unrecorded``: a backward pass would stop short of the kernels, so no error would say that
     their weights went without gradients."""
