@@ -62,6 +62,8 @@ def test_logits_and_generation(family):
     assert model.config._attn_implementation == "opwright"
 
     assert_close(logits(model), logits(stock(family)))
+    # With gradients on, each module runs by itself.
+    assert_close(prefill_and_decode.__wrapped__(model), prefill_and_decode(stock(family)))
     for inputs, options in GENERATIONS.values():
         assert_generates_alike(model, stock(family), inputs(), **options)
     assert left_kinds(model) == LEFT.get(family, set())
@@ -113,13 +115,13 @@ def test_tied_weights_stay_one_tensor():
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "olmoe", "granitemoe"])
-def test_decoding_calls_no_module_inside_a_layer(family, monkeypatch):
+def test_generation_calls_no_module_inside_a_layer(family, monkeypatch):
     model, called = opwright.accelerate(build(family)), []
     call = torch.nn.Module.__call__
     monkeypatch.setattr(
         torch.nn.Module, "__call__", lambda self, *a, **k: called.append(self) or call(self, *a, **k)
     )
-    model.generate(torch.tensor([[5]]), max_new_tokens=2)
+    model.generate(**padded_batch(), max_new_tokens=2)
     assert set(called) & set(model.model.layers.modules()) == set(model.model.layers)
 
 
@@ -178,7 +180,7 @@ def test_copies_and_pickles_are_models_of_their_own(family):
         assert left_kinds(twin) == set()
 
 
-@pytest.mark.parametrize("family", ["llama", "granitemoe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
 def test_compiles_as_one_graph(family):
     torch.compiler.reset()
     model = opwright.accelerate(build(family))

@@ -104,7 +104,7 @@ def logits(model, inputs=None, **options):
 
 @torch.no_grad()
 def prefill_and_decode(model):
-    """Logits by both of a layer's paths: for a padded batch, and for one more token each."""
+    """Logits for a padded batch, and for one more token each."""
     batch = padded_batch()
     first, mask = model(**batch), torch.nn.functional.pad(batch["attention_mask"], (0, 1), value=1)
     second = model(torch.tensor([[5], [6], [7]]), attention_mask=mask, cache=first.cache)

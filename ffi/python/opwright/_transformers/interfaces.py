@@ -17,8 +17,8 @@ NAME = "opwright"
 
 # Options that change the result and that no mask expresses.
 _UNSUPPORTED = ("block_indices", "head_mask", "sinks")
-# Every keyword that bears on a single query.
-OPTIONS = frozenset({*_UNSUPPORTED, "output_attentions", "position_bias", "s_aux", "softcap"})
+# Every keyword that `attention` heeds.
+OPTIONS = frozenset({*_UNSUPPORTED, "is_causal", "output_attentions", "position_bias", "s_aux", "softcap"})
 
 
 def attention(
@@ -51,10 +51,7 @@ def attention(
     if batch != key.shape[0]:
         batch = key.shape[0]
         query = query.expand(batch, -1, -1, -1)
-    # Without a mask the first query lines up with the first key: a static cache has unused ones after.
-    causal = False
-    if attention_mask is None and queries > 1:
-        causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    causal = is_causal_call(module, attention_mask, queries, is_causal)
     mask = attention_mask if position_bias is None else _with_bias(attention_mask, position_bias)
     mask = usable_mask(mask, query.dtype)
 
@@ -67,6 +64,13 @@ def attention(
         query, key, value, mask, causal, offset, scale=scaling, softcap=softcap, sinks=s_aux, out=out
     )
     return result.transpose(1, 2).contiguous(), None
+
+
+def is_causal_call(module: nn.Module, mask: Tensor | None, queries: int, asked: bool | None = None) -> bool:
+    """If so, the first query lines up with the first key: a static cache has unused keys at its end."""
+    if mask is not None or queries == 1:
+        return False
+    return bool(getattr(module, "is_causal", True) if asked is None else asked)
 
 
 def usable_mask(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:

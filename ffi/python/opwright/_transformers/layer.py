@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import _operators as ops
-from .decoding import Step, branch_of
 from .norm import Norm
 from .recognition import Probe, Unrecognised, attempt, check_vocabulary, require_agreement
 from .replacement import Replacement, replacement_of
+from .step import Step, branch_of
 from .weights import Packer
 
 _FEED_FORWARDS = ("mlp", "block_sparse_moe")
@@ -68,7 +68,7 @@ class DecoderLayer(Replacement):
         require_agreement(expected, cls(twin, feed_forward, replacement.scaled)(x, **keywords))
         with suppress(Unrecognised):
             replacement.step = Step(module, feed_forward)
-            replacement.summary += "; one token in one step"
+            replacement.summary = "one run of native calls"
         return replacement
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

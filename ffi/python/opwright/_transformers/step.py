@@ -1,11 +1,10 @@
-"""A whole decoder layer on one token a sequence, with as little Python as can be.
+"""A whole decoder layer with as little Python as can be.
 
 Each kernel streams megabytes of weights, which empties the processor's caches. The Python between two
 kernels then runs several times slower than when warm, and module calls, views and allocations add up
-to a third of a token. So this calls the native operators in a row, on buffers whose views exist already.
+to a third of decoding. So this calls the native operators in a row, on buffers whose views exist already.
 """
 
-from functools import lru_cache
 from threading import get_ident
 from typing import Any, NamedTuple
 
@@ -52,33 +51,38 @@ class _Sizes(NamedTuple):
 class _Buffers:
     """The intermediate results of a step. Nothing that outlives the step may refer to them."""
 
-    def __init__(self, batch: int, sizes: _Sizes) -> None:
+    def __init__(self, batch: int, length: int, sizes: _Sizes) -> None:
         dtype, hidden, heads, kv_heads, width, experts, top_k = sizes
 
         def new(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
-            return torch.empty(batch, *shape, dtype=dtype, device="cpu")
+            return torch.empty(shape, dtype=dtype, device="cpu")
 
-        self.form = (batch, kv_heads, width, dtype)
-        self.normed, self.branch, self.residual = new(1, hidden), new(1, hidden), new(1, hidden)
-        self.normed_rows, self.branch_rows = self.normed[:, 0], self.branch[:, 0]
+        self.form, self.length = (batch, kv_heads, width, dtype), length
+        self.normed, self.branch, self.residual = (new(batch, length, hidden) for _ in range(3))
+        self.normed_rows, self.branch_rows = self.normed.flatten(0, 1), self.branch.flatten(0, 1)
         self.normed_and_residual = self.normed, self.residual
 
-        by_head, self.attended_heads = new(heads + 2 * kv_heads, 1, width), new(heads, 1, width)
-        self.qkv, self.attended = by_head.view(batch, 1, -1), self.attended_heads.view(batch, 1, -1)
+        qkv, attended = new(batch, length, heads + 2 * kv_heads, width), new(batch, length, heads, width)
+        self.qkv, self.attended = qkv.flatten(2), attended.flatten(2)
+        by_head, self.attended_heads = qkv.transpose(1, 2), attended.transpose(1, 2)
         self.q, self.k, self.v = by_head.split((heads, kv_heads, kv_heads), 1)
         self.qk, self.kv = by_head[:, : heads + kv_heads], by_head[:, heads:]
-        self.flat_q, self.flat_k = self.q.view(batch, -1), self.k.view(batch, -1)
+        self.flat_q, self.flat_k, _ = self.qkv.split((heads * width, kv_heads * width, kv_heads * width), 2)
         # Adding it copies every bit.
         self.minus_zero = torch.tensor(-0.0, dtype=dtype, device="cpu")
 
-        self.logits = new(experts)
-        self.routing = new(top_k, dtype=torch.float32), new(top_k, dtype=torch.int32)
+        tokens = batch * length
+        self.logits = new(tokens, experts)
+        self.routing = new(tokens, top_k, dtype=torch.float32), new(tokens, top_k, dtype=torch.int32)
 
 
-@lru_cache(maxsize=16)
-def _buffers(thread: int, batch: int, sizes: _Sizes) -> _Buffers:
-    """All the layers of a model share them, which keeps them in the cache."""
-    return _Buffers(batch, sizes)
+def _buffers(x: Tensor, sizes: _Sizes, cos: Tensor) -> _Buffers:
+    """They hang on the rotary table, which all the layers of one pass share and which dies with the pass."""
+    kept: dict[Any, _Buffers] = vars(cos).setdefault("_opwright_buffers", {})
+    key = get_ident(), x.shape, sizes, torch.is_inference_mode_enabled()
+    if (buffers := kept.get(key)) is None:
+        buffers = kept[key] = _Buffers(x.shape[0], x.shape[1], sizes)
+    return buffers
 
 
 class Step:
@@ -132,7 +136,6 @@ class Step:
         return (
             not is_watched()
             and type(x) is Tensor
-            and x.shape[1] == 1
             and x.dtype is self.attention.dtype
             and x.is_cpu
             and not torch.is_grad_enabled()
@@ -144,7 +147,7 @@ class Step:
 
     def __call__(self, x: Tensor, scale: float, kwargs: dict[str, Any]) -> Any:
         """The layer's output. ``scale`` multiplies both branches."""
-        buffers = _buffers(get_ident(), x.shape[0], self.sizes)
+        buffers = _buffers(x, self.sizes, kwargs["position_embeddings"][0])
         _rms_norm((x, *self.first_norm.operands()), buffers.normed)
         self._attend(buffers, kwargs)
         if scale == 1.0:
@@ -179,7 +182,7 @@ class Step:
         _rope((buffers.qk, *attention.tables(*kwargs["position_embeddings"]), False), buffers.qk)
 
         cache, keys, values = kwargs.get("cache"), buffers.k, buffers.v
-        if extended := extend(cache, module.layer_idx, buffers.form, 1):
+        if extended := extend(cache, module.layer_idx, buffers.form, buffers.length):
             place, keys, values = extended
             _add((buffers.kv, buffers.minus_zero, 1.0), place)
         elif cache is not None:
@@ -189,7 +192,8 @@ class Step:
         mask = interfaces.usable_mask(kwargs.get("attention_mask"), attention.dtype)
         softcap = module.attn_logit_softcapping if variant.softcap else None
         sinks = module.sinks if variant.sinks else None
-        options = (False, None, module.scaling, None, softcap, sinks, False)
+        causal = interfaces.is_causal_call(module, mask, buffers.length)
+        options = (causal, 0 if causal else None, module.scaling, None, softcap, sinks, False)
         _attention((buffers.q, keys, values, mask, *options), buffers.attended_heads)
         _linear(
             (buffers.attended, attention.output.matrix.operand, attention.output.bias(), None), buffers.branch
