@@ -166,8 +166,12 @@ impl Product {
         let task_columns = task_strips * strip;
         let workers = workers.min(row_tasks(row_block).saturating_mul(columns.div_ceil(task_columns)));
 
-        let few_rows =
-            if matches!(weight.form, Form::InnerDense | Form::ColumnsDense) { 2 * TILE_ROWS } else { 0 };
+        // Where packing on the way overtakes reading in place, on Zen 4 with K from 2048 to 4096.
+        let few_rows = match weight.form {
+            Form::InnerDense => 3 * TILE_ROWS,
+            Form::ColumnsDense => 2 * TILE_ROWS,
+            Form::Packed | Form::Scattered => 0,
+        };
         let swept =
             if weight.form == Form::ColumnsDense { Self::SWEPT_STRIPS * few_rows.min(rows) } else { 0 };
         let mut slot = WorkspaceLayout::default();

@@ -176,6 +176,9 @@ pub trait Simd: Features + Copy + Send + Sync + 'static {
     /// What [`Simd::store`] would write, widened again.
     #[inline(always)]
     fn round<T: Float>(self, vector: Self::Vector) -> Self::Vector {
+        if T::KIND == FloatKind::Bf16 {
+            return Vector::zip_bf16(self.zero(), vector);
+        }
         let mut lanes = [T::zeroed(); LANES];
         // SAFETY: the array has `LANES` elements.
         unsafe {

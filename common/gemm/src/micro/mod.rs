@@ -117,6 +117,8 @@ pub struct Kernels {
 
 impl Kernels {
     /// The table for weights of a floating `dtype`.
+    // Inlined, every crate that calls it would compile all the kernels again.
+    #[inline(never)]
     pub fn new(token: Token, dtype: DType) -> &'static Self {
         select!(token, |simd| Self::of(simd, dtype))
     }

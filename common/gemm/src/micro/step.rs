@@ -4,6 +4,8 @@ use std::marker::PhantomData;
 
 use opwright_simd::{Float, Simd, Vector};
 
+use crate::format::LINE;
+
 /// `R` rows of `P` vectors.
 pub(super) type Accumulators<S, const R: usize, const P: usize> = [[<S as Simd>::Vector; P]; R];
 
@@ -117,7 +119,7 @@ impl<T: Float> Step for Halves<T> {
     }
 }
 
-/// Two k of bf16, interleaved.
+/// Two k of bf16, interleaved in a packed line.
 pub(super) struct Pairs;
 
 impl Step for Pairs {
@@ -134,7 +136,11 @@ impl Step for Pairs {
                 at.update::<S, true>(simd, sums, 0, pairs);
             } else {
                 at.update::<S, false>(simd, sums, 0, each_panel!(simd, |panel| pairs[panel].unzip_bf16().0));
-                at.update::<S, false>(simd, sums, 1, each_panel!(simd, |panel| pairs[panel].unzip_bf16().1));
+                // Keeping the pairs would spill accumulators on AVX2, so they are loaded again. Going
+                // by way of the half step hides from the compiler that the address is the same.
+                let again =
+                    each_panel!(simd, |panel| simd.load::<f32>(at.panel::<f32>(panel, 1).byte_sub(LINE / 2)));
+                at.update::<S, false>(simd, sums, 1, each_panel!(simd, |panel| again[panel].unzip_bf16().1));
             }
         }
     }
