@@ -1,5 +1,7 @@
 //! What the tests that cross crates share.
 
+pub mod ranks;
+
 use std::sync::LazyLock;
 
 use opwright::{Context, DType, Pool, Tensor, Token};

@@ -25,6 +25,8 @@ pub enum ErrorKind {
     Unsupported,
     /// Memory could not be allocated, or the workspace is too small.
     Memory,
+    /// Another rank of a group has died, is late or has refused the call, or the transport has failed.
+    Communication,
 }
 
 /// Names the operator, the argument, what was expected and what came.

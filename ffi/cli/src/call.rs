@@ -67,7 +67,7 @@ pub struct Call<'a> {
 impl<'a> Call<'a> {
     pub fn parse(operator: &str, arguments: &[String], inputs: &'a Inputs) -> Result<Self> {
         let definition = find_operator(operator)?;
-        let args = bind(definition.params, arguments, inputs).context(definition.name)?;
+        let args = bind(definition, 0, arguments, inputs).context(definition.name)?;
         let call = Self { definition, args };
         definition.infer(&call.layouts())?;
         Ok(call)
@@ -83,7 +83,7 @@ impl<'a> Call<'a> {
         let scale = |source: &Source| {
             if is_weight(param) { (source.layout().width() as f64).powf(-0.5) } else { 1.0 }
         };
-        try_map(&self.args[index], |source| source.tensor(draw, scale(source))).context(param.name)
+        self.args[index].try_map(|source| source.tensor(draw, scale(source))).context(param.name)
     }
 
     pub fn load_all(&self, draw: &mut Draw) -> Result<Vec<Value<Tensor>>> {
@@ -91,7 +91,14 @@ impl<'a> Call<'a> {
     }
 }
 
-fn bind<'a>(params: &[Param], arguments: &[String], inputs: &'a Inputs) -> Result<Vec<Value<Source<'a>>>> {
+/// A value for each parameter from the `first` on.
+fn bind<'a>(
+    definition: &Definition,
+    first: usize,
+    arguments: &[String],
+    inputs: &'a Inputs,
+) -> Result<Vec<Value<Source<'a>>>> {
+    let params = &definition.params[first..];
     let mut given = vec![None; params.len()];
     for argument in arguments {
         let (name, text) =
@@ -104,12 +111,22 @@ fn bind<'a>(params: &[Param], arguments: &[String], inputs: &'a Inputs) -> Resul
     }
     let value = |(param, text): (&Param, Option<&str>)| match text {
         Some(text) => parse(param, text, inputs),
+        None if matches!(param.kind, Kind::Handle(_)) => sample_handle(definition, param),
         None => match param.kind.accepts().map(|_| inputs.find(param.name)).transpose()?.flatten() {
             Some(_) => parse(param, param.name, inputs),
             None => param.default_value().map_err(|error| anyhow!("{error}{}", inputs.hint())),
         },
     };
     params.iter().zip(given).map(value).collect()
+}
+
+/// A handle cannot be typed, so the one in the operator's samples stands in: for a group, that of one rank.
+fn sample_handle<'a>(definition: &Definition, param: &Param) -> Result<Value<Source<'a>>> {
+    let sample = definition.samples(&mut Draw::new(DType::F32, 1)).pop().unwrap_or_default();
+    match definition.params.iter().zip(sample).find(|(other, _)| other.name == param.name) {
+        Some((_, Value::Handle(handle))) => Ok(Value::Handle(handle)),
+        _ => Ok(param.default_value()?),
+    }
 }
 
 fn parse<'a>(param: &Param, text: &str, inputs: &'a Inputs) -> Result<Value<Source<'a>>> {
@@ -140,12 +157,6 @@ pub fn is_weight(param: &Param) -> bool {
     param.kind.accepts().is_some_and(|accepts| accepts.packable)
 }
 
-/// Replaces each tensor of a value, unless that fails.
-pub fn try_map<T, U>(value: &Value<T>, convert: impl FnMut(&T) -> Result<U>) -> Result<Value<U>> {
-    let mut converted = value.tensors().iter().map(convert).collect::<Result<Vec<_>>>()?.into_iter();
-    Ok(value.map(|_| converted.next().expect("one for each tensor")))
-}
-
 /// Borrows an argument for one call, writably if the operator updates it in place.
 pub fn lend<'a>(param: &Param, value: &'a mut Value<Tensor>) -> Value<View<'a>> {
     match (param.kind, value) {
@@ -166,7 +177,7 @@ pub struct Packer {
 impl Packer {
     pub fn new(options: &[String]) -> Result<Self> {
         let (definition, none) = (find_operator("pack")?, Inputs::default());
-        let options = bind(&definition.params[1..], options, &none).context("pack")?;
+        let options = bind(definition, 1, options, &none).context("pack")?;
         ensure!(
             options.iter().all(|option| option.tensors().is_empty()),
             "pack: an option cannot be a tensor"

@@ -117,6 +117,8 @@ fn weights_may_be_packed_for_a_plan_or_into_a_file() {
     shell.text("run pack weight=f32[2,2]:1,2,3,4 -o packed");
     shell.text("run linear x=f32[2]:10,1 weight=packed -i packed -o out");
     assert_eq!(shell.load::<f32>("out", "out"), [12.0, 34.0]);
+    shell.text("run matmul_all_reduce x=f32[2]:1,10 weight=packed -i packed -o out");
+    assert_eq!(shell.load::<f32>("out", "out"), [21.0, 43.0]);
 }
 
 #[test]

@@ -7,12 +7,12 @@ Each operator is a function here, and also ``torch.ops.opwright.<name>`` once to
 from . import _dispatch, _imports, _models, _native, _operators
 from ._info import Info, info
 from ._models import accelerate, report
-from ._native import Array
+from ._native import Array, Group
 from ._operators import *  # noqa: F403
 from ._report import Report
 
 __version__ = _native.VERSION
-__all__ = ["Array", "Info", "Report", "accelerate", "info", "report"]
+__all__ = ["Array", "Group", "Info", "Report", "accelerate", "info", "report"]
 __all__ += _operators.__all__
 
 _imports.when_imported("torch", _dispatch.attach_torch)

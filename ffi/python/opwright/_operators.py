@@ -8,12 +8,18 @@ from ._dispatch import call
 __all__ = [
     "add",
     "add_rms_norm",
+    "all_gather_matmul",
     "attention",
     "ffn",
     "fused_moe",
     "gated_ffn",
     "grouped_linear",
     "linear",
+    "matmul_all_reduce",
+    "matmul_all_reduce_add_rms_norm",
+    "matmul_reduce_scatter",
+    "moe_combine",
+    "moe_dispatch",
     "pack",
     "permute",
     "rms_norm",
@@ -361,3 +367,140 @@ def rope(x, cos, sin, interleaved=False, *, out=None):
         out: The rotated features.
     """
     return call("rope", (x, cos, sin, interleaved), out)
+
+
+def matmul_all_reduce(x, weight, group, bias=None, *, out=None):
+    """Multiplies on every rank, and gives every rank the sum of the products.
+
+    It is the row-parallel layer of tensor parallelism: each rank holds a slice of K, and the slices
+    may differ in size. The products stay in f32, are summed in rank order and are rounded once.
+
+        out = sum(x[r] @ weight[r]^T for r in ranks) + bias
+
+    Args:
+        x: `[..., K]`, with as many rows on every rank.
+        weight: `[N, K]` of x's dtype, with any strides, or packed.
+        group: The ranks.
+        bias: `[N]`, of x's dtype or f32. Rank 0's is added, once; the others may pass it too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[..., N]`.
+    """
+    return call("matmul_all_reduce", (x, weight, group, bias), out)
+
+
+def all_gather_matmul(x, weight, group, bias=None, *, out=None):
+    """Stacks every rank's rows in rank order, and multiplies them by this rank's weight.
+
+    It is the column-parallel layer of sequence parallelism: each rank holds a slice of N, and the
+    slices may differ in size.
+
+        out = concat(x[r] for r in ranks) @ weight^T + bias
+
+    Args:
+        x: `[M, K]`, of the same shape on every rank.
+        weight: `[N, K]` of x's dtype, with any strides, or packed.
+        group: The ranks.
+        bias: `[N]`, of x's dtype or f32. Like the weight, it is this rank's own.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[W * M, N]`, for W ranks.
+    """
+    return call("all_gather_matmul", (x, weight, group, bias), out)
+
+
+def matmul_reduce_scatter(x, weight, group, bias=None, *, out=None):
+    """Multiplies on every rank, and gives each rank its share of the rows of the sum.
+
+    With W ranks, rank r gets rows `r * M / W` to `(r + 1) * M / W` of what `matmul_all_reduce` gives.
+
+        out = split(sum(x[r] @ weight[r]^T for r in ranks) + bias)[rank]
+
+    Args:
+        x: `[M, K]`, with M the same on every rank and a multiple of W.
+        weight: `[N, K]` of x's dtype, with any strides, or packed.
+        group: The ranks.
+        bias: `[N]`, of x's dtype or f32. Rank 0's is added, once; the others may pass it too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[M / W, N]`.
+    """
+    return call("matmul_reduce_scatter", (x, weight, group, bias), out)
+
+
+def matmul_all_reduce_add_rms_norm(x, weight, group, residual, norm_weight, bias=None, eps=1e-6, *, out=None):
+    """`matmul_all_reduce` and then `add_rms_norm`, with the bits that the two calls would give.
+
+    It ends a tensor-parallel block and starts the next. The residual and the norm's weight are each
+    rank's own.
+
+        summed = sum(x[r] @ weight[r]^T for r in ranks) + bias + residual
+        normed = summed / sqrt(mean(summed^2) + eps) * norm_weight
+
+    Args:
+        x: `[..., K]`, with as many rows on every rank.
+        weight: `[N, K]` of x's dtype, with any strides, or packed.
+        group: The ranks.
+        residual: `[..., N]`, of x's dtype.
+        norm_weight: `[N]`, of x's dtype or f32.
+        bias: `[N]`, of x's dtype or f32. Rank 0's is added, once; the others may pass it too.
+        eps: Added to the mean square. It must not be negative.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        normed: The normalised sum.
+        summed: The sum, which is the next block's residual.
+    """
+    return call("matmul_all_reduce_add_rms_norm", (x, weight, group, residual, norm_weight, bias, eps), out)
+
+
+def moe_dispatch(x, ids, experts, group, capacity=None, *, out=None):
+    """Sends each token's row to the ranks of its experts, and returns the rows for this rank's.
+
+    With W ranks and E experts, each rank has L = E / W, and expert e is on rank `e / L`. Rows arrive
+    sorted by expert, then by the rank that sent them, then by token: `rows` and `ends` are what
+    `grouped_linear` takes. Ranks may have different numbers of tokens, or none. If one rank's rows
+    do not fit its capacity, every rank gets an error, and no row is dropped.
+
+        rows = concat(x[r][t] for e in own experts for r in ranks for t, j where ids[r][t, j] == e)
+
+    Args:
+        x: `[T, H]`: this rank's tokens.
+        ids: `[T, k]`: the experts of each token among all E, or -1 for an empty slot.
+        experts: E, a multiple of W.
+        group: The ranks.
+        capacity: How many rows this rank has room for. The default, `W * T * k`, is enough whenever no
+            other rank has more tokens than this one.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        rows: `[capacity, H]`: the rows that arrived, and then zeros.
+        ends: `[L]`: where the rows of each of this rank's experts end.
+        handle: Opaque: what this rank's `moe_combine` needs to send the results back.
+    """
+    return call("moe_dispatch", (x, ids, experts, group, capacity), out)
+
+
+def moe_combine(rows, handle, weights, group, *, out=None):
+    """Sends the experts' results back the way that `moe_dispatch` brought their rows, and adds up
+    each token's.
+
+    Results travel in their own dtype and are summed as by `unpermute`: in f32, in the order of the
+    slots. So the bits do not depend on which rank an expert is on.
+
+        out[t] = sum(weights[t, j] * result(t, j) for j in range(k))
+
+    Args:
+        rows: `[R, H]`: a result for each row that arrived, in the same order. Further rows are ignored.
+        handle: From this rank's `moe_dispatch`.
+        weights: `[T, k]`, like the ids that were dispatched, of the rows' dtype or f32.
+        group: The ranks.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[T, H]`: a row for each of this rank's tokens.
+    """
+    return call("moe_combine", (rows, handle, weights, group), out)

@@ -1,7 +1,7 @@
 //! opwright's errors as Python exceptions.
 
 use opwright::{Error, ErrorKind};
-use pyo3::exceptions::{PyMemoryError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
@@ -51,6 +51,7 @@ impl From<Failure> for PyErr {
             Failure::Native(error) => match error.kind() {
                 ErrorKind::Missing | ErrorKind::Type => PyTypeError::new_err(error.to_string()),
                 ErrorKind::Memory => PyMemoryError::new_err(error.to_string()),
+                ErrorKind::Communication => PyRuntimeError::new_err(error.to_string()),
                 _ => PyValueError::new_err(error.to_string()),
             },
         }

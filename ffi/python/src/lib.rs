@@ -7,6 +7,7 @@ mod argument;
 mod array;
 mod dlpack;
 mod error;
+mod group;
 mod operator;
 mod plans;
 mod tensor;
@@ -42,6 +43,7 @@ fn native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<argument::Handle>()?;
     module.add_class::<array::Array>()?;
+    module.add_class::<group::Group>()?;
     module.add_class::<operator::Operator>()?;
     module.add_function(wrap_pyfunction!(hardware, module)?)?;
     module.add_function(wrap_pyfunction!(release_free_memory, module)?)?;

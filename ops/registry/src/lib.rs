@@ -43,6 +43,7 @@ families! {
     "moe" => moe,
     "attention" => attention,
     "posembedding" => posembedding,
+    "mc2" => mc2,
 }
 
 /// Every operator in this build, family by family.

@@ -20,7 +20,7 @@ pub enum Coverage {
 }
 
 /// The operators whose output rows depend on the same rows of these parameters, and on no other row.
-const BY_ROW: [(&str, &[&str]); 11] = [
+const BY_ROW: [(&str, &[&str]); 14] = [
     ("add", &["x", "y"]),
     ("rms_norm", &["x"]),
     ("add_rms_norm", &["x", "residual"]),
@@ -32,6 +32,9 @@ const BY_ROW: [(&str, &[&str]); 11] = [
     ("unpermute", &["slots", "weights"]),
     ("fused_moe", &["x", "ids", "weights"]),
     ("rope", &["x", "cos", "sin"]),
+    ("matmul_all_reduce", &["x"]),
+    ("all_gather_matmul", &["x"]),
+    ("matmul_reduce_scatter", &["x"]),
 ];
 
 /// `args` has plain weights.

@@ -8,7 +8,7 @@ use opwright::{Context, DType, Draw, Param, Plan, Tensor, Value, View, Workspace
 use super::Args;
 use super::cost::{Cost, Named, cost};
 use super::probe::{self, Coverage};
-use crate::call::{Call, Packer, is_weight, lend, try_map};
+use crate::call::{Call, Packer, is_weight, lend};
 use crate::source::{Fill, Source};
 
 /// Weights and caches take turns until they add up to this, so that none is still cached when its
@@ -55,7 +55,7 @@ impl Rotation {
         for (index, values) in self.0.iter_mut().enumerate() {
             if is_cold(&params[index]) {
                 for _ in 1..copies {
-                    values.push(try_map(&values[0], |tensor| Ok(tensor.view().to_tensor()?))?);
+                    values.push(values[0].try_map(|tensor| tensor.view().to_tensor())?);
                 }
             } else if let Value::Tensor(Source::Described(layout, Fill::Between(_))) = &call.args[index] {
                 for _ in 1..INDEX_DRAWS.min((1 << 20) / layout.len().max(1)) {
@@ -74,7 +74,7 @@ pub fn measure(call: &Call, packer: Option<&Packer>, options: &Args, context: &C
     let mut plain_weights = Vec::new();
     for (index, values) in rotation.0.iter_mut().enumerate().filter(|(index, _)| is_weight(&params[*index])) {
         if let Some(packer) = packer {
-            let packed = try_map(&values[0], |weight| packer.pack(weight, context))?;
+            let packed = values[0].try_map(|weight| packer.pack(weight, context))?;
             plain_weights.push((index, std::mem::replace(&mut values[0], packed)));
         }
     }

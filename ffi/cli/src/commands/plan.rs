@@ -6,7 +6,7 @@ use serde::{Serialize, Serializer};
 use serde_json::{Map, json};
 
 use crate::Machine;
-use crate::call::{Call, Packer, Typed, is_weight, try_map};
+use crate::call::{Call, Packer, Typed, is_weight};
 use crate::files::Inputs;
 use crate::report::{Report, layout_json, value_json};
 
@@ -29,7 +29,7 @@ pub fn plan(Args { call, packed }: &Args, machine: &Machine) -> Result<Planned> 
     for (_, weight) in
         call.definition.params.iter().zip(&mut args).filter(|(param, _)| *packed && is_weight(param))
     {
-        *weight = try_map(weight, |layout| Packer::new(&[])?.layout(layout))?;
+        *weight = weight.try_map(|layout| Packer::new(&[])?.layout(layout))?;
     }
     let here = opwright::context()?.hardware();
     let hardware =

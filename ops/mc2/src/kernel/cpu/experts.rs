@@ -1,0 +1,127 @@
+use opwright_comm::{Group, fingerprint};
+use opwright_core::{
+    Arena, Context, Error, ErrorKind, Layout, Result, Value, View, ViewMut, ensure, with_float,
+};
+use opwright_simd::SpanMut;
+
+use super::traffic::{Exchange, Traffic};
+use crate::host::receipt::{HEADER, Receipt};
+use crate::tiling::experts::ExpertsTiling;
+use crate::{MoeCombine, MoeDispatch};
+
+pub(crate) fn dispatch(
+    args: &MoeDispatch<View>,
+    outputs: &mut [ViewMut],
+    tiling: &ExpertsTiling,
+    context: &Context,
+    mut workspace: Arena,
+) -> Result<()> {
+    let [rows, ends, handle_out] = outputs else { unreachable!("the definition has three outputs") };
+    let (group, receipt @ Receipt { ranks, experts, k, .. }) =
+        (Group::from_handle(&args.group)?, tiling.receipt);
+    let (rank, handle) = (group.rank(), workspace.take(tiling.handle));
+    let (starts, arrivals, tokens) =
+        (workspace.take(tiling.starts), workspace.take(tiling.arrivals), workspace.take(tiling.tokens));
+
+    handle[..HEADER].copy_from_slice(&receipt.header(rank));
+    let (table, slots) = handle[HEADER..].split_at_mut(ranks * experts);
+    let own_ends = &mut table[rank * experts..][..experts];
+    let nothing = ViewMut::from_bytes(&mut [], tiling.local.outputs()[0])?;
+    let sorted = [nothing, ViewMut::new(slots, args.ids.shape())?, ViewMut::new(own_ends, &[experts])?];
+    let sort = moe::permute(View::from_bytes(&[], args.x.with_width(0)?)?, args.ids, experts);
+    let sorting = tiling.local.run(context, sort, sorted, workspace.take(tiling.local_workspace));
+    group.announce(sorting.map_err(|error| error.in_operator("moe_dispatch")))?;
+    for (slot, &row) in slots.iter().enumerate().filter(|(_, row)| **row >= 0) {
+        tokens[row as usize] = (slot / k) as u32;
+    }
+
+    let (dtype, hidden) = (rows.dtype(), rows.width());
+    let terms = format_args!("moe_dispatch with rows of {dtype}[{hidden}] for {experts} experts");
+    let mut session = group.begin(terms, rows.rows() as u64)?;
+    session.outbox()?[..size_of_val(own_ends)].copy_from_slice(bytemuck::cast_slice(own_ends));
+    session.post(|_, _| 0..experts * size_of::<i32>())?;
+    for (ends, part) in table.chunks_mut(experts).zip(session.receive()?.parts()) {
+        ends.copy_from_slice(bytemuck::cast_slice(part));
+    }
+    let traffic = Traffic::new(table, ranks).expect("each rank has sent the ends of a sort");
+    let mut capacities = session.notes()?.iter().enumerate();
+    if let Some((full, &capacity)) =
+        capacities.find(|&(rank, &capacity)| traffic.arriving_at(rank) as u64 > capacity)
+    {
+        let expected =
+            format!("room on rank {full} for the {} rows that it is sent", traffic.arriving_at(full));
+        return Err(session.settle(Error::new(ErrorKind::Value, "capacity", expected, capacity)));
+    }
+
+    traffic.place(rank, starts, arrivals, |expert, end| ends.row::<i32>(0).set(expert, end as i32));
+    let pick = |to: usize, i: usize| tokens[traffic.rows(rank, to).start + i] as usize;
+    let place = |from: usize, i: usize| arrivals[starts[from] + i] as usize;
+    let exchange = Exchange { tiling, context, rank, count: |from, to| traffic.rows(from, to).len() };
+    // SAFETY: `Traffic::place` has numbered the arrivals.
+    unsafe { exchange.run(&mut session, (args.x, pick), (rows, place)) }?;
+    session.finish()?;
+
+    let mut tail = rows.reborrow().slice(0, starts[ranks]..arrivals.len())?;
+    context.for_rows(tiling.split(tail.rows()), [&mut tail], |own, [tail]| {
+        with_float!(dtype, T => own.for_each(|row| tail.row::<T>(row).clear()));
+    });
+    handle_out.row::<i32>(0).copy_from((&*handle).into());
+    Ok(())
+}
+
+pub(crate) fn combine(
+    args: &MoeCombine<View>,
+    outputs: &mut [ViewMut],
+    tiling: &ExpertsTiling,
+    context: &Context,
+    mut workspace: Arena,
+) -> Result<()> {
+    let (group, receipt, handle) =
+        (Group::from_handle(&args.group)?, tiling.receipt, workspace.take(tiling.handle));
+    SpanMut::from(&mut *handle).copy_from(args.handle.row(0));
+    let (rank, dtype, hidden) = (group.rank(), args.rows.dtype(), args.rows.width());
+    let traffic = group.announce(open(handle, receipt, rank, &args.rows))?;
+    // Handles of different dispatches would have the ranks expect different messages.
+    let which = fingerprint(bytemuck::cast_slice(&handle[receipt.ends()]));
+    let terms = format_args!("moe_combine with rows of {dtype}[{hidden}] for dispatch {which:016x}");
+    let mut session = group.begin(terms, 0)?;
+
+    let (starts, arrivals) = (workspace.take(tiling.starts), workspace.take(tiling.arrivals));
+    traffic.place(rank, starts, arrivals, |_, _| ());
+    let layout = Layout::new(dtype, &[args.weights.len(), hidden])?;
+    let mut returned = ViewMut::from_bytes(workspace.take(tiling.returned), layout)?;
+    let pick = |to: usize, i: usize| arrivals[starts[to] + i] as usize;
+    let place = |from: usize, i: usize| traffic.rows(rank, from).start + i;
+    let exchange = Exchange { tiling, context, rank, count: |from, to| traffic.rows(to, from).len() };
+    // SAFETY: the ends do not decrease, so the rows for different ranks are apart.
+    unsafe { exchange.run(&mut session, (args.rows, pick), (&mut returned, place)) }?;
+    session.finish()?;
+
+    let sum = [returned.view(), View::new(&handle[receipt.slots()], args.weights.shape())?, args.weights];
+    tiling.local.run_values(context, &sum.map(Value::Tensor), outputs, workspace.take(tiling.local_workspace))
+}
+
+/// A handle is the caller's memory, so nothing in it is believed unchecked.
+fn open<'a>(handle: &'a [i32], receipt: Receipt, rank: usize, rows: &Layout) -> Result<Traffic<'a>> {
+    let slots = &handle[receipt.slots()];
+    let traffic = Traffic::new(&handle[receipt.ends()], receipt.ranks).filter(|traffic| {
+        let sent = traffic.dispatched_by(rank);
+        handle[..HEADER] == receipt.header(rank)
+            && sent <= slots.len()
+            && slots.iter().all(|&row| (-1..sent as i32).contains(&row))
+    });
+    let Receipt { tokens, k, .. } = receipt;
+    let expected =
+        || format!("what moe_dispatch returned on rank {rank} for ids of the shape [{tokens}, {k}]");
+    let traffic =
+        traffic.ok_or_else(|| Error::new(ErrorKind::Value, "handle", expected(), "other contents"))?;
+    let arrived = traffic.arriving_at(rank);
+    ensure!(
+        arrived <= rows.rows(),
+        Shape,
+        "rows",
+        format!("a result for each of the {arrived} rows that arrived"),
+        rows
+    );
+    Ok(traffic)
+}

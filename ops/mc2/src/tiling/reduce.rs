@@ -1,0 +1,157 @@
+use opwright_core::{Hardware, Layout, Phase, Plan, Region, Result, Split, Tiling, Work, WorkspaceLayout};
+use opwright_gemm::{InputTiling, Problem, Product, WeightShape};
+
+use super::Chunks;
+use crate::host::world_size;
+use crate::{MatmulAllReduce, MatmulAllReduceAddRmsNorm, MatmulReduceScatter};
+
+/// Sums are shared out in blocks of this many elements, so that no two writers share a cache line.
+pub(crate) const BLOCK: usize = 64;
+/// Up to this many elements in a chunk, a second round costs more than the traffic that it saves.
+const SMALL: usize = 16 << 10;
+
+/// Who sums what. The order of the sum, and so its bits, are the same in each.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scheme {
+    /// Every rank reads every product and sums it all: one round.
+    Everyone,
+    /// Each rank sums a share and sends it round, rounded: two rounds, and W / 1.5 times fewer bytes.
+    Relayed,
+    /// Each rank sums its own rows and keeps them. A chunk has as many rows for each rank.
+    Scattered,
+}
+
+pub(crate) struct ReduceTiling {
+    pub(crate) scheme: Scheme,
+    /// Of the rows of this rank's output.
+    pub(crate) chunks: Chunks,
+    pub(crate) input: InputTiling,
+    /// The rows of `x` that make up a chunk, if they are not consecutive.
+    pub(crate) picks: Region<u32>,
+    pub(crate) product: Product,
+    pub(crate) ranks: usize,
+    hardware: Hardware,
+    columns: usize,
+    workspace: WorkspaceLayout,
+}
+
+impl ReduceTiling {
+    fn new(
+        [x, weight]: [&Layout; 2],
+        ranks: usize,
+        scatters: bool,
+        hardware: &Hardware,
+        mut workspace: WorkspaceLayout,
+    ) -> Result<Self> {
+        let (weight, owners) = (WeightShape::new("weight", weight)?, if scatters { ranks } else { 1 });
+        let rows = if weight.columns == 0 { 0 } else { x.rows() / owners };
+        let chunks = Chunks::new(rows, owners, weight.columns.saturating_mul(owners * size_of::<f32>()))?;
+        let scheme = match () {
+            _ if scatters => Scheme::Scattered,
+            _ if ranks > 2 && chunks.longest() * weight.columns > SMALL => Scheme::Relayed,
+            _ => Scheme::Everyone,
+        };
+        Ok(Self {
+            scheme,
+            chunks,
+            input: InputTiling::new(x, &weight, hardware, &mut workspace)?,
+            picks: workspace.reserve(&[usize::from(scatters), owners * chunks.longest()]),
+            product: Product::new(Problem::new(owners * chunks.longest(), weight), hardware, &mut workspace),
+            ranks,
+            hardware: *hardware,
+            columns: weight.columns,
+            workspace,
+        })
+    }
+
+    /// Shares the blocks of `elements` that are each made from `terms` of f32.
+    pub(crate) fn split(&self, elements: usize, terms: usize) -> Split {
+        let work = Work::bytes(elements * (terms + 1) * size_of::<f32>());
+        Split::even(elements.div_ceil(BLOCK), work, &self.hardware)
+    }
+}
+
+pub(crate) fn all_reduce(
+    args: &MatmulAllReduce<Layout>,
+    _: &[Layout],
+    hardware: &Hardware,
+) -> Result<ReduceTiling> {
+    ReduceTiling::new(
+        [&args.x, &args.weight],
+        world_size(&args.group)?,
+        false,
+        hardware,
+        WorkspaceLayout::default(),
+    )
+}
+
+pub(crate) fn reduce_scatter(
+    args: &MatmulReduceScatter<Layout>,
+    _: &[Layout],
+    hardware: &Hardware,
+) -> Result<ReduceTiling> {
+    ReduceTiling::new(
+        [&args.x, &args.weight],
+        world_size(&args.group)?,
+        true,
+        hardware,
+        WorkspaceLayout::default(),
+    )
+}
+
+impl Tiling for ReduceTiling {
+    fn workspace(&self) -> usize {
+        self.workspace.size()
+    }
+
+    fn phases(&self) -> Vec<Phase> {
+        let (kernel, summers) = match self.scheme {
+            Scheme::Everyone => ("one_round", 1),
+            Scheme::Relayed => ("two_rounds", self.ranks),
+            Scheme::Scattered => ("own_rows", 1),
+        };
+        let split = self.split((self.chunks.longest() * self.columns).div_ceil(summers), self.ranks);
+        let each = [
+            self.product.phase("multiply a chunk"),
+            self.chunks.phase("sum the chunk before", kernel, split),
+        ];
+        self.input.phase().into_iter().chain(each).collect()
+    }
+}
+
+pub(crate) struct NormTiling {
+    /// The sum over ranks. It cannot wait in an output, since either may be the residual.
+    pub(crate) reduced: (Region<u8>, Layout),
+    pub(crate) reduce: ReduceTiling,
+    /// It needs no workspace: the plan has given it dense rows.
+    pub(crate) norm: Plan,
+}
+
+pub(crate) fn all_reduce_norm(
+    args: &MatmulAllReduceAddRmsNorm<Layout>,
+    outputs: &[Layout],
+    hardware: &Hardware,
+) -> Result<NormTiling> {
+    let (reduced, mut workspace) = (outputs[0].dense(), WorkspaceLayout::default());
+    Ok(NormTiling {
+        reduced: (workspace.reserve(&[reduced.bytes()]), reduced),
+        reduce: ReduceTiling::new(
+            [&args.x, &args.weight],
+            world_size(&args.group)?,
+            false,
+            hardware,
+            workspace,
+        )?,
+        norm: Plan::new(&add::ADD_RMS_NORM, args.norm_of(reduced).into(), Some(outputs), hardware)?,
+    })
+}
+
+impl Tiling for NormTiling {
+    fn workspace(&self) -> usize {
+        self.reduce.workspace()
+    }
+
+    fn phases(&self) -> Vec<Phase> {
+        [self.reduce.phases(), self.norm.phases()].concat()
+    }
+}
