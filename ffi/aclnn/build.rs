@@ -16,6 +16,10 @@ fn main() -> Result<()> {
     if let Ok(names) = env::var("OPWRIGHT_OPS") {
         operators.retain(|operator| names.split(',').any(|name| name == operator.name));
     }
+    println!("cargo::rustc-check-cfg=cfg(groups)");
+    if operators.iter().any(opwright_codegen::group::is_taken_by) {
+        println!("cargo::rustc-cfg=groups");
+    }
     File::new("exports.rs", operators.iter().map(exports).collect::<String>()).write(&out)?;
     link_runtime(&out)
 }

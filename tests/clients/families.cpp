@@ -4,6 +4,7 @@
 #include <cmath>
 #include <iostream>
 #include <opwright.hpp>
+#include <random>
 #include <thread>
 
 using namespace opwright;
@@ -116,7 +117,23 @@ static void the_other_families_and_the_c_interface() {
     CHECK(aclnnOwAdd(nullptr, 0, nullptr, nullptr) == ACLNN_ERR_PARAM_NULLPTR);
 }
 
+static void two_threads_as_ranks() {
+    const std::string name = "families.cpp " + std::to_string(std::random_device()());
+    const auto gather = [](const Group& group) {
+        const Tensor x = Tensor::from<float>({1.0f + group.rank()}, {1, 1});
+        return all_gather_matmul(x, Tensor::from<float>({10}, {1, 1}), group);
+    };
+    std::thread other([&] { CHECK(holds(gather(Group::local(name, 1, 2)), {10, 20})); });
+    const Group group = Group::local(name, 0, 2);
+    CHECK(group.world_size() == 2 && holds(gather(group), {10, 20}));
+    other.join();
+    THROWS(Communication, "expected rank 1 to take part", gather(group));
+    THROWS(Communication, "no answer within", Group::local(name, 0, 2, std::chrono::milliseconds(20)));
+    THROWS(Value, "rank: expected", Group::local(name, 2, 2));
+}
+
 int main() {
+    two_threads_as_ranks();
     tensors_own_and_views_borrow();
     outputs_are_returned_or_written_in_place();
     a_mixture_of_experts();

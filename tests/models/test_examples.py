@@ -14,6 +14,8 @@ LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT = "In 1854 the café by the harbour had three rules. The first was that"
 
+pytestmark = pytest.mark.checkpoints
+
 
 def checkpoint(name):
     return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
@@ -56,6 +58,14 @@ def test_the_default_run_prints_text_and_speeds(name):
         "prefill",
         "decode",
     ]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_parallel_layers_match_one_rank(ranks):
+    result = example("parallel", checkpoint(GRANITE), f"--ranks={ranks}")
+    assert result.returncode == 0, result.stderr
+    differences = [float(line.split()[-1]) for line in result.stdout.splitlines()]
+    assert len(differences) == 2 * ranks and max(differences) < 1e-5
 
 
 @pytest.mark.parametrize("length", [0, 1000, 1_000_000])

@@ -15,6 +15,7 @@ impl Status {
     pub const SUCCESS: Self = Self(0);
     pub const PARAM_NULLPTR: Self = Self(161_001);
     pub const PARAM_INVALID: Self = Self(161_002);
+    pub const RUNTIME_ERROR: Self = Self(361_001);
     pub const INNER: Self = Self(561_000);
     pub const INNER_NULLPTR: Self = Self(561_103);
 }
@@ -42,8 +43,12 @@ impl Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let missing = error.kind() == ErrorKind::Missing;
-        Self::new(if missing { Status::PARAM_NULLPTR } else { Status::PARAM_INVALID }, error)
+        let status = match error.kind() {
+            ErrorKind::Missing => Status::PARAM_NULLPTR,
+            ErrorKind::Communication => Status::RUNTIME_ERROR,
+            _ => Status::PARAM_INVALID,
+        };
+        Self::new(status, error)
     }
 }
 

@@ -5,6 +5,8 @@
 
 mod arguments;
 mod call;
+#[cfg(groups)]
+mod group;
 mod runtime;
 
 #[allow(non_snake_case, reason = "the exported names are C's")]

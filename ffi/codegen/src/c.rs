@@ -4,7 +4,7 @@
 //! bytes, so the struct has no padding in which a later member could hide from that size, and
 //! `ffi/aclnn` reads all such structs with one routine.
 
-use crate::{Catalog, Constant, File, Kind, Operator, Output, Param};
+use crate::{Catalog, Constant, File, Kind, Operator, Output, Param, group};
 
 /// The header that includes all others.
 pub const UMBRELLA: &str = "opwright.h";
@@ -39,7 +39,7 @@ pub fn header_path(operator: &Operator) -> String {
 
 /// A header for each operator, and [`UMBRELLA`]. Paths start at the include folder.
 pub fn headers(catalog: &Catalog) -> Vec<File> {
-    with_umbrella(catalog, UMBRELLA, header_path, header)
+    with_umbrella(catalog, UMBRELLA, header_path, header).chain(group::C.file(&catalog.operators)).collect()
 }
 
 pub(crate) fn with_umbrella(
@@ -47,33 +47,33 @@ pub(crate) fn with_umbrella(
     umbrella: &str,
     path: fn(&Operator) -> String,
     text: fn(&Operator) -> String,
-) -> Vec<File> {
+) -> impl Iterator<Item = File> {
     let guard = umbrella.to_uppercase().replace('.', "_");
     let includes: String =
         catalog.operators.iter().map(|op| format!("#include \"{}\"\n", path(op))).collect();
     let all = format!(
         "/* Every operator in this build of opwright. */\n#ifndef {guard}\n#define {guard}\n\n{includes}\n#endif\n"
     );
-    let own = catalog.operators.iter().map(|operator| File::new(path(operator), text(operator)));
-    own.chain([File::new(umbrella, all)]).collect()
+    let own = catalog.operators.iter().map(move |operator| File::new(path(operator), text(operator)));
+    own.chain([File::new(umbrella, all)])
 }
 
 fn header(operator: &Operator) -> String {
     let guard = format!("ACLNN_OW_{}_H", operator.name.to_uppercase());
     let about = comment(&describe(operator), "");
-    let (handles, options, defaults) = (handle_declarations(operator), options(operator), defaults(operator));
+    let (handles, options, defaults) = (group::C.include(operator), options(operator), defaults(operator));
     let [infer, plan, run] = prototypes(operator);
     format!(
         r#"{about}#ifndef {guard}
 #define {guard}
 
 #include "aclnn/aclnn_base.h"
-
+{handles}
 #ifdef __cplusplus
 extern "C" {{
 #endif
 
-{handles}/* Start from the defaults below. A null pointer to the struct stands for all of them. */
+/* Start from the defaults below. A null pointer to the struct stands for all of them. */
 {options}
 
 {defaults}
@@ -114,15 +114,6 @@ pub(crate) fn comment(text: &str, indent: &str) -> String {
     format!("{indent}/*\n{}{indent} */\n", lines.collect::<String>())
 }
 
-/// C99 allows a typedef only once, and a bare tag any number of times.
-pub(crate) fn handle_declarations(operator: &Operator) -> String {
-    let declare = |param: &Param| match &param.kind {
-        Kind::Handle { handle } => format!("struct ow{handle};\n\n"),
-        _ => String::new(),
-    };
-    operator.params.iter().map(declare).collect()
-}
-
 fn c_type(param: &Param) -> String {
     // A number with no default is passed by address, so that null can mean "none".
     let number = |name: &str| {
@@ -138,7 +129,7 @@ fn c_type(param: &Param) -> String {
         Kind::Bool if param.required => "bool".into(),
         Kind::Bool => number("owFlag"),
         Kind::Choice { .. } => "const char*".into(),
-        Kind::Handle { handle } => format!("const struct ow{handle}*"),
+        Kind::Handle { handle } => format!("const ow{handle}*"),
     }
 }
 

@@ -1,7 +1,7 @@
 //! The C++ interface: typed inline functions over the bridge of `ffi/cpp`.
 
-use crate::c::{comment, describe, handle_declarations};
-use crate::{Catalog, Constant, File, Kind, Operator, Output, Param};
+use crate::c::{comment, describe};
+use crate::{Catalog, Constant, File, Kind, Operator, Output, Param, group};
 
 /// The header that includes all others.
 pub const UMBRELLA: &str = "opwright.hpp";
@@ -14,12 +14,14 @@ pub fn header_path(operator: &Operator) -> String {
 /// A header for each operator, and [`UMBRELLA`]. Paths start at the include folder.
 pub fn headers(catalog: &Catalog) -> Vec<File> {
     crate::c::with_umbrella(catalog, UMBRELLA, header_path, header)
+        .chain(group::CPP.file(&catalog.operators))
+        .collect()
 }
 
 fn header(operator: &Operator) -> String {
     let guard = format!("OPWRIGHT_OPS_{}_HPP", operator.name.to_uppercase());
     let (about, handles, types) =
-        (comment(&describe(operator), ""), handle_declarations(operator), types(operator));
+        (comment(&describe(operator), ""), group::CPP.include(operator), types(operator));
     let define = |Function { doc, signature, body }| {
         format!("\n{}inline {signature} {{\n{body}}}\n", comment(doc, ""))
     };
@@ -29,8 +31,8 @@ fn header(operator: &Operator) -> String {
 #define {guard}
 
 #include \"opwright/detail/invocation.hpp\"
-
-{handles}namespace opwright {{
+{handles}
+namespace opwright {{
 
 {types}{functions}
 }}  // namespace opwright

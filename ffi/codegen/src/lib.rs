@@ -6,6 +6,7 @@
 pub mod c;
 mod catalog;
 pub mod cpp;
+pub mod group;
 
 use std::path::{Path, PathBuf};
 

@@ -32,6 +32,7 @@ mod ffi {
         Overlap,
         Unsupported,
         Memory,
+        Communication,
     }
 
     extern "Rust" {

@@ -29,6 +29,7 @@ pub(crate) fn guard<T>(body: impl FnOnce() -> opwright::Result<T>) -> Result<T> 
             Kind::Overlap => ErrorKind::Overlap,
             Kind::Unsupported => ErrorKind::Unsupported,
             Kind::Memory => ErrorKind::Memory,
+            Kind::Communication => ErrorKind::Communication,
             _ => ErrorKind::Internal,
         });
     };

@@ -16,7 +16,7 @@ fn clients_pass_with_shared_libraries_in_a_tree_that_was_moved() {
     let site = Site::with(&FULL);
     let moved = site.path("moved");
     fs::rename(site.tree(), &moved).unwrap();
-    for client in ["runtime.c", "families.c"] {
+    for client in ["runtime.c", "families.c", "groups.c"] {
         let program = site.compile(C99, client, &moved, &["opwright"]);
         assert!(command("readelf").arg("--dynamic").arg(&program).ok().contains("[libcust_opapi.so]"));
         assert_eq!(site.command(program).env("OPWRIGHT_NUM_THREADS", "3").ok(), "passed\n");
@@ -66,7 +66,11 @@ fn the_operator_library_exports_only_operators_and_finds_the_runtime_beside_it()
 
     let catalog = Catalog::read(workspace_root()).unwrap();
     let shipped = catalog.operators.iter().filter(|operator| !operator.experimental);
-    assert_eq!(exports(&operators), shipped.flat_map(|operator| Symbols::of(operator).all()).collect());
+    let symbols = shipped.flat_map(|operator| Symbols::of(operator).all());
+    assert_eq!(
+        exports(&operators),
+        symbols.chain(opwright_codegen::group::SYMBOLS.map(String::from)).collect()
+    );
 
     let has_pool = |library| {
         command("nm").args(["--dynamic", "--undefined-only"]).arg(library).ok().contains("pthread_create")

@@ -9,6 +9,8 @@
 #define ACLNN_ERR_PARAM_NULLPTR 161001
 /* A dtype, shape, option, index, overlap or workspace size is refused. */
 #define ACLNN_ERR_PARAM_INVALID 161002
+/* Another rank of a group has died, is late or has refused the call. */
+#define ACLNN_ERR_RUNTIME_ERROR 361001
 /* The executor is not a live one, or the library has a fault. */
 #define ACLNN_ERR_INNER 561000
 /* A function that works on an executor was given null. */
