@@ -61,7 +61,8 @@ pub(crate) fn with_umbrella(
 fn header(operator: &Operator) -> String {
     let guard = format!("ACLNN_OW_{}_H", operator.name.to_uppercase());
     let about = comment(&describe(operator), "");
-    let (handles, options, defaults) = (group::C.include(operator), options(operator), defaults(operator));
+    let (handles, options, defaults) =
+        (group::C.declarations(operator), options(operator), defaults(operator));
     let [infer, plan, run] = prototypes(operator);
     format!(
         r#"{about}#ifndef {guard}
@@ -129,7 +130,7 @@ fn c_type(param: &Param) -> String {
         Kind::Bool if param.required => "bool".into(),
         Kind::Bool => number("owFlag"),
         Kind::Choice { .. } => "const char*".into(),
-        Kind::Handle { handle } => format!("const ow{handle}*"),
+        Kind::Handle { handle } => format!("const struct ow{handle}*"),
     }
 }
 

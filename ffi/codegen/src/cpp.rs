@@ -21,7 +21,7 @@ pub fn headers(catalog: &Catalog) -> Vec<File> {
 fn header(operator: &Operator) -> String {
     let guard = format!("OPWRIGHT_OPS_{}_HPP", operator.name.to_uppercase());
     let (about, handles, types) =
-        (comment(&describe(operator), ""), group::CPP.include(operator), types(operator));
+        (comment(&describe(operator), ""), group::CPP.declarations(operator), types(operator));
     let define = |Function { doc, signature, body }| {
         format!("\n{}inline {signature} {{\n{body}}}\n", comment(doc, ""))
     };

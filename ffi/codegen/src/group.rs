@@ -1,6 +1,6 @@
 //! What ships beside the operators that take a group: the functions that make one, and their headers.
 
-use crate::{File, Kind, Operator};
+use crate::{File, Kind, Operator, Param};
 
 /// The C functions.
 pub const SYMBOLS: [&str; 5] =
@@ -23,9 +23,14 @@ pub(crate) const CPP: Header =
     Header { path: "opwright/group.hpp", text: include_str!("../handles/group.hpp") };
 
 impl Header {
-    /// The line that includes it, if the operator needs it.
-    pub(crate) fn include(&self, operator: &Operator) -> String {
-        if is_taken_by(operator) { format!("#include \"{}\"\n", self.path) } else { String::new() }
+    /// Declares the operator's handles: a group by including this header, and any other by its tag.
+    pub(crate) fn declarations(&self, operator: &Operator) -> String {
+        let declare = |param: &Param| match &param.kind {
+            Kind::Handle { handle } if handle == "Group" => format!("#include \"{}\"\n", self.path),
+            Kind::Handle { handle } => format!("\nstruct ow{handle};\n"),
+            _ => String::new(),
+        };
+        operator.params.iter().map(declare).collect()
     }
 
     /// The file, if any of the operators needs it.

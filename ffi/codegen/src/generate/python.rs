@@ -4,7 +4,8 @@ use opwright::DType;
 use opwright_codegen::{Catalog, File, Kind, Operator, Output, Param};
 
 const PACKAGE: &str = "ffi/python/opwright";
-const NOTICE: &str = "# Written by `cargo run -p opwright-codegen` from the operators' definitions.\n# fmt: off\n# ruff: noqa";
+const NOTICE: &str =
+    "# Written by `cargo run -p opwright-codegen` from the operators' definitions.\n# fmt: off\n# ruff: noqa";
 const WIDTH: usize = 100;
 
 pub fn files(catalog: &Catalog) -> Vec<File> {
