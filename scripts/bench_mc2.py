@@ -1,7 +1,7 @@
 """Times matmul_all_reduce on shared memory against torch's linear plus gloo's all_reduce.
 
-Each rank is a process with one thread, on a core of its own. The contenders take turns, a burst of calls each,
-on weights that are cold. A burst lasts as long as its slowest rank, and the median burst is reported.
+Each rank is a process with one thread, on a core of its own. The contenders take turns, a burst of calls
+each, on weights that are cold. A burst lasts as long as its slowest rank, and the median burst is reported.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
+from torch.multiprocessing.spawn import start_processes
 from torch.nn import functional
 
 import opwright
@@ -74,9 +75,7 @@ def run_rank(rank: int, options: argparse.Namespace, folder: str) -> None:
     libc.mallopt(-1, 1 << 30)
     libc.mallopt(-3, 32 << 20)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group(
-        "gloo", store=dist.FileStore(f"{folder}/store", options.ranks), rank=rank, world_size=options.ranks
-    )
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=options.ranks)
 
     with opwright.Group.local(folder, rank, options.ranks) as group, torch.inference_mode():
         results = [(rows, bench(rows, options, group)) for rows in options.rows]
@@ -84,7 +83,7 @@ def run_rank(rank: int, options: argparse.Namespace, folder: str) -> None:
     if rank == 0:
         print(f"{options.ranks} ranks, bf16, a weight of [{options.columns}, {options.inner}] each\n")
         print(
-            "| Rows | `matmul_all_reduce` | torch and gloo | Speed-up | `linear` alone | Cost of the exchange |"
+            "| Rows | `matmul_all_reduce` | torch and gloo | Speed-up | `linear` alone | Cost of exchange |"
         )
         print("|---|---|---|---|---|---|")
         for rows, (ours, alone, theirs) in results:
@@ -109,7 +108,7 @@ def main() -> None:
     parser.add_argument("--bursts", type=positive, default=31)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(run_rank, (options, folder), options.ranks)
+        start_processes(run_rank, (options, folder), options.ranks)
 
 
 if __name__ == "__main__":

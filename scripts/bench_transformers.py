@@ -7,6 +7,7 @@ Decode is ``generate`` itself, timed from each token to the next.
 
 import argparse
 import json
+import math
 import pydoc_data.topics
 import statistics
 import time
@@ -21,6 +22,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import opwright
 
 CHECKPOINTS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+#: The arguments of `accelerate`.
+MODES: dict[str, tuple[Any, ...]] = {
+    "opwright": (),
+    "int8": ("int8",),
+    "w8a8": ("w8a8",),
+    "int4": ("int4",),
+    "int4, 128": ("int4", 128),
+}
 
 
 def load(checkpoint: str, dtype: torch.dtype) -> Any:
@@ -73,13 +82,39 @@ def by_turns(measure: Callable[[Any], float], models: dict[str, Any], rounds: in
     return dict(zip(models, map(statistics.median, zip(*rates, strict=True)), strict=True))
 
 
+def round_plainly(model: Any) -> Any:
+    """What `int4` is measured against: each group of 32 rounded to 7 steps either side of zero."""
+    for module in opwright.accelerate(model).modules():
+        for weight in module.parameters(recurse=False):
+            if type(weight) is not torch.nn.Parameter:  # It was packed.
+                groups = weight.data.float().unflatten(-1, (-1, 32))
+                steps = (groups.abs().amax(-1, keepdim=True) / 7).clamp_min(1e-30)
+                weight.data.copy_(((groups / steps).round() * steps).flatten(-2))
+    return model
+
+
+def megabytes(model: Any) -> float:
+    """Of the parameters, as they are held."""
+    held = {getattr(weight, "matrix", weight) for weight in model.parameters()}
+    return float(sum(getattr(one, "operand", one).nbytes for one in held)) / 1e6
+
+
 @torch.no_grad()
 def compare(checkpoint: str, options: argparse.Namespace) -> dict[str, dict[str, float]]:
     ids, dtype = english(checkpoint, options.prompt), getattr(torch, options.dtype)
     exact = log_probabilities(load(checkpoint, torch.float32), ids)
-    models = {"stock": load(checkpoint, dtype), "opwright": opwright.accelerate(load(checkpoint, dtype))}
+    divergences, models = {}, {"stock": load(checkpoint, dtype)}
+    if options.quant:
+        divergences["plain int4"] = mean_kl(
+            exact, log_probabilities(round_plainly(load(checkpoint, dtype)), ids)
+        )
+    for name, mode in MODES.items():
+        if options.quant or not mode:
+            models[name] = opwright.accelerate(load(checkpoint, dtype), *mode)
     return {
-        "mean KL from f32": {name: mean_kl(exact, log_probabilities(m, ids)) for name, m in models.items()},
+        "MB": {name: megabytes(model) for name, model in models.items()},
+        "mean KL from f32": {name: mean_kl(exact, log_probabilities(m, ids)) for name, m in models.items()}
+        | divergences,
         "prefill, tokens/s": by_turns(lambda model: prefill_rate(model, ids), models, options.rounds),
         "decode, tokens/s": by_turns(lambda m: decode_rate(m, ids, options.decode), models, options.rounds),
     }
@@ -120,6 +155,7 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=512, help="tokens in the prompt")
     parser.add_argument("--decode", type=int, default=32, help="tokens to generate in each round")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--quant", action="store_true", help="add each mode of quantisation")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if min(options.prompt, options.decode, options.rounds) < 1:
@@ -135,11 +171,14 @@ def main() -> None:
         return
     print(opwright.info())
     print("µs a call:", ", ".join(f"{name} {cost:.1f}" for name, cost in costs.items()))
-    for checkpoint, rows in results.items():
-        print(f"\n{checkpoint}\n{'':20}{'stock':>10}{'opwright':>10}{'ratio':>8}")
-        for title, row in rows.items():
-            ratio = f"{row['opwright'] / row['stock']:.2f}" if row["stock"] else "-"
-            print(f"{title:20}{row['stock']:10.4g}{row['opwright']:10.4g}{ratio:>8}")
+    for checkpoint, columns in results.items():
+        print(f"\n{checkpoint}\n{'':12}" + "".join(f"{title:>20}" for title in columns))
+        for name in columns["mean KL from f32"]:
+            cells = (
+                f"{c[name]:.4g} ({c[name] / (c['stock'] or math.nan):.2f}x)" if name in c else ""
+                for c in columns.values()
+            )
+            print(f"{name:12}" + "".join(f"{cell:>20}" for cell in cells))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ conform() {
 
 arm=(scripts/aarch64.sh cargo test --target aarch64-unknown-linux-gnu)
 QEMU_CPU=max "${arm[@]}" --locked --package opwright-simd --tests
-QEMU_CPU=max conform scalar,neon,neonbf16 "${arm[@]}"
+QEMU_CPU=max conform scalar,neon,neondot,neonbf16 "${arm[@]}"
 QEMU_CPU=cortex-a72 conform scalar,neon "${arm[@]}"
 
 export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=qemu-x86_64

@@ -207,6 +207,28 @@ def test_forward_works_with_gradients_on_and_backward_says_why_not():
         output.loss.backward()
 
 
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gpt_oss"])
+@pytest.mark.parametrize("options", [("int8",), ("int4",), ("INT4", 128), ("w8a8",)], ids=str)
+def test_a_quantised_model_is_the_model_of_its_state_dict(family, options):
+    model, rounded = opwright.accelerate(build(family), *options), build(family)
+    rounded.load_state_dict(model.state_dict())
+    assert packed_names(model) == packed_names(opwright.accelerate(build(family)))
+    assert (logits(rounded) - logits(stock(family))).abs().max() > 1e-3
+    if options == ("w8a8",):
+        assert (logits(model) - logits(rounded)).abs().median() < 0.05 * logits(rounded).std()
+    else:
+        assert_generates_alike(model, rounded, padded_batch())
+
+
+def test_a_bad_mode_of_quantisation_changes_nothing():
+    model = opwright.accelerate(build("llama"))
+    before = opwright.report(model)
+    for options, argument in [(("int3",), "quant"), (("int8", 32), "group_size")]:
+        with pytest.raises(ValueError, match=argument):
+            opwright.accelerate(model, *options)
+    assert opwright.report(model) == before
+
+
 def test_recorded_outputs():
     model, options = (
         opwright.accelerate(build("mixtral")),

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from bench_transformers import CHECKPOINTS, english, load, log_probabilities, mean_kl
+from bench_transformers import CHECKPOINTS, english, load, log_probabilities, mean_kl, round_plainly
 from transformers import AutoTokenizer
 
 import opwright
@@ -31,6 +31,18 @@ def test_logits_are_as_close_to_f32_as_stock_s(checkpoint):
     for ours, stock in zip(distances(), theirs, strict=True):
         assert ours <= 1.25 * stock
     assert [entry.name for entry in opwright.report(model).left] == ["model.embed_tokens", "model.rotary_emb"]
+
+
+@torch.no_grad()
+def test_quantised_logits_stay_close_to_f32(checkpoint):
+    ids = english(checkpoint, 512)
+    exact = log_probabilities(load(checkpoint, torch.float32), ids)
+
+    def distance(change, *options):
+        return mean_kl(exact, log_probabilities(change(load(checkpoint, torch.bfloat16), *options), ids))
+
+    assert distance(opwright.accelerate, "int8") < 0.02
+    assert distance(opwright.accelerate, "int4") <= 2 / 3 * distance(round_plainly)
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"cache_implementation": "static"}], ids=str)

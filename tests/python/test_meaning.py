@@ -231,6 +231,16 @@ def test_a_weight_that_alone_wants_a_gradient_gets_it():
     assert_close(torch.autograd.grad(model(x)[0, 0], model[0].weight), expected)
 
 
+def test_a_packed_weight_never_goes_silently_without_a_gradient():
+    model, x = nn.Sequential(nn.Linear(4, 3)), torch.randn(2, 4, requires_grad=True)
+    expected = torch.autograd.grad(model(x).sum(), (x, model[0].bias))
+    opwright.accelerate(model)
+    with pytest.raises(NotImplementedError, match="packed weight"):
+        model(x).sum().backward()
+    model[0].weight.requires_grad_(False)
+    assert_close(torch.autograd.grad(model(x).sum(), (x, model[0].bias)), expected)
+
+
 def test_autocast():
     model = opwright.accelerate(build("deepseek_v3"))
     with torch.autocast("cpu", torch.bfloat16):

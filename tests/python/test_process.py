@@ -1,7 +1,9 @@
 """What depends on the state of a whole interpreter: imports, threads and variables."""
 
 import pytest
+import torch
 from conftest import ROOT
+from safetensors.torch import save_file
 
 import opwright
 
@@ -84,3 +86,17 @@ def test_info_follows_the_environment(fresh_python):
     with pytest.raises(AssertionError, match="ValueError: OPWRIGHT_ISA"):
         fresh_python(program, OPWRIGHT_ISA="sse")
     assert opwright.info().version == opwright.__version__
+
+
+@pytest.mark.parametrize("quant", [None, "int8", "int4", "w8a8"])
+def test_a_saved_packed_weight_opens_on_another_instruction_set(quant, fresh_python, tmp_path):
+    x, weight = torch.randn(3, 70), opwright.pack(torch.randn(19, 70), quant)
+    save_file({"x": x, "weight": weight, "y": opwright.linear(x, weight)}, tmp_path / "layer.safetensors")
+    program = f"""
+        import numpy, opwright
+        from safetensors.numpy import load_file
+        saved = load_file({str(tmp_path / "layer.safetensors")!r})
+        y = opwright.linear(saved["x"], saved["weight"])
+        print(opwright.info().isa, abs(y - saved["y"]).max() < 1e-4)
+    """
+    assert fresh_python(program, OPWRIGHT_ISA="scalar") == "scalar True"

@@ -7,6 +7,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import opwright
+from opwright._gradients import RULES
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -56,24 +57,28 @@ def test_one_graph_serves_every_size():
     assert len(graphs) == 1
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_a_gradient_is_an_error(name):
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in (*RULES, "pack", "unpack")])
+def test_a_gradient_that_is_missing_is_an_error(name):
     args = substantial(name, 2)[-1]
-    expected = as_tuple(getattr(opwright, name)(*args))
     for index, arg in enumerate(args):
-        if isinstance(arg, torch.Tensor) and arg.is_floating_point() and expected[0].is_floating_point():
-            results = as_tuple(
-                getattr(opwright, name)(*args[:index], torch.nn.Parameter(arg), *args[index + 1 :])
-            )
-            assert_same(results, expected)
+        if isinstance(arg, torch.Tensor) and arg.is_floating_point():
             with pytest.raises(NotImplementedError, match=f"opwright.{name} has no gradient"):
-                results[0].sum().backward()
+                results = getattr(opwright, name)(*args[:index], torch.nn.Parameter(arg), *args[index + 1 :])
+                as_tuple(results)[0].sum().backward()
+
+
+def test_tables_and_masks_have_no_gradient():
+    x, constant = torch.ones(1, 1, 4, 4, requires_grad=True), torch.ones(4, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="rope has no gradient for"):
+        opwright.rope(x, constant, constant).sum().backward()
+    with pytest.raises(NotImplementedError, match="attention has no gradient for mask"):
+        opwright.attention(x, x, x, constant).sum().backward()
 
 
 def test_a_compiled_gradient_is_an_error_only_when_asked_for():
-    x = torch.ones(4, requires_grad=True)
-    y = torch.compile(lambda x: opwright.add(x, x).sum(), fullgraph=True, backend="aot_eager")(x)
-    assert y.item() == 8
+    x = torch.ones(1, 4, requires_grad=True)
+    y = torch.compile(lambda x: opwright.route(x, 2)[0].sum(), fullgraph=True, backend="aot_eager")(x)
+    assert y.item() == 0.5
     with pytest.raises(NotImplementedError, match="no gradient"):
         y.backward()
 
@@ -86,8 +91,12 @@ def test_no_other_way_to_a_gradient_gives_zero():
         torch.func.jvp(lambda x: opwright.add(x, x), (x,), (x,))
     with pytest.raises(RuntimeError):
         torch.func.grad(lambda x: opwright.add(x, x).sum())(x)
-    with pytest.raises(NotImplementedError, match="no gradient"):
-        opwright.add(x, x.clone().requires_grad_(), out=torch.empty(4)).sum().backward()
+    leaf = x.clone().requires_grad_()
+    (first,) = torch.autograd.grad(opwright.rms_norm(leaf, x).sum(), leaf, create_graph=True)
+    with pytest.raises(NotImplementedError, match="rms_norm_backward has no gradient"):
+        first.sum().backward()
+    opwright.add(x, leaf, 3.0, out=torch.empty(4)).sum().backward()
+    assert leaf.grad.tolist() == [3] * 4
 
 
 def test_parameters_need_no_gradient_under_no_grad():

@@ -92,8 +92,8 @@ fn hidden_keys_may_hold_anything_and_visible_nan_spreads() {
         assert!(out.iter().enumerate().all(|(i, value)| value.is_nan() == (i / 16 == queries - 1)));
 
         let definition = opwright::find("attention").unwrap();
-        let mut args: Vec<_> = [&q, &k, &v, &mask].map(|tensor| Value::Tensor(tensor.view())).into();
-        args.extend(definition.params[4..].iter().map(|param| param.default_value().unwrap()));
+        let args = [&q, &k, &v, &mask].map(|tensor| Value::Tensor(tensor.view()));
+        let args = definition.with_defaults(args.into()).unwrap();
         check::case(definition, &args, &tokens, &*POOL).unwrap();
     }
 }

@@ -4,9 +4,9 @@ use opwright::DType::{Bf16, F16, F32, I32};
 use opwright::{DType, Hardware, Isa, Layout, Plan, Value};
 
 /// Plans a call from its first arguments, with defaults for the rest.
-fn plan(name: &str, threads: usize, mut args: Vec<Value<Layout>>) -> Plan {
+fn plan(name: &str, threads: usize, args: Vec<Value<Layout>>) -> Plan {
     let definition = opwright::find(name).unwrap();
-    args.extend(definition.params[args.len()..].iter().map(|param| param.default_value().unwrap()));
+    let args = definition.with_defaults(args).unwrap();
     let mut hardware = Hardware::new(Isa::Avx512Bf16, threads);
     hardware.cache = 1 << 20;
     Plan::new(definition, args, None, &hardware).unwrap()
@@ -17,7 +17,9 @@ fn of(dtype: DType, shape: &[usize]) -> Value<Layout> {
 }
 
 fn packed(dtype: DType, shape: &[usize]) -> Value<Layout> {
-    Value::Tensor(opwright::PACK.infer(&[of(dtype, shape)]).unwrap()[0])
+    Value::Tensor(
+        opwright::PACK.infer(&opwright::PACK.with_defaults(vec![of(dtype, shape)]).unwrap()).unwrap()[0],
+    )
 }
 
 fn attention(dtype: DType, [batch, queries, keys, heads, kv_heads, size]: [usize; 6]) -> Vec<Value<Layout>> {
@@ -52,7 +54,7 @@ fn model_shapes_keep_64_threads_evenly_busy() {
     for (name, args) in calls {
         let plan = plan(name, 64, args);
         // These phases touch only the rows or the partial results, and are sized by their own small cost.
-        let minor = ["sort by expert", "convert the input", "merge the chunks"];
+        let minor = ["sort the slots", "convert the input", "merge the chunks"];
         for phase in plan.phases().iter().filter(|phase| !minor.contains(&phase.name)) {
             let (tasks, rounds) = (phase.split.tasks, phase.split.tasks.div_ceil(64));
             // Three quarters of the threads take part, and three quarters of all their turns have a task.

@@ -1,7 +1,7 @@
 //! `rope` on inputs that have broken other libraries, and on bad ones.
 
-use opwright::DType::{Bf16, F16, F32};
-use opwright::{ErrorKind, Tensor, context, rope};
+use opwright::DType::{Bf16, F16, F32, I64};
+use opwright::{ErrorKind, Tensor, context, rope, rope_in_place};
 use opwright_tests::{assert_close, everywhere, tensor};
 
 #[test]
@@ -14,6 +14,27 @@ fn distant_positions_keep_their_own_angles() {
             let out = rope(&x, &cos, &sin).interleaved(interleaved).run(cpu).unwrap();
             assert_close(&out, &[-0.0398, -0.9992, 0.8193, -0.5734, -0.5700, -0.8216], 1e-4);
         }
+    });
+}
+
+#[test]
+fn positions_pick_rows_of_a_cached_table_for_queries_and_keys() {
+    let table = |of: fn(f64) -> f64| Tensor::from_fn(F32, &[100_002, 2], |i| of((i / 2) as f64)).unwrap();
+    let (cos, sin) = (table(f64::cos), table(f64::sin));
+    everywhere(|cpu, dtype| {
+        let [mut q, mut k] = [2, 1].map(|heads| tensor(dtype, &[3, heads, 2], &[1.0, 0.0]));
+        let mut rotate = |last: f64| {
+            let positions = tensor(I64, &[3], &[256.0, 257.0, last]);
+            rope_in_place(&mut q, &mut k, &cos, &sin).positions(&positions).run(cpu)
+        };
+        for outside in [100_002.0, -1.0] {
+            let error = rotate(outside).unwrap_err();
+            assert_eq!((error.argument(), error.kind()), ("positions", ErrorKind::Index));
+        }
+        rotate(100_001.0).unwrap();
+        let turned = [[-0.0398, -0.9992], [0.8193, -0.5734], [-0.5700, -0.8216]];
+        assert_close(&k, turned.as_flattened(), 1e-4);
+        assert_close(&q, &turned.map(|pair| pair.repeat(2)).concat(), 1e-4);
     });
 }
 

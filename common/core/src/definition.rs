@@ -189,6 +189,14 @@ impl Definition {
         self.outputs.iter().filter(move |output| output.when.is_none_or(set))
     }
 
+    /// Completes a call's first arguments with the defaults of the others.
+    pub fn with_defaults<T>(&self, mut args: Vec<Value<T>>) -> Result<Vec<Value<T>>> {
+        for param in self.params.iter().skip(args.len()) {
+            args.push(param.default_value().map_err(|error| error.in_operator(self.name))?);
+        }
+        Ok(args)
+    }
+
     /// Checks the arguments, one for each parameter, and returns the dense layouts of the outputs.
     pub fn infer(&self, args: &[Value<Layout>]) -> Result<Vec<Layout>> {
         let checked = self.check(args).and_then(|()| (self.steps.infer)(args));
@@ -204,7 +212,11 @@ impl Definition {
     /// Weights must be plain, and indices in range.
     pub fn reference(&self, args: &[Value<View>]) -> Result<Vec<Vec<Expected>>> {
         self.infer(&args.iter().map(|value| value.map(|view| *view.layout())).collect::<Vec<_>>())?;
-        let arrays: Vec<_> = args.iter().map(|value| value.map(Array::new)).collect();
+        self.reference_of(&args.iter().map(|value| value.map(Array::new)).collect::<Vec<_>>())
+    }
+
+    /// As [`Definition::reference`], for the values of a call that is known to be valid.
+    pub fn reference_of(&self, arrays: &[Value<Array>]) -> Result<Vec<Vec<Expected>>> {
         (self.steps.reference)(&arrays.iter().map(|value| value.map(|array| array)).collect::<Vec<_>>())
     }
 

@@ -8,7 +8,7 @@
 /// | Kind | Field | Meaning |
 /// |---|---|---|
 /// | `tensor(ACCEPTS)` | `T` | a tensor that is read; see [`Accepts`](crate::Accepts) |
-/// | `updated(ACCEPTS)` | `T` | a required tensor that is read and written in place |
+/// | `updated(ACCEPTS)` | `T` | a tensor that is read and written in place |
 /// | `tensors(ACCEPTS)` | `Arc<[T]>` | a list of tensors |
 /// | `value(Type)` | `Type` | an [`Attribute`](crate::Attribute) |
 /// | `handle("Name")` | [`Handle`](crate::Handle) | an opaque object |
@@ -208,8 +208,14 @@ macro_rules! __parameter {
 
     (setter $T:ty, value($type:ty)) => { impl Into<Option<$type>> };
     (setter $T:ty, value($type:ty) $default:expr) => { $type };
+    (setter $T:ty, updated $detail:tt) => { impl Into<<$T as $crate::Operand>::Updated> };
     (setter $T:ty, $kind:ident $detail:tt) => { impl Into<$crate::__parameter!(type $T, $kind $detail)> };
     (set value, $value:ident) => { $value.into() };
+    (set updated, $value:ident) => {{
+        let tensor = $value.into();
+        // SAFETY: as in `convert`.
+        Some(unsafe { $crate::Operand::from_updated(tensor) })
+    }};
     (set $kind:ident, $value:ident) => { Some($value.into()) };
 
     (output $name:ident) => { $crate::Tensor };

@@ -13,12 +13,23 @@ pub struct Array {
     pub shape: Vec<usize>,
     /// The values.
     pub data: Vec<f64>,
+    /// Set if they are those of a quantised weight.
+    pub quantised: Option<Quantised>,
+}
+
+/// The liberties that a product may take with a quantised weight.
+#[derive(Clone, Copy, Debug)]
+pub struct Quantised {
+    /// The type to which a dequantised element may be rounded.
+    pub rounding: DType,
+    /// Whether the rows that it multiplies are quantised too.
+    pub input: bool,
 }
 
 impl Array {
     /// Reads a tensor in host memory.
     pub fn new(view: &View) -> Self {
-        Self { dtype: view.dtype(), shape: view.shape().to_vec(), data: view.to_f64() }
+        Self { dtype: view.dtype(), shape: view.shape().to_vec(), data: view.to_f64(), quantised: None }
     }
 
     /// The length of the last axis.

@@ -8,15 +8,40 @@ use crate::definition::Kind;
 use crate::layout::Layout;
 use crate::reference::Array;
 use crate::tensor::Tensor;
-use crate::view::View;
+use crate::view::{View, ViewMut};
 
 /// What stands for a tensor at one step of a call.
-pub trait Operand {}
+pub trait Operand: Sized {
+    /// What stands for one that is updated in place.
+    type Updated;
 
-impl Operand for Layout {}
-impl Operand for View<'_> {}
-impl Operand for &Array {}
-impl Operand for Tensor {}
+    /// # Safety
+    /// As for [`ViewMut::into_updated`].
+    #[doc(hidden)]
+    unsafe fn from_updated(tensor: Self::Updated) -> Self;
+}
+
+impl<'a> Operand for View<'a> {
+    type Updated = ViewMut<'a>;
+
+    unsafe fn from_updated(tensor: ViewMut<'a>) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { tensor.into_updated() }
+    }
+}
+
+macro_rules! operands {
+    ($($type:ty),+) => {$(
+        impl Operand for $type {
+            type Updated = Self;
+
+            unsafe fn from_updated(tensor: Self) -> Self {
+                tensor
+            }
+        }
+    )+};
+}
+operands!(Layout, &Array, Tensor);
 
 /// One argument. `T` is a [`Layout`] for planning and a [`View`] for running.
 #[derive(Clone, Debug, PartialEq)]

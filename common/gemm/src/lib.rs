@@ -4,9 +4,10 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | [`mod@format`] | the stored form of a packed weight, the same on every processor |
+//! | [`mod@format`] | the stored form of a packed or quantised weight, the same on every processor |
 //! | [`WeightShape`] | what `host` learns about a plain or packed weight |
 //! | [`Product`], [`InputTiling`] | blocks, tasks and workspace; then the loops that follow them |
+//! | [`Transposed`] | the product that sums over rows instead: a weight's gradient |
 //! | [`micro`] | the register tiles and the packing routines, for each instruction set |
 //! | [`mod@reference`] | the same product in `f64` |
 //!
@@ -27,7 +28,11 @@
 mod activation;
 #[forbid(unsafe_code)]
 pub mod format;
+#[forbid(unsafe_code)]
+mod input_tiling;
 pub mod micro;
+#[forbid(unsafe_code)]
+mod quant;
 #[forbid(unsafe_code)]
 pub mod reference;
 mod run;
@@ -35,8 +40,13 @@ mod run;
 mod shape;
 #[forbid(unsafe_code)]
 mod tiling;
+#[forbid(unsafe_code)]
+mod transposed_tiling;
 
 pub use activation::Activation;
-pub use run::{Combine, Input, Operands, Weight};
+pub use input_tiling::{InputBuffer, InputTiling};
+pub use quant::{Coding, Quant};
+pub use run::{Codes, Combine, Input, Operands, Weight};
 pub use shape::{Form, WeightShape};
-pub use tiling::{InputBuffer, InputTiling, Problem, Product};
+pub use tiling::{Problem, Product};
+pub use transposed_tiling::Transposed;

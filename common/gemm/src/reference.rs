@@ -2,7 +2,8 @@
 
 use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
-use opwright_core::reference::{Array, Expected};
+use opwright_core::DType;
+use opwright_core::reference::{Array, Expected, unit_roundoff};
 
 use crate::Activation;
 
@@ -14,11 +15,39 @@ pub fn product(
     bias: Option<&Array>,
 ) -> Vec<Expected> {
     let columns = weight.shape[weight.shape.len() - 2];
+    let mut row: Vec<Expected> = row.iter().map(|&x| x.into()).collect();
+    if weight.quantised.is_some_and(|quantised| quantised.input) {
+        quantise(&mut row);
+    }
     let element = |column: usize| {
-        let terms = row.iter().zip(weight.row(group * columns + column)).map(|(&x, &w)| x.into().times(w));
+        let channel = weight.row(group * columns + column);
+        // Codes and offsets are summed apart, and neither is above twice the channel's greatest element.
+        let apart =
+            8.0 * (row.len() as f64).sqrt() * unit_roundoff(DType::F32) * greatest(channel.iter().copied());
+        let element = |value: f64| match weight.quantised {
+            Some(quantised) => Expected { value, slack: apart }.rounded(quantised.rounding),
+            None => Expected::exact(value),
+        };
+        let terms = row.iter().zip(channel).map(|(&x, &w)| x.times(element(w)));
         Expected::sum(terms.chain(bias.map(|bias| bias.row(group)[column].into())))
     };
     (0..columns).map(element).collect()
+}
+
+fn greatest(values: impl Iterator<Item = f64>) -> f64 {
+    values.fold(0.0, |greatest, value| value.abs().max(greatest))
+}
+
+/// Rounds a row to 127 steps either side of zero. Near a tie, a kernel may take either code.
+fn quantise(row: &mut [Expected]) {
+    let step = (greatest(row.iter().map(|x| x.value)) / 127.0).max(f32::MIN_POSITIVE.into());
+    let step_slack = greatest(row.iter().map(|x| x.slack)) / 127.0 + 4.0 * unit_roundoff(DType::F32) * step;
+    for x in row {
+        let exact = x.value / step;
+        let (code, doubt) = (exact.round(), (x.slack + 127.0 * step_slack) / step);
+        let slack = greatest([exact - doubt, exact + doubt].into_iter().map(|other| other.round() - code));
+        *x = Expected { value: code, slack }.times(Expected { value: step, slack: step_slack });
+    }
 }
 
 /// The activation of a sum.

@@ -2,9 +2,11 @@
 
 use std::fmt;
 
-use opwright_core::{DType, Error, ErrorKind, Layout, Result, ensure, expect};
+use opwright_core::{DType, Error, ErrorKind, Isa, Layout, Result, ensure, expect};
 
 use crate::format::{self, LINE, PANEL};
+use crate::micro::input_dtype;
+use crate::quant::{Coding, Quant};
 
 /// How a weight's elements lie, which decides the kernels that can read it in place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,8 +25,10 @@ pub enum Form {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct WeightShape {
-    /// The type of its elements.
+    /// The type of its elements. If it is quantised, that of the rows which it multiplies, or `f32`.
     pub dtype: DType,
+    /// How it is quantised, if it is.
+    pub coding: Option<Coding>,
     /// Whether it has the axis E.
     pub grouped: bool,
     /// E, or 1.
@@ -45,6 +49,11 @@ impl WeightShape {
             let refuse = || Error::new(ErrorKind::Type, argument, expected, format!("{layout:?}"));
             return format::decode(layout).ok_or_else(refuse);
         }
+        Self::plain_layout(argument, layout)
+    }
+
+    /// Reads the layout of a weight that is not packed: floats, or the codes of a quantised one.
+    pub fn plain_layout(argument: &str, layout: &Layout) -> Result<Self> {
         let (grouped, [groups, columns, inner]) = match *layout.shape() {
             [columns, inner] => (false, [1, columns, inner]),
             [groups, columns, inner] => (true, [groups, columns, inner]),
@@ -55,17 +64,29 @@ impl WeightShape {
             [.., 1, _] => Form::ColumnsDense,
             _ => Form::Scattered,
         };
-        Ok(Self { dtype: layout.dtype(), grouped, groups, columns, inner, form })
+        Ok(Self { dtype: layout.dtype(), coding: None, grouped, groups, columns, inner, form })
+    }
+
+    /// What this plain weight is once it has been packed.
+    #[must_use]
+    pub fn packed(self, coding: Option<Coding>) -> Self {
+        Self { coding, form: Form::Packed, ..self }.times(DType::F32)
+    }
+
+    /// The same weight, to multiply rows of `dtype`. Only a quantised one has the choice.
+    #[must_use]
+    pub fn times(self, dtype: DType) -> Self {
+        if self.coding.is_some() { Self { dtype, ..self } } else { self }
     }
 
     /// A weight `[N, K]` that can multiply the rows of `x`.
     pub fn matrix(argument: &str, layout: &Layout, x: &Layout) -> Result<Self> {
-        Self::new(argument, layout)?.for_input(argument, false, x)
+        Self::new(argument, layout)?.times(x.dtype()).for_input(argument, false, x)
     }
 
     /// A weight `[E, N, K]` that can multiply the rows of `x`.
     pub fn stack(argument: &str, layout: &Layout, x: &Layout) -> Result<Self> {
-        Self::new(argument, layout)?.for_input(argument, true, x)
+        Self::new(argument, layout)?.times(x.dtype()).for_input(argument, true, x)
     }
 
     fn for_input(self, argument: &str, grouped: bool, x: &Layout) -> Result<Self> {
@@ -94,9 +115,32 @@ impl WeightShape {
         Layout::new(self.dtype, &[self.groups, self.columns, self.inner][usize::from(!self.grouped)..])
     }
 
-    /// Lines in a panel, and so steps of a microkernel over all of K.
+    /// Steps of a microkernel over all of K. Each takes a line of a panel.
     pub fn steps(&self) -> usize {
-        self.inner.div_ceil(format::depth(self.dtype))
+        self.inner.div_ceil(self.depth())
+    }
+
+    /// Values of k in a step.
+    pub(crate) fn depth(&self) -> usize {
+        self.coding.map_or(format::depth(self.dtype), Coding::depth)
+    }
+
+    /// Lines in a panel, with those of its heads.
+    pub(crate) fn lines(&self) -> usize {
+        self.steps() + self.coding.map_or(0, |coding| coding.heads(self.inner) * coding.head_lines())
+    }
+
+    pub(crate) fn quantises_input(&self) -> bool {
+        self.coding.is_some_and(|coding| coding.quant == Quant::W8a8)
+    }
+
+    /// The type in which kernels read the rows that it multiplies.
+    pub(crate) fn input_dtype(&self, isa: Isa) -> DType {
+        match (self.quantises_input(), isa.has_byte_dot()) {
+            (false, _) => input_dtype(isa, self.dtype),
+            (true, true) => DType::I8,
+            (true, false) => DType::I16,
+        }
     }
 
     /// Panels in one group.
@@ -106,18 +150,17 @@ impl WeightShape {
 
     /// Where a panel starts in the packed bytes, counting panels through all groups.
     pub fn panel_offset(&self, panel: usize) -> usize {
-        format::HEADER + panel * self.steps() * LINE
+        format::HEADER + panel * self.lines() * LINE
     }
 }
 
 impl fmt::Display for WeightShape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let packed = if self.form == Form::Packed { "packed " } else { "" };
-        write!(
-            f,
-            "{packed}{}{:?}",
-            self.dtype,
-            &[self.groups, self.columns, self.inner][usize::from(!self.grouped)..]
-        )
+        let extents = &[self.groups, self.columns, self.inner][usize::from(!self.grouped)..];
+        match self.coding {
+            Some(coding) => write!(f, "{packed}{coding}{extents:?}"),
+            None => write!(f, "{packed}{}{extents:?}", self.dtype),
+        }
     }
 }

@@ -4,12 +4,10 @@
 //! strips at a time, and for those walks K in blocks. The weights of one strip and one block of K
 //! are a *piece*: every tile of rows uses it while the next piece is being prefetched.
 
-use opwright_core::{
-    DType, Hardware, Isa, Layout, Phase, Region, Result, SlotsRegion, Split, Work, WorkspaceLayout,
-};
+use opwright_core::{Hardware, Isa, Phase, Region, SlotsRegion, Split, Work, WorkspaceLayout};
 
-use crate::format::{LINE, PANEL};
-use crate::micro::{STRIP, STRIP_PANELS, Sums, TILE_ROWS, input_dtype};
+use crate::format::{self, LINE, PANEL};
+use crate::micro::{CODE_ROWS, STRIP, STRIP_PANELS, Sums, TILE_ROWS};
 use crate::shape::{Form, WeightShape};
 
 /// A product to be tiled.
@@ -56,7 +54,9 @@ impl Problem {
 
     fn work(&self) -> Work {
         let elements = self.weight.columns as f64 * self.weight.inner.max(1) as f64;
-        let bytes = elements * (self.weight.dtype.size() * self.busy_groups()) as f64;
+        // Decoding a code costs about as much as reading a byte.
+        let size = if self.weight.coding.is_some() { 1 } else { self.weight.dtype.size() };
+        let bytes = elements * (size * self.busy_groups()) as f64;
         Work { bytes, flops: 2.0 * elements * self.rows as f64 }
     }
 
@@ -82,6 +82,10 @@ pub(crate) enum Route {
     InPlace,
     /// Packed piece by piece into scratch memory.
     Repacked,
+    /// From quantised panels, decoded in the registers.
+    Codes,
+    /// From quantised panels, expanded piece by piece into scratch memory.
+    Expanded,
 }
 
 /// The blocking of one block of rows.
@@ -109,7 +113,9 @@ pub struct Product {
     deep_steps: usize,
     /// Strips that share a block of many rows.
     deep_strips: usize,
-    /// The most rows for which a plain weight is read where it lies.
+    /// Lines of floats that a step of codes expands to, or 1.
+    pub(crate) growth: usize,
+    /// The most rows for which a plain or quantised weight is read where it lies.
     few_rows: usize,
     pub(crate) workers: usize,
     /// For each group, how many blocks of rows it and those before it have.
@@ -132,7 +138,10 @@ impl Product {
 
         // The cache holds this piece and the next, the rows that they multiply, and the sums.
         // With 1 MiB on Zen 4, pieces of 64 to 256 KiB are within 3% of each other from 16 to 1024 rows.
-        let deep_steps = (hardware.cache / 8 / (STRIP_PANELS * LINE)).max(2);
+        let expands = weight.coding.is_some() && !weight.quantises_input();
+        let growth =
+            if expands { weight.depth() / format::depth(weight.input_dtype(hardware.isa)) } else { 1 };
+        let deep_steps = (hardware.cache / 8 / (STRIP_PANELS * LINE) / growth).max(2);
         let deep_strips = 4;
         let mut row_block =
             (hardware.cache / 4 / (deep_strips * size_of::<Sums>())).max(FEW_ROWS_MOST).min(rows.max(1));
@@ -170,6 +179,7 @@ impl Product {
         let few_rows = match weight.form {
             Form::InnerDense => 3 * TILE_ROWS,
             Form::ColumnsDense => 2 * TILE_ROWS,
+            Form::Packed if expands => 2 * CODE_ROWS,
             Form::Packed | Form::Scattered => 0,
         };
         let swept =
@@ -177,9 +187,17 @@ impl Product {
         let mut slot = WorkspaceLayout::default();
         let combined = slot.reserve(&[problem.combined_rows.unwrap_or(0), task_columns]);
         let sums = slot.reserve(&[swept.max(deep_strips.min(task_strips) * row_block)]);
-        let repacks = !(weight.form == Form::Packed || weight.form == Form::InnerDense && rows <= few_rows);
-        let piece =
-            slot.reserve(&[usize::from(repacks), STRIP_PANELS * LINE, deep_steps.min(weight.steps())]);
+        let repacks = match weight.form {
+            Form::Packed => expands && rows > few_rows,
+            Form::InnerDense => rows > few_rows,
+            Form::ColumnsDense | Form::Scattered => true,
+        };
+        let piece = slot.reserve(&[
+            usize::from(repacks),
+            STRIP_PANELS * LINE,
+            growth,
+            deep_steps.min(weight.steps()),
+        ]);
         Self {
             problem,
             isa: hardware.isa,
@@ -188,6 +206,7 @@ impl Product {
             task_columns,
             deep_steps,
             deep_strips,
+            growth,
             few_rows,
             workers,
             block_ends: workspace.reserve(&[weight.groups]),
@@ -204,6 +223,14 @@ impl Product {
         let few = group_rows <= self.few_rows;
         let deep = |route| Blocking { route, steps: self.deep_steps, strips: self.deep_strips };
         match self.problem.weight.form {
+            Form::Packed if self.growth > 1 && few => {
+                Blocking { route: Route::Codes, steps: usize::MAX, strips: 1 }
+            }
+            // So few tiles share a piece that it had better stay in the first-level cache.
+            Form::Packed if self.growth > 1 && rows <= FEW_ROWS_MOST => {
+                Blocking { route: Route::Expanded, steps: self.deep_steps.min(64 / self.growth), strips: 1 }
+            }
+            Form::Packed if self.growth > 1 => deep(Route::Expanded),
             // One tile streams through a strip and needs no cache. A few keep their rows cached anyway.
             Form::Packed if rows <= TILE_ROWS => {
                 Blocking { route: Route::Packed, steps: usize::MAX, strips: 1 }
@@ -234,7 +261,10 @@ impl Product {
         let rows = group_rows.min(self.row_block);
         let Blocking { route, steps, .. } = self.blocking(group_rows, rows);
         let kernel = match route {
+            Route::Packed if self.problem.weight.quantises_input() => "integer_tiles",
             Route::Packed => "packed_tiles",
+            Route::Codes => "decoding_tiles",
+            Route::Expanded => "expanded_tiles",
             Route::Dots => "inner_products",
             Route::InPlace => "in_place_tiles",
             Route::Repacked => "repacked_tiles",
@@ -244,60 +274,9 @@ impl Product {
             .block("rows", rows)
             .block("columns", self.task_columns)
             .block("strip", self.strip)
-            .block("inner", steps.saturating_mul(crate::format::depth(weight.dtype)).min(weight.inner))
+            .block("inner", steps.saturating_mul(weight.depth()).min(weight.inner))
     }
 }
 
 /// Up to here, a block of rows is bound by reading the weights more than by arithmetic.
 const FEW_ROWS_MOST: usize = 48;
-
-/// Rows in the workspace, in the form that kernels read: the type of [`input_dtype`], padded to a
-/// whole step. It holds a converted input, or one product's output for the next.
-#[derive(Clone, Debug)]
-pub struct InputBuffer {
-    pub(crate) layout: Layout,
-    pub(crate) region: Region<u8>,
-}
-
-impl InputBuffer {
-    /// Reserves `rows` rows to be multiplied by `weight`.
-    pub fn new(rows: usize, weight: &WeightShape, isa: Isa, workspace: &mut WorkspaceLayout) -> Result<Self> {
-        let dtype = input_dtype(isa, weight.dtype);
-        // An odd number of lines, so that the rows of a tile fall in different cache sets.
-        let stride = ((weight.inner.saturating_add(1)).div_ceil(LINE / dtype.size()) | 1)
-            .saturating_mul(LINE / dtype.size());
-        let layout = Layout::new(dtype, &[rows, stride]).map_err(|error| error.of_argument("workspace"))?;
-        Ok(Self { layout, region: workspace.reserve(&[layout.bytes()]) })
-    }
-}
-
-/// How the caller's rows reach the kernels: where they lie if possible, else through an [`InputBuffer`].
-#[derive(Clone, Debug)]
-pub struct InputTiling {
-    pub(crate) converted: Option<(InputBuffer, Split)>,
-}
-
-impl InputTiling {
-    /// Decides for an `x` that is to be multiplied by `weight`.
-    pub fn new(
-        x: &Layout,
-        weight: &WeightShape,
-        hardware: &Hardware,
-        workspace: &mut WorkspaceLayout,
-    ) -> Result<Self> {
-        let whole_steps = weight.dtype == DType::F32 || x.width().is_multiple_of(2);
-        let readable = x.dtype() == input_dtype(hardware.isa, weight.dtype) && whole_steps;
-        if readable && x.reshape(&[x.rows(), x.width()]).is_ok() {
-            return Ok(Self { converted: None });
-        }
-        let buffer = InputBuffer::new(x.rows(), weight, hardware.isa, workspace)?;
-        let split =
-            Split::even(x.rows(), Work::bytes(x.bytes().saturating_add(buffer.layout.bytes())), hardware);
-        Ok(Self { converted: Some((buffer, split)) })
-    }
-
-    /// Describes the conversion, if there is one.
-    pub fn phase(&self) -> Option<Phase> {
-        self.converted.as_ref().map(|(_, split)| Phase::new("convert the input", "rows", *split))
-    }
-}

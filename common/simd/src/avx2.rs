@@ -5,7 +5,8 @@ use std::mem::transmute;
 use std::ops::{Add, Div, Mul, Sub};
 
 use crate::isa::{Isa, features};
-use crate::vector::{Float, FloatKind, LANES, Simd, Vector};
+use crate::number::{Float, FloatKind};
+use crate::vector::{LANES, Simd, Vector};
 
 /// The token of [`Isa::Avx2`].
 #[derive(Clone, Copy, Debug)]
@@ -131,11 +132,11 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn load_u8(self, from: *const u8) -> Ymm2 {
+    unsafe fn load_i8(self, from: *const i8) -> Ymm2 {
         // SAFETY: the caller vouches for `LANES` bytes, eight for each half.
         Ymm2(unsafe {
             let (low, high) = (_mm_loadl_epi64(from.cast()), _mm_loadl_epi64(from.add(8).cast()));
-            [_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(low)), _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(high))]
+            [_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(low)), _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(high))]
         })
     }
 
@@ -340,5 +341,24 @@ impl Vector for Ymm2 {
             _mm256_srli_epi32::<16>(round_upper_halves(even)),
             round_upper_halves(odd),
         )))
+    }
+
+    #[inline(always)]
+    fn field<const BITS: u32>(self, at: u32) -> Self {
+        halves!(x = self => {
+            let top = _mm256_sllv_epi32(bits(x), _mm256_set1_epi32((32 - BITS - at) as i32));
+            _mm256_cvtepi32_ps(_mm256_srav_epi32(top, _mm256_set1_epi32(32 - BITS as i32)))
+        })
+    }
+
+    #[inline(always)]
+    fn dot_words(self, unsigned: Self, first: u32, words: Self) -> Self {
+        halves!(sum = self, bytes = unsigned, words = words => {
+            let wide = match first {
+                0 => _mm256_and_si256(bits(bytes), _mm256_set1_epi16(0xff)),
+                _ => _mm256_srli_epi16::<8>(bits(bytes)),
+            };
+            floats(_mm256_add_epi32(bits(sum), _mm256_madd_epi16(wide, bits(words))))
+        })
     }
 }

@@ -1,19 +1,22 @@
-//! AVX-512, with or without the BF16 extension: a vector is one register.
+//! AVX-512, with or without its dot products: a vector is one register.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
 use std::ops::{Add, Div, Mul, Sub};
 
 use crate::isa::{Isa, features};
-use crate::vector::{Float, FloatKind, LANES, Simd, Vector, dot_by_widening};
+use crate::number::{Float, FloatKind};
+use crate::vector::{LANES, Simd, Vector, dot_by_widening};
 
-/// The token of [`Isa::Avx512`] and, with `BF16`, of [`Isa::Avx512Bf16`].
+/// The token of [`Isa::Avx512`], [`Isa::Avx512Vnni`] and [`Isa::Avx512Bf16`].
 #[derive(Clone, Copy, Debug)]
-pub struct Avx512<const BF16: bool>(());
+pub struct Avx512<const BF16: bool, const VNNI: bool = BF16>(());
 
 features!(Avx512<false>, is_x86_feature_detected: "avx512f" "avx512bw" "avx512dq" "avx512vl" "bmi1" "bmi2");
+features!(Avx512<false, true>, is_x86_feature_detected:
+    "avx512f" "avx512bw" "avx512dq" "avx512vl" "bmi1" "bmi2" "avx512vnni");
 features!(Avx512<true>, is_x86_feature_detected:
-    "avx512f" "avx512bw" "avx512dq" "avx512vl" "bmi1" "bmi2" "avx512bf16");
+    "avx512f" "avx512bw" "avx512dq" "avx512vl" "bmi1" "bmi2" "avx512vnni" "avx512bf16");
 
 /// The vector of [`Avx512`].
 #[derive(Clone, Copy)]
@@ -23,7 +26,7 @@ pub struct Zmm<const BF16: bool>(__m512);
 macro_rules! registers {
     ($($body:tt)*) => {
         // SAFETY: used only where a token or a vector is at hand, and either proves the features.
-        // BF16 instructions stand behind `if BF16`.
+        // Those of an extension stand behind a test of its flag.
         unsafe { $($body)* }
     };
 }
@@ -39,6 +42,19 @@ const fn interleave(first: usize, second: usize) -> __m512i {
     unsafe { transmute::<[u16; 32], __m512i>(indices) }
 }
 
+/// What each signed nibble stands for.
+const NIBBLES: [f32; 16] = [0., 1., 2., 3., 4., 5., 6., 7., -8., -7., -6., -5., -4., -3., -2., -1.];
+
+/// [`NIBBLES`] as bf16, and twice over, because `vpermw` reads five bits of each index.
+const NIBBLE_WORDS: [u16; 32] = {
+    let (mut words, mut i) = ([0; 32], 0);
+    while i < 32 {
+        words[i] = (NIBBLES[i % 16].to_bits() >> 16) as u16;
+        i += 1;
+    }
+    words
+};
+
 #[inline(always)]
 fn prefix(count: usize) -> u16 {
     ((1u32 << count) - 1) as u16
@@ -53,6 +69,11 @@ impl<const BF16: bool> Zmm<BF16> {
     #[inline(always)]
     fn to_bits(self) -> __m512i {
         registers!(_mm512_castps_si512(self.0))
+    }
+
+    #[inline(always)]
+    fn shifted_down(self, bits: u32) -> __m512i {
+        registers!(_mm512_srlv_epi32(self.to_bits(), _mm512_set1_epi32(bits as i32)))
     }
 
     #[inline(always)]
@@ -91,13 +112,13 @@ impl<const BF16: bool> Zmm<BF16> {
     }
 }
 
-impl<const BF16: bool> Simd for Avx512<BF16>
+impl<const BF16: bool, const VNNI: bool> Simd for Avx512<BF16, VNNI>
 where
     Self: crate::isa::Features,
 {
     type Vector = Zmm<BF16>;
     type Base = Avx512<false>;
-    const ISA: Isa = if BF16 { Isa::Avx512Bf16 } else { Isa::Avx512 };
+    const ISA: Isa = [Isa::Avx512, Isa::Avx512Vnni, Isa::Avx512Bf16][VNNI as usize + BF16 as usize];
 
     #[inline(always)]
     unsafe fn assume() -> Self {
@@ -138,9 +159,9 @@ where
     }
 
     #[inline(always)]
-    unsafe fn load_u8(self, from: *const u8) -> Zmm<BF16> {
+    unsafe fn load_i8(self, from: *const i8) -> Zmm<BF16> {
         // SAFETY: the caller vouches for `LANES` bytes.
-        unsafe { Zmm(_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())))) }
+        unsafe { Zmm(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())))) }
     }
 
     #[inline(always)]
@@ -195,6 +216,12 @@ where
                 _ => _mm256_mask_storeu_epi16(to.cast(), prefix(count), vector.narrow::<T>()),
             }
         }
+    }
+
+    #[inline(always)]
+    fn dot_bytes(self, sum: Zmm<BF16>, unsigned: Zmm<BF16>, signed: Zmm<BF16>) -> Zmm<BF16> {
+        assert!(VNNI);
+        Zmm::from_bits(registers!(_mm512_dpbusd_epi32(sum.to_bits(), unsigned.to_bits(), signed.to_bits())))
     }
 }
 
@@ -335,6 +362,38 @@ impl<const BF16: bool> Vector for Zmm<BF16> {
             )))
         } else {
             dot_by_widening(self, a, b)
+        }
+    }
+
+    #[inline(always)]
+    fn field<const BITS: u32>(self, at: u32) -> Self {
+        Self(registers!(if BITS == 4 {
+            // A permutation ignores the higher bits of an index, so this needs no mask and no conversion.
+            _mm512_permutexvar_ps(self.shifted_down(at), transmute::<[f32; 16], __m512>(NIBBLES))
+        } else {
+            let top = _mm512_sllv_epi32(self.to_bits(), _mm512_set1_epi32((32 - BITS - at) as i32));
+            _mm512_cvtepi32_ps(_mm512_srav_epi32(top, _mm512_set1_epi32(32 - BITS as i32)))
+        }))
+    }
+
+    #[inline(always)]
+    fn field_pair<const BITS: u32>(self, at: u32) -> Self {
+        Self::from_bits(registers!(if BITS == 4 {
+            _mm512_permutexvar_epi16(self.shifted_down(at), transmute::<[u16; 32], __m512i>(NIBBLE_WORDS))
+        } else {
+            // The lower half of so small an integer's float is zero.
+            _mm512_or_si512(self.field::<BITS>(at).shifted_down(16), self.field::<BITS>(at + 16).to_bits())
+        }))
+    }
+
+    #[inline(always)]
+    fn dot_words(self, unsigned: Self, first: u32, words: Self) -> Self {
+        registers! {
+            let wide = match first {
+                0 => _mm512_and_si512(unsigned.to_bits(), _mm512_set1_epi16(0xff)),
+                _ => _mm512_srli_epi16::<8>(unsigned.to_bits()),
+            };
+            Self::from_bits(_mm512_add_epi32(self.to_bits(), _mm512_madd_epi16(wide, words.to_bits())))
         }
     }
 }

@@ -56,18 +56,30 @@ pub enum Isa {
     Avx2,
     /// AVX-512 F, BW, DQ and VL.
     Avx512,
-    /// [`Isa::Avx512`] with BF16 dot products.
+    /// [`Isa::Avx512`] with dot products of bytes.
+    Avx512Vnni,
+    /// [`Isa::Avx512Vnni`] with BF16 dot products.
     Avx512Bf16,
     /// AArch64's Advanced SIMD.
     Neon,
-    /// [`Isa::Neon`] with BF16 dot products.
+    /// [`Isa::Neon`] with dot products of bytes.
+    NeonDot,
+    /// [`Isa::NeonDot`] with BF16 dot products.
     NeonBf16,
 }
 
 impl Isa {
     /// Every instruction set, slowest first within an architecture.
-    pub const ALL: &[Self] =
-        &[Self::Scalar, Self::Avx2, Self::Avx512, Self::Avx512Bf16, Self::Neon, Self::NeonBf16];
+    pub const ALL: &[Self] = &[
+        Self::Scalar,
+        Self::Avx2,
+        Self::Avx512,
+        Self::Avx512Vnni,
+        Self::Avx512Bf16,
+        Self::Neon,
+        Self::NeonDot,
+        Self::NeonBf16,
+    ];
 
     /// The name that `OPWRIGHT_ISA` takes.
     pub fn name(self) -> &'static str {
@@ -75,8 +87,10 @@ impl Isa {
             Self::Scalar => "scalar",
             Self::Avx2 => "avx2",
             Self::Avx512 => "avx512",
+            Self::Avx512Vnni => "avx512vnni",
             Self::Avx512Bf16 => "avx512bf16",
             Self::Neon => "neon",
+            Self::NeonDot => "neondot",
             Self::NeonBf16 => "neonbf16",
         }
     }
@@ -85,14 +99,24 @@ impl Isa {
     pub const fn registers(self) -> usize {
         match self {
             Self::Scalar => 4,
-            Self::Avx2 | Self::Neon | Self::NeonBf16 => 8,
-            Self::Avx512 | Self::Avx512Bf16 => 32,
+            Self::Avx2 | Self::Neon | Self::NeonDot | Self::NeonBf16 => 8,
+            Self::Avx512 | Self::Avx512Vnni | Self::Avx512Bf16 => 32,
         }
     }
 
     /// [`Simd::BF16_DOT`] of this instruction set.
     pub const fn has_bf16_dot(self) -> bool {
         matches!(self, Self::Avx512Bf16 | Self::NeonBf16)
+    }
+
+    /// [`Simd::BYTE_DOT`] of this instruction set.
+    pub const fn has_byte_dot(self) -> bool {
+        self.has_bf16_dot() || matches!(self, Self::Avx512Vnni | Self::NeonDot)
+    }
+
+    /// What [`Simd::dot_bytes`] takes off each unsigned byte. Arm multiplies only like with like.
+    pub const fn byte_dot_bias(self) -> i32 {
+        if matches!(self, Self::NeonDot | Self::NeonBf16) { 128 } else { 0 }
     }
 }
 
@@ -141,10 +165,16 @@ pub enum Token {
     Avx512(Avx512<false>),
     #[doc(hidden)]
     #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(Avx512<false>, Avx512<false, true>),
+    #[doc(hidden)]
+    #[cfg(target_arch = "x86_64")]
     Avx512Bf16(Avx512<true>),
     #[doc(hidden)]
     #[cfg(target_arch = "aarch64")]
     Neon(Neon<false>),
+    #[doc(hidden)]
+    #[cfg(target_arch = "aarch64")]
+    NeonDot(Neon<false>, Neon<false, true>),
     #[doc(hidden)]
     #[cfg(target_arch = "aarch64")]
     NeonBf16(Neon<true>),
@@ -165,9 +195,13 @@ impl Token {
             #[cfg(target_arch = "x86_64")]
             detect().map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
+            detect().zip(detect()).map(|(base, exact)| Self::Avx512Vnni(base, exact)),
+            #[cfg(target_arch = "x86_64")]
             detect().map(Self::Avx512Bf16),
             #[cfg(target_arch = "aarch64")]
             detect().map(Self::Neon),
+            #[cfg(target_arch = "aarch64")]
+            detect().zip(detect()).map(|(base, exact)| Self::NeonDot(base, exact)),
             #[cfg(target_arch = "aarch64")]
             detect().map(Self::NeonBf16),
         ]
@@ -185,7 +219,7 @@ impl Token {
         fn isa_of<S: Simd>(_: S) -> Isa {
             S::ISA
         }
-        crate::select!(self, |simd| isa_of(simd))
+        crate::select_exact!(self, |simd| isa_of(simd))
     }
 }
 
@@ -194,8 +228,10 @@ fn detect<S: Simd>() -> Option<S> {
     S::detected().then(|| unsafe { S::assume() })
 }
 
-/// Evaluates an expression with a [`Token`]'s own [`Simd`] value, without enabling its features.
+/// Evaluates an expression with a [`Token`]'s [`Simd`] value, without enabling its features.
 /// Use it to pick function pointers, and [`dispatch!`](crate::dispatch) to compute.
+///
+/// A set that adds nothing but [`Simd::dot_bytes`] shares the code of the one below it.
 #[macro_export]
 macro_rules! select {
     ($token:expr, |$simd:ident| $body:expr) => {
@@ -204,13 +240,27 @@ macro_rules! select {
             #[cfg(target_arch = "x86_64")]
             $crate::Token::Avx2($simd) => $body,
             #[cfg(target_arch = "x86_64")]
-            $crate::Token::Avx512($simd) => $body,
+            $crate::Token::Avx512($simd) | $crate::Token::Avx512Vnni($simd, _) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::Token::Avx512Bf16($simd) => $body,
             #[cfg(target_arch = "aarch64")]
-            $crate::Token::Neon($simd) => $body,
+            $crate::Token::Neon($simd) | $crate::Token::NeonDot($simd, _) => $body,
             #[cfg(target_arch = "aarch64")]
             $crate::Token::NeonBf16($simd) => $body,
+        }
+    };
+}
+
+/// As [`select!`](crate::select), for the few kernels that use [`Simd::dot_bytes`].
+#[macro_export]
+macro_rules! select_exact {
+    ($token:expr, |$simd:ident| $body:expr) => {
+        match $token {
+            #[cfg(target_arch = "x86_64")]
+            $crate::Token::Avx512Vnni(_, $simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::Token::NeonDot(_, $simd) => $body,
+            token => $crate::select!(token, |$simd| $body),
         }
     };
 }

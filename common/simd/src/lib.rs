@@ -35,6 +35,7 @@ mod isa;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+mod number;
 mod scalar;
 mod span;
 mod stream;
@@ -43,6 +44,7 @@ mod vector;
 pub use cache::{CACHE_LINE, prefetch, prefetch_far};
 pub use half::{bf16, f16};
 pub use isa::{Isa, IsaError, Token};
+pub use number::{Float, FloatKind, Number};
 pub use span::{Span, SpanMut};
 pub use stream::Traffic;
-pub use vector::{Float, FloatKind, LANES, Simd, Vector};
+pub use vector::{LANES, Simd, Vector};

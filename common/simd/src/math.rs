@@ -3,10 +3,41 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, LOG2_E};
 
-use crate::vector::{Simd, Vector};
+use crate::number::Float;
+use crate::span::Span;
+use crate::vector::{LANES, Simd, Vector};
 
-/// Adding this rounds a float below 2^22 to an integer `n`, and leaves `n + 127` in its low bits.
-const ROUND_WITH_BIAS: f32 = 12_582_912.0 + 127.0;
+/// Adding this rounds a float below 2^22 to an integer `n`, and leaves `n` in its low bits.
+const ROUND: f32 = 12_582_912.0;
+/// This one leaves `n + 127`, the exponent of 2^n.
+const ROUND_WITH_BIAS: f32 = ROUND + 127.0;
+
+/// The nearest integer to each lane, ties to even, for magnitudes below 2^22.
+#[inline(always)]
+pub fn round<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    (x + simd.splat(ROUND)) - simd.splat(ROUND)
+}
+
+/// As [`round`], as integers.
+#[inline(always)]
+pub fn round_to_integers<S: Simd>(simd: S, x: S::Vector) -> [i32; LANES] {
+    let mut lanes: [i32; LANES] = bytemuck::cast((x + simd.splat(ROUND)).to_array());
+    for lane in &mut lanes {
+        *lane = lane.wrapping_sub(ROUND.to_bits() as i32);
+    }
+    lanes
+}
+
+/// The step with which a row spans the codes -127 to 127. It is a normal number, or NaN if the row is not finite.
+#[inline(always)]
+pub fn byte_scale<S: Simd, T: Float>(simd: S, row: Span<T>) -> f32 {
+    let (mut greatest, mut probe) = (simd.zero(), simd.zero());
+    for at in (0..row.len()).step_by(LANES) {
+        let value = row.load(simd, at);
+        (greatest, probe) = (value.max(simd.zero() - value).max(greatest), value.mul_add(simd.zero(), probe));
+    }
+    (greatest.reduce_max() / 127.0).max(f32::MIN_POSITIVE) + probe.reduce_sum()
+}
 
 /// Evaluates a polynomial, given highest power first.
 #[inline(always)]

@@ -1,4 +1,4 @@
-//! NEON, with or without the BF16 extension: a vector is four registers.
+//! NEON, with or without its dot products: a vector is four registers.
 
 use std::arch::aarch64::*;
 use std::arch::asm;
@@ -6,14 +6,16 @@ use std::mem::transmute;
 use std::ops::{Add, Div, Mul, Sub};
 
 use crate::isa::{Features, Isa, features};
-use crate::vector::{Float, FloatKind, LANES, Simd, Vector, dot_by_widening};
+use crate::number::{Float, FloatKind};
+use crate::vector::{LANES, Simd, Vector, dot_by_widening};
 
-/// The token of [`Isa::Neon`] and, with `BF16`, of [`Isa::NeonBf16`].
+/// The token of [`Isa::Neon`], [`Isa::NeonDot`] and [`Isa::NeonBf16`].
 #[derive(Clone, Copy, Debug)]
-pub struct Neon<const BF16: bool>(());
+pub struct Neon<const BF16: bool, const DOT: bool = BF16>(());
 
 features!(Neon<false>, is_aarch64_feature_detected: "neon");
-features!(Neon<true>, is_aarch64_feature_detected: "neon" "bf16");
+features!(Neon<false, true>, is_aarch64_feature_detected: "neon" "dotprod");
+features!(Neon<true>, is_aarch64_feature_detected: "neon" "dotprod" "bf16");
 
 /// The vector and the mask of [`Neon`], lowest lanes first.
 #[derive(Clone, Copy)]
@@ -22,8 +24,8 @@ pub struct Quads<const BF16: bool>([float32x4_t; 4]);
 /// Evaluates intrinsics or instructions that touch no memory.
 macro_rules! registers {
     ($($body:tt)*) => {
-        // SAFETY: NEON is part of AArch64. The one BF16 instruction stands behind `if BF16`, in a
-        // method of a vector, which proves the feature.
+        // SAFETY: NEON is part of AArch64. Each dot product stands behind a test of its flag, in a
+        // method of a token or a vector, which proves the feature.
         unsafe { $($body)* }
     };
 }
@@ -101,13 +103,22 @@ fn bfdot(mut sum: float32x4_t, a: float32x4_t, b: float32x4_t) -> float32x4_t {
     sum
 }
 
-impl<const BF16: bool> Simd for Neon<BF16>
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn sdot(mut sum: float32x4_t, a: float32x4_t, b: float32x4_t) -> float32x4_t {
+    registers!(
+        asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sum, in(vreg) a, in(vreg) b, options(pure, nomem, nostack))
+    );
+    sum
+}
+
+impl<const BF16: bool, const DOT: bool> Simd for Neon<BF16, DOT>
 where
     Self: Features,
 {
     type Vector = Quads<BF16>;
     type Base = Neon<false>;
-    const ISA: Isa = if BF16 { Isa::NeonBf16 } else { Isa::Neon };
+    const ISA: Isa = [Isa::Neon, Isa::NeonDot, Isa::NeonBf16][DOT as usize + BF16 as usize];
 
     #[inline(always)]
     unsafe fn assume() -> Self {
@@ -133,9 +144,18 @@ where
     }
 
     #[inline(always)]
-    unsafe fn load_u8(self, from: *const u8) -> Quads<BF16> {
+    unsafe fn load_i8(self, from: *const i8) -> Quads<BF16> {
         // SAFETY: the caller vouches for `LANES` bytes.
-        self.vector(unsafe { from.cast::<[u8; LANES]>().read() }.map(f32::from))
+        Quads(unsafe {
+            let bytes = vld1q_s8(from);
+            let (low, high) = (vmovl_s8(vget_low_s8(bytes)), vmovl_high_s8(bytes));
+            [
+                vcvtq_f32_s32(vmovl_s16(vget_low_s16(low))),
+                vcvtq_f32_s32(vmovl_high_s16(low)),
+                vcvtq_f32_s32(vmovl_s16(vget_low_s16(high))),
+                vcvtq_f32_s32(vmovl_high_s16(high)),
+            ]
+        })
     }
 
     #[inline(always)]
@@ -160,6 +180,12 @@ where
                 _ => to.cast::<[uint16x8_t; 2]>().write_unaligned([narrow::<T>(a, b), narrow::<T>(c, d)]),
             }
         }
+    }
+
+    #[inline(always)]
+    fn dot_bytes(self, sum: Quads<BF16>, unsigned: Quads<BF16>, signed: Quads<BF16>) -> Quads<BF16> {
+        assert!(DOT);
+        quarters!(sum = sum, a = unsigned, b = signed => sdot(sum, floats(veorq_u32(bits(a), vdupq_n_u32(0x8080_8080))), b))
     }
 }
 
@@ -297,5 +323,29 @@ impl<const BF16: bool> Vector for Quads<BF16> {
         } else {
             dot_by_widening(self, a, b)
         }
+    }
+
+    #[inline(always)]
+    fn field<const BITS: u32>(self, at: u32) -> Self {
+        quarters!(x = self => {
+            let top = vshlq_s32(vreinterpretq_s32_f32(x), vdupq_n_s32((32 - BITS - at) as i32));
+            vcvtq_f32_s32(vshlq_s32(top, vdupq_n_s32(BITS as i32 - 32)))
+        })
+    }
+
+    #[inline(always)]
+    fn field_pair<const BITS: u32>(self, at: u32) -> Self {
+        let (even, odd) = (self.field::<BITS>(at), self.field::<BITS>(at + 16));
+        quarters!(even = even, odd = odd => floats(vsriq_n_u32::<16>(bits(odd), bits(even))))
+    }
+
+    #[inline(always)]
+    fn dot_words(self, unsigned: Self, first: u32, words: Self) -> Self {
+        quarters!(sum = self, bytes = unsigned, words = words => {
+            let (bytes, words) = (vreinterpretq_u16_f32(bytes), vreinterpretq_s16_f32(words));
+            let wide = vreinterpretq_s16_u16(if first == 0 { vandq_u16(bytes, vdupq_n_u16(0xff)) } else { vshrq_n_u16::<8>(bytes) });
+            // A byte times a code of at most 8 bits fits a word.
+            vreinterpretq_f32_s32(vpadalq_s16(vreinterpretq_s32_f32(sum), vmulq_s16(wide, words)))
+        })
     }
 }

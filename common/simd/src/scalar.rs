@@ -5,7 +5,8 @@ use std::ops::{Add, Div, Mul, Sub};
 use half::bf16;
 
 use crate::isa::{Features, Isa};
-use crate::vector::{Float, LANES, Simd, Vector};
+use crate::number::Float;
+use crate::vector::{LANES, Simd, Vector};
 
 /// The token of [`Isa::Scalar`].
 #[derive(Clone, Copy, Debug)]
@@ -51,9 +52,9 @@ impl Simd for Scalar {
     }
 
     #[inline(always)]
-    unsafe fn load_u8(self, from: *const u8) -> Lanes {
+    unsafe fn load_i8(self, from: *const i8) -> Lanes {
         // SAFETY: the caller vouches for `LANES` bytes.
-        Lanes(unsafe { from.cast::<[u8; LANES]>().read() }.map(f32::from))
+        Lanes(unsafe { from.cast::<[i8; LANES]>().read() }.map(f32::from))
     }
 
     #[inline(always)]
@@ -180,5 +181,19 @@ impl Vector for Lanes {
     #[inline(always)]
     fn zip_bf16(even: Self, odd: Self) -> Self {
         lanes(|i| pair(bf16::from_f32(even.0[i]).to_bits(), bf16::from_f32(odd.0[i]).to_bits()))
+    }
+
+    #[inline(always)]
+    fn field<const BITS: u32>(self, at: u32) -> Self {
+        lanes(|i| ((self.0[i].to_bits() << (32 - BITS - at)) as i32 >> (32 - BITS)) as f32)
+    }
+
+    #[inline(always)]
+    fn dot_words(self, unsigned: Self, first: u32, words: Self) -> Self {
+        lanes(|i| {
+            let (bytes, words) = (unsigned.0[i].to_bits() >> (8 * first), words.0[i].to_bits());
+            let product = |at: u32| i32::from((bytes >> at) as u8) * i32::from((words >> at) as i16);
+            f32::from_bits(self.0[i].to_bits().wrapping_add_signed(product(0) + product(16)))
+        })
     }
 }

@@ -10,7 +10,8 @@ use bytemuck::Pod;
 use half::bf16;
 
 use crate::cache::CACHE_LINE;
-use crate::vector::{Float, LANES, Simd, Vector};
+use crate::number::{Float, Number};
+use crate::vector::{LANES, Simd, Vector};
 
 /// Consecutive elements that can be read. It stays on its thread, as a `&[Cell<T>]` does.
 #[derive(Clone, Copy)]
@@ -85,28 +86,15 @@ impl<'a, T: Pod> Span<'a, T> {
     #[inline(always)]
     pub fn load<S: Simd>(self, simd: S, at: usize) -> S::Vector
     where
-        T: Float,
+        T: Number,
     {
         // SAFETY: only the elements between `at` and the end are read.
         unsafe {
             match self.len.saturating_sub(at) {
-                LANES.. => simd.load(self.start.add(at)),
-                left => simd.load_prefix(self.start.add(self.len - left), left),
+                LANES.. => T::load(simd, self.start.add(at)),
+                left => T::load_prefix(simd, self.start.add(self.len - left), left),
             }
         }
-    }
-}
-
-impl Span<'_, u8> {
-    /// The bytes from `at` as the numbers 0 to 255. Lanes past the end are zero.
-    #[inline(always)]
-    pub fn load_numbers<S: Simd>(self, simd: S, at: usize) -> S::Vector {
-        let (left, mut padded) = (self.len.saturating_sub(at), [0; LANES]);
-        if left < LANES {
-            SpanMut::from(&mut padded[..left]).copy_from(self.slice(self.len - left..self.len));
-        }
-        // SAFETY: either source has `LANES` bytes.
-        unsafe { simd.load_u8(if left < LANES { padded.as_ptr() } else { self.start.add(at) }) }
     }
 }
 
@@ -192,7 +180,7 @@ impl<'a, T: Pod> SpanMut<'a, T> {
 
     /// Converts `source` into the start of this span. Lanes up to the next whole vector become zero.
     #[inline(always)]
-    pub fn convert_from<S: Simd, U: Float>(self, simd: S, source: Span<U>)
+    pub fn convert_from<S: Simd, U: Number>(self, simd: S, source: Span<U>)
     where
         T: Float,
     {

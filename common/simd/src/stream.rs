@@ -3,8 +3,9 @@
 use std::marker::PhantomData;
 
 use crate::cache::prefetch_far;
+use crate::number::Float;
 use crate::span::{Span, SpanMut};
-use crate::vector::{Float, LANES, Simd};
+use crate::vector::{LANES, Simd};
 
 /// How far ahead of a sequential read to prefetch, in bytes. On Zen 4, 1 to 4 KiB do equally well.
 const AHEAD: usize = 2048;

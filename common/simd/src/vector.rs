@@ -2,56 +2,11 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use half::{bf16, f16};
-
 use crate::isa::{Features, Isa};
+use crate::number::{Float, FloatKind};
 
 /// Lanes in a [`Vector`], on every instruction set.
 pub const LANES: usize = 16;
-
-/// Tells the [`Float`] types apart in a `match` that the compiler resolves.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FloatKind {
-    /// `f32`.
-    F32,
-    /// IEEE half precision.
-    F16,
-    /// The upper half of an `f32`.
-    Bf16,
-}
-
-/// A floating type in memory. In registers, all of them are `f32`.
-///
-/// # Safety
-/// `KIND` must name the implementing type: loads and stores take their width from it.
-pub unsafe trait Float: bytemuck::Pod + Send + Sync {
-    /// Which type this is.
-    const KIND: FloatKind;
-    /// Converts exactly.
-    fn widen(self) -> f32;
-    /// Rounds to nearest, ties to even.
-    fn narrow(value: f32) -> Self;
-}
-
-macro_rules! float {
-    ($type:ty, $kind:ident, $narrow:path) => {
-        // SAFETY: each use below pairs a type with its own kind.
-        unsafe impl Float for $type {
-            const KIND: FloatKind = FloatKind::$kind;
-            #[inline(always)]
-            fn widen(self) -> f32 {
-                self.into()
-            }
-            #[inline(always)]
-            fn narrow(value: f32) -> Self {
-                $narrow(value)
-            }
-        }
-    };
-}
-float!(f32, F32, f32::from);
-float!(f16, F16, f16::from_f32);
-float!(bf16, Bf16, bf16::from_f32);
 
 /// An instruction set that this processor has: a value exists only once the check has passed.
 ///
@@ -59,7 +14,7 @@ float!(bf16, Bf16, bf16::from_f32);
 pub trait Simd: Features + Copy + Send + Sync + 'static {
     /// Sixteen `f32` lanes.
     type Vector: Vector;
-    /// This instruction set less its BF16 extension. Kernels that gain nothing from that can share code.
+    /// This instruction set less its dot products. Kernels that gain nothing from those can share code.
     type Base: Simd;
     /// Which instruction set this is.
     const ISA: Isa;
@@ -67,6 +22,8 @@ pub trait Simd: Features + Copy + Send + Sync + 'static {
     const REGISTERS: usize = Self::ISA.registers();
     /// Whether [`Vector::dot_bf16`] is an instruction, and so faster than two multiply-adds.
     const BF16_DOT: bool = Self::ISA.has_bf16_dot();
+    /// Whether there is [`Simd::dot_bytes`].
+    const BYTE_DOT: bool = Self::ISA.has_byte_dot();
 
     /// Makes the token without a check.
     ///
@@ -135,11 +92,11 @@ pub trait Simd: Features + Copy + Send + Sync + 'static {
         self.vector(lanes)
     }
 
-    /// Loads bytes as the numbers 0 to 255.
+    /// Loads bytes as the numbers -128 to 127.
     ///
     /// # Safety
     /// `from` must be readable for [`LANES`] bytes.
-    unsafe fn load_u8(self, from: *const u8) -> Self::Vector;
+    unsafe fn load_i8(self, from: *const i8) -> Self::Vector;
 
     /// Interleaves two rows: lane `i` holds the pair `(even[i], odd[i])`, bit for bit.
     ///
@@ -200,6 +157,13 @@ pub trait Simd: Features + Copy + Send + Sync + 'static {
             to.cast::<u8>().copy_from_nonoverlapping(lanes.as_ptr().cast(), count * size_of::<T>());
         }
     }
+
+    /// Reads each lane of `sum` as an `i32`, and adds the four products of the lane's bytes in
+    /// `unsigned`, less [`Isa::byte_dot_bias`], and in `signed`. Panics without [`Simd::BYTE_DOT`].
+    #[inline(always)]
+    fn dot_bytes(self, _sum: Self::Vector, _unsigned: Self::Vector, _signed: Self::Vector) -> Self::Vector {
+        unreachable!("{} has no dot product of bytes", Self::ISA)
+    }
 }
 
 /// Sixteen `f32` lanes. Holding one proves its instruction set, so its operations are safe.
@@ -251,6 +215,19 @@ pub trait Vector:
     fn dot_bf16(self, a: Self, b: Self) -> Self {
         dot_by_widening(self, a, b)
     }
+
+    /// The signed integer in `BITS` bits of each lane, from bit `at`, which should be a constant.
+    fn field<const BITS: u32>(self, at: u32) -> Self;
+
+    /// The [`Vector::field`]s at `at` and 16 bits further on, as a pair of bf16. Exact up to 8 bits.
+    #[inline(always)]
+    fn field_pair<const BITS: u32>(self, at: u32) -> Self {
+        Self::zip_bf16(self.field::<BITS>(at), self.field::<BITS>(at + 16))
+    }
+
+    /// Half of [`Simd::dot_bytes`], with no bias: bytes `first` and `first + 2` of each lane of
+    /// `unsigned`, times the two signed bytes that `words` holds widened to `i16`. Nothing saturates.
+    fn dot_words(self, unsigned: Self, first: u32, words: Self) -> Self;
 }
 
 /// [`Vector::dot_bf16`] where it is no instruction.

@@ -2,7 +2,9 @@
 
 use std::array::from_fn;
 
-use opwright_simd::{Float, Isa, LANES, Simd, Span, SpanMut, Token, Vector, bf16, dispatch, f16};
+use opwright_simd::{
+    Float, Isa, LANES, Simd, Span, SpanMut, Token, Vector, bf16, dispatch, f16, select_exact,
+};
 
 fn lane_moves<S: Simd>(simd: S) {
     let row = |r: usize| simd.vector(from_fn(|c| (r * LANES + c) as f32));
@@ -22,17 +24,61 @@ fn lane_moves<S: Simd>(simd: S) {
     assert_eq!(row(2).dot_bf16(pairs, pairs).to_array(), (row(2) + even * even + odd * odd).to_array());
 
     let halves: [u16; 2 * LANES] = from_fn(|i| bf16::from_f32(i as f32).to_bits());
-    let bytes: [u8; LANES] = from_fn(|i| 240 + i as u8);
+    let bytes: [i8; LANES] = from_fn(|i| i as i8 - 16);
     // SAFETY: each pointer has `LANES` elements behind it.
     let (zipped, widened) =
-        unsafe { (simd.load_pairs(halves.as_ptr(), halves[LANES..].as_ptr()), simd.load_u8(bytes.as_ptr())) };
-    assert_eq!((zipped.to_array(), widened.to_array()), (pairs.to_array(), row(15).to_array()));
+        unsafe { (simd.load_pairs(halves.as_ptr(), halves[LANES..].as_ptr()), simd.load_i8(bytes.as_ptr())) };
+    assert_eq!(
+        (zipped.to_array(), widened.to_array()),
+        (pairs.to_array(), (row(0) - simd.splat(16.0)).to_array())
+    );
 }
 
 #[test]
 fn lanes_move_as_documented() {
     for token in Token::available() {
         dispatch!(token, |simd| lane_moves(simd));
+    }
+}
+
+fn integers<S: Simd>(simd: S) {
+    let vector = |words: [u32; LANES]| simd.vector(words.map(f32::from_bits));
+    let words: [u32; LANES] =
+        from_fn(|i| if i < 2 { [u32::MAX, 0x8080_8080][i] } else { 0x9e37_79b9_u32.wrapping_mul(i as u32) });
+    let field =
+        |bits: u32, at: u32| words.map(|word| ((word << (32 - bits - at)) as i32 >> (32 - bits)) as f32);
+    let unzipped = |pairs: S::Vector| (pairs.unzip_bf16().0.to_array(), pairs.unzip_bf16().1.to_array());
+    for at in [0, 4, 8, 12] {
+        assert_eq!(vector(words).field::<4>(at + 16).to_array(), field(4, at + 16));
+        assert_eq!(unzipped(vector(words).field_pair::<4>(at)), (field(4, at), field(4, at + 16)));
+    }
+    for at in [0, 8] {
+        assert_eq!(vector(words).field::<8>(at + 16).to_array(), field(8, at + 16));
+        assert_eq!(unzipped(vector(words).field_pair::<8>(at)), (field(8, at), field(8, at + 16)));
+    }
+
+    // The extremes are where a 16-bit sum of two products would saturate.
+    for signed in [[127i8; 4], [-128; 4], [1, -2, 3, 50]] {
+        let expected = |bias: i32| {
+            words.map(|word| {
+                (0..4).map(|i| (i32::from(word.to_le_bytes()[i]) - bias) * i32::from(signed[i])).sum::<i32>()
+            })
+        };
+        let wide =
+            |first: usize| vector([bytemuck::cast([signed[first], signed[first + 2]].map(i16::from)); LANES]);
+        let sums = simd.zero().dot_words(vector(words), 0, wide(0)).dot_words(vector(words), 1, wide(1));
+        assert_eq!(sums.to_array().map(|sum| sum.to_bits() as i32), expected(0));
+        if S::BYTE_DOT {
+            let sums = simd.dot_bytes(simd.zero(), vector(words), vector([bytemuck::cast(signed); LANES]));
+            assert_eq!(sums.to_array().map(|sum| sum.to_bits() as i32), expected(S::ISA.byte_dot_bias()));
+        }
+    }
+}
+
+#[test]
+fn codes_are_read_and_multiplied_exactly() {
+    for token in Token::available() {
+        select_exact!(token, |simd| simd.vectorize(|| integers(simd)));
     }
 }
 

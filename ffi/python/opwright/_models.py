@@ -15,16 +15,19 @@ _Model = TypeVar("_Model", bound="nn.Module")
 OLDEST_TRANSFORMERS = (5, 27)
 
 
-def accelerate(model: _Model) -> _Model:
+def accelerate(model: _Model, quant: str | None = None, group_size: int | None = None) -> _Model:
     """Moves a transformers model on the cpu onto opwright for inference, in place, and returns it.
 
     Attention, experts, routers, linear layers, MLPs and norms that are recognised get a new ``forward``,
     and their weights are packed. The rest stays on torch; `report` tells which is which.
+
+    ``quant`` ("int8", "int4" or "w8a8") and ``group_size`` go to `pack`. Quantising cannot be undone.
+    Routers and tied weights keep their precision.
     """
     _check(model)
     from ._transformers import accelerate
 
-    accelerate.accelerate(model)
+    accelerate.accelerate(model, quant, group_size)
     return model
 
 

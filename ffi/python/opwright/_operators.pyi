@@ -12,23 +12,34 @@ __all__ = [
     "add_rms_norm",
     "all_gather_matmul",
     "attention",
+    "attention_backward",
     "ffn",
     "fused_moe",
     "gated_ffn",
     "grouped_linear",
+    "grouped_linear_backward",
     "linear",
+    "linear_backward",
     "matmul_all_reduce",
     "matmul_all_reduce_add_rms_norm",
     "matmul_reduce_scatter",
     "moe_combine",
     "moe_dispatch",
     "pack",
+    "paged_attention",
     "permute",
     "rms_norm",
+    "rms_norm_backward",
     "rope",
+    "rope_backward",
+    "rope_in_place",
     "route",
     "unpack",
     "unpermute",
+    "unpermute_backward",
+    "varlen_attention",
+    "varlen_attention_backward",
+    "write_cache",
 ]
 
 class _Tensor(Protocol):
@@ -110,22 +121,69 @@ def add_rms_norm(
         summed: The sum, which is the next layer's residual.
     """
 
+def rms_norm_backward(
+    grad: _T,
+    x: _Tensor,
+    weight: _Tensor,
+    eps: float = 1e-6,
+    *,
+    out: tuple[_T, _T] | None = None,
+) -> tuple[_T, _T]:
+    """The gradients of `rms_norm`, in one pass over memory.
+
+    For `add_rms_norm`, pass its `summed` as x, and add the gradient of `summed` to `grad_x`.
+
+        r = 1 / sqrt(mean(x^2) + eps)
+        grad_x = r * grad * weight - r^3 * x * mean(x * grad * weight)
+        grad_weight = sum over rows of r * x * grad
+
+    Args:
+        grad: The gradient of the forward pass's result.
+        x: As in the forward pass.
+        weight: As in the forward pass.
+        eps: As in the forward pass.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        grad_x: The gradient of `x`.
+        grad_weight: The gradient of `weight`.
+    """
+
 def pack(
     weight: _T,
+    quant: str | None = None,
+    group_size: int | None = None,
+    scales: _Tensor | None = None,
+    offsets: _Tensor | None = None,
     *,
     out: _T | None = None,
 ) -> _T:
-    """Rearranges a weight into the order in which the matrix kernels read it.
+    """Rearranges a weight into the order in which the matrix kernels read it, and can quantise it.
 
     Every matrix operator takes the result in place of the weight. It is an ordinary byte tensor
     with a versioned header, the same on every processor, so it can be saved and loaded
     elsewhere. Keep its shape: it starts with the weight's E and N, and the rest encodes K and
-    the dtype.
+    the type.
+
+    A quantised weight multiplies rows of any floating type. `int8` rounds each output channel
+    to 127 steps either side of zero. `int4` searches for the scale and the offset of each group
+    that give the least squared error. With either, a dequantised element may be rounded to the
+    rows' dtype, and codes and offsets may be summed apart. `w8a8` is `int8` that also rounds each
+    row of the input in the same way, and multiplies integers; K must not exceed 131072.
+    A channel, a group or a row that is not finite gives NaN.
 
         unpack(pack(weight)) = weight
+        unpack(pack(codes, quant, scales=s, offsets=z)) = s * (codes - z)
 
     Args:
-        weight: `[N, K]`, or `[E, N, K]` for groups or experts.
+        weight: `[N, K]`, or `[E, N, K]` for groups or experts. With `scales`, it holds codes, one in
+            each element: i8 (-8 to 7 for `int4`) or u8 (0 to 15).
+        quant: Without it, the elements are kept exactly. One of "int8", "int4", "w8a8".
+        group_size: For `int4`, how many values of k share a scale: 32 (the default), 64 or 128. The
+            last group may be short.
+        scales: For a weight that is quantised already: `[..., N]`, or `[..., N, groups]` for `int4`.
+            They are kept exactly.
+        offsets: The zero points that go with `scales`, of the same shape. Without them, each is 0.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -137,7 +195,7 @@ def unpack(
     *,
     out: _T | None = None,
 ) -> _T:
-    """Recovers the weight that `pack` was given, exactly.
+    """Recovers the weight that `pack` was given: exactly, or as its quantised values.
 
         unpack(pack(weight)) = weight
 
@@ -146,7 +204,7 @@ def unpack(
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
-        weight: `[N, K]` or `[E, N, K]`, in the dtype that was packed.
+        weight: `[N, K]` or `[E, N, K]`, in the dtype that was packed, or in f32 if it was quantised.
     """
 
 def linear(
@@ -197,6 +255,195 @@ def grouped_linear(
 
     Returns:
         out: `[M, N]`.
+    """
+
+@overload
+def linear_backward(
+    grad: _T,
+    x: _Tensor,
+    weight: _Tensor,
+    return_grad_bias: Literal[False] = False,
+    *,
+    out: tuple[_T, _T] | None = None,
+) -> tuple[_T, _T]:
+    """The gradients of `linear` without an activation.
+
+    The gradient of x alone is `linear(grad, weight^T)`, which takes the transposed view as it is.
+
+        grad_x = grad @ weight
+        grad_weight = grad^T @ x
+        grad_bias = sum over rows of grad
+
+    Args:
+        grad: `[..., N]`: the gradient of the forward pass's result.
+        x: As in the forward pass.
+        weight: As in the forward pass, and not packed.
+        return_grad_bias: Whether `grad_bias` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        grad_x: The gradient of `x`.
+        grad_weight: The gradient of `weight`.
+        grad_bias: The gradient of the bias, in f32. Only with `return_grad_bias`.
+    """
+
+@overload
+def linear_backward(
+    grad: _T,
+    x: _Tensor,
+    weight: _Tensor,
+    *,
+    return_grad_bias: Literal[True],
+    out: tuple[_T, _T, _T] | None = None,
+) -> tuple[_T, _T, _T]:
+    """The gradients of `linear` without an activation.
+
+    The gradient of x alone is `linear(grad, weight^T)`, which takes the transposed view as it is.
+
+        grad_x = grad @ weight
+        grad_weight = grad^T @ x
+        grad_bias = sum over rows of grad
+
+    Args:
+        grad: `[..., N]`: the gradient of the forward pass's result.
+        x: As in the forward pass.
+        weight: As in the forward pass, and not packed.
+        return_grad_bias: Whether `grad_bias` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        grad_x: The gradient of `x`.
+        grad_weight: The gradient of `weight`.
+        grad_bias: The gradient of the bias, in f32. Only with `return_grad_bias`.
+    """
+
+@overload
+def linear_backward(
+    grad: _T,
+    x: _Tensor,
+    weight: _Tensor,
+    return_grad_bias: bool = False,
+    *,
+    out: Any | None = None,
+) -> Any:
+    """The gradients of `linear` without an activation.
+
+    The gradient of x alone is `linear(grad, weight^T)`, which takes the transposed view as it is.
+
+        grad_x = grad @ weight
+        grad_weight = grad^T @ x
+        grad_bias = sum over rows of grad
+
+    Args:
+        grad: `[..., N]`: the gradient of the forward pass's result.
+        x: As in the forward pass.
+        weight: As in the forward pass, and not packed.
+        return_grad_bias: Whether `grad_bias` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        grad_x: The gradient of `x`.
+        grad_weight: The gradient of `weight`.
+        grad_bias: The gradient of the bias, in f32. Only with `return_grad_bias`.
+    """
+
+@overload
+def grouped_linear_backward(
+    grad: _T,
+    x: _Tensor,
+    weight: _Tensor,
+    ends: _Tensor,
+    return_grad_bias: Literal[False] = False,
+    *,
+    out: tuple[_T, _T] | None = None,
+) -> tuple[_T, _T]:
+    """The gradients of `grouped_linear`.
+
+    An empty group's weight and bias get zeros, and so do the rows past the last group. The gradient of
+    x alone is `grouped_linear(grad, weight^T, ends)`.
+
+        grad_x[r] = grad[r] @ weight[g]   for ends[g-1] <= r < ends[g]
+        grad_weight[g] = grad[those rows]^T @ x[those rows]
+        grad_bias[g] = sum of grad[those rows]
+
+    Args:
+        grad: `[M, N]`: the gradient of the forward pass's result.
+        x: As in the forward pass.
+        weight: As in the forward pass, and not packed.
+        ends: As in the forward pass.
+        return_grad_bias: Whether `grad_bias` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        grad_x: The gradient of `x`.
+        grad_weight: The gradient of `weight`.
+        grad_bias: The gradient of the bias, in f32. Only with `return_grad_bias`.
+    """
+
+@overload
+def grouped_linear_backward(
+    grad: _T,
+    x: _Tensor,
+    weight: _Tensor,
+    ends: _Tensor,
+    *,
+    return_grad_bias: Literal[True],
+    out: tuple[_T, _T, _T] | None = None,
+) -> tuple[_T, _T, _T]:
+    """The gradients of `grouped_linear`.
+
+    An empty group's weight and bias get zeros, and so do the rows past the last group. The gradient of
+    x alone is `grouped_linear(grad, weight^T, ends)`.
+
+        grad_x[r] = grad[r] @ weight[g]   for ends[g-1] <= r < ends[g]
+        grad_weight[g] = grad[those rows]^T @ x[those rows]
+        grad_bias[g] = sum of grad[those rows]
+
+    Args:
+        grad: `[M, N]`: the gradient of the forward pass's result.
+        x: As in the forward pass.
+        weight: As in the forward pass, and not packed.
+        ends: As in the forward pass.
+        return_grad_bias: Whether `grad_bias` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        grad_x: The gradient of `x`.
+        grad_weight: The gradient of `weight`.
+        grad_bias: The gradient of the bias, in f32. Only with `return_grad_bias`.
+    """
+
+@overload
+def grouped_linear_backward(
+    grad: _T,
+    x: _Tensor,
+    weight: _Tensor,
+    ends: _Tensor,
+    return_grad_bias: bool = False,
+    *,
+    out: Any | None = None,
+) -> Any:
+    """The gradients of `grouped_linear`.
+
+    An empty group's weight and bias get zeros, and so do the rows past the last group. The gradient of
+    x alone is `grouped_linear(grad, weight^T, ends)`.
+
+        grad_x[r] = grad[r] @ weight[g]   for ends[g-1] <= r < ends[g]
+        grad_weight[g] = grad[those rows]^T @ x[those rows]
+        grad_bias[g] = sum of grad[those rows]
+
+    Args:
+        grad: `[M, N]`: the gradient of the forward pass's result.
+        x: As in the forward pass.
+        weight: As in the forward pass, and not packed.
+        ends: As in the forward pass.
+        return_grad_bias: Whether `grad_bias` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        grad_x: The gradient of `x`.
+        grad_weight: The gradient of `weight`.
+        grad_bias: The gradient of the bias, in f32. Only with `return_grad_bias`.
     """
 
 def ffn(
@@ -299,13 +546,19 @@ def permute(
     x: _T,
     ids: _Tensor,
     experts: int,
+    capacity: int | None = None,
+    pad: bool = False,
+    first_expert: int = 0,
+    local_experts: int | None = None,
     *,
     out: tuple[_T, _T, _T] | None = None,
 ) -> tuple[_T, _T, _T]:
     """Copies each token's row once for each of its experts, sorted by expert.
 
     The sort is stable: an expert's rows are in the order of their tokens. `rows` and `ends` are
-    what `grouped_linear` takes, and `unpermute` undoes the move.
+    what `grouped_linear` takes, and `unpermute` undoes the move. `unpermute` is also its backward pass.
+
+    A slot that is dropped, for its expert is full or not among the local ones, counts as empty.
 
         rows[slots[t, j]] = x[t]
 
@@ -313,12 +566,19 @@ def permute(
         x: `[T, H]`.
         ids: `[T, k]`: the experts of each token, or -1 for an empty slot.
         experts: How many experts there are.
+        capacity: The most rows of an expert. It keeps its first tokens, and the others are dropped.
+        pad: Whether rows of zeros fill each expert up to `capacity`, so that `rows` is `[experts,
+            capacity, H]` flattened.
+        first_expert: For expert parallelism, the first of the experts that are local. The outputs cover
+            only those.
+        local_experts: How many are local. By default, all from `first_expert` on.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
-        rows: The sorted rows, and then a row of zeros for each empty slot.
+        rows: The sorted rows, and then a row of zeros for each empty slot; or, with `pad`, `capacity`
+            rows for each expert.
         slots: The row that each slot went to, or -1 if it is empty.
-        ends: Where each expert's rows end.
+        ends: Where each expert's rows end, its padding included.
     """
 
 def unpermute(
@@ -343,6 +603,34 @@ def unpermute(
 
     Returns:
         out: A row for each token.
+    """
+
+def unpermute_backward(
+    grad: _T,
+    rows: _Tensor,
+    slots: _Tensor,
+    weights: _Tensor | None = None,
+    *,
+    out: tuple[_T, _T] | None = None,
+) -> tuple[_T, _T]:
+    """The gradients of `unpermute`.
+
+    A row that no slot names, and the weight of an empty slot, get zeros. So with an expert range, the
+    gradients of the weights add up over the ranks.
+
+        grad_rows[r] = sum(weights[t, j] * grad[t] where slots[t, j] = r)
+        grad_weights[t, j] = grad[t] . rows[slots[t, j]]
+
+    Args:
+        grad: `[T, H]`: the gradient of the forward pass's result.
+        rows: As in the forward pass.
+        slots: As in the forward pass.
+        weights: As in the forward pass.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        grad_rows: The gradient of `rows`.
+        grad_weights: The gradient of the weights, in f32.
     """
 
 def fused_moe(
@@ -410,7 +698,8 @@ def attention(
         v: `[B, kv_heads, Lk, Dv]` of q's dtype.
         mask: Broadcasts to `[B, heads, Lq, Lk]`. Boolean and true where a key is visible, or of q's
             dtype or f32 and added to the scores.
-        causal: Whether query `i` sees only the keys `j <= i + causal_offset`.
+        causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
+            sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
             `is_causal` is an offset of 0. It needs `causal`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
@@ -460,7 +749,8 @@ def attention(
         v: `[B, kv_heads, Lk, Dv]` of q's dtype.
         mask: Broadcasts to `[B, heads, Lq, Lk]`. Boolean and true where a key is visible, or of q's
             dtype or f32 and added to the scores.
-        causal: Whether query `i` sees only the keys `j <= i + causal_offset`.
+        causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
+            sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
             `is_causal` is an offset of 0. It needs `causal`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
@@ -510,7 +800,8 @@ def attention(
         v: `[B, kv_heads, Lk, Dv]` of q's dtype.
         mask: Broadcasts to `[B, heads, Lq, Lk]`. Boolean and true where a key is visible, or of q's
             dtype or f32 and added to the scores.
-        causal: Whether query `i` sees only the keys `j <= i + causal_offset`.
+        causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
+            sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
             `is_causal` is an offset of 0. It needs `causal`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
@@ -527,11 +818,712 @@ def attention(
             Only with `return_lse`.
     """
 
+@overload
+def varlen_attention(
+    q: _T,
+    k: _Tensor,
+    v: _Tensor,
+    q_ends: _Tensor,
+    kv_ends: _Tensor,
+    causal: bool = False,
+    causal_offset: int | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: _Tensor | None = None,
+    return_lse: Literal[False] = False,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """Attention over sequences of different lengths that lie end to end.
+
+    Each sequence gets the bits that `attention` would give it alone. Queries past the last
+    sequence see no key.
+
+        out[q_ends[b-1]:q_ends[b]] = attention(q[the same rows], k[kv_ends[b-1]:kv_ends[b]], v[the same rows])
+
+    Args:
+        q: `[T, heads, D]`, with any strides.
+        k: `[Tk, kv_heads, D]` of q's dtype.
+        v: `[Tk, kv_heads, Dv]` of q's dtype.
+        q_ends: `[B]`: the queries of each sequence and all before it, with no leading zero.
+        kv_ends: `[B]`: likewise for the keys.
+        causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
+            sequence.
+        causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
+            `is_causal` is an offset of 0. It needs `causal`.
+        scale: The factor of the scores, by default `1 / sqrt(D)`.
+        window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
+        softcap: A positive bound on the scaled scores. Without it they are not capped.
+        sinks: `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
+            has no value.
+        return_lse: Whether `lse` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[T, heads, Dv]`.
+        lse: `[T, heads]`: the natural log-sum-exp of each query's scores, or -inf over nothing. Only
+            with `return_lse`.
+    """
+
+@overload
+def varlen_attention(
+    q: _T,
+    k: _Tensor,
+    v: _Tensor,
+    q_ends: _Tensor,
+    kv_ends: _Tensor,
+    causal: bool = False,
+    causal_offset: int | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: _Tensor | None = None,
+    *,
+    return_lse: Literal[True],
+    out: tuple[_T, _T] | None = None,
+) -> tuple[_T, _T]:
+    """Attention over sequences of different lengths that lie end to end.
+
+    Each sequence gets the bits that `attention` would give it alone. Queries past the last
+    sequence see no key.
+
+        out[q_ends[b-1]:q_ends[b]] = attention(q[the same rows], k[kv_ends[b-1]:kv_ends[b]], v[the same rows])
+
+    Args:
+        q: `[T, heads, D]`, with any strides.
+        k: `[Tk, kv_heads, D]` of q's dtype.
+        v: `[Tk, kv_heads, Dv]` of q's dtype.
+        q_ends: `[B]`: the queries of each sequence and all before it, with no leading zero.
+        kv_ends: `[B]`: likewise for the keys.
+        causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
+            sequence.
+        causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
+            `is_causal` is an offset of 0. It needs `causal`.
+        scale: The factor of the scores, by default `1 / sqrt(D)`.
+        window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
+        softcap: A positive bound on the scaled scores. Without it they are not capped.
+        sinks: `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
+            has no value.
+        return_lse: Whether `lse` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[T, heads, Dv]`.
+        lse: `[T, heads]`: the natural log-sum-exp of each query's scores, or -inf over nothing. Only
+            with `return_lse`.
+    """
+
+@overload
+def varlen_attention(
+    q: _T,
+    k: _Tensor,
+    v: _Tensor,
+    q_ends: _Tensor,
+    kv_ends: _Tensor,
+    causal: bool = False,
+    causal_offset: int | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: _Tensor | None = None,
+    return_lse: bool = False,
+    *,
+    out: Any | None = None,
+) -> Any:
+    """Attention over sequences of different lengths that lie end to end.
+
+    Each sequence gets the bits that `attention` would give it alone. Queries past the last
+    sequence see no key.
+
+        out[q_ends[b-1]:q_ends[b]] = attention(q[the same rows], k[kv_ends[b-1]:kv_ends[b]], v[the same rows])
+
+    Args:
+        q: `[T, heads, D]`, with any strides.
+        k: `[Tk, kv_heads, D]` of q's dtype.
+        v: `[Tk, kv_heads, Dv]` of q's dtype.
+        q_ends: `[B]`: the queries of each sequence and all before it, with no leading zero.
+        kv_ends: `[B]`: likewise for the keys.
+        causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
+            sequence.
+        causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
+            `is_causal` is an offset of 0. It needs `causal`.
+        scale: The factor of the scores, by default `1 / sqrt(D)`.
+        window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
+        softcap: A positive bound on the scaled scores. Without it they are not capped.
+        sinks: `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
+            has no value.
+        return_lse: Whether `lse` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[T, heads, Dv]`.
+        lse: `[T, heads]`: the natural log-sum-exp of each query's scores, or -inf over nothing. Only
+            with `return_lse`.
+    """
+
+@overload
+def paged_attention(
+    q: _T,
+    k_cache: _Tensor,
+    v_cache: _Tensor,
+    block_table: _Tensor,
+    lengths: _Tensor,
+    q_ends: _Tensor | None = None,
+    causal: bool = False,
+    causal_offset: int | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: _Tensor | None = None,
+    return_lse: Literal[False] = False,
+    k_scales: _Tensor | None = None,
+    v_scales: _Tensor | None = None,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """Attention over keys and values that lie in pages: decoding, chunked prefill, or both in one batch.
+
+    Pages may have any size and order, and sequences may share them. Slots past a sequence's
+    length, and the entries of `block_table` past its last page, are never used. A sequence's
+    result depends neither on the others nor on where its pages are. Set `causal` if a
+    sequence has more than one query.
+
+    For multi-head latent attention, `v_cache` is a slice of `k_cache`, such as its first 512
+    features of 576. Each row is then read from memory once.
+
+        k[j] = k_cache[block_table[b, j / page_size], j % page_size]   for j < lengths[b], and v likewise
+        out[the queries of b] = attention(q[the queries of b], k, v)
+
+    Args:
+        q: `[T, heads, D]`, with any strides.
+        k_cache: `[pages, page_size, kv_heads, D]` of q's dtype, or of i8 with `k_scales`.
+        v_cache: `[pages, page_size, kv_heads, Dv]` of the same dtype.
+        block_table: `[B, most_pages]`: the pages of each sequence, in order.
+        lengths: `[B]`: the keys of each sequence, those of its new tokens included.
+        q_ends: `[B]`: the queries of each sequence and all before it. Without it, each has one.
+        causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
+            sequence.
+        causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
+            `is_causal` is an offset of 0. It needs `causal`.
+        scale: The factor of the scores, by default `1 / sqrt(D)`.
+        window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
+        softcap: A positive bound on the scaled scores. Without it they are not capped.
+        sinks: `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
+            has no value.
+        return_lse: Whether `lse` is returned too.
+        k_scales: `[pages, page_size, kv_heads]`: the factor of each row of an i8 `k_cache`.
+        v_scales: Likewise for `v_cache`.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[T, heads, Dv]`.
+        lse: `[T, heads]`: the natural log-sum-exp of each query's scores, or -inf over nothing. Only
+            with `return_lse`.
+    """
+
+@overload
+def paged_attention(
+    q: _T,
+    k_cache: _Tensor,
+    v_cache: _Tensor,
+    block_table: _Tensor,
+    lengths: _Tensor,
+    q_ends: _Tensor | None = None,
+    causal: bool = False,
+    causal_offset: int | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: _Tensor | None = None,
+    *,
+    return_lse: Literal[True],
+    k_scales: _Tensor | None = None,
+    v_scales: _Tensor | None = None,
+    out: tuple[_T, _T] | None = None,
+) -> tuple[_T, _T]:
+    """Attention over keys and values that lie in pages: decoding, chunked prefill, or both in one batch.
+
+    Pages may have any size and order, and sequences may share them. Slots past a sequence's
+    length, and the entries of `block_table` past its last page, are never used. A sequence's
+    result depends neither on the others nor on where its pages are. Set `causal` if a
+    sequence has more than one query.
+
+    For multi-head latent attention, `v_cache` is a slice of `k_cache`, such as its first 512
+    features of 576. Each row is then read from memory once.
+
+        k[j] = k_cache[block_table[b, j / page_size], j % page_size]   for j < lengths[b], and v likewise
+        out[the queries of b] = attention(q[the queries of b], k, v)
+
+    Args:
+        q: `[T, heads, D]`, with any strides.
+        k_cache: `[pages, page_size, kv_heads, D]` of q's dtype, or of i8 with `k_scales`.
+        v_cache: `[pages, page_size, kv_heads, Dv]` of the same dtype.
+        block_table: `[B, most_pages]`: the pages of each sequence, in order.
+        lengths: `[B]`: the keys of each sequence, those of its new tokens included.
+        q_ends: `[B]`: the queries of each sequence and all before it. Without it, each has one.
+        causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
+            sequence.
+        causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
+            `is_causal` is an offset of 0. It needs `causal`.
+        scale: The factor of the scores, by default `1 / sqrt(D)`.
+        window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
+        softcap: A positive bound on the scaled scores. Without it they are not capped.
+        sinks: `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
+            has no value.
+        return_lse: Whether `lse` is returned too.
+        k_scales: `[pages, page_size, kv_heads]`: the factor of each row of an i8 `k_cache`.
+        v_scales: Likewise for `v_cache`.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[T, heads, Dv]`.
+        lse: `[T, heads]`: the natural log-sum-exp of each query's scores, or -inf over nothing. Only
+            with `return_lse`.
+    """
+
+@overload
+def paged_attention(
+    q: _T,
+    k_cache: _Tensor,
+    v_cache: _Tensor,
+    block_table: _Tensor,
+    lengths: _Tensor,
+    q_ends: _Tensor | None = None,
+    causal: bool = False,
+    causal_offset: int | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: _Tensor | None = None,
+    return_lse: bool = False,
+    k_scales: _Tensor | None = None,
+    v_scales: _Tensor | None = None,
+    *,
+    out: Any | None = None,
+) -> Any:
+    """Attention over keys and values that lie in pages: decoding, chunked prefill, or both in one batch.
+
+    Pages may have any size and order, and sequences may share them. Slots past a sequence's
+    length, and the entries of `block_table` past its last page, are never used. A sequence's
+    result depends neither on the others nor on where its pages are. Set `causal` if a
+    sequence has more than one query.
+
+    For multi-head latent attention, `v_cache` is a slice of `k_cache`, such as its first 512
+    features of 576. Each row is then read from memory once.
+
+        k[j] = k_cache[block_table[b, j / page_size], j % page_size]   for j < lengths[b], and v likewise
+        out[the queries of b] = attention(q[the queries of b], k, v)
+
+    Args:
+        q: `[T, heads, D]`, with any strides.
+        k_cache: `[pages, page_size, kv_heads, D]` of q's dtype, or of i8 with `k_scales`.
+        v_cache: `[pages, page_size, kv_heads, Dv]` of the same dtype.
+        block_table: `[B, most_pages]`: the pages of each sequence, in order.
+        lengths: `[B]`: the keys of each sequence, those of its new tokens included.
+        q_ends: `[B]`: the queries of each sequence and all before it. Without it, each has one.
+        causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
+            sequence.
+        causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
+            `is_causal` is an offset of 0. It needs `causal`.
+        scale: The factor of the scores, by default `1 / sqrt(D)`.
+        window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
+        softcap: A positive bound on the scaled scores. Without it they are not capped.
+        sinks: `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
+            has no value.
+        return_lse: Whether `lse` is returned too.
+        k_scales: `[pages, page_size, kv_heads]`: the factor of each row of an i8 `k_cache`.
+        v_scales: Likewise for `v_cache`.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[T, heads, Dv]`.
+        lse: `[T, heads]`: the natural log-sum-exp of each query's scores, or -inf over nothing. Only
+            with `return_lse`.
+    """
+
+def write_cache(
+    k: _T,
+    v: _Tensor,
+    k_cache: _Tensor,
+    v_cache: _Tensor,
+    slots: _Tensor,
+    k_scales: _Tensor | None = None,
+    v_scales: _Tensor | None = None,
+    *,
+    out: None = None,
+) -> None:
+    """Stores new keys and values in the paged caches that `paged_attention` reads.
+
+    An i8 cache gets each head's row rounded to 127 steps either side of zero, and the step as its
+    scale. A row that is not finite gets a scale of NaN. If two tokens name one slot, the later wins.
+
+    Where values are a slice of the keys, pass a `v` and a `v_cache` with no features.
+
+        k_cache[slots[t] / page_size, slots[t] % page_size] = k[t], and v likewise
+
+    Args:
+        k: `[T, kv_heads, D]`.
+        v: `[T, kv_heads, Dv]` of k's dtype.
+        k_cache: `[pages, page_size, kv_heads, D]` of k's dtype, or of i8 with `k_scales`.
+        v_cache: `[pages, page_size, kv_heads, Dv]` of the same dtype.
+        slots: `[T]`: for each token, its page times the page size plus its place there, or -1 to skip
+            it.
+        k_scales: `[pages, page_size, kv_heads]`, for an i8 cache.
+        v_scales: Likewise for `v_cache`.
+    """
+
+@overload
+def attention_backward(
+    grad: _T,
+    q: _Tensor,
+    k: _Tensor,
+    v: _Tensor,
+    result: _Tensor,
+    lse: _Tensor,
+    mask: _Tensor | None = None,
+    causal: bool = False,
+    causal_offset: int | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: _Tensor | None = None,
+    grad_lse: _Tensor | None = None,
+    return_grad_sinks: Literal[False] = False,
+    *,
+    out: tuple[_T, _T, _T] | None = None,
+) -> tuple[_T, _T, _T]:
+    """The gradients of `attention`, in memory that is linear in the lengths.
+
+    Probabilities are recomputed from the log-sum-exp. They and the gradients of the scores may
+    be rounded to q's dtype. Hidden keys and values must be finite. A mask has no gradient.
+
+        p = exp(scores - lse)
+        grad_scores = p * (grad @ v^T - sum(grad * result) + grad_lse)
+        grad_v = p^T @ grad, and grad_q and grad_k follow from grad_scores by the chain rule
+
+    Args:
+        grad: The gradient of the forward pass's result.
+        q: As in the forward pass, and so are the options.
+        k: As in the forward pass.
+        v: As in the forward pass.
+        result: What the forward pass returned.
+        lse: What it returned with `return_lse`.
+        mask: As in the forward pass.
+        causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
+            sequence.
+        causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
+            `is_causal` is an offset of 0. It needs `causal`.
+        scale: The factor of the scores, by default `1 / sqrt(D)`.
+        window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
+        softcap: A positive bound on the scaled scores. Without it they are not capped.
+        sinks: `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
+            has no value.
+        grad_lse: The gradient of `lse`, if that was used.
+        return_grad_sinks: Whether `grad_sinks` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        grad_q: The gradient of `q`.
+        grad_k: The gradient of `k`.
+        grad_v: The gradient of `v`.
+        grad_sinks: The gradient of `sinks`, in f32. Only with `return_grad_sinks`.
+    """
+
+@overload
+def attention_backward(
+    grad: _T,
+    q: _Tensor,
+    k: _Tensor,
+    v: _Tensor,
+    result: _Tensor,
+    lse: _Tensor,
+    mask: _Tensor | None = None,
+    causal: bool = False,
+    causal_offset: int | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: _Tensor | None = None,
+    grad_lse: _Tensor | None = None,
+    *,
+    return_grad_sinks: Literal[True],
+    out: tuple[_T, _T, _T, _T] | None = None,
+) -> tuple[_T, _T, _T, _T]:
+    """The gradients of `attention`, in memory that is linear in the lengths.
+
+    Probabilities are recomputed from the log-sum-exp. They and the gradients of the scores may
+    be rounded to q's dtype. Hidden keys and values must be finite. A mask has no gradient.
+
+        p = exp(scores - lse)
+        grad_scores = p * (grad @ v^T - sum(grad * result) + grad_lse)
+        grad_v = p^T @ grad, and grad_q and grad_k follow from grad_scores by the chain rule
+
+    Args:
+        grad: The gradient of the forward pass's result.
+        q: As in the forward pass, and so are the options.
+        k: As in the forward pass.
+        v: As in the forward pass.
+        result: What the forward pass returned.
+        lse: What it returned with `return_lse`.
+        mask: As in the forward pass.
+        causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
+            sequence.
+        causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
+            `is_causal` is an offset of 0. It needs `causal`.
+        scale: The factor of the scores, by default `1 / sqrt(D)`.
+        window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
+        softcap: A positive bound on the scaled scores. Without it they are not capped.
+        sinks: `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
+            has no value.
+        grad_lse: The gradient of `lse`, if that was used.
+        return_grad_sinks: Whether `grad_sinks` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        grad_q: The gradient of `q`.
+        grad_k: The gradient of `k`.
+        grad_v: The gradient of `v`.
+        grad_sinks: The gradient of `sinks`, in f32. Only with `return_grad_sinks`.
+    """
+
+@overload
+def attention_backward(
+    grad: _T,
+    q: _Tensor,
+    k: _Tensor,
+    v: _Tensor,
+    result: _Tensor,
+    lse: _Tensor,
+    mask: _Tensor | None = None,
+    causal: bool = False,
+    causal_offset: int | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: _Tensor | None = None,
+    grad_lse: _Tensor | None = None,
+    return_grad_sinks: bool = False,
+    *,
+    out: Any | None = None,
+) -> Any:
+    """The gradients of `attention`, in memory that is linear in the lengths.
+
+    Probabilities are recomputed from the log-sum-exp. They and the gradients of the scores may
+    be rounded to q's dtype. Hidden keys and values must be finite. A mask has no gradient.
+
+        p = exp(scores - lse)
+        grad_scores = p * (grad @ v^T - sum(grad * result) + grad_lse)
+        grad_v = p^T @ grad, and grad_q and grad_k follow from grad_scores by the chain rule
+
+    Args:
+        grad: The gradient of the forward pass's result.
+        q: As in the forward pass, and so are the options.
+        k: As in the forward pass.
+        v: As in the forward pass.
+        result: What the forward pass returned.
+        lse: What it returned with `return_lse`.
+        mask: As in the forward pass.
+        causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
+            sequence.
+        causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
+            `is_causal` is an offset of 0. It needs `causal`.
+        scale: The factor of the scores, by default `1 / sqrt(D)`.
+        window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
+        softcap: A positive bound on the scaled scores. Without it they are not capped.
+        sinks: `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
+            has no value.
+        grad_lse: The gradient of `lse`, if that was used.
+        return_grad_sinks: Whether `grad_sinks` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        grad_q: The gradient of `q`.
+        grad_k: The gradient of `k`.
+        grad_v: The gradient of `v`.
+        grad_sinks: The gradient of `sinks`, in f32. Only with `return_grad_sinks`.
+    """
+
+@overload
+def varlen_attention_backward(
+    grad: _T,
+    q: _Tensor,
+    k: _Tensor,
+    v: _Tensor,
+    result: _Tensor,
+    lse: _Tensor,
+    q_ends: _Tensor,
+    kv_ends: _Tensor,
+    causal: bool = False,
+    causal_offset: int | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: _Tensor | None = None,
+    grad_lse: _Tensor | None = None,
+    return_grad_sinks: Literal[False] = False,
+    *,
+    out: tuple[_T, _T, _T] | None = None,
+) -> tuple[_T, _T, _T]:
+    """The gradients of `varlen_attention`, computed as by `attention_backward`.
+
+    Rows past the last sequence get zeros.
+
+        p = exp(scores - lse)
+        grad_scores = p * (grad @ v^T - sum(grad * result) + grad_lse)
+        grad_v = p^T @ grad, and grad_q and grad_k follow from grad_scores by the chain rule
+
+    Args:
+        grad: The gradient of the forward pass's result.
+        q: As in the forward pass, and so are the options.
+        k: As in the forward pass.
+        v: As in the forward pass.
+        result: What the forward pass returned.
+        lse: What it returned with `return_lse`.
+        q_ends: As in the forward pass.
+        kv_ends: As in the forward pass.
+        causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
+            sequence.
+        causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
+            `is_causal` is an offset of 0. It needs `causal`.
+        scale: The factor of the scores, by default `1 / sqrt(D)`.
+        window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
+        softcap: A positive bound on the scaled scores. Without it they are not capped.
+        sinks: `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
+            has no value.
+        grad_lse: The gradient of `lse`, if that was used.
+        return_grad_sinks: Whether `grad_sinks` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        grad_q: The gradient of `q`.
+        grad_k: The gradient of `k`.
+        grad_v: The gradient of `v`.
+        grad_sinks: The gradient of `sinks`, in f32. Only with `return_grad_sinks`.
+    """
+
+@overload
+def varlen_attention_backward(
+    grad: _T,
+    q: _Tensor,
+    k: _Tensor,
+    v: _Tensor,
+    result: _Tensor,
+    lse: _Tensor,
+    q_ends: _Tensor,
+    kv_ends: _Tensor,
+    causal: bool = False,
+    causal_offset: int | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: _Tensor | None = None,
+    grad_lse: _Tensor | None = None,
+    *,
+    return_grad_sinks: Literal[True],
+    out: tuple[_T, _T, _T, _T] | None = None,
+) -> tuple[_T, _T, _T, _T]:
+    """The gradients of `varlen_attention`, computed as by `attention_backward`.
+
+    Rows past the last sequence get zeros.
+
+        p = exp(scores - lse)
+        grad_scores = p * (grad @ v^T - sum(grad * result) + grad_lse)
+        grad_v = p^T @ grad, and grad_q and grad_k follow from grad_scores by the chain rule
+
+    Args:
+        grad: The gradient of the forward pass's result.
+        q: As in the forward pass, and so are the options.
+        k: As in the forward pass.
+        v: As in the forward pass.
+        result: What the forward pass returned.
+        lse: What it returned with `return_lse`.
+        q_ends: As in the forward pass.
+        kv_ends: As in the forward pass.
+        causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
+            sequence.
+        causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
+            `is_causal` is an offset of 0. It needs `causal`.
+        scale: The factor of the scores, by default `1 / sqrt(D)`.
+        window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
+        softcap: A positive bound on the scaled scores. Without it they are not capped.
+        sinks: `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
+            has no value.
+        grad_lse: The gradient of `lse`, if that was used.
+        return_grad_sinks: Whether `grad_sinks` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        grad_q: The gradient of `q`.
+        grad_k: The gradient of `k`.
+        grad_v: The gradient of `v`.
+        grad_sinks: The gradient of `sinks`, in f32. Only with `return_grad_sinks`.
+    """
+
+@overload
+def varlen_attention_backward(
+    grad: _T,
+    q: _Tensor,
+    k: _Tensor,
+    v: _Tensor,
+    result: _Tensor,
+    lse: _Tensor,
+    q_ends: _Tensor,
+    kv_ends: _Tensor,
+    causal: bool = False,
+    causal_offset: int | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: _Tensor | None = None,
+    grad_lse: _Tensor | None = None,
+    return_grad_sinks: bool = False,
+    *,
+    out: Any | None = None,
+) -> Any:
+    """The gradients of `varlen_attention`, computed as by `attention_backward`.
+
+    Rows past the last sequence get zeros.
+
+        p = exp(scores - lse)
+        grad_scores = p * (grad @ v^T - sum(grad * result) + grad_lse)
+        grad_v = p^T @ grad, and grad_q and grad_k follow from grad_scores by the chain rule
+
+    Args:
+        grad: The gradient of the forward pass's result.
+        q: As in the forward pass, and so are the options.
+        k: As in the forward pass.
+        v: As in the forward pass.
+        result: What the forward pass returned.
+        lse: What it returned with `return_lse`.
+        q_ends: As in the forward pass.
+        kv_ends: As in the forward pass.
+        causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
+            sequence.
+        causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
+            `is_causal` is an offset of 0. It needs `causal`.
+        scale: The factor of the scores, by default `1 / sqrt(D)`.
+        window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
+        softcap: A positive bound on the scaled scores. Without it they are not capped.
+        sinks: `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
+            has no value.
+        grad_lse: The gradient of `lse`, if that was used.
+        return_grad_sinks: Whether `grad_sinks` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        grad_q: The gradient of `q`.
+        grad_k: The gradient of `k`.
+        grad_v: The gradient of `v`.
+        grad_sinks: The gradient of `sinks`, in f32. Only with `return_grad_sinks`.
+    """
+
 def rope(
     x: _T,
     cos: _Tensor,
     sin: _Tensor,
     interleaved: bool = False,
+    positions: _Tensor | None = None,
     *,
     out: _T | None = None,
 ) -> _T:
@@ -550,10 +1542,64 @@ def rope(
         sin: Of the shape and dtype of `cos`.
         interleaved: Pairs feature 2i with 2i + 1, for tables `[c0, c0, c1, c1, ...]`. Otherwise feature
             i pairs with i + R/2, for tables `[c0, c1, ..., c0, c1, ...]`.
+        positions: Makes the tables `[positions, R]`, and picks a row of them for each row of x. It has
+            all but the last one or two axes of x, each whole or 1: `[T]` for `[T, heads, D]`, and `[B,
+            1, S]` for `[B, heads, S, D]`.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
         out: The rotated features.
+    """
+
+def rope_in_place(
+    q: _T,
+    k: _Tensor,
+    cos: _Tensor,
+    sin: _Tensor,
+    interleaved: bool = False,
+    positions: _Tensor | None = None,
+    *,
+    out: None = None,
+) -> None:
+    """Rotates queries and keys where they lie, to the same bits as `rope`.
+
+    They may be slices of one projection, and have different numbers of heads.
+
+        q = rope(q, cos, sin)
+        k = rope(k, cos, sin)
+
+    Args:
+        q: `[..., D]`, such as `[T, heads, D]`.
+        k: Such as `[T, kv_heads, D]`, of q's dtype.
+        cos: As for `rope`. It must suit both.
+        sin: Of the shape and dtype of `cos`.
+        interleaved: As for `rope`.
+        positions: As for `rope`, such as `[T]` with tables `[positions, R]`.
+    """
+
+def rope_backward(
+    grad: _T,
+    cos: _Tensor,
+    sin: _Tensor,
+    interleaved: bool = False,
+    positions: _Tensor | None = None,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """The gradient of `rope` with respect to x: the rotation back.
+
+        grad_x = grad * cos - rotate(grad * sin)
+
+    Args:
+        grad: The gradient of the forward pass's result.
+        cos: As in the forward pass.
+        sin: As in the forward pass.
+        interleaved: As in the forward pass.
+        positions: As in the forward pass.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        grad_x: The gradient of `x`.
     """
 
 def matmul_all_reduce(

@@ -24,8 +24,13 @@ SCHEMAS = {
         (None, None),
         lambda x, residual, weight, eps: [(x.shape, x.dtype), (x.shape, x.dtype)],
     ),
+    "rms_norm_backward": Schema(
+        '(Tensor grad, Tensor x, Tensor weight, float eps=1e-6) -> (Tensor, Tensor)',
+        (None, None),
+        lambda grad, x, weight, eps: [(x.shape, x.dtype), (weight.shape, weight.dtype)],
+    ),
     "pack": Schema(
-        '(Tensor weight) -> Tensor',
+        '(Tensor weight, str? quant=None, SymInt? group_size=None, Tensor? scales=None, Tensor? offsets=None) -> Tensor',
         (None,),
         None,
     ),
@@ -44,6 +49,16 @@ SCHEMAS = {
         (None,),
         lambda x, weight, ends, bias: [([x.shape[0], weight.shape[1]], x.dtype)],
     ),
+    "linear_backward": Schema(
+        '(Tensor grad, Tensor x, Tensor weight, bool return_grad_bias=False) -> (Tensor, Tensor, Tensor)',
+        (None, None, 3),
+        lambda grad, x, weight, return_grad_bias: [(x.shape, x.dtype), (weight.shape, x.dtype), (weight.shape[:-1], torch.float32)],
+    ),
+    "grouped_linear_backward": Schema(
+        '(Tensor grad, Tensor x, Tensor weight, Tensor ends, bool return_grad_bias=False) -> (Tensor, Tensor, Tensor)',
+        (None, None, 4),
+        lambda grad, x, weight, ends, return_grad_bias: [(x.shape, x.dtype), (weight.shape, x.dtype), (weight.shape[:-1], torch.float32)],
+    ),
     "ffn": Schema(
         '(Tensor x, Tensor up, Tensor down, Tensor? up_bias=None, Tensor? down_bias=None, str activation="gelu") -> Tensor',
         (None,),
@@ -60,14 +75,19 @@ SCHEMAS = {
         lambda logits, k, scoring, renormalize, bias, groups, keep_groups, scale: [([*logits.shape[:-1], k], torch.float32), ([*logits.shape[:-1], k], torch.int32)],
     ),
     "permute": Schema(
-        '(Tensor x, Tensor ids, SymInt experts) -> (Tensor, Tensor, Tensor)',
+        '(Tensor x, Tensor ids, SymInt experts, SymInt? capacity=None, bool pad=False, SymInt first_expert=0, SymInt? local_experts=None) -> (Tensor, Tensor, Tensor)',
         (None, None, None),
-        lambda x, ids, experts: [([ids.shape[0] * ids.shape[1], x.shape[1]], x.dtype), (ids.shape, torch.int32), ([experts], torch.int32)],
+        lambda x, ids, experts, capacity, pad, first_expert, local_experts: [([capacity * (experts - first_expert if local_experts is None else local_experts) if pad else ids.shape[0] * ids.shape[1], x.shape[1]], x.dtype), (ids.shape, torch.int32), ([experts - first_expert if local_experts is None else local_experts], torch.int32)],
     ),
     "unpermute": Schema(
         '(Tensor rows, Tensor slots, Tensor? weights=None) -> Tensor',
         (None,),
         lambda rows, slots, weights: [([slots.shape[0], rows.shape[1]], rows.dtype)],
+    ),
+    "unpermute_backward": Schema(
+        '(Tensor grad, Tensor rows, Tensor slots, Tensor? weights=None) -> (Tensor, Tensor)',
+        (None, None),
+        lambda grad, rows, slots, weights: [(rows.shape, rows.dtype), (slots.shape, torch.float32)],
     ),
     "fused_moe": Schema(
         '(Tensor x, Tensor gate_up, Tensor down, Tensor ids, Tensor weights, str activation="silu") -> Tensor',
@@ -79,9 +99,44 @@ SCHEMAS = {
         (None, 10),
         lambda q, k, v, mask, causal, causal_offset, scale, window, softcap, sinks, return_lse: [([*q.shape[:3], v.shape[3]], q.dtype), (q.shape[:3], torch.float32)],
     ),
+    "varlen_attention": Schema(
+        '(Tensor q, Tensor k, Tensor v, Tensor q_ends, Tensor kv_ends, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, bool return_lse=False) -> (Tensor, Tensor)',
+        (None, 11),
+        lambda q, k, v, q_ends, kv_ends, causal, causal_offset, scale, window, softcap, sinks, return_lse: [([*q.shape[:2], v.shape[-1]], q.dtype), (q.shape[:2], torch.float32)],
+    ),
+    "paged_attention": Schema(
+        '(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor lengths, Tensor? q_ends=None, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, bool return_lse=False, Tensor? k_scales=None, Tensor? v_scales=None) -> (Tensor, Tensor)',
+        (None, 12),
+        lambda q, k_cache, v_cache, block_table, lengths, q_ends, causal, causal_offset, scale, window, softcap, sinks, return_lse, k_scales, v_scales: [([*q.shape[:2], v_cache.shape[-1]], q.dtype), (q.shape[:2], torch.float32)],
+    ),
+    "write_cache": Schema(
+        '(Tensor k, Tensor v, Tensor(k_cache!) k_cache, Tensor(v_cache!) v_cache, Tensor slots, Tensor(k_scales!)? k_scales=None, Tensor(v_scales!)? v_scales=None) -> ()',
+        (),
+        lambda k, v, k_cache, v_cache, slots, k_scales, v_scales: [],
+    ),
+    "attention_backward": Schema(
+        '(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor result, Tensor lse, Tensor? mask=None, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, Tensor? grad_lse=None, bool return_grad_sinks=False) -> (Tensor, Tensor, Tensor, Tensor)',
+        (None, None, None, 14),
+        lambda grad, q, k, v, result, lse, mask, causal, causal_offset, scale, window, softcap, sinks, grad_lse, return_grad_sinks: [(q.shape, q.dtype), (k.shape, q.dtype), (v.shape, q.dtype), (q.shape[1:2], torch.float32)],
+    ),
+    "varlen_attention_backward": Schema(
+        '(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor result, Tensor lse, Tensor q_ends, Tensor kv_ends, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, Tensor? grad_lse=None, bool return_grad_sinks=False) -> (Tensor, Tensor, Tensor, Tensor)',
+        (None, None, None, 15),
+        lambda grad, q, k, v, result, lse, q_ends, kv_ends, causal, causal_offset, scale, window, softcap, sinks, grad_lse, return_grad_sinks: [(q.shape, q.dtype), (k.shape, q.dtype), (v.shape, q.dtype), (q.shape[1:2], torch.float32)],
+    ),
     "rope": Schema(
-        '(Tensor x, Tensor cos, Tensor sin, bool interleaved=False) -> Tensor',
+        '(Tensor x, Tensor cos, Tensor sin, bool interleaved=False, Tensor? positions=None) -> Tensor',
         (None,),
-        lambda x, cos, sin, interleaved: [(x.shape, x.dtype)],
+        lambda x, cos, sin, interleaved, positions: [(x.shape, x.dtype)],
+    ),
+    "rope_in_place": Schema(
+        '(Tensor(q!) q, Tensor(k!) k, Tensor cos, Tensor sin, bool interleaved=False, Tensor? positions=None) -> ()',
+        (),
+        lambda q, k, cos, sin, interleaved, positions: [],
+    ),
+    "rope_backward": Schema(
+        '(Tensor grad, Tensor cos, Tensor sin, bool interleaved=False, Tensor? positions=None) -> Tensor',
+        (None,),
+        lambda grad, cos, sin, interleaved, positions: [(grad.shape, grad.dtype)],
     ),
 }

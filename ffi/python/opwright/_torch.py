@@ -1,6 +1,7 @@
 """``torch.ops.opwright``: the route for calls that torch has to see."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.dlpack import from_dlpack
 
 from . import _native
+from ._gradients import RULES, Pass
 from ._schema import Schema
 from ._schemas import SCHEMAS
 
@@ -36,7 +38,11 @@ def call(name: str, args: tuple[Any, ...], out: Any) -> Any:
         return _native.OPERATORS[name].run(args, out)
 
     schema = SCHEMAS[name]
-    returned = getattr(torch.ops.opwright, name).default(*[_as_torch(arg) for arg in args])
+    given = [_as_torch(arg) for arg in args]
+    if name in RULES and torch.is_grad_enabled():
+        # The backward pass of attention needs the log-sum-exp.
+        given = [True if index in schema.flags and arg is False else arg for index, arg in enumerate(given)]
+    returned = getattr(torch.ops.opwright, name).default(*given)
     results = [returned] if isinstance(returned, Tensor) else list(returned or ())
     results = [result for result, wanted in zip(results, schema.wanted(args), strict=True) if wanted]
     if out is not None:
@@ -67,8 +73,10 @@ def _copy_into(name: str, results: list[Tensor], outs: list[Any]) -> list[Tensor
     return [out.copy_(result) for out, result in zip(outs, results, strict=True)]
 
 
-def _no_gradient(name: str) -> NotImplementedError:
-    return NotImplementedError(f"opwright.{name} has no gradient; keep it out of what is differentiated")
+def _no_gradient(name: str, of_what: str = "") -> NotImplementedError:
+    return NotImplementedError(
+        f"opwright.{name} has no gradient{of_what}; keep it out of what is differentiated"
+    )
 
 
 def _refuse_gradients(name: str, tensors: Iterable[Tensor]) -> None:
@@ -88,14 +96,16 @@ def _define_missing_gradient() -> None:
     """An operator that raises. A compiler traces backward passes that may never run, so the error
     has to be a step of the pass and not of the tracing."""
 
-    def kernel(upstream: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, name: str) -> Tensor:
-        raise _no_gradient(name)
+    def kernel(
+        upstream: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, name: str, parameter: str
+    ) -> Tensor:
+        raise _no_gradient(name, f" for {parameter}")
 
-    def fake(upstream: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, name: str) -> Tensor:
+    def fake(upstream: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, *_: str) -> Tensor:
         return upstream[0].new_empty(shape, dtype=dtype)
 
     _library.define(
-        "_missing_gradient(Tensor[] upstream, SymInt[] shape, ScalarType dtype, str name) -> Tensor"
+        "_missing_gradient(Tensor[] upstream, SymInt[] shape, ScalarType dtype, str name, str of) -> Tensor"
     )
     _library.impl("_missing_gradient", kernel, "CompositeExplicitAutograd")
     torch.library.register_fake("opwright::_missing_gradient", fake, lib=_library)
@@ -119,7 +129,7 @@ def _define(name: str, schema: Schema) -> None:
     def kernel(*given: Any) -> Any:
         args = given + defaults[len(given) :]
         if forward_ad._current_level >= 0:
-            raise _no_gradient(name)
+            raise _no_gradient(name, " in forward mode")
         if mutates:
             _refuse_gradients(name, _tensors(args))
         result = native.run(args, None)
@@ -138,23 +148,41 @@ def _define(name: str, schema: Schema) -> None:
             outputs = [(shape, getattr(torch, dtype)) for shape, dtype in inferred]
         return with_placeholders(args, [like.new_empty(shape, dtype=dtype) for shape, dtype in outputs])
 
-    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.outlines = [[(tensor.shape, tensor.dtype) for tensor in _tensors((arg,))] for arg in inputs]
-
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
-        def missing(outlines: Any, needed: bool | list[bool]) -> Any:
-            if isinstance(needed, list):
-                return [missing(outlines[index:], one) for index, one in enumerate(needed)]
-            upstream = list(_tensors(gradients))
-            return torch.ops.opwright._missing_gradient(upstream, *outlines[0], name) if needed else None
-
-        return tuple(map(missing, ctx.outlines, ctx.needs_input_grad))
-
     # For every device, so that the definition is what refuses a tensor that it has no kernel for.
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(overload, fake, lib=_library)
     if not mutates:
-        torch.library.register_autograd(overload, backward, setup_context=remember, lib=_library)
+        _define_gradients(name, overload)
+
+
+def _define_gradients(name: str, overload: Any) -> None:
+    parameters, rule = [argument.name for argument in overload._schema.arguments], RULES.get(name)
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.outlines = [[(tensor.shape, tensor.dtype) for tensor in _tensors((arg,))] for arg in inputs]
+        if rule:
+            named = dict(zip(parameters, inputs, strict=True))
+            ctx.options = {key: arg for key, arg in named.items() if not isinstance(arg, Tensor)}
+            named |= {f"out{index}": tensor for index, tensor in enumerate(_tensors((output,)))}
+            ctx.save_for_backward(*(named[key] for key in rule.keeps))
+
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
+        found = {}
+        if rule:
+            given = SimpleNamespace(**ctx.options | dict(zip(rule.keeps, ctx.saved_tensors, strict=True)))
+            needed = {key for key, wanted in zip(parameters, ctx.needs_input_grad, strict=False) if wanted}
+            found = rule.differentiate(Pass(given, needed), *gradients)
+
+        def gradient(key: str, outlines: Any, needed: bool | list[bool]) -> Any:
+            if isinstance(needed, list):
+                return [gradient(key, outlines[index:], one) for index, one in enumerate(needed)]
+            if not needed or key in found:
+                return found[key] if needed else None
+            return torch.ops.opwright._missing_gradient(list(_tensors(gradients)), *outlines[0], name, key)
+
+        return tuple(map(gradient, parameters, ctx.outlines, ctx.needs_input_grad))
+
+    torch.library.register_autograd(overload, backward, setup_context=remember, lib=_library)
 
 
 def _outline(arg: Any) -> Any:

@@ -19,6 +19,7 @@ mod tiling;
 pub use host::add::*;
 pub use host::add_rms_norm::*;
 pub use host::rms_norm::*;
+pub use host::rms_norm_backward::*;
 
 /// The operators of this family.
-pub static DEFINITIONS: &[&opwright_core::Definition] = &[&ADD, &RMS_NORM, &ADD_RMS_NORM];
+pub static DEFINITIONS: &[&opwright_core::Definition] = &[&ADD, &RMS_NORM, &ADD_RMS_NORM, &RMS_NORM_BACKWARD];

@@ -1,8 +1,10 @@
 //! How the work is cut up. These operators are bound by memory, so tasks are even shares of it.
 
-use opwright_core::{Hardware, Layout, MAX_RANK, Phase, Result, Split, Tiling, Work};
+use opwright_core::{
+    Hardware, Layout, MAX_RANK, Phase, Region, Result, Split, Tiling, Work, WorkspaceLayout,
+};
 
-use crate::{Add, AddRmsNorm, RmsNorm};
+use crate::{Add, AddRmsNorm, RmsNorm, RmsNormBackward};
 
 /// Tasks of `add` start at multiples of this many elements, so that they share no cache line.
 pub(crate) const CHUNK: usize = 64;
@@ -72,5 +74,42 @@ fn norm(x: &Layout, tensors: usize, hardware: &Hardware) -> NormTiling {
 impl Tiling for NormTiling {
     fn phases(&self) -> Vec<Phase> {
         vec![Phase::new("normalise", if self.streams { "streaming" } else { "cached" }, self.split)]
+    }
+}
+
+pub(crate) struct NormBackwardTiling {
+    /// Rows in a *band*, which sums its own share of the weight's gradient. Only the shape decides it.
+    pub(crate) band: usize,
+    /// Over bands.
+    pub(crate) split: Split,
+    pub(crate) shares: Region<f32>,
+    workspace: WorkspaceLayout,
+}
+
+pub(crate) fn rms_norm_backward(
+    args: &RmsNormBackward<Layout>,
+    _: &[Layout],
+    hardware: &Hardware,
+) -> Result<NormBackwardTiling> {
+    let (rows, mut workspace) = (args.x.rows(), WorkspaceLayout::default());
+    // Enough bands for 64 threads, and few enough for one to add up.
+    let band = rows.div_ceil(128).max(16);
+    let split = Split::even(rows.div_ceil(band), Work::bytes(args.x.bytes().saturating_mul(3)), hardware);
+    Ok(NormBackwardTiling {
+        band,
+        split,
+        shares: workspace.reserve(&[split.items, args.x.width()]),
+        workspace,
+    })
+}
+
+impl Tiling for NormBackwardTiling {
+    fn workspace(&self) -> usize {
+        self.workspace.size()
+    }
+
+    fn phases(&self) -> Vec<Phase> {
+        let bands = Phase::new("differentiate", "bands", self.split).block("rows", self.band);
+        vec![bands, Phase::new("add up the bands", "columns", Split::each(1, 1))]
     }
 }

@@ -18,6 +18,18 @@ mod kernel;
 mod tiling;
 
 pub use host::attention::*;
+pub use host::attention_backward::*;
+pub use host::paged_attention::*;
+pub use host::varlen_attention::*;
+pub use host::varlen_attention_backward::*;
+pub use host::write_cache::*;
 
 /// The operators of this family.
-pub static DEFINITIONS: &[&opwright_core::Definition] = &[&ATTENTION];
+pub static DEFINITIONS: &[&opwright_core::Definition] = &[
+    &ATTENTION,
+    &VARLEN_ATTENTION,
+    &PAGED_ATTENTION,
+    &WRITE_CACHE,
+    &ATTENTION_BACKWARD,
+    &VARLEN_ATTENTION_BACKWARD,
+];

@@ -22,11 +22,12 @@ pub(crate) fn gated_ffn(args: &GatedFfn<Layout>, _: &[Layout], hardware: &Hardwa
 }
 
 fn tile(x: &Layout, [up, down]: [&Layout; 2], gated: bool, hardware: &Hardware) -> Result<FfnTiling> {
-    let (up, down) = (WeightShape::new("up", up)?, WeightShape::new("down", down)?);
+    let (up, down) =
+        (WeightShape::new("up", up)?.times(x.dtype()), WeightShape::new("down", down)?.times(x.dtype()));
     let mut workspace = WorkspaceLayout::default();
     Ok(FfnTiling {
         input: InputTiling::new(x, &up, hardware, &mut workspace)?,
-        hidden: InputBuffer::new(x.rows(), &down, hardware.isa, &mut workspace)?,
+        hidden: InputBuffer::new(x.rows(), &down, hardware, &mut workspace)?,
         up: Product::new(Problem::new(x.rows(), up).gated(gated), hardware, &mut workspace),
         down: Product::new(Problem::new(x.rows(), down), hardware, &mut workspace),
         workspace,
@@ -42,7 +43,9 @@ impl Tiling for FfnTiling {
         self.input
             .phase()
             .into_iter()
-            .chain([self.up.phase("project up"), self.down.phase("project down")])
+            .chain([self.up.phase("project up")])
+            .chain(self.hidden.phase())
+            .chain([self.down.phase("project down")])
             .collect()
     }
 }

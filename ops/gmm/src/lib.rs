@@ -20,10 +20,13 @@ mod kernel;
 mod tiling;
 
 pub use host::grouped_linear::*;
+pub use host::grouped_linear_backward::*;
 pub use host::linear::*;
+pub use host::linear_backward::*;
 pub use host::pack::*;
 pub use host::unpack::*;
-pub use opwright_gemm::Activation;
+pub use opwright_gemm::{Activation, Quant};
 
 /// The operators of this family.
-pub static DEFINITIONS: &[&opwright_core::Definition] = &[&PACK, &UNPACK, &LINEAR, &GROUPED_LINEAR];
+pub static DEFINITIONS: &[&opwright_core::Definition] =
+    &[&PACK, &UNPACK, &LINEAR, &GROUPED_LINEAR, &LINEAR_BACKWARD, &GROUPED_LINEAR_BACKWARD];

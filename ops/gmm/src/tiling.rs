@@ -1,9 +1,9 @@
 //! The engine tiles the products. What is left is their inputs, and the packing.
 
 use opwright_core::{Hardware, Layout, Phase, Region, Result, Split, Tiling, Work, WorkspaceLayout};
-use opwright_gemm::{InputTiling, Problem, Product, WeightShape};
+use opwright_gemm::{InputTiling, Problem, Product, Quant, Transposed, WeightShape};
 
-use crate::{GroupedLinear, Linear, Pack, Unpack};
+use crate::{GroupedLinear, GroupedLinearBackward, Linear, LinearBackward, Pack, Unpack};
 
 pub(crate) struct LinearTiling {
     /// The checked copy of a grouped product's `ends`.
@@ -26,7 +26,8 @@ pub(crate) fn grouped_linear(
 }
 
 fn product(x: &Layout, weight: &Layout, hardware: &Hardware) -> Result<LinearTiling> {
-    let (weight, mut workspace) = (WeightShape::new("weight", weight)?, WorkspaceLayout::default());
+    let (weight, mut workspace) =
+        (WeightShape::new("weight", weight)?.times(x.dtype()), WorkspaceLayout::default());
     Ok(LinearTiling {
         ends: workspace.reserve(&[if weight.grouped { weight.groups } else { 0 }]),
         input: InputTiling::new(x, &weight, hardware, &mut workspace)?,
@@ -45,15 +46,61 @@ impl Tiling for LinearTiling {
     }
 }
 
+/// The two products take turns with the workspace.
+pub(crate) struct BackwardTiling {
+    pub(crate) of_input: LinearTiling,
+    pub(crate) of_weight: Transposed,
+    workspace: WorkspaceLayout,
+}
+
+pub(crate) fn linear_backward(
+    args: &LinearBackward<Layout>,
+    _: &[Layout],
+    hardware: &Hardware,
+) -> Result<BackwardTiling> {
+    backward(&args.grad, &args.x, &args.weight.transpose(0, 1)?, 1, hardware)
+}
+
+pub(crate) fn grouped_linear_backward(
+    args: &GroupedLinearBackward<Layout>,
+    _: &[Layout],
+    hardware: &Hardware,
+) -> Result<BackwardTiling> {
+    backward(&args.grad, &args.x, &args.weight.transpose(1, 2)?, args.ends.len(), hardware)
+}
+
+fn backward(
+    grad: &Layout,
+    x: &Layout,
+    transposed: &Layout,
+    groups: usize,
+    hardware: &Hardware,
+) -> Result<BackwardTiling> {
+    let (of_input, mut workspace) = (product(grad, transposed, hardware)?, WorkspaceLayout::default());
+    let of_weight = Transposed::new(grad, x, groups, hardware, &mut workspace);
+    Ok(BackwardTiling { workspace: workspace.max(of_input.workspace), of_input, of_weight })
+}
+
+impl Tiling for BackwardTiling {
+    fn workspace(&self) -> usize {
+        self.workspace.size()
+    }
+
+    fn phases(&self) -> Vec<Phase> {
+        [self.of_input.phases(), vec![self.of_weight.phase("sum over the rows")]].concat()
+    }
+}
+
 pub(crate) struct CopyTiling {
     kernel: &'static str,
     pub(crate) split: Split,
 }
 
 pub(crate) fn pack(args: &Pack<Layout>, _: &[Layout], hardware: &Hardware) -> Result<CopyTiling> {
-    let weight = WeightShape::new("weight", &args.weight)?;
-    let work = Work::bytes(args.weight.bytes().saturating_mul(2));
-    Ok(CopyTiling { kernel: "panels", split: Split::even(weight.groups * weight.panels(), work, hardware) })
+    let weight = WeightShape::plain_layout("weight", &args.weight)?;
+    let work = Work::bytes(args.weight.bytes().saturating_mul(if args.quant.is_some() { 8 } else { 2 }));
+    let kernel = args.quant.map_or("panels", Quant::name);
+    Ok(CopyTiling { kernel, split: Split::even(weight.groups * weight.panels(), work, hardware) })
 }
 
 pub(crate) fn unpack(_: &Unpack<Layout>, outputs: &[Layout], hardware: &Hardware) -> Result<CopyTiling> {

@@ -31,6 +31,8 @@ pub use host::fused_moe::*;
 pub use host::permute::*;
 pub use host::route::*;
 pub use host::unpermute::*;
+pub use host::unpermute_backward::*;
 
 /// The operators of this family.
-pub static DEFINITIONS: &[&opwright_core::Definition] = &[&ROUTE, &PERMUTE, &UNPERMUTE, &FUSED_MOE];
+pub static DEFINITIONS: &[&opwright_core::Definition] =
+    &[&ROUTE, &PERMUTE, &UNPERMUTE, &UNPERMUTE_BACKWARD, &FUSED_MOE];

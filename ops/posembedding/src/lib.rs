@@ -18,7 +18,9 @@ mod kernel;
 #[forbid(unsafe_code)]
 mod tiling;
 
-pub use host::*;
+pub use host::rope::*;
+pub use host::rope_backward::*;
+pub use host::rope_in_place::*;
 
 /// The operators of this family.
-pub static DEFINITIONS: &[&opwright_core::Definition] = &[&ROPE];
+pub static DEFINITIONS: &[&opwright_core::Definition] = &[&ROPE, &ROPE_IN_PLACE, &ROPE_BACKWARD];

@@ -1,6 +1,6 @@
 //! The inner-product microkernel: both operands are loaded along K, and lanes are summed at the end.
 
-use opwright_simd::{Float, FloatKind, LANES, Simd, Vector};
+use opwright_simd::{LANES, Number, Simd, Vector};
 
 use super::{Prefetch, STRIP, TILE_ROWS, accumulators};
 use crate::format::LINE;
@@ -8,11 +8,11 @@ use crate::format::LINE;
 /// The most columns in flight, each a stream from memory.
 pub(super) const COLUMNS: usize = 4;
 
-pub(super) struct Dots {
+pub(super) struct Dots<'a> {
     pub(super) left: [*const u8; TILE_ROWS],
     pub(super) right: *const u8,
-    pub(super) stride: isize,
-    pub(super) columns: usize,
+    /// Where each column is, from `right`.
+    pub(super) offsets: &'a [isize],
     pub(super) inner: usize,
     /// Rows are [`STRIP`] apart.
     pub(super) sums: *mut f32,
@@ -21,7 +21,7 @@ pub(super) struct Dots {
 
 pub(super) type DotsKernel = unsafe fn(&mut Dots);
 
-pub(super) const fn table<S: Simd, T: Float>() -> [DotsKernel; TILE_ROWS] {
+pub(super) const fn table<S: Simd, T: Number>() -> [DotsKernel; TILE_ROWS] {
     [
         kernel::<S, T, 1>,
         kernel::<S, T, 2>,
@@ -34,7 +34,7 @@ pub(super) const fn table<S: Simd, T: Float>() -> [DotsKernel; TILE_ROWS] {
 
 /// # Safety
 /// The processor must have `S`, and `dots` must describe `R` rows of valid memory.
-unsafe fn kernel<S: Simd, T: Float, const R: usize>(dots: &mut Dots) {
+unsafe fn kernel<S: Simd, T: Number, const R: usize>(dots: &mut Dots) {
     if const { R * 2 > accumulators::<S>() } {
         unreachable!("a tile that does not fit the registers");
     }
@@ -55,22 +55,20 @@ unsafe fn kernel<S: Simd, T: Float, const R: usize>(dots: &mut Dots) {
 }
 
 /// Whether vectors hold 32 bf16 as they are. Otherwise the left operand is `f32`, and the right is widened.
-const fn paired<S: Simd, T: Float>() -> bool {
-    S::BF16_DOT && matches!(T::KIND, FloatKind::Bf16)
+const fn paired<S: Simd, T: Number>() -> bool {
+    S::BF16_DOT && T::BF16
 }
 
 #[inline(always)]
-unsafe fn all_columns<S: Simd, T: Float, const R: usize, const C: usize>(simd: S, dots: &mut Dots) {
+unsafe fn all_columns<S: Simd, T: Number, const R: usize, const C: usize>(simd: S, dots: &mut Dots) {
     let left: [*const u8; R] = std::array::from_fn(|row| dots.left[row]);
-    let Dots { right: mut next, stride, columns, inner, sums: strip, mut prefetch, .. } = *dots;
-    for first in (0..columns).step_by(C) {
+    let Dots { right: start, offsets, inner, sums: strip, mut prefetch, .. } = *dots;
+    for (offsets, first) in offsets.chunks(C).zip((0..).step_by(C)) {
         // Columns past the last repeat it. Storing them too keeps the loop free of calls and spills.
-        let mut right = [next; C];
-        for (index, column) in right.iter_mut().enumerate().skip(1) {
-            next = next.wrapping_offset(if first + index < columns { stride } else { 0 });
-            *column = next;
+        let mut right = [start; C];
+        for (index, column) in right.iter_mut().enumerate() {
+            *column = start.wrapping_offset(offsets[index.min(offsets.len() - 1)]);
         }
-        next = next.wrapping_offset(stride);
         // SAFETY: the caller vouches for every row and column.
         let sums = unsafe { some_columns::<S, T, R, C>(simd, left, right, inner, &mut prefetch) };
         for (row, sums) in sums.iter().enumerate() {
@@ -85,7 +83,7 @@ unsafe fn all_columns<S: Simd, T: Float, const R: usize, const C: usize>(simd: S
 }
 
 #[inline(always)]
-unsafe fn some_columns<S: Simd, T: Float, const R: usize, const C: usize>(
+unsafe fn some_columns<S: Simd, T: Number, const R: usize, const C: usize>(
     simd: S,
     left: [*const u8; R],
     right: [*const u8; C],
@@ -119,7 +117,7 @@ unsafe fn some_columns<S: Simd, T: Float, const R: usize, const C: usize>(
 
 /// Adds the products of one vector of elements from `k`, or of the first `count` of them.
 #[inline(always)]
-unsafe fn step<S: Simd, T: Float, const R: usize, const C: usize>(
+unsafe fn step<S: Simd, T: Number, const R: usize, const C: usize>(
     simd: S,
     left: [*const u8; R],
     right: [*const u8; C],
@@ -148,12 +146,12 @@ unsafe fn step<S: Simd, T: Float, const R: usize, const C: usize>(
 }
 
 #[inline(always)]
-unsafe fn load<S: Simd, T: Float>(simd: S, from: *const T, count: Option<usize>) -> S::Vector {
+unsafe fn load<S: Simd, T: Number>(simd: S, from: *const T, count: Option<usize>) -> S::Vector {
     // SAFETY: the caller vouches for a whole vector of elements, or for `count`.
     unsafe {
         match (paired::<S, T>(), count) {
-            (false, None) => simd.load(from),
-            (false, Some(count)) => simd.load_prefix(from, count),
+            (false, None) => T::load(simd, from),
+            (false, Some(count)) => T::load_prefix(simd, from, count),
             (true, None) => simd.load::<f32>(from.cast()),
             (true, Some(count)) => simd.load_bytes(from.cast(), 2 * count),
         }

@@ -6,6 +6,7 @@
 //! The left operand is never packed. Its rows are read through a pointer each, which makes
 //! gathering free, and are in the type of [`input_dtype`].
 
+mod codes;
 mod dots;
 mod pack;
 mod prefetch;
@@ -15,13 +16,15 @@ mod tile;
 use std::ops::Range;
 
 use opwright_core::{DType, Element, Isa, Token, bf16, f16};
-use opwright_simd::{Float, Simd, select};
+use opwright_simd::{Float, Simd, select, select_exact};
 
+pub use self::codes::CODE_ROWS;
+pub(crate) use self::codes::{CodeKernels, CodePanels, load_head};
 use self::dots::{Dots, DotsKernel};
 pub use self::pack::Matrix;
 use self::prefetch::Prefetch;
 pub use self::prefetch::Walk;
-use self::step::{Halves, Pairs, Single, Step, ZippedRows};
+use self::step::{Bytes, Halves, Pairs, Single, Step, ZippedRows};
 use self::tile::{Tile, TileKernel};
 use crate::format::{self, LINE, PANEL};
 
@@ -48,25 +51,44 @@ const fn accumulators<S: Simd>() -> usize {
 
 /// The right operand of [`Kernels::multiply`]: up to four runs of sixteen columns.
 #[derive(Clone, Copy)]
-pub struct Panels {
+pub struct Panels<'a> {
     /// Where each panel's first step is.
     pub starts: [*const u8; STRIP_PANELS],
     /// How many panels there are.
     pub count: usize,
-    /// How many steps each has.
-    pub steps: usize,
-    /// `None` for packed lines. Otherwise they are part of a plain `[K, N]` matrix with this many
-    /// bytes between its rows.
-    pub row_stride: Option<isize>,
+    /// Where their steps are.
+    pub steps: Steps<'a>,
     /// The memory that will be needed next, which is prefetched meanwhile.
     pub next: Option<Walk>,
 }
 
-impl Panels {
-    /// `count` packed panels of `steps` lines, one after the other.
-    pub fn consecutive(start: *const u8, count: usize, steps: usize) -> Self {
-        let starts = std::array::from_fn(|panel| start.wrapping_add(panel * steps * LINE));
-        Self { starts, count, steps, row_stride: None, next: None }
+/// How the steps of [`Panels`] follow each other.
+#[derive(Clone, Copy)]
+pub enum Steps<'a> {
+    /// This many packed lines.
+    Lines(usize),
+    /// This many steps down a plain `[K, N]` matrix, with this many bytes between its rows.
+    Rows(usize, isize),
+    /// Down plain rows that lie in several places, such as pages.
+    Runs(&'a [Run]),
+}
+
+/// Evenly spaced rows of a plain matrix.
+#[derive(Clone, Copy, Default)]
+pub struct Run {
+    /// The bytes from the panels' starts to the first row.
+    pub offset: isize,
+    /// The bytes from each step to the next. A step of two rows has its second halfway.
+    pub step: isize,
+    /// How many steps there are.
+    pub steps: usize,
+}
+
+impl Panels<'_> {
+    /// `count` packed panels, `lines` lines apart, of which the first `steps` are used.
+    pub fn consecutive(start: *const u8, count: usize, lines: usize, steps: usize) -> Self {
+        let starts = std::array::from_fn(|panel| start.wrapping_add(panel * lines * LINE));
+        Self { starts, count, steps: Steps::Lines(steps), next: None }
     }
 }
 
@@ -83,13 +105,11 @@ pub enum Start<'a> {
 
 /// The right operand of [`Kernels::dots`]: columns that are consecutive along K.
 #[derive(Clone, Copy)]
-pub struct Columns {
-    /// Where the first one starts.
+pub struct Columns<'a> {
+    /// What `offsets` count from.
     pub start: *const u8,
-    /// The bytes from each to the next.
-    pub stride: isize,
-    /// How many there are.
-    pub count: usize,
+    /// Where each column starts, in bytes.
+    pub offsets: &'a [isize],
     /// K.
     pub inner: usize,
     /// As much memory again, which is prefetched meanwhile.
@@ -106,7 +126,9 @@ fn tiles(rows: usize, most: usize) -> impl ExactSizeIterator<Item = Range<usize>
 
 /// The kernels of one instruction set for one weight type.
 pub struct Kernels {
-    dtype: DType,
+    /// Bytes in an element.
+    size: usize,
+    depth: usize,
     accumulators: usize,
     /// By rows and panels, each less one.
     packed: [[TileKernel; STRIP_PANELS]; TILE_ROWS],
@@ -116,15 +138,44 @@ pub struct Kernels {
 }
 
 impl Kernels {
-    /// The table for weights of a floating `dtype`.
+    /// The table for a right operand of a floating `dtype`, or for plain `i8` that is widened to `f32`.
     // Inlined, every crate that calls it would compile all the kernels again.
     #[inline(never)]
     pub fn new(token: Token, dtype: DType) -> &'static Self {
         select!(token, |simd| Self::of(simd, dtype))
     }
 
+    /// The table whose packed tiles multiply bytes by quantised rows, into `i32` sums.
+    #[inline(never)]
+    pub(crate) fn of_integers(token: Token) -> &'static Self {
+        fn of<S: Simd>(_: S) -> &'static Kernels {
+            &const {
+                Kernels {
+                    packed: tile::table::<S, Bytes>(),
+                    ..Kernels::table::<S::Base, f32, Single, Single>()
+                }
+            }
+        }
+        select_exact!(token, |simd| of(simd))
+    }
+
+    /// How many values of k a step takes.
+    pub fn depth(&self) -> usize {
+        self.depth
+    }
+
     fn of<S: Simd>(_: S, dtype: DType) -> &'static Self {
         match dtype {
+            DType::I8 => {
+                &const {
+                    Self {
+                        size: 1,
+                        in_place: tile::table::<S::Base, Halves<i8>>(),
+                        dots: dots::table::<S::Base, i8>(),
+                        ..Self::table::<S::Base, f16, Halves<f16>, Halves<f16>>()
+                    }
+                }
+            }
             DType::F32 => &const { Self::table::<S::Base, f32, Single, Single>() },
             DType::F16 => &const { Self::table::<S::Base, f16, Halves<f16>, Halves<f16>>() },
             _ if const { S::BF16_DOT } => &const { Self::table::<S, bf16, Pairs, ZippedRows>() },
@@ -134,7 +185,8 @@ impl Kernels {
 
     const fn table<S: Simd, T: Float + Element, Packed: Step, InPlace: Step>() -> Self {
         Self {
-            dtype: T::DTYPE,
+            size: size_of::<T>(),
+            depth: format::depth(T::DTYPE),
             accumulators: accumulators::<S>(),
             packed: tile::table::<S, Packed>(),
             in_place: tile::table::<S, InPlace>(),
@@ -149,7 +201,7 @@ impl Kernels {
     /// Row `i` of the left operand starts at `left(i)`, and moves `left_step` bytes with each step.
     ///
     /// # Safety
-    /// For each step, every row of the left operand must have [`format::depth`] readable elements,
+    /// For each step, every row of the left operand must have [`Kernels::depth`] readable elements,
     /// and every panel that many rows of sixteen.
     #[inline]
     pub unsafe fn multiply(
@@ -158,38 +210,39 @@ impl Kernels {
         right: &Panels,
         sums: &mut [Sums],
         start: Start,
-        mut done: impl FnMut(Range<usize>, &[Sums]),
+        mut done: impl FnMut(Range<usize>, &mut [Sums]),
     ) {
-        let (table, walk) = match right.row_stride {
-            None => (&self.packed, Walk::straight(right.starts, LINE as isize)),
-            Some(stride) => {
-                (&self.in_place, Walk::down_rows(right.starts, stride, format::depth(self.dtype)))
-            }
+        let (walk, steps) = match right.steps {
+            Steps::Lines(steps) => (Walk::straight(right.starts, LINE as isize), steps),
+            Steps::Rows(steps, stride) => (Walk::down_rows(right.starts, stride, self.depth), steps),
+            Steps::Runs(_) => (Walk::straight(right.starts, 0), 0),
         };
+        let (packed, whole) =
+            (matches!(right.steps, Steps::Lines(_)), [Run { offset: 0, step: walk.step, steps }]);
+        let table = if packed { &self.packed } else { &self.in_place };
         let tiles = tiles(sums.len(), self.accumulators.min(TILE_ROWS));
         let height = sums.len().min(self.accumulators).min(TILE_ROWS);
-        let adjoin =
-            |two: &[*const u8]| two.len() == 1 || two[1] == two[0].wrapping_add(PANEL * self.dtype.size());
-        let paired = right.row_stride.is_none() || right.starts[..right.count].chunks(2).all(adjoin);
+        let adjoin = |two: &[*const u8]| two.len() == 1 || two[1] == two[0].wrapping_add(PANEL * self.size);
+        let paired = packed || right.starts[..right.count].chunks(2).all(adjoin);
         let at_once = match [right.count, 2].map(|panels| paired && panels * height <= self.accumulators) {
             [true, _] => right.count,
             [_, true] => 2,
             _ => 1,
         };
         let calls = tiles.len() * if at_once == right.count { 1 } else { right.count.div_ceil(at_once) };
-        let streams =
-            calls == 1 && right.next.is_none_or(|next| (next.step, next.run) == (walk.step, walk.run));
+        let streams = calls == 1
+            && steps > 0
+            && right.next.is_none_or(|next| (next.step, next.run, next.pace) == (walk.step, walk.run, 1));
         let mut tile = Tile {
             left: [std::ptr::null(); TILE_ROWS],
             left_step,
             right: right.starts,
-            right_step: walk.step,
-            steps: right.steps,
+            runs: if let Steps::Runs(runs) = right.steps { runs } else { &whole },
             sums: std::ptr::null_mut(),
             resume: !matches!(start, Start::Zero),
             factors: std::ptr::null(),
             prefetch: if streams {
-                Prefetch::ahead(walk, right.steps, right.next)
+                Prefetch::ahead(walk, steps, right.next)
             } else {
                 Prefetch::spread(right.next, calls)
             },
@@ -230,11 +283,9 @@ impl Kernels {
     ) {
         /// Columns are taken this many bytes at a time, to stay in the first-level cache for every tile.
         const CHUNK_BYTES: usize = 16 << 10;
-        assert!(at + right.count.next_multiple_of(dots::COLUMNS) <= STRIP);
+        assert!(at + right.offsets.len().next_multiple_of(dots::COLUMNS) <= STRIP);
         let tiles = tiles(sums.len(), (self.accumulators / 2).clamp(1, TILE_ROWS));
-        let fit = || {
-            (CHUNK_BYTES / (right.inner * self.dtype.size()).max(1) / dots::COLUMNS).max(1) * dots::COLUMNS
-        };
+        let fit = || (CHUNK_BYTES / (right.inner * self.size).max(1) / dots::COLUMNS).max(1) * dots::COLUMNS;
         let chunk = if tiles.len() == 1 { STRIP } else { fit() };
         // A tile too tall for four columns at once takes two, and so twice the steps.
         let passes =
@@ -242,15 +293,13 @@ impl Kernels {
         let mut dots = Dots {
             left: [std::ptr::null(); TILE_ROWS],
             right: right.start,
-            stride: right.stride,
-            columns: 0,
+            offsets: &[],
             inner: right.inner,
             sums: std::ptr::null_mut(),
             prefetch: Prefetch::spread(Some(right.next), tiles.len() * passes),
         };
-        for first in (0..right.count).step_by(chunk) {
-            (dots.right, dots.columns) =
-                (right.start.wrapping_offset(first as isize * right.stride), chunk.min(right.count - first));
+        for (offsets, first) in right.offsets.chunks(chunk).zip((0..).step_by(chunk)) {
+            dots.offsets = offsets;
             for rows in tiles.clone() {
                 dots.left.iter_mut().zip(rows.clone()).for_each(|(start, row)| *start = left(row));
                 dots.sums = sums[rows.clone()].as_mut_ptr().cast::<f32>().wrapping_add(at + first);

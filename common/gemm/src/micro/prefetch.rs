@@ -19,12 +19,14 @@ pub struct Walk {
     pub run: usize,
     /// See `run`.
     pub jump: isize,
+    /// How many steps of arithmetic a line stands for, where it is not one.
+    pub pace: usize,
 }
 
 impl Walk {
     /// Streams that never jump.
     pub fn straight(starts: [*const u8; STRIP_PANELS], step: isize) -> Self {
-        Self { starts, step, run: usize::MAX, jump: 0 }
+        Self { starts, step, run: usize::MAX, jump: 0, pace: 1 }
     }
 
     /// Over the rows of a matrix, in the order of their addresses: the hardware's prefetcher then
@@ -77,7 +79,7 @@ impl Prefetch {
             offset: 0,
             until_jump: walk.run,
             until_line: 0,
-            period: if next.is_some() { tiles } else { usize::MAX },
+            period: if next.is_some() { tiles * walk.pace } else { usize::MAX },
         }
     }
 

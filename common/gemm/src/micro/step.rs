@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use opwright_simd::{Float, Simd, Vector};
+use opwright_simd::{Number, Simd, Vector};
 
 use crate::format::LINE;
 
@@ -29,13 +29,13 @@ impl<const R: usize, const P: usize> Cursor<R, P> {
     }
 
     #[inline(always)]
-    fn panel<T>(&self, panel: usize, k: usize) -> *const T {
+    pub(super) fn panel<T>(&self, panel: usize, k: usize) -> *const T {
         self.right[panel].wrapping_offset(self.right_at + k as isize * self.half_step).cast()
     }
 
     /// The outer product of one left element from each row with `right`.
     #[inline(always)]
-    unsafe fn update<S: Simd, const DOT: bool>(
+    pub(super) unsafe fn update<S: Simd, const DOT: bool>(
         &self,
         simd: S,
         sums: &mut Accumulators<S, R, P>,
@@ -62,6 +62,7 @@ macro_rules! each_panel {
         vectors
     }};
 }
+pub(super) use each_panel;
 
 pub(super) trait Step {
     /// # Safety
@@ -95,10 +96,10 @@ impl Step for Single {
     }
 }
 
-/// Two k of a 16-bit type, one after the other, widened as they are loaded.
+/// Two k of a narrow type, one after the other, widened as they are loaded.
 pub(super) struct Halves<T>(PhantomData<T>);
 
-impl<T: Float> Step for Halves<T> {
+impl<T: Number> Step for Halves<T> {
     #[inline(always)]
     unsafe fn step<S: Simd, const R: usize, const P: usize>(
         simd: S,
@@ -112,7 +113,7 @@ impl<T: Float> Step for Halves<T> {
                     simd,
                     sums,
                     k,
-                    each_panel!(simd, |panel| simd.load::<T>(at.panel(panel, k))),
+                    each_panel!(simd, |panel| T::load(simd, at.panel(panel, k))),
                 )
             }
         }
@@ -168,6 +169,37 @@ impl Step for ZippedRows {
                 }
             }
             at.update::<S, true>(simd, sums, 0, pairs);
+        }
+    }
+}
+
+/// Four k of unsigned bytes, times a quantised row. The sums are `i32`.
+pub(super) struct Bytes;
+
+impl Step for Bytes {
+    #[inline(always)]
+    unsafe fn step<S: Simd, const R: usize, const P: usize>(
+        simd: S,
+        at: &Cursor<R, P>,
+        sums: &mut Accumulators<S, R, P>,
+    ) {
+        // Without the instruction, a row holds words and a line goes in two halves, loaded as in `Pairs`.
+        for half in 0..if S::BYTE_DOT { 1 } else { 2 } {
+            // SAFETY: the caller vouches for the step.
+            unsafe {
+                let lines = each_panel!(simd, |panel| simd
+                    .load::<f32>(at.panel::<f32>(panel, half).byte_sub(half * LINE / 2)));
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    let left = at.broadcast(simd, row, half);
+                    for (sum, &line) in sums.iter_mut().zip(&lines) {
+                        *sum = if S::BYTE_DOT {
+                            simd.dot_bytes(*sum, line, left)
+                        } else {
+                            sum.dot_words(line, half as u32, left)
+                        };
+                    }
+                }
+            }
         }
     }
 }

@@ -3,15 +3,14 @@
 use opwright_simd::Simd;
 
 use super::step::{Accumulators, Cursor, Step};
-use super::{Prefetch, STRIP, STRIP_PANELS, TILE_ROWS, accumulators};
+use super::{Prefetch, Run, STRIP, STRIP_PANELS, TILE_ROWS, accumulators};
 use crate::format::PANEL;
 
-pub(super) struct Tile {
+pub(super) struct Tile<'a> {
     pub(super) left: [*const u8; TILE_ROWS],
     pub(super) left_step: isize,
     pub(super) right: [*const u8; STRIP_PANELS],
-    pub(super) right_step: isize,
-    pub(super) steps: usize,
+    pub(super) runs: &'a [Run],
     /// Rows are [`STRIP`] apart.
     pub(super) sums: *mut f32,
     pub(super) resume: bool,
@@ -77,18 +76,21 @@ unsafe fn multiply<S: Simd, D: Step, const R: usize, const P: usize>(simd: S, ti
 
     let (left, right) =
         (std::array::from_fn(|row| tile.left[row]), std::array::from_fn(|panel| tile.right[panel]));
-    let mut at = Cursor::<R, P> { left, left_at: 0, right, right_at: 0, half_step: tile.right_step / 2 };
-    let Tile { left_step, right_step, steps, mut prefetch, .. } = *tile;
-    prefetch.during(
-        steps,
-        #[inline(always)]
-        || {
-            // SAFETY: the caller vouches for `steps` steps.
-            unsafe { D::step(simd, &at, &mut sums) };
-            at.left_at += left_step;
-            at.right_at += right_step;
-        },
-    );
+    let mut at = Cursor::<R, P> { left, left_at: 0, right, right_at: 0, half_step: 0 };
+    let Tile { left_step, runs, mut prefetch, .. } = *tile;
+    for &Run { offset, step, steps } in runs {
+        (at.right_at, at.half_step) = (offset, step / 2);
+        prefetch.during(
+            steps,
+            #[inline(always)]
+            || {
+                // SAFETY: the caller vouches for every step of every run.
+                unsafe { D::step(simd, &at, &mut sums) };
+                at.left_at += left_step;
+                at.right_at += step;
+            },
+        );
+    }
     tile.prefetch = prefetch;
 
     for (row, sums) in sums.iter().enumerate() {

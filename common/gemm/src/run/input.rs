@@ -1,18 +1,26 @@
 //! The left operand.
 
 use opwright_core::{Arena, Context, DType, Result, View, ViewMut, bf16, with_float};
-use opwright_simd::dispatch;
+use opwright_simd::{Float, LANES, Simd, Span, SpanMut, Vector, dispatch, math};
 
-use crate::format;
+use crate::input_tiling::{InputBuffer, InputTiling, ROW_FOOT, Rows};
 use crate::shape::WeightShape;
-use crate::tiling::{InputBuffer, InputTiling};
 
 /// Rows in the form that kernels read, perhaps picked by index.
 #[derive(Clone, Copy)]
 pub struct Input<'a> {
-    /// Two axes, with dense rows in host memory. Elements past K are zero.
+    /// Two axes, with dense rows in host memory. Elements past K are zero, to the end of a step.
+    /// A quantised row ends in its [`Foot`].
     view: View<'a>,
     picks: Option<&'a [u32]>,
+}
+
+/// What a quantised row needs beside its codes.
+#[derive(Clone, Copy)]
+pub(super) struct Foot {
+    pub(super) scale: f32,
+    /// The sum of the codes, with which the weight's offsets are multiplied.
+    pub(super) total: i32,
 }
 
 impl<'a> Input<'a> {
@@ -43,32 +51,100 @@ impl<'a> Input<'a> {
 
     /// Whether each row has an element for every step over `weight`.
     pub(super) fn covers(&self, weight: &WeightShape) -> bool {
-        self.view.width() >= weight.steps() * format::depth(weight.dtype)
+        self.view.width() >= weight.steps() * weight.depth()
+    }
+
+    #[inline]
+    fn pick(&self, row: usize) -> usize {
+        self.picks.map_or(row, |picks| picks[row] as usize)
     }
 
     /// Panics if there is no such row.
     #[inline]
     pub(super) fn row(&self, row: usize) -> *const u8 {
-        let row = self.picks.map_or(row, |picks| picks[row] as usize);
-        self.view.as_ptr().wrapping_offset(self.view.row_offset(row) * self.dtype().size() as isize)
+        self.view
+            .as_ptr()
+            .wrapping_offset(self.view.row_offset(self.pick(row)) * self.dtype().size() as isize)
+    }
+
+    /// Panics unless the rows are quantised.
+    #[inline]
+    pub(super) fn foot(&self, row: usize) -> Foot {
+        let words: Span<i32> = match self.dtype() {
+            DType::I8 => self.view.row::<i8>(self.pick(row)).cast(),
+            _ => self.view.row::<i16>(self.pick(row)).cast(),
+        };
+        Foot { scale: f32::from_bits(words.get(words.len() - 2) as u32), total: words.get(words.len() - 1) }
     }
 }
 
+impl Rows {
+    /// Takes them from the workspace. A last step reads past `inner`, where a NaN would spread, so
+    /// that part is cleared.
+    fn take<'a>(&self, inner: usize, workspace: &mut Arena<'a>) -> Result<ViewMut<'a>> {
+        let (bytes, size) = (workspace.take(self.region), self.layout.dtype().size());
+        if inner < self.padded {
+            let rows = bytes.chunks_exact_mut(self.layout.width() * size);
+            rows.for_each(|row| row[inner * size..self.padded * size].fill(0));
+        }
+        ViewMut::from_bytes(bytes, self.layout)
+    }
+
+    fn convert(&self, context: &Context, x: &View, to: &mut ViewMut) {
+        let dtype = to.dtype();
+        context.for_rows(self.split, [to], |rows, [to]| {
+            if dtype == DType::Bf16 {
+                return rows.for_each(|row| to.row::<bf16>(row).slice(0..x.width()).copy_from(x.row(row)));
+            }
+            with_float!(x.dtype(), T => dispatch!(context.token(), |simd| for row in rows {
+                match dtype {
+                    DType::F32 => to.row::<f32>(row).convert_from(simd, x.row::<T>(row)),
+                    DType::I16 => quantise_row(simd, x.row::<T>(row), to.row::<i16>(row).cast(), true),
+                    _ => quantise_row(simd, x.row::<T>(row), to.row::<i8>(row).cast(), false),
+                }
+            }))
+        });
+    }
+}
+
+/// Writes codes of -127 to 127, as words or as bytes, and the [`Foot`]. Bytes go in the order of a
+/// weight's. A row that is not finite gets a scale of NaN.
+#[inline(always)]
+fn quantise_row<S: Simd, T: Float>(simd: S, x: Span<T>, to: SpanMut<u8>, words: bool) {
+    let scale = math::byte_scale(simd, x);
+    let (inverse, mut totals) = (simd.splat(scale.recip()), simd.zero());
+    for at in (0..x.len()).step_by(LANES) {
+        let value = x.load(simd, at) * inverse;
+        totals = totals + math::round(simd, value);
+        let codes = math::round_to_integers(simd, value);
+        let (mut wide, mut narrow) = ([0i16; LANES], [0i8; LANES]);
+        for k in 0..LANES {
+            (wide[k], narrow[k]) = (codes[k] as i16, codes[k / 4 * 4 + [0, 2, 1, 3][k % 4]] as i8);
+        }
+        if words { to.cast().set(at / LANES, wide) } else { to.cast().set(at / LANES, narrow) }
+    }
+    // Codes that are summed here stay below 2^24, and so exact.
+    to.cast::<[i32; 2]>().set(to.len() / ROW_FOOT - 1, [scale.to_bits() as i32, totals.reduce_sum() as i32]);
+}
+
 impl InputBuffer {
-    /// Takes the buffer from the workspace, and has `fill` write `inner` elements of each row.
+    /// Takes the buffer from the workspace, and has `fill` write `inner` floats of each row.
     pub fn fill<'a>(
         &self,
+        context: &Context,
         inner: usize,
         workspace: &mut Arena<'a>,
         fill: impl FnOnce(ViewMut, &mut Arena<'a>),
     ) -> Result<Input<'a>> {
-        let mut padded = ViewMut::from_bytes(workspace.take(self.region), self.layout)?;
-        if inner % 2 == 1 {
-            // The last step reads one element more, against a zero weight. A NaN there would spread.
-            with_float!(padded.dtype(), T => (0..padded.rows()).for_each(|row| padded.row::<T>(row).slice(inner..inner + 1).clear()));
+        let mut rows = self.rows.take(inner, workspace)?;
+        if let Some(floats) = &self.floats {
+            let mut floats = floats.take(inner, workspace)?.slice(1, 0..inner)?;
+            fill(floats.reborrow(), workspace);
+            self.rows.convert(context, &floats.view(), &mut rows);
+        } else {
+            fill(rows.reborrow().slice(1, 0..inner)?, workspace);
         }
-        fill(padded.reborrow().slice(1, 0..inner)?, workspace);
-        Ok(Input::new(padded.into()))
+        Ok(Input::new(rows.into()))
     }
 }
 
@@ -80,20 +156,11 @@ impl InputTiling {
         x: View<'a>,
         workspace: &mut Arena<'a>,
     ) -> Result<Input<'a>> {
-        let Some((buffer, split)) = &self.converted else {
+        let Some(converted) = &self.converted else {
             return Ok(Input::new(x.reshape(&[x.rows(), x.width()])?));
         };
-        buffer.fill(x.width(), workspace, |mut to, _| {
-            let widens = to.dtype() == DType::F32;
-            context.for_rows(*split, [&mut to], |rows, [to]| {
-                if widens {
-                    with_float!(x.dtype(), T => dispatch!(context.token(), |simd| for row in rows {
-                        to.row::<f32>(row).convert_from(simd, x.row::<T>(row));
-                    }));
-                } else {
-                    rows.for_each(|row| to.row::<bf16>(row).copy_from(x.row(row)));
-                }
-            });
-        })
+        let mut rows = converted.take(x.width(), workspace)?;
+        converted.convert(context, &x, &mut rows);
+        Ok(Input::new(rows.into()))
     }
 }

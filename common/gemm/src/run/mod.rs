@@ -2,7 +2,10 @@
 
 mod epilogue;
 mod input;
+mod packing;
+mod quantise;
 mod sweep;
+mod transposed;
 mod weight;
 
 use std::ops::Range;
@@ -11,10 +14,10 @@ use opwright_core::{Arena, Context, Split, View, ViewMut};
 
 use self::epilogue::Epilogue;
 pub use self::input::Input;
+pub use self::packing::Codes;
 use self::sweep::{Block, Sweep};
 pub use self::weight::Weight;
 use crate::Activation;
-use crate::micro::input_dtype;
 use crate::tiling::Product;
 
 /// What a product reads.
@@ -149,10 +152,11 @@ impl Product {
     /// Establishes what the microkernels' pointers rely on.
     fn check(&self, context: &Context, operands: &Operands, out: &ViewMut) {
         let (problem, input) = (&self.problem, &operands.input);
-        assert!(context.token().isa() == self.isa && *operands.weight.shape() == problem.weight);
         assert!(
-            input.dtype() == input_dtype(self.isa, problem.weight.dtype) && input.covers(&problem.weight)
+            context.token().isa() == self.isa
+                && operands.weight.shape().times(problem.weight.dtype) == problem.weight
         );
+        assert!(input.dtype() == problem.weight.input_dtype(self.isa) && input.covers(&problem.weight));
         assert!(input.rows() <= problem.rows && out.width() == problem.columns());
         assert!(operands.ends.map_or(problem.weight.groups == 1, |ends| ends.len() == problem.weight.groups
             && ends.is_sorted()));

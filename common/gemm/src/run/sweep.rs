@@ -2,11 +2,17 @@
 
 use std::ops::Range;
 
-use opwright_core::{Arena, Context};
+use opwright_core::{Arena, Context, Token};
+use opwright_simd::{Simd, Vector, dispatch};
 
 use super::Operands;
-use crate::format::{self, LINE, PANEL};
-use crate::micro::{Columns, Kernels, Panels, STRIP_PANELS, Start, Sums, Walk};
+use crate::format::{LINE, PANEL};
+use crate::micro::{
+    CodeKernels, CodePanels, Columns, Kernels, Panels, STRIP, STRIP_PANELS, Start, Steps, Sums, Walk,
+    load_head,
+};
+use crate::quant::Coding;
+use crate::shape::Form;
 use crate::tiling::{Blocking, Product, Route};
 
 /// The least distance, in bytes, at which inner products prefetch.
@@ -48,6 +54,7 @@ struct Piece {
 pub(super) struct Sweep<'a> {
     product: &'a Product,
     operands: &'a Operands<'a>,
+    token: Token,
     kernels: &'static Kernels,
     sums: &'a mut [Sums],
     repacked: &'a mut [u8],
@@ -60,8 +67,20 @@ impl<'a> Sweep<'a> {
         operands: &'a Operands,
         slot: &'a mut Arena,
     ) -> Self {
-        let kernels = Kernels::new(context.token(), product.problem.weight.dtype);
-        Self { product, operands, kernels, sums: slot.take(product.sums), repacked: slot.take(product.piece) }
+        let (token, weight) = (context.token(), &product.problem.weight);
+        let kernels = match weight.coding {
+            None => Kernels::new(token, weight.dtype),
+            Some(_) if weight.quantises_input() => Kernels::of_integers(token),
+            Some(_) => Kernels::new(token, operands.input.dtype()),
+        };
+        Self {
+            product,
+            operands,
+            token,
+            kernels,
+            sums: slot.take(product.sums),
+            repacked: slot.take(product.piece),
+        }
     }
 
     /// Multiplies each block. Prefetching runs one piece ahead, across strips and groups too.
@@ -109,7 +128,7 @@ impl<'a> Sweep<'a> {
 
     /// Those columns, a panel at a time.
     fn panels(&self, piece: &Piece) -> impl Iterator<Item = Range<usize>> + use<> {
-        let packed = piece.route == Route::Packed;
+        let packed = self.product.problem.weight.form == Form::Packed;
         self.parts(piece).flat_map(move |part| {
             chunks(part.start - if packed { part.start % PANEL } else { 0 }..part.end, PANEL)
         })
@@ -128,79 +147,135 @@ impl<'a> Sweep<'a> {
     fn multiply(&mut self, piece: &Piece, next: Option<&Piece>, finish: &mut dyn FnMut(Finished)) {
         let (problem, Operands { input, weight, .. }) = (&self.product.problem, self.operands);
         let Range { start, end } = piece.columns;
-        let skew = if piece.route == Route::Packed { problem.columns() % PANEL } else { 0 };
+        let skew = if problem.weight.form == Form::Packed { problem.columns() % PANEL } else { 0 };
         let up_at = (end - start).next_multiple_of(PANEL) + skew;
-        let (parts, panel_columns) = (self.parts(piece), self.panels(piece));
+        let next = next.and_then(|next| weight.walk(next.starts, next.steps.len()));
+        let coded = problem.weight.coding.map(|coding| piece.code_panels(coding, next));
+        let panels = match piece.route {
+            Route::Dots | Route::Codes => None,
+            _ => Some(self.lay_out(piece, coded.as_ref(), next)),
+        };
 
+        let (token, parts) = (self.token, self.parts(piece));
         let sums = &mut self.sums[piece.turn * piece.rows.len()..][..piece.rows.len()];
-        let left_step = format::depth(problem.weight.dtype) * input.dtype().size();
+        let left_step = problem.weight.depth() * input.dtype().size();
         let left = |row: usize| input.row(piece.rows.start + row).wrapping_add(piece.steps.start * left_step);
-        let mut finish = |rows: Range<usize>, sums: &[Sums]| {
+        let mut finish = |rows: Range<usize>, sums: &mut [Sums]| {
             if piece.steps.end == problem.weight.steps() {
                 let rows = piece.rows.start + rows.start..piece.rows.start + rows.end;
+                if let Some(coded) = coded.as_ref().filter(|_| problem.weight.quantises_input()) {
+                    dispatch!(token, |simd| scale_integers(simd, token, coded, input, rows.clone(), sums));
+                }
                 finish(Finished { group: piece.group, rows, columns: start..end, up_at, sums });
             }
         };
 
-        if piece.route == Route::Dots {
+        if let Some(panels) = panels {
+            let start = if piece.steps.start > 0 { Start::Resume } else { Start::Zero };
+            let left_step = (left_step / self.product.growth) as isize;
+            // SAFETY: `lay_out` gives whole panels, and `Product::check` saw that input rows cover every step.
+            return unsafe { self.kernels.multiply((left, left_step), &panels, sums, start, finish) };
+        }
+        if let Some(coded) = &coded {
+            // SAFETY: packed panels are padded, and `Product::check` saw that input rows cover every step.
+            unsafe { CodeKernels::new(token, coded.coding, input.dtype()).multiply(left, coded, sums) };
+        } else {
             for (index, part) in parts.enumerate() {
                 let source = weight.matrix(piece.group, part.clone(), piece.steps.clone());
-                let (stride, count, inner) = (source.column_stride, part.len(), source.inner);
+                let (stride, inner) = (source.column_stride, source.inner);
+                let offsets: [isize; STRIP] =
+                    std::array::from_fn(|column| stride.wrapping_mul(column as isize));
                 // The columns that follow in memory are nearly always those that are needed next.
                 let bytes = inner * problem.weight.dtype.size();
-                let ahead = source
-                    .start
-                    .wrapping_offset(stride.wrapping_mul(DOTS_LEAD.div_ceil(bytes.max(1)).max(4) as isize));
-                let next = Walk::along_rows(ahead, bytes, stride);
+                let lead = DOTS_LEAD.div_ceil(bytes.max(1)).max(4) as isize;
+                let next =
+                    Walk::along_rows(source.start.wrapping_offset(stride.wrapping_mul(lead)), bytes, stride);
+                let columns = Columns { start: source.start, offsets: &offsets[..part.len()], inner, next };
                 // SAFETY: `matrix` keeps within the weight, and `Product::check` saw that input rows cover K.
-                unsafe {
-                    self.kernels.dots(
-                        left,
-                        &Columns { start: source.start, stride, count, inner, next },
-                        sums,
-                        index * up_at,
-                    )
-                };
+                unsafe { self.kernels.dots(left, &columns, sums, index * up_at) };
             }
-            return finish(0..sums.len(), sums);
         }
+        finish(0..sums.len(), sums);
+    }
 
-        let whole = (end - start).is_multiple_of(PANEL) && weight.has_whole_steps(&piece.steps);
-        let route = if piece.route == Route::InPlace && !whole { Route::Repacked } else { piece.route };
-        let mut panels = Panels {
-            starts: piece.starts,
-            count: piece.count,
-            steps: piece.steps.len(),
-            row_stride: (route == Route::InPlace).then(|| weight.inner_stride()),
-            next: next.and_then(|next| weight.walk(next.starts, next.steps.len())),
-        };
-        if route == Route::Repacked {
-            let bytes = panels.steps * LINE;
-            for (index, columns) in panel_columns.enumerate() {
-                let panel = self.repacked[index * bytes..][..bytes].as_mut_ptr();
-                // SAFETY: `matrix` keeps within the weight, and `panel` has a line for each step.
-                unsafe {
-                    self.kernels.pack(&weight.matrix(piece.group, columns, piece.steps.clone()), panel)
+    /// A piece as whole panels for the register tiles: where it lies, or in scratch memory.
+    fn lay_out(&mut self, piece: &Piece, coded: Option<&CodePanels>, next: Option<Walk>) -> Panels<'static> {
+        let (weight, steps) = (&self.operands.weight, piece.steps.len());
+        let in_place = Panels { starts: piece.starts, count: piece.count, steps: Steps::Lines(steps), next };
+        let lines = steps * self.product.growth;
+        let whole = piece.columns.len().is_multiple_of(PANEL) && weight.has_whole_steps(&piece.steps);
+        match (piece.route, coded) {
+            (Route::Packed, None) => return in_place,
+            (Route::Packed, Some(coded)) => {
+                let line = coded.coding.code_line(piece.steps.start);
+                return Panels {
+                    starts: coded.starts.map(|panel| panel.wrapping_add(line * LINE)),
+                    ..in_place
                 };
             }
-            panels.starts = Panels::consecutive(self.repacked.as_ptr(), panels.count, panels.steps).starts;
+            (Route::InPlace, _) if whole => {
+                return Panels { steps: Steps::Rows(steps, weight.inner_stride()), ..in_place };
+            }
+            _ => {}
         }
-        // SAFETY: packed panels are padded, plain ones were checked to be whole, and
-        // `Product::check` saw that input rows cover every step.
-        unsafe {
-            self.kernels.multiply(
-                (left, left_step as isize),
-                &panels,
-                sums,
-                if piece.steps.start > 0 { Start::Resume } else { Start::Zero },
-                finish,
-            )
-        };
+        for (index, columns) in self.panels(piece).enumerate() {
+            let to = self.repacked[index * lines * LINE..][..lines * LINE].as_mut_ptr();
+            // SAFETY: the piece lies within the weight, and `to` has a line for each step of floats.
+            unsafe {
+                match coded {
+                    Some(&CodePanels { coding, starts, .. }) => CodeKernels::new(
+                        self.token,
+                        coding,
+                        self.operands.input.dtype(),
+                    )
+                    .expand(coding, starts[index], piece.steps.clone(), to),
+                    None => self.kernels.pack(&weight.matrix(piece.group, columns, piece.steps.clone()), to),
+                }
+            }
+        }
+        let stored = coded.map_or(steps, |coded| coded.coding.lines_before(steps));
+        let next = next.map(|next| Walk { pace: (lines / stored.max(1)).max(1), ..next });
+        Panels { next, ..Panels::consecutive(self.repacked.as_ptr(), piece.count, lines, lines) }
+    }
+}
+
+impl Piece {
+    /// Its panels from their very start, as far as its last step.
+    fn code_panels(&self, coding: Coding, next: Option<Walk>) -> CodePanels {
+        let starts =
+            self.starts.map(|start| start.wrapping_sub(coding.lines_before(self.steps.start) * LINE));
+        CodePanels { coding, starts, count: self.count, steps: self.steps.end, next }
+    }
+}
+
+/// Turns the `i32` sums of a product of codes into floats.
+#[inline(always)]
+fn scale_integers<S: Simd>(
+    simd: S,
+    token: Token,
+    panels: &CodePanels,
+    input: &super::Input,
+    rows: Range<usize>,
+    sums: &mut [Sums],
+) {
+    // The weight's codes are stored with 128 added. Sums may have wrapped, and come right again here.
+    let bias = 128 - token.isa().byte_dot_bias();
+    for (row, sums) in rows.zip(sums) {
+        let foot = input.foot(row);
+        for (sums, &panel) in sums.as_chunks_mut::<PANEL>().0.iter_mut().zip(&panels.starts[..panels.count]) {
+            for sum in &mut *sums {
+                *sum = (sum.to_bits() as i32).wrapping_sub(foot.total.wrapping_mul(bias)) as f32;
+            }
+            // SAFETY: every panel of this coding starts with a head.
+            let (scale, offset) = unsafe { load_head(simd, panels.coding, panel) };
+            let centred = offset.mul_add(simd.splat(-(foot.total as f32)), simd.vector(*sums));
+            *sums = (centred * scale * simd.splat(foot.scale)).to_array();
+        }
     }
 }
 
 /// Cuts `range` into runs of `size`; the last may be shorter.
-fn chunks(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+pub(super) fn chunks(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
     let mut rest = range;
     std::iter::from_fn(move || {
         let start = rest.start;

@@ -1,18 +1,17 @@
-//! The right operand, and packing it for good.
+//! The right operand.
 
 use std::ops::Range;
 
-use opwright_core::{Context, Device, Element, Result, Split, View, ViewMut, advise_huge_pages, with_float};
-use opwright_simd::Span;
+use opwright_core::{Device, Result, View};
 
 use crate::format::{self, HEADER, PANEL};
-use crate::micro::{Kernels, Matrix, STRIP_PANELS, Walk};
+use crate::micro::{Matrix, STRIP_PANELS, Walk};
 use crate::shape::{Form, WeightShape};
 
 /// A plain weight, or a packed one whose header has been checked.
 #[derive(Clone, Copy)]
 pub struct Weight<'a> {
-    view: View<'a>,
+    pub(super) view: View<'a>,
     shape: WeightShape,
     /// Of a plain weight, in bytes: between groups, columns and values of k.
     strides: [isize; 3],
@@ -38,14 +37,15 @@ impl<'a> Weight<'a> {
         &self.shape
     }
 
-    /// Where a step of a column is, or of its panel if the weight is packed.
+    /// Where a step of a column is, or of its panel if the weight is packed. A head counts as part of
+    /// the first step that it serves.
     pub(super) fn address(&self, group: usize, column: usize, step: usize) -> *const u8 {
         let shape = &self.shape;
         assert!(group < shape.groups && column < shape.columns && step <= shape.steps());
         if shape.form == Form::Packed {
-            return self.view.as_ptr().wrapping_add(
-                shape.panel_offset(group * shape.panels() + column / PANEL) + step * format::LINE,
-            );
+            let line = shape.coding.map_or(step, |coding| coding.lines_before(step));
+            let panel = shape.panel_offset(group * shape.panels() + column / PANEL);
+            return self.view.as_ptr().wrapping_add(panel + line * format::LINE);
         }
         let index = [group, column, step * format::depth(shape.dtype)];
         self.view
@@ -93,50 +93,5 @@ impl<'a> Weight<'a> {
             inner: (steps.end * depth).min(self.shape.inner) - steps.start * depth,
             inner_stride: self.strides[2],
         }
-    }
-
-    /// Writes this plain weight in the form of [`mod@format`]. `split` is over all its panels.
-    ///
-    /// Panics unless `out` has the layout that [`format::encode`] gives.
-    pub fn pack(&self, context: &Context, split: Split, out: &mut ViewMut) -> Result<()> {
-        let shape = &self.shape;
-        assert!(**out == format::encode(shape)? && split.items == shape.groups * shape.panels());
-        advise_huge_pages(out.as_mut_ptr(), out.len());
-        let len = out.len();
-        let mut out = out.reborrow().reshape(&[len])?;
-        let bytes = out.row::<u8>(0);
-        bytes.slice(0..HEADER).copy_from(Span::from(&format::header(shape)[..]));
-        bytes.slice(shape.panel_offset(split.items)..len).clear();
-
-        let kernels = Kernels::new(context.token(), shape.dtype);
-        context.for_each(split, |panels| {
-            for panel in panels {
-                let (group, first) = (panel / shape.panels(), panel % shape.panels() * PANEL);
-                let source = self.matrix(group, first..shape.columns.min(first + PANEL), 0..shape.steps());
-                // SAFETY: this panel is this task's alone, and has a line for each step of the source.
-                unsafe {
-                    let to = out
-                        .claim_row::<u8>(0)
-                        .slice(shape.panel_offset(panel)..shape.panel_offset(panel + 1));
-                    kernels.pack(&source, to.as_mut_ptr());
-                }
-            }
-        });
-        Ok(())
-    }
-
-    /// Writes this packed weight as a plain one, bit for bit. `split` is over the rows of `out`.
-    pub fn unpack(&self, context: &Context, split: Split, out: &mut ViewMut) -> Result<()> {
-        let (shape, bytes) = (&self.shape, self.view.reshape(&[self.view.len()])?);
-        context.for_rows(split, [out], |rows, [out]| {
-            with_float!(shape.dtype, T => for row in rows {
-                let (group, column) = (row / shape.columns, row % shape.columns);
-                let panel = group * shape.panels() + column / PANEL;
-                let panel = bytes.row::<u8>(0).slice(shape.panel_offset(panel)..shape.panel_offset(panel + 1)).cast::<T>();
-                let to = out.row::<T>(row);
-                (0..to.len()).for_each(|k| to.set(k, panel.get(format::position(T::DTYPE, column % PANEL, k))));
-            })
-        });
-        Ok(())
     }
 }

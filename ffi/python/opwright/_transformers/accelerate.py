@@ -27,7 +27,8 @@ _REASONS = "_opwright_left"
 _KEEPS = "keeps its attention function: "
 
 
-def accelerate(model: nn.Module) -> None:
+def accelerate(model: nn.Module, quant: str | None, group_size: int | None) -> None:
+    packer = Packer(model, quant, group_size)
     for module in model.modules():
         if replacement_of(module):
             del module.forward
@@ -37,7 +38,6 @@ def accelerate(model: nn.Module) -> None:
     reasons = {name: _KEEPS + obstacle for name, owner in owners if (obstacle := _attention_obstacle(owner))}
     kept = {id(owner.config) for name, owner in owners if name in reasons}
 
-    packer = Packer(model)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         for replacement in _REPLACEMENTS:
             for name, module in model.named_modules():

@@ -169,7 +169,9 @@ class Attention(Replacement):
             kwargs["s_aux"] = module.sinks
         dropout = getattr(module, "attention_dropout", 0.0) if module.training else 0.0
         attended, _ = interfaces.attention(module, q, k, v, attention_mask, dropout, module.scaling, **kwargs)
-        return ops.linear(attended.flatten(2), self.output.matrix.operand, self.output.bias()), None
+        return self.fenced(
+            ops.linear(attended.flatten(2), self.output.matrix.operand, self.output.bias())
+        ), None
 
     def tables(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         """The model's rotary tables as ``rope`` takes them for ``[batch, heads, length, width]``."""

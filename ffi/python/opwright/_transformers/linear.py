@@ -37,8 +37,8 @@ class Linear(Replacement):
             return self.stock(input)
         bias = self.module._parameters["bias"]
         if self.columns is None:
-            return ops.linear(input, self.matrix.operand, bias)
-        share = ops.linear(input, self.matrix.operand)[..., self.columns]
+            return self.fenced(ops.linear(input, self.matrix.operand, bias))
+        share = self.fenced(ops.linear(input, self.matrix.operand))[..., self.columns]
         return share.contiguous() if bias is None else share + bias
 
 

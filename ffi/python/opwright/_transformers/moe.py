@@ -127,7 +127,7 @@ class Experts(Replacement):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 3 or kwargs or not self.takes(args[0]):
             return self.stock(*args, **kwargs)
-        return interfaces.run_experts(self.module, self.up.operand, self.down.operand, *args)
+        return self.fenced(interfaces.run_experts(self.module, self.up.operand, self.down.operand, *args))
 
 
 def mixture_parts(block: nn.Module, dtype: torch.dtype) -> tuple[str, str] | None:

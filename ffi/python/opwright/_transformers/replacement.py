@@ -106,6 +106,27 @@ class Replacement:
             and _may_run(self.guard, torch.is_grad_enabled() and not x.requires_grad)
         )
 
+    def fenced(self, result: Tensor) -> Any:
+        """A packed weight cannot get a gradient. If one wants it, a backward pass raises here."""
+        recorded = result.requires_grad and _trains_packed(self.guard)
+        return _Fence.apply(result) if recorded else result
+
+
+class _Fence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grad: Tensor) -> Any:
+        why = "a packed weight (freeze it with requires_grad_(False))"
+        return torch.ops.opwright._missing_gradient(grad, grad[0].shape, grad[0].dtype, "accelerate", why)
+
+
+@settled_when_compiling
+def _trains_packed(guard: Guard) -> bool:
+    return any(isinstance(weight, PackedWeight) and weight.requires_grad for weight in guard.weights)
+
 
 @settled_when_compiling
 def _may_run(guard: Guard, unrecorded: bool) -> bool:

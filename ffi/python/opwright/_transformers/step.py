@@ -179,7 +179,7 @@ class Step:
             parts = (buffers.q, buffers.k) if attention.norms_by_head else (buffers.flat_q, buffers.flat_k)
             for norm, part in zip(self.head_norms, parts, strict=True):
                 _rms_norm((part, *norm.operands()), part)
-        _rope((buffers.qk, *attention.tables(*kwargs["position_embeddings"]), False), buffers.qk)
+        _rope((buffers.qk, *attention.tables(*kwargs["position_embeddings"]), False, None), buffers.qk)
 
         cache, keys, values = kwargs.get("cache"), buffers.k, buffers.v
         if extended := extend(cache, module.layer_idx, buffers.form, buffers.length):

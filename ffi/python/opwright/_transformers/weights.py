@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ class Matrix:
 
     def values(self) -> Tensor:
         """The elements, as the parameters order them. It is a copy while the operand is packed."""
-        values = ops.unpack(self.operand) if self.is_packed else self.operand
+        values = ops.unpack(self.operand).to(self.dtype) if self.is_packed else self.operand
         return values.mT.contiguous() if self.transposed else values
 
     def unpack(self) -> Tensor:
@@ -119,7 +120,11 @@ class Packer:
     # The loader's threads allocated the originals, so packing cannot reuse their memory until it is released.
     _RELEASE_BYTES = 4 << 20
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, quant: str | None = None, group_size: int | None = None) -> None:
+        self._pack = partial(ops.pack, quant=quant, group_size=group_size)
+        # A bad option is an error before the model has changed.
+        self._pack(torch.zeros(1, 1, dtype=torch.float32, device="cpu"))
+        self._copy_share = 1.0 if quant is None else 0.5
         tensors = [
             t
             for m in model.modules()
@@ -135,7 +140,7 @@ class Packer:
         """Why these weights must stay as they are, if they must."""
         if any(self._users[_identity(weight)] > 1 for weight in weights):
             return "tied"
-        copies = 1 if len(weights) == 1 else 2
+        copies = self._copy_share + (len(weights) > 1)
         return (
             "too large to copy" if copies * sum(weight.nbytes for weight in weights) > self._spare else None
         )
@@ -154,7 +159,7 @@ class Packer:
         self._dropped += sum(weight.nbytes for weight in weights)
         with torch.inference_mode(False), torch.no_grad():
             stacked = first.data if len(weights) == 1 else torch.cat([weight.data for weight in weights])
-            matrix = Matrix(ops.pack(stacked.mT if transposed else stacked), first.dtype, transposed)
+            matrix = Matrix(self._pack(stacked.mT if transposed else stacked), first.dtype, transposed)
         start = 0
         for (module, name), weight in zip(places, weights, strict=True):
             rows = slice(start, start := start + weight.shape[0])

@@ -3,7 +3,7 @@
 use opwright_core::DType;
 use opwright_core::reference::{Array, Expected, indices, round_to};
 
-use crate::{Add, AddRmsNorm, RmsNorm};
+use crate::{Add, AddRmsNorm, RmsNorm, RmsNormBackward};
 
 pub(crate) fn add(Add { x, y, alpha }: &Add<&Array>) -> [Vec<Expected>; 1] {
     let (mut shape, other) =
@@ -28,16 +28,39 @@ fn wrap(value: f64, dtype: DType) -> f64 {
     ((value as i128 - lowest).rem_euclid(period) + lowest) as f64
 }
 
+/// One over a row's root mean square.
+fn scale_of(row: &[f64], eps: f64) -> Expected {
+    let squares = Expected::sum(row.iter().map(|x| x * x));
+    let mean = squares.value / row.len() as f64 + eps;
+    // The root halves the relative error of the sum. Six more roundings follow it.
+    let relative = squares.slack / row.len() as f64 / mean / 2.0 + 6.0 * 2f64.powi(-24);
+    Expected { value: mean.sqrt().recip(), slack: relative / mean.sqrt() }
+}
+
 pub(crate) fn rms_norm(RmsNorm { x, weight, eps }: &RmsNorm<&Array>) -> [Vec<Expected>; 1] {
     let normalise = |row: &[f64]| {
-        let squares = Expected::sum(row.iter().map(|x| x * x));
-        let mean = squares.value / row.len() as f64 + eps;
-        // The root halves the relative error of the sum. Six more roundings follow it.
-        let relative = squares.slack / row.len() as f64 / mean / 2.0 + 6.0 * 2f64.powi(-24);
-        let scale = Expected { value: mean.sqrt().recip(), slack: relative / mean.sqrt() };
+        let scale = scale_of(row, *eps);
         row.iter().zip(&weight.data).map(|(x, weight)| scale.times(x * weight)).collect::<Vec<_>>()
     };
     [x.rows().flat_map(normalise).collect()]
+}
+
+pub(crate) fn rms_norm_backward(
+    RmsNormBackward { grad, x, weight, eps }: &RmsNormBackward<&Array>,
+) -> [Vec<Expected>; 2] {
+    let (mut grad_x, mut terms) = (Vec::new(), vec![Vec::new(); x.width()]);
+    for (x, grad) in x.rows().zip(grad.rows()) {
+        let (scale, weighted) = (scale_of(x, *eps), |i: usize| grad[i] * weight.data[i]);
+        let mean = Expected::sum((0..x.len()).map(|i| x[i] * weighted(i) / x.len() as f64));
+        for (i, terms) in terms.iter_mut().enumerate() {
+            grad_x.push(Expected::sum([
+                scale.times(weighted(i)),
+                scale.times(scale).times(scale).times(mean).times(-x[i]),
+            ]));
+            terms.push(scale.times(x[i] * grad[i]));
+        }
+    }
+    [grad_x, terms.into_iter().map(Expected::sum).collect()]
 }
 
 pub(crate) fn add_rms_norm(

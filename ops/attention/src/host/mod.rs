@@ -1,4 +1,10 @@
 //! Definitions, argument checks and sample cases.
 
 pub(crate) mod attention;
+pub(crate) mod attention_backward;
+pub(crate) mod paged_attention;
 mod samples;
+pub(crate) mod spec;
+pub(crate) mod varlen_attention;
+pub(crate) mod varlen_attention_backward;
+pub(crate) mod write_cache;

@@ -1,11 +1,14 @@
+use opwright_core::reference::Array;
 use opwright_core::{DType, Draw, Tensor};
 
-use crate::Attention;
+use super::spec::{Batch, Options, Spec};
+use crate::kernel::reference;
+use crate::{Attention, AttentionBackward, PagedAttention, VarlenAttention, VarlenAttentionBackward};
 
 /// B, heads, kv_heads, Lq, Lk, D and Dv.
 type Shape = [usize; 7];
 
-/// Lq times the group size chooses the kernel at 16, and ends the splitting of keys at 64. Keys go
+/// Lq times the group size chooses the kernel at 16, and ends the splitting of keys at 128. Keys go
 /// by blocks of 128 or 192, and by chunks of 512 or 768.
 const SHAPES: [Shape; 15] = [
     [0, 2, 1, 3, 4, 8, 8],
@@ -21,7 +24,7 @@ const SHAPES: [Shape; 15] = [
     [1, 1, 1, 17, 9, 15, 33],
     [1, 6, 2, 6, 769, 4, 6],
     [2, 2, 1, 32, 192, 16, 8],
-    [1, 1, 1, 65, 193, 33, 16],
+    [1, 1, 1, 129, 193, 33, 16],
     [1, 3, 1, 100, 215, 8, 5],
 ];
 
@@ -66,4 +69,158 @@ fn counting(draw: &mut Draw, shape @ [.., value_size]: Shape) -> Attention<Tenso
     let marks =
         draw.tensor(draw.dtype, v.shape(), |_, i| f64::from((i / value_size) % value_size == i % value_size));
     Attention::new(draw.scaled(q.shape(), 0.0), k, marks).return_lse(true)
+}
+
+/// Heads, kv_heads, D and Dv, then each sequence's queries and keys. One batch has every kernel.
+const BATCHES: [([usize; 4], &[(usize, usize)]); 7] = [
+    ([2, 1, 4, 4], &[]),
+    ([2, 2, 5, 3], &[(1, 0), (1, 1), (1, 17)]),
+    ([8, 4, 16, 32], &[(1, 129), (1, 600), (1, 64)]),
+    ([1, 1, 46, 46], &[(1, 2), (1, 131)]),
+    ([20, 1, 24, 16], &[(1, 70), (1, 800)]),
+    ([4, 2, 8, 16], &[(0, 5), (3, 520), (70, 70), (2, 0), (9, 200), (1, 33)]),
+    ([3, 3, 7, 9], &[(5, 3), (17, 40)]),
+];
+
+fn ends(draw: &mut Draw, counts: impl Iterator<Item = usize>) -> (Tensor, usize) {
+    let (mut ends, mut total) = (Vec::new(), 0);
+    for count in counts {
+        total += count;
+        ends.push(total as i64);
+    }
+    (draw.indices(&[ends.len()], &ends), total)
+}
+
+/// The same few sets of options on any form of attention.
+macro_rules! with_options {
+    ($draw:ident, $heads:expr, $call:expr) => {
+        [
+            $call,
+            $call.causal(true).window(50).return_lse(true),
+            $call
+                .causal(true)
+                .causal_offset(2)
+                .scale(-0.4)
+                .softcap(2.0)
+                .sinks($draw.parameter(&[$heads]))
+                .return_lse(true),
+        ]
+    };
+}
+
+pub(super) fn varlen_attention(draw: &mut Draw) -> Vec<VarlenAttention<Tensor>> {
+    let mut cases = Vec::new();
+    for (index, ([heads, kv_heads, size, value_size], sequences)) in BATCHES.into_iter().enumerate() {
+        let call = |draw: &mut Draw| {
+            let (q_ends, queries) = ends(draw, sequences.iter().map(|sequence| sequence.0));
+            let (kv_ends, keys) = ends(draw, sequences.iter().map(|sequence| sequence.1));
+            // Every other batch has rows past its last sequence.
+            let q = draw.scaled(&[queries + index % 2, heads, size], 4.0);
+            let [k, v] = [size, value_size].map(|width| draw.floats(&[keys + index % 2, kv_heads, width]));
+            VarlenAttention::new(q, k, v, q_ends, kv_ends)
+        };
+        cases.extend(with_options!(draw, heads, call(draw)));
+    }
+    cases
+}
+
+pub(super) fn paged_attention(draw: &mut Draw) -> Vec<PagedAttention<Tensor>> {
+    let mut cases = Vec::new();
+    for (index, batch @ ([heads, ..], _)) in BATCHES.into_iter().enumerate() {
+        let mut pages = [16, 1, 7, 256].into_iter().cycle().skip(index);
+        cases.extend(with_options!(draw, heads, paged(draw, batch, pages.next().unwrap_or(1), false)));
+        cases.push(paged(draw, batch, pages.next().unwrap_or(1), true).causal(true));
+    }
+    cases
+}
+
+/// Shuffled pages. Slots that no sequence has hold NaN, and unused entries of the table are out of range.
+fn paged(
+    draw: &mut Draw,
+    ([heads, kv_heads, size, value_size], sequences): ([usize; 4], &[(usize, usize)]),
+    page: usize,
+    quantised: bool,
+) -> PagedAttention<Tensor> {
+    let counts = || sequences.iter().map(|sequence| sequence.1.div_ceil(page));
+    let (pages, most) = (counts().sum::<usize>() + 1, counts().max().unwrap_or(0) + 1);
+    let (mut free, mut table, mut live) =
+        (draw.permutation(pages).into_iter(), Vec::new(), vec![false; pages * page]);
+    for (count, &(_, keys)) in counts().zip(sequences) {
+        let own: Vec<_> = free.by_ref().take(count).collect();
+        (0..keys).for_each(|key| live[own[key / page] * page + key % page] = true);
+        table.extend((0..most).map(|index| own.get(index).map_or(-7, |&page| page as i64)));
+    }
+    let dtype = draw.dtype;
+    let mut cache = |dtype, tail: &[usize], scale: f64| {
+        let row = kv_heads * tail.iter().product::<usize>();
+        let shape = [&[pages, page, kv_heads], tail].concat();
+        draw.tensor(dtype, &shape, |draw, i| if live[i / row] { scale * draw.number() } else { f64::NAN })
+    };
+    let scales = quantised.then(|| [0.01, 0.02].map(|scale| cache(DType::F32, &[], scale)));
+    let [k, v] = [size, value_size].map(|width| {
+        cache(if quantised { DType::I8 } else { dtype }, &[width], if quantised { 128.0 } else { 1.0 })
+    });
+    let (q_ends, queries) = ends(draw, sequences.iter().map(|sequence| sequence.0));
+    let lengths: Vec<_> = sequences.iter().map(|sequence| sequence.1 as i64).collect();
+    let (table, lengths) =
+        (draw.indices(&[sequences.len(), most], &table), draw.indices(&[sequences.len()], &lengths));
+
+    let mut call = PagedAttention::new(draw.scaled(&[queries, heads, size], 4.0), k, v, table, lengths);
+    call.q_ends = sequences.iter().any(|sequence| sequence.0 != 1).then_some(q_ends);
+    match scales {
+        Some([k_scales, v_scales]) => call.k_scales(k_scales).v_scales(v_scales),
+        None => call,
+    }
+}
+
+/// Turns a forward call into a backward one, with the reference's results and random gradients.
+macro_rules! backward {
+    ($draw:ident, $forward:ident, $batch:expr => $Backward:ident { $($own:ident),* }) => {{
+        let [q, k, v] = [&$forward.q, &$forward.k, &$forward.v].map(array);
+        let sinks = $forward.sinks.as_ref().map(array);
+        let (causal, causal_offset, scale) = ($forward.causal, $forward.causal_offset, $forward.scale);
+        let (window, softcap) = ($forward.window, $forward.softcap);
+        let options = Options { causal, causal_offset, scale, window, softcap, sinks: sinks.as_ref() };
+        let [out, lse] = reference::attend(&Spec { q: &q, k: &k, v: &v, batch: $batch, options });
+        let (rows, dtype) = (&q.shape[..q.shape.len() - 1], $draw.dtype);
+        let shape = [rows, &[v.width()]].concat();
+        $Backward {
+            grad: $draw.floats(&shape),
+            result: $draw.tensor(dtype, &shape, |_, i| out[i].value),
+            lse: $draw.tensor(DType::F32, rows, |_, i| lse[i].value),
+            grad_lse: $forward.return_lse.then(|| $draw.tensor(DType::F32, rows, |draw, _| draw.number())),
+            return_grad_sinks: sinks.is_some(),
+            q: $forward.q,
+            k: $forward.k,
+            v: $forward.v,
+            sinks: $forward.sinks,
+            $($own: $forward.$own,)*
+            causal, causal_offset, scale, window, softcap,
+        }
+    }};
+}
+
+fn array(tensor: &Tensor) -> Array {
+    Array::new(&tensor.view())
+}
+
+pub(super) fn attention_backward(draw: &mut Draw) -> Vec<AttentionBackward<Tensor>> {
+    // Half of the options on each shape, and the other half on the next.
+    let half = attention(draw).into_iter().enumerate().filter(|(index, _)| (index / 6 + index) % 2 == 0);
+    let mut forwards: Vec<_> = half.map(|(_, forward)| forward).collect();
+    forwards.push(random(draw, [1, 2, 1, 35, 70, 65, 80]).causal(true));
+    let case = |forward: Attention<Tensor>| {
+        let mask = forward.mask.as_ref().map(array);
+        backward!(draw, forward, Batch::Dense { mask: mask.as_ref() } => AttentionBackward { mask })
+    };
+    forwards.into_iter().map(case).collect()
+}
+
+pub(super) fn varlen_attention_backward(draw: &mut Draw) -> Vec<VarlenAttentionBackward<Tensor>> {
+    let forwards = varlen_attention(draw);
+    let case = |forward: VarlenAttention<Tensor>| {
+        let [q_ends, kv_ends] = [&forward.q_ends, &forward.kv_ends].map(array);
+        backward!(draw, forward, Batch::Packed { q_ends: &q_ends, kv_ends: &kv_ends } => VarlenAttentionBackward { q_ends, kv_ends })
+    };
+    forwards.into_iter().map(case).collect()
 }

@@ -1,71 +1,191 @@
-//! The formula in plain `f64`, one query at a time.
+//! The formulas in plain `f64`, one query at a time.
 
 use opwright_core::DType;
 use opwright_core::reference::{Array, Expected, indices, unit_roundoff};
 
-use crate::Attention;
+use crate::WriteCache;
+use crate::host::spec::{Batch, Lower, LowerBackward, Spec, Upstream};
 
-pub(crate) fn attention(args: &Attention<&Array>) -> Vec<Vec<Expected>> {
-    let (mut out, mut lse) = (Vec::new(), Vec::new());
-    for index in indices(&args.q.shape[..3]) {
-        let (row, log_sum) = query(args, index[0], index[1], index[2]);
-        out.extend(row);
-        lse.push(log_sum);
-    }
-    if args.return_lse { vec![out, lse] } else { vec![out] }
+/// A key that a query sees.
+struct Seen {
+    /// Its row in `k` and `v`.
+    row: usize,
+    score: f64,
+    /// The derivative of the score by the product of query and key.
+    slope: f64,
 }
 
-fn query(args: &Attention<&Array>, batch: usize, head: usize, i: usize) -> (Vec<Expected>, Expected) {
-    let Attention { q, k, v, .. } = args;
-    let ([_, heads, queries, size], [_, kv_heads, keys, _]) = (extents(q), extents(k));
-    let kv_row = |j: usize| (batch * kv_heads + head / (heads / kv_heads)) * keys + j;
-    let last = i as i128 + args.causal_offset.map_or(keys as i128 - queries as i128, i128::from);
-    let scale = args.scale.unwrap_or(1.0 / (size.max(1) as f64).sqrt());
+/// The keys that one row of `q` sees.
+struct Query {
+    keys: Vec<Seen>,
+    sink: Option<f64>,
+    /// The bound on the error of a score.
+    error: f64,
+}
 
-    // The visible keys with their scores, and the largest magnitude that a score is rounded at.
-    let (mut scores, mut largest) = (Vec::new(), 0.0f64);
-    for j in 0..keys {
-        let behind = last - j as i128;
-        let in_window =
-            !args.causal || (behind >= 0 && args.window.is_none_or(|window| behind < window as i128));
-        let added = args.mask.map_or(0.0, |mask| match (mask.dtype, mask.at(&[batch, head, i, j])) {
-            (DType::Bool, 0.0) => f64::NEG_INFINITY,
-            (DType::Bool, _) => 0.0,
-            (_, added) => added,
-        });
-        if in_window && added != f64::NEG_INFINITY {
-            let products = || {
-                q.row((batch * heads + head) * queries + i)
-                    .iter()
-                    .zip(k.row(kv_row(j)))
-                    .map(|(q, k)| scale * q * k)
-            };
-            let score: f64 = products().sum();
-            scores.push((j, args.softcap.map_or(score, |cap| cap * (score / cap).tanh()) + added));
-            largest = largest.max(products().map(f64::abs).sum::<f64>() + added.abs());
-        }
-    }
-
-    let all = || scores.iter().map(|&(_, score)| score).chain(args.sinks.map(|sinks| sinks.data[head]));
-    let top = all().fold(f64::NEG_INFINITY, f64::max);
-    if top == f64::NEG_INFINITY && !all().any(f64::is_nan) {
-        return (vec![Expected::exact(0.0); v.width()], Expected::exact(top));
-    }
-    let total: f64 = all().map(|score| (score - top).exp()).sum();
-    let score_error = 4.0 * largest * unit_roundoff(DType::F32);
-    let feature = |d: usize| {
-        Expected::sum(scores.iter().map(|&(j, score)| {
-            let value = (score - top).exp() / total;
-            Expected { value, slack: score_error * value }.rounded(q.dtype).times(v.row(kv_row(j))[d])
-        }))
+/// For the query at `index`: its position, its sequence's queries, and the row of each of that sequence's keys.
+fn sequence(&Spec { q, k, batch, .. }: &Spec<&Array>, index: &[usize]) -> Option<(usize, usize, Vec<usize>)> {
+    let kv_heads = k.shape[if matches!(batch, Batch::Paged { .. }) { 2 } else { 1 }];
+    let kv_head = index[1] / (q.shape[1] / kv_heads);
+    let bounds =
+        |ends: &Array, b: usize| (if b == 0 { 0 } else { ends.data[b - 1] as usize }, ends.data[b] as usize);
+    let find = |ends: &Array| {
+        let b = ends.data.iter().position(|&end| (index[0] as f64) < end)?;
+        let (start, end) = bounds(ends, b);
+        Some((b, index[0] - start, end - start))
     };
-    let log_error = 4.0 * ((scores.len() as f64).sqrt() + total.ln() + top.abs()) * unit_roundoff(DType::F32);
-    (
-        (0..v.width()).map(feature).collect(),
-        Expected { value: top + total.ln(), slack: score_error + log_error },
-    )
+    Some(match batch {
+        Batch::Dense { .. } => (
+            index[2],
+            q.shape[2],
+            (0..k.shape[2]).map(|j| (index[0] * kv_heads + kv_head) * k.shape[2] + j).collect(),
+        ),
+        Batch::Packed { q_ends, kv_ends } => {
+            let (b, position, queries) = find(q_ends)?;
+            let (start, end) = bounds(kv_ends, b);
+            (position, queries, (start..end).map(|j| j * kv_heads + kv_head).collect())
+        }
+        Batch::Paged { table, lengths, q_ends, .. } => {
+            let (b, position, queries) = q_ends.map_or(Some((index[0], 0, 1)), find)?;
+            let slot = |j: usize| table.at(&[b, j / k.shape[1]]) as usize * k.shape[1] + j % k.shape[1];
+            (position, queries, (0..lengths.data[b] as usize).map(|j| slot(j) * kv_heads + kv_head).collect())
+        }
+    })
 }
 
-fn extents(array: &Array) -> [usize; 4] {
-    std::array::from_fn(|axis| array.shape[axis])
+/// The factor of a row of the keys (0) or the values (1).
+fn factor(spec: &Spec<&Array>, which: usize, row: usize) -> f64 {
+    if let Batch::Paged { scales: Some(scales), .. } = spec.batch { scales[which].data[row] } else { 1.0 }
+}
+
+fn queries<'a>(spec: &'a Spec<&Array>) -> impl Iterator<Item = Query> + 'a {
+    let (Spec { q, k, options, .. }, rank) = (spec, spec.q.shape.len());
+    let scale = options.scale.unwrap_or(1.0 / (q.width().max(1) as f64).sqrt());
+    indices(&q.shape[..rank - 1]).zip(q.rows()).map(move |(index, query)| {
+        let Some((position, queries, rows)) = sequence(spec, &index) else {
+            return Query { keys: Vec::new(), sink: None, error: 0.0 };
+        };
+        let last =
+            position as i128 + options.causal_offset.map_or(rows.len() as i128 - queries as i128, i128::from);
+        let (mut keys, mut largest) = (Vec::new(), 0.0f64);
+        for (j, &row) in rows.iter().enumerate() {
+            let behind = last - j as i128;
+            let in_window = !options.causal
+                || (behind >= 0 && options.window.is_none_or(|window| behind < window as i128));
+            let added = spec.mask().map_or(0.0, |mask| {
+                match (mask.dtype, mask.at(&[index[0], index[1], index[2], j])) {
+                    (DType::Bool, 0.0) => f64::NEG_INFINITY,
+                    (DType::Bool, _) => 0.0,
+                    (_, added) => added,
+                }
+            });
+            if in_window && added != f64::NEG_INFINITY {
+                let products =
+                    || query.iter().zip(k.row(row)).map(|(q, k)| scale * q * k * factor(spec, 0, row));
+                let score: f64 = products().sum();
+                let capped = options.softcap.map_or(score, |cap| cap * (score / cap).tanh());
+                let slope = scale * options.softcap.map_or(1.0, |cap| 1.0 - (capped / cap).powi(2));
+                keys.push(Seen { row, score: capped + added, slope });
+                largest = largest.max(products().map(f64::abs).sum::<f64>() + added.abs());
+            }
+        }
+        let sink = options.sinks.map(|sinks| sinks.data[index[1]]);
+        Query { keys, sink, error: 4.0 * largest * unit_roundoff(DType::F32) }
+    })
+}
+
+/// The output and the log-sum-exp.
+pub(crate) fn attend(spec: &Spec<&Array>) -> [Vec<Expected>; 2] {
+    let (mut out, mut lse, v) = (Vec::new(), Vec::new(), spec.v);
+    for Query { keys, sink, error } in queries(spec) {
+        let all = || keys.iter().map(|key| key.score).chain(sink);
+        let top = all().fold(f64::NEG_INFINITY, f64::max);
+        if top == f64::NEG_INFINITY && !all().any(f64::is_nan) {
+            out.extend(vec![Expected::exact(0.0); v.width()]);
+            lse.push(Expected::exact(top));
+            continue;
+        }
+        let total: f64 = all().map(|score| (score - top).exp()).sum();
+        let weight = |key: &Seen| {
+            let value = (key.score - top).exp() / total;
+            Expected { value, slack: error * value }.rounded(spec.q.dtype).times(factor(spec, 1, key.row))
+        };
+        let weights: Vec<_> = keys.iter().map(weight).collect();
+        let feature = |d: usize| {
+            Expected::sum(keys.iter().zip(&weights).map(|(key, weight)| weight.times(v.row(key.row)[d])))
+        };
+        out.extend((0..v.width()).map(feature));
+        let log_error =
+            4.0 * ((keys.len() as f64).sqrt() + total.ln() + top.abs()) * unit_roundoff(DType::F32);
+        lse.push(Expected { value: top + total.ln(), slack: error + log_error });
+    }
+    [out, lse]
+}
+
+pub(crate) fn forward<'a>(args: &impl Lower<&'a Array>) -> Vec<Vec<Expected>> {
+    attend(&args.spec()).into_iter().take(1 + usize::from(args.returns_all())).collect()
+}
+
+pub(crate) fn backward<'a>(args: &impl LowerBackward<&'a Array>) -> Vec<Vec<Expected>> {
+    let (spec, Upstream { grad, out, lse, grad_lse }) = (args.spec(), args.upstream());
+    let (Spec { q, k, v, .. }, dtype) = (spec, spec.q.dtype);
+    let scale = spec.options.scale.unwrap_or(1.0 / (q.width().max(1) as f64).sqrt());
+    // The terms of each element of the four gradients.
+    let mut terms = [q.data.len(), k.data.len(), v.data.len(), q.shape[1]].map(|len| vec![Vec::new(); len]);
+    let heads = indices(&q.shape[..q.shape.len() - 1]).map(|index| index[1]);
+    for (row, (Query { keys, sink, error }, head)) in queries(&spec).zip(heads).enumerate() {
+        let dot = |with: &[f64]| Expected::sum(grad.row(row).iter().zip(with).map(|(a, b)| a * b));
+        let shift = Expected::sum([
+            dot(out.row(row)).times(-1.0),
+            grad_lse.map_or(0.0, |grad| grad.data[row]).into(),
+        ]);
+        let probability = |score: f64| {
+            let value = (score - lse.data[row]).exp();
+            let rounding = 4.0 * (1.0 + score.abs() + lse.data[row].abs()) * unit_roundoff(DType::F32);
+            Expected { value, slack: (error + rounding) * value }
+        };
+        for key in keys {
+            let p = probability(key.score);
+            let capped =
+                spec.options.softcap.map_or(0.0, |cap| error / cap + 32.0 * unit_roundoff(DType::F32));
+            let slope = Expected { value: key.slope, slack: capped * scale.abs() };
+            let grad_product =
+                p.times(Expected::sum([dot(v.row(key.row)), shift])).times(slope).rounded(dtype);
+            for d in 0..q.width() {
+                terms[0][row * q.width() + d].push(grad_product.times(k.row(key.row)[d]));
+                terms[1][key.row * q.width() + d].push(grad_product.times(q.row(row)[d]));
+            }
+            for (d, &grad) in grad.row(row).iter().enumerate() {
+                terms[2][key.row * v.width() + d].push(p.rounded(dtype).times(grad));
+            }
+        }
+        terms[3][head].extend(sink.map(|sink| probability(sink).times(shift)));
+    }
+    let sums = terms.into_iter().map(|terms| terms.into_iter().map(Expected::sum).collect());
+    sums.take(3 + usize::from(args.returns_all())).collect()
+}
+
+pub(crate) fn write_cache(args: &WriteCache<&Array>) -> Vec<Vec<Expected>> {
+    let exact = |array: &Array| array.data.iter().copied().map(Expected::exact).collect::<Vec<_>>();
+    let (mut caches, mut all_scales, heads) = (Vec::new(), Vec::new(), args.k.shape[1]);
+    for (new, cache, scales) in [(args.k, args.k_cache, args.k_scales), (args.v, args.v_cache, args.v_scales)]
+    {
+        let (mut cache, mut scales) = (exact(cache), scales.map(exact));
+        for (row, values) in new.rows().enumerate().filter(|(row, _)| args.slots.data[row / heads] >= 0.0) {
+            let to = args.slots.data[row / heads] as usize * heads + row % heads;
+            let step = (values.iter().fold(0.0, |top, value| value.abs().max(top)) / 127.0)
+                .max(f32::MIN_POSITIVE.into());
+            for (to, &value) in cache[to * values.len()..].iter_mut().zip(values) {
+                *to = if scales.is_some() {
+                    Expected { value: value / step, slack: 0.5001 }
+                } else {
+                    value.into()
+                };
+            }
+            scales.iter_mut().for_each(|scales| scales[to] = step.into());
+        }
+        caches.push(cache);
+        all_scales.extend(scales);
+    }
+    [caches, all_scales].concat()
 }

@@ -59,10 +59,11 @@ impl<'a> Network<'a> {
     ) -> Result<()> {
         let Self { x, up: (up, up_bias), down: (down, down_bias), activation } = self;
         let input = tiling.input.prepare(context, x, &mut workspace)?;
-        let hidden = tiling.hidden.fill(down.shape().inner, &mut workspace, |mut hidden, workspace| {
-            let operands = Operands::new(input, up).bias(up_bias).activation(Some(activation));
-            tiling.up.run(context, &operands, &mut hidden, workspace);
-        })?;
+        let hidden =
+            tiling.hidden.fill(context, down.shape().inner, &mut workspace, |mut hidden, workspace| {
+                let operands = Operands::new(input, up).bias(up_bias).activation(Some(activation));
+                tiling.up.run(context, &operands, &mut hidden, workspace);
+            })?;
         tiling.down.run(context, &Operands::new(hidden, down).bias(down_bias), out, &mut workspace);
         Ok(())
     }

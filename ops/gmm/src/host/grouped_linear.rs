@@ -33,7 +33,7 @@ operator! {
     samples: samples,
 }
 
-fn infer(GroupedLinear { x, weight, ends, bias }: &GroupedLinear<Layout>) -> Result<[Layout; 1]> {
+pub(super) fn infer(GroupedLinear { x, weight, ends, bias }: &GroupedLinear<Layout>) -> Result<[Layout; 1]> {
     expect::axes("x", x, ["M", "K"])?;
     let weight = WeightShape::stack("weight", weight, x)?;
     expect::shape("ends", ends, &[weight.groups])?;
@@ -43,7 +43,7 @@ fn infer(GroupedLinear { x, weight, ends, bias }: &GroupedLinear<Layout>) -> Res
     Ok([x.with_width(weight.columns)?])
 }
 
-fn samples(draw: &mut Draw) -> Vec<GroupedLinear<Tensor>> {
+pub(super) fn samples(draw: &mut Draw) -> Vec<GroupedLinear<Tensor>> {
     let shapes: [(usize, &[i64], usize, usize); 7] = [
         (0, &[0, 0], 5, 4),
         (3, &[], 5, 4),

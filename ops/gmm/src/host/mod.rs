@@ -1,6 +1,8 @@
 //! Definitions, argument checks and sample cases.
 
 pub(crate) mod grouped_linear;
+pub(crate) mod grouped_linear_backward;
 pub(crate) mod linear;
+pub(crate) mod linear_backward;
 pub(crate) mod pack;
 pub(crate) mod unpack;

@@ -2,11 +2,10 @@ use opwright_core::reference::Array;
 use opwright_core::{Accepts, DType, Draw, Layout, Output, Result, Tensor, operator};
 use opwright_gemm::WeightShape;
 
-use super::pack::SAMPLE_SHAPES;
-use crate::{kernel, tiling};
+use crate::{Pack, kernel, tiling};
 
 operator! {
-    /// Recovers the weight that `pack` was given, exactly.
+    /// Recovers the weight that `pack` was given: exactly, or as its quantised values.
     pub fn unpack -> Unpack, UNPACK;
     formula: "unpack(pack(weight)) = weight",
     required {
@@ -15,13 +14,13 @@ operator! {
     }
     optional {}
     outputs {
-        /// `[N, K]` or `[E, N, K]`, in the dtype that was packed.
+        /// `[N, K]` or `[E, N, K]`, in the dtype that was packed, or in f32 if it was quantised.
         weight: Output::new("", ""),
     }
     infer: infer,
     tiling: tiling::unpack,
     cpu: kernel::cpu::unpack,
-    reference: kernel::reference::unpack,
+    reference: kernel::packed_reference::unpack,
     samples: samples,
 }
 
@@ -30,9 +29,19 @@ fn infer(Unpack { packed }: &Unpack<Layout>) -> Result<[Layout; 1]> {
 }
 
 fn samples(draw: &mut Draw) -> Vec<Unpack<Tensor>> {
-    let case = |shape| {
-        let packed = kernel::reference::packed_bytes(&Array::new(&draw.floats(shape).view()));
-        Unpack::new(draw.tensor(DType::U8, &packed.shape, |_, i| packed.data[i]))
+    let case = |call: Pack<Tensor>| {
+        let array = |tensor: &Tensor| Array::new(&tensor.view());
+        let (weight, scales, offsets) =
+            (array(&call.weight), call.scales.as_ref().map(array), call.offsets.as_ref().map(array));
+        let call = Pack {
+            weight: &weight,
+            scales: scales.as_ref(),
+            offsets: offsets.as_ref(),
+            quant: call.quant,
+            group_size: call.group_size,
+        };
+        let (shape, bytes) = kernel::packed_reference::packed(&call);
+        Unpack::new(Tensor::from_slice(&bytes, &shape).expect("the shape is that of the bytes"))
     };
-    SAMPLE_SHAPES.map(case).into()
+    super::pack::samples(draw).into_iter().map(case).collect()
 }

@@ -1,4 +1,5 @@
 //! The computations.
 
 pub(crate) mod cpu;
+pub(crate) mod packed_reference;
 pub(crate) mod reference;

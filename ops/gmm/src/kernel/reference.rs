@@ -1,10 +1,9 @@
-//! The formulas in plain `f64`, and the packed format restated byte by byte.
+//! The formulas in plain `f64`.
 
-use opwright_core::reference::{Array, Expected, indices};
-use opwright_core::{DType, Element, with_float};
+use opwright_core::reference::{Array, Expected};
 use opwright_gemm::reference::{activate, product};
 
-use crate::{GroupedLinear, Linear, Pack, Unpack};
+use crate::{GroupedLinear, GroupedLinearBackward, Linear, LinearBackward};
 
 pub(crate) fn linear(Linear { x, weight, bias, activation }: &Linear<&Array>) -> [Vec<Expected>; 1] {
     let sums = x.rows().flat_map(|row| product(row, weight, 0, *bias));
@@ -21,51 +20,38 @@ pub(crate) fn grouped_linear(
     [x.rows().enumerate().flat_map(row).collect()]
 }
 
-const CODES: [(DType, usize); 3] = [(DType::Bf16, 1), (DType::F16, 2), (DType::F32, 4)];
-
-/// Where version 1 of the format keeps element `[group, column, k]` of a weight with these extents.
-fn offset(dtype: DType, [_, columns, inner]: [usize; 3], index: &[usize]) -> usize {
-    let &[group, column, k] = index else { unreachable!("three axes") };
-    let per_line = 4 / dtype.size();
-    let panel = group * columns.div_ceil(16) + column / 16;
-    let line = panel * inner.div_ceil(per_line) + k / per_line;
-    let within = if dtype == DType::Bf16 { column % 16 * 2 + k % 2 } else { k % per_line * 16 + column % 16 };
-    64 + 64 * line + within * dtype.size()
+pub(crate) fn linear_backward(args: &LinearBackward<&Array>) -> Vec<Vec<Expected>> {
+    gradients([args.grad, args.x, args.weight], &[f64::INFINITY], args.return_grad_bias)
 }
 
-pub(crate) fn packed_bytes(weight: &Array) -> Array {
-    let (dtype, leading) = (weight.dtype, &weight.shape[..weight.shape.len() - 1]);
-    let extents @ [groups, columns, inner] =
-        [leading.iter().rev().skip(1).product(), leading[leading.len() - 1], weight.width()];
-    let code = CODES.iter().find(|(coded, _)| *coded == dtype).map_or(0, |(_, code)| *code);
-    let room = 64 + groups.max(1) * columns.max(1).next_multiple_of(16) * (inner + 1) * dtype.size();
-    let shape = [leading, &[code, room.div_ceil(groups.max(1) * columns.max(1) * code)]].concat();
+pub(crate) fn grouped_linear_backward(args: &GroupedLinearBackward<&Array>) -> Vec<Vec<Expected>> {
+    gradients([args.grad, args.x, args.weight], &args.ends.data, args.return_grad_bias)
+}
 
-    let mut bytes = b"opwright".to_vec();
-    bytes.extend([1, code, groups, columns, inner].into_iter().flat_map(|word| (word as u64).to_le_bytes()));
-    bytes.resize(shape.iter().product(), 0);
-    for (index, &value) in indices(&extents).zip(&weight.data) {
-        let to = &mut bytes[offset(dtype, extents, &index)..][..dtype.size()];
-        with_float!(dtype, T => to.copy_from_slice(&T::from_f64(value).to_le_bytes()));
+fn gradients([grad, x, weight]: [&Array; 3], ends: &[f64], of_bias: bool) -> Vec<Vec<Expected>> {
+    let (channels, group_of) = (grad.width(), |row: usize| ends.iter().position(|&end| (row as f64) < end));
+    let (mut grad_x, mut grad_weight, mut grad_bias) = (Vec::new(), Vec::new(), Vec::new());
+    for (row, grad) in grad.rows().enumerate() {
+        let terms = |k: usize| {
+            group_of(row).into_iter().flat_map(move |group| {
+                (0..channels).map(move |n| grad[n] * weight.row(group * channels + n)[k])
+            })
+        };
+        grad_x.extend((0..x.width()).map(|k| Expected::sum(terms(k))));
     }
-    Array { dtype: DType::U8, shape, data: bytes.into_iter().map(f64::from).collect() }
-}
-
-pub(crate) fn pack(Pack { weight }: &Pack<&Array>) -> [Vec<Expected>; 1] {
-    [packed_bytes(weight).data.into_iter().map(Expected::exact).collect()]
-}
-
-pub(crate) fn unpack(Unpack { packed }: &Unpack<&Array>) -> [Vec<Expected>; 1] {
-    if packed.data.is_empty() {
-        return [Vec::new()];
+    for group in 0..ends.len() {
+        let rows: Vec<_> = grad
+            .rows()
+            .zip(x.rows())
+            .enumerate()
+            .filter(|(row, _)| group_of(*row) == Some(group))
+            .map(|(_, both)| both)
+            .collect();
+        for n in 0..channels {
+            grad_weight
+                .extend((0..x.width()).map(|k| Expected::sum(rows.iter().map(|(grad, x)| grad[n] * x[k]))));
+            grad_bias.push(Expected::sum(rows.iter().map(|(grad, _)| grad[n])));
+        }
     }
-    let bytes: Vec<u8> = packed.data.iter().map(|&byte| byte as u8).collect();
-    let word = |index: usize| u64::from_le_bytes(std::array::from_fn(|i| bytes[8 * index + i])) as usize;
-    let (dtype, _) = CODES.into_iter().find(|(_, code)| *code == word(2)).unwrap_or(CODES[0]);
-    let extents = [word(3), word(4), word(5)];
-    let element = |index: Vec<usize>| {
-        let at = offset(dtype, extents, &index);
-        with_float!(dtype, T => Expected::exact(Element::to_f64(T::from_le_bytes(std::array::from_fn(|i| bytes[at + i])))))
-    };
-    [indices(&extents).map(element).collect()]
+    [grad_x, grad_weight, grad_bias].into_iter().take(2 + usize::from(of_bias)).collect()
 }

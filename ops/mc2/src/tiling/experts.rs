@@ -45,6 +45,7 @@ pub(crate) fn dispatch(
     let receipt = Receipt { ranks: world_size(&args.group)?, experts: args.experts, tokens, k };
     let sort =
         vec![Value::Tensor(args.x.with_width(0)?), Value::Tensor(args.ids), Value::Int(args.experts as i64)];
+    let sort = moe::PERMUTE.with_defaults(sort)?;
     ExpertsTiling::new(receipt, &outputs[0], Plan::new(&moe::PERMUTE, sort, None, hardware)?, hardware)
 }
 

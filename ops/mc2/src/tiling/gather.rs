@@ -21,13 +21,14 @@ pub(crate) fn all_gather(
     _: &[Layout],
     hardware: &Hardware,
 ) -> Result<GatherTiling> {
-    let (weight, ranks) = (WeightShape::new("weight", &args.weight)?, world_size(&args.group)?);
+    let (weight, ranks) =
+        (WeightShape::new("weight", &args.weight)?.times(args.x.dtype()), world_size(&args.group)?);
     let (row_bytes, mut workspace) = (weight.inner * args.x.dtype().size(), WorkspaceLayout::default());
     let chunks = Chunks::new(args.x.rows(), ranks, row_bytes)?;
     let rows = ranks * chunks.longest();
     Ok(GatherTiling {
         chunks,
-        gathered: InputBuffer::new(rows, &weight, hardware.isa, &mut workspace)?,
+        gathered: InputBuffer::new(rows, &weight, hardware, &mut workspace)?,
         product: Product::new(Problem::new(rows, weight), hardware, &mut workspace),
         hardware: *hardware,
         row_bytes,

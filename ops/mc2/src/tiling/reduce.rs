@@ -43,7 +43,8 @@ impl ReduceTiling {
         hardware: &Hardware,
         mut workspace: WorkspaceLayout,
     ) -> Result<Self> {
-        let (weight, owners) = (WeightShape::new("weight", weight)?, if scatters { ranks } else { 1 });
+        let (weight, owners) =
+            (WeightShape::new("weight", weight)?.times(x.dtype()), if scatters { ranks } else { 1 });
         let rows = if weight.columns == 0 { 0 } else { x.rows() / owners };
         let chunks = Chunks::new(rows, owners, weight.columns.saturating_mul(owners * size_of::<f32>()))?;
         let scheme = match () {

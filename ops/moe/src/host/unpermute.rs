@@ -30,7 +30,7 @@ operator! {
     samples: samples,
 }
 
-fn infer(Unpermute { rows, slots, weights }: &Unpermute<Layout>) -> Result<[Layout; 1]> {
+pub(super) fn infer(Unpermute { rows, slots, weights }: &Unpermute<Layout>) -> Result<[Layout; 1]> {
     let [_, hidden] = expect::axes("rows", rows, ["R", "H"])?;
     let [tokens, _] = expect::axes("slots", slots, ["T", "k"])?;
     if let Some(weights) = weights {
@@ -39,7 +39,7 @@ fn infer(Unpermute { rows, slots, weights }: &Unpermute<Layout>) -> Result<[Layo
     Ok([Layout::new(rows.dtype(), &[tokens, hidden])?])
 }
 
-fn samples(draw: &mut Draw) -> Vec<Unpermute<Tensor>> {
+pub(super) fn samples(draw: &mut Draw) -> Vec<Unpermute<Tensor>> {
     // T, H, k and R. Widths lie around one vector and around the unrolled four.
     let problems = [
         [0, 8, 2, 4],

@@ -3,7 +3,7 @@
 use opwright_core::{Hardware, Layout, Phase, Region, Result, Tiling, WorkspaceLayout};
 use opwright_gemm::{InputBuffer, InputTiling, Problem, Product, WeightShape};
 
-use super::sort::SortTiling;
+use super::sort::{Bins, SortTiling};
 use crate::FusedMoe;
 
 pub(crate) struct FusedMoeTiling {
@@ -23,15 +23,17 @@ pub(crate) fn fused_moe(
     _: &[Layout],
     hardware: &Hardware,
 ) -> Result<FusedMoeTiling> {
-    let (gate_up, down) =
-        (WeightShape::new("gate_up", &args.gate_up)?, WeightShape::new("down", &args.down)?);
+    let (gate_up, down) = (
+        WeightShape::new("gate_up", &args.gate_up)?.times(args.x.dtype()),
+        WeightShape::new("down", &args.down)?.times(args.x.dtype()),
+    );
     let (rows, mut workspace) = (args.ids.len(), WorkspaceLayout::default());
     Ok(FusedMoeTiling {
-        sort: SortTiling::new(&args.ids, gate_up.groups, &mut workspace)?,
+        sort: SortTiling::new(&args.ids, Bins::experts(gate_up.groups), &mut workspace)?,
         tokens: workspace.reserve(&[rows]),
         scales: workspace.reserve(&[rows]),
         input: InputTiling::new(&args.x, &gate_up, hardware, &mut workspace)?,
-        hidden: InputBuffer::new(rows, &down, hardware.isa, &mut workspace)?,
+        hidden: InputBuffer::new(rows, &down, hardware, &mut workspace)?,
         gate_up: Product::new(Problem::new(rows, gate_up).gated(true), hardware, &mut workspace),
         down: Product::new(Problem::new(rows, down).combined_into(args.x.rows()), hardware, &mut workspace),
         workspace,
@@ -44,8 +46,11 @@ impl Tiling for FusedMoeTiling {
     }
 
     fn phases(&self) -> Vec<Phase> {
-        let products =
-            [self.gate_up.phase("gather and project up"), self.down.phase("project down and combine")];
-        [self.sort.phase()].into_iter().chain(self.input.phase()).chain(products).collect()
+        let (up, down) =
+            (self.gate_up.phase("gather and project up"), self.down.phase("project down and combine"));
+        [Some(self.sort.phase()), self.input.phase(), Some(up), self.hidden.phase(), Some(down)]
+            .into_iter()
+            .flatten()
+            .collect()
     }
 }

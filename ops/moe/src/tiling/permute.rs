@@ -1,11 +1,12 @@
 use opwright_core::{Hardware, Layout, Phase, Result, Split, Tiling, Work, WorkspaceLayout};
 
-use super::sort::SortTiling;
+use super::sort::{Bins, SortTiling};
 use crate::Permute;
 
 pub(crate) struct PermuteTiling {
     pub(crate) sort: SortTiling,
-    /// Over slots, in the order of their tokens, so that `x` is read from memory once.
+    /// Over slots, in the order of their tokens, so that `x` is read from memory once. An item also
+    /// clears the row of its number, if no slot has that.
     pub(crate) split: Split,
     workspace: WorkspaceLayout,
 }
@@ -16,8 +17,15 @@ pub(crate) fn permute(
     hardware: &Hardware,
 ) -> Result<PermuteTiling> {
     let mut workspace = WorkspaceLayout::default();
-    let sort = SortTiling::new(&args.ids, args.experts, &mut workspace)?;
-    let split = Split::even(args.ids.len(), Work::bytes(args.x.bytes() + outputs[0].bytes()), hardware);
+    let bins = Bins {
+        kept: args.first_expert..args.first_expert + outputs[2].len(),
+        capacity: args.capacity.unwrap_or(usize::MAX),
+        pad: args.pad,
+        ..Bins::experts(args.experts)
+    };
+    let sort = SortTiling::new(&args.ids, bins, &mut workspace)?;
+    let work = Work::bytes(args.x.bytes() + outputs[0].bytes());
+    let split = Split::even(args.ids.len().max(outputs[0].rows()), work, hardware);
     Ok(PermuteTiling { sort, split, workspace })
 }
 

@@ -1,19 +1,43 @@
+use std::ops::Range;
+
 use opwright_core::{Layout, Phase, Region, Result, Split, WorkspaceLayout, ensure};
 
-/// The workspace of a sort of slots by expert. The kernel takes the regions in this order.
+/// What slots are sorted into: experts, or for a backward pass rows.
+pub(crate) struct Bins {
+    /// The argument that has each slot's bin, and what errors call a bin.
+    pub(crate) argument: &'static str,
+    pub(crate) noun: &'static str,
+    pub(crate) count: usize,
+    /// Slots are dropped unless their bin is one of these, and has room.
+    pub(crate) kept: Range<usize>,
+    pub(crate) capacity: usize,
+    /// Whether each bin takes its whole capacity, full or not.
+    pub(crate) pad: bool,
+}
+
+impl Bins {
+    pub(crate) fn experts(count: usize) -> Self {
+        Self { argument: "ids", noun: "an expert", count, kept: 0..count, capacity: usize::MAX, pad: false }
+    }
+}
+
+/// A sort of slots. The kernel takes the regions in this order.
 pub(crate) struct SortTiling {
+    pub(crate) bins: Bins,
     pub(crate) ends: Region<usize>,
+    pub(crate) counts: Region<usize>,
     pub(crate) row_of_slot: Region<i32>,
 }
 
 impl SortTiling {
-    pub(crate) fn new(ids: &Layout, experts: usize, workspace: &mut WorkspaceLayout) -> Result<Self> {
-        ensure!(i32::try_from(ids.len()).is_ok(), Shape, "ids", "fewer than 2^31 slots", ids);
-        Ok(Self { ends: workspace.reserve(&[experts]), row_of_slot: workspace.reserve(&[ids.len()]) })
+    pub(crate) fn new(ids: &Layout, bins: Bins, workspace: &mut WorkspaceLayout) -> Result<Self> {
+        ensure!(i32::try_from(ids.len()).is_ok(), Shape, bins.argument, "fewer than 2^31 slots", ids);
+        let [ends, counts] = [(); 2].map(|()| workspace.reserve(&[bins.kept.len()]));
+        Ok(Self { bins, ends, counts, row_of_slot: workspace.reserve(&[ids.len()]) })
     }
 
     /// One thread sorts: a slot takes a few cycles, and moving its row takes hundreds.
     pub(crate) fn phase(&self) -> Phase {
-        Phase::new("sort by expert", "counting_sort", Split::each(1, 1))
+        Phase::new("sort the slots", "counting_sort", Split::each(1, 1))
     }
 }

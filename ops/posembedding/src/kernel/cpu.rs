@@ -2,86 +2,184 @@
 
 use std::ops::Range;
 
-use opwright_core::{Arena, Context, DType, Element, Result, View, ViewMut, with_float};
+use opwright_core::{
+    Arena, Context, DType, Element, Layout, MAX_RANK, Result, View, ViewMut, ensure, with_float,
+};
 use opwright_simd::{Float, LANES, Simd, Span, SpanMut, Traffic, Vector, dispatch};
 
-use crate::Rope;
+use crate::host::angles::Angles;
 use crate::tiling::RopeTiling;
+use crate::{Rope, RopeBackward, RopeInPlace};
 
 pub(crate) fn rope(
     args: &Rope<View>,
     outputs: &mut [ViewMut],
-    tiling: &RopeTiling,
+    tiling: &RopeTiling<1>,
     context: &Context,
     _: Arena,
 ) -> Result<()> {
-    let (shape, rotated) = (tiling.squeezed.shape(), args.cos.width());
-    let (full, squeezed) = (args.x.with_width(rotated)?, tiling.squeezed.with_width(rotated)?);
-    let [cos, sin] =
-        [args.cos, args.sin].map(|table| table.broadcast_to(full.shape())?.reshape(squeezed.shape()));
-    let args = Rope::new(args.x.reshape(shape)?, cos?, sin?).interleaved(args.interleaved);
-    let out = outputs[0].reborrow().reshape(shape)?;
+    let rotation = Rotation::new(args.x, outputs[0].reborrow(), args.angles(), &tiling.squeezed[0])?;
+    run::<false, _>(&[rotation], tiling, context)
+}
 
-    context.for_each(tiling.split, |rows| {
+pub(crate) fn rope_backward(
+    args: &RopeBackward<View>,
+    outputs: &mut [ViewMut],
+    tiling: &RopeTiling<1>,
+    context: &Context,
+    _: Arena,
+) -> Result<()> {
+    let rotation = Rotation::new(args.grad, outputs[0].reborrow(), args.angles(), &tiling.squeezed[0])?;
+    run::<true, _>(&[rotation], tiling, context)
+}
+
+pub(crate) fn rope_in_place(
+    args: &RopeInPlace<View>,
+    _: &mut [ViewMut],
+    tiling: &RopeTiling<2>,
+    context: &Context,
+    _: Arena,
+) -> Result<()> {
+    // SAFETY: this is the kernel that was given them, and it asks once for each.
+    let (q, k) = unsafe { (args.q.updated(), args.k.updated()) };
+    let q = Rotation::new(args.q, q, args.angles(), &tiling.squeezed[0])?;
+    run::<false, _>(&[q, Rotation::new(args.k, k, args.angles(), &tiling.squeezed[1])?], tiling, context)
+}
+
+fn run<const BACK: bool, const N: usize>(
+    rotations: &[Rotation; N],
+    tiling: &RopeTiling<N>,
+    context: &Context,
+) -> Result<()> {
+    context.for_each(tiling.split, |mut rows| {
         let traffic = Traffic::new(tiling.streams);
-        // SAFETY: tasks have disjoint rows.
-        with_float!(args.x.dtype(), T => dispatch!(context.token(), |simd| unsafe {
-            match args.cos.dtype() {
-                DType::F32 => rotate_rows::<_, T, f32>(simd, &traffic, &args, &out, rows),
-                _ => rotate_rows::<_, T, T>(simd, &traffic, &args, &out, rows),
-            }
-        }))
+        for rotation in rotations {
+            let count = rotation.x.rows();
+            // SAFETY: tasks have disjoint rows.
+            unsafe { rotation.run::<BACK>(context, &traffic, rows.start.min(count)..rows.end.min(count)) };
+            rows = rows.start.saturating_sub(count)..rows.end.saturating_sub(count);
+        }
     });
     Ok(())
 }
 
-/// A row is a few cache lines, and finding it by division would cost as much as rotating it. So only
-/// the first row of each run along the innermost axis is looked up, and strides lead to the others.
-///
-/// # Safety
-/// No other thread may touch these rows of `out`.
-#[inline(always)]
-unsafe fn rotate_rows<S: Simd, T: Float + Element, W: Float + Element>(
-    simd: S,
-    traffic: &Traffic,
-    args: &Rope<View>,
-    out: &ViewMut,
-    mut rows: Range<usize>,
-) {
-    let (axis, features, rotated) = (out.rank() - 2, out.width(), args.cos.width());
-    let [x_step, cos_step, sin_step, out_step] =
-        [&*args.x, &*args.cos, &*args.sin, &**out].map(|t| t.strides()[axis]);
-    while !rows.is_empty() {
-        let (first, run) = (rows.start, rows.len().min(out.shape()[axis] - rows.start % out.shape()[axis]));
-        let (x, cos, sin) = (args.x.row::<T>(first), args.cos.row::<W>(first), args.sin.row::<W>(first));
-        // SAFETY: the caller has given this row to this thread.
-        let out = unsafe { out.claim_row::<T>(first) };
-        for i in 0..run as isize {
-            // SAFETY: the run ends within its axis, so these are row `first + i` of each tensor.
-            let (x, cos, sin, out) = unsafe {
-                (
-                    Span::from_raw(x.as_ptr().wrapping_offset(i * x_step), features),
-                    Span::from_raw(cos.as_ptr().wrapping_offset(i * cos_step), rotated),
-                    Span::from_raw(sin.as_ptr().wrapping_offset(i * sin_step), rotated),
-                    SpanMut::from_raw(out.as_mut_ptr().wrapping_offset(i * out_step), features),
-                )
-            };
-            if args.interleaved {
-                neighbours(simd, traffic, x.slice(0..rotated), cos, sin, out.slice(0..rotated));
-            } else {
-                halves(simd, traffic, x, cos, sin, out);
+/// One tensor, and its result. The tables have its rows, or else the positions have an element for each.
+struct Rotation<'a> {
+    x: View<'a>,
+    out: ViewMut<'a>,
+    angles: Angles<View<'a>>,
+}
+
+impl<'a> Rotation<'a> {
+    /// Fails on a position that the tables lack.
+    fn new(x: View<'a>, out: ViewMut<'a>, mut angles: Angles<View<'a>>, squeezed: &Layout) -> Result<Self> {
+        let (shape, rotated) = (squeezed.shape(), angles.cos.width());
+        if let Some(positions) = &mut angles.positions {
+            let known = angles.cos.rows();
+            for index in 0..positions.len() {
+                let position = position(positions, index / positions.width(), index % positions.width());
+                let expected = || format!("a row of the tables, below {known}");
+                ensure!(
+                    (0..known as i64).contains(&position),
+                    Index,
+                    "positions",
+                    expected(),
+                    format!("{position} at {index}")
+                );
             }
-            if rotated < features && x.as_ptr() != out.as_ptr() {
-                out.slice(rotated..features).copy_from(x.slice(rotated..features));
+            let (mut own, leading) = ([1; MAX_RANK], x.rank() - 1);
+            own[..positions.rank()].copy_from_slice(positions.shape());
+            *positions = positions
+                .reshape(&own[..leading])?
+                .broadcast_to(&x.shape()[..leading])?
+                .reshape(&shape[..shape.len() - 1])?;
+        } else {
+            let (full, squeezed) = (x.with_width(rotated)?, squeezed.with_width(rotated)?);
+            for table in [&mut angles.cos, &mut angles.sin] {
+                *table = table.broadcast_to(full.shape())?.reshape(squeezed.shape())?;
             }
         }
-        rows.start += run;
+        Ok(Self { x: x.reshape(shape)?, out: out.reshape(shape)?, angles })
+    }
+
+    /// # Safety
+    /// No other thread may touch these rows of the result.
+    unsafe fn run<const BACK: bool>(&self, context: &Context, traffic: &Traffic, rows: Range<usize>) {
+        // SAFETY: the caller's promise.
+        with_float!(self.x.dtype(), T => dispatch!(context.token(), |simd| unsafe {
+            match self.angles.cos.dtype() {
+                DType::F32 => self.rotate_rows::<_, T, f32, BACK>(simd, traffic, rows),
+                _ => self.rotate_rows::<_, T, T, BACK>(simd, traffic, rows),
+            }
+        }))
+    }
+
+    /// A row is a few cache lines, and finding it by division would cost as much as rotating it. So only
+    /// the first row of each run along the innermost axis is looked up, and strides lead to the others.
+    #[inline(always)]
+    unsafe fn rotate_rows<S: Simd, T: Float + Element, W: Float + Element, const BACK: bool>(
+        &self,
+        simd: S,
+        traffic: &Traffic,
+        mut rows: Range<usize>,
+    ) {
+        let Self { x, out, angles: Angles { cos, sin, positions, interleaved } } = self;
+        let (extent, features, rotated) = (out.shape()[out.rank() - 2], out.width(), cos.width());
+        let [x_step, cos_step, sin_step, out_step] =
+            [&**x, &**cos, &**sin, &**out].map(|t| t.strides()[t.rank() - 2]);
+        while !rows.is_empty() {
+            let (first, outer, inner) = (rows.start, rows.start / extent, rows.start % extent);
+            let (run, table_row) =
+                (rows.len().min(extent - inner), if positions.is_some() { 0 } else { first });
+            let (x, cos, sin) = (x.row::<T>(first), cos.row::<W>(table_row), sin.row::<W>(table_row));
+            // SAFETY: the caller has given this row to this thread.
+            let out = unsafe { out.claim_row::<T>(first) };
+            for i in 0..run as isize {
+                let angle = positions
+                    .as_ref()
+                    .map_or(i, |positions| position(positions, outer, inner + i as usize) as isize);
+                // SAFETY: the run ends within its axis, and `new` has checked every position.
+                let (x, cos, sin, out) = unsafe {
+                    (
+                        Span::from_raw(x.as_ptr().wrapping_offset(i * x_step), features),
+                        Span::from_raw(cos.as_ptr().wrapping_offset(angle * cos_step), rotated),
+                        Span::from_raw(sin.as_ptr().wrapping_offset(angle * sin_step), rotated),
+                        SpanMut::from_raw(out.as_mut_ptr().wrapping_offset(i * out_step), features),
+                    )
+                };
+                if *interleaved {
+                    neighbours::<S, T, W, BACK>(
+                        simd,
+                        traffic,
+                        x.slice(0..rotated),
+                        cos,
+                        sin,
+                        out.slice(0..rotated),
+                    );
+                } else {
+                    halves::<S, T, W, BACK>(simd, traffic, x, cos, sin, out);
+                }
+                if rotated < features && x.as_ptr() != out.as_ptr() {
+                    out.slice(rotated..features).copy_from(x.slice(rotated..features));
+                }
+            }
+            rows.start += run;
+        }
+    }
+}
+
+#[inline]
+fn position(positions: &View, row: usize, column: usize) -> i64 {
+    if positions.dtype() == DType::I32 {
+        positions.get::<i32>(row, column).into()
+    } else {
+        positions.get(row, column)
     }
 }
 
 /// Both features of a pair are read before either is written, so `out` may be `x`.
 #[inline(always)]
-fn halves<S: Simd, T: Float, W: Float>(
+fn halves<S: Simd, T: Float, W: Float, const BACK: bool>(
     simd: S,
     traffic: &Traffic,
     x: Span<T>,
@@ -99,16 +197,19 @@ fn halves<S: Simd, T: Float, W: Float>(
                 (traffic.load(simd, x.slice(low.clone()), 0), traffic.load(simd, x.slice(high.clone()), 0));
             let (cos_a, cos_b) =
                 (cos.slice(low.clone()).load(simd, 0), cos.slice(high.clone()).load(simd, 0));
-            let (sin_a, sin_b) =
-                (sin.slice(low.clone()).load(simd, 0), sin.slice(high.clone()).load(simd, 0));
-            traffic.store(simd, out.slice(low), 0, a.mul_add(cos_a, simd.splat(-1.0) * b * sin_a));
-            traffic.store(simd, out.slice(high), 0, b.mul_add(cos_b, a * sin_b));
+            let (sin_a, sin_b) = (
+                simd.splat(-1.0) * sin.slice(low.clone()).load(simd, 0),
+                sin.slice(high.clone()).load(simd, 0),
+            );
+            let (into_a, into_b) = if BACK { (sin_b, sin_a) } else { (sin_a, sin_b) };
+            traffic.store(simd, out.slice(low), 0, a.mul_add(cos_a, b * into_a));
+            traffic.store(simd, out.slice(high), 0, b.mul_add(cos_b, a * into_b));
         },
     );
 }
 
 #[inline(always)]
-fn neighbours<S: Simd, T: Float, W: Float>(
+fn neighbours<S: Simd, T: Float, W: Float, const BACK: bool>(
     simd: S,
     traffic: &Traffic,
     x: Span<T>,
@@ -118,13 +219,9 @@ fn neighbours<S: Simd, T: Float, W: Float>(
 ) {
     let signs = simd.vector(std::array::from_fn(|lane| [-1.0, 1.0][lane % 2]));
     for at in (0..out.len()).step_by(LANES) {
-        let x = traffic.load(simd, x, at);
-        traffic.store(
-            simd,
-            out,
-            at,
-            x.mul_add(cos.load(simd, at), signs * x.swap_neighbours() * sin.load(simd, at)),
-        );
+        let (x, sin) = (traffic.load(simd, x, at), signs * sin.load(simd, at));
+        let crossed = if BACK { (x * sin).swap_neighbours() } else { x.swap_neighbours() * sin };
+        traffic.store(simd, out, at, x.mul_add(cos.load(simd, at), crossed));
     }
 }
 

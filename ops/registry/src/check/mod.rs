@@ -1,15 +1,15 @@
 //! Conformance: an operator's sample cases against its `f64` reference, under hostile conditions.
 //!
 //! The test suite and `opwright check` both run this. Every case runs with its tensors placed in
-//! each way of [`Placement`], with plain and packed weights, and in place where that is allowed.
-//! Outputs, padding and workspace start as NaN, and every byte around them must survive. Each run is
+//! each way of [`Placement`], with plain, packed and quantised weights, and in place where that is
+//! allowed. Outputs, padding and workspace start as NaN, and every byte around them must survive. Each run is
 //! repeated on several threads with a tiny cache, and must give the same bits.
 
 mod placed;
 
 use std::fmt;
 
-use opwright_core::reference::Expected;
+use opwright_core::reference::{Array, Expected, Quantised};
 use opwright_core::{
     Context, DType, Definition, Draw, Executor, Hardware, Kind, Plan, Serial, Tensor, Token, Value, View,
 };
@@ -72,21 +72,73 @@ pub fn case(
         }
     };
     let expected = definition.reference(args).map_err(|error| fail("", error.into()))?;
-    for &token in tokens {
-        for variant in Variant::all(definition) {
-            let run = Run { definition, args, variant, token };
-            run.check(&expected, executor)
-                .map_err(|fault| fail(&format!(" on {}, {variant:?}", token.isa()), fault))?;
+    let check = |args: &[Value<View>], variant, expected: &[_], weights: &str| {
+        tokens.iter().try_for_each(|&token| {
+            let checked = Run { definition, args, variant, token }.check(expected, executor);
+            checked.map_err(|fault| fail(&format!(" on {}, {variant:?}{weights}", token.isa()), fault))
+        })
+    };
+    Variant::all(definition).into_iter().try_for_each(|variant| check(args, variant, &expected, ""))?;
+    if !definition.params.iter().any(|param| is_weight(param.kind)) {
+        return Ok(());
+    }
+
+    let context = Context::with_token(executor, Token::best());
+    for quant in [None, Some("int8"), Some("int4"), Some("w8a8")] {
+        let packed = Packed::new(definition, args, quant, &context).map_err(|fault| fail("", fault))?;
+        let args: Vec<_> = packed.args.iter().map(|value| value.map(Tensor::view)).collect();
+        let weights = format!(", {} weights", quant.unwrap_or("packed"));
+        check(
+            &args,
+            Variant::Placed(Placement::Padded),
+            packed.expected.as_ref().unwrap_or(&expected),
+            &weights,
+        )?;
+        if quant.is_none() {
+            check(&args, Variant::Placed(Placement::Dense), &expected, &weights)?;
         }
     }
     Ok(())
+}
+
+/// A call with its weights packed.
+struct Packed {
+    args: Vec<Value<Tensor>>,
+    /// If they are quantised, the reference for the values that `unpack` finds in them.
+    expected: Option<Vec<Vec<Expected>>>,
+}
+
+impl Packed {
+    fn new(
+        definition: &Definition,
+        plain: &[Value<View>],
+        quant: Option<&'static str>,
+        context: &Context,
+    ) -> Result<Self, Fault> {
+        let [pack, unpack] = ["pack", "unpack"].map(|name| crate::find(name).ok_or("this build cannot pack"));
+        let (pack, unpack, mut args, mut arrays) = (pack?, unpack?, Vec::new(), Vec::new());
+        for (param, value) in definition.params.iter().zip(plain) {
+            let (Value::Tensor(weight), true) = (value, is_weight(param.kind)) else {
+                args.push(value.try_map(|view| view.to_tensor())?);
+                arrays.push(value.map(Array::new));
+                continue;
+            };
+            let options =
+                pack.with_defaults(vec![value.clone(), quant.map_or(Value::Absent, Value::Choice)])?;
+            let packed = pack.call(context, &options)?.remove(0);
+            let values = Array::new(&unpack.call(context, &[Value::Tensor(packed.view())])?[0].view());
+            let quantised = Some(Quantised { rounding: weight.dtype(), input: quant == Some("w8a8") });
+            arrays.push(Value::Tensor(Array { quantised, ..values }));
+            args.push(Value::Tensor(packed));
+        }
+        Ok(Self { args, expected: quant.map(|_| definition.reference_of(&arrays)).transpose()? })
+    }
 }
 
 /// The conditions of one run.
 #[derive(Clone, Copy, Debug)]
 enum Variant {
     Placed(Placement),
-    PackedWeights(Placement),
     /// The output with this index is written over the argument with that one.
     InPlace(usize, usize),
 }
@@ -94,9 +146,6 @@ enum Variant {
 impl Variant {
     fn all(definition: &Definition) -> Vec<Self> {
         let mut all = Placement::ALL.map(Self::Placed).to_vec();
-        if definition.params.iter().any(|param| is_weight(param.kind)) {
-            all.extend([Placement::Dense, Placement::Padded].map(Self::PackedWeights));
-        }
         for (index, output) in definition.outputs.iter().enumerate() {
             let replaced =
                 definition.params.iter().enumerate().filter(|(_, p)| output.may_replace.contains(&p.name));
@@ -107,7 +156,7 @@ impl Variant {
 
     fn placement(self) -> Placement {
         match self {
-            Self::Placed(placement) | Self::PackedWeights(placement) => placement,
+            Self::Placed(placement) => placement,
             Self::InPlace(..) => Placement::Padded,
         }
     }
@@ -169,7 +218,7 @@ impl Run<'_> {
         let mut inputs = Vec::new();
         for (param, value) in definition.params.iter().zip(self.args) {
             let placed: Result<Vec<_>, Fault> =
-                value.tensors().iter().map(|view| self.place(param.kind, *view, &context)).collect();
+                value.tensors().iter().map(|view| self.place(param.kind, *view)).collect();
             inputs.push(placed?);
         }
         let mut args = Vec::new();
@@ -211,19 +260,14 @@ impl Run<'_> {
         let updated =
             definition.params.iter().zip(&inputs).filter(|(param, _)| matches!(param.kind, Kind::Updated(_)));
         let named = definition.outputs_for(&args).map(|output| output.name).zip(outputs);
-        let named = named.chain(updated.map(|(param, placed)| (param.name, &placed[0])));
+        let named = named.chain(updated.filter_map(|(param, placed)| Some((param.name, placed.first()?))));
         named.map(|(name, placed)| Ok((name, placed.view().to_tensor()?))).collect()
     }
 
-    fn place(&self, kind: Kind, view: View, context: &Context) -> Result<Placed, Fault> {
+    fn place(&self, kind: Kind, view: View) -> Result<Placed, Fault> {
         let placement = self.variant.placement();
-        if matches!(self.variant, Variant::PackedWeights(_)) && is_weight(kind) {
-            let pack = crate::find("pack").ok_or("this build has no pack")?;
-            let mut args = vec![Value::Tensor(view)];
-            args.extend(pack.params[1..].iter().flat_map(|param| param.default_value()));
-            return Ok(Placed::copy_of(pack.call(context, &args)?[0].view(), placement.contiguous())?);
-        }
         let only_packed = kind.accepts().is_some_and(|accepts| accepts.dtypes == [DType::U8]);
-        Ok(Placed::copy_of(view, if only_packed { placement.contiguous() } else { placement })?)
+        let packed = only_packed || (is_weight(kind) && view.dtype() == DType::U8);
+        Ok(Placed::copy_of(view, if packed { placement.contiguous() } else { placement })?)
     }
 }

@@ -2,3 +2,4 @@
 
 pub(crate) mod add;
 pub(crate) mod norm;
+pub(crate) mod norm_backward;

@@ -1,11 +1,13 @@
 //! The one place where partial softmaxes are merged, whether there is one of them or many.
 
+use std::ops::Range;
+
 use opwright_core::{Arena, ViewMut, with_float};
 use opwright_simd::{LANES, Simd, Span, SpanMut, Vector, dispatch};
 
 use super::narrow::Narrow;
-use super::problem::Problem;
-use crate::tiling::AttentionTiling;
+use super::problem::{Problem, Unit};
+use crate::tiling::forward::ForwardTiling;
 
 /// One column's softmax over some keys, not yet divided.
 #[derive(Clone, Copy)]
@@ -21,7 +23,7 @@ pub(super) struct Partial<'a> {
 impl<'a> Partial<'a> {
     /// The floats that one takes when it is saved.
     pub(super) fn width(problem: &Problem) -> usize {
-        problem.geometry.value_size + 2
+        problem.extents.value_size + 2
     }
 
     pub(super) fn save(self, to: SpanMut<f32>) {
@@ -41,7 +43,15 @@ pub(super) struct Results<'a> {
 }
 
 impl<'a> Results<'a> {
-    pub(super) fn new(outputs: &'a mut [ViewMut]) -> Self {
+    /// Writes the `spare` rows, which belong to no sequence.
+    pub(super) fn new(outputs: &'a mut [ViewMut], spare: Range<usize>) -> Self {
+        for row in spare {
+            with_float!(outputs[0].dtype(), T => outputs[0].row::<T>(row).clear());
+            if let Some(lse) = outputs.get_mut(1) {
+                let width = lse.width();
+                lse.row(row / width).set(row % width, f32::NEG_INFINITY);
+            }
+        }
         Self { out: &outputs[0], lse: outputs.get(1) }
     }
 }
@@ -55,7 +65,7 @@ impl<'a> Finisher<'a> {
     pub(super) fn new<'s: 'a>(
         problem: &'a Problem,
         results: &'a Results,
-        tiling: &AttentionTiling,
+        tiling: &ForwardTiling,
         slot: &mut Arena<'s>,
     ) -> Self {
         Self {
@@ -70,7 +80,7 @@ impl<'a> Finisher<'a> {
     /// No other thread may finish the same column of the same unit.
     pub(super) unsafe fn finish<'p>(
         &mut self,
-        unit: usize,
+        unit: Unit,
         column: usize,
         partials: impl Iterator<Item = Partial<'p>> + Clone,
     ) {
@@ -81,16 +91,22 @@ impl<'a> Finisher<'a> {
         }
         // A zero weight does not cancel a NaN or an infinity among the hidden values of a tile.
         // That is rare, so the row is simply computed again from its visible keys alone.
-        let (mut keys, mask) = (problem.geometry.visible(column), problem.mask(unit, column));
+        let (mut keys, mask) = (unit.sequence.geometry.visible(column), problem.mask(unit, column));
         let hidden = |key: &usize| mask.is_some_and(|mask| mask.get(*key) == f32::NEG_INFINITY);
         let runs = std::iter::from_fn(|| {
             let (start, end) = (keys.find(|key| !hidden(key))?, keys.end);
             Some(start..keys.find(hidden).unwrap_or(end))
         });
-        self.repair.attend(unit, column..column + 1, runs, &mut |_, partial| {
-            // SAFETY: the caller's promise.
-            unsafe { self.writer.write(unit, column, [partial].into_iter()) };
-        });
+        self.repair.attend(
+            unit.sequence,
+            unit.head..unit.head + 1,
+            column..column + 1,
+            runs,
+            &mut |_, _, partial| {
+                // SAFETY: the caller's promise.
+                unsafe { self.writer.write(unit, column, [partial].into_iter()) };
+            },
+        );
     }
 }
 
@@ -104,12 +120,12 @@ impl Writer<'_> {
     /// Returns whether the row is finite. Its safety is that of [`Finisher::finish`].
     unsafe fn write<'p>(
         &mut self,
-        unit: usize,
+        unit: Unit,
         column: usize,
         partials: impl Iterator<Item = Partial<'p>> + Clone,
     ) -> bool {
         let (problem, merged) = (self.problem, SpanMut::from(&mut *self.merged));
-        let (row, sink) = (problem.geometry.row(unit, column), problem.sink(unit, column));
+        let (row, sink) = (unit.row(column), problem.sink(unit.query_head(column)));
         let greatest = partials.clone().map(|partial| partial.greatest).fold(sink, f32::max);
         let origin = if greatest == f32::NEG_INFINITY { 0.0 } else { greatest };
         let weight = |score: f32| {
@@ -130,9 +146,8 @@ impl Writer<'_> {
             add_scaled(problem, merged, partial.sums, weight);
         }
         if let Some(lse) = self.results.lse {
-            let queries = problem.geometry.queries;
             // SAFETY: this element stands for this column alone.
-            unsafe { lse.claim_row(row / queries) }.set(row % queries, origin + total.ln());
+            unsafe { lse.claim_row(row / lse.width()) }.set(row % lse.width(), origin + total.ln());
         }
         // SAFETY: this row stands for this column alone.
         unsafe {
@@ -152,7 +167,7 @@ fn add_scaled(problem: &Problem, to: SpanMut<f32>, from: &[f32], weight: f32) {
 /// # Safety
 /// No other thread may touch this row.
 unsafe fn store_divided(problem: &Problem, out: &ViewMut, row: usize, sums: Span<f32>, total: f32) -> bool {
-    with_float!(problem.dtype, T => {
+    with_float!(out.dtype(), T => {
         // SAFETY: the caller's promise.
         let out = unsafe { out.claim_row::<T>(row) };
         dispatch!(problem.token, |simd| {

@@ -13,15 +13,17 @@
 
 use std::ops::Range;
 
-use opwright_core::{Arena, DType, View, bf16};
+use opwright_core::{Arena, DType};
 use opwright_gemm::format::{self, LINE, PANEL};
-use opwright_gemm::micro::{Kernels, Matrix, Panels, STRIP, STRIP_PANELS, Start, Sums};
+use opwright_gemm::micro::{Kernels, Panels, STRIP, STRIP_PANELS, Start, Sums};
 use opwright_simd::{LANES, Simd, SpanMut, Vector, dispatch};
 
+use super::blocks;
 use super::finish::Partial;
-use super::problem::{Problem, Scoring, hide_outside};
-use super::{blocks, overlap};
-use crate::tiling::{WIDE_KEYS, WideScratch};
+use super::problem::{Problem, Unit};
+use super::scoring::Scoring;
+use super::tile::{Staged, Tile, from_even, lanes, set_lanes};
+use crate::tiling::scratch::{WIDE_KEYS, WideScratch};
 
 /// The rows of a strip's state that come before its sums.
 const GREATEST: usize = 0;
@@ -37,20 +39,13 @@ pub(super) struct Wide<'a> {
     steps: usize,
     queries: &'a mut [u8],
     states: &'a mut [Sums],
-    keys: &'a mut [u8],
+    keys: Staged<'a>,
     /// For bf16, each row interleaves two keys' values.
-    values: &'a mut [u8],
+    values: Staged<'a>,
     mask: &'a mut [Sums],
     scores: &'a mut [Sums],
     weights: &'a mut [f32],
     rows: &'a mut [u8],
-}
-
-/// A strip of columns, and the keys of one block that any of them can see.
-struct Tile {
-    strip: usize,
-    columns: Range<usize>,
-    keys: Range<usize>,
 }
 
 impl<'a> Wide<'a> {
@@ -61,11 +56,11 @@ impl<'a> Wide<'a> {
             kernels: Kernels::new(problem.token, problem.compute),
             scratch,
             depth,
-            steps: problem.geometry.size.div_ceil(depth),
+            steps: problem.extents.size.div_ceil(depth),
             queries: slot.take(scratch.queries),
             states: slot.take(scratch.states),
-            keys: slot.take(scratch.keys.region),
-            values: slot.take(scratch.values.region),
+            keys: Staged::new(scratch.keys, slot),
+            values: Staged::new(scratch.values, slot),
             mask: slot.take(scratch.mask),
             scores: slot.take(scratch.scores),
             weights: slot.take(scratch.weights),
@@ -76,122 +71,62 @@ impl<'a> Wide<'a> {
     /// Emits each column's softmax over `keys`.
     pub(super) fn attend(
         &mut self,
-        unit: usize,
+        unit: Unit,
         columns: Range<usize>,
         keys: Range<usize>,
-        emit: &mut dyn FnMut(usize, Partial),
+        emit: &mut dyn FnMut(Unit, usize, Partial),
     ) {
         let (problem, strips) = (self.problem, || blocks(columns.clone(), STRIP).enumerate());
         for (strip, columns) in strips() {
             self.begin(unit, strip, columns);
         }
-        let operands = problem.unit(unit);
         for block in blocks(from_even(keys), WIDE_KEYS) {
             let mut copied = false;
             for (strip, columns) in strips() {
-                let keys = from_even(overlap(problem.geometry.visible_to_any(&columns), block.clone()));
-                let tile = Tile { strip, columns, keys };
-                if tile.keys.is_empty() || (problem.is_masked() && !self.load_mask(unit, &tile)) {
+                let Some(tile) = Tile::new(problem, unit, columns, block.clone(), self.mask) else {
                     continue;
-                }
+                };
                 if !std::mem::replace(&mut copied, true) {
-                    self.copy_block(&operands, block.clone());
+                    self.copy_block(unit, block.clone());
                 }
-                self.absorb(&tile, tile.keys.start - block.start);
+                self.absorb(strip, &tile, tile.keys.start - block.start);
             }
         }
         for (strip, columns) in strips() {
-            self.end(strip, columns, emit);
+            self.end(unit, strip, columns, emit);
         }
     }
 
     fn state_rows(&self, strip: usize) -> Range<usize> {
-        let rows = SUMS + self.problem.geometry.value_size;
+        let rows = SUMS + self.problem.extents.value_size;
         strip * rows..(strip + 1) * rows
     }
 
     /// Packs a strip's queries into panels, by way of the buffer for keys, and clears its state.
-    fn begin(&mut self, unit: usize, strip: usize, columns: Range<usize>) {
-        let (problem, stride, bytes) = (self.problem, self.scratch.keys.stride, self.steps * LINE);
-        for (panel, columns) in blocks(columns, PANEL).enumerate() {
-            let rows = columns.clone().zip(self.keys.chunks_exact_mut(stride));
-            dispatch!(problem.token, |simd| for (column, row) in rows {
-                problem.load_query(simd, unit, column, row);
-            });
-            let source = Matrix {
-                start: self.keys.as_ptr(),
-                columns: columns.len(),
-                column_stride: stride as isize,
-                inner: problem.geometry.size,
-                inner_stride: problem.compute.size() as isize,
-            };
-            let to = &mut self.queries[(strip * STRIP_PANELS + panel) * bytes..][..bytes];
-            // SAFETY: the rows have just been written, and `to` has a line for each step.
-            unsafe { self.kernels.pack(&source, to.as_mut_ptr()) };
-        }
+    fn begin(&mut self, unit: Unit, strip: usize, columns: Range<usize>) {
+        let (problem, panels) = (self.problem, &mut self.queries[strip * STRIP_PANELS * self.steps * LINE..]);
+        self.keys.load_columns(problem, &problem.spec.q, unit, columns.clone());
+        self.keys.pack(problem, [columns.len(), problem.extents.size], false, panels, self.steps);
         let rows = self.state_rows(strip);
         self.states[rows.clone()].fill([0.0; STRIP]);
         self.states[rows][GREATEST] = [f32::NEG_INFINITY; STRIP];
     }
 
     /// Copies a block's keys and values into the form and the cache sets that suit the microkernels.
-    fn copy_block(&mut self, [keys, values]: &[View; 2], block: Range<usize>) {
-        let problem = self.problem;
-        let key_rows = block.clone().zip(self.keys.chunks_exact_mut(self.scratch.keys.stride));
-        let value_rows =
-            block.clone().step_by(self.depth).zip(self.values.chunks_exact_mut(self.scratch.values.stride));
-        dispatch!(problem.token, |simd| {
-            for (key, row) in key_rows {
-                problem.load_row(simd, keys, key, row);
-            }
-            for (key, row) in value_rows {
-                if problem.compute == DType::F32 {
-                    problem.load_row(simd, values, key, row);
-                    continue;
-                }
-                let (to, even) = (SpanMut::from(row).cast::<f32>(), values.row::<bf16>(key));
-                let odd = if key + 1 < block.end { values.row(key + 1) } else { even.slice(0..0) };
-                for at in (0..even.len()).step_by(LANES) {
-                    to.store(simd, at, even.load_paired_with(simd, odd, at));
-                }
-            }
-        })
-    }
-
-    /// Transposes a tile's mask, and returns whether it leaves anything visible.
-    fn load_mask(&mut self, unit: usize, tile: &Tile) -> bool {
-        let mut hides_all = true;
-        for (panel, columns) in blocks(tile.columns.clone(), PANEL).enumerate() {
-            let rows: [_; PANEL] =
-                std::array::from_fn(|i| self.problem.mask(unit, (columns.start + i).min(columns.end - 1)));
-            let squares =
-                self.mask[..tile.keys.len()].chunks_mut(LANES).zip(tile.keys.clone().step_by(LANES));
-            dispatch!(self.problem.token, |simd| for (to, key) in squares {
-                let (mut square, hidden) = ([simd.zero(); LANES], simd.splat(f32::NEG_INFINITY));
-                let mut highest = hidden;
-                for (vector, row) in square.iter_mut().zip(rows.iter().flatten()) {
-                    *vector = row.load(simd, key);
-                }
-                Vector::transpose(&mut square);
-                for (to, vector) in to.iter_mut().zip(square) {
-                    set_lanes(simd, to, panel, vector);
-                    highest = Vector::select(vector.equal(hidden), highest, simd.zero());
-                }
-                hides_all &= highest.reduce_max() < 0.0;
-            });
+    fn copy_block(&mut self, unit: Unit, block: Range<usize>) {
+        self.keys.load_block(self.problem, unit, 0, block.clone());
+        match self.problem.compute {
+            DType::F32 => self.values.load_block(self.problem, unit, 1, block),
+            _ => self.values.load_paired_values(self.problem, unit, block),
         }
-        !hides_all
     }
 
     /// One step of the online softmax. The tile's keys start `skip` rows into the copied block.
-    fn absorb(&mut self, tile: &Tile, skip: usize) {
-        let (count, panels) = (tile.keys.len(), tile.columns.len().div_ceil(PANEL));
-        let queries = Panels::consecutive(
-            self.queries[tile.strip * STRIP_PANELS * self.steps * LINE..].as_ptr(),
-            panels,
-            self.steps,
-        );
-        let key = |row: usize| self.keys[(skip + row) * self.scratch.keys.stride..].as_ptr();
+    fn absorb(&mut self, strip: usize, tile: &Tile, skip: usize) {
+        let (count, panels) = (tile.keys.len(), tile.panels());
+        let queries = self.queries[strip * STRIP_PANELS * self.steps * LINE..].as_ptr();
+        let (queries, key) =
+            (Panels::consecutive(queries, panels, self.steps, self.steps), |row| self.keys.row(skip + row));
         // SAFETY: `begin` packed these panels, and `copy_block` padded these keys to whole steps.
         unsafe {
             self.kernels.multiply((key, 4), &queries, &mut self.scores[..count], Start::Zero, |_, _| ())
@@ -200,24 +135,22 @@ impl<'a> Wide<'a> {
         let mut factors = [1.0; STRIP];
         dispatch!(self.problem.token, |simd| {
             for panel in 0..panels {
-                self.adjust(simd, tile, panel);
+                tile.adjust(simd, self.problem, panel, self.scores, self.mask);
             }
             // Whole rows at a time use every set of the cache, where the registers allow it.
             if panels == STRIP_PANELS && self.problem.token.isa().registers() >= 32 {
-                self.weigh::<_, STRIP_PANELS>(simd, tile, 0, &mut factors);
+                self.weigh::<_, STRIP_PANELS>(simd, strip, count, 0, &mut factors);
             } else {
                 for panel in 0..panels {
-                    self.weigh::<_, 1>(simd, tile, panel, &mut factors);
+                    self.weigh::<_, 1>(simd, strip, count, panel, &mut factors);
                 }
             }
         });
 
-        let (stride, rows) = (self.scratch.values.stride, self.state_rows(tile.strip));
-        let weights = Panels {
-            steps: count.div_ceil(self.depth),
-            ..Panels::consecutive(self.weights.as_ptr().cast(), panels, WIDE_KEYS)
-        };
-        let values = self.values[skip / self.depth * stride..].as_ptr();
+        let (stride, rows) = (self.values.stride, self.state_rows(strip));
+        let weights =
+            Panels::consecutive(self.weights.as_ptr().cast(), panels, WIDE_KEYS, count.div_ceil(self.depth));
+        let values = self.values.row(skip / self.depth);
         let feature = |feature: usize| values.wrapping_add(4 * feature);
         // SAFETY: `weigh` wrote these panels, and `copy_block` a row of features for each of their steps.
         unsafe {
@@ -233,8 +166,15 @@ impl<'a> Wide<'a> {
 
     /// Turns `P` panels of products into panels of weights, and finds the factors for their old sums.
     #[inline(always)]
-    fn weigh<S: Simd, const P: usize>(&mut self, simd: S, tile: &Tile, first: usize, factors: &mut Sums) {
-        let (scoring, count, rows) = (self.problem.scoring, tile.keys.len(), self.state_rows(tile.strip));
+    fn weigh<S: Simd, const P: usize>(
+        &mut self,
+        simd: S,
+        strip: usize,
+        count: usize,
+        first: usize,
+        factors: &mut Sums,
+    ) {
+        let (scoring, rows) = (self.problem.scoring, self.state_rows(strip));
         let (state, scores) = (&mut self.states[rows], &self.scores[..count]);
         let (mut origins, mut totals) = ([simd.zero(); P], [simd.zero(); P]);
 
@@ -277,39 +217,14 @@ impl<'a> Wide<'a> {
         }
     }
 
-    /// Applies the cap, the mask and the causal edges to one panel, unless it has none of them.
-    #[inline(always)]
-    fn adjust<S: Simd>(&mut self, simd: S, tile: &Tile, panel: usize) {
-        let (problem, at) = (self.problem, panel * PANEL);
-        let visible = |lane: usize| {
-            overlap(
-                problem.geometry.visible((tile.columns.start + at + lane).min(tile.columns.end - 1)),
-                tile.keys.clone(),
-            )
-        };
-        let has_edge = visible(0) != tile.keys || visible(PANEL - 1) != tile.keys;
-        if !(has_edge || problem.is_masked() || problem.scoring.adjusts()) {
-            return;
-        }
-        let (mut starts, mut ends) = ([0.0; LANES], [WIDE_KEYS as f32; LANES]);
-        for lane in 0..if has_edge { PANEL } else { 0 } {
-            let keys = visible(lane);
-            (starts[lane], ends[lane]) =
-                ((keys.start - tile.keys.start) as f32, (keys.end - tile.keys.start) as f32);
-        }
-        let bounds = [simd.vector(starts), simd.vector(ends)];
-        for (key, row) in self.scores[..tile.keys.len()].iter_mut().enumerate() {
-            let mut added = None;
-            if let Some(mask) = self.mask.get(key) {
-                added = Some(lanes(simd, mask, panel));
-            }
-            let score = problem.scoring.adjust(simd, lanes(simd, row, panel), added);
-            set_lanes(simd, row, panel, hide_outside(simd, score, simd.splat(key as f32), bounds));
-        }
-    }
-
     /// Transposes a strip's sums back into a row for each column, and emits them.
-    fn end(&mut self, strip: usize, columns: Range<usize>, emit: &mut dyn FnMut(usize, Partial)) {
+    fn end(
+        &mut self,
+        unit: Unit,
+        strip: usize,
+        columns: Range<usize>,
+        emit: &mut dyn FnMut(Unit, usize, Partial),
+    ) {
         let (problem, state) = (self.problem, &self.states[self.state_rows(strip)]);
         let (rows, stride) = (bytemuck::cast_slice_mut::<u8, f32>(self.rows), self.scratch.rows.stride / 4);
         for (columns, at) in blocks(columns, PANEL).zip((0..).step_by(PANEL)) {
@@ -327,24 +242,8 @@ impl<'a> Wide<'a> {
             });
             for ((column, lane), row) in columns.zip(at..).zip(rows.chunks_exact(stride)) {
                 let (greatest, total) = (state[GREATEST][lane] * problem.scoring.late, state[TOTAL][lane]);
-                emit(column, Partial { greatest, total, sums: &row[..problem.geometry.value_size] });
+                emit(unit, column, Partial { greatest, total, sums: &row[..problem.extents.value_size] });
             }
         }
     }
-}
-
-/// One panel of a row. The remainder tells the compiler that it is in bounds.
-#[inline(always)]
-fn lanes<S: Simd>(simd: S, row: &Sums, panel: usize) -> S::Vector {
-    simd.vector(row.as_chunks().0[panel % STRIP_PANELS])
-}
-
-#[inline(always)]
-fn set_lanes<S: Simd>(_: S, row: &mut Sums, panel: usize, vector: S::Vector) {
-    row.as_chunks_mut().0[panel % STRIP_PANELS] = vector.to_array();
-}
-
-/// Starts a range that is not empty at an even key, since bf16 keys go in pairs.
-fn from_even(keys: Range<usize>) -> Range<usize> {
-    if keys.is_empty() { keys } else { keys.start & !1..keys.end }
 }

@@ -30,7 +30,7 @@ pub(crate) fn all_gather(
                 (session.receive()?, x.slice(0, rows.clone())?, workspace.reborrow());
             let input = tiling
                 .gathered
-                .fill(x.width(), &mut workspace, |to, _| stack(inbox, &part, to, tiling, context))?;
+                .fill(context, x.width(), &mut workspace, |to, _| stack(inbox, &part, to, tiling, context))?;
             let operands = Operands::new(input.slice(0..by_rank[0] * rows.len())?, weight).bias(args.bias);
             tiling.product.run(context, &operands, &mut out.reborrow().slice(1, rows)?, &mut workspace);
         }

@@ -28,10 +28,11 @@ pub(crate) fn run(
     }
 
     let input = tiling.input.prepare(context, args.x, &mut workspace)?.gather(targets);
-    let hidden = tiling.hidden.fill(down.shape().inner, &mut workspace, |mut hidden, workspace| {
-        let operands = Operands::new(input, gate_up).ends(sorted.ends).activation(Some(args.activation));
-        tiling.gate_up.run(context, &operands, &mut hidden, workspace);
-    })?;
+    let hidden =
+        tiling.hidden.fill(context, down.shape().inner, &mut workspace, |mut hidden, workspace| {
+            let operands = Operands::new(input, gate_up).ends(sorted.ends).activation(Some(args.activation));
+            tiling.gate_up.run(context, &operands, &mut hidden, workspace);
+        })?;
     let operands = Operands::new(hidden, down).ends(sorted.ends);
     tiling.down.run_combined(
         context,

@@ -5,3 +5,4 @@ pub(crate) mod permute;
 pub(crate) mod route;
 pub(crate) mod sort;
 pub(crate) mod unpermute;
+pub(crate) mod unpermute_backward;

@@ -20,15 +20,15 @@ pub(crate) fn run(
         slots.row(token).copy_from(chosen.into());
     }
 
-    context.for_each(tiling.split, |slots| {
-        with_float!(args.x.dtype(), T => for slot in slots {
-            if let Ok(row) = usize::try_from(sorted.row_of_slot[slot]) {
+    context.for_each(tiling.split, |items| {
+        with_float!(args.x.dtype(), T => for item in items {
+            if let Some(&row @ 0..) = sorted.row_of_slot.get(item) {
                 // SAFETY: the sort has given this row to this slot alone.
-                unsafe { rows.claim_row::<T>(row) }.copy_from(args.x.row(slot / k));
+                unsafe { rows.claim_row::<T>(row as usize) }.copy_from(args.x.row(item / k));
             }
-            if slot >= sorted.rows() {
-                // SAFETY: the sort gives out no row of the tail, so each goes to the slot of its number.
-                unsafe { rows.claim_row::<T>(slot) }.clear();
+            if item < rows.rows() && !sorted.is_taken(item) {
+                // SAFETY: no slot has this row, and no other item has its number.
+                unsafe { rows.claim_row::<T>(item) }.clear();
             }
         })
     });

@@ -1,5 +1,7 @@
 //! The stable sort of slots by expert, and the range check that comes before any use of an index.
 
+use std::ops::Range;
+
 use opwright_core::{Arena, Error, ErrorKind, Result, View};
 
 use crate::tiling::sort::SortTiling;
@@ -8,31 +10,52 @@ use crate::tiling::sort::SortTiling;
 pub(crate) struct Sorted<'a> {
     /// Where each expert's rows end.
     pub(crate) ends: &'a [usize],
-    /// The row of each slot, or -1 if it is empty. No row appears twice.
+    /// How many slots each expert has, whether they fit or not.
+    counts: &'a [usize],
+    /// The row of each slot, or -1 if it is empty or dropped. No row appears twice.
     pub(crate) row_of_slot: &'a [i32],
 }
 
 impl<'a> Sorted<'a> {
     /// Fails on an id that is neither an expert nor -1. It writes nothing but the workspace.
     pub(crate) fn new(ids: &View, tiling: &SortTiling, workspace: &mut Arena<'a>) -> Result<Self> {
-        let (next, row_of_slot) = (workspace.take(tiling.ends), workspace.take(tiling.row_of_slot));
-        next.fill(0);
-        for_each_index(ids, "ids", next.len(), "an expert", |slot, id| {
-            row_of_slot[slot] = id.map_or(-1, |expert| {
-                next[expert] += 1;
-                expert as i32
+        let (ends, counts) = (workspace.take(tiling.ends), workspace.take(tiling.counts));
+        let (row_of_slot, bins) = (workspace.take(tiling.row_of_slot), &tiling.bins);
+        let local = |id: Option<usize>| id.filter(|id| bins.kept.contains(id)).map(|id| id - bins.kept.start);
+        counts.fill(0);
+        // Each slot first gets its place among its expert's.
+        for_each_index(ids, bins.argument, bins.count, bins.noun, |slot, id| {
+            let place = local(id).map(|expert| {
+                counts[expert] += 1;
+                counts[expert] - 1
             });
+            row_of_slot[slot] = place.filter(|&place| place < bins.capacity).map_or(-1, |place| place as i32);
         })?;
-        next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
-        // Handing out an expert's rows moves its entry from their start to their end.
-        for slot in row_of_slot.iter_mut().filter(|expert| **expert >= 0) {
-            let row = &mut next[*slot as usize];
-            (*slot, *row) = (*row as i32, *row + 1);
+        let mut total = 0;
+        for (end, &count) in ends.iter_mut().zip(&*counts) {
+            total += if bins.pad { bins.capacity } else { count.min(bins.capacity) };
+            *end = total;
         }
-        Ok(Self { ends: next, row_of_slot })
+        for_each_index(ids, bins.argument, bins.count, bins.noun, |slot, id| {
+            if let Some(expert @ 1..) = local(id).filter(|_| row_of_slot[slot] >= 0) {
+                row_of_slot[slot] += ends[expert - 1] as i32;
+            }
+        })?;
+        Ok(Self { ends, counts, row_of_slot })
     }
 
-    /// How many slots are not empty.
+    /// The rows of an expert, with its padding.
+    pub(crate) fn rows_of(&self, expert: usize) -> Range<usize> {
+        expert.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[expert]
+    }
+
+    /// Whether some slot has this row.
+    pub(crate) fn is_taken(&self, row: usize) -> bool {
+        let expert = self.ends.partition_point(|&end| end <= row);
+        expert < self.ends.len() && row - self.rows_of(expert).start < self.counts[expert]
+    }
+
+    /// How many rows the experts have.
     pub(crate) fn rows(&self) -> usize {
         self.ends.last().copied().unwrap_or(0)
     }

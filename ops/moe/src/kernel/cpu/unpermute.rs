@@ -20,28 +20,36 @@ pub(crate) fn run(
     for_each_index(&args.slots, "slots", args.rows.rows(), "a row", |_, _| ())?;
     context.for_rows(tiling.split, [&mut outputs[0]], |tokens, [out]| {
         with_float!(args.rows.dtype(), T => dispatch!(context.token(), |simd| for token in tokens {
-            add_rows::<_, T>(simd, args, token, out.row(token));
+            let slots = args.slots.indices(token).iter().enumerate();
+            let terms = slots.filter_map(|(choice, row)| Some((row.try_into().ok()?, weight::<T>(&args.weights, token, choice))));
+            add_rows::<_, T>(simd, &args.rows, terms, out.row(token));
         }))
     });
     Ok(())
 }
 
+/// A slot's weight, which is of `T` or `f32`.
 #[inline(always)]
-fn add_rows<S: Simd, T: Float + Element>(simd: S, args: &Unpermute<View>, token: usize, out: SpanMut<T>) {
-    let slots = args.slots.indices(token);
-    let of_type = |dtype| args.weights.as_ref().filter(|weights| weights.dtype() == dtype);
-    let wide = of_type(DType::F32).map(|weights| weights.row::<f32>(token));
-    let narrow = of_type(T::DTYPE).map(|weights| weights.row::<T>(token));
+pub(super) fn weight<T: Float + Element>(weights: &Option<View>, token: usize, choice: usize) -> f32 {
+    match weights {
+        Some(weights) if weights.dtype() == DType::F32 => weights.get(token, choice),
+        Some(weights) => weights.get::<T>(token, choice).widen(),
+        None => 1.0,
+    }
+}
+
+/// Writes the sum of some of `rows`, each given with its weight.
+#[inline(always)]
+pub(super) fn add_rows<S: Simd, T: Float + Element>(
+    simd: S,
+    rows: &View,
+    terms: impl Iterator<Item = (usize, f32)> + Clone,
+    out: SpanMut<T>,
+) {
     for start in (0..out.len()).step_by(VECTORS * LANES) {
         let mut sums = [simd.zero(); VECTORS];
-        for choice in 0..args.slots.width() {
-            let Ok(row) = usize::try_from(slots.get(choice)) else { continue };
-            let weight = simd.splat(match (wide, narrow) {
-                (Some(weights), _) => weights.get(choice),
-                (_, Some(weights)) => weights.get(choice).widen(),
-                _ => 1.0,
-            });
-            let row = args.rows.row::<T>(row);
+        for (row, weight) in terms.clone() {
+            let (row, weight) = (rows.row::<T>(row), simd.splat(weight));
             for (i, sum) in sums.iter_mut().enumerate() {
                 *sum = row.load(simd, start + i * LANES).mul_add(weight, *sum);
             }

@@ -1,0 +1,290 @@
+//! The microkernels of a quantised weight whose input stays floating.
+//!
+//! For a few rows, codes are decoded in the registers and multiplied as they are, and each group's
+//! scale and offset are applied to its sums: `scale * (sum(x * code) - offset * sum(x))`. For more
+//! rows, a piece is expanded to floats once, for the ordinary tiles.
+
+use std::ops::Range;
+
+use opwright_core::{DType, Token};
+use opwright_simd::{LANES, Simd, Span, Vector, select};
+
+use super::step::{Accumulators, Cursor, each_panel};
+use super::{Prefetch, STRIP, STRIP_PANELS, Sums, Walk, tiles};
+use crate::format::{LINE, PANEL};
+use crate::quant::{Coding, field_at};
+
+/// The most rows in a tile: the codes and their decoded values take registers too.
+pub const CODE_ROWS: usize = 4;
+
+/// A loop of at most eight turns, written out: shifts are fast only by constants.
+macro_rules! unrolled {
+    ($count:expr, |$index:ident| $body:expr) => {
+        unrolled!($count, |$index| $body, 0 1 2 3 4 5 6 7)
+    };
+    ($count:expr, |$index:ident| $body:expr, $($turn:literal)+) => {{
+        $(if const { $turn < $count } {
+            let $index: usize = $turn;
+            $body
+        })+
+    }};
+}
+
+/// How many fields of a line meet 32 bits of a row each: an `f32`, or a pair of bf16.
+const fn fields<S: Simd, const BITS: u32>() -> usize {
+    32 / BITS as usize / if S::BF16_DOT { 2 } else { 1 }
+}
+
+/// Whether a tile's sums, codes and decoded values leave a register for the left operand.
+const fn fits(registers: usize, rows: usize, panels: usize) -> bool {
+    panels * (rows + 2) < registers
+}
+
+/// Quantised panels, over all of K.
+#[derive(Clone, Copy)]
+pub(crate) struct CodePanels {
+    pub(crate) coding: Coding,
+    pub(crate) starts: [*const u8; STRIP_PANELS],
+    pub(crate) count: usize,
+    pub(crate) steps: usize,
+    /// The memory that will be needed next.
+    pub(crate) next: Option<Walk>,
+}
+
+struct CodeTile {
+    left: [*const u8; CODE_ROWS],
+    right: CodePanels,
+    /// Rows are [`STRIP`] apart.
+    sums: *mut f32,
+    prefetch: Prefetch,
+}
+
+type TileKernel = unsafe fn(&mut CodeTile);
+
+/// The kernels of one instruction set, for one width of code and one type of input.
+pub(crate) struct CodeKernels {
+    registers: usize,
+    /// By rows less one, then for 1, 2 and 4 panels.
+    tiles: [[TileKernel; 3]; CODE_ROWS],
+    expand: unsafe fn(Coding, *const u8, Range<usize>, *mut u8),
+}
+
+impl CodeKernels {
+    /// `input` is `f32`, or bf16 where that has a dot product.
+    #[inline(never)]
+    pub(crate) fn new(token: Token, coding: Coding, input: DType) -> &'static Self {
+        select!(token, |simd| if coding.bits() == 4 {
+            Self::of::<_, 4>(simd, input)
+        } else {
+            Self::of::<_, 8>(simd, input)
+        })
+    }
+
+    fn of<S: Simd, const BITS: u32>(_: S, input: DType) -> &'static Self {
+        if const { S::BF16_DOT } && input == DType::Bf16 {
+            &const { Self::table::<S, BITS>() }
+        } else {
+            &const { Self::table::<S::Base, BITS>() }
+        }
+    }
+
+    const fn table<S: Simd, const BITS: u32>() -> Self {
+        const fn row<S: Simd, const BITS: u32, const R: usize>() -> [TileKernel; 3] {
+            [kernel::<S, BITS, R, 1>, kernel::<S, BITS, R, 2>, kernel::<S, BITS, R, 4>]
+        }
+        Self {
+            registers: S::REGISTERS,
+            tiles: [row::<S, BITS, 1>(), row::<S, BITS, 2>(), row::<S, BITS, 3>(), row::<S, BITS, 4>()],
+            expand: expand::<S, BITS>,
+        }
+    }
+
+    /// Writes `left * right` to `sums`.
+    ///
+    /// # Safety
+    /// Each row `left(i)` must have the elements of every step, and the panels must be whole.
+    pub(crate) unsafe fn multiply(
+        &self,
+        left: impl Fn(usize) -> *const u8,
+        right: &CodePanels,
+        sums: &mut [Sums],
+    ) {
+        let most = CODE_ROWS.min(self.registers - 3);
+        let (tiles, height) = (tiles(sums.len(), most), sums.len().min(most));
+        let widest = [4, 2].into_iter().find(|&panels| fits(self.registers, height, panels)).unwrap_or(1);
+        let calls = tiles.len() * (right.count / widest + (right.count % widest).count_ones() as usize);
+        let prefetch = if calls == 1 {
+            let lines = right.coding.lines_before(right.steps);
+            Prefetch::ahead(Walk::straight(right.starts, LINE as isize), lines, right.next)
+        } else {
+            Prefetch::spread(right.next, calls)
+        };
+        let mut tile = CodeTile {
+            left: [std::ptr::null(); CODE_ROWS],
+            right: *right,
+            sums: std::ptr::null_mut(),
+            prefetch,
+        };
+        for rows in tiles {
+            tile.left.iter_mut().zip(rows.clone()).for_each(|(start, row)| *start = left(row));
+            let (sums, mut first) = (&mut sums[rows], 0);
+            sums.fill([0.0; STRIP]);
+            while first < right.count {
+                let size = widest.min(right.count - first).ilog2() as usize;
+                tile.right.starts = std::array::from_fn(|panel| right.starts[(first + panel) % STRIP_PANELS]);
+                tile.sums = sums.as_mut_ptr().cast::<f32>().wrapping_add(first * PANEL);
+                // SAFETY: the table exists only for a detected instruction set, `sums` has a row
+                // for each of the tile's, and the caller vouches for the operands.
+                unsafe { self.tiles[sums.len() - 1][size](&mut tile) };
+                first += 1 << size;
+            }
+        }
+    }
+
+    /// Writes `steps` of a panel as a panel of the input's type.
+    ///
+    /// # Safety
+    /// The panel must have these steps, and `to` room for their values.
+    pub(crate) unsafe fn expand(&self, coding: Coding, panel: *const u8, steps: Range<usize>, to: *mut u8) {
+        // SAFETY: the table exists only for a detected instruction set; the rest is the caller's promise.
+        unsafe { (self.expand)(coding, panel, steps, to) }
+    }
+}
+
+/// The scales and the offsets of a head.
+///
+/// # Safety
+/// The head must be readable.
+#[inline(always)]
+pub(crate) unsafe fn load_head<S: Simd>(simd: S, coding: Coding, head: *const u8) -> (S::Vector, S::Vector) {
+    // SAFETY: a wide head has a second line.
+    unsafe {
+        let first = simd.load::<f32>(head.cast());
+        if coding.wide { (first, simd.load::<f32>(head.add(LINE).cast())) } else { first.unzip_bf16() }
+    }
+}
+
+/// # Safety
+/// The processor must have `S`, and `tile` must describe `R` rows and `P` panels of valid memory.
+unsafe fn kernel<S: Simd, const BITS: u32, const R: usize, const P: usize>(tile: &mut CodeTile) {
+    if const { !fits(S::REGISTERS, R, P) } {
+        unreachable!("a tile that does not fit the registers");
+    }
+    // SAFETY: both are the caller's promise.
+    unsafe {
+        let simd = S::assume();
+        simd.vectorize(
+            #[inline(always)]
+            || multiply::<S, BITS, R, P>(simd, tile),
+        );
+    }
+}
+
+#[inline(always)]
+unsafe fn multiply<S: Simd, const BITS: u32, const R: usize, const P: usize>(simd: S, tile: &mut CodeTile) {
+    let CodeTile {
+        right: CodePanels { coding, steps: mut remaining, starts, .. },
+        sums: strip,
+        mut prefetch,
+        ..
+    } = *tile;
+    let (left, right) =
+        (std::array::from_fn(|row| tile.left[row]), std::array::from_fn(|panel| starts[panel]));
+    let mut at = Cursor::<R, P> { left, left_at: 0, right, right_at: 0, half_step: 0 };
+    let (words, group_steps) = (fields::<S, BITS>(), coding.group_steps());
+
+    while remaining > 0 {
+        let (head, first, steps) = (at.right_at, at.left_at, group_steps.min(remaining));
+        at.right_at += (coding.head_lines() * LINE) as isize;
+        prefetch.during(coding.head_lines(), || ());
+        let mut sums: Accumulators<S, R, P> = [[simd.zero(); P]; R];
+        prefetch.during(
+            steps,
+            #[inline(always)]
+            || {
+                // SAFETY: the caller vouches for this step of every row and panel.
+                unsafe {
+                    let lines = each_panel!(simd, |panel| simd.load::<f32>(at.panel(panel, 0)));
+                    unrolled!(fields::<S, BITS>(), |field| if S::BF16_DOT {
+                        let pairs = each_panel!(simd, |panel| lines[panel]
+                            .field_pair::<BITS>(field_at(BITS, 2 * field)));
+                        at.update::<S, true>(simd, &mut sums, field, pairs);
+                    } else {
+                        let values =
+                            each_panel!(simd, |panel| lines[panel].field::<BITS>(field_at(BITS, field)));
+                        at.update::<S, false>(simd, &mut sums, field, values);
+                    });
+                }
+                at.left_at += 4 * words as isize;
+                at.right_at += LINE as isize;
+            },
+        );
+        remaining -= steps;
+
+        for (row, sums) in sums.iter().enumerate() {
+            // SAFETY: these are the elements and the head that were just passed, and the tile's own sums.
+            unsafe {
+                let elements = Span::from_raw(left[row].offset(first).cast::<f32>(), steps * words);
+                let minus_total = simd.splat(-total(simd, elements));
+                for (panel, &sum) in sums.iter().enumerate() {
+                    let (scale, offset) = load_head(simd, coding, right[panel].offset(head));
+                    let home = strip.add(row * STRIP + panel * PANEL);
+                    simd.store(home, offset.mul_add(minus_total, sum).mul_add(scale, simd.load(home)));
+                }
+            }
+        }
+    }
+    tile.prefetch = prefetch;
+}
+
+/// The sum of some of a row's elements.
+#[inline(always)]
+fn total<S: Simd>(simd: S, words: Span<f32>) -> f32 {
+    let mut sum = simd.zero();
+    for at in (0..words.len()).step_by(LANES) {
+        let words = words.load(simd, at);
+        sum = if S::BF16_DOT { sum + (words.unzip_bf16().0 + words.unzip_bf16().1) } else { sum + words };
+    }
+    sum.reduce_sum()
+}
+
+/// # Safety
+/// The processor must have `S`; the rest is as for [`CodeKernels::expand`].
+unsafe fn expand<S: Simd, const BITS: u32>(
+    coding: Coding,
+    panel: *const u8,
+    mut steps: Range<usize>,
+    to: *mut u8,
+) {
+    // SAFETY: only the lines of these steps and of their heads are read, and their values written.
+    unsafe {
+        let (simd, mut to) = (S::assume(), to.cast::<f32>());
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                while !steps.is_empty() {
+                    let (scale, offset) =
+                        load_head(simd, coding, panel.add(coding.head_line(steps.start) * LINE));
+                    let run = steps.len().min(coding.group_steps() - steps.start % coding.group_steps());
+                    let first = coding.code_line(steps.start);
+                    for line in first..first + run {
+                        let codes = simd.load::<f32>(panel.add(line * LINE).cast());
+                        unrolled!(16 / BITS as usize, |pair| {
+                            let even = (codes.field::<BITS>(field_at(BITS, 2 * pair)) - offset) * scale;
+                            let odd = (codes.field::<BITS>(field_at(BITS, 2 * pair + 1)) - offset) * scale;
+                            if S::BF16_DOT {
+                                simd.store(to, S::Vector::zip_bf16(even, odd));
+                                to = to.add(PANEL);
+                            } else {
+                                simd.store(to, even);
+                                simd.store(to.add(PANEL), odd);
+                                to = to.add(2 * PANEL);
+                            }
+                        });
+                    }
+                    steps.start += run;
+                }
+            },
+        );
+    }
+}

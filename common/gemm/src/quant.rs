@@ -1,0 +1,103 @@
+//! The ways in which a weight can be quantised. [`mod@crate::format`] says how each is stored.
+
+use std::fmt;
+
+use opwright_core::choice;
+
+choice! {
+    /// How a weight is quantised. Each element stands for `scale * (code - offset)`.
+    pub enum Quant {
+        /// 8-bit codes, with a scale for each output channel.
+        Int8 = "int8",
+        /// 4-bit codes, with a scale and an offset for each group along K.
+        Int4 = "int4",
+        /// As [`Quant::Int8`]. Each row of the input is quantised too, and products are of integers.
+        W8a8 = "w8a8",
+    }
+}
+
+/// All that decides where a quantised weight keeps its codes and its *heads*: the scales and offsets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Coding {
+    pub(crate) quant: Quant,
+    /// Values of k that share a head, or 0 for all of them.
+    pub(crate) group: usize,
+    /// Whether heads are `f32`. Otherwise they are bf16.
+    pub(crate) wide: bool,
+}
+
+impl Coding {
+    /// The group sizes of [`Quant::Int4`]. The first is the default.
+    pub const GROUPS: [usize; 3] = [32, 64, 128];
+    /// The greatest K of [`Quant::W8a8`]: its sums then fit 32 bits.
+    pub const MOST_BYTE_PRODUCTS: usize = 1 << 17;
+
+    /// The coding of `quant`, if it has such a group size. With `given`, the scales are the caller's
+    /// and are kept exactly.
+    pub fn new(quant: Quant, group: Option<usize>, given: bool) -> Option<Self> {
+        match quant {
+            Quant::Int4 => {
+                let group = group.unwrap_or(Self::GROUPS[0]);
+                Self::GROUPS.contains(&group).then_some(Self { quant, group, wide: given })
+            }
+            _ => group.is_none().then_some(Self { quant, group: 0, wide: true }),
+        }
+    }
+
+    /// The mode.
+    pub fn quant(self) -> Quant {
+        self.quant
+    }
+
+    /// Bits in a code.
+    pub fn bits(self) -> u32 {
+        if self.quant == Quant::Int4 { 4 } else { 8 }
+    }
+
+    /// How many heads a channel of `inner` elements has.
+    pub fn heads(self, inner: usize) -> usize {
+        if self.group == 0 { 1 } else { inner.div_ceil(self.group) }
+    }
+
+    /// Values of k in a line.
+    pub(crate) fn depth(self) -> usize {
+        32 / self.bits() as usize
+    }
+
+    pub(crate) fn head_lines(self) -> usize {
+        1 + usize::from(self.wide)
+    }
+
+    /// Lines of codes that share a head. No panel has as many as a channel's own head serves.
+    pub(crate) fn group_steps(self) -> usize {
+        if self.group == 0 { 1 << 60 } else { self.group / self.depth() }
+    }
+
+    /// The line in a panel at which the head of a step starts.
+    pub(crate) fn head_line(self, step: usize) -> usize {
+        step / self.group_steps() * (self.group_steps() + self.head_lines())
+    }
+
+    /// The line in a panel that holds the codes of a step.
+    pub(crate) fn code_line(self, step: usize) -> usize {
+        step + (step / self.group_steps() + 1) * self.head_lines()
+    }
+
+    /// How many lines the steps before this one take, with their heads.
+    pub(crate) fn lines_before(self, step: usize) -> usize {
+        step + step.div_ceil(self.group_steps()) * self.head_lines()
+    }
+}
+
+/// The lowest bit of a line's `k`th code, in a channel's 32 bits. Neighbours lie 16 bits apart,
+/// where dot-product instructions want a pair.
+#[inline(always)]
+pub(crate) const fn field_at(bits: u32, k: usize) -> u32 {
+    k as u32 / 2 * bits + k as u32 % 2 * 16
+}
+
+impl fmt::Display for Coding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.quant.name())
+    }
+}

@@ -1,0 +1,253 @@
+//! What all forms of attention have in common. Each operator is lowered to a [`Spec`].
+
+use opwright_core::{Accepts, DType, Layout, Result, ensure, expect};
+
+pub(super) const F32: Accepts = Accepts::dtypes(&[DType::F32]);
+
+/// One call of attention.
+#[derive(Clone, Copy)]
+pub(crate) struct Spec<T> {
+    pub(crate) q: T,
+    pub(crate) k: T,
+    pub(crate) v: T,
+    pub(crate) batch: Batch<T>,
+    pub(crate) options: Options<T>,
+}
+
+/// Where each sequence's queries and keys are.
+#[derive(Clone, Copy)]
+pub(crate) enum Batch<T> {
+    /// Along the first axis, all equally long.
+    Dense { mask: Option<T> },
+    /// End to end.
+    Packed { q_ends: T, kv_ends: T },
+    /// Queries end to end, and keys in pages, which may be codes with `scales` for keys and values.
+    Paged { table: T, lengths: T, q_ends: Option<T>, scales: Option<[T; 2]> },
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Options<T> {
+    pub(crate) causal: bool,
+    pub(crate) causal_offset: Option<i64>,
+    pub(crate) scale: Option<f64>,
+    pub(crate) window: Option<usize>,
+    pub(crate) softcap: Option<f64>,
+    pub(crate) sinks: Option<T>,
+}
+
+/// What a backward pass is given beside the arguments of the forward one.
+#[derive(Clone, Copy)]
+pub(crate) struct Upstream<T> {
+    pub(crate) grad: T,
+    pub(crate) out: T,
+    pub(crate) lse: T,
+    pub(crate) grad_lse: Option<T>,
+}
+
+/// The arguments of an operator that is a form of attention.
+pub(crate) trait Lower<T> {
+    fn spec(&self) -> Spec<T>;
+
+    /// Whether the last, optional output is wanted.
+    fn returns_all(&self) -> bool;
+}
+
+/// The arguments of a backward pass.
+pub(crate) trait LowerBackward<T>: Lower<T> {
+    fn upstream(&self) -> Upstream<T>;
+}
+
+/// [`operator!`](opwright_core::operator), with the [`Options`] between two lists of its own.
+macro_rules! attention_operator {
+    ($Args:ident { $($head:tt)* } optional { $($first:tt)* } and_options { $($last:tt)* } $($rest:tt)*) => {
+        opwright_core::operator! {
+            $($head)*
+            optional {
+                $($first)*
+                /// Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its sequence.
+                causal: value(bool) = false,
+                /// By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
+                /// `is_causal` is an offset of 0. It needs `causal`.
+                causal_offset: value(i64),
+                /// The factor of the scores, by default `1 / sqrt(D)`.
+                scale: value(f64),
+                /// Keeps only this many of the last keys that `causal` allows. It needs `causal`.
+                window: value(usize),
+                /// A positive bound on the scaled scores. Without it they are not capped.
+                softcap: value(f64),
+                /// `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
+                /// has no value.
+                sinks: tensor(opwright_core::FLOAT),
+                $($last)*
+            }
+            $($rest)*
+        }
+
+        impl<T> $Args<T> {
+            fn options(&self) -> $crate::host::spec::Options<T>
+            where
+                T: Copy,
+            {
+                let Self { causal, causal_offset, scale, window, softcap, sinks, .. } = *self;
+                $crate::host::spec::Options { causal, causal_offset, scale, window, softcap, sinks }
+            }
+        }
+    };
+}
+pub(super) use attention_operator;
+
+impl<T: Copy> Spec<T> {
+    pub(crate) fn mask(&self) -> Option<T> {
+        if let Batch::Dense { mask } = self.batch { mask } else { None }
+    }
+}
+
+impl Spec<Layout> {
+    /// Checks the call, and returns the layouts of the output and, with `lse`, of the log-sum-exp.
+    pub(super) fn infer(&self, lse: bool) -> Result<Vec<Layout>> {
+        let Self { q, k, v, batch, options } = self;
+        let (k_name, v_name) =
+            if matches!(batch, Batch::Paged { .. }) { ("k_cache", "v_cache") } else { ("k", "v") };
+        let (heads, kv_heads) = match batch {
+            Batch::Dense { mask } => {
+                let [batch, heads, queries, _] = expect::axes("q", q, ["B", "heads", "Lq", "D"])?;
+                let [_, kv_heads, keys, _] = expect::axes("k", k, ["B", "kv_heads", "Lk", "D"])?;
+                expect::shape("k", k, &[batch, kv_heads, keys, q.width()])?;
+                if let Some(mask) = mask {
+                    if mask.dtype() != DType::Bool {
+                        expect::dtype_or_f32("mask", mask, q.dtype())?;
+                    }
+                    expect::broadcasts("mask", mask, &[batch, heads, queries, keys])?;
+                }
+                (heads, kv_heads)
+            }
+            Batch::Packed { q_ends, kv_ends } => {
+                expect::shape("kv_ends", kv_ends, &expect::axes("q_ends", q_ends, ["B"])?)?;
+                (
+                    expect::axes("q", q, ["T", "heads", "D"])?[1],
+                    expect::axes("k", k, ["Tk", "kv_heads", "D"])?[1],
+                )
+            }
+            Batch::Paged { table, lengths, q_ends, .. } => {
+                let [tokens, heads, _] = expect::axes("q", q, ["T", "heads", "D"])?;
+                let [sequences, pages] = expect::axes("block_table", table, ["B", "most_pages"])?;
+                let [_, page, kv_heads, _] =
+                    expect::axes(k_name, k, ["pages", "page_size", "kv_heads", "D"])?;
+                ensure!(
+                    pages.checked_mul(page).is_some_and(|keys| keys < 1 << 62),
+                    Shape,
+                    "block_table",
+                    "fewer than 2^62 keys in a row",
+                    table
+                );
+                expect::shape("lengths", lengths, &[sequences])?;
+                q_ends.iter().try_for_each(|q_ends| expect::shape("q_ends", q_ends, &[sequences]))?;
+                let expected = || format!("a query for each of {sequences} sequences, or q_ends");
+                ensure!(q_ends.is_some() || tokens == sequences, Shape, "q", expected(), q);
+                (heads, kv_heads)
+            }
+        };
+        if !matches!(batch, Batch::Paged { scales: Some(_), .. }) {
+            expect::dtype(k_name, k, q.dtype())?;
+            expect::dtype(v_name, v, q.dtype())?;
+        }
+        expect::shape(k_name, k, k.with_width(q.width())?.shape())?;
+        expect::shape(v_name, v, k.with_width(v.width())?.shape())?;
+        ensure!(
+            heads.is_multiple_of(kv_heads),
+            Shape,
+            k_name,
+            format!("a number of heads that divides q's {heads}"),
+            k
+        );
+        options.check(q.dtype(), heads)?;
+
+        let mut outputs = vec![q.with_width(v.width())?];
+        if lse {
+            outputs.push(Layout::new(DType::F32, &q.shape()[..q.rank() - 1])?);
+        }
+        Ok(outputs)
+    }
+
+    /// Checks a backward call, and returns the layouts of the gradients.
+    pub(super) fn infer_backward(
+        &self,
+        upstream: &Upstream<Layout>,
+        sinks_grad: bool,
+    ) -> Result<Vec<Layout>> {
+        let (Upstream { grad, out, lse, grad_lse }, forward) = (*upstream, self.infer(true)?);
+        let given = [
+            ("grad", Some(grad), 0),
+            ("result", Some(out), 0),
+            ("lse", Some(lse), 1),
+            ("grad_lse", grad_lse, 1),
+        ];
+        for (name, tensor, output) in given {
+            if let Some(tensor) = tensor {
+                ensure!(tensor.dtype() == forward[output].dtype(), Type, name, forward[output], tensor);
+                expect::shape(name, &tensor, forward[output].shape())?;
+            }
+        }
+        let sinks = self.options.sinks.filter(|_| sinks_grad);
+        let sinks = sinks.map(|sinks| Layout::new(DType::F32, sinks.shape())).transpose()?;
+        ensure!(
+            sinks.is_some() == sinks_grad,
+            Value,
+            "return_grad_sinks",
+            "sinks to be given with it",
+            "no sinks"
+        );
+        Ok([self.q, self.k, self.v].iter().chain(&sinks).map(Layout::dense).collect())
+    }
+}
+
+impl Options<Layout> {
+    fn check(&self, dtype: DType, heads: usize) -> Result<()> {
+        if let Some(sinks) = &self.sinks {
+            expect::parameter("sinks", sinks, dtype, &[heads])?;
+        }
+        for (name, given) in
+            [("causal_offset", self.causal_offset.is_some()), ("window", self.window.is_some())]
+        {
+            ensure!(self.causal || !given, Value, name, "causal to be set with it", "causal = false");
+        }
+        ensure!(self.window != Some(0), Value, "window", "1 or more", 0);
+        self.scale.map_or(Ok(()), |scale| expect::finite("scale", scale))?;
+        if let Some(cap) = self.softcap {
+            ensure!(
+                cap > 0.0 && (cap as f32).is_normal(),
+                Value,
+                "softcap",
+                "a positive number within f32's range",
+                cap
+            );
+        }
+        Ok(())
+    }
+}
+
+/// Checks that a cache has scales exactly if it holds `i8` codes.
+pub(super) fn check_cache_scales(caches: [&Layout; 2], scales: [Option<Layout>; 2]) -> Result<()> {
+    let quantised = caches[0].dtype() == DType::I8;
+    ensure!(
+        caches[1].dtype() == caches[0].dtype(),
+        Type,
+        "v_cache",
+        format!("{}, like k_cache", caches[0].dtype()),
+        caches[1]
+    );
+    let [pages, page, heads, _] =
+        expect::axes("k_cache", caches[0], ["pages", "page_size", "kv_heads", "D"])?;
+    for (name, scales) in ["k_scales", "v_scales"].into_iter().zip(scales) {
+        match scales {
+            None => {
+                ensure!(!quantised, Missing, name, "the scales of an i8 cache", "none");
+            }
+            Some(scales) => {
+                ensure!(quantised, Value, name, format!("none for a cache of {}", caches[0].dtype()), scales);
+                expect::shape(name, &scales, &[pages, page, heads])?;
+            }
+        }
+    }
+    Ok(())
+}

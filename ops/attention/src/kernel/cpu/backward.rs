@@ -1,0 +1,130 @@
+//! Sharing out the backward pass.
+
+use opwright_core::{Arena, Context, Result, Split, View, ViewMut, with_float};
+use opwright_gemm::micro::STRIP;
+use opwright_simd::{LANES, Simd, Vector, dispatch};
+
+use super::gradients::{Gradients, Shared};
+use super::problem::{Problem, Unit};
+use crate::host::spec::{LowerBackward, Upstream};
+use crate::tiling::backward::BackwardTiling;
+use crate::tiling::scratch::WIDE_KEYS;
+
+pub(crate) fn backward<'a>(
+    args: &impl LowerBackward<View<'a>>,
+    outputs: &mut [ViewMut],
+    tiling: &BackwardTiling,
+    context: &Context,
+    workspace: Arena,
+) -> Result<()> {
+    let spec = args.spec();
+    run(
+        &Problem::new(&spec, &tiling.extents, context.token())?,
+        &args.upstream(),
+        outputs,
+        tiling,
+        context,
+        workspace,
+    )
+}
+
+fn run(
+    problem: &Problem,
+    upstream: &Upstream<View>,
+    outputs: &mut [ViewMut],
+    tiling: &BackwardTiling,
+    context: &Context,
+    mut workspace: Arena,
+) -> Result<()> {
+    let (shifts, task_ends) = (workspace.take(tiling.shifts), workspace.take(tiling.task_ends));
+    let (query_sums, kv_heads) = (workspace.take(tiling.query_sums), tiling.extents.kv_heads);
+    find_shifts(upstream, shifts, tiling.rows, context)?;
+    for (output, spare) in outputs.iter_mut().zip([0, 1, 1].map(|which| problem.spare_rows[which].clone())) {
+        with_float!(output.dtype(), T => spare.for_each(|row| output.row::<T>(row).clear()));
+    }
+    if let Some(grad_sinks) = outputs.get_mut(3) {
+        differentiate_sinks(problem, &upstream.lse, shifts, grad_sinks);
+    }
+
+    let geometries = || (0..tiling.extents.sequences).map(|index| problem.geometry(index));
+    let costs = || geometries().map(|geometry| geometry.columns() as f64 * geometry.keys as f64);
+    let (fused, mut tasks) =
+        (tiling.fuses(costs().sum::<f64>() * kv_heads as f64, costs().fold(0.0, f64::max)), 0);
+    for (end, geometry) in task_ends.iter_mut().zip(geometries()) {
+        tasks += kv_heads * BackwardTiling::tasks(&geometry, fused);
+        *end = tasks;
+    }
+
+    // A row for each strip of features, so that a strip of columns is one slice of it.
+    let strips = tiling.extents.size.div_ceil(STRIP);
+    let query_sums = ViewMut::new(query_sums, &[strips, shifts.len() * STRIP])?;
+    let (shared, task_ends) = (Shared { problem, upstream, shifts, query_sums, outputs }, &*task_ends);
+    context.for_each_with(
+        Split::each(tasks, tiling.workers),
+        &mut workspace.take_slots(tiling.slots),
+        |task, mut slot| {
+            let index = task_ends.partition_point(|&end| end <= task.start);
+            let (task, sequence) = (
+                task.start - index.checked_sub(1).map_or(0, |before| task_ends[before]),
+                &problem.sequence(index),
+            );
+            let (keys, columns) = (0..sequence.geometry.keys, 0..sequence.geometry.columns());
+            let (unit, part) = (Unit { sequence, head: task % kv_heads }, task / kv_heads);
+            let mut gradients = Gradients::new(&shared, unit, tiling.scratch, &mut slot);
+            // SAFETY: the keys' gradients of a block go to one task, and so do the queries' of a strip.
+            unsafe {
+                match part.checked_sub(keys.end.div_ceil(WIDE_KEYS)) {
+                    _ if fused => gradients.run(keys, columns, [true, true]),
+                    None => gradients.run(
+                        part * WIDE_KEYS..keys.end.min((part + 1) * WIDE_KEYS),
+                        columns,
+                        [true, false],
+                    ),
+                    Some(back) => {
+                        // Later strips see more keys, so they go first.
+                        let first = (columns.end.div_ceil(STRIP) - 1 - back) * STRIP;
+                        gradients.run(keys, first..columns.end.min(first + STRIP), [false, true]);
+                    }
+                }
+            }
+        },
+    );
+    Ok(())
+}
+
+/// For each query, `grad_lse - grad . out`: the part of a score's gradient that all its keys share.
+fn find_shifts(
+    Upstream { grad, out, grad_lse, .. }: &Upstream<View>,
+    shifts: &mut [f32],
+    split: Split,
+    context: &Context,
+) -> Result<()> {
+    context.for_rows(split, [&mut ViewMut::new(shifts, &[split.items, 1])?], |rows, [shifts]| {
+        with_float!(out.dtype(), T => dispatch!(context.token(), |simd| for row in rows {
+            let (grad, out, mut sum) = (grad.row::<T>(row), out.row::<T>(row), simd.zero());
+            for at in (0..out.len()).step_by(LANES) {
+                sum = grad.load(simd, at).mul_add(out.load(simd, at), sum);
+            }
+            shifts.row(row).set(0, grad_lse.as_ref().map_or(0.0, |grad| of_query(grad, row)) - sum.reduce_sum());
+        }))
+    });
+    Ok(())
+}
+
+/// The element of the log-sum-exp, or of a tensor like it, for a row of `q`.
+pub(super) fn of_query(tensor: &View, row: usize) -> f32 {
+    tensor.get(row / tensor.width(), row % tensor.width())
+}
+
+/// One thread does it: it is a few operations for each query.
+fn differentiate_sinks(problem: &Problem, lse: &View, shifts: &[f32], out: &mut ViewMut) {
+    let (out, extents) = (out.row::<f32>(0), problem.extents);
+    let rows_per_head = if extents.uniform { extents.longest.queries } else { 1 };
+    out.clear();
+    for (row, shift) in shifts[..shifts.len() - problem.spare_rows[0].len()].iter().enumerate() {
+        let head = row / rows_per_head % out.len();
+        if problem.sink(head) > f32::NEG_INFINITY {
+            out.set(head, out.get(head) + (problem.sink(head) - of_query(lse, row)).exp() * shift);
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! The keys or the values of one sequence, wherever they lie.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use opwright_core::{DType, Indices, View};
+use opwright_gemm::format::LINE;
+use opwright_gemm::micro::{STRIP_PANELS, Walk};
+use opwright_simd::Span;
+
+/// A row for each key and head. Strides are in bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Cache<'a> {
+    start: *const u8,
+    pub(super) dtype: DType,
+    pub(super) width: usize,
+    keys: usize,
+    key_stride: isize,
+    heads: usize,
+    head_stride: isize,
+    pages: Option<Pages<'a>>,
+    borrow: PhantomData<View<'a>>,
+}
+
+#[derive(Clone, Copy)]
+struct Pages<'a> {
+    table: Indices<'a>,
+    size: usize,
+    count: usize,
+    stride: isize,
+}
+
+fn stride(tensor: &View, axis: usize) -> isize {
+    tensor.strides()[axis].wrapping_mul(tensor.dtype().size() as isize)
+}
+
+impl<'a> Cache<'a> {
+    /// The tensor's rows must be dense, or it must have no axis of features.
+    fn new(
+        tensor: &View<'a>,
+        first: usize,
+        keys: usize,
+        [key_axis, head_axis]: [usize; 2],
+        width: usize,
+    ) -> Self {
+        assert!(width == 1 || tensor.has_dense_rows());
+        Self {
+            start: tensor.as_ptr().wrapping_offset(stride(tensor, 0).wrapping_mul(first as isize)),
+            dtype: tensor.dtype(),
+            width,
+            keys,
+            key_stride: stride(tensor, key_axis),
+            heads: tensor.shape()[head_axis],
+            head_stride: stride(tensor, head_axis),
+            pages: None,
+            borrow: PhantomData,
+        }
+    }
+
+    /// One sequence of `[B, kv_heads, Lk, D]`.
+    pub(super) fn dense(tensor: &View<'a>, sequence: usize) -> Self {
+        assert!(sequence < tensor.shape()[0]);
+        Self::new(tensor, sequence, tensor.shape()[2], [2, 1], tensor.width())
+    }
+
+    /// Some tokens of `[T, kv_heads, D]`.
+    pub(super) fn packed(tensor: &View<'a>, tokens: Range<usize>) -> Self {
+        assert!(tokens.end <= tensor.shape()[0]);
+        Self::new(tensor, tokens.start, tokens.len(), [0, 1], tensor.width())
+    }
+
+    /// Some pages of `[pages, page_size, kv_heads, D]`, or of scales, which have no D.
+    pub(super) fn paged(tensor: &View<'a>, table: Indices<'a>, keys: usize) -> Self {
+        let pages =
+            Pages { table, size: tensor.shape()[1], count: tensor.shape()[0], stride: stride(tensor, 0) };
+        Self {
+            pages: Some(pages),
+            ..Self::new(tensor, 0, keys, [1, 2], tensor.shape().get(3).map_or(1, |&width| width))
+        }
+    }
+
+    /// What the offsets of a head count from. Panics if there is no such head.
+    #[inline]
+    pub(super) fn start(&self, head: usize) -> *const u8 {
+        assert!(head < self.heads);
+        self.start.wrapping_offset(self.head_stride.wrapping_mul(head as isize))
+    }
+
+    /// Where a key's row is, and how many follow it evenly spaced, itself included. Panics if there is none.
+    #[inline]
+    fn locate(&self, key: usize) -> (isize, usize) {
+        assert!(key < self.keys);
+        let Some(Pages { table, size, count, stride }) = self.pages else {
+            return (self.key_stride.wrapping_mul(key as isize), self.keys - key);
+        };
+        let (page, slot) = (table.get(key / size) as usize, key % size);
+        assert!(page < count);
+        (
+            stride.wrapping_mul(page as isize).wrapping_add(self.key_stride.wrapping_mul(slot as isize)),
+            size - slot,
+        )
+    }
+
+    /// Writes where each of some keys is, and returns that part of `offsets`.
+    #[inline]
+    pub(super) fn offsets<'o>(&self, keys: Range<usize>, offsets: &'o mut [isize]) -> &'o [isize] {
+        assert!(keys.end <= self.keys);
+        let (offsets, mut done) = (&mut offsets[..keys.len()], 0);
+        while done < keys.len() {
+            let (mut offset, run) = self.locate(keys.start + done);
+            for to in offsets[done..].iter_mut().take(run) {
+                (*to, offset) = (offset, offset.wrapping_add(self.key_stride));
+            }
+            done += run;
+        }
+        offsets
+    }
+
+    /// The rows of one head for some keys.
+    #[inline]
+    pub(super) fn bytes(&self, head: usize, keys: Range<usize>) -> impl Iterator<Item = Span<'a, u8>> {
+        assert!(keys.end <= self.keys);
+        let (start, mut offset, mut run) = (self.start(head), 0isize, 0);
+        keys.map(move |key| {
+            (offset, run) =
+                if run > 1 { (offset.wrapping_add(self.key_stride), run - 1) } else { self.locate(key) };
+            // SAFETY: `start` and `locate` have checked that the row exists, and it is dense.
+            unsafe { Span::from_raw(start.wrapping_offset(offset), self.width * self.dtype.size()) }
+        })
+    }
+
+    /// A walk over `count` keys from `first` on, which need not exist, for heads that lie side by side.
+    pub(super) fn walk(&self, heads: &Range<usize>, first: usize, count: usize) -> Walk {
+        let (start, bytes) = (self.start(heads.start), heads.len() * self.width * self.dtype.size());
+        if self.pages.is_none() {
+            let first = start.wrapping_offset(self.key_stride.wrapping_mul(first as isize));
+            return Walk::along_rows(first, bytes, self.key_stride);
+        }
+        let locate = |key: usize| self.locate(key.min(self.keys - 1));
+        let (offset, run) = locate(first);
+        if run >= count {
+            return Walk::along_rows(start.wrapping_offset(offset), bytes, self.key_stride);
+        }
+        // A stream for each quarter of the keys, in the hope that a quarter is within one page.
+        let starts = std::array::from_fn(|stream| {
+            start.wrapping_offset(locate(first + stream * count / STRIP_PANELS).0)
+        });
+        let run = bytes.div_ceil(LINE).max(1);
+        let jump = self.key_stride.wrapping_sub((run * LINE) as isize);
+        Walk { run: if jump == 0 { usize::MAX } else { run }, jump, ..Walk::straight(starts, LINE as isize) }
+    }
+}

@@ -1,0 +1,36 @@
+//! How attention is cut up.
+//!
+//! A *unit* is one key head of one sequence. Its *columns* are all the queries that read that head,
+//! position by position and within a position head by head, so its keys are loaded once for the
+//! whole group. Lengths may be inside tensors, so a plan holds bounds, and the rules by which each
+//! sequence is cut when it runs.
+
+pub(crate) mod backward;
+pub(crate) mod forward;
+pub(crate) mod geometry;
+pub(crate) mod scratch;
+
+use opwright_core::{Hardware, Layout, Phase, Result, Split, Tiling, Work};
+
+pub(crate) use self::backward::backward;
+pub(crate) use self::forward::forward;
+use crate::WriteCache;
+
+/// Each task writes the slots that are its own, which keeps two tokens with one slot in order.
+pub(crate) struct WriteCacheTiling(pub(crate) Split);
+
+pub(crate) fn write_cache(
+    args: &WriteCache<Layout>,
+    _: &[Layout],
+    hardware: &Hardware,
+) -> Result<WriteCacheTiling> {
+    let workers =
+        hardware.workers(Work::bytes(args.k.bytes().saturating_add(args.v.bytes()).saturating_mul(2)));
+    Ok(WriteCacheTiling(Split::each(workers, workers)))
+}
+
+impl Tiling for WriteCacheTiling {
+    fn phases(&self) -> Vec<Phase> {
+        vec![Phase::new("store", "scatter", self.0)]
+    }
+}

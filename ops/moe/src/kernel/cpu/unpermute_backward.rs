@@ -1,0 +1,50 @@
+//! Each row gathers from the slots that name it, so nothing is added by two threads.
+
+use opwright_core::{Arena, Context, Result, View, ViewMut, with_float};
+use opwright_simd::{Float, LANES, Simd, Span, Vector, dispatch};
+
+use super::sort::Sorted;
+use super::unpermute::{add_rows, weight};
+use crate::UnpermuteBackward;
+use crate::tiling::unpermute_backward::UnpermuteBackwardTiling;
+
+pub(crate) fn run(
+    args: &UnpermuteBackward<View>,
+    outputs: &mut [ViewMut],
+    tiling: &UnpermuteBackwardTiling,
+    context: &Context,
+    mut workspace: Arena,
+) -> Result<()> {
+    let [grad_rows, grad_weights] = outputs else { unreachable!("the definition has two outputs") };
+    let sorted = Sorted::new(&args.slots, &tiling.sort, &mut workspace)?;
+    let (order, k) = (workspace.take(tiling.order), args.slots.width());
+    for (slot, &place) in sorted.row_of_slot.iter().enumerate() {
+        match usize::try_from(place) {
+            Ok(place) => order[place] = slot as u32,
+            Err(_) => grad_weights.row(slot / k).set(slot % k, 0.0f32),
+        }
+    }
+
+    context.for_rows(tiling.split, [grad_rows], |rows, [out]| {
+        with_float!(args.rows.dtype(), T => dispatch!(context.token(), |simd| for row in rows {
+            let slots = order[sorted.rows_of(row)].iter().map(|&slot| (slot as usize / k, slot as usize % k));
+            for (token, choice) in slots.clone() {
+                let product = dot::<_, T>(simd, args.grad.row(token), args.rows.row(row));
+                // SAFETY: only this slot's element is written, and the slot names this row alone.
+                unsafe { grad_weights.claim_row(token) }.set(choice, product);
+            }
+            let terms = slots.map(|(token, choice)| (token, weight::<T>(&args.weights, token, choice)));
+            add_rows::<_, T>(simd, &args.grad, terms, out.row(row));
+        }))
+    });
+    Ok(())
+}
+
+#[inline(always)]
+fn dot<S: Simd, T: Float>(simd: S, a: Span<T>, b: Span<T>) -> f32 {
+    let mut sum = simd.zero();
+    for at in (0..a.len()).step_by(LANES) {
+        sum = a.load(simd, at).mul_add(b.load(simd, at), sum);
+    }
+    sum.reduce_sum()
+}

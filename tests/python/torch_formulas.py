@@ -1,0 +1,115 @@
+"""The differentiable operators in plain torch, under their own signatures."""
+
+import torch
+from torch.nn import functional
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": functional.relu,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
+}
+
+
+def runs(ends):
+    return [slice(start, end) for start, end in zip([0, *ends.tolist()], ends.tolist(), strict=False)]
+
+
+def add(x, y, alpha=1.0):
+    return x + alpha * y
+
+
+def rms_norm(x, weight, eps=1e-6):
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+
+
+def add_rms_norm(x, residual, weight, eps=1e-6):
+    return rms_norm(x + residual, weight, eps), x + residual
+
+
+def linear(x, weight, bias=None, activation=None):
+    return ACTIVATIONS[activation](x @ weight.T + (0 if bias is None else bias))
+
+
+def grouped_linear(x, weight, ends, bias=None):
+    out = x.new_zeros(len(x), weight.shape[1])
+    for group, rows in enumerate(runs(ends)):
+        out[rows] = linear(x[rows], weight[group], None if bias is None else bias[group])
+    return out
+
+
+def rope(x, cos, sin, interleaved=False, positions=None):
+    if positions is not None:
+        index = positions.long().reshape(*positions.shape, *[1] * (x.dim() - 1 - positions.dim()))
+        cos, sin = cos[index], sin[index]
+    half = cos.shape[-1] // 2
+    turned, rest = x[..., : 2 * half], x[..., 2 * half :]
+    shape, axis = ((half, 2), -1) if interleaved else ((2, half), -2)
+    a, b = turned.unflatten(-1, shape).unbind(axis)
+    return torch.cat([turned * cos + torch.stack([-b, a], axis).flatten(-2) * sin, rest], -1)
+
+
+def permute(x, ids, experts, capacity=None, pad=False, first_expert=0, local_experts=None):
+    local = experts - first_expert if local_experts is None else local_experts
+    rows, slots, ends = (
+        x.new_zeros(local * capacity if pad else ids.numel(), x.shape[1]),
+        torch.full_like(ids, -1),
+        [0],
+    )
+    for expert in range(first_expert, first_expert + local):
+        tokens, choices = (ids == expert).nonzero()[:capacity].T
+        places = ends[-1] + torch.arange(len(tokens))
+        rows[places], slots[tokens, choices] = x[tokens], places.to(ids.dtype)
+        ends.append(ends[-1] + (capacity if pad else len(tokens)))
+    return rows, slots, torch.tensor(ends[1:], dtype=torch.int32)
+
+
+def unpermute(rows, slots, weights=None):
+    chosen = functional.pad(rows, (0, 0, 0, 1))[slots.long()]
+    return (chosen if weights is None else chosen * weights[..., None]).sum(1)
+
+
+def attention(
+    q,
+    k,
+    v,
+    mask=None,
+    causal=False,
+    causal_offset=None,
+    scale=None,
+    window=None,
+    softcap=None,
+    sinks=None,
+    return_lse=False,
+):
+    (_, heads, queries, size), keys = q.shape, k.shape[2]
+    k, v = (one.repeat_interleave(heads // max(one.shape[1], 1), 1) for one in (k, v))
+    scores = q @ k.mT * (max(size, 1) ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = (scores / softcap).tanh() * softcap
+    if mask is not None:
+        scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
+    if causal:
+        last = torch.arange(queries)[:, None].double() + (
+            keys - queries if causal_offset is None else causal_offset
+        )
+        behind = last - torch.arange(keys)
+        scores = scores.masked_fill((behind < 0) | (behind >= (window or torch.inf)), -torch.inf)
+    sink = scores.new_full((heads,), -torch.inf) if sinks is None else sinks
+    scores = torch.cat([scores, sink[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    blind = scores.isneginf().all(-1, keepdim=True)
+    scores = scores.masked_fill(blind, 0)
+    out = (scores.softmax(-1)[..., :-1] @ v).masked_fill(blind, 0)
+    return (out, scores.logsumexp(-1).masked_fill(blind[..., 0], -torch.inf)) if return_lse else out
+
+
+def varlen_attention(q, k, v, q_ends, kv_ends, *options):
+    out, lse = q.new_zeros(*q.shape[:2], v.shape[2]), q.new_full(q.shape[:2], -torch.inf)
+    for queries, keys in zip(runs(q_ends), runs(kv_ends), strict=True):
+        parts = (one.transpose(0, 1)[None] for one in (q[queries], k[keys], v[keys]))
+        out[queries], lse[queries] = (
+            one[0].transpose(0, 1) for one in attention(*parts, None, *options[:-1], True)
+        )
+    return (out, lse) if options[-1] else out
