@@ -185,6 +185,11 @@ impl Packer {
         Ok(Self { definition, options: options.iter().map(|value| value.map(Source::layout)).collect() })
     }
 
+    /// How it quantises, if it does.
+    pub fn quant(&self) -> Option<&'static str> {
+        if let Value::Choice(quant) = self.options[0] { Some(quant) } else { None }
+    }
+
     pub fn layout(&self, weight: &Layout) -> Result<Layout> {
         Ok(if weight.dtype() == DType::U8 { *weight } else { self.definition.infer(&self.args(*weight))?[0] })
     }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use opwright::{Context, DType, Split, Tensor};
-use opwright_simd::{LANES, Simd, Span, Vector, dispatch, prefetch_far};
+use opwright_simd::{LANES, Simd, Span, Vector, dispatch, prefetch_far, select_exact};
 use serde::Serialize;
 
 use super::timing::COLD_BYTES;
@@ -18,6 +18,8 @@ pub struct Ceilings {
     pub f32_gflops: f64,
     /// The same as `f32_gflops` where bf16 has no instruction of its own.
     pub bf16_gflops: f64,
+    /// By dot products of bytes, or else of words.
+    pub int8_gflops: f64,
     pub read_gbps: f64,
 }
 
@@ -26,6 +28,7 @@ impl Ceilings {
         Self {
             f32_gflops: with(self.f32_gflops, other.f32_gflops),
             bf16_gflops: with(self.bf16_gflops, other.bf16_gflops),
+            int8_gflops: with(self.int8_gflops, other.int8_gflops),
             read_gbps: with(self.read_gbps, other.read_gbps),
         }
     }
@@ -43,12 +46,17 @@ impl Gauge {
     }
 
     pub fn measure(&self, context: &Context) -> Ceilings {
-        let f32_gflops = arithmetic::<false>(context);
+        let f32_gflops = arithmetic::<4>(context);
         let bf16_gflops =
-            if context.token().isa().has_bf16_dot() { arithmetic::<true>(context) } else { f32_gflops };
+            if context.token().isa().has_bf16_dot() { arithmetic::<2>(context) } else { f32_gflops };
         // How many streams keep the most lines in flight differs from one processor to the next.
         let reads = [self.read::<1>(context), self.read::<4>(context), self.read::<8>(context)];
-        Ceilings { f32_gflops, bf16_gflops, read_gbps: reads.into_iter().fold(0.0, f64::max) }
+        Ceilings {
+            f32_gflops,
+            bf16_gflops,
+            int8_gflops: arithmetic::<1>(context),
+            read_gbps: reads.into_iter().fold(0.0, f64::max),
+        }
     }
 
     fn read<const STREAMS: usize>(&self, context: &Context) -> f64 {
@@ -74,12 +82,16 @@ fn sum_streams<S: Simd, const STREAMS: usize>(simd: S, floats: &[f32], length: u
     total(simd, sums)
 }
 
-fn arithmetic<const BF16: bool>(context: &Context) -> f64 {
+/// For elements of `SIZE` bytes.
+fn arithmetic<const SIZE: usize>(context: &Context) -> f64 {
     const STEPS: usize = 1 << 17;
-    let chains = dispatch!(context.token(), |simd| chains(simd));
-    let flops = STEPS * chains * LANES * if BF16 { 4 } else { 2 };
-    best_rate(context, flops as f64, |_| {
-        black_box(dispatch!(context.token(), |simd| multiply_add::<_, BF16>(simd, STEPS)));
+    let (token, chains) = (context.token(), dispatch!(context.token(), |simd| chains(simd)));
+    let per_lane = if SIZE == 1 && !token.isa().has_byte_dot() { 2 } else { 4 / SIZE };
+    best_rate(context, (2 * STEPS * chains * LANES * per_lane) as f64, |_| {
+        black_box(select_exact!(token, |simd| simd.vectorize(
+            #[inline(always)]
+            || multiply_add::<_, SIZE>(simd, STEPS)
+        )));
     })
 }
 
@@ -92,7 +104,7 @@ fn chains<S: Simd>(_: S) -> usize {
 }
 
 #[inline(always)]
-fn multiply_add<S: Simd, const BF16: bool>(simd: S, steps: usize) -> f32 {
+fn multiply_add<S: Simd, const SIZE: usize>(simd: S, steps: usize) -> f32 {
     let (a, b) = (simd.splat(black_box(0.999)), simd.splat(black_box(0.001)));
     let mut sums = [simd.zero(); MAX_CHAINS];
     for sum in &mut sums[..chains(simd)] {
@@ -100,7 +112,13 @@ fn multiply_add<S: Simd, const BF16: bool>(simd: S, steps: usize) -> f32 {
     }
     for _ in 0..black_box(steps) {
         for sum in &mut sums[..chains(simd)] {
-            *sum = if BF16 { sum.dot_bf16(a, b) } else { sum.mul_add(a, b) };
+            *sum = match SIZE {
+                1 if S::BYTE_DOT => simd.dot_bytes(*sum, a, b),
+                // A constant product would be taken out of the loop.
+                1 => sum.dot_words(a, 0, *sum),
+                2 => sum.dot_bf16(a, b),
+                _ => sum.mul_add(a, b),
+            };
         }
     }
     total(simd, sums)

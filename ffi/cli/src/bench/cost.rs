@@ -75,8 +75,12 @@ fn rows_and_experts(args: &Named<View>) -> (f64, Option<usize>) {
     }
 }
 
-/// Both products, over the keys that causality and the window leave visible.
+/// Both products, or the five of a backward pass, over the keys that causality and the window leave visible.
 fn attention_flops(args: &Named<View>) -> Option<f64> {
+    if let (Some(lengths), None) = (args.tensor("lengths"), args.tensor("q_ends")) {
+        let (q, keys) = (args.tensor("q")?, lengths.to_f64().iter().sum::<f64>());
+        return Some(2.0 * keys * (q.shape()[1] * (q.width() + args.tensor("v_cache")?.width())) as f64);
+    }
     let (&[batch, heads, queries, depth], &[_, _, keys, width]) =
         (args.tensor("q")?.shape(), args.tensor("v")?.shape())
     else {
@@ -89,5 +93,6 @@ fn attention_flops(args: &Named<View>) -> Option<f64> {
         end.clamp(0, keys) - args.int("window").map_or(0, |window| end.saturating_sub(window).clamp(0, keys))
     };
     let pairs: f64 = (0..queries).map(|query| visible(query) as f64).sum();
-    Some(2.0 * (batch * heads) as f64 * pairs * (depth + width) as f64)
+    let features = if args.tensor("grad").is_some() { 3 * depth + 2 * width } else { depth + width };
+    Some(2.0 * (batch * heads) as f64 * pairs * features as f64)
 }

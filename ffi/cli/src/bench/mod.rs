@@ -38,6 +38,9 @@ pub struct Args {
     /// Leave weights plain instead of packing them
     #[arg(long)]
     plain: bool,
+    /// Quantise weights that a workload leaves unquantised: int8, int4 or w8a8
+    #[arg(long, value_name = "MODE", conflicts_with = "plain")]
+    quant: Option<String>,
     /// Reuse one copy of the weights and caches, so that they may stay in the processor's cache
     #[arg(long)]
     hot: bool,
@@ -58,7 +61,10 @@ impl Args {
         {
             ensure!(self.workloads.is_none(), "give either --workloads or an operator with its arguments");
             let (name, operator) = (operator.clone(), operator.clone());
-            return Ok((vec![Workload { name, operator, arguments: arguments.into() }], Vec::new()));
+            return Ok((
+                vec![Workload { name, operator, arguments: arguments.into(), packing: Vec::new() }],
+                Vec::new(),
+            ));
         }
         let all = workload::load(self.workloads.as_deref())?;
         let matches = |workload: &Workload, filter: &str| {
@@ -79,18 +85,28 @@ impl Args {
 }
 
 pub fn bench(args: &Args, context: &Context) -> Result<Results> {
-    let (inputs, (workloads, skipped)) = (Inputs::open(&args.input)?, args.select()?);
+    let (inputs, (mut workloads, skipped)) = (Inputs::open(&args.input)?, args.select()?);
     let within = |workload: &Workload| format!("cannot time {}", workload.name);
     // A mistake in the last workload should not take until then to show.
-    let parse = |w: &Workload| Call::parse(&w.operator, &w.arguments, &inputs).with_context(|| within(w));
-    let calls = workloads.iter().map(parse).collect::<Result<Vec<_>>>()?;
+    let parse = |workload: &mut Workload| {
+        let call = Call::parse(&workload.operator, &workload.arguments, &inputs)?;
+        let has_weights = call.definition.params.iter().any(is_weight);
+        ensure!(has_weights || workload.packing.is_empty(), "it has no weight to quantise");
+        if has_weights && workload.packing.is_empty() {
+            workload.packing.extend(args.quant.iter().map(|quant| format!("quant={quant}")));
+        }
+        let packs = has_weights && !(args.plain && workload.packing.is_empty());
+        Ok((call, packs.then(|| Packer::new(&workload.packing)).transpose()?))
+    };
+    let calls = workloads
+        .iter_mut()
+        .map(|workload| parse(workload).with_context(|| within(workload)))
+        .collect::<Result<Vec<_>>>()?;
 
     let gauge = Gauge::new()?;
     let before = gauge.measure(context);
     let mut rows = Vec::new();
-    for (workload, call) in workloads.into_iter().zip(calls) {
-        let packs = !args.plain && call.definition.params.iter().any(is_weight);
-        let packer = packs.then(|| Packer::new(&[])).transpose()?;
+    for (workload, (call, packer)) in workloads.into_iter().zip(calls) {
         let timing =
             timing::measure(&call, packer.as_ref(), args, context).with_context(|| within(&workload))?;
         rows.push(Row::new(workload, timing));

@@ -81,8 +81,12 @@ impl Results {
         // The higher reading is the nearer to what the machine can do, and the harder to match.
         let best = before.combine(after, f64::max);
         for row in &mut rows {
-            let arithmetic =
-                row.gflops / if row.dtype == DType::Bf16 { best.bf16_gflops } else { best.f32_gflops };
+            let arithmetic = row.gflops
+                / match row.dtype {
+                    DType::Bf16 => best.bf16_gflops,
+                    DType::I8 => best.int8_gflops,
+                    _ => best.f32_gflops,
+                };
             let memory = row.gbps / best.read_gbps;
             (row.bound, row.share) =
                 if arithmetic > memory { ("arithmetic", arithmetic) } else { ("memory", memory) };
@@ -115,10 +119,10 @@ impl fmt::Display for Results {
             (if self.cold { "cold" } else { "hot" }, if self.packed { "packed" } else { "plain" });
         writeln!(f, "{}, {}, threads {}, {state} {form} weights", self.processor, self.isa, self.threads)?;
         for (when, ceilings) in [("before:", self.ceilings_before), ("after: ", self.ceilings_after)] {
-            let Ceilings { f32_gflops, bf16_gflops, read_gbps } = ceilings;
+            let Ceilings { f32_gflops, bf16_gflops, int8_gflops, read_gbps } = ceilings;
             writeln!(
                 f,
-                "ceilings {when} f32 {f32_gflops:.0} GFLOP/s, bf16 {bf16_gflops:.0} GFLOP/s, reads {read_gbps:.1} GB/s"
+                "ceilings {when} f32 {f32_gflops:.0}, bf16 {bf16_gflops:.0} and int8 {int8_gflops:.0} GFLOP/s, reads {read_gbps:.1} GB/s"
             )?;
         }
         writeln!(f)?;

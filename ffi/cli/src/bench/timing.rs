@@ -25,6 +25,7 @@ pub struct Timing {
     pub times: Vec<f64>,
     /// The mean over the calls.
     pub cost: Cost,
+    /// What it multiplies in.
     pub dtype: DType,
     pub coverage: Coverage,
 }
@@ -91,7 +92,10 @@ pub fn measure(call: &Call, packer: Option<&Packer>, options: &Args, context: &C
     };
     run(&first, &mut outputs)?;
     let first_cost = cost(&Named(definition, &first), &layouts, plan.outputs());
-    plain_weights.iter().for_each(|(index, weight)| first[*index] = weight.map(Tensor::view));
+    let quant = packer.and_then(Packer::quant);
+    if quant.is_none() {
+        plain_weights.iter().for_each(|(index, weight)| first[*index] = weight.map(Tensor::view));
+    }
     let coverage = probe::check(&Named(definition, &first), &outputs, first_cost, context)?;
     drop(plain_weights);
 
@@ -116,7 +120,7 @@ pub fn measure(call: &Call, packer: Option<&Packer>, options: &Args, context: &C
     Ok(Timing {
         times,
         cost: Cost { flops: mean.flops / turns as f64, bytes: mean.bytes / turns as f64 },
-        dtype,
+        dtype: if quant == Some("w8a8") { DType::I8 } else { dtype },
         coverage,
     })
 }

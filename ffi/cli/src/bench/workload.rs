@@ -13,6 +13,8 @@ pub struct Workload {
     pub name: String,
     pub operator: String,
     pub arguments: Vec<String>,
+    /// The options of `pack`, as they could be typed.
+    pub packing: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -33,9 +35,16 @@ pub fn load(path: Option<&Path>) -> Result<Vec<Workload>> {
 fn parse(text: &str) -> Result<Vec<Workload>> {
     let entries: Vec<Entry> = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
     let workload = |mut entry: Entry| {
+        let option = |name| {
+            entry
+                .remove(name)
+                .map(|value| format!("{name}={}", value.as_str().map_or(value.to_string(), Into::into)))
+        };
+        let packing = ["quant", "group_size"].into_iter().filter_map(option).collect();
         let (operator, arguments) = entry.call().with_context(|| entry.name.clone())?;
         Ok(Workload {
             name: entry.name,
+            packing,
             operator: operator.into(),
             arguments: arguments.split(' ').map(Into::into).collect(),
         })
@@ -80,7 +89,7 @@ impl Entry {
                     format!("x={t}[{m},{h}] {experts} ids=i32[{m},{k}]:0..{e} weights=f32[{m},{k}]"),
                 )
             }
-            "attention" => {
+            kind @ ("attention" | "attention_backward") => {
                 let [b, lq, lk, h, g, d] =
                     self.take(["batch", "queries", "keys", "heads", "kv_heads", "head_size"])?;
                 let (cache, causal) =
@@ -88,14 +97,38 @@ impl Entry {
                 let causal = causal
                     .as_bool()
                     .with_context(|| format!("causal: expected true or false, got {causal}"))?;
-                ("attention", format!("q={t}[{b},{h},{lq},{d}] k={cache} v={cache} causal={causal}"))
+                let q = format!("{t}[{b},{h},{lq},{d}]");
+                let forward = format!("q={q} k={cache} v={cache} causal={causal}");
+                match kind {
+                    "attention" => ("attention", forward),
+                    _ => (
+                        "attention_backward",
+                        format!("{forward} grad={q} result={q} lse=f32[{b},{h},{lq}]:8"),
+                    ),
+                }
+            }
+            "paged" => {
+                let [b, lk, h, g, d, page] =
+                    self.take(["batch", "keys", "heads", "kv_heads", "head_size", "page_size"])?;
+                let pages = lk.div_ceil(page.max(1));
+                ensure!(b * pages < 1 << 24, "expected fewer than 2^24 pages, got {}", b * pages);
+                let order = opwright::Draw::new(t, 1).permutation((b * pages) as usize);
+                let order = order.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
+                let (cache, table) =
+                    (format!("{t}[{},{page},{g},{d}]", b * pages), format!("i32[{b},{pages}]:{order}"));
+                (
+                    "paged_attention",
+                    format!(
+                        "q={t}[{b},{h},{d}] k_cache={cache} v_cache={cache} block_table={table} lengths=i32[{b}]:{lk}"
+                    ),
+                )
             }
             "rope" => {
                 let [m, h, d] = self.take(["rows", "heads", "head_size"])?;
                 ("rope", format!("x={t}[{m},{h},{d}] cos={t}[{m},1,{d}] sin={t}[{m},1,{d}]"))
             }
             _ => bail!(
-                "kind: expected add, add_rms_norm, linear, grouped, ffn, route, moe, attention or rope, got {:?}",
+                "kind: expected add, add_rms_norm, linear, grouped, ffn, route, moe, attention, attention_backward, paged or rope, got {:?}",
                 self.kind
             ),
         };
