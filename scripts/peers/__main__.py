@@ -1,0 +1,120 @@
+"""Times opwright beside torch, oneDNN and ggml, in turns in one process."""
+
+import argparse
+import ctypes
+import json
+from collections.abc import Callable
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import opwright
+
+from . import products, report, serving, streams, timing
+from .case import OURS, Case
+
+ROOT = Path(__file__).parents[2]
+KINDS: dict[str, Callable[..., Case]] = {
+    "add": streams.add,
+    "add_rms_norm": streams.add_rms_norm,
+    "linear": products.linear,
+    "grouped": products.grouped,
+    "ffn": products.ffn,
+    "route": streams.route,
+    "moe": products.moe,
+    "attention": streams.attention,
+    "rope": streams.rope,
+}
+SERVING_KINDS: dict[str, Callable[..., Case]] = {
+    "linear": serving.linear,
+    "moe": serving.moe,
+    "paged": serving.paged,
+    "attention_backward": serving.attention_backward,
+}
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+
+def keep_freed_memory() -> None:
+    """Otherwise every large output is mapped afresh, and its page faults are what is timed."""
+    trim_threshold, mmap_max = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    libc.mallopt(mmap_max, 0)
+
+
+def is_core(workload: dict[str, Any]) -> bool:
+    return workload["kind"] in KINDS and "quant" not in workload
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/peers.sh [--avx2]", description=__doc__)
+    parser.add_argument("filters", nargs="*", help="only workloads with one of these in their name")
+    parser.add_argument(
+        "--serving", action="store_true", help="quantised weights, paged caches and gradients instead"
+    )
+    parser.add_argument(
+        "--workloads", type=Path, default=ROOT / "ffi/cli/workloads.json", help="as for `opwright bench`"
+    )
+    parser.add_argument("--seconds", type=float, default=2.0, help="the least time for each workload")
+    parser.add_argument(
+        "--write", metavar="SECTION", help="put the table in this section of docs/performance.md"
+    )
+    options = parser.parse_args()
+    workloads = [w for w in json.loads(options.workloads.read_bytes()) if is_core(w) != options.serving]
+    workloads = [
+        w for w in workloads if any(text.lower() in w["name"].lower() for text in options.filters or [""])
+    ]
+    if not workloads:
+        parser.error(f"no workload has {' or '.join(options.filters)} in its name")
+
+    keep_freed_memory()
+    torch.manual_seed(0)
+    isa = opwright.info().isa
+    # The goals are for each side's best instructions. Held to fewer, the goal is to be level.
+    goals = {} if isa == "avx2" else json.loads(Path(__file__).with_name("goals.json").read_text())
+    rows, readings = [], [timing.Ceilings.measure()]
+    print(report.line(report.HEADINGS))
+    for sizes in workloads:
+        name, kind, dtype = sizes.pop("name"), sizes.pop("kind"), DTYPES[sizes.pop("dtype")]
+        case = (SERVING_KINDS if options.serving else KINDS)[kind](dtype, **sizes)
+        timing.check(case, dtype)
+        least = readings[0].least_seconds(case, torch.int8 if sizes.get("quant") == "w8a8" else dtype)
+        by_arithmetic = least > case.bytes / readings[0].read / 1e9
+        if by_arithmetic and not options.serving:
+            case.contenders[timing.ONE_THREAD] = list(map(timing.on_one_thread, case.contenders[OURS]))
+        times = timing.medians(case, options.seconds)
+        rows.append(
+            report.Row(
+                name,
+                case.flops,
+                case.bytes,
+                by_arithmetic,
+                least,
+                times,
+                goals.get(name, 1.0),
+                not options.serving,
+            )
+        )
+        print(report.line(rows[-1].cells()), flush=True)
+        del case
+    readings.append(timing.Ceilings.measure())
+
+    before, after = (" / ".join(f"{value:.0f}" for value in astuple(reading)) for reading in readings)
+    conditions = (
+        f"{isa}, {torch.get_num_threads()} threads, torch {torch.__version__.split('+')[0]}. "
+        f"Ceilings (f32 / bf16 / int8 GFLOP/s / read GB/s): {before} before the run, {after} after."
+    )
+    text = report.table(rows, conditions)
+    print(text.splitlines()[-1])
+    if any(max(pair) > 1.15 * min(pair) for pair in zip(*map(astuple, readings), strict=True)):
+        print("The ceilings moved during the run, so the machine was busy. Run it again.")
+    if options.write:
+        report.write(ROOT / "docs/performance.md", options.write, text)
+        if options.write == "peers":
+            report.chart(rows, ROOT / "docs/performance.svg")
+
+
+with torch.inference_mode():
+    main()
