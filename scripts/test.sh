@@ -14,7 +14,7 @@ all_suites() {
 }
 
 usage() {
-    echo "Usage: scripts/test.sh [SUITE... | all]   (default: ${default_suites[*]})"
+    echo "Usage: scripts/test.sh [SUITE | default | all]...   (default: ${default_suites[*]})"
     for suite in $(all_suites); do
         printf '  %-10s %s\n' "$suite" "$(sed -n '2s/^# //p' "scripts/suites/$suite.sh")"
     done
@@ -24,6 +24,7 @@ suites=()
 for name in "${@,,}"; do
     case $name in
     -h | --help) usage && exit ;;
+    default) suites+=("${default_suites[@]}") ;;
     all) mapfile -t -O "${#suites[@]}" suites < <(all_suites) ;;
     *)
         [[ $name != */* && -f scripts/suites/$name.sh ]] || { echo "error: no suite is named '$name'" && usage && exit 2; } >&2
