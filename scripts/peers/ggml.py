@@ -14,6 +14,7 @@ TYPES = {torch.float32: 0, torch.float16: 1, torch.int32: 26, torch.bfloat16: 30
 #: For each of our modes, ggml's nearest type, and the bytes in its block of 32 elements.
 QUANTS = {"int8": (8, 34), "w8a8": (8, 34), "int4": (2, 18)}
 Node = int
+IGNORE = ctypes.CFUNCTYPE(None, c_int, c_void_p, c_void_p)(lambda *_: None)
 
 
 class InitParams(ctypes.Structure):
@@ -63,6 +64,7 @@ class Graph:
         """It keeps alive another graph, whose nodes it may then use."""
         self.weights = weights
         self.library = ctypes.CDLL(str(Path(os.environ["GGML_LIB"], "libggml-cpu.so")))
+        self.library.ggml_log_set(IGNORE, None)
         self.library.ggml_cpu_init()
         self.memory = [torch.empty(1 << 20, dtype=torch.uint8)]
         self.context = self.call("init", InitParams(1 << 20, self.memory[0].data_ptr(), True))

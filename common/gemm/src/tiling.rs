@@ -84,7 +84,7 @@ pub(crate) enum Route {
     Repacked,
     /// From quantised panels, decoded in the registers.
     Codes,
-    /// From quantised panels, expanded piece by piece into scratch memory.
+    /// From panels that are quantised or narrower than the input, expanded piece by piece into scratch memory.
     Expanded,
 }
 
@@ -113,7 +113,7 @@ pub struct Product {
     deep_steps: usize,
     /// Strips that share a block of many rows.
     deep_strips: usize,
-    /// Lines of floats that a step of codes expands to, or 1.
+    /// Lines of the input's type that a line of the weight expands to.
     pub(crate) growth: usize,
     /// The most rows for which a plain or quantised weight is read where it lies.
     few_rows: usize,
@@ -139,8 +139,11 @@ impl Product {
         // The cache holds this piece and the next, the rows that they multiply, and the sums.
         // With 1 MiB on Zen 4, pieces of 64 to 256 KiB are within 3% of each other from 16 to 1024 rows.
         let expands = weight.coding.is_some() && !weight.quantises_input();
-        let growth =
-            if expands { weight.depth() / format::depth(weight.input_dtype(hardware.isa)) } else { 1 };
+        let growth = if weight.quantises_input() {
+            1
+        } else {
+            weight.depth() / format::depth(weight.input_dtype(hardware.isa))
+        };
         let deep_steps = (hardware.cache / 8 / (STRIP_PANELS * LINE) / growth).max(2);
         let deep_strips = 4;
         let mut row_block =
@@ -179,7 +182,9 @@ impl Product {
         let few_rows = match weight.form {
             Form::InnerDense => 3 * TILE_ROWS,
             Form::ColumnsDense => 2 * TILE_ROWS,
-            Form::Packed if expands => 2 * CODE_ROWS,
+            Form::Packed if expands => 3 * CODE_ROWS,
+            // Widening in the registers takes a seventh of the ports that multiply, on Intel.
+            Form::Packed if growth > 1 => FEW_ROWS_MOST,
             Form::Packed | Form::Scattered => 0,
         };
         let swept =
@@ -188,7 +193,7 @@ impl Product {
         let combined = slot.reserve(&[problem.combined_rows.unwrap_or(0), task_columns]);
         let sums = slot.reserve(&[swept.max(deep_strips.min(task_strips) * row_block)]);
         let repacks = match weight.form {
-            Form::Packed => expands && rows > few_rows,
+            Form::Packed => growth > 1 && rows > few_rows,
             Form::InnerDense => rows > few_rows,
             Form::ColumnsDense | Form::Scattered => true,
         };
@@ -223,14 +228,10 @@ impl Product {
         let few = group_rows <= self.few_rows;
         let deep = |route| Blocking { route, steps: self.deep_steps, strips: self.deep_strips };
         match self.problem.weight.form {
-            Form::Packed if self.growth > 1 && few => {
+            Form::Packed if self.growth > 1 && few && self.problem.weight.coding.is_some() => {
                 Blocking { route: Route::Codes, steps: usize::MAX, strips: 1 }
             }
-            // So few tiles share a piece that it had better stay in the first-level cache.
-            Form::Packed if self.growth > 1 && rows <= FEW_ROWS_MOST => {
-                Blocking { route: Route::Expanded, steps: self.deep_steps.min(64 / self.growth), strips: 1 }
-            }
-            Form::Packed if self.growth > 1 => deep(Route::Expanded),
+            Form::Packed if self.growth > 1 && !few => deep(Route::Expanded),
             // One tile streams through a strip and needs no cache. A few keep their rows cached anyway.
             Form::Packed if rows <= TILE_ROWS => {
                 Blocking { route: Route::Packed, steps: usize::MAX, strips: 1 }

@@ -96,6 +96,20 @@ impl<'a, T: Pod> Span<'a, T> {
             }
         }
     }
+
+    /// The two vectors that start at `at`. `ZIPPED` gives the even and the odd elements instead, for half
+    /// the instructions. It is for bf16 alone, and for whole pairs of them.
+    #[inline(always)]
+    pub fn load_two<const ZIPPED: bool, S: Simd>(self, simd: S, at: usize) -> [S::Vector; 2]
+    where
+        T: Number,
+    {
+        assert!(T::BF16 || !ZIPPED);
+        match ZIPPED {
+            true => self.cast::<f32>().load(simd, at / 2).unzip_bf16().into(),
+            false => [self.load(simd, at), self.load(simd, at + LANES)],
+        }
+    }
 }
 
 impl Span<'_, bf16> {

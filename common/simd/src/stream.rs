@@ -2,10 +2,10 @@
 
 use std::marker::PhantomData;
 
-use crate::cache::prefetch_far;
-use crate::number::Float;
+use crate::cache::{CACHE_LINE, prefetch_far};
+use crate::number::{Float, FloatKind};
 use crate::span::{Span, SpanMut};
-use crate::vector::{LANES, Simd};
+use crate::vector::{LANES, Simd, Vector};
 
 /// How far ahead of a sequential read to prefetch, in bytes. On Zen 4, 1 to 4 KiB do equally well.
 const AHEAD: usize = 2048;
@@ -54,6 +54,38 @@ impl Traffic {
             unsafe { simd.store_around_caches(address, vector) }
         } else {
             to.store(simd, at, vector);
+        }
+    }
+
+    /// As [`Span::load_two`].
+    #[inline(always)]
+    pub fn load_two<const ZIPPED: bool, S: Simd, T: Float>(
+        &self,
+        simd: S,
+        from: Span<T>,
+        at: usize,
+    ) -> [S::Vector; 2] {
+        for line in (0..2 * LANES).step_by(CACHE_LINE / size_of::<T>()) {
+            self.prefetch(from.as_ptr().wrapping_add(at + line).wrapping_byte_add(AHEAD));
+        }
+        from.load_two::<ZIPPED, S>(simd, at)
+    }
+
+    /// The inverse of [`Span::load_two`].
+    #[inline(always)]
+    pub fn store_two<const ZIPPED: bool, S: Simd, T: Float>(
+        &self,
+        simd: S,
+        to: SpanMut<T>,
+        at: usize,
+        [first, second]: [S::Vector; 2],
+    ) {
+        assert!(T::KIND == FloatKind::Bf16 || !ZIPPED);
+        if ZIPPED {
+            self.store(simd, to.cast::<f32>(), at / 2, Vector::zip_bf16(first, second));
+        } else {
+            self.store(simd, to, at, first);
+            self.store(simd, to, at + LANES, second);
         }
     }
 }

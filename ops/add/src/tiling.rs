@@ -1,7 +1,7 @@
 //! How the work is cut up. These operators are bound by memory, so tasks are even shares of it.
 
 use opwright_core::{
-    Hardware, Layout, MAX_RANK, Phase, Region, Result, Split, Tiling, Work, WorkspaceLayout,
+    Hardware, Layout, MAX_RANK, Phase, Region, Result, SlotsRegion, Split, Tiling, Work, WorkspaceLayout,
 };
 
 use crate::{Add, AddRmsNorm, RmsNorm, RmsNormBackward};
@@ -52,10 +52,14 @@ pub(crate) struct NormTiling {
     /// Over rows. One thread sums a whole row, which keeps the order of the sum fixed.
     pub(crate) split: Split,
     pub(crate) streams: bool,
+    pub(crate) slots: SlotsRegion,
+    /// A row's rounded sum, kept for the second pass.
+    pub(crate) sum: Region<u8>,
+    workspace: WorkspaceLayout,
 }
 
 pub(crate) fn rms_norm(args: &RmsNorm<Layout>, _: &[Layout], hardware: &Hardware) -> Result<NormTiling> {
-    Ok(norm(&args.x, 2, hardware))
+    Ok(norm(&args.x, 1, hardware))
 }
 
 pub(crate) fn add_rms_norm(
@@ -63,15 +67,28 @@ pub(crate) fn add_rms_norm(
     _: &[Layout],
     hardware: &Hardware,
 ) -> Result<NormTiling> {
-    Ok(norm(&args.x, 4, hardware))
+    Ok(norm(&args.x, 2, hardware))
 }
 
-fn norm(x: &Layout, tensors: usize, hardware: &Hardware) -> NormTiling {
-    let work = Work::bytes(x.bytes().saturating_mul(tensors));
-    NormTiling { split: Split::even(x.rows(), work, hardware), streams: hardware.streams(work) }
+fn norm(x: &Layout, inputs: usize, hardware: &Hardware) -> NormTiling {
+    let work = Work::bytes(x.bytes().saturating_mul(2 * inputs));
+    let (split, [mut workspace, mut slot]) =
+        (Split::even(x.rows(), work, hardware), [WorkspaceLayout::default(); 2]);
+    let sum = slot.reserve(&[inputs - 1, x.width(), x.dtype().size()]);
+    NormTiling {
+        split,
+        streams: hardware.streams(work),
+        slots: workspace.reserve_slots(split.workers, slot),
+        sum,
+        workspace,
+    }
 }
 
 impl Tiling for NormTiling {
+    fn workspace(&self) -> usize {
+        self.workspace.size()
+    }
+
     fn phases(&self) -> Vec<Phase> {
         vec![Phase::new("normalise", if self.streams { "streaming" } else { "cached" }, self.split)]
     }

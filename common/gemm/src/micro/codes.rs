@@ -17,7 +17,7 @@ use crate::quant::{Coding, field_at};
 /// The most rows in a tile: the codes and their decoded values take registers too.
 pub const CODE_ROWS: usize = 4;
 
-/// A loop of at most eight turns, written out: shifts are fast only by constants.
+/// A loop of at most eight turns, written out: only constants make shifts fast, and keep an array in registers.
 macro_rules! unrolled {
     ($count:expr, |$index:ident| $body:expr) => {
         unrolled!($count, |$index| $body, 0 1 2 3 4 5 6 7)
@@ -221,18 +221,25 @@ unsafe fn multiply<S: Simd, const BITS: u32, const R: usize, const P: usize>(sim
         );
         remaining -= steps;
 
-        for (row, sums) in sums.iter().enumerate() {
-            // SAFETY: these are the elements and the head that were just passed, and the tile's own sums.
-            unsafe {
-                let elements = Span::from_raw(left[row].offset(first).cast::<f32>(), steps * words);
-                let minus_total = simd.splat(-total(simd, elements));
-                for (panel, &sum) in sums.iter().enumerate() {
-                    let (scale, offset) = load_head(simd, coding, right[panel].offset(head));
-                    let home = strip.add(row * STRIP + panel * PANEL);
-                    simd.store(home, offset.mul_add(minus_total, sum).mul_add(scale, simd.load(home)));
-                }
-            }
+        let mut minus_totals = [0.0; R];
+        for (minus_total, row) in minus_totals.iter_mut().zip(left) {
+            // SAFETY: these are the elements that were just passed.
+            *minus_total =
+                -total(simd, unsafe { Span::from_raw(row.offset(first).cast::<f32>(), steps * words) });
         }
+        unrolled!(P, |panel| {
+            // SAFETY: this is the head that was just passed, and these are the tile's own sums.
+            unsafe {
+                let (scale, offset) = load_head(simd, coding, right[panel].offset(head));
+                unrolled!(R, |row| {
+                    let (home, sum) = (
+                        strip.add(row * STRIP + panel * PANEL),
+                        offset.mul_add(simd.splat(minus_totals[row]), sums[row][panel]),
+                    );
+                    simd.store(home, sum.mul_add(scale, simd.load(home)));
+                });
+            }
+        });
     }
     tile.prefetch = prefetch;
 }
@@ -266,12 +273,12 @@ unsafe fn expand<S: Simd, const BITS: u32>(
                     let (scale, offset) =
                         load_head(simd, coding, panel.add(coding.head_line(steps.start) * LINE));
                     let run = steps.len().min(coding.group_steps() - steps.start % coding.group_steps());
-                    let first = coding.code_line(steps.start);
+                    let (first, base) = (coding.code_line(steps.start), simd.zero() - offset * scale);
                     for line in first..first + run {
                         let codes = simd.load::<f32>(panel.add(line * LINE).cast());
                         unrolled!(16 / BITS as usize, |pair| {
-                            let even = (codes.field::<BITS>(field_at(BITS, 2 * pair)) - offset) * scale;
-                            let odd = (codes.field::<BITS>(field_at(BITS, 2 * pair + 1)) - offset) * scale;
+                            let even = codes.field::<BITS>(field_at(BITS, 2 * pair)).mul_add(scale, base);
+                            let odd = codes.field::<BITS>(field_at(BITS, 2 * pair + 1)).mul_add(scale, base);
                             if S::BF16_DOT {
                                 simd.store(to, S::Vector::zip_bf16(even, odd));
                                 to = to.add(PANEL);

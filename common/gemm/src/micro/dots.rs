@@ -8,6 +8,9 @@ use crate::format::LINE;
 /// The most columns in flight, each a stream from memory.
 pub(super) const COLUMNS: usize = 4;
 
+/// The bytes of a short column.
+const SHORT: usize = 2048;
+
 pub(super) struct Dots<'a> {
     pub(super) left: [*const u8; TILE_ROWS],
     pub(super) right: *const u8,
@@ -62,15 +65,20 @@ const fn paired<S: Simd, T: Number>() -> bool {
 #[inline(always)]
 unsafe fn all_columns<S: Simd, T: Number, const R: usize, const C: usize>(simd: S, dots: &mut Dots) {
     let left: [*const u8; R] = std::array::from_fn(|row| dots.left[row]);
-    let Dots { right: start, offsets, inner, sums: strip, mut prefetch, .. } = *dots;
-    for (offsets, first) in offsets.chunks(C).zip((0..).step_by(C)) {
+    let Dots { right: start, offsets: all, inner, sums: strip, mut prefetch, .. } = *dots;
+    for (offsets, first) in all.chunks(C).zip((0..).step_by(C)) {
         // Columns past the last repeat it. Storing them too keeps the loop free of calls and spills.
         let mut right = [start; C];
         for (index, column) in right.iter_mut().enumerate() {
             *column = start.wrapping_offset(offsets[index.min(offsets.len() - 1)]);
         }
+        // Short columns end before the hardware has noticed them, so each fetches the one that will take its place.
+        let ahead = match all.get(first + C) {
+            Some(next) if inner * size_of::<T>() <= SHORT => next.wrapping_sub(offsets[0]),
+            _ => SHORT as isize / 4,
+        };
         // SAFETY: the caller vouches for every row and column.
-        let sums = unsafe { some_columns::<S, T, R, C>(simd, left, right, inner, &mut prefetch) };
+        let sums = unsafe { some_columns::<S, T, R, C>(simd, left, right, inner, ahead, &mut prefetch) };
         for (row, sums) in sums.iter().enumerate() {
             let mut four = [simd.zero(); 4];
             four[..C].copy_from_slice(sums);
@@ -88,6 +96,7 @@ unsafe fn some_columns<S: Simd, T: Number, const R: usize, const C: usize>(
     left: [*const u8; R],
     right: [*const u8; C],
     inner: usize,
+    ahead: isize,
     prefetch: &mut Prefetch,
 ) -> [[S::Vector; C]; R] {
     let per_vector = if paired::<S, T>() { 2 * LANES } else { LANES };
@@ -100,6 +109,9 @@ unsafe fn some_columns<S: Simd, T: Number, const R: usize, const C: usize>(
             inner / per_line,
             #[inline(always)]
             || {
+                for column in right {
+                    opwright_simd::prefetch(column.cast::<T>().wrapping_add(k).wrapping_byte_offset(ahead));
+                }
                 for _ in 0..per_line / per_vector {
                     step::<S, T, R, C>(simd, left, right, k, None, &mut sums);
                     k += per_vector;

@@ -135,6 +135,7 @@ pub struct Kernels {
     in_place: [[TileKernel; STRIP_PANELS]; TILE_ROWS],
     dots: [DotsKernel; TILE_ROWS],
     pack: unsafe fn(&Matrix, *mut u8),
+    widen: unsafe fn(*const u8, usize, *mut u8),
 }
 
 impl Kernels {
@@ -192,6 +193,7 @@ impl Kernels {
             in_place: tile::table::<S, InPlace>(),
             dots: dots::table::<S, T>(),
             pack: pack::panel::<S, T>,
+            widen: pack::widen::<S, T>,
         }
     }
 
@@ -307,6 +309,15 @@ impl Kernels {
                 unsafe { self.dots[rows.len() - 1](&mut dots) };
             }
         }
+    }
+
+    /// Writes `steps` lines of a 16-bit panel as a panel of `f32`.
+    ///
+    /// # Safety
+    /// `panel` must be readable for that many lines, and `to` writable for twice as many.
+    pub(crate) unsafe fn widen(&self, panel: *const u8, steps: usize, to: *mut u8) {
+        // SAFETY: the table exists only for a detected instruction set; the rest is the caller's promise.
+        unsafe { (self.widen)(panel, steps, to) }
     }
 
     /// Writes one panel, padded with zeros.

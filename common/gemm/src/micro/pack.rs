@@ -1,4 +1,4 @@
-//! Turning sixteen columns of a plain matrix into a panel.
+//! Making panels: of sixteen columns of a plain matrix, or of a narrower panel.
 
 use opwright_core::Element;
 use opwright_simd::{Float, FloatKind, LANES, Simd, Vector};
@@ -55,6 +55,29 @@ pub(super) unsafe fn panel<S: Simd, T: Float + Element>(source: &Matrix, panel: 
                 panel.cast::<T>().add(format::position(T::DTYPE, column, k)).write_unaligned(element);
             }
         }
+    }
+}
+
+/// # Safety
+/// The processor must have `S`; the rest is as for [`Kernels::widen`](super::Kernels::widen).
+pub(super) unsafe fn widen<S: Simd, T: Float>(panel: *const u8, steps: usize, to: *mut u8) {
+    // SAFETY: a step reads one line, and writes two.
+    unsafe {
+        let simd = S::assume();
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                for at in (0..steps).map(|step| step * 2 * PANEL) {
+                    let (from, to) = (panel.cast::<T>().add(at), to.cast::<f32>().add(at));
+                    let (even, odd) = match T::KIND {
+                        FloatKind::Bf16 => simd.load::<f32>(from.cast()).unzip_bf16(),
+                        _ => (simd.load(from), simd.load(from.add(PANEL))),
+                    };
+                    simd.store(to, even);
+                    simd.store(to.add(PANEL), odd);
+                }
+            },
+        );
     }
 }
 

@@ -29,24 +29,14 @@ impl Walk {
         Self { starts, step, run: usize::MAX, jump: 0, pace: 1 }
     }
 
-    /// Over the rows of a matrix, in the order of their addresses: the hardware's prefetcher then
-    /// joins in, and can have many more lines in flight.
+    /// Streams that each pass along a row of a matrix, and then along those below it.
     #[inline]
-    pub fn along_rows(first: *const u8, row_bytes: usize, row_stride: isize) -> Self {
-        const EVENT: usize = STRIP_PANELS * LINE;
-        let straight =
-            Self::straight(std::array::from_fn(|line| first.wrapping_add(line * LINE)), EVENT as isize);
-        if row_stride == row_bytes as isize {
-            return straight;
+    pub fn along_rows(starts: [*const u8; STRIP_PANELS], row_bytes: usize, row_stride: isize) -> Self {
+        let (straight, run) = (Self::straight(starts, LINE as isize), row_bytes.div_ceil(LINE).max(1));
+        match row_stride == row_bytes as isize {
+            true => straight,
+            false => Self { run, jump: row_stride.wrapping_sub((run * LINE) as isize), ..straight },
         }
-        if row_bytes <= EVENT / 2 {
-            let starts = std::array::from_fn(|line| {
-                first.wrapping_offset(line as isize / 2 * row_stride).wrapping_add(line % 2 * LINE)
-            });
-            return Self::straight(starts, row_stride.wrapping_mul(2));
-        }
-        let run = row_bytes.div_ceil(EVENT);
-        Self { run, jump: row_stride.wrapping_sub((run * EVENT) as isize), ..straight }
     }
 
     /// Over panels that lie in the rows of a plain `[K, N]` matrix, `depth` rows to a step. Two

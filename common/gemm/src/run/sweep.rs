@@ -15,8 +15,8 @@ use crate::quant::Coding;
 use crate::shape::Form;
 use crate::tiling::{Blocking, Product, Route};
 
-/// The least distance, in bytes, at which inner products prefetch.
-const DOTS_LEAD: usize = 8 << 10;
+/// The bytes that each stream of prefetches should cover at least, for inner products.
+const DOTS_RUN: usize = 8 << 10;
 
 /// Rows of one group, and output columns.
 pub(super) struct Block {
@@ -68,10 +68,10 @@ impl<'a> Sweep<'a> {
         slot: &'a mut Arena,
     ) -> Self {
         let (token, weight) = (context.token(), &product.problem.weight);
-        let kernels = match weight.coding {
-            None => Kernels::new(token, weight.dtype),
-            Some(_) if weight.quantises_input() => Kernels::of_integers(token),
-            Some(_) => Kernels::new(token, operands.input.dtype()),
+        let kernels = if weight.quantises_input() {
+            Kernels::of_integers(token)
+        } else {
+            Kernels::new(token, weight.dtype)
         };
         Self {
             product,
@@ -172,9 +172,14 @@ impl<'a> Sweep<'a> {
 
         if let Some(panels) = panels {
             let start = if piece.steps.start > 0 { Start::Resume } else { Start::Zero };
-            let left_step = (left_step / self.product.growth) as isize;
+            let (kernels, left_step) = match piece.route {
+                Route::Expanded => {
+                    (Kernels::new(token, input.dtype()), (left_step / self.product.growth) as isize)
+                }
+                _ => (self.kernels, left_step as isize),
+            };
             // SAFETY: `lay_out` gives whole panels, and `Product::check` saw that input rows cover every step.
-            return unsafe { self.kernels.multiply((left, left_step), &panels, sums, start, finish) };
+            return unsafe { kernels.multiply((left, left_step), &panels, sums, start, finish) };
         }
         if let Some(coded) = &coded {
             // SAFETY: packed panels are padded, and `Product::check` saw that input rows cover every step.
@@ -185,11 +190,28 @@ impl<'a> Sweep<'a> {
                 let (stride, inner) = (source.column_stride, source.inner);
                 let offsets: [isize; STRIP] =
                     std::array::from_fn(|column| stride.wrapping_mul(column as isize));
-                // The columns that follow in memory are nearly always those that are needed next.
+                // The columns that follow in memory are nearly always those that are needed next. A stream
+                // takes `run` of them, so that it is long enough for the hardware's prefetcher to join in.
                 let bytes = inner * problem.weight.dtype.size();
-                let lead = DOTS_LEAD.div_ceil(bytes.max(1)).max(4) as isize;
-                let next =
-                    Walk::along_rows(source.start.wrapping_offset(stride.wrapping_mul(lead)), bytes, stride);
+                let run = DOTS_RUN
+                    .div_ceil(bytes.max(1))
+                    .next_power_of_two()
+                    .min(part.len().div_ceil(STRIP_PANELS)) as isize;
+                let starts = std::array::from_fn(|stream| {
+                    source.start.wrapping_offset(stride.wrapping_mul(run * (STRIP_PANELS + stream) as isize))
+                });
+                let next = match stride == bytes as isize {
+                    true => Walk::along_rows(
+                        starts,
+                        run as usize * bytes,
+                        stride.wrapping_mul(run * STRIP_PANELS as isize),
+                    ),
+                    false => Walk::along_rows(
+                        [4, 5, 6, 7].map(|column| source.start.wrapping_offset(stride.wrapping_mul(column))),
+                        bytes,
+                        stride.wrapping_mul(4),
+                    ),
+                };
                 let columns = Columns { start: source.start, offsets: &offsets[..part.len()], inner, next };
                 // SAFETY: `matrix` keeps within the weight, and `Product::check` saw that input rows cover K.
                 unsafe { self.kernels.dots(left, &columns, sums, index * up_at) };
@@ -202,7 +224,7 @@ impl<'a> Sweep<'a> {
     fn lay_out(&mut self, piece: &Piece, coded: Option<&CodePanels>, next: Option<Walk>) -> Panels<'static> {
         let (weight, steps) = (&self.operands.weight, piece.steps.len());
         let in_place = Panels { starts: piece.starts, count: piece.count, steps: Steps::Lines(steps), next };
-        let lines = steps * self.product.growth;
+        let lines = steps * if piece.route == Route::Expanded { self.product.growth } else { 1 };
         let whole = piece.columns.len().is_multiple_of(PANEL) && weight.has_whole_steps(&piece.steps);
         match (piece.route, coded) {
             (Route::Packed, None) => return in_place,
@@ -229,6 +251,9 @@ impl<'a> Sweep<'a> {
                         self.operands.input.dtype(),
                     )
                     .expand(coding, starts[index], piece.steps.clone(), to),
+                    None if piece.route == Route::Expanded => {
+                        self.kernels.widen(piece.starts[index], steps, to)
+                    }
                     None => self.kernels.pack(&weight.matrix(piece.group, columns, piece.steps.clone()), to),
                 }
             }

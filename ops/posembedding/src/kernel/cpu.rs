@@ -156,8 +156,10 @@ impl<'a> Rotation<'a> {
                         sin,
                         out.slice(0..rotated),
                     );
+                } else if T::DTYPE == DType::Bf16 && W::DTYPE == DType::Bf16 && rotated.is_multiple_of(4) {
+                    halves::<S, T, W, BACK, true>(simd, traffic, x, cos, sin, out);
                 } else {
-                    halves::<S, T, W, BACK>(simd, traffic, x, cos, sin, out);
+                    halves::<S, T, W, BACK, false>(simd, traffic, x, cos, sin, out);
                 }
                 if rotated < features && x.as_ptr() != out.as_ptr() {
                     out.slice(rotated..features).copy_from(x.slice(rotated..features));
@@ -179,7 +181,7 @@ fn position(positions: &View, row: usize, column: usize) -> i64 {
 
 /// Both features of a pair are read before either is written, so `out` may be `x`.
 #[inline(always)]
-fn halves<S: Simd, T: Float, W: Float, const BACK: bool>(
+fn halves<S: Simd, T: Float, W: Float, const BACK: bool, const ZIPPED: bool>(
     simd: S,
     traffic: &Traffic,
     x: Span<T>,
@@ -188,22 +190,30 @@ fn halves<S: Simd, T: Float, W: Float, const BACK: bool>(
     out: SpanMut<T>,
 ) {
     let half = cos.len() / 2;
-    for_each_vector(
+    for_each_two_vectors(
         half,
         #[inline(always)]
         |low| {
             let high = half + low.start..half + low.end;
-            let (a, b) =
-                (traffic.load(simd, x.slice(low.clone()), 0), traffic.load(simd, x.slice(high.clone()), 0));
-            let (cos_a, cos_b) =
-                (cos.slice(low.clone()).load(simd, 0), cos.slice(high.clone()).load(simd, 0));
-            let (sin_a, sin_b) = (
-                simd.splat(-1.0) * sin.slice(low.clone()).load(simd, 0),
-                sin.slice(high.clone()).load(simd, 0),
-            );
-            let (into_a, into_b) = if BACK { (sin_b, sin_a) } else { (sin_a, sin_b) };
-            traffic.store(simd, out.slice(low), 0, a.mul_add(cos_a, b * into_a));
-            traffic.store(simd, out.slice(high), 0, b.mul_add(cos_b, a * into_b));
+            let [mut a, mut b] = [
+                traffic.load_two::<ZIPPED, S, T>(simd, x.slice(low.clone()), 0),
+                traffic.load_two::<ZIPPED, S, T>(simd, x.slice(high.clone()), 0),
+            ];
+            let [cos_a, cos_b] = [
+                cos.slice(low.clone()).load_two::<ZIPPED, S>(simd, 0),
+                cos.slice(high.clone()).load_two::<ZIPPED, S>(simd, 0),
+            ];
+            let [sin_a, sin_b] = [
+                sin.slice(low.clone()).load_two::<ZIPPED, S>(simd, 0),
+                sin.slice(high.clone()).load_two::<ZIPPED, S>(simd, 0),
+            ];
+            for i in 0..2 {
+                let (sin_a, sin_b) = (simd.splat(-1.0) * sin_a[i], sin_b[i]);
+                let (into_a, into_b) = if BACK { (sin_b, sin_a) } else { (sin_a, sin_b) };
+                (a[i], b[i]) = (a[i].mul_add(cos_a[i], b[i] * into_a), b[i].mul_add(cos_b[i], a[i] * into_b));
+            }
+            traffic.store_two::<ZIPPED, S, T>(simd, out.slice(low), 0, a);
+            traffic.store_two::<ZIPPED, S, T>(simd, out.slice(high), 0, b);
         },
     );
 }
@@ -225,12 +235,12 @@ fn neighbours<S: Simd, T: Float, W: Float, const BACK: bool>(
     }
 }
 
-/// Calls `body` with whole vectors, whose length the compiler then knows, and last with the remainder.
+/// Calls `body` with whole pairs of vectors, whose length the compiler then knows, and last with the remainder.
 #[inline(always)]
-fn for_each_vector(len: usize, body: impl Fn(Range<usize>)) {
-    let whole = len / LANES * LANES;
-    for at in (0..whole).step_by(LANES) {
-        body(at..at + LANES);
+fn for_each_two_vectors(len: usize, body: impl Fn(Range<usize>)) {
+    let whole = len - len % (2 * LANES);
+    for at in (0..whole).step_by(2 * LANES) {
+        body(at..at + 2 * LANES);
     }
     if whole < len {
         body(whole..len);

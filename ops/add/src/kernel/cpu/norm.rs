@@ -3,8 +3,8 @@
 
 use std::ops::Range;
 
-use opwright_core::{Arena, Context, DType, Element, Result, RowsMut, View, ViewMut, with_float};
-use opwright_simd::{Float, LANES, Simd, Span, Traffic, Vector, dispatch};
+use opwright_core::{Arena, Context, DType, Element, Result, RowsMut, View, ViewMut, bf16, with_float};
+use opwright_simd::{Float, LANES, Simd, SpanMut, Traffic, Vector, dispatch};
 
 use crate::tiling::NormTiling;
 use crate::{AddRmsNorm, RmsNorm};
@@ -14,10 +14,13 @@ pub(crate) fn rms_norm(
     outputs: &mut [ViewMut],
     tiling: &NormTiling,
     context: &Context,
-    _: Arena,
+    workspace: Arena,
 ) -> Result<()> {
-    let norm = Norm { inputs: [args.x], weight: args.weight, eps: args.eps as f32, streams: tiling.streams };
-    context.for_rows(tiling.split, [&mut outputs[0]], |rows, outputs| norm.run(context, rows, outputs));
+    Norm { inputs: [args.x], weight: args.weight, eps: args.eps as f32, tiling }.run(
+        context,
+        [&mut outputs[0]],
+        workspace,
+    );
     Ok(())
 }
 
@@ -26,16 +29,14 @@ pub(crate) fn add_rms_norm(
     outputs: &mut [ViewMut],
     tiling: &NormTiling,
     context: &Context,
-    _: Arena,
+    workspace: Arena,
 ) -> Result<()> {
     let [normed, summed] = outputs else { unreachable!("the definition has two outputs") };
-    let norm = Norm {
-        inputs: [args.x, args.residual],
-        weight: args.weight,
-        eps: args.eps as f32,
-        streams: tiling.streams,
-    };
-    context.for_rows(tiling.split, [normed, summed], |rows, outputs| norm.run(context, rows, outputs));
+    Norm { inputs: [args.x, args.residual], weight: args.weight, eps: args.eps as f32, tiling }.run(
+        context,
+        [normed, summed],
+        workspace,
+    );
     Ok(())
 }
 
@@ -44,25 +45,33 @@ struct Norm<'a, const N: usize> {
     inputs: [View<'a>; N],
     weight: View<'a>,
     eps: f32,
-    streams: bool,
+    tiling: &'a NormTiling,
 }
 
 impl<const N: usize> Norm<'_, N> {
-    fn run(&self, context: &Context, rows: Range<usize>, outputs: [RowsMut; N]) {
-        with_float!(self.inputs[0].dtype(), T => dispatch!(context.token(), |simd| match self.weight.dtype() {
-            DType::F32 => self.rows::<_, T, f32>(simd, rows, outputs),
-            _ => self.rows::<_, T, T>(simd, rows, outputs),
-        }))
+    fn run(&self, context: &Context, outputs: [&mut ViewMut; N], mut workspace: Arena) {
+        let (tiling, dtypes) = (self.tiling, (self.inputs[0].dtype(), self.weight.dtype()));
+        context.for_rows_with(tiling.split, outputs, &mut workspace.take_slots(tiling.slots), |rows, outputs, mut slot| {
+            let sum = SpanMut::from(slot.take(tiling.sum));
+            dispatch!(context.token(), |simd| match dtypes {
+                (_, DType::Bf16) if self.weight.len().is_multiple_of(2) => self.rows::<true, _, bf16, bf16>(simd, rows, outputs, sum.cast()),
+                (dtype, DType::F32) => with_float!(dtype, T => self.rows::<false, _, T, f32>(simd, rows, outputs, sum.cast())),
+                (dtype, _) => with_float!(dtype, T => self.rows::<false, _, T, T>(simd, rows, outputs, sum.cast())),
+            })
+        });
     }
 
+    /// Each element is read before it is written, so any output may be any input.
     #[inline(always)]
-    fn rows<S: Simd, T: Float + Element, W: Float + Element>(
+    fn rows<const ZIPPED: bool, S: Simd, T: Float + Element, W: Float + Element>(
         &self,
         simd: S,
         rows: Range<usize>,
         outputs: [RowsMut; N],
+        sum: SpanMut<T>,
     ) {
-        let (traffic, weight) = (Traffic::new(self.streams), self.weight.row::<W>(0));
+        let (traffic, cached, weight) =
+            (Traffic::new(self.tiling.streams), Traffic::new(false), self.weight.row::<W>(0));
         // Cutting every row to one length leaves the loops a single test for their tails.
         let all = || 0..weight.len();
         for row in rows.clone() {
@@ -70,35 +79,30 @@ impl<const N: usize> Norm<'_, N> {
             let next =
                 self.inputs.each_ref().map(|input| input.row::<T>((row + 1).min(rows.end - 1)).as_ptr());
             let outputs = outputs.each_ref().map(|output| output.row::<T>(row).slice(all()));
-            // Four sums hide the latency of the multiply-add.
-            let mut sums = [simd.zero(); 4];
-            for start in all().step_by(sums.len() * LANES) {
-                for (sum, at) in sums.iter_mut().zip((start..).step_by(LANES)) {
-                    let value = load(simd, inputs, at);
-                    next.iter().for_each(|row| traffic.prefetch(row.wrapping_add(at / 2)));
-                    *sum = value.mul_add(value, *sum);
-                }
-            }
-            let squares = ((sums[0] + sums[1]) + (sums[2] + sums[3])).reduce_sum();
-            let scale = simd.splat((squares / weight.len() as f32 + self.eps).sqrt().recip());
+            let x = if N == 1 { inputs[0] } else { *sum.slice(all()) };
+            let prefetch = |at: usize| next.iter().for_each(|row| traffic.prefetch(row.wrapping_add(at / 2)));
 
-            // Each element is read before it is written, so any output may be any input.
-            for at in all().step_by(LANES) {
-                let value = load(simd, inputs, at);
-                next.iter().for_each(|row| traffic.prefetch(row.wrapping_add((weight.len() + at) / 2)));
-                traffic.store(simd, outputs[0], at, value * scale * weight.load(simd, at));
-                if let Some(&summed) = outputs.get(1) {
-                    traffic.store(simd, summed, at, value);
+            let mut squares = [simd.zero(); 2];
+            for at in all().step_by(2 * LANES) {
+                if let (Some(residual), Some(&summed)) = (inputs.get(1), outputs.get(1)) {
+                    let ([a, b], [c, d]) =
+                        (inputs[0].load_two::<ZIPPED, S>(simd, at), residual.load_two::<ZIPPED, S>(simd, at));
+                    cached.store_two::<ZIPPED, S, T>(simd, sum.slice(all()), at, [a + c, b + d]);
+                    traffic.store_two::<ZIPPED, S, T>(simd, summed, at, [a + c, b + d]);
                 }
+                let [a, b] = x.load_two::<ZIPPED, S>(simd, at);
+                squares = [a.mul_add(a, squares[0]), b.mul_add(b, squares[1])];
+                prefetch(at);
+            }
+            let mean = (squares[0] + squares[1]).reduce_sum() / weight.len() as f32;
+            let scale = simd.splat((mean + self.eps).sqrt().recip());
+
+            for at in all().step_by(2 * LANES) {
+                let ([a, b], [c, d]) =
+                    (x.load_two::<ZIPPED, S>(simd, at), weight.load_two::<ZIPPED, S>(simd, at));
+                traffic.store_two::<ZIPPED, S, T>(simd, outputs[0], at, [a * scale * c, b * scale * d]);
+                prefetch(weight.len() + at);
             }
         }
-    }
-}
-
-#[inline(always)]
-fn load<S: Simd, T: Float, const N: usize>(simd: S, inputs: [Span<T>; N], at: usize) -> S::Vector {
-    match inputs.get(1) {
-        Some(residual) => simd.round::<T>(inputs[0].load(simd, at) + residual.load(simd, at)),
-        None => inputs[0].load(simd, at),
     }
 }

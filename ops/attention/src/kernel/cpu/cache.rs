@@ -4,8 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use opwright_core::{DType, Indices, View};
-use opwright_gemm::format::LINE;
-use opwright_gemm::micro::{STRIP_PANELS, Walk};
+use opwright_gemm::micro::{Run, STRIP_PANELS, Walk};
 use opwright_simd::Span;
 
 /// A row for each key and head. Strides are in bytes.
@@ -116,6 +115,22 @@ impl<'a> Cache<'a> {
         offsets
     }
 
+    /// The whole steps of `depth` rows over some keys, as runs. A step across two pages is a run of its own.
+    #[inline]
+    pub(super) fn runs<'r>(&self, mut keys: Range<usize>, depth: usize, runs: &'r mut [Run]) -> &'r [Run] {
+        let mut count = 0;
+        while keys.len() >= depth {
+            let (offset, even) = self.locate(keys.start);
+            let (stride, steps) = match even.min(keys.len()) / depth {
+                0 => (self.locate(keys.start + 1).0.wrapping_sub(offset), 1),
+                steps => (self.key_stride, steps),
+            };
+            runs[count] = Run { offset, step: stride.wrapping_mul(depth as isize), steps };
+            (count, keys.start) = (count + 1, keys.start + steps * depth);
+        }
+        &runs[..count]
+    }
+
     /// The rows of one head for some keys.
     #[inline]
     pub(super) fn bytes(&self, head: usize, keys: Range<usize>) -> impl Iterator<Item = Span<'a, u8>> {
@@ -129,24 +144,14 @@ impl<'a> Cache<'a> {
         })
     }
 
-    /// A walk over `count` keys from `first` on, which need not exist, for heads that lie side by side.
-    pub(super) fn walk(&self, heads: &Range<usize>, first: usize, count: usize) -> Walk {
+    /// A walk from each of four keys on, which need not exist, for heads that lie side by side. Each stream
+    /// engages the hardware's prefetcher anew, and one alone leaves a quarter of the bandwidth unused.
+    pub(super) fn walk(&self, heads: &Range<usize>, firsts: [usize; STRIP_PANELS]) -> Walk {
+        let offset = |key: usize| match self.pages {
+            Some(_) => self.locate(key.min(self.keys - 1)).0,
+            None => self.key_stride.wrapping_mul(key as isize),
+        };
         let (start, bytes) = (self.start(heads.start), heads.len() * self.width * self.dtype.size());
-        if self.pages.is_none() {
-            let first = start.wrapping_offset(self.key_stride.wrapping_mul(first as isize));
-            return Walk::along_rows(first, bytes, self.key_stride);
-        }
-        let locate = |key: usize| self.locate(key.min(self.keys - 1));
-        let (offset, run) = locate(first);
-        if run >= count {
-            return Walk::along_rows(start.wrapping_offset(offset), bytes, self.key_stride);
-        }
-        // A stream for each quarter of the keys, in the hope that a quarter is within one page.
-        let starts = std::array::from_fn(|stream| {
-            start.wrapping_offset(locate(first + stream * count / STRIP_PANELS).0)
-        });
-        let run = bytes.div_ceil(LINE).max(1);
-        let jump = self.key_stride.wrapping_sub((run * LINE) as isize);
-        Walk { run: if jump == 0 { usize::MAX } else { run }, jump, ..Walk::straight(starts, LINE as isize) }
+        Walk::along_rows(firsts.map(|key| start.wrapping_offset(offset(key))), bytes, self.key_stride)
     }
 }

@@ -134,7 +134,7 @@ impl Writer<'_> {
             } else if score == f32::NEG_INFINITY {
                 0.0
             } else {
-                (score - origin).exp()
+                exp(score - origin)
             }
         };
 
@@ -154,6 +154,12 @@ impl Writer<'_> {
             store_divided(problem, self.results.out, row, *merged, if total == 0.0 { 1.0 } else { total })
         }
     }
+}
+
+/// Inlined, it would be computed ahead of the tests that nearly always avoid it.
+#[inline(never)]
+fn exp(x: f32) -> f32 {
+    x.exp()
 }
 
 fn add_scaled(problem: &Problem, to: SpanMut<f32>, from: &[f32], weight: f32) {

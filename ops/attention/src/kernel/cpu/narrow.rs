@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use opwright_core::{Arena, DType, bf16};
 use opwright_gemm::format::PANEL;
-use opwright_gemm::micro::{Columns, Kernels, Panels, Run, STRIP, Start, Steps, Sums, Walk};
+use opwright_gemm::micro::{Columns, Kernels, Panels, Run, STRIP, STRIP_PANELS, Start, Steps, Sums, Walk};
 use opwright_simd::{LANES, Simd, Span, SpanMut, Vector, dispatch};
 
 use super::blocks;
@@ -54,8 +54,9 @@ impl Turn<'_> {
 
     /// The walk over this head's share of a whole block from `first` on, for one of its `calls`.
     fn walk(&self, cache: &Cache, first: usize, call: usize, calls: usize) -> Walk {
-        let parts = self.heads.len() * calls;
-        cache.walk(self.heads, first + (self.index * calls + call) * NARROW_KEYS / parts, NARROW_KEYS / parts)
+        let quarter = NARROW_KEYS / STRIP_PANELS;
+        let first = first + (self.index * calls + call) * quarter / (self.heads.len() * calls);
+        cache.walk(self.heads, std::array::from_fn(|stream| first + stream * quarter))
     }
 
     /// The factors of the block's keys (0) or values (1), if they are codes.
@@ -124,8 +125,7 @@ impl<'a> Narrow<'a> {
                 self.score(&turn, keys);
                 self.weigh(&turn);
             }
-            let values = sequence.caches[1].offsets(block.clone(), &mut offsets);
-            let runs = find_runs(values, self.kernels.depth(), &mut found);
+            let runs = sequence.caches[1].runs(block.clone(), self.kernels.depth(), &mut found);
             turns().for_each(|turn| self.add_values(&turn, runs));
         }
 
@@ -275,16 +275,4 @@ impl<'a> Narrow<'a> {
             unsafe { self.kernels.multiply(weights, &panels, sums, Start::Resume, |_, _| ()) };
         }
     }
-}
-
-/// Gathers the whole steps over rows at `offsets` into as few runs as it can.
-fn find_runs<'r>(offsets: &[isize], depth: usize, runs: &'r mut [Run]) -> &'r [Run] {
-    let (mut count, mut rest) = (0, &offsets[..offsets.len() / depth * depth]);
-    while let [first, ..] = *rest {
-        let stride = rest.get(1).map_or(0, |second| second.wrapping_sub(first));
-        let even = 1 + rest.windows(2).take_while(|two| two[1].wrapping_sub(two[0]) == stride).count();
-        runs[count] = Run { offset: first, step: stride.wrapping_mul(depth as isize), steps: even / depth };
-        (count, rest) = (count + 1, &rest[even / depth * depth..]);
-    }
-    &runs[..count]
 }
