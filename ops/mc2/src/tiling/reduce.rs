@@ -123,9 +123,8 @@ impl Tiling for ReduceTiling {
 pub(crate) struct NormTiling {
     /// The sum over ranks. It cannot wait in an output, since either may be the residual.
     pub(crate) reduced: (Region<u8>, Layout),
+    pub(crate) norm: (Region<u8>, Plan),
     pub(crate) reduce: ReduceTiling,
-    /// It needs no workspace: the plan has given it dense rows.
-    pub(crate) norm: Plan,
 }
 
 pub(crate) fn all_reduce_norm(
@@ -134,8 +133,10 @@ pub(crate) fn all_reduce_norm(
     hardware: &Hardware,
 ) -> Result<NormTiling> {
     let (reduced, mut workspace) = (outputs[0].dense(), WorkspaceLayout::default());
+    let norm = Plan::new(&add::ADD_RMS_NORM, args.norm_of(reduced).into(), Some(outputs), hardware)?;
     Ok(NormTiling {
         reduced: (workspace.reserve(&[reduced.bytes()]), reduced),
+        norm: (workspace.reserve(&[norm.workspace_size()]), norm),
         reduce: ReduceTiling::new(
             [&args.x, &args.weight],
             world_size(&args.group)?,
@@ -143,7 +144,6 @@ pub(crate) fn all_reduce_norm(
             hardware,
             workspace,
         )?,
-        norm: Plan::new(&add::ADD_RMS_NORM, args.norm_of(reduced).into(), Some(outputs), hardware)?,
     })
 }
 
@@ -153,6 +153,6 @@ impl Tiling for NormTiling {
     }
 
     fn phases(&self) -> Vec<Phase> {
-        [self.reduce.phases(), self.norm.phases()].concat()
+        [self.reduce.phases(), self.norm.1.phases()].concat()
     }
 }

@@ -47,11 +47,12 @@ pub(crate) fn reduce_scatter(
 pub(crate) fn all_reduce_norm(
     args: &MatmulAllReduceAddRmsNorm<View>,
     outputs: &mut [ViewMut],
-    NormTiling { reduced: (region, layout), reduce: tiling, norm }: &NormTiling,
+    NormTiling { reduced: (region, layout), norm: (scratch, norm), reduce: tiling }: &NormTiling,
     context: &Context,
     mut workspace: Arena,
 ) -> Result<()> {
     let out = ViewMut::from_bytes(workspace.take(*region), *layout)?;
+    let scratch = workspace.take(*scratch);
     let product =
         MatmulAllReduce { x: args.x, weight: args.weight, group: args.group.clone(), bias: args.bias };
     Reduction { tiling, context, out: &out }.run(
@@ -59,7 +60,7 @@ pub(crate) fn all_reduce_norm(
         &product,
         workspace.reborrow(),
     )?;
-    norm.run_values(context, &args.norm_of(out.view()), outputs, &mut [])
+    norm.run_values(context, &args.norm_of(out.view()), outputs, scratch)
 }
 
 struct Reduction<'a> {
