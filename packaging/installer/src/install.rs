@@ -73,12 +73,18 @@ fn remove_abandoned_staging(vendors: &Path) -> Result<()> {
         let owner =
             name.to_str().and_then(|name| name.strip_prefix(STAGING)?.split('.').next()?.parse().ok());
         let owner = owner.filter(|&id| id > 0).and_then(Pid::from_raw);
-        if owner.is_some_and(|owner| test_kill_process(owner) == Err(Errno::SRCH)) {
+        if owner.is_some_and(has_ended) {
             // Another user's may stay: it is in nobody's way.
             _ = fs::remove_dir_all(entry.path());
         }
     }
     Ok(())
+}
+
+/// A killed orphan keeps its number until process 1 collects it, which in a container may be never.
+fn has_ended(process: Pid) -> bool {
+    let status = fs::read_to_string(format!("/proc/{}/status", process.as_raw_nonzero()));
+    test_kill_process(process) == Err(Errno::SRCH) || status.is_ok_and(|status| status.contains("State:\tZ"))
 }
 
 /// Gives everything its final mode, whatever the umask, and writes it to disk.

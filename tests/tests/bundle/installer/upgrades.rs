@@ -51,6 +51,22 @@ fn an_upgrade_killed_at_each_step_leaves_one_whole_tree() {
 }
 
 #[test]
+fn staging_is_removed_once_its_installer_is_dead_even_if_nobody_has_collected_it() {
+    let site = Site::with(&OLD);
+    let vendors = site.root.join("vendors");
+    let mut owner = site.command("sleep").arg("600").spawn().unwrap();
+    let staging = vendors.join(format!(".opwright-staging.{}.abcdef", owner.id()));
+    fs::create_dir(&staging).unwrap();
+    site.install(&NEW).ok();
+    let kept_while_alive = staging.exists();
+    owner.kill().unwrap();
+    site.install(&NEW).ok();
+    owner.wait().unwrap();
+    assert!(kept_while_alive);
+    assert_eq!(names_in(&vendors), ["opwright"]);
+}
+
+#[test]
 fn installs_that_start_at_once_take_turns() {
     let site = Site::new();
     let vendors = site.root.join("vendors");
