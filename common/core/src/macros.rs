@@ -41,6 +41,7 @@ macro_rules! operator {
         #[doc = concat!("\n```text\n", $formula, "\n```\n")]
         $(#[doc = concat!("- `", stringify!($required), "`:", $($rdoc),+)])+
         #[doc = concat!("\nThe options are methods of [`", stringify!($Args), "`].")]
+        #[allow(clippy::too_many_arguments, reason = "one for each required parameter")]
         pub fn $name<'a>($($required: $crate::__parameter!(argument 'a, $rkind $rdetail)),+) -> $Args<$crate::View<'a>> {
             $Args::new($($crate::__parameter!(convert $rkind, $required)),+)
         }
@@ -54,6 +55,7 @@ macro_rules! operator {
         }
 
         impl<T: $crate::Operand> $Args<T> {
+            #[allow(clippy::too_many_arguments, reason = "one for each required parameter")]
             pub(crate) fn new($($required: $crate::__parameter!(type T, $rkind $rdetail)),+) -> Self {
                 Self { $($required,)+ $($optional: $crate::__parameter!(default $($default)?),)* }
             }

@@ -71,8 +71,11 @@ fn counting(draw: &mut Draw, shape @ [.., value_size]: Shape) -> Attention<Tenso
     Attention::new(draw.scaled(q.shape(), 0.0), k, marks).return_lse(true)
 }
 
-/// Heads, kv_heads, D and Dv, then each sequence's queries and keys. One batch has every kernel.
-const BATCHES: [([usize; 4], &[(usize, usize)]); 7] = [
+/// Heads, kv_heads, D and Dv, then each sequence's queries and keys.
+type Sizes = ([usize; 4], &'static [(usize, usize)]);
+
+/// One batch has every kernel.
+const BATCHES: [Sizes; 7] = [
     ([2, 1, 4, 4], &[]),
     ([2, 2, 5, 3], &[(1, 0), (1, 1), (1, 17)]),
     ([8, 4, 16, 32], &[(1, 129), (1, 600), (1, 64)]),
