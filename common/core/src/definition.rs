@@ -4,9 +4,10 @@ use std::any::Any;
 use std::fmt;
 
 use crate::context::Context;
-use crate::dtype::{DType, Device};
+use crate::dtype::DType;
 use crate::ensure;
 use crate::error::{Error, ErrorKind, Result, alternatives};
+use crate::gpu::{Gpu, Launcher};
 use crate::layout::Layout;
 use crate::reference::{Array, Expected};
 use crate::sample::Draw;
@@ -156,6 +157,8 @@ impl Output {
 type Infer = fn(&[Value<Layout>]) -> Result<Vec<Layout>>;
 type Tile = fn(&[Value<Layout>], &[Layout], &Hardware) -> Result<Box<dyn Tiling>>;
 type Kernel = fn(&[Value<View>], &mut [ViewMut], &dyn Any, &Context, Arena) -> Result<()>;
+type GpuTile = fn(&[Value<Layout>], &[Layout], &Gpu) -> Result<Box<dyn Tiling>>;
+type GpuKernel = fn(&[Value<View>], &mut [ViewMut], &dyn Any, &Launcher) -> Result<()>;
 type Reference = fn(&[Value<&Array>]) -> Result<Vec<Vec<Expected>>>;
 type Samples = fn(&mut Draw) -> Vec<Vec<Value<Tensor>>>;
 
@@ -164,6 +167,7 @@ pub struct Steps {
     infer: Infer,
     pub(crate) tile: Tile,
     pub(crate) cpu: Kernel,
+    pub(crate) cuda: Option<(GpuTile, GpuKernel)>,
     reference: Reference,
     samples: Samples,
 }
@@ -171,7 +175,12 @@ pub struct Steps {
 impl Steps {
     /// For [`operator!`](crate::operator) alone.
     pub const fn new(infer: Infer, tile: Tile, cpu: Kernel, reference: Reference, samples: Samples) -> Self {
-        Self { infer, tile, cpu, reference, samples }
+        Self { infer, tile, cpu, cuda: None, reference, samples }
+    }
+
+    /// For [`operator!`](crate::operator) alone.
+    pub const fn with_cuda(self, tile: GpuTile, kernel: GpuKernel) -> Self {
+        Self { cuda: Some((tile, kernel)), ..self }
     }
 }
 
@@ -179,6 +188,11 @@ impl Definition {
     /// The first paragraph of [`Definition::doc`], on one line.
     pub fn summary(&self) -> String {
         self.doc.lines().map(str::trim).take_while(|line| !line.is_empty()).collect::<Vec<_>>().join(" ")
+    }
+
+    /// Whether it has kernels for CUDA and the back ends like it.
+    pub fn has_cuda(&self) -> bool {
+        self.steps.cuda.is_some()
     }
 
     /// The outputs that a call with these arguments has.
@@ -253,14 +267,6 @@ impl Param {
             (Kind::Tensor(accepts) | Kind::Updated(accepts), Value::Tensor(_))
             | (Kind::Tensors(accepts), Value::Tensors(_)) => {
                 for tensor in value.tensors() {
-                    let device = tensor.device();
-                    ensure!(
-                        device == Device::Cpu,
-                        Unsupported,
-                        self.name,
-                        "a tensor on the cpu",
-                        format!("one on {device}")
-                    );
                     ensure!(accepts.dtypes.contains(&tensor.dtype()), Type, self.name, self.kind, tensor);
                 }
                 None

@@ -27,6 +27,8 @@ pub enum ErrorKind {
     Memory,
     /// Another rank of a group has died, is late or has refused the call, or the transport has failed.
     Communication,
+    /// A GPU, its driver or its library is missing or has failed.
+    Device,
 }
 
 /// Names the operator, the argument, what was expected and what came.

@@ -25,6 +25,7 @@ mod definition;
 mod dtype;
 mod error;
 pub mod expect;
+pub mod gpu;
 mod layout;
 mod macros;
 mod memory;

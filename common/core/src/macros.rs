@@ -18,7 +18,8 @@
 /// therefore cannot read tensors, and a [`View`](crate::View) in the kernel.
 ///
 /// An `optional_outputs { name if flag: ... }` block may follow `outputs`. `needs: [...]` and
-/// `experimental: true` may follow `formula`. The `add` crate is the shortest complete example.
+/// `experimental: true` may follow `formula`, and `cuda: tiling => kernel` may follow `cpu`.
+/// The `add` crate is the shortest complete example.
 #[macro_export]
 macro_rules! operator {
     (
@@ -34,6 +35,7 @@ macro_rules! operator {
         infer: $infer:path,
         tiling: $tiling:path,
         cpu: $cpu:path,
+        $(cuda: $cuda_tiling:path => $cuda:path,)?
         reference: $reference:path,
         samples: $samples:path,
     ) => {
@@ -171,7 +173,14 @@ macro_rules! operator {
                 },
                 |args| Ok(Vec::from($reference(&$Args::from_values(args)))),
                 |draw| $samples(draw).into_iter().map(|case| Vec::from(case.into_values())).collect(),
-            ),
+            )
+            $(.with_cuda(
+                |args, outputs, gpu| Ok(Box::new($cuda_tiling(&$Args::from_values(args), outputs, gpu)?)),
+                |args, outputs, tiling, launcher| {
+                    let tiling = tiling.downcast_ref().expect("a plan holds its own operator's tiling");
+                    $cuda(&$Args::from_values(args), outputs, tiling, launcher)
+                },
+            ))?,
         };
     };
 }

@@ -6,9 +6,11 @@ use opwright_simd::CACHE_LINE;
 
 use crate::context::Context;
 use crate::definition::{Definition, Kind, Output};
-use crate::error::Result;
+use crate::dtype::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::gpu::{Launcher, Queue};
 use crate::layout::Layout;
-use crate::staging::Stage;
+use crate::staging::{Place, Stage};
 use crate::tensor::Tensor;
 use crate::tiling::{Hardware, Phase, Tiling};
 use crate::value::Value;
@@ -72,10 +74,16 @@ impl Plan {
         given: Option<&[Layout]>,
         hardware: &Hardware,
     ) -> Result<Self> {
+        let device = hardware.device();
+        for (param, value) in definition.params.iter().zip(&args) {
+            value.tensors().iter().try_for_each(|tensor| check_device(param.name, tensor, device))?;
+        }
         let mut outputs = definition.infer(&args)?;
+        outputs.iter_mut().for_each(|output| *output = output.on(device));
         if let Some(given) = given {
             ensure!(given.len() == outputs.len(), Type, "outputs", outputs.len(), given.len());
             for ((output, inferred), given) in definition.outputs_for(&args).zip(&outputs).zip(given) {
+                check_device(output.name, given, device)?;
                 ensure!(given.dtype() == inferred.dtype(), Type, output.name, inferred, given);
                 ensure!(given.dense() == *inferred, Shape, output.name, inferred, format!("{given:?}"));
                 ensure!(
@@ -110,13 +118,21 @@ impl Plan {
         for (index, layout) in outputs.iter().enumerate().filter(|(_, layout)| !layout.has_dense_rows()) {
             staged_outputs.push(Stage::new(index, layout, hardware, &mut workspace)?);
         }
+        let tile = |args: &[Value<Layout>], outputs: &[Layout]| match (&hardware.gpu, definition.steps.cuda) {
+            (None, _) => (definition.steps.tile)(args, outputs, hardware),
+            (Some(gpu), Some((tile, _))) => tile(args, outputs, gpu),
+            (Some(_), None) => {
+                let expected = "tensors on the cpu, as this operator has no GPU kernel";
+                Err(Error::new(ErrorKind::Unsupported, "device", expected, device))
+            }
+        };
         let tiling = if staged_args.is_empty() && staged_outputs.is_empty() {
-            (definition.steps.tile)(&args, &outputs, hardware)?
+            tile(&args, &outputs)?
         } else {
             let (mut args, mut outputs) = (args.clone(), outputs.clone());
             staged_args.iter().for_each(|stage| args[stage.index] = Value::Tensor(stage.layout));
             staged_outputs.iter().for_each(|stage| outputs[stage.index] = stage.layout);
-            (definition.steps.tile)(&args, &outputs, hardware)?
+            tile(&args, &outputs)?
         };
 
         let kernel_workspace = workspace.reserve(&[tiling.workspace()]);
@@ -212,22 +228,63 @@ impl Plan {
         outputs: &mut [ViewMut],
         workspace: &mut [u8],
     ) -> Result<()> {
-        self.check_layouts(context, args, outputs, workspace.len())
-            .and_then(|()| self.check_overlap(args, outputs, &workspace[..self.workspace_size]))
-            .and_then(|()| self.execute(context, args, outputs, Arena::new(workspace)))
-            .map_err(|error| error.in_operator(self.definition.name))
+        let mut run = || {
+            let (isa, device) = (context.token().isa(), self.hardware.device());
+            ensure!(device == Device::Cpu, Value, "context", planned(&format!("a queue of {device}")), "the cpu");
+            ensure!(isa == self.hardware.isa, Value, "context", planned(&self.hardware.isa), isa);
+            self.check_layouts(args, outputs, workspace.len())?;
+            self.check_overlap(args, outputs, View::new(&workspace[..self.workspace_size], &[self.workspace_size])?)?;
+            self.execute(args, outputs, Place::Cpu(context, Arena::new(workspace)))
+        };
+        run().map_err(|error| error.in_operator(self.definition.name))
     }
 
-    fn check_layouts(
+    /// Puts a call on a GPU's queue, and returns without waiting or allocating, so a graph can capture it.
+    /// `workspace` is dense bytes on that device.
+    ///
+    /// A bad index inside a tensor is found later, by the kernel, which skips it. The next call on the
+    /// device, or the next synchronisation, then returns its error.
+    ///
+    /// # Safety
+    /// The memory of all the views must stay valid, and free of other writers, until the work is done.
+    pub unsafe fn enqueue(
         &self,
-        context: &Context,
+        queue: &dyn Queue,
         args: &[Value<View>],
-        outputs: &[ViewMut],
-        workspace: usize,
+        outputs: &mut [ViewMut],
+        workspace: ViewMut,
     ) -> Result<()> {
-        let planned = |what: &dyn fmt::Display| format!("{what}, as planned");
-        let isa = context.token().isa();
-        ensure!(isa == self.hardware.isa, Value, "context", planned(&self.hardware.isa), isa);
+        queue.take_fault()?;
+        let mut run = || {
+            let (gpu, device) = (queue.gpu(), self.hardware.device());
+            ensure!(self.hardware.gpu == Some(gpu), Value, "queue", planned(&device), gpu.device);
+            ensure!(workspace.is_dense(), Shape, "workspace", "dense memory", format!("{workspace:?}"));
+            check_device("workspace", &workspace, device)?;
+            self.check_layouts(args, outputs, workspace.bytes())?;
+            self.check_alignment(args, outputs)?;
+            self.check_overlap(args, outputs, workspace.view())?;
+            let workspace = workspace.as_mut_ptr().map_addr(|address| address.next_multiple_of(CACHE_LINE));
+            self.execute(args, outputs, Place::Gpu(Launcher { queue, definition: self.definition, workspace }))
+        };
+        run().map_err(|error| error.in_operator(self.definition.name))
+    }
+
+    /// A GPU faults on an element that straddles its own size.
+    fn check_alignment(&self, args: &[Value<View>], outputs: &[ViewMut]) -> Result<()> {
+        let check = |name: &str, view: &View| {
+            let (address, size) = (view.as_ptr(), view.dtype().size());
+            let expected = || format!("an address on the GPU that is a multiple of {size}");
+            let aligned = view.is_empty() || address.addr().is_multiple_of(size);
+            ensure!(aligned, Unsupported, name, expected(), format!("{address:?}"));
+            Ok(())
+        };
+        for (param, value) in self.definition.params.iter().zip(args) {
+            value.tensors().iter().try_for_each(|view| check(param.name, view))?;
+        }
+        self.definition.outputs_for(args).zip(outputs).try_for_each(|(output, view)| check(output.name, &view.view()))
+    }
+
+    fn check_layouts(&self, args: &[Value<View>], outputs: &[ViewMut], workspace: usize) -> Result<()> {
         ensure!(args.len() == self.args.len(), Type, "arguments", self.args.len(), args.len());
         ensure!(outputs.len() == self.outputs.len(), Type, "outputs", self.outputs.len(), outputs.len());
         for ((param, expected), given) in self.definition.params.iter().zip(&self.args).zip(args) {
@@ -259,8 +316,7 @@ impl Plan {
     }
 
     /// Nothing that is written may share memory with anything else, unless the definition says so.
-    fn check_overlap(&self, args: &[Value<View>], outputs: &[ViewMut], workspace: &[u8]) -> Result<()> {
-        let workspace = View::new(workspace, &[workspace.len()])?;
+    fn check_overlap(&self, args: &[Value<View>], outputs: &[ViewMut], workspace: View) -> Result<()> {
         let inputs = || {
             let values = self.definition.params.iter().zip(args);
             values.flat_map(|(param, value)| value.tensors().iter().map(move |view| (param, view)))
@@ -288,13 +344,7 @@ impl Plan {
         if workspace.is_empty() { Ok(()) } else { check("workspace", &workspace, &[]) }
     }
 
-    fn execute(
-        &self,
-        context: &Context,
-        args: &[Value<View>],
-        outputs: &mut [ViewMut],
-        mut workspace: Arena,
-    ) -> Result<()> {
+    fn execute(&self, args: &[Value<View>], outputs: &mut [ViewMut], mut place: Place) -> Result<()> {
         let effects = |kind| matches!(kind, Kind::Updated(_) | Kind::Handle(_));
         if outputs.iter().all(|output| output.is_empty())
             && !self.definition.params.iter().any(|p| effects(p.kind))
@@ -302,36 +352,33 @@ impl Plan {
             return Ok(());
         }
         if self.staged_args.is_empty() && self.staged_outputs.is_empty() {
-            return self.call_kernel(context, args, outputs, &mut workspace);
+            return self.call_kernel(args, outputs, &mut place);
         }
-        self.execute_staged(context, args, outputs, workspace)
+        self.execute_staged(args, outputs, place)
     }
 
-    fn call_kernel(
-        &self,
-        context: &Context,
-        args: &[Value<View>],
-        outputs: &mut [ViewMut],
-        workspace: &mut Arena,
-    ) -> Result<()> {
-        let arena = Arena::new(workspace.take(self.kernel_workspace));
-        (self.definition.steps.cpu)(args, outputs, &*self.tiling, context, arena)
+    fn call_kernel(&self, args: &[Value<View>], outputs: &mut [ViewMut], place: &mut Place) -> Result<()> {
+        let (steps, tiling) = (&self.definition.steps, &*self.tiling);
+        match place {
+            Place::Cpu(context, workspace) => {
+                (steps.cpu)(args, outputs, tiling, context, Arena::new(workspace.take(self.kernel_workspace)))
+            }
+            Place::Gpu(launcher) => {
+                let (_, kernel) = steps.cuda.expect("a plan for a GPU is of an operator that has a kernel");
+                let workspace = launcher.workspace.wrapping_add(self.kernel_workspace.bytes().start);
+                kernel(args, outputs, tiling, &Launcher { workspace, ..*launcher })
+            }
+        }
     }
 
     #[cold]
-    fn execute_staged(
-        &self,
-        context: &Context,
-        args: &[Value<View>],
-        outputs: &mut [ViewMut],
-        mut workspace: Arena,
-    ) -> Result<()> {
+    fn execute_staged(&self, args: &[Value<View>], outputs: &mut [ViewMut], mut place: Place) -> Result<()> {
         let is_updated = |stage: &Stage| matches!(self.definition.params[stage.index].kind, Kind::Updated(_));
         let mut seen: [Value<View>; MAX_OPERANDS] =
             std::array::from_fn(|i| args.get(i).cloned().unwrap_or(Value::Absent));
         for stage in &self.staged_args {
-            let (mut copy, original) = (stage.take(&mut workspace)?, args[stage.index].tensors()[0]);
-            stage.copy(&mut copy, original, context)?;
+            let (mut copy, original) = (stage.take(&mut place)?, args[stage.index].tensors()[0]);
+            stage.copy(&mut copy, original, &place)?;
             seen[stage.index] = Value::Tensor(if is_updated(stage) {
                 // SAFETY: the copy is this call's own, and goes to its kernel alone.
                 unsafe { copy.into_updated() }
@@ -347,20 +394,31 @@ impl Plan {
         let mut displaced: [Option<ViewMut>; MAX_OPERANDS] = std::array::from_fn(|_| None);
         for stage in &self.staged_outputs {
             displaced[stage.index] =
-                Some(std::mem::replace(&mut written[stage.index], stage.take(&mut workspace)?));
+                Some(std::mem::replace(&mut written[stage.index], stage.take(&mut place)?));
         }
-        self.call_kernel(context, &seen[..args.len()], &mut written[..count], &mut workspace)?;
+        self.call_kernel(&seen[..args.len()], &mut written[..count], &mut place)?;
 
         for (stage, output) in self.staged_outputs.iter().zip(displaced.iter_mut().flatten()) {
-            stage.copy(output, written[stage.index].view(), context)?;
+            stage.copy(output, written[stage.index].view(), &place)?;
         }
         for stage in self.staged_args.iter().filter(|stage| is_updated(stage)) {
             // SAFETY: the kernel was given the copy, so this is the only access to the original.
             let mut original = unsafe { args[stage.index].tensors()[0].updated() };
-            stage.copy(&mut original, seen[stage.index].tensors()[0], context)?;
+            stage.copy(&mut original, seen[stage.index].tensors()[0], &place)?;
         }
         Ok(())
     }
+}
+
+fn planned(what: &dyn fmt::Display) -> String {
+    format!("{what}, as planned")
+}
+
+/// Nothing is ever moved between devices.
+fn check_device(name: &str, tensor: &Layout, device: Device) -> Result<()> {
+    let own = tensor.device();
+    ensure!(own == device, Unsupported, name, format!("a tensor on {device}"), format!("one on {own}"));
+    Ok(())
 }
 
 impl Definition {
@@ -388,8 +446,11 @@ impl Definition {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Hardware { isa, threads, .. } = self.hardware;
-        writeln!(f, "{} on {isa}, threads {threads}", self.definition.name)?;
+        let (name, Hardware { isa, threads, gpu, .. }) = (self.definition.name, self.hardware);
+        match gpu {
+            None => writeln!(f, "{name} on {isa}, threads {threads}")?,
+            Some(gpu) => writeln!(f, "{name} on {}, multiprocessors {}", gpu.device, gpu.multiprocessors)?,
+        }
         for (param, value) in self.definition.params.iter().zip(&self.args) {
             writeln!(f, "  in   {}: {value}", param.name)?;
         }

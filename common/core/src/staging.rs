@@ -5,10 +5,17 @@
 
 use crate::context::Context;
 use crate::error::Result;
+use crate::gpu::Launcher;
 use crate::layout::{Layout, MAX_RANK};
 use crate::tiling::{Hardware, Phase, Split, Work};
 use crate::view::{View, ViewMut};
 use crate::workspace::{Arena, Region, WorkspaceLayout};
+
+/// Where a call runs, with its workspace.
+pub(crate) enum Place<'a> {
+    Cpu(&'a Context<'a>, Arena<'a>),
+    Gpu(Launcher<'a>),
+}
 
 /// The dense stand-in for one argument or output.
 pub(crate) struct Stage {
@@ -33,7 +40,7 @@ impl Stage {
         for (axis, (&extent, &stride)) in tensor.shape().iter().zip(tensor.strides()).enumerate() {
             shape[axis] = if stride == 0 && axis + 1 < tensor.rank() { 1 } else { extent };
         }
-        let stored = Layout::new(tensor.dtype(), &shape[..tensor.rank()])?;
+        let stored = Layout::new(tensor.dtype(), &shape[..tensor.rank()])?.on(tensor.device());
         Ok(Self {
             index,
             stored,
@@ -44,18 +51,25 @@ impl Stage {
         })
     }
 
-    pub(crate) fn take<'a>(&self, workspace: &mut Arena<'a>) -> Result<ViewMut<'a>> {
-        ViewMut::from_bytes(workspace.take(self.region), self.stored)
+    pub(crate) fn take<'a>(&self, place: &mut Place<'a>) -> Result<ViewMut<'a>> {
+        match place {
+            Place::Cpu(_, workspace) => ViewMut::from_bytes(workspace.take(self.region), self.stored),
+            Place::Gpu(launcher) => Ok(launcher.tensor(self.region, self.stored)),
+        }
     }
 
     /// Copies into or out of the stand-in.
-    pub(crate) fn copy(&self, to: &mut ViewMut, mut from: View, context: &Context) -> Result<()> {
+    pub(crate) fn copy(&self, to: &mut ViewMut, mut from: View, place: &Place) -> Result<()> {
         for (axis, &extent) in self.stored.shape().iter().enumerate() {
             from = from.slice(axis, 0..extent)?;
         }
         assert!(to.dense() == from.dense());
-        // SAFETY: the dtypes and shapes are equal, `to` is borrowed exclusively, and ranges are disjoint.
-        context.for_each(self.split, |rows| unsafe { to.copy_rows(&from, rows) });
+        match place {
+            // SAFETY: the dtypes and shapes are equal, `to` is borrowed exclusively, and ranges are disjoint.
+            Place::Cpu(context, _) => context.for_each(self.split, |rows| unsafe { to.copy_rows(&from, rows) }),
+            // SAFETY: both are memory of the call, which outlives its work.
+            Place::Gpu(launcher) => unsafe { launcher.queue.copy(to, &from) }?,
+        }
         Ok(())
     }
 

@@ -7,9 +7,12 @@ use std::sync::LazyLock;
 
 use opwright_simd::Isa;
 
+use crate::dtype::Device;
+use crate::gpu::Gpu;
+
 /// A description of a processor, which need not be this one.
 ///
-/// Only `isa` can change a result. The other fields move work about, and never reorder a sum.
+/// Only `isa` and `gpu` can change a result. The other fields move work about, and never reorder a sum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Hardware {
@@ -23,6 +26,8 @@ pub struct Hardware {
     pub shared_cache: usize,
     /// The least work worth another thread, in cycles.
     pub grain: usize,
+    /// The GPU that kernels run on instead of this processor.
+    pub gpu: Option<Gpu>,
 }
 
 impl Hardware {
@@ -38,7 +43,12 @@ impl Hardware {
         });
         let [cache, shared_cache] = *CACHES;
         // Handing work to a spinning thread and joining it takes about a microsecond.
-        Self { isa, threads: threads.max(1), cache, shared_cache, grain: 6000 }
+        Self { isa, threads: threads.max(1), cache, shared_cache, grain: 6000, gpu: None }
+    }
+
+    /// Where a call's tensors must be.
+    pub fn device(&self) -> Device {
+        self.gpu.map_or(Device::Cpu, |gpu| gpu.device)
     }
 
     /// Whether `work` passes over so much memory that its results would leave the caches unread.
@@ -51,6 +61,12 @@ impl Hardware {
         // One core's rough rates for each cycle. They only have to tell small jobs from large ones.
         let cycles = (work.bytes / 8.0).max(work.flops / 64.0);
         ((cycles / self.grain as f64) as usize).clamp(1, self.threads.max(1))
+    }
+}
+
+impl From<Gpu> for Hardware {
+    fn from(gpu: Gpu) -> Self {
+        Self { gpu: Some(gpu), ..Self::new(Isa::Scalar, 1) }
     }
 }
 

@@ -2,6 +2,7 @@
 //! order, so one routine yields both the size and the offsets.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use bytemuck::Pod;
 use opwright_simd::CACHE_LINE;
@@ -44,6 +45,12 @@ pub struct Region<T> {
     offset: usize,
     len: usize,
     element: PhantomData<T>,
+}
+
+impl<T> Region<T> {
+    pub(crate) fn bytes(&self) -> Range<usize> {
+        self.offset..self.offset + self.len * size_of::<T>()
+    }
 }
 
 /// The place of one scratch slot for each worker.

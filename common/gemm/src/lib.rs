@@ -9,6 +9,7 @@
 //! | [`Product`], [`InputTiling`] | blocks, tasks and workspace; then the loops that follow them |
 //! | [`Transposed`] | the product that sums over rows instead: a weight's gradient |
 //! | [`micro`] | the register tiles and the packing routines, for each instruction set |
+//! | [`cuda`] | the same product on a GPU |
 //! | [`mod@reference`] | the same product in `f64` |
 //!
 //! An element is summed along K in one fixed order, in `f32`. Blocks along K resume the same
@@ -26,6 +27,7 @@
 //! ```
 
 mod activation;
+pub mod cuda;
 #[forbid(unsafe_code)]
 pub mod format;
 #[forbid(unsafe_code)]
@@ -42,6 +44,10 @@ mod shape;
 mod tiling;
 #[forbid(unsafe_code)]
 mod transposed_tiling;
+
+// The kernels call the runtime that it links.
+#[cfg(feature = "cuda")]
+use opwright_device as _;
 
 pub use activation::Activation;
 pub use input_tiling::{InputBuffer, InputTiling};

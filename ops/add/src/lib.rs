@@ -16,6 +16,10 @@ mod kernel;
 #[forbid(unsafe_code)]
 mod tiling;
 
+// The kernels call the runtime that it links.
+#[cfg(feature = "cuda")]
+use opwright_device as _;
+
 pub use host::add::*;
 pub use host::add_rms_norm::*;
 pub use host::rms_norm::*;

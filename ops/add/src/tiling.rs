@@ -1,5 +1,7 @@
 //! How the work is cut up. These operators are bound by memory, so tasks are even shares of it.
 
+pub(crate) mod cuda;
+
 use opwright_core::{
     Hardware, Layout, MAX_RANK, Phase, Region, Result, SlotsRegion, Split, Tiling, Work, WorkspaceLayout,
 };
@@ -18,7 +20,17 @@ pub(crate) struct AddTiling {
 }
 
 pub(crate) fn add(args: &Add<Layout>, outputs: &[Layout], hardware: &Hardware) -> Result<AddTiling> {
-    let out = outputs[0];
+    let (out, merged) = (outputs[0], merge(args, outputs[0])?);
+    let work = Work::bytes(out.bytes().saturating_mul(3));
+    Ok(AddTiling {
+        merged,
+        split: Split::even(out.len().div_ceil(CHUNK), work, hardware),
+        streams: hardware.streams(work),
+    })
+}
+
+/// See [`AddTiling::merged`].
+fn merge(args: &Add<Layout>, out: Layout) -> Result<Layout> {
     let tensors = [args.x.broadcast_to(out.shape())?, args.y.broadcast_to(out.shape())?, out];
     let merge_from = |axis: usize| {
         let mut shape = [0; MAX_RANK];
@@ -30,13 +42,7 @@ pub(crate) fn add(args: &Add<Layout>, outputs: &[Layout], hardware: &Hardware) -
         };
         tensors.iter().all(fits).then(|| Layout::new(out.dtype(), &shape[..=axis]))
     };
-    let merged = (0..out.rank()).find_map(merge_from).unwrap_or(Ok(out))?;
-    let work = Work::bytes(out.bytes().saturating_mul(3));
-    Ok(AddTiling {
-        merged,
-        split: Split::even(out.len().div_ceil(CHUNK), work, hardware),
-        streams: hardware.streams(work),
-    })
+    (0..out.rank()).find_map(merge_from).unwrap_or(Ok(out))
 }
 
 impl Tiling for AddTiling {

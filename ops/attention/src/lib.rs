@@ -17,6 +17,10 @@ mod kernel;
 #[forbid(unsafe_code)]
 mod tiling;
 
+// The kernels call the runtime that it links.
+#[cfg(feature = "cuda")]
+use opwright_device as _;
+
 pub use host::attention::*;
 pub use host::attention_backward::*;
 pub use host::paged_attention::*;

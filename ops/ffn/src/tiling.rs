@@ -1,5 +1,7 @@
 //! Two products, with the intermediate between them in the form that the second one reads.
 
+pub(crate) mod cuda;
+
 use opwright_core::{Hardware, Layout, Phase, Result, Tiling, WorkspaceLayout};
 use opwright_gemm::{InputBuffer, InputTiling, Problem, Product, WeightShape};
 

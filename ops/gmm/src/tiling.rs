@@ -1,5 +1,7 @@
 //! The engine tiles the products. What is left is their inputs, and the packing.
 
+pub(crate) mod cuda;
+
 use opwright_core::{Hardware, Layout, Phase, Region, Result, Split, Tiling, Work, WorkspaceLayout};
 use opwright_gemm::{InputTiling, Problem, Product, Quant, Transposed, WeightShape};
 

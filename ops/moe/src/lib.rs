@@ -27,6 +27,10 @@ mod kernel;
 #[forbid(unsafe_code)]
 mod tiling;
 
+// The kernels call the runtime that it links.
+#[cfg(feature = "cuda")]
+use opwright_device as _;
+
 pub use host::fused_moe::*;
 pub use host::permute::*;
 pub use host::route::*;

@@ -18,6 +18,10 @@ mod kernel;
 #[forbid(unsafe_code)]
 mod tiling;
 
+// The kernels call the runtime that it links.
+#[cfg(feature = "cuda")]
+use opwright_device as _;
+
 pub use host::rope::*;
 pub use host::rope_backward::*;
 pub use host::rope_in_place::*;

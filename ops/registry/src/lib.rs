@@ -28,6 +28,12 @@ pub use opwright_core::{
 };
 pub use opwright_pool::{Pool, context};
 
+/// Running on a GPU. It needs the feature `cuda`; planning for one does not.
+pub mod cuda {
+    pub use opwright_core::gpu::{Gpu, Queue};
+    pub use opwright_device::{Card, DeviceTensor, Runtime, Stream};
+}
+
 macro_rules! families {
     ($($feature:literal => $family:ident),+ $(,)?) => {
         $(#[cfg(feature = $feature)] pub use ::$family::*;)+

@@ -38,6 +38,7 @@ operator! {
     infer: infer,
     tiling: tiling::add,
     cpu: kernel::cpu::add::run,
+    cuda: tiling::cuda::add => kernel::cuda::add,
     reference: kernel::reference::add,
     samples: samples,
 }

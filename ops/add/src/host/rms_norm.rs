@@ -25,6 +25,7 @@ operator! {
     infer: infer,
     tiling: tiling::rms_norm,
     cpu: kernel::cpu::norm::rms_norm,
+    cuda: tiling::cuda::rms_norm => kernel::cuda::rms_norm,
     reference: kernel::reference::rms_norm,
     samples: samples,
 }

@@ -56,6 +56,7 @@ attention_operator! {
     infer: infer,
     tiling: tiling::forward,
     cpu: kernel::cpu::forward,
+    cuda: tiling::cuda::forward => kernel::cuda::forward,
     reference: kernel::reference::forward,
     samples: super::samples::paged_attention,
 }

@@ -40,6 +40,7 @@ attention_operator! {
     infer: infer,
     tiling: tiling::forward,
     cpu: kernel::cpu::forward,
+    cuda: tiling::cuda::forward => kernel::cuda::forward,
     reference: kernel::reference::forward,
     samples: super::samples::varlen_attention,
 }

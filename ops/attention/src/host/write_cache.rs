@@ -35,6 +35,7 @@ operator! {
     infer: infer,
     tiling: tiling::write_cache,
     cpu: kernel::cpu::write_cache,
+    cuda: tiling::cuda::write_cache => kernel::cuda::write_cache,
     reference: kernel::reference::write_cache,
     samples: samples,
 }

@@ -6,6 +6,7 @@
 //! sequence is cut when it runs.
 
 pub(crate) mod backward;
+pub(crate) mod cuda;
 pub(crate) mod forward;
 pub(crate) mod geometry;
 pub(crate) mod scratch;

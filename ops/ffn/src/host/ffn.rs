@@ -34,6 +34,7 @@ operator! {
     infer: infer,
     tiling: tiling::ffn,
     cpu: kernel::cpu::ffn,
+    cuda: tiling::cuda::ffn => kernel::cuda::ffn,
     reference: kernel::reference::ffn,
     samples: samples,
 }

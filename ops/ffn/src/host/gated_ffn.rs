@@ -30,6 +30,7 @@ operator! {
     infer: infer,
     tiling: tiling::gated_ffn,
     cpu: kernel::cpu::gated_ffn,
+    cuda: tiling::cuda::gated_ffn => kernel::cuda::gated_ffn,
     reference: kernel::reference::gated_ffn,
     samples: samples,
 }

@@ -29,6 +29,7 @@ operator! {
     infer: infer,
     tiling: tiling::grouped_linear,
     cpu: kernel::cpu::grouped_linear,
+    cuda: tiling::cuda::grouped_linear => kernel::cuda::grouped_linear,
     reference: kernel::reference::grouped_linear,
     samples: samples,
 }

@@ -29,6 +29,7 @@ operator! {
     infer: infer,
     tiling: tiling::linear,
     cpu: kernel::cpu::linear,
+    cuda: tiling::cuda::linear => kernel::cuda::linear,
     reference: kernel::reference::linear,
     samples: samples,
 }

@@ -36,6 +36,7 @@ operator! {
     infer: infer,
     tiling: tiling::fused_moe::fused_moe,
     cpu: kernel::cpu::fused_moe::run,
+    cuda: tiling::cuda::fused_moe => kernel::cuda::fused_moe,
     reference: kernel::reference::fused_moe::fused_moe,
     samples: samples,
 }

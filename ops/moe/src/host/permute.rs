@@ -43,6 +43,7 @@ operator! {
     infer: infer,
     tiling: tiling::permute::permute,
     cpu: kernel::cpu::permute::run,
+    cuda: tiling::cuda::permute => kernel::cuda::permute,
     reference: kernel::reference::permute::permute,
     samples: samples,
 }

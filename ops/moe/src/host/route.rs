@@ -50,6 +50,7 @@ operator! {
     infer: infer,
     tiling: tiling::route::route,
     cpu: kernel::cpu::route::run,
+    cuda: tiling::cuda::route => kernel::cuda::route,
     reference: kernel::reference::route::route,
     samples: samples,
 }

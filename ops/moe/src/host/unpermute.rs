@@ -26,6 +26,7 @@ operator! {
     infer: infer,
     tiling: tiling::unpermute::unpermute,
     cpu: kernel::cpu::unpermute::run,
+    cuda: tiling::cuda::unpermute => kernel::cuda::unpermute,
     reference: kernel::reference::unpermute::unpermute,
     samples: samples,
 }

@@ -17,16 +17,19 @@ pub(crate) fn permute(
     hardware: &Hardware,
 ) -> Result<PermuteTiling> {
     let mut workspace = WorkspaceLayout::default();
-    let bins = Bins {
+    let sort = SortTiling::new(&args.ids, bins(args, outputs), &mut workspace)?;
+    let work = Work::bytes(args.x.bytes() + outputs[0].bytes());
+    let split = Split::even(args.ids.len().max(outputs[0].rows()), work, hardware);
+    Ok(PermuteTiling { sort, split, workspace })
+}
+
+pub(super) fn bins(args: &Permute<Layout>, outputs: &[Layout]) -> Bins {
+    Bins {
         kept: args.first_expert..args.first_expert + outputs[2].len(),
         capacity: args.capacity.unwrap_or(usize::MAX),
         pad: args.pad,
         ..Bins::experts(args.experts)
-    };
-    let sort = SortTiling::new(&args.ids, bins, &mut workspace)?;
-    let work = Work::bytes(args.x.bytes() + outputs[0].bytes());
-    let split = Split::even(args.ids.len().max(outputs[0].rows()), work, hardware);
-    Ok(PermuteTiling { sort, split, workspace })
+    }
 }
 
 impl Tiling for PermuteTiling {

@@ -36,6 +36,7 @@ operator! {
     infer: infer,
     tiling: tiling::rope,
     cpu: kernel::cpu::rope,
+    cuda: tiling::cuda::rope => kernel::cuda::rope,
     reference: kernel::reference::rope,
     samples: samples,
 }

@@ -29,6 +29,7 @@ operator! {
     infer: infer,
     tiling: tiling::rope_in_place,
     cpu: kernel::cpu::rope_in_place,
+    cuda: tiling::cuda::rope_in_place => kernel::cuda::rope_in_place,
     reference: kernel::reference::rope_in_place,
     samples: samples,
 }

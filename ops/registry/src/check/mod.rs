@@ -5,16 +5,19 @@
 //! allowed. Outputs, padding and workspace start as NaN, and every byte around them must survive. Each run is
 //! repeated on several threads with a tiny cache, and must give the same bits.
 
+mod gpu;
 mod placed;
 
 use std::fmt;
 
 use opwright_core::reference::{Array, Expected, Quantised};
+use opwright_device::Stream;
 use opwright_core::{
     Context, DType, Definition, Draw, Executor, Hardware, Kind, Plan, Serial, Tensor, Token, Value, View,
 };
 
-use self::placed::Placed;
+pub use self::gpu::{case_on, samples_on};
+use self::placed::{Placed, Skew};
 pub use self::placed::Placement;
 
 /// The first case that went wrong.
@@ -25,6 +28,14 @@ pub struct Failure {
     pub case: String,
     /// What was wrong.
     pub fault: String,
+}
+
+impl Failure {
+    fn new(definition: &Definition, args: &[Value<View>], conditions: &str, fault: Fault) -> Self {
+        let given = definition.params.iter().zip(args).filter(|(_, value)| !matches!(value, Value::Absent));
+        let given: Vec<_> = given.map(|(param, value)| format!("{}={value}", param.name)).collect();
+        Self { case: format!("{}({}){conditions}", definition.name, given.join(", ")), fault: fault.to_string() }
+    }
 }
 
 impl fmt::Display for Failure {
@@ -45,11 +56,15 @@ pub fn samples(
     executor: &dyn Executor,
     seed: u64,
 ) -> Result<usize, Failure> {
+    each_sample(definition, seed, |args| case(definition, args, tokens, executor))
+}
+
+fn each_sample(definition: &Definition, seed: u64, check: impl Fn(&[Value<View>]) -> Result<(), Failure>) -> Result<usize, Failure> {
     let mut count = 0;
     for &dtype in DType::FLOATS {
         for sample in definition.samples(&mut Draw::new(dtype, seed)) {
             let args: Vec<_> = sample.iter().map(|value| value.map(Tensor::view)).collect();
-            case(definition, &args, tokens, executor)?;
+            check(&args)?;
             count += 1;
         }
     }
@@ -63,18 +78,15 @@ pub fn case(
     tokens: &[Token],
     executor: &dyn Executor,
 ) -> Result<(), Failure> {
-    let fail = |conditions: &str, fault: Fault| {
-        let given = definition.params.iter().zip(args).filter(|(_, value)| !matches!(value, Value::Absent));
-        let given: Vec<_> = given.map(|(param, value)| format!("{}={value}", param.name)).collect();
-        Failure {
-            case: format!("{}({}){conditions}", definition.name, given.join(", ")),
-            fault: fault.to_string(),
-        }
-    };
+    let fail = |conditions: &str, fault| Failure::new(definition, args, conditions, fault);
     let expected = definition.reference(args).map_err(|error| fail("", error.into()))?;
     let check = |args: &[Value<View>], variant, expected: &[_], weights: &str| {
         tokens.iter().try_for_each(|&token| {
-            let checked = Run { definition, args, variant, token }.check(expected, executor);
+            let mut crowded = Hardware::new(token.isa(), 3);
+            (crowded.cache, crowded.shared_cache, crowded.grain) = (16 << 10, 0, 1);
+            let alone = Target::Cpu(Context::with_token(&Serial, token), Hardware::new(token.isa(), 1));
+            let targets = [alone, Target::Cpu(Context::with_token(executor, token), crowded)];
+            let checked = Run { definition, args, variant }.check(expected, targets);
             checked.map_err(|fault| fail(&format!(" on {}, {variant:?}{weights}", token.isa()), fault))
         })
     };
@@ -170,15 +182,18 @@ struct Run<'a> {
     definition: &'static Definition,
     args: &'a [Value<View<'a>>],
     variant: Variant,
-    token: Token,
+}
+
+#[derive(Clone, Copy)]
+enum Target<'a> {
+    Cpu(Context<'a>, Hardware),
+    Gpu(&'a Stream),
 }
 
 impl Run<'_> {
-    fn check(&self, expected: &[Vec<Expected>], executor: &dyn Executor) -> Result<(), Fault> {
-        let mut crowded = Hardware::new(self.token.isa(), 3);
-        (crowded.cache, crowded.shared_cache, crowded.grain) = (16 << 10, 0, 1);
-        let results = self.results(&Serial, &Hardware::new(self.token.isa(), 1))?;
-        let again = self.results(executor, &crowded)?;
+    /// Both targets must give the same bits.
+    fn check(&self, expected: &[Vec<Expected>], targets: [Target; 2]) -> Result<(), Fault> {
+        let (results, again) = (self.results(targets[0])?, self.results(targets[1])?);
 
         if results.len() != expected.len() {
             return Err(format!("{} results, but the reference has {}", results.len(), expected.len()).into());
@@ -202,23 +217,19 @@ impl Run<'_> {
                 .into());
             }
             if result.as_bytes() != again.as_bytes() {
-                return Err(format!("{name} changes with the threads or the cache size").into());
+                return Err(format!("{name} changes between runs, or with the threads or the cache size").into());
             }
         }
         Ok(())
     }
 
     /// The outputs, and then the arguments that were updated in place.
-    fn results(
-        &self,
-        executor: &dyn Executor,
-        hardware: &Hardware,
-    ) -> Result<Vec<(&'static str, Tensor)>, Fault> {
-        let (definition, context) = (self.definition, Context::with_token(executor, self.token));
+    fn results(&self, target: Target) -> Result<Vec<(&'static str, Tensor)>, Fault> {
+        let (definition, skew) = (self.definition, if matches!(target, Target::Gpu(_)) { Skew::Element } else { Skew::Byte });
         let mut inputs = Vec::new();
         for (param, value) in definition.params.iter().zip(self.args) {
             let placed: Result<Vec<_>, Fault> =
-                value.tensors().iter().map(|view| self.place(param.kind, *view)).collect();
+                value.tensors().iter().map(|view| self.place(param.kind, *view, skew)).collect();
             inputs.push(placed?);
         }
         let mut args = Vec::new();
@@ -235,26 +246,33 @@ impl Run<'_> {
             }));
         }
 
-        let inferred = Plan::for_views(definition, &args, None, hardware)?;
+        let inferred = definition.infer(&args.iter().map(|value| value.map(|view| *view.layout())).collect::<Vec<_>>())?;
         let (placement, mut fresh) = (self.variant.placement(), Vec::new());
-        for (output, layout) in definition.outputs_for(&args).zip(inferred.outputs()) {
-            fresh.push(Placed::new(layout, if output.dense { placement.contiguous() } else { placement })?);
+        for (output, layout) in definition.outputs_for(&args).zip(&inferred) {
+            fresh.push(Placed::new(layout, if output.dense { placement.contiguous() } else { placement }, skew)?);
         }
         let mut outputs: Vec<&Placed> = fresh.iter().collect();
         if let Variant::InPlace(output, arg) = self.variant
             && let [input] = &inputs[arg][..]
-            && input.view().dense() == inferred.outputs()[output]
+            && input.view().dense() == inferred[output]
         {
             outputs[output] = input;
         }
 
         // SAFETY: an output overlaps nothing but an argument of the same call.
         let mut views: Vec<_> = outputs.iter().map(|placed| unsafe { placed.alias() }).collect();
-        let plan = Plan::for_views(definition, &args, Some(&views), hardware)?;
-        let mut workspace = Placed::bytes(plan.workspace_size())?;
-        plan.run_values(&context, &args, &mut views, workspace.as_bytes())?;
+        let tensors = || inputs.iter().flatten().chain(&fresh);
+        let workspace_is_intact = match target {
+            Target::Cpu(context, hardware) => {
+                let plan = Plan::for_views(definition, &args, Some(&views), &hardware)?;
+                let mut workspace = Placed::bytes(plan.workspace_size())?;
+                plan.run_values(&context, &args, &mut views, workspace.as_bytes())?;
+                workspace.guards_are_intact()
+            }
+            Target::Gpu(stream) => gpu::run(stream, definition, &args, &views, tensors())?,
+        };
 
-        if !inputs.iter().flatten().chain(&fresh).chain([&workspace]).all(Placed::guards_are_intact) {
+        if !workspace_is_intact || !tensors().all(Placed::guards_are_intact) {
             return Err("memory outside the outputs and the workspace was written".into());
         }
         let updated =
@@ -264,10 +282,10 @@ impl Run<'_> {
         named.map(|(name, placed)| Ok((name, placed.view().to_tensor()?))).collect()
     }
 
-    fn place(&self, kind: Kind, view: View) -> Result<Placed, Fault> {
+    fn place(&self, kind: Kind, view: View, skew: Skew) -> Result<Placed, Fault> {
         let placement = self.variant.placement();
         let only_packed = kind.accepts().is_some_and(|accepts| accepts.dtypes == [DType::U8]);
         let packed = only_packed || (is_weight(kind) && view.dtype() == DType::U8);
-        Ok(Placed::copy_of(view, if packed { placement.contiguous() } else { placement })?)
+        Ok(Placed::copy_of(view, if packed { placement.contiguous() } else { placement }, skew)?)
     }
 }

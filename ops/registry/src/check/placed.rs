@@ -5,9 +5,9 @@ use std::cell::UnsafeCell;
 use opwright_core::{DType, Layout, Result, View, ViewMut};
 
 /// Bytes before and after each tensor: more than a vector, so a stray one lands inside.
-const GUARD: usize = 128;
+pub(super) const GUARD: usize = 128;
 /// Fills whatever is not an input. It is NaN in every floating type, and -1 as an index.
-const POISON: u8 = 0xff;
+pub(super) const POISON: u8 = 0xff;
 
 /// Where a tensor's elements lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +47,20 @@ impl Placement {
     }
 }
 
+/// How far an odd address is from a cache line.
+#[derive(Clone, Copy)]
+pub(super) enum Skew {
+    Byte,
+    /// A GPU takes nothing less.
+    Element,
+}
+
+impl Skew {
+    fn bytes(self, of: &Layout) -> usize {
+        if matches!(self, Self::Byte) { 1 } else { of.dtype().size() }
+    }
+}
+
 /// A tensor inside a poisoned buffer. Views of it may alias, as those of a C caller do.
 pub(super) struct Placed {
     memory: Box<[UnsafeCell<u8>]>,
@@ -56,24 +70,24 @@ pub(super) struct Placed {
 }
 
 impl Placed {
-    pub(super) fn new(like: &Layout, placement: Placement) -> Result<Self> {
+    pub(super) fn new(like: &Layout, placement: Placement, skew: Skew) -> Result<Self> {
         let layout = placement.layout(like)?;
         let memory: Box<[_]> =
             (0..layout.reach().len() + 3 * GUARD).map(|_| UnsafeCell::new(POISON)).collect();
         let odd = matches!(placement, Placement::Unaligned | Placement::Padded);
-        let start = GUARD + memory.as_ptr().align_offset(GUARD) + usize::from(odd);
+        let start = GUARD + memory.as_ptr().align_offset(GUARD) + usize::from(odd) * skew.bytes(like);
         Ok(Self { memory, start, layout })
     }
 
-    pub(super) fn copy_of(view: View, placement: Placement) -> Result<Self> {
-        let placed = Self::new(&view, placement)?;
+    pub(super) fn copy_of(view: View, placement: Placement, skew: Skew) -> Result<Self> {
+        let placed = Self::new(&view, placement, skew)?;
         // SAFETY: there is no other view yet.
         unsafe { placed.alias() }.copy_from(view)?;
         Ok(placed)
     }
 
     pub(super) fn bytes(len: usize) -> Result<Self> {
-        Self::new(&Layout::new(DType::U8, &[len])?, Placement::Unaligned)
+        Self::new(&Layout::new(DType::U8, &[len])?, Placement::Unaligned, Skew::Byte)
     }
 
     fn origin(&self) -> *mut u8 {
@@ -98,10 +112,19 @@ impl Placed {
         unsafe { std::slice::from_raw_parts_mut(self.origin(), self.layout.reach().len()) }
     }
 
+    /// The buffer from its first cache line on, guards and all.
+    pub(super) fn buffer(&self) -> *mut [u8] {
+        let skip = self.memory.as_ptr().align_offset(GUARD);
+        std::ptr::slice_from_raw_parts_mut(UnsafeCell::raw_get(&raw const self.memory[skip]), self.memory.len() - skip)
+    }
+
     /// Whether everything but the tensor's own elements is still poison.
     pub(super) fn guards_are_intact(&self) -> bool {
         // SAFETY: no call is running, so nothing writes the cells.
         let mut bytes: Vec<u8> = self.memory.iter().map(|cell| unsafe { *cell.get() }).collect();
+        if self.layout.is_dense() {
+            return bytes[..self.start].iter().chain(&bytes[self.start + self.layout.bytes()..]).all(|&byte| byte == POISON);
+        }
         let poison = [POISON; 8];
         let erased = Layout::new(self.layout.dtype(), &[])
             .and_then(|scalar| View::from_bytes(&poison, scalar)?.broadcast_to(self.layout.shape()))

@@ -1,0 +1,73 @@
+// Reading the tensors that a kernel's parameters describe.
+#pragma once
+
+#include <ow/numbers.cuh>
+
+#include <ow/core.h>
+
+struct Quotient {
+    u64 whole, rest;
+};
+
+// A division of 64 bits is a subroutine, and is seldom needed.
+OW_DEVICE Quotient divide(u64 a, u64 b) {
+    u64 whole = (a | b) >> 32 ? a / b : u32(a) / u32(b);
+    return {whole, a - whole * b};
+}
+
+// One row, counted over all axes but the last.
+template <class T>
+OW_DEVICE T* row(const Rows& tensor, u64 index) {
+    u64 address = tensor.data;
+    u32 axis = 0;
+    _Pragma("unroll 1") for (; axis + 1 < tensor.axes; axis++) {
+        Quotient split = divide(index, tensor.extents[axis]);
+        address += split.rest * tensor.strides[axis];
+        index = split.whole;
+    }
+    return reinterpret_cast<T*>(address + index * tensor.strides[axis]);
+}
+
+// An element of a tensor of ids or lengths.
+OW_DEVICE i64 index_at(const Rows& tensor, u64 index, i64 column) {
+    const u8* element = row<u8>(tensor, index) + column * tensor.step;
+    return tensor.dtype == I32 ? *reinterpret_cast<const i32*>(element) : *reinterpret_cast<const i64*>(element);
+}
+
+// An element of a bias, a table or the like, which has the type T or f32.
+template <class T>
+OW_DEVICE f32 parameter_at(const Rows& tensor, u64 index, i64 column) {
+    const u8* element = row<u8>(tensor, index) + column * tensor.step;
+    return tensor.dtype == F32 ? *reinterpret_cast<const f32*>(element) : widen(*reinterpret_cast<const T*>(element));
+}
+
+// Consecutive elements of such a tensor.
+template <bool WHOLE, class T, int N = VECTOR<T>>
+OW_DEVICE Pack<f32, N> parameters_at(const Rows& tensor, u64 index, i64 column, i64 count) {
+    const void* start = row<u8>(tensor, index);
+    if (tensor.dtype == F32) return load<WHOLE, N>(static_cast<const f32*>(start) + column, count);
+    auto pack = load<WHOLE, N>(static_cast<const T*>(start) + column, count);
+    return Pack<f32, N>::of([&](int i) { return pack[i]; });
+}
+
+// Tells the host of an index that is out of range. The caller then skips it.
+OW_DEVICE void report(const Report& to, i64 index) {
+    auto* words = reinterpret_cast<unsigned long long*>(to.words);
+    atomicExch(words, index);
+    atomicExch(words + 1, to.definition);
+    __threadfence_system();
+    atomicExch(words + 2, to.expectation);
+}
+
+// The rows between one of some cumulative counts and the one before it.
+struct Run {
+    i64 start, len;
+};
+
+// The run numbered `index`. It is empty, and reported, if its ends fall or pass `total`.
+OW_DEVICE Run run_at(const Rows& ends, i64 index, i64 total, const Report& fault) {
+    i64 start = index == 0 ? 0 : index_at(ends, 0, index - 1), end = index_at(ends, 0, index);
+    if (0 <= start && start <= end && end <= total) return {start, end - start};
+    report(fault, start < 0 || start > total ? start : end);
+    return {0, 0};
+}

@@ -1,0 +1,128 @@
+//! Which tile a product gets, or whether it goes to the vendor's library.
+
+use opwright_core::gpu::{Gpu, Grid};
+use opwright_core::{DType, Layout, Phase, Region, Result, WorkspaceLayout, ensure};
+
+use super::params::{FINISH_THREADS, PLAIN_TILES, PRODUCT_THREADS, ProductTile, TENSOR_TILES};
+use crate::{Activation, Form, WeightShape};
+
+/// What cuBLASLt asks for on Hopper.
+pub(super) const LIBRARY_SCRATCH: usize = 32 << 20;
+
+/// How rows are shared among the weights of a stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Grouping {
+    /// There is one weight.
+    One,
+    /// Rows are sorted by group, and each group's end is given.
+    Ends,
+    /// Each row's group is given, and each row has a tile to itself.
+    EachRow,
+}
+
+/// One product to plan.
+#[derive(Clone, Copy, Debug)]
+pub struct Problem {
+    /// The bound on the rows that are multiplied.
+    pub rows: usize,
+    /// The weight.
+    pub weight: WeightShape,
+    /// Whose weight each row takes.
+    pub grouping: Grouping,
+    /// Whether the output is the activation of the first half of the sums, times the second half.
+    pub gated: bool,
+    /// Whether the sums need more than rounding, after a bias of their own type.
+    pub finishes: bool,
+}
+
+/// The plan of one product.
+pub struct Product {
+    pub(super) problem: Problem,
+    pub(super) grid: Grid,
+    pub(super) column_tiles: usize,
+    tile: ProductTile,
+    pub(super) library: Option<Library>,
+}
+
+/// The route through the vendor's library. Our kernel takes what the library will not.
+pub(super) struct Library {
+    pub(super) scratch: Region<u8>,
+    /// The `f32` sums, and the launch that finishes them.
+    pub(super) finish: Option<(Region<f32>, Grid)>,
+}
+
+impl Problem {
+    /// A dense product with no epilogue. Packed weights are refused: their layout is the CPU's.
+    pub fn new(argument: &str, rows: usize, weight: &Layout) -> Result<Self> {
+        let weight = WeightShape::new(argument, weight)?;
+        ensure!(weight.form != Form::Packed, Unsupported, argument, "a plain weight, as the GPU has no kernel for packed ones", weight);
+        Ok(Self { rows, weight, grouping: Grouping::One, gated: false, finishes: false })
+    }
+
+    /// The same product with this bias and activation.
+    #[must_use]
+    pub fn finished_by(self, bias: Option<Layout>, activation: Option<Activation>) -> Self {
+        Self { finishes: activation.is_some() || bias.is_some_and(|bias| bias.dtype() != self.weight.dtype), ..self }
+    }
+
+    /// Those of the output.
+    pub fn columns(&self) -> usize {
+        self.weight.columns >> u8::from(self.gated)
+    }
+}
+
+impl Product {
+    /// Chooses the route and the tile, and reserves what they need.
+    pub fn new(problem: Problem, gpu: &Gpu, workspace: &mut WorkspaceLayout) -> Self {
+        let Problem { rows, weight, grouping, gated, .. } = problem;
+        let tiles: &[_] = if gpu.tensor_cores && weight.dtype != DType::F32 { &TENSOR_TILES } else { &PLAIN_TILES };
+        // Groups are uneven, so a tile should hold half as much again as the mean.
+        let typical = match grouping {
+            Grouping::One => rows,
+            Grouping::Ends => rows.saturating_add(rows / 2).div_ceil(weight.groups.max(1)),
+            Grouping::EachRow => 1,
+        };
+        let fitting = tiles.iter().take_while(|tile| tile.shared_memory() <= gpu.shared_memory).count().max(1);
+        let variant = tiles[..fitting].iter().position(|tile| typical <= tile.rows as usize).unwrap_or(fitting - 1);
+        let tile = tiles[variant];
+
+        let column_tiles = problem.columns().div_ceil(tile.columns as usize >> u8::from(gated));
+        let row_tiles = match grouping {
+            Grouping::One => rows.div_ceil(tile.rows as usize),
+            // Each group, and the zeros after them, may end in a part of a tile.
+            Grouping::Ends => (rows / tile.rows as usize + weight.groups + 1).min(rows),
+            Grouping::EachRow => rows,
+        };
+        let grid = Grid::new(row_tiles.saturating_mul(column_tiles), PRODUCT_THREADS as usize).variant(variant);
+
+        // While the weight only streams, one fused launch beats two, if it fills the device.
+        let finishes = problem.finishes || gated;
+        let fused = finishes && rows <= tiles[0].rows as usize && grid.blocks >= gpu.multiprocessors;
+        let suits = gpu.blas && grouping == Grouping::One && weight.form != Form::Scattered && weight.inner > 0;
+        let library = (suits && !fused && grid.blocks > 0).then(|| Library {
+            scratch: workspace.reserve(&[LIBRARY_SCRATCH]),
+            finish: finishes.then(|| {
+                let threads = rows.saturating_mul(problem.columns().div_ceil(4));
+                (workspace.reserve(&[rows, weight.columns]), Grid::covering(threads, FINISH_THREADS))
+            }),
+        });
+        Self { problem, grid, column_tiles, tile, library }
+    }
+
+    /// Its launches.
+    pub fn phases(&self, name: &'static str) -> Vec<Phase> {
+        let Some(library) = &self.library else {
+            let (tile, phase) = (self.tile, self.grid.phase(name, "pipelined_tiles"));
+            let sizes = [("rows", tile.rows), ("columns", tile.columns), ("stages", tile.stages)];
+            return vec![sizes.into_iter().fold(phase, |phase, (name, size)| phase.block(name, size as usize))];
+        };
+        let finish = library.finish.map(|(_, grid)| grid.phase("finish the sums", "epilogue"));
+        [Grid::new(1, 1).phase(name, "cublaslt")].into_iter().chain(finish).collect()
+    }
+}
+
+impl ProductTile {
+    fn shared_memory(&self) -> usize {
+        (self.stages * (self.rows + self.columns) * (self.depth + 16)) as usize
+    }
+}

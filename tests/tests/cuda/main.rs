@@ -1,0 +1,47 @@
+//! The GPU kernels: in the emulator that `OPWRIGHT_EMULATOR` names, or else on the first GPU.
+
+mod conformance;
+mod faults;
+mod shapes;
+
+use std::sync::LazyLock;
+
+use opwright::cuda::{Runtime, Stream};
+use opwright::{Call, Result, Tensor, Value, check};
+
+/// One for all tests, and one test at a time: a bad index is reported to the whole device.
+fn gpu() -> std::sync::MutexGuard<'static, Stream> {
+    static GPU: LazyLock<std::sync::Mutex<Stream>> = LazyLock::new(|| {
+        let runtime = match std::env::var_os("OPWRIGHT_EMULATOR") {
+            // SAFETY: the suite has just built it.
+            Some(library) => unsafe { Runtime::load(library.as_ref()) },
+            None => Runtime::linked(),
+        };
+        runtime.and_then(|runtime| Stream::on(runtime.card(0)?)).unwrap().into()
+    });
+    GPU.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Holds a call with tensors in host memory to its reference, in every placement.
+#[track_caller]
+fn conforms<'a>(call: impl Call<'a>) {
+    let definition = call.definition();
+    if let Err(failure) = call.with_values(|args| check::case_on(&gpu(), definition, args)) {
+        panic!("{failure}");
+    }
+}
+
+/// Copies a call's tensors to the GPU, runs it and copies the outputs back.
+fn run<'a>(call: impl Call<'a>) -> Result<Vec<Tensor>> {
+    let (definition, gpu) = (call.definition(), gpu());
+    let uploaded: Result<Vec<_>> = call.with_values(|args| args.iter().map(|value| value.try_map(|view| gpu.upload(*view))).collect());
+    let mut uploaded = uploaded?;
+    let args: Vec<_> = (definition.params.iter().zip(&mut uploaded))
+        .map(|(param, value)| match (param.kind, value) {
+            // SAFETY: the view goes to the one call below.
+            (opwright::Kind::Updated(_), Value::Tensor(tensor)) => Value::Tensor(unsafe { tensor.view_mut().into_updated() }),
+            (_, value) => value.map(|tensor| tensor.view()),
+        })
+        .collect();
+    gpu.call(definition, &args)?.iter().map(|output| gpu.download(output.view())).collect()
+}
