@@ -20,3 +20,14 @@ need() {
 bundle_tests() {
     cargo test --locked --workspace --test bundle -- "$@"
 }
+
+# Points CUDA_HOME at nvcc from PyPI, unless it is set. It is 13.0, so that any driver from 580 on runs its code.
+cuda_toolkit() {
+    export CUDA_HOME=${CUDA_HOME:-$PWD/target/cuda/nvidia/cu13}
+    [[ -x $CUDA_HOME/bin/nvcc ]] || python_packages --target target/cuda 'cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.3'
+}
+
+# Reads cargo's JSON messages, and prints the programs that it has built.
+executables() {
+    grep -o '"executable":"[^"]*' | cut -d'"' -f4
+}

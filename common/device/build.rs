@@ -1,7 +1,7 @@
 //! With the feature `cuda`, compiles the bridge to the vendor's runtime, and links that runtime.
 
 #[cfg(feature = "cuda")]
-#[allow(dead_code, reason = "the library has other uses for it")]
+#[allow(dead_code, unused_imports, reason = "the library has other uses for it")]
 #[path = "src/toolchain/mod.rs"]
 mod toolchain;
 

@@ -35,7 +35,7 @@ pub fn folder() -> Result<PathBuf> {
     Ok(folder)
 }
 
-pub fn build(catalog: &Catalog, options: &Options) -> Result<Products> {
+pub fn build(catalog: &Catalog, options: &Options, backend: &str) -> Result<Products> {
     let folder = folder()?;
     // Cargo's own lock ends before the products are read, and another selection has the same file names.
     let lock = File::open(&folder)?;
@@ -44,8 +44,10 @@ pub fn build(catalog: &Catalog, options: &Options) -> Result<Products> {
         lock.lock()?;
     }
 
-    let mut cargo =
-        cargo(catalog, options, &folder)?.stdout(Stdio::piped()).spawn().context("cannot run cargo")?;
+    let mut cargo = cargo(catalog, options, backend, &folder)?
+        .stdout(Stdio::piped())
+        .spawn()
+        .context("cannot run cargo")?;
     let (mut made, mut generated) = (HashMap::new(), None);
     for message in Message::parse_stream(BufReader::new(cargo.stdout.take().context("cargo has no output")?))
     {
@@ -85,7 +87,7 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     fs::read(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
-fn cargo(catalog: &Catalog, options: &Options, folder: &Path) -> Result<Command> {
+fn cargo(catalog: &Catalog, options: &Options, backend: &str, folder: &Path) -> Result<Command> {
     let triple = options.target.triple();
     let mut features: Vec<_> =
         catalog.families().iter().map(|family| format!("opwright-cli/{family}")).collect();
@@ -101,6 +103,10 @@ fn cargo(catalog: &Catalog, options: &Options, folder: &Path) -> Result<Command>
         if options.target.arch() != env::consts::ARCH && env::var_os(&linker).is_none() {
             cargo.env(linker, options.target.tool("gcc"));
         }
+    }
+    if backend != "cpu" {
+        features.push("opwright-cli/cuda".into());
+        cargo.env("OPWRIGHT_BACKEND", backend);
     }
     if options.debug {
         cargo.env("CARGO_PROFILE_DEV_DEBUG", "true").env("CARGO_INCREMENTAL", "0");

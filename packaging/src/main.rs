@@ -33,17 +33,22 @@ fn package(options: &Options) -> Result<()> {
         }
         return Ok(());
     }
+    let backend = options.toolkit()?.map_or("cpu", |toolkit| toolkit.backend.name);
     let out = options.out.clone().unwrap_or_else(|| workspace_root().join("dist"));
     let unwritable = || format!("cannot write in {}", out.display());
     // Found out now, as the build takes minutes.
     fs::create_dir_all(&out).and_then(|()| tempfile::tempfile_in(&out)).with_context(unwritable)?;
 
-    eprintln!("[1/4] Building {} for {}", select::names(&catalog).join(", "), options.target.triple());
-    let products = build::build(&catalog, options)?;
+    eprintln!(
+        "[1/4] Building {} for {} and the back end {backend}",
+        select::names(&catalog).join(", "),
+        options.target.triple()
+    );
+    let products = build::build(&catalog, options, backend)?;
     eprintln!("[2/4] Checking the symbols");
     let glibc = elf::check(&products, &catalog, options)?;
     eprintln!("[3/4] Compressing");
-    let tree = tree::lay_out(products, &catalog, options, glibc)?;
+    let tree = tree::lay_out(products, &catalog, options, glibc, backend)?;
     let bytes = if options.static_only {
         bundle::tarball(&tree, options)
     } else {

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
+use opwright_device::toolchain::{Machine, Toolkit};
 use semver::Version;
 
 /// Builds operators into a self-extracting installer, tries it out, and prints its path.
@@ -33,6 +34,9 @@ pub struct Options {
     /// The processor to build for
     #[arg(long, ignore_case = true, default_value = std::env::consts::ARCH)]
     pub target: Target,
+    /// The GPUs to build for: auto, cpu, nvidia, iluvatar, hygon, metax, moore or cambricon
+    #[arg(long, value_name = "NAME", default_value = "cpu")]
+    pub backend: String,
     /// Build for this glibc or later, such as 2.17. It needs cargo-zigbuild, and leaves out the C++ interface
     #[arg(long, value_name = "VERSION")]
     pub glibc: Option<Glibc>,
@@ -57,6 +61,18 @@ pub struct Options {
 }
 
 impl Options {
+    /// The toolkit of the GPU back end, unless the bundle is for the CPU alone.
+    pub fn toolkit(&self) -> Result<Option<Toolkit>> {
+        let toolkit =
+            Machine::here().choose(&self.backend).map_err(anyhow::Error::msg).context("--backend")?;
+        let native = self.glibc.is_none() && self.target.arch() == std::env::consts::ARCH;
+        ensure!(
+            native || toolkit.is_none(),
+            "a GPU back end is built with this machine's toolkit, so without --target or --glibc"
+        );
+        Ok(toolkit)
+    }
+
     pub fn stem(&self) -> String {
         let kind = if self.static_only { "-static" } else { "" };
         format!("{}{kind}-{}-linux-{}", self.vendor_name, self.version, self.target.arch())

@@ -46,9 +46,15 @@ impl Tree {
 }
 
 /// No file holds the tree's own path, so it can be moved.
-pub fn lay_out(products: Products, catalog: &Catalog, options: &Options, glibc: Glibc) -> Result<Tree> {
+pub fn lay_out(
+    products: Products,
+    catalog: &Catalog,
+    options: &Options,
+    glibc: Glibc,
+    backend: &str,
+) -> Result<Tree> {
     let mut tree = Tree::default();
-    tree.data("version.info", version_info(catalog, options, glibc));
+    tree.data("version.info", version_info(catalog, options, glibc, backend));
     tree.data("share/ops.json", catalog.to_json());
     tree.data("op_api/lib/libopwright.a", products.archive);
     tree.headers("ffi/runtime/include", c::headers(catalog))?;
@@ -83,13 +89,14 @@ pub fn lay_out(products: Products, catalog: &Catalog, options: &Options, glibc: 
 }
 
 /// For `install.sh`, `--info` and people.
-fn version_info(catalog: &Catalog, options: &Options, glibc: Glibc) -> String {
+fn version_info(catalog: &Catalog, options: &Options, glibc: Glibc, backend: &str) -> String {
     let fields = [
         ("vendor", options.vendor_name.clone()),
         ("version", options.version.to_string()),
         ("opwright", env!("CARGO_PKG_VERSION").into()),
         ("arch", options.target.arch().into()),
         ("glibc", glibc.to_string()),
+        ("backend", backend.into()),
         ("build", if options.debug { "debug" } else { "release" }.into()),
         ("operators", crate::select::names(catalog).join(",")),
     ];

@@ -14,7 +14,11 @@ fn main() -> Result<(), Box<dyn Error + Send + Sync>> {
         let family = family?;
         folders.push((family.file_name().to_string_lossy().into(), family.path().join("src/kernel/cuda")));
     }
-    let crates: Vec<_> = folders.iter().filter(|(_, folder)| folder.is_dir()).map(|(name, folder)| (&**name, &**folder)).collect();
+    let crates: Vec<_> = folders
+        .iter()
+        .filter(|(_, folder)| folder.is_dir())
+        .map(|(name, folder)| (&**name, &**folder))
+        .collect();
     let flags: Vec<_> = flags.iter().map(String::as_str).collect();
     if let Err(error) = build_emulator(&crates, warp.parse()?, &flags, Path::new(out)) {
         eprintln!("{error}");

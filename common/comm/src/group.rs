@@ -1,7 +1,8 @@
 //! The communicator.
 
+use std::any::Any;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::time::Duration;
 
 use opwright_core::{Error, ErrorKind, Handle, Result, ensure};
@@ -24,6 +25,7 @@ struct Member {
     transport: &'static str,
     process: u32,
     link: Mutex<Link>,
+    attachment: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
 impl Group {
@@ -77,7 +79,14 @@ impl Group {
 
     fn new(name: &'static str, rank: usize, size: usize, transport: impl Transport + 'static) -> Self {
         let link = Mutex::new(Link::new(Box::new(transport), rank, size));
-        Self(Arc::new(Member { rank, size, transport: name, process: std::process::id(), link }))
+        Self(Arc::new(Member {
+            rank,
+            size,
+            transport: name,
+            process: std::process::id(),
+            link,
+            attachment: OnceLock::new(),
+        }))
     }
 
     /// The group behind an operator's argument.
@@ -100,6 +109,20 @@ impl Group {
     pub fn close(&self) -> Result<()> {
         self.lock()?.close("it was closed");
         Ok(())
+    }
+
+    /// What a device keeps for as long as the group lasts, such as its own communicator. `make` is called
+    /// until it has succeeded once. Panics if an earlier call gave another type.
+    pub fn attachment<T: Any + Send + Sync>(&self, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+        if self.0.attachment.get().is_none() {
+            _ = self.0.attachment.set(Box::new(make()?));
+        }
+        Ok(self
+            .0
+            .attachment
+            .get()
+            .and_then(|kept| kept.downcast_ref())
+            .expect("a group has one kind of device"))
     }
 
     /// Starts a collective. Every rank must give the same `terms`, which say in words all that the

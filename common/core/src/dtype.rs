@@ -195,6 +195,21 @@ pub enum Device {
     Ascend(u16),
 }
 
+impl FromStr for Device {
+    type Err = Error;
+
+    /// Takes what it is displayed as, in any letter case. Without a number it is the first of its kind.
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let typed = text.to_ascii_lowercase();
+        let (kind, ordinal) = typed.split_once(':').unwrap_or((&typed, "0"));
+        match (kind.trim(), ordinal.trim().parse()) {
+            ("cpu", Ok(0)) => Ok(Self::Cpu),
+            ("cuda", Ok(ordinal)) => Ok(Self::Cuda(ordinal)),
+            _ => Err(Error::new(ErrorKind::Value, "device", "cpu, cuda or cuda:N", format!("{text:?}"))),
+        }
+    }
+}
+
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

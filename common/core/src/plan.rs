@@ -230,10 +230,20 @@ impl Plan {
     ) -> Result<()> {
         let mut run = || {
             let (isa, device) = (context.token().isa(), self.hardware.device());
-            ensure!(device == Device::Cpu, Value, "context", planned(&format!("a queue of {device}")), "the cpu");
+            ensure!(
+                device == Device::Cpu,
+                Value,
+                "context",
+                planned(&format!("a queue of {device}")),
+                "the cpu"
+            );
             ensure!(isa == self.hardware.isa, Value, "context", planned(&self.hardware.isa), isa);
             self.check_layouts(args, outputs, workspace.len())?;
-            self.check_overlap(args, outputs, View::new(&workspace[..self.workspace_size], &[self.workspace_size])?)?;
+            self.check_overlap(
+                args,
+                outputs,
+                View::new(&workspace[..self.workspace_size], &[self.workspace_size])?,
+            )?;
             self.execute(args, outputs, Place::Cpu(context, Arena::new(workspace)))
         };
         run().map_err(|error| error.in_operator(self.definition.name))
@@ -264,7 +274,11 @@ impl Plan {
             self.check_alignment(args, outputs)?;
             self.check_overlap(args, outputs, workspace.view())?;
             let workspace = workspace.as_mut_ptr().map_addr(|address| address.next_multiple_of(CACHE_LINE));
-            self.execute(args, outputs, Place::Gpu(Launcher { queue, definition: self.definition, workspace }))
+            self.execute(
+                args,
+                outputs,
+                Place::Gpu(Launcher { queue, definition: self.definition, workspace }),
+            )
         };
         run().map_err(|error| error.in_operator(self.definition.name))
     }
@@ -281,7 +295,10 @@ impl Plan {
         for (param, value) in self.definition.params.iter().zip(args) {
             value.tensors().iter().try_for_each(|view| check(param.name, view))?;
         }
-        self.definition.outputs_for(args).zip(outputs).try_for_each(|(output, view)| check(output.name, &view.view()))
+        self.definition
+            .outputs_for(args)
+            .zip(outputs)
+            .try_for_each(|(output, view)| check(output.name, &view.view()))
     }
 
     fn check_layouts(&self, args: &[Value<View>], outputs: &[ViewMut], workspace: usize) -> Result<()> {

@@ -66,7 +66,9 @@ impl Stage {
         assert!(to.dense() == from.dense());
         match place {
             // SAFETY: the dtypes and shapes are equal, `to` is borrowed exclusively, and ranges are disjoint.
-            Place::Cpu(context, _) => context.for_each(self.split, |rows| unsafe { to.copy_rows(&from, rows) }),
+            Place::Cpu(context, _) => {
+                context.for_each(self.split, |rows| unsafe { to.copy_rows(&from, rows) })
+            }
             // SAFETY: both are memory of the call, which outlives its work.
             Place::Gpu(launcher) => unsafe { launcher.queue.copy(to, &from) }?,
         }

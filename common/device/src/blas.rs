@@ -33,9 +33,27 @@ pub(crate) struct Blas {
     set_operation: Set,
     set_preference: Set,
     destroy: [Destroy; 3],
-    choose: unsafe extern "C" fn(usize, Raw, Raw, Raw, Raw, Raw, Raw, c_int, *mut [u64; 12], *mut c_int) -> c_int,
+    choose:
+        unsafe extern "C" fn(usize, Raw, Raw, Raw, Raw, Raw, Raw, c_int, *mut [u64; 12], *mut c_int) -> c_int,
     #[allow(clippy::type_complexity, reason = "it is the library's")]
-    run: unsafe extern "C" fn(usize, Raw, &f32, Data, Raw, Data, Raw, &f32, Data, Raw, Data, Raw, &[u64; 12], Data, usize, Raw) -> c_int,
+    run: unsafe extern "C" fn(
+        usize,
+        Raw,
+        &f32,
+        Data,
+        Raw,
+        Data,
+        Raw,
+        &f32,
+        Data,
+        Raw,
+        Data,
+        Raw,
+        &[u64; 12],
+        Data,
+        usize,
+        Raw,
+    ) -> c_int,
     _library: libloading::Library,
 }
 
@@ -66,13 +84,16 @@ impl Blas {
     pub(crate) fn open() -> Option<Self> {
         // SAFETY: the library's start-up is sound, and the types are those of its header.
         unsafe {
-            let library = ["libcublasLt.so.13", "libcublasLt.so.12"].into_iter().find_map(|name| libloading::Library::new(name).ok())?;
+            let library = ["libcublasLt.so.13", "libcublasLt.so.12"]
+                .into_iter()
+                .find_map(|name| libloading::Library::new(name).ok())?;
             macro_rules! function {
                 ($name:literal) => {
                     *library.get(concat!("cublasLt", $name)).ok()?
                 };
             }
-            let (create, mut handle): (unsafe extern "C" fn(&mut usize) -> c_int, _) = (function!("Create"), 0);
+            let (create, mut handle): (unsafe extern "C" fn(&mut usize) -> c_int, _) =
+                (function!("Create"), 0);
             (create(&mut handle) == 0).then_some(Self {
                 handle,
                 new_operation: function!("MatmulDescCreate"),
@@ -80,7 +101,11 @@ impl Blas {
                 new_preference: function!("MatmulPreferenceCreate"),
                 set_operation: function!("MatmulDescSetAttribute"),
                 set_preference: function!("MatmulPreferenceSetAttribute"),
-                destroy: [function!("MatmulDescDestroy"), function!("MatrixLayoutDestroy"), function!("MatmulPreferenceDestroy")],
+                destroy: [
+                    function!("MatmulDescDestroy"),
+                    function!("MatrixLayoutDestroy"),
+                    function!("MatmulPreferenceDestroy"),
+                ],
                 choose: function!("MatmulAlgoGetHeuristic"),
                 run: function!("Matmul"),
                 _library: library,
@@ -89,7 +114,14 @@ impl Blas {
     }
 
     /// See [`Queue::matmul`](opwright_core::gpu::Queue::matmul).
-    pub(crate) unsafe fn matmul(&self, stream: Raw, [x, weight]: [&View; 2], bias: Option<&View>, out: &ViewMut, scratch: &ViewMut) -> Result<bool> {
+    pub(crate) unsafe fn matmul(
+        &self,
+        stream: Raw,
+        [x, weight]: [&View; 2],
+        bias: Option<&View>,
+        out: &ViewMut,
+        scratch: &ViewMut,
+    ) -> Result<bool> {
         let skip = scratch.as_mut_ptr().align_offset(WORKSPACE_ALIGNMENT).min(scratch.len());
         let (scratch, room) = (scratch.as_mut_ptr().wrapping_add(skip), scratch.len() - skip);
         // The library's matrices run down columns, so it computes the transpose of the result.
@@ -101,14 +133,37 @@ impl Blas {
         let [weight, x, out] = operands.map(|view| view.as_ptr());
         // SAFETY: the descriptors are those of the views, whose memory the caller answers for.
         let status = unsafe {
-            (self.run)(self.handle, operation.0, &1.0, weight, a.0, x, b.0, &0.0, out, d.0, out, d.0, &choice, scratch, room, stream)
+            (self.run)(
+                self.handle,
+                operation.0,
+                &1.0,
+                weight,
+                a.0,
+                x,
+                b.0,
+                &0.0,
+                out,
+                d.0,
+                out,
+                d.0,
+                &choice,
+                scratch,
+                room,
+                stream,
+            )
         };
         ensure!(status == 0, Device, "device", "a product by cuBLASLt", format!("its status {status}"));
         Ok(true)
     }
 
     /// The descriptors and the algorithm, unless the library has none for these operands.
-    fn describe(&self, operands: &[View; 3], transposed: bool, bias: Option<&View>, room: usize) -> Option<(Owned, [Owned; 3], [u64; 12])> {
+    fn describe(
+        &self,
+        operands: &[View; 3],
+        transposed: bool,
+        bias: Option<&View>,
+        room: usize,
+    ) -> Option<(Owned, [Owned; 3], [u64; 12])> {
         let code = |dtype| match dtype {
             DType::F16 => 2,
             DType::Bf16 => 14,
@@ -117,7 +172,8 @@ impl Blas {
         let alignment = |view: &View| 1u32 << (view.as_ptr().addr() | 256).trailing_zeros();
         // SAFETY: these calls read and write only the descriptors and the values that they are given.
         unsafe {
-            let operation = Owned::new(self.destroy[0], |raw| (self.new_operation)(raw, COMPUTE_32F, code(DType::F32)))?;
+            let operation =
+                Owned::new(self.destroy[0], |raw| (self.new_operation)(raw, COMPUTE_32F, code(DType::F32)))?;
             operation.set(self.set_operation, TRANSPOSE_A, c_int::from(!transposed))?;
             if let Some(bias) = bias {
                 (alignment(bias) >= 16).then_some(())?;
@@ -125,8 +181,11 @@ impl Blas {
                 operation.set(self.set_operation, BIAS_POINTER, bias.as_ptr())?;
             }
             let [a, b, d] = operands.each_ref().map(|view| {
-                let (width, rows, pitch) = (view.width() as u64, view.rows() as u64, view.strides()[0] as i64);
-                Owned::new(self.destroy[1], |raw| (self.new_matrix)(raw, code(view.dtype()), width, rows, pitch))
+                let (width, rows, pitch) =
+                    (view.width() as u64, view.rows() as u64, view.strides()[0] as i64);
+                Owned::new(self.destroy[1], |raw| {
+                    (self.new_matrix)(raw, code(view.dtype()), width, rows, pitch)
+                })
             });
             let (a, b, d) = (a?, b?, d?);
             let preference = Owned::new(self.destroy[2], |raw| (self.new_preference)(raw))?;
@@ -136,7 +195,18 @@ impl Blas {
                 preference.set(self.set_preference, attribute, alignment(&operands[operand]))?;
             }
             let (mut choice, mut found) = ([0; 12], 0);
-            let status = (self.choose)(self.handle, operation.0, a.0, b.0, d.0, d.0, preference.0, 1, &mut choice, &mut found);
+            let status = (self.choose)(
+                self.handle,
+                operation.0,
+                a.0,
+                b.0,
+                d.0,
+                d.0,
+                preference.0,
+                1,
+                &mut choice,
+                &mut found,
+            );
             (status == 0 && found == 1).then_some((operation, [a, b, d], choice))
         }
     }

@@ -1,8 +1,8 @@
 //! GPUs: finding them, compiling for them, and running plans on them.
 //!
 //! Operators see only [`opwright_core::gpu::Queue`]. [`Stream`] is that trait over a vendor's runtime,
-//! which the feature `cuda` links in. Drivers and cuBLASLt are loaded when first needed, so the same
-//! program runs on a machine with neither, and [`Runtime::linked`] then says what is missing.
+//! which the feature `cuda` links in. The driver, cuBLASLt and NCCL are loaded when first needed, so the same
+//! program runs on a machine with none of them, and [`Runtime::linked`] then says what is missing.
 //!
 //! ```no_run
 //! use opwright_core::Tensor;
@@ -16,6 +16,7 @@
 
 mod blas;
 mod memory;
+mod nccl;
 #[path = "cuda/params.rs"]
 mod params;
 mod runtime;
@@ -24,5 +25,6 @@ mod stream;
 pub mod toolchain;
 
 pub use memory::DeviceTensor;
+pub use nccl::{Channel, ChannelId, Parcel};
 pub use runtime::{Card, Runtime};
 pub use stream::Stream;

@@ -3,7 +3,9 @@
 use std::ops::Deref;
 use std::ptr::null_mut;
 
-use opwright_core::{Device, Error, ErrorKind, Layout, Result, Tensor, View, ViewMut, ensure};
+use opwright_core::{
+    Definition, Device, Error, ErrorKind, Kind, Layout, Param, Result, Tensor, Value, View, ViewMut, ensure,
+};
 
 use crate::runtime::Card;
 use crate::stream::Stream;
@@ -32,6 +34,17 @@ impl DeviceTensor {
         // SAFETY: as in `view`, and it is borrowed exclusively.
         unsafe { ViewMut::from_raw(self.data, self.layout) }.expect("dense elements are apart")
     }
+
+    /// Borrows it as the argument for `param`, which may be updated in place.
+    pub fn lend<'a>(param: &Param, value: &'a mut Value<Self>) -> Value<View<'a>> {
+        match (param.kind, value) {
+            // SAFETY: the host never touches the memory, and queueing a call that does is itself unsafe or waits.
+            (Kind::Updated(_), Value::Tensor(tensor)) => {
+                Value::Tensor(unsafe { tensor.view_mut().into_updated() })
+            }
+            (_, value) => Value::map(value, Self::view),
+        }
+    }
 }
 
 impl Deref for DeviceTensor {
@@ -55,10 +68,16 @@ impl Stream {
         let (layout, mut data) = (like.dense().on(self.card.gpu.device), null_mut());
         if !layout.is_empty() {
             // SAFETY: it writes one address.
-            let status = unsafe { (self.card.runtime.api.allocate)(self.card.ordinal, &mut data, layout.bytes()) };
+            let status =
+                unsafe { (self.card.runtime.api.allocate)(self.card.ordinal, &mut data, layout.bytes()) };
             if status != 0 {
                 let expected = format!("a size that {} has room for", layout.device());
-                return Err(Error::new(ErrorKind::Memory, "tensor", expected, format!("{} bytes", layout.bytes())));
+                return Err(Error::new(
+                    ErrorKind::Memory,
+                    "tensor",
+                    expected,
+                    format!("{} bytes", layout.bytes()),
+                ));
             }
         }
         Ok(DeviceTensor { data: data.cast(), layout, card: self.card })
@@ -77,11 +96,46 @@ impl Stream {
 
     /// Waits for the stream's work, and copies a dense tensor to the host.
     pub fn download(&self, from: View) -> Result<Tensor> {
-        ensure!(from.is_dense() && from.device() != Device::Cpu, Shape, "tensor", "a dense one on a GPU", format!("{from:?}"));
+        ensure!(
+            from.is_dense() && from.device() != Device::Cpu,
+            Shape,
+            "tensor",
+            "a dense one on a GPU",
+            format!("{from:?}")
+        );
         let mut to = Tensor::zeros(from.dtype(), from.shape())?;
         // SAFETY: both have these bytes, and are borrowed until the wait.
-        unsafe { self.transfer(to.view_mut().as_mut_ptr(), from.as_ptr(), from.bytes()) }.and(self.synchronize())?;
+        unsafe { self.transfer(to.view_mut().as_mut_ptr(), from.as_ptr(), from.bytes()) }
+            .and(self.synchronize())?;
         Ok(to)
+    }
+
+    /// As [`Stream::call`], for tensors in host memory: it copies them to the device, and copies back the
+    /// outputs and the arguments that are updated in place.
+    pub fn call_with_copies(
+        &self,
+        definition: &'static Definition,
+        args: &[Value<View>],
+    ) -> Result<Vec<Tensor>> {
+        let mut copies =
+            args.iter().map(|value| value.try_map(|view| self.upload(*view))).collect::<Result<Vec<_>>>()?;
+        let is_updated = |param: &Param| matches!(param.kind, Kind::Updated(_));
+        let views: Vec<_> = definition
+            .params
+            .iter()
+            .zip(&mut copies)
+            .map(|(param, value)| DeviceTensor::lend(param, value))
+            .collect();
+        let outputs = self.call(definition, &views)?;
+        for ((_, given), copy) in
+            definition.params.iter().zip(args).zip(&copies).filter(|((param, _), _)| is_updated(param))
+        {
+            for (given, copy) in given.tensors().iter().zip(copy.tensors()) {
+                // SAFETY: this call was given the argument, and no kernel has had it.
+                unsafe { given.updated() }.copy_from(self.download(copy.view())?.view())?;
+            }
+        }
+        outputs.iter().map(|output| self.download(output.view())).collect()
     }
 
     /// Queues a copy of bytes between any two of host and device memory.

@@ -9,6 +9,7 @@ use opwright_core::gpu::{Gpu, Kernel, Select};
 use opwright_core::{Device, Error, ErrorKind, Result, ensure};
 
 use crate::blas::Blas;
+use crate::nccl::Nccl;
 
 pub(crate) type Raw = *mut c_void;
 
@@ -66,6 +67,7 @@ pub struct Runtime {
     pub(crate) api: &'static Api,
     /// Holds the kernels, unless they are linked in.
     library: Option<libloading::Library>,
+    nccl: OnceLock<Result<Nccl>>,
     cards: Vec<OnceLock<Result<Card>>>,
 }
 
@@ -101,7 +103,12 @@ impl Runtime {
                 Runtime::new(ow_runtime_api(), None)
             }
             #[cfg(not(feature = "cuda"))]
-            Err(Error::new(ErrorKind::Unsupported, "device", "a build with the feature `cuda`", "one without it"))
+            Err(Error::new(
+                ErrorKind::Unsupported,
+                "device",
+                "a build with the feature `cuda`",
+                "one without it",
+            ))
         });
         LINKED.as_ref().map_err(Error::clone)
     }
@@ -111,7 +118,9 @@ impl Runtime {
     /// # Safety
     /// The library must have been built from these sources, by `toolchain::build_emulator`.
     pub unsafe fn load(path: &Path) -> Result<&'static Self> {
-        let unusable = |error: libloading::Error| Error::new(ErrorKind::Value, path.display(), "a library of kernels", error);
+        let unusable = |error: libloading::Error| {
+            Error::new(ErrorKind::Value, path.display(), "a library of kernels", error)
+        };
         // SAFETY: the caller's promise. The library is never unloaded.
         let (api, library) = unsafe {
             let library = libloading::Library::new(path).map_err(unusable)?;
@@ -121,7 +130,7 @@ impl Runtime {
     }
 
     fn new(api: &'static Api, library: Option<libloading::Library>) -> Result<Self> {
-        let (mut runtime, mut count) = (Self { api, library, cards: Vec::new() }, 0);
+        let (mut runtime, mut count) = (Self { api, library, nccl: OnceLock::new(), cards: Vec::new() }, 0);
         // SAFETY: it writes one number.
         runtime.check(unsafe { (api.count)(&mut count) }, "a GPU and its driver")?;
         runtime.cards.resize_with(count as usize, OnceLock::new);
@@ -136,7 +145,13 @@ impl Runtime {
     /// The device with this ordinal. The first call starts it, which must not happen during a graph's capture.
     pub fn card(&'static self, ordinal: u16) -> Result<&'static Card> {
         let count = self.count();
-        ensure!(usize::from(ordinal) < count, Value, "device", format!("one of {count} GPUs"), Device::Cuda(ordinal));
+        ensure!(
+            usize::from(ordinal) < count,
+            Value,
+            "device",
+            format!("one of {count} GPUs"),
+            Device::Cuda(ordinal)
+        );
         self.cards[usize::from(ordinal)].get_or_init(|| self.open(ordinal)).as_ref().map_err(Error::clone)
     }
 
@@ -170,6 +185,21 @@ impl Runtime {
         }
         card.gpu.blas = card.blas.is_some();
         Ok(card)
+    }
+
+    /// The emulator brings its own.
+    pub(crate) fn nccl(&'static self) -> Result<&'static Nccl> {
+        // SAFETY: NCCL's start-up is sound, and neither library is ever unloaded.
+        let load = || unsafe {
+            match &self.library {
+                Some(library) => Nccl::new(library),
+                None => Nccl::new(Box::leak(Box::new(libloading::Library::new("libnccl.so.2")?))),
+            }
+        };
+        let missing = |error| {
+            Error::new(ErrorKind::Device, "device", "NCCL, as libnccl.so.2", format!("none ({error})"))
+        };
+        self.nccl.get_or_init(|| load().map_err(missing)).as_ref().map_err(Error::clone)
     }
 
     pub(crate) fn select(&self, kernel: &Kernel) -> Option<Select> {

@@ -2,8 +2,10 @@
 
 use std::ptr::{from_ref, null_mut, slice_from_raw_parts, with_exposed_provenance_mut};
 
-use opwright_core::gpu::{Grid, Kernel, Queue, Gpu};
-use opwright_core::{DType, Definition, Error, ErrorKind, Hardware, Layout, Plan, Result, Value, View, ViewMut, ensure, kernel};
+use opwright_core::gpu::{Gpu, Grid, Kernel, Queue};
+use opwright_core::{
+    DType, Definition, Error, ErrorKind, Hardware, Layout, Plan, Result, Value, View, ViewMut, ensure, kernel,
+};
 
 use crate::memory::DeviceTensor;
 use crate::params::{COPY_THREADS, StridedCopy};
@@ -31,7 +33,8 @@ impl Stream {
     pub fn on(card: &'static Card) -> Result<Self> {
         let mut raw = null_mut();
         // SAFETY: it writes one handle.
-        card.runtime.check(unsafe { (card.runtime.api.create_stream)(card.ordinal, &mut raw) }, "a new stream")?;
+        card.runtime
+            .check(unsafe { (card.runtime.api.create_stream)(card.ordinal, &mut raw) }, "a new stream")?;
         Ok(Self { card, raw, owned: true })
     }
 
@@ -78,7 +81,8 @@ impl Stream {
     /// Plans, allocates the outputs and a workspace, runs and waits.
     pub fn call(&self, definition: &'static Definition, args: &[Value<View>]) -> Result<Vec<DeviceTensor>> {
         let plan = Plan::for_views(definition, args, None, &self.hardware())?;
-        let mut outputs = plan.outputs().iter().map(|layout| self.allocate(layout)).collect::<Result<Vec<_>>>()?;
+        let mut outputs =
+            plan.outputs().iter().map(|layout| self.allocate(layout)).collect::<Result<Vec<_>>>()?;
         let mut workspace = self.allocate(&Layout::new(DType::U8, &[plan.workspace_size()])?)?;
         let mut views: Vec<_> = outputs.iter_mut().map(DeviceTensor::view_mut).collect();
         // SAFETY: everything is borrowed until the wait below, which follows an error too.
@@ -87,7 +91,11 @@ impl Stream {
         Ok(outputs)
     }
 
-    pub(crate) fn try_to(&self, expected: impl std::fmt::Display, call: impl FnOnce(&Api, i32) -> i32) -> Result<()> {
+    pub(crate) fn try_to(
+        &self,
+        expected: impl std::fmt::Display,
+        call: impl FnOnce(&Api, i32) -> i32,
+    ) -> Result<()> {
         self.card.runtime.check(call(self.card.runtime.api, self.card.ordinal), expected)
     }
 }
@@ -100,10 +108,17 @@ impl Queue for Stream {
     unsafe fn launch(&self, kernel: &Kernel, dtype: u32, grid: Grid, params: *const [u8]) -> Result<()> {
         let (name, most) = (kernel.name, self.card.gpu.shared_memory);
         // SAFETY: the function takes any numbers, and returns null or a static entry.
-        let entry = self.card.runtime.select(kernel).map(|select| unsafe { select(dtype, grid.variant as u32) });
-        let entry = entry.map(<*const _>::cast::<Entry>).filter(|entry| !entry.is_null()).ok_or_else(|| {
-            Error::new(ErrorKind::Unsupported, "device", format!("a build with the kernel {name}"), "one without it")
-        })?;
+        let entry =
+            self.card.runtime.select(kernel).map(|select| unsafe { select(dtype, grid.variant as u32) });
+        let entry =
+            entry.map(<*const _>::cast::<Entry>).filter(|entry| !entry.is_null()).ok_or_else(|| {
+                Error::new(
+                    ErrorKind::Unsupported,
+                    "device",
+                    format!("a build with the kernel {name}"),
+                    "one without it",
+                )
+            })?;
         // SAFETY: as above, and these fields never change.
         let (size, shared) = unsafe { ((*entry).params as usize, (*entry).shared as usize + grid.shared) };
         assert_eq!(size, params.len(), "the parameters of {name} differ between Rust and C++");
@@ -119,21 +134,30 @@ impl Queue for Stream {
             generation: self.card.generation,
         };
         // SAFETY: the caller answers for what the kernel touches.
-        self.try_to(format_args!("a launch of {name}"), |api, device| unsafe { (api.launch)(device, self.raw, &mut launch) })
+        self.try_to(format_args!("a launch of {name}"), |api, device| unsafe {
+            (api.launch)(device, self.raw, &mut launch)
+        })
     }
 
     unsafe fn copy(&self, to: &ViewMut, from: &View) -> Result<()> {
         if to.is_empty() {
             return Ok(());
         }
-        let params = StridedCopy { to: to.into(), from: from.into(), width: to.width() as u64, len: to.len() as u64 };
+        let params =
+            StridedCopy { to: to.into(), from: from.into(), width: to.width() as u64, len: to.len() as u64 };
         let grid = Grid::covering(to.len(), COPY_THREADS);
         let bytes = slice_from_raw_parts(from_ref(&params).cast(), size_of_val(&params));
         // SAFETY: each thread copies one element of the two tensors.
         unsafe { self.launch(kernel!(strided_copy), 0, grid.variant(to.dtype().size()), bytes) }
     }
 
-    unsafe fn matmul(&self, operands: [&View; 2], bias: Option<&View>, out: &ViewMut, scratch: &ViewMut) -> Result<bool> {
+    unsafe fn matmul(
+        &self,
+        operands: [&View; 2],
+        bias: Option<&View>,
+        out: &ViewMut,
+        scratch: &ViewMut,
+    ) -> Result<bool> {
         let Some(blas) = &self.card.blas else { return Ok(false) };
         // SAFETY: the caller's promise.
         self.card.enter(|| unsafe { blas.matmul(self.raw, operands, bias, out, scratch) })?

@@ -171,7 +171,7 @@ pub(crate) fn decode(layout: &Layout) -> Option<WeightShape> {
         shape.inner =
             Room::of(&shape).inner(tail[place])?.checked_sub(usize::from(tail[(place + 1) % axes] == 2))?;
     }
-    (encode(&shape).ok()? == *layout).then_some(shape)
+    (encode(&shape).ok()?.on(layout.device()) == *layout).then_some(shape)
 }
 
 /// The header of a weight of this shape.

@@ -12,7 +12,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use opwright::{Context, Isa, Pool, Token};
+use opwright::cuda::Stream;
+use opwright::{Context, Device, Isa, Pool, Token};
 
 use crate::commands::{check, info, list, plan, run, verify};
 use crate::report::print;
@@ -52,6 +53,9 @@ enum Command {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Global options")]
 struct Machine {
+    /// cpu, cuda or cuda:N
+    #[arg(long, global = true, default_value = "cpu")]
+    device: Device,
     /// The instruction set [default: OPWRIGHT_ISA, or the best one]
     #[arg(long, global = true)]
     isa: Option<Isa>,
@@ -61,6 +65,11 @@ struct Machine {
 }
 
 impl Machine {
+    /// A stream of the GPU that was asked for, if one was.
+    fn stream(&self) -> Result<Option<Stream>> {
+        Ok(if let Device::Cuda(ordinal) = self.device { Some(Stream::new(ordinal)?) } else { None })
+    }
+
     fn context(&self) -> Result<Context<'static>> {
         let default = opwright::context()?;
         let token = self.isa.map_or(Ok(default.token()), Token::new)?;
@@ -77,9 +86,11 @@ fn execute(Cli { command, json, machine }: Cli) -> Result<ExitCode> {
         Command::Info => print(&info::info(&machine.context()?), json),
         Command::Plan(args) => print(&plan::plan(&args, &machine)?, json),
         Command::Check(args) => print(&check::check(&args, &machine)?, json),
-        Command::Bench(args) => print(&bench::bench(&args, &machine.context()?)?, json),
+        Command::Bench(args) => {
+            print(&bench::bench(&args, &machine.context()?, machine.stream()?.as_ref())?, json)
+        }
         Command::Verify(args) => print(&verify::verify(args)?, json),
-        Command::Run(args) => print(&run::run(&args, &machine.context()?)?, json),
+        Command::Run(args) => print(&run::run(&args, &machine.context()?, machine.stream()?.as_ref())?, json),
     }
 }
 

@@ -5,6 +5,7 @@ Each operator is a function here, and also ``torch.ops.opwright.<name>`` once to
 """
 
 from . import _dispatch, _imports, _models, _native, _operators
+from ._cuda import synchronize
 from ._info import Info, info
 from ._models import accelerate, report
 from ._native import Array, Group
@@ -12,7 +13,7 @@ from ._operators import *  # noqa: F403
 from ._report import Report
 
 __version__ = _native.VERSION
-__all__ = ["Array", "Group", "Info", "Report", "accelerate", "info", "report"]
+__all__ = ["Array", "Group", "Info", "Report", "accelerate", "info", "report", "synchronize"]
 __all__ += _operators.__all__
 
 _imports.when_imported("torch", _dispatch.attach_torch)

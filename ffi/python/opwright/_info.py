@@ -17,6 +17,8 @@ class Info:
     """The threads of a call on anything but torch tensors. ``OPWRIGHT_NUM_THREADS`` sets them."""
     devices: tuple[str, ...]
     """The devices whose tensors the operators take."""
+    gpu_problem: str | None
+    """Why no GPU can be used, if none can."""
     torch: str | None
     """The version of the torch that is imported, or else of the one that is installed."""
     torch_threads: int | None
@@ -28,12 +30,14 @@ class Info:
 def info() -> Info:
     """Reports the instruction set, the threads, the devices and the torch found, without importing it."""
     isa, threads = _native.hardware()
+    gpus, gpu_problem = _native.gpus()
     torch = sys.modules.get("torch")
     return Info(
         version=_native.VERSION,
         isa=isa,
         threads=threads,
-        devices=("cpu",),
+        devices=("cpu", *(f"cuda:{ordinal}" for ordinal in range(gpus))),
+        gpu_problem=gpu_problem,
         torch=str(torch.__version__) if torch else _installed_version("torch"),
         torch_threads=torch.get_num_threads() if torch else None,
         torch_problem=_dispatch.torch_problem,

@@ -16,13 +16,13 @@ OLDEST_TRANSFORMERS = (5, 27)
 
 
 def accelerate(model: _Model, quant: str | None = None, group_size: int | None = None) -> _Model:
-    """Moves a transformers model on the cpu onto opwright for inference, in place, and returns it.
+    """Moves a transformers model onto opwright for inference, in place, and returns it.
 
     Attention, experts, routers, linear layers, MLPs and norms that are recognised get a new ``forward``,
     and their weights are packed. The rest stays on torch; `report` tells which is which.
 
     ``quant`` ("int8", "int4" or "w8a8") and ``group_size`` go to `pack`. Quantising cannot be undone.
-    Routers and tied weights keep their precision.
+    Routers and tied weights keep their precision. Weights on a GPU stay plain, and cannot be quantised.
     """
     _check(model)
     from ._transformers import accelerate

@@ -16,7 +16,7 @@ pub(crate) const READ_ONLY: u64 = 1;
 pub(crate) const IS_COPY: u64 = 2;
 
 pub(crate) const CPU: i32 = 1;
-const CUDA: i32 = 2;
+pub(crate) const CUDA: i32 = 2;
 const CUDA_PINNED_HOST: i32 = 3;
 
 /// The names of DLPack's first type codes, without their widths.
@@ -118,7 +118,7 @@ impl Description {
             CUDA => Ok(Device::Cuda(self.device_id as u16)),
             other => {
                 let got = format!("one on a device of DLPack type {other}");
-                Err(Error::new(ErrorKind::Unsupported, "tensor", "a tensor on the cpu", got))
+                Err(Error::new(ErrorKind::Unsupported, "tensor", "a tensor on the cpu or a CUDA device", got))
             }
         }
     }
@@ -187,7 +187,7 @@ pub(crate) struct Exchange {
     export: unsafe extern "C" fn(*mut PyObject, *mut *mut Managed) -> c_int,
     pub(crate) import: unsafe extern "C" fn(*mut Managed, *mut *mut PyObject) -> c_int,
     pub(crate) describe: Option<unsafe extern "C" fn(*mut PyObject, *mut Description) -> c_int>,
-    current_stream: unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int,
+    pub(crate) current_stream: unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int,
 }
 
 // SAFETY: the table is constant, and lives as long as the process.

@@ -51,7 +51,7 @@ impl From<Failure> for PyErr {
             Failure::Native(error) => match error.kind() {
                 ErrorKind::Missing | ErrorKind::Type => PyTypeError::new_err(error.to_string()),
                 ErrorKind::Memory => PyMemoryError::new_err(error.to_string()),
-                ErrorKind::Communication => PyRuntimeError::new_err(error.to_string()),
+                ErrorKind::Communication | ErrorKind::Device => PyRuntimeError::new_err(error.to_string()),
                 _ => PyValueError::new_err(error.to_string()),
             },
         }

@@ -5,6 +5,7 @@
 
 mod argument;
 mod array;
+mod cuda;
 mod dlpack;
 mod error;
 mod group;
@@ -45,6 +46,8 @@ fn native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<array::Array>()?;
     module.add_class::<group::Group>()?;
     module.add_class::<operator::Operator>()?;
+    module.add_function(wrap_pyfunction!(cuda::gpus, module)?)?;
+    module.add_function(wrap_pyfunction!(cuda::raise_fault, module)?)?;
     module.add_function(wrap_pyfunction!(hardware, module)?)?;
     module.add_function(wrap_pyfunction!(release_free_memory, module)?)?;
     module.add_function(wrap_pyfunction!(torch::attach_torch, module)?)

@@ -1,16 +1,17 @@
 //! One operator, called with a tuple of arguments.
 
+use opwright::cuda::Stream;
 use opwright::{Definition, Draw, Error, ErrorKind, Kind, Layout, Param, Value, View, ViewMut};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use pyo3::{IntoPyObjectExt, intern};
 
-use crate::argument;
 use crate::array::Array;
 use crate::error::{Failure, Result};
 use crate::plans::Kept;
 use crate::tensor::{self, Library, Owner};
 use crate::torch::Torch;
+use crate::{argument, cuda};
 
 /// A native operator. Its methods take one argument for each parameter, in order.
 #[pyclass(frozen, module = "opwright._native")]
@@ -165,17 +166,21 @@ impl Operator {
         }
         let context =
             inputs.iter().find_map(|input| input.torch).map_or_else(opwright::context, Torch::context)?;
+        let stream = cuda::stream_of(&views, &inputs)?;
+        let hardware = stream.as_ref().map_or_else(|| context.hardware(), Stream::hardware);
         let library = match inputs.first() {
-            Some(first) if !given => Library::of(first)?,
+            Some(first) if !given => Library::of(first, hardware.device())?,
             _ => Library::Unknown,
         };
 
         Kept::with(|kept| -> Result<()> {
-            let (plan, workspace) =
-                kept.plan(definition, &views, given.then_some(&results), &context.hardware())?;
+            let (plan, workspace) = kept.plan(definition, &views, given.then_some(&results), &hardware)?;
             for (layout, name) in plan.outputs().iter().zip(names()).filter(|_| !given) {
                 // SAFETY: `outputs` lasts until the call is over.
                 results.push(unsafe { library.allocate(py, layout, name, &mut outputs) }?);
+            }
+            if let Some(stream) = &stream {
+                return cuda::enqueue(plan, stream, &views, &mut results, &inputs[0]);
             }
             Ok(py.detach(|| plan.run_values(&context, &views, &mut results, workspace.fit(plan)?))?)
         })?;

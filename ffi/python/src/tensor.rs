@@ -1,6 +1,6 @@
 //! Borrowing any library's tensors, and making results of the same kind.
 
-use opwright::{DType, Error, ErrorKind, Layout, View, ViewMut};
+use opwright::{DType, Device, Error, ErrorKind, Layout, View, ViewMut};
 use pyo3::exceptions::{PyException, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -117,6 +117,8 @@ pub(crate) fn not_exported(py: Python, reason: PyErr) -> Failure {
 /// The library that results belong to.
 pub(crate) enum Library<'py> {
     Torch(&'static Torch),
+    /// Holds one of torch's tensors on that device.
+    TorchOnGpu(&'static Torch, Bound<'py, PyAny>),
     /// Holds `numpy.empty`. Older NumPy imports DLPack as read-only, so it allocates for itself.
     NumPy(Bound<'py, PyAny>),
     /// Holds the `from_dlpack` of an array API namespace.
@@ -126,10 +128,14 @@ pub(crate) enum Library<'py> {
 }
 
 impl<'py> Library<'py> {
-    pub(crate) fn of(tensor: &Owner<'py>) -> PyResult<Self> {
+    pub(crate) fn of(tensor: &Owner<'py>, device: Device) -> PyResult<Self> {
         static NUMPY: PyOnceLock<(Py<PyAny>, Py<PyAny>)> = PyOnceLock::new();
         if let Some(torch) = tensor.torch {
-            return Ok(Self::Torch(torch));
+            return Ok(if device == Device::Cpu {
+                Self::Torch(torch)
+            } else {
+                Self::TorchOnGpu(torch, tensor.object.clone())
+            });
         }
         let (object, py) = (&tensor.object, tensor.object.py());
         if NUMPY.get(py).is_none()
@@ -174,6 +180,7 @@ impl<'py> Library<'py> {
                 // SAFETY: the memory is new, has the layout's size, and lasts as long as its owner.
                 return Ok(unsafe { ViewMut::from_raw(data, *layout) }?);
             }
+            Self::TorchOnGpu(torch, like) => torch.allocate_beside(like, layout)?,
             Self::NumPy(_) if layout.dtype() == DType::Bf16 => {
                 return Err(Error::new(ErrorKind::Type, output, "a dtype that NumPy has", layout).into());
             }

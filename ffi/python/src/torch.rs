@@ -12,7 +12,7 @@ use opwright::{Context, Executor, Layout};
 use pyo3::exceptions::PyImportError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyType};
+use pyo3::types::{IntoPyDict, PyCapsule, PyTuple, PyType};
 
 use crate::dlpack::{self, Description, Exchange, Managed};
 use crate::error::Result;
@@ -20,6 +20,7 @@ use crate::error::Result;
 static TORCH: OnceLock<Torch> = OnceLock::new();
 
 pub(crate) struct Torch {
+    module: Py<PyModule>,
     tensor: Py<PyType>,
     parameter: Py<PyType>,
     is_grad_enabled: Py<PyAny>,
@@ -41,6 +42,7 @@ pub(crate) fn attach_torch(torch: &Bound<PyModule>) -> PyResult<()> {
         return Err(PyImportError::new_err("torch does not offer version 1 of DLPack's exchange API"));
     }
     let attached = Torch {
+        module: torch.clone().unbind(),
         tensor: tensor.cast_into::<PyType>()?.unbind(),
         parameter: torch.getattr("nn")?.getattr("Parameter")?.cast_into::<PyType>()?.unbind(),
         is_grad_enabled: torch.getattr("is_grad_enabled")?.unbind(),
@@ -110,6 +112,26 @@ impl Torch {
             (self.exchange.import)(managed, &mut object);
             Ok((Bound::from_owned_ptr_or_err(py, object)?, data))
         }
+    }
+
+    /// A dense tensor with arbitrary contents, on the device of `like`.
+    pub(crate) fn allocate_beside<'py>(
+        &self,
+        like: &Bound<'py, PyAny>,
+        layout: &Layout,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = like.py();
+        let dtype = self.module.bind(py).getattr(layout.dtype().long_name())?;
+        let keywords = [(intern!(py, "dtype"), dtype)].into_py_dict(py)?;
+        like.call_method(intern!(py, "new_empty"), (PyTuple::new(py, layout.shape())?,), Some(&keywords))
+    }
+
+    /// The `cudaStream_t` that this thread's work on the device goes on.
+    pub(crate) fn current_stream(&self, py: Python, ordinal: u16) -> PyResult<*mut c_void> {
+        let mut stream = null_mut();
+        // SAFETY: it writes one handle, or sets an exception.
+        let status = unsafe { (self.exchange.current_stream)(dlpack::CUDA, ordinal.into(), &mut stream) };
+        if status == 0 { Ok(stream) } else { Err(PyErr::fetch(py)) }
     }
 
     /// The standalone context's instruction set, on torch's threads.

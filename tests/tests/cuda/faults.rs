@@ -2,8 +2,8 @@
 
 use opwright::DType::{Bf16, I32, I64};
 use opwright::{
-    ADD, ErrorKind, Result, Tensor, Value, fused_moe, grouped_linear, linear, pack, paged_attention, permute, rms_norm_backward, rope,
-    unpermute, varlen_attention, write_cache,
+    ADD, ErrorKind, Result, Tensor, Value, fused_moe, grouped_linear, linear, pack, paged_attention, permute,
+    rms_norm_backward, rope, unpermute, varlen_attention, write_cache,
 };
 use opwright_tests::tensor;
 
@@ -18,7 +18,10 @@ fn a_bad_index_is_skipped_and_reported_once() {
     for wild in [-2, 9, 1 << 31, 1 << 40, i64::MIN] {
         let reported = |result: Result<Vec<Tensor>>, operator, argument| {
             let error = result.expect_err(operator);
-            assert_eq!((error.kind(), error.operator(), error.argument()), (ErrorKind::Index, Some(operator), argument));
+            assert_eq!(
+                (error.kind(), error.operator(), error.argument()),
+                (ErrorKind::Index, Some(operator), argument)
+            );
             assert!(error.to_string().contains(&format!("got {wild},")), "{error}");
             gpu().synchronize().unwrap();
         };
@@ -54,7 +57,9 @@ fn what_has_no_kernel_is_refused_by_name() {
     assert!(refusal(run(linear(&x, &packed))).starts_with("linear: weight: expected a plain weight"));
     let wide = ones(&[1, 1, 584]);
     let ends = tensor(I32, &[1], &[1.0]);
-    assert!(refusal(run(varlen_attention(&wide, &wide, &wide, &ends, &ends))).contains("at most 576 features"));
+    assert!(
+        refusal(run(varlen_attention(&wide, &wide, &wide, &ends, &ends))).contains("at most 576 features")
+    );
 }
 
 #[test]

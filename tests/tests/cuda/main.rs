@@ -2,12 +2,13 @@
 
 mod conformance;
 mod faults;
+mod ranks;
 mod shapes;
 
 use std::sync::LazyLock;
 
 use opwright::cuda::{Runtime, Stream};
-use opwright::{Call, Result, Tensor, Value, check};
+use opwright::{Call, Result, Tensor, check};
 
 /// One for all tests, and one test at a time: a bad index is reported to the whole device.
 fn gpu() -> std::sync::MutexGuard<'static, Stream> {
@@ -33,15 +34,10 @@ fn conforms<'a>(call: impl Call<'a>) {
 
 /// Copies a call's tensors to the GPU, runs it and copies the outputs back.
 fn run<'a>(call: impl Call<'a>) -> Result<Vec<Tensor>> {
-    let (definition, gpu) = (call.definition(), gpu());
-    let uploaded: Result<Vec<_>> = call.with_values(|args| args.iter().map(|value| value.try_map(|view| gpu.upload(*view))).collect());
-    let mut uploaded = uploaded?;
-    let args: Vec<_> = (definition.params.iter().zip(&mut uploaded))
-        .map(|(param, value)| match (param.kind, value) {
-            // SAFETY: the view goes to the one call below.
-            (opwright::Kind::Updated(_), Value::Tensor(tensor)) => Value::Tensor(unsafe { tensor.view_mut().into_updated() }),
-            (_, value) => value.map(|tensor| tensor.view()),
-        })
-        .collect();
-    gpu.call(definition, &args)?.iter().map(|output| gpu.download(output.view())).collect()
+    let definition = call.definition();
+    call.with_values(|args| gpu().call_with_copies(definition, args))
+}
+
+fn is_emulated() -> bool {
+    std::env::var_os("OPWRIGHT_EMULATOR").is_some()
 }

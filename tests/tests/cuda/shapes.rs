@@ -2,8 +2,8 @@
 
 use opwright::DType::{self, Bf16, Bool, F16, F32, I8, I32};
 use opwright::{
-    Activation, Draw, Tensor, add_rms_norm, attention, fused_moe, gated_ffn, grouped_linear, linear, paged_attention, permute, rms_norm,
-    rope, varlen_attention,
+    Activation, Draw, Tensor, add_rms_norm, attention, fused_moe, gated_ffn, grouped_linear, linear,
+    paged_attention, permute, rms_norm, rope, varlen_attention,
 };
 use opwright_tests::tensor;
 
@@ -76,8 +76,14 @@ fn aligned_pages_of_floats_and_of_codes() {
     let (q, q_ends) = (draw.floats(&[21, 2, 64]), draw.indices(&[2], &[1, 21]));
     let cache = draw.floats(&[40, 16, 1, 64]);
     conforms(paged_attention(&q, &cache, &cache, &table, &lengths).q_ends(&q_ends).causal(true));
-    let (codes, scales) = (draw.integers(I8, &[40, 16, 1, 64], -127..128), tensor(F32, &[40, 16, 1], &[0.01, 0.003, 0.02]));
-    conforms(paged_attention(&q, &codes, &codes, &table, &lengths).q_ends(&q_ends).k_scales(&scales).v_scales(&scales));
+    let (codes, scales) =
+        (draw.integers(I8, &[40, 16, 1, 64], -127..128), tensor(F32, &[40, 16, 1], &[0.01, 0.003, 0.02]));
+    conforms(
+        paged_attention(&q, &codes, &codes, &table, &lengths)
+            .q_ends(&q_ends)
+            .k_scales(&scales)
+            .v_scales(&scales),
+    );
 }
 
 #[test]
@@ -85,11 +91,16 @@ fn a_hidden_key_has_no_effect_even_if_it_is_nan() {
     each_float(|draw| {
         for (queries, keys) in [(2, 5), (2, 600), (40, 40)] {
             let last_is_nan = |draw: &mut Draw| {
-                draw.tensor(draw.dtype, &[1, 1, keys, 8], |draw, i| if i / 8 + 1 == keys { f64::NAN } else { draw.number() })
+                draw.tensor(draw.dtype, &[1, 1, keys, 8], |draw, i| {
+                    if i / 8 + 1 == keys { f64::NAN } else { draw.number() }
+                })
             };
             let (q, k, v) = (draw.floats(&[1, 1, queries, 8]), last_is_nan(draw), last_is_nan(draw));
             conforms(attention(&q, &k, &v).causal(true));
-            conforms(attention(&q, &k, &v).mask(&Tensor::from_fn(Bool, &[keys], |i| f64::from(i + 1 < keys)).unwrap()));
+            conforms(
+                attention(&q, &k, &v)
+                    .mask(&Tensor::from_fn(Bool, &[keys], |i| f64::from(i + 1 < keys)).unwrap()),
+            );
         }
     });
 }
@@ -109,7 +120,10 @@ fn a_sequence_has_the_same_bits_in_any_batch() {
     let (q, k) = (draw.floats(&[22, 2, 16]), draw.floats(&[1500, 1, 16]));
     let first = |sequences: usize, queries, keys| {
         let (q, k) = (q.view().slice(0, 0..queries).unwrap(), k.view().slice(0, 0..keys).unwrap());
-        let (q_ends, kv_ends) = (tensor(I32, &[sequences], &[1.0, 2.0, 22.0]), tensor(I32, &[sequences], &[700.0, 1400.0, 1500.0]));
+        let (q_ends, kv_ends) = (
+            tensor(I32, &[sequences], &[1.0, 2.0, 22.0]),
+            tensor(I32, &[sequences], &[700.0, 1400.0, 1500.0]),
+        );
         run(varlen_attention(q, k, k, &q_ends, &kv_ends)).unwrap()[0].as_bytes()[..64].to_vec()
     };
     assert_eq!(first(1, 1, 700), first(3, 22, 1500));
@@ -118,7 +132,7 @@ fn a_sequence_has_the_same_bits_in_any_batch() {
 #[test]
 fn more_sequences_than_a_grid_has_along_its_short_axes() {
     // The emulator would take minutes.
-    let batch = if std::env::var_os("OPWRIGHT_EMULATOR").is_some() { 257 } else { 65_537 };
+    let batch = if crate::is_emulated() { 257 } else { 65_537 };
     let v = Tensor::from_fn(Bf16, &[batch, 1, 1, 8], |i| (i / 8 % 251) as f64).unwrap();
     assert_eq!(run(attention(&v, &v, &v)).unwrap()[0].to_f64(), v.to_f64());
 }

@@ -78,7 +78,8 @@ impl dyn Queue {
         let tags = [expectation.swap(0, Ordering::Acquire), definition.load(Ordering::Relaxed)];
         let [expectation, definition] = tags.map(|tag| std::ptr::with_exposed_provenance::<u8>(tag as usize));
         // SAFETY: each is null or the address of a static that `Launcher::report` was given.
-        let found = unsafe { (expectation.cast::<[&str; 2]>().as_ref(), definition.cast::<Definition>().as_ref()) };
+        let found =
+            unsafe { (expectation.cast::<[&str; 2]>().as_ref(), definition.cast::<Definition>().as_ref()) };
         let (Some([argument, expected]), Some(definition)) = found else { return Ok(()) };
         let (index, device) = (index.load(Ordering::Relaxed) as i64, self.gpu().device);
         let got = format!("{index}, which an earlier call on {device} has skipped");
@@ -102,7 +103,10 @@ impl From<&View<'_>> for Rows {
                 Some(last) if rows.strides[last].checked_mul(rows.extents[last] as i64) == Some(stride) => {
                     rows.extents[last] *= extent as u64;
                 }
-                _ => (rows.extents[next], rows.strides[next], rows.axes) = (extent as u64, stride, rows.axes + 1),
+                _ => {
+                    (rows.extents[next], rows.strides[next], rows.axes) =
+                        (extent as u64, stride, rows.axes + 1)
+                }
             }
         }
         rows

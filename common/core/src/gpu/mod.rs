@@ -38,8 +38,14 @@ pub struct Gpu {
 
 impl Gpu {
     /// An NVIDIA H100 with cuBLASLt. Change the fields to describe another.
-    pub const H100: Self =
-        Self { device: Device::Cuda(0), multiprocessors: 132, warp: 32, shared_memory: 227 << 10, tensor_cores: true, blas: true };
+    pub const H100: Self = Self {
+        device: Device::Cuda(0),
+        multiprocessors: 132,
+        warp: 32,
+        shared_memory: 227 << 10,
+        tensor_cores: true,
+        blas: true,
+    };
 }
 
 /// A `__global__` function in all its variants, as [`kernel!`](crate::kernel) declares it.
@@ -159,8 +165,13 @@ pub trait Queue: Any + Sync {
     /// `out = x @ weight^T + bias` by the vendor's library, summed in `f32`. All have two axes but the
     /// bias. `x` and `out` have dense rows, and `weight` dense rows or columns; none overlaps itself.
     /// Returns false, and does nothing, if the library has no kernel for them.
-    unsafe fn matmul(&self, operands: [&View; 2], bias: Option<&View>, out: &ViewMut, scratch: &ViewMut)
-    -> Result<bool>;
+    unsafe fn matmul(
+        &self,
+        operands: [&View; 2],
+        bias: Option<&View>,
+        out: &ViewMut,
+        scratch: &ViewMut,
+    ) -> Result<bool>;
 
     /// Where kernels report a bad index: three words that both the host and the device can reach.
     fn report_address(&self) -> *mut u64;

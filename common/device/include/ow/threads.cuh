@@ -27,7 +27,7 @@ OW_DEVICE T from_opposite(T value, int bit) {
 }
 
 // A bit for each lane of the team.
-OW_DEVICE u32 ballot(bool vote) { return u32(__ballot_sync(team_mask(), vote) >> team_start()); }
+OW_DEVICE u32 votes(bool vote) { return u32(__ballot_sync(team_mask(), vote) >> team_start()); }
 
 // Orders the team's reads and writes.
 OW_DEVICE void sync_team() { __syncwarp(team_mask()); }
@@ -97,7 +97,7 @@ OW_DEVICE Piece find_piece(u32 wanted, i64 items, Pieces pieces) {
         }
         OW_UNROLL
         for (int i = 0; i < BATCH; i++) {
-            u32 end = running_sum(counts[i]), past = ballot(end > wanted);
+            u32 end = running_sum(counts[i]), past = votes(end > wanted);
             if (past) {
                 int owner = __ffs(past) - 1;
                 return {first + i * LANES + owner, wanted - from_lane(end - counts[i], owner)};

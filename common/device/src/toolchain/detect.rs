@@ -40,7 +40,9 @@ impl Machine {
     pub fn choose(&self, choice: &str) -> Result<Option<Toolkit>, String> {
         let backend = match choice.trim().to_ascii_lowercase().as_str() {
             "cpu" => None,
-            "auto" => BACKENDS.iter().find(|backend| backend.signs.iter().any(|&sign| self.shows(backend, sign))),
+            "auto" => {
+                BACKENDS.iter().find(|backend| backend.signs.iter().any(|&sign| self.shows(backend, sign)))
+            }
             name => Some(BACKENDS.iter().find(|backend| backend.name == name).ok_or_else(|| {
                 let names: Vec<_> = BACKENDS.iter().map(|backend| backend.name).collect();
                 format!("expected one back end of auto, cpu, {}, got {choice:?}", names.join(", "))
@@ -62,9 +64,12 @@ impl Machine {
         match sign {
             Sign::Variable => backend.variables.iter().any(|name| self.variable(name).is_some()),
             Sign::Compiler => compiler_in(backend, &self.path(backend.default_root)).is_some(),
-            Sign::DeviceFile(start) => entries("/dev").any(|entry| entry.file_name().to_string_lossy().starts_with(start)),
-            Sign::PciVendor(vendor) => entries("/sys/bus/pci/devices")
-                .any(|entry| fs::read_to_string(entry.path().join("vendor")).is_ok_and(|text| text.trim() == vendor)),
+            Sign::DeviceFile(start) => {
+                entries("/dev").any(|entry| entry.file_name().to_string_lossy().starts_with(start))
+            }
+            Sign::PciVendor(vendor) => entries("/sys/bus/pci/devices").any(|entry| {
+                fs::read_to_string(entry.path().join("vendor")).is_ok_and(|text| text.trim() == vendor)
+            }),
         }
     }
 
@@ -81,7 +86,8 @@ impl Machine {
             format!("the back end {name} needs its toolkit, and there is no {places}; set {variable} to its folder")
         })?;
         let architecture = backend.architecture.map_or(String::new(), |[variable, default]| {
-            self.variable(variable).map_or(default.into(), |value| value.to_string_lossy().trim().to_ascii_lowercase())
+            self.variable(variable)
+                .map_or(default.into(), |value| value.to_string_lossy().trim().to_ascii_lowercase())
         });
         Ok(Toolkit { backend, root, compiler, architecture })
     }

@@ -26,7 +26,12 @@ impl Toolkit {
         let (backend, root) = (self.backend, self.root.to_string_lossy());
         let warp = backend.warps.iter().find(|(name, _)| name.is_empty() || *name == self.architecture);
         let mut command = Command::new(&self.compiler);
-        command.args(backend.flags.iter().map(|flag| flag.replace("{arch}", &self.architecture).replace("{root}", &root)));
+        command.args(
+            backend
+                .flags
+                .iter()
+                .map(|flag| flag.replace("{arch}", &self.architecture).replace("{root}", &root)),
+        );
         command.args(definitions(backend.api, warp.map_or(32, |warp| warp.1)));
         // Hygon's compiler is a wrapper that finds the real one by this.
         command.env("CUDA_PATH", self.compiler.ancestors().nth(2).unwrap_or(&self.root));
@@ -46,7 +51,12 @@ impl Toolkit {
 }
 
 fn definitions([header, prefix, properties]: [&str; 3], warp: usize) -> [String; 4] {
-    [format!("-DOW_RUNTIME={header}"), format!("-DOW_API={prefix}"), format!("-DOW_PROPERTIES={properties}"), format!("-DOW_WARP={warp}")]
+    [
+        format!("-DOW_RUNTIME={header}"),
+        format!("-DOW_API={prefix}"),
+        format!("-DOW_PROPERTIES={properties}"),
+        format!("-DOW_WARP={warp}"),
+    ]
 }
 
 /// For a build script: compiles the kernels in `folder` for the back end that `OPWRIGHT_BACKEND` names,
@@ -59,7 +69,9 @@ pub fn build_kernels(folder: &str) -> Toolkit {
 }
 
 fn try_build_kernels(folder: &Path) -> Result<Toolkit> {
-    let variables = BACKENDS.iter().flat_map(|backend| backend.variables.iter().copied().chain(backend.architecture.map(|[name, _]| name)));
+    let variables = BACKENDS.iter().flat_map(|backend| {
+        backend.variables.iter().copied().chain(backend.architecture.map(|[name, _]| name))
+    });
     for name in variables.chain(["OPWRIGHT_BACKEND", "NVCC_APPEND_FLAGS"]) {
         println!("cargo::rerun-if-env-changed={name}");
     }
@@ -67,8 +79,10 @@ fn try_build_kernels(folder: &Path) -> Result<Toolkit> {
         println!("cargo::rerun-if-changed={}", watched.display());
     }
     let choice = env::var("OPWRIGHT_BACKEND").unwrap_or("nvidia".into());
-    let toolkit = Machine::here().choose(&choice)?.ok_or("the feature `cuda` needs a back end other than the CPU")?;
-    let (out, name) = (PathBuf::from(env::var("OUT_DIR")?), env::var("CARGO_PKG_NAME")?.replace("opwright-", ""));
+    let toolkit =
+        Machine::here().choose(&choice)?.ok_or("the feature `cuda` needs a back end other than the CPU")?;
+    let (out, name) =
+        (PathBuf::from(env::var("OUT_DIR")?), env::var("CARGO_PKG_NAME")?.replace("opwright-", ""));
     let objects = compile_all(&[(&name, folder)], &out, |source, object| toolkit.compile(source, object))?;
     cc::Build::new().objects(objects).try_compile(&format!("opwright_{name}_kernels"))?;
     Ok(toolkit)
@@ -80,9 +94,21 @@ pub fn build_emulator(crates: &[(&str, &Path)], warp: usize, flags: &[&str], out
     let (home, library) = (Path::new(HOME), out.join("libopwright_emulator.so"));
     let compiler = |source: &Path, object: &Path| {
         let mut command = Command::new("c++");
-        command.args(["-x", "c++", "-std=c++20", "-O1", "-g1", "-fPIC", "-fno-strict-aliasing", "-Wall", "-Wno-unknown-pragmas"]);
+        command.args([
+            "-x",
+            "c++",
+            "-std=c++20",
+            "-O1",
+            "-g1",
+            "-fPIC",
+            "-fno-strict-aliasing",
+            "-Wall",
+            "-Wno-unknown-pragmas",
+        ]);
         command.args(definitions(["emulator.h", "emulated", "emulatedDeviceProp"], warp));
-        command.args((warp == 32).then_some("-DOW_PTX=1")).args(cfg!(target_arch = "x86_64").then_some("-mf16c"));
+        command
+            .args((warp == 32).then_some("-DOW_PTX=1"))
+            .args(cfg!(target_arch = "x86_64").then_some("-mf16c"));
         command.arg("-I").arg(home.join("emulator")).arg("-I").arg(home.join("include"));
         command.arg("-c").arg(source).arg("-o").arg(object);
         command
@@ -93,14 +119,25 @@ pub fn build_emulator(crates: &[(&str, &Path)], warp: usize, flags: &[&str], out
         command.args(flags);
         command
     })?;
-    let fibers = out.join("emulator.o");
+    let [fibers, nccl] = ["emulator.o", "nccl.o"].map(|name| out.join(name));
     run(compiler(&home.join("emulator/emulator.cpp"), &fibers).arg("-fcf-protection=none"))?;
-    run(Command::new("c++").arg("-shared").args(flags).args(objects).arg(fibers).arg("-o").arg(&library))?;
+    run(&mut compiler(&home.join("emulator/nccl.cpp"), &nccl))?;
+    run(Command::new("c++")
+        .arg("-shared")
+        .args(flags)
+        .args(objects)
+        .args([fibers, nccl])
+        .arg("-o")
+        .arg(&library))?;
     Ok(library)
 }
 
 /// Writes the headers into `out`, compiles every source at once, and returns the objects.
-fn compile_all(crates: &[(&str, &Path)], out: &Path, compiler: impl Fn(&Path, &Path) -> Command + Sync) -> Result<Vec<PathBuf>> {
+fn compile_all(
+    crates: &[(&str, &Path)],
+    out: &Path,
+    compiler: impl Fn(&Path, &Path) -> Command + Sync,
+) -> Result<Vec<PathBuf>> {
     fs::create_dir_all(out.join("ow"))?;
     fs::write(out.join("ow/core.h"), header(include_str!("../../../core/src/gpu/params.rs"))?)?;
     let mut jobs = Vec::new();
@@ -109,13 +146,17 @@ fn compile_all(crates: &[(&str, &Path)], out: &Path, compiler: impl Fn(&Path, &P
         for entry in fs::read_dir(folder)? {
             let source = entry?.path();
             if source.extension().is_some_and(|extension| extension == "cu") {
-                jobs.push((out.join(format!("{name}_{}.o", source.file_stem().unwrap_or_default().display())), source));
+                jobs.push((
+                    out.join(format!("{name}_{}.o", source.file_stem().unwrap_or_default().display())),
+                    source,
+                ));
             }
         }
     }
     jobs.sort();
     thread::scope(|scope| {
-        let compile = |(object, source): &(PathBuf, PathBuf)| run(compiler(source, object).arg("-I").arg(out));
+        let compile =
+            |(object, source): &(PathBuf, PathBuf)| run(compiler(source, object).arg("-I").arg(out));
         let running: Vec<_> = jobs.iter().map(|job| scope.spawn(move || compile(job))).collect();
         running.into_iter().try_for_each(|job| job.join().expect("it only runs a command"))
     })?;

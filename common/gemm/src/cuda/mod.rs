@@ -59,12 +59,21 @@ impl Product {
     /// # Safety
     /// When the kernel runs, the slots of all rows within the groups must be rows of `out` that differ,
     /// and must lead to rows of `x`.
-    pub unsafe fn run_routed(&self, launcher: &Launcher, operands: &Operands, routing: Routing, out: &ViewMut) -> Result<()> {
+    pub unsafe fn run_routed(
+        &self,
+        launcher: &Launcher,
+        operands: &Operands,
+        routing: Routing,
+        out: &ViewMut,
+    ) -> Result<()> {
         let (Operands { x, weight, bias, activation, groups }, problem) = (operands, &self.problem);
         let (shape, columns, dtype) = (problem.weight, problem.columns(), x.dtype());
         assert!(weight.shape() == shape.plain()?.shape() && [weight.dtype(), dtype] == [shape.dtype; 2]);
         assert!(x.width() == shape.inner && x.has_dense_rows() && out.has_dense_rows());
-        assert!([out.rows(), out.width()] == [problem.rows, columns] && [dtype, DType::F32].contains(&out.dtype()));
+        assert!(
+            [out.rows(), out.width()] == [problem.rows, columns]
+                && [dtype, DType::F32].contains(&out.dtype())
+        );
         assert!(bias.is_none_or(|bias| [bias.rows(), bias.width()] == [shape.groups, columns]));
         let (grouping, entries) = match problem.grouping {
             Grouping::One => (ONE_GROUP, 0),
@@ -87,7 +96,11 @@ impl Product {
             return Ok(());
         }
         let mut weight_strides = [0; 3];
-        weight_strides.iter_mut().rev().zip(weight.strides().iter().rev()).for_each(|(to, &from)| *to = from as i64);
+        weight_strides
+            .iter_mut()
+            .rev()
+            .zip(weight.strides().iter().rev())
+            .for_each(|(to, &from)| *to = from as i64);
         let params = ProductParams {
             x: x.into(),
             groups: groups.into(),
@@ -111,16 +124,27 @@ impl Product {
     }
 
     /// Returns false if the library cannot take these strides or addresses.
-    fn try_library(&self, library: &Library, launcher: &Launcher, operands: &Operands, out: &ViewMut, epilogue: Epilogue) -> Result<bool> {
+    fn try_library(
+        &self,
+        library: &Library,
+        launcher: &Launcher,
+        operands: &Operands,
+        out: &ViewMut,
+        epilogue: Epilogue,
+    ) -> Result<bool> {
         let (rows, weight) = (self.problem.rows, operands.weight);
         let is_matrix = |view: &View| view.strides()[0] >= view.width() as isize && view.strides()[1] == 1;
-        let Some(x) = operands.x.reshape(&[rows, weight.width()]).ok().filter(is_matrix) else { return Ok(false) };
+        let Some(x) = operands.x.reshape(&[rows, weight.width()]).ok().filter(is_matrix) else {
+            return Ok(false);
+        };
         if !is_matrix(&weight) && !is_matrix(&weight.transpose(0, 1)?) {
             return Ok(false);
         }
         let scratch = launcher.tensor(library.scratch, Layout::new(DType::U8, &[tiling::LIBRARY_SCRATCH])?);
         let Some((sums, grid)) = library.finish else {
-            let Some(flat) = out.view().reshape(&[rows, out.width()]).ok().filter(is_matrix) else { return Ok(false) };
+            let Some(flat) = out.view().reshape(&[rows, out.width()]).ok().filter(is_matrix) else {
+                return Ok(false);
+            };
             // SAFETY: it is `out` under another shape, and all are memory of the call.
             return unsafe {
                 let out = ViewMut::from_raw(out.as_mut_ptr(), *flat.layout())?;

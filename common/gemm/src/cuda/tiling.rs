@@ -55,14 +55,23 @@ impl Problem {
     /// A dense product with no epilogue. Packed weights are refused: their layout is the CPU's.
     pub fn new(argument: &str, rows: usize, weight: &Layout) -> Result<Self> {
         let weight = WeightShape::new(argument, weight)?;
-        ensure!(weight.form != Form::Packed, Unsupported, argument, "a plain weight, as the GPU has no kernel for packed ones", weight);
+        ensure!(
+            weight.form != Form::Packed,
+            Unsupported,
+            argument,
+            "a plain weight, as the GPU has no kernel for packed ones",
+            weight
+        );
         Ok(Self { rows, weight, grouping: Grouping::One, gated: false, finishes: false })
     }
 
     /// The same product with this bias and activation.
     #[must_use]
     pub fn finished_by(self, bias: Option<Layout>, activation: Option<Activation>) -> Self {
-        Self { finishes: activation.is_some() || bias.is_some_and(|bias| bias.dtype() != self.weight.dtype), ..self }
+        Self {
+            finishes: activation.is_some() || bias.is_some_and(|bias| bias.dtype() != self.weight.dtype),
+            ..self
+        }
     }
 
     /// Those of the output.
@@ -75,15 +84,18 @@ impl Product {
     /// Chooses the route and the tile, and reserves what they need.
     pub fn new(problem: Problem, gpu: &Gpu, workspace: &mut WorkspaceLayout) -> Self {
         let Problem { rows, weight, grouping, gated, .. } = problem;
-        let tiles: &[_] = if gpu.tensor_cores && weight.dtype != DType::F32 { &TENSOR_TILES } else { &PLAIN_TILES };
+        let tiles: &[_] =
+            if gpu.tensor_cores && weight.dtype != DType::F32 { &TENSOR_TILES } else { &PLAIN_TILES };
         // Groups are uneven, so a tile should hold half as much again as the mean.
         let typical = match grouping {
             Grouping::One => rows,
             Grouping::Ends => rows.saturating_add(rows / 2).div_ceil(weight.groups.max(1)),
             Grouping::EachRow => 1,
         };
-        let fitting = tiles.iter().take_while(|tile| tile.shared_memory() <= gpu.shared_memory).count().max(1);
-        let variant = tiles[..fitting].iter().position(|tile| typical <= tile.rows as usize).unwrap_or(fitting - 1);
+        let fitting =
+            tiles.iter().take_while(|tile| tile.shared_memory() <= gpu.shared_memory).count().max(1);
+        let variant =
+            tiles[..fitting].iter().position(|tile| typical <= tile.rows as usize).unwrap_or(fitting - 1);
         let tile = tiles[variant];
 
         let column_tiles = problem.columns().div_ceil(tile.columns as usize >> u8::from(gated));
@@ -93,12 +105,14 @@ impl Product {
             Grouping::Ends => (rows / tile.rows as usize + weight.groups + 1).min(rows),
             Grouping::EachRow => rows,
         };
-        let grid = Grid::new(row_tiles.saturating_mul(column_tiles), PRODUCT_THREADS as usize).variant(variant);
+        let grid =
+            Grid::new(row_tiles.saturating_mul(column_tiles), PRODUCT_THREADS as usize).variant(variant);
 
         // While the weight only streams, one fused launch beats two, if it fills the device.
         let finishes = problem.finishes || gated;
         let fused = finishes && rows <= tiles[0].rows as usize && grid.blocks >= gpu.multiprocessors;
-        let suits = gpu.blas && grouping == Grouping::One && weight.form != Form::Scattered && weight.inner > 0;
+        let suits =
+            gpu.blas && grouping == Grouping::One && weight.form != Form::Scattered && weight.inner > 0;
         let library = (suits && !fused && grid.blocks > 0).then(|| Library {
             scratch: workspace.reserve(&[LIBRARY_SCRATCH]),
             finish: finishes.then(|| {
@@ -114,7 +128,9 @@ impl Product {
         let Some(library) = &self.library else {
             let (tile, phase) = (self.tile, self.grid.phase(name, "pipelined_tiles"));
             let sizes = [("rows", tile.rows), ("columns", tile.columns), ("stages", tile.stages)];
-            return vec![sizes.into_iter().fold(phase, |phase, (name, size)| phase.block(name, size as usize))];
+            return vec![
+                sizes.into_iter().fold(phase, |phase, (name, size)| phase.block(name, size as usize)),
+            ];
         };
         let finish = library.finish.map(|(_, grid)| grid.phase("finish the sums", "epilogue"));
         [Grid::new(1, 1).phase(name, "cublaslt")].into_iter().chain(finish).collect()

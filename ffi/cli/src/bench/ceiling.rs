@@ -18,8 +18,9 @@ pub struct Ceilings {
     pub f32_gflops: f64,
     /// The same as `f32_gflops` where bf16 has no instruction of its own.
     pub bf16_gflops: f64,
-    /// By dot products of bytes, or else of words.
-    pub int8_gflops: f64,
+    /// By dot products of bytes, or else of words. A GPU has no integer kernel.
+    pub int8_gflops: Option<f64>,
+    /// On a GPU, the reads and writes of a copy.
     pub read_gbps: f64,
 }
 
@@ -28,7 +29,7 @@ impl Ceilings {
         Self {
             f32_gflops: with(self.f32_gflops, other.f32_gflops),
             bf16_gflops: with(self.bf16_gflops, other.bf16_gflops),
-            int8_gflops: with(self.int8_gflops, other.int8_gflops),
+            int8_gflops: self.int8_gflops.zip(other.int8_gflops).map(|(a, b)| with(a, b)),
             read_gbps: with(self.read_gbps, other.read_gbps),
         }
     }
@@ -54,7 +55,7 @@ impl Gauge {
         Ceilings {
             f32_gflops,
             bf16_gflops,
-            int8_gflops: arithmetic::<1>(context),
+            int8_gflops: Some(arithmetic::<1>(context)),
             read_gbps: reads.into_iter().fold(0.0, f64::max),
         }
     }

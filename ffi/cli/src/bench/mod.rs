@@ -3,6 +3,7 @@
 
 mod ceiling;
 mod cost;
+mod gpu;
 mod probe;
 mod results;
 mod timing;
@@ -13,6 +14,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use opwright::Context;
+use opwright::cuda::Stream;
 
 use self::ceiling::Gauge;
 use self::results::{Results, Row};
@@ -55,7 +57,7 @@ fn seconds(text: &str) -> Result<Duration> {
 
 impl Args {
     /// The workloads that this build can run, and the names of the others.
-    fn select(&self) -> Result<(Vec<Workload>, Vec<String>)> {
+    fn select(&self, on_gpu: bool) -> Result<(Vec<Workload>, Vec<String>)> {
         if let [operator, arguments @ ..] = &self.words[..]
             && (!self.input.is_empty() || arguments.iter().any(|word| word.contains('=')))
         {
@@ -78,14 +80,16 @@ impl Args {
         let wanted = |workload: &Workload| {
             self.words.is_empty() || self.words.iter().any(|filter| matches(workload, filter))
         };
-        let (present, absent): (Vec<_>, Vec<_>) =
-            all.into_iter().filter(wanted).partition(|workload| opwright::find(&workload.operator).is_some());
+        let (present, absent): (Vec<_>, Vec<_>) = all.into_iter().filter(wanted).partition(|workload| {
+            opwright::find(&workload.operator)
+                .is_some_and(|found| !on_gpu || (found.has_cuda() && workload.packing.is_empty()))
+        });
         Ok((present, absent.into_iter().map(|workload| workload.name).collect()))
     }
 }
 
-pub fn bench(args: &Args, context: &Context) -> Result<Results> {
-    let (inputs, (mut workloads, skipped)) = (Inputs::open(&args.input)?, args.select()?);
+pub fn bench(args: &Args, context: &Context, gpu: Option<&Stream>) -> Result<Results> {
+    let (inputs, (mut workloads, skipped)) = (Inputs::open(&args.input)?, args.select(gpu.is_some())?);
     let within = |workload: &Workload| format!("cannot time {}", workload.name);
     // A mistake in the last workload should not take until then to show.
     let parse = |workload: &mut Workload| {
@@ -95,7 +99,7 @@ pub fn bench(args: &Args, context: &Context) -> Result<Results> {
         if has_weights && workload.packing.is_empty() {
             workload.packing.extend(args.quant.iter().map(|quant| format!("quant={quant}")));
         }
-        let packs = has_weights && !(args.plain && workload.packing.is_empty());
+        let packs = has_weights && !((args.plain || gpu.is_some()) && workload.packing.is_empty());
         Ok((call, packs.then(|| Packer::new(&workload.packing)).transpose()?))
     };
     let calls = workloads
@@ -104,12 +108,13 @@ pub fn bench(args: &Args, context: &Context) -> Result<Results> {
         .collect::<Result<Vec<_>>>()?;
 
     let gauge = Gauge::new()?;
-    let before = gauge.measure(context);
+    let ceilings = || gpu.map_or_else(|| Ok(gauge.measure(context)), gpu::ceilings);
+    let before = ceilings()?;
     let mut rows = Vec::new();
     for (workload, (call, packer)) in workloads.into_iter().zip(calls) {
         let timing =
-            timing::measure(&call, packer.as_ref(), args, context).with_context(|| within(&workload))?;
+            timing::measure(&call, packer.as_ref(), args, context, gpu).with_context(|| within(&workload))?;
         rows.push(Row::new(workload, timing));
     }
-    Ok(Results::new(context, args, [before, gauge.measure(context)], rows, skipped))
+    Ok(Results::new(context, gpu, args, [before, ceilings()?], rows, skipped))
 }

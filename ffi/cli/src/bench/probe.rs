@@ -4,6 +4,7 @@
 //! rows, with the experts or the heads that those need, and only they are compared.
 
 use anyhow::{Result, bail, ensure};
+use opwright::cuda::Stream;
 use opwright::{Context, DType, Definition, Tensor, Value, View};
 use serde::Serialize;
 
@@ -38,7 +39,13 @@ const BY_ROW: [(&str, &[&str]); 14] = [
 ];
 
 /// `args` has plain weights.
-pub fn check(args: &Named<View>, outputs: &[Tensor], cost: Cost, context: &Context) -> Result<Coverage> {
+pub fn check(
+    args: &Named<View>,
+    outputs: &[Tensor],
+    cost: Cost,
+    context: &Context,
+    gpu: Option<&Stream>,
+) -> Result<Coverage> {
     let definition = args.0;
     let mut probe = Probe {
         definition,
@@ -57,7 +64,10 @@ pub fn check(args: &Named<View>, outputs: &[Tensor], cost: Cost, context: &Conte
     };
     match coverage {
         Coverage::Samples => {
-            _ = opwright::check::samples(definition, &[context.token()], context.executor(), 1)?
+            _ = match gpu {
+                Some(gpu) => opwright::check::samples_on(gpu, definition, 1)?,
+                None => opwright::check::samples(definition, &[context.token()], context.executor(), 1)?,
+            }
         }
         _ => probe.compare()?,
     }

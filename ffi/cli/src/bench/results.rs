@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use opwright::cuda::Stream;
 use opwright::{Context, DType};
 use serde::Serialize;
 
@@ -27,7 +28,7 @@ pub struct Results {
     ceilings_after: Ceilings,
     steady: bool,
     rows: Vec<Row>,
-    /// Workloads whose operator is not in this build.
+    /// Workloads that this build has no kernel for, on this device.
     skipped: Vec<String>,
 }
 
@@ -73,6 +74,7 @@ impl Row {
 impl Results {
     pub fn new(
         context: &Context,
+        gpu: Option<&Stream>,
         args: &Args,
         [before, after]: [Ceilings; 2],
         mut rows: Vec<Row>,
@@ -84,7 +86,7 @@ impl Results {
             let arithmetic = row.gflops
                 / match row.dtype {
                     DType::Bf16 => best.bf16_gflops,
-                    DType::I8 => best.int8_gflops,
+                    DType::I8 => best.int8_gflops.unwrap_or(f64::INFINITY),
                     _ => best.f32_gflops,
                 };
             let memory = row.gbps / best.read_gbps;
@@ -93,10 +95,10 @@ impl Results {
         }
         let drift = before.combine(after, |a, b| (a / b).max(b / a));
         Self {
-            processor: processor(),
-            isa: context.token().isa().name(),
-            threads: context.executor().threads(),
-            packed: !args.plain,
+            processor: gpu.map_or_else(processor, |gpu| gpu.card().name.clone()),
+            isa: if gpu.is_some() { "cuda" } else { context.token().isa().name() },
+            threads: if gpu.is_some() { 1 } else { context.executor().threads() },
+            packed: !args.plain && gpu.is_none(),
             cold: !args.hot,
             ceilings_before: before,
             ceilings_after: after,
@@ -120,9 +122,11 @@ impl fmt::Display for Results {
         writeln!(f, "{}, {}, threads {}, {state} {form} weights", self.processor, self.isa, self.threads)?;
         for (when, ceilings) in [("before:", self.ceilings_before), ("after: ", self.ceilings_after)] {
             let Ceilings { f32_gflops, bf16_gflops, int8_gflops, read_gbps } = ceilings;
+            let (int8, memory) = int8_gflops
+                .map_or((String::new(), "copies"), |rate| (format!(" and int8 {rate:.0}"), "reads"));
             writeln!(
                 f,
-                "ceilings {when} f32 {f32_gflops:.0}, bf16 {bf16_gflops:.0} and int8 {int8_gflops:.0} GFLOP/s, reads {read_gbps:.1} GB/s"
+                "ceilings {when} f32 {f32_gflops:.0}, bf16 {bf16_gflops:.0}{int8} GFLOP/s, {memory} {read_gbps:.1} GB/s"
             )?;
         }
         writeln!(f)?;

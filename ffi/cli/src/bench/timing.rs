@@ -3,7 +3,8 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use opwright::{Context, DType, Draw, Param, Plan, Tensor, Value, View, Workspace};
+use opwright::cuda::Stream;
+use opwright::{Context, DType, Definition, Draw, Param, Plan, Tensor, Value, View, Workspace};
 
 use super::Args;
 use super::cost::{Cost, Named, cost};
@@ -18,7 +19,7 @@ pub const COLD_BYTES: usize = 256 << 20;
 const MAX_COPIES: usize = 4096;
 /// Random indices take turns too, so that a few tokens do not always meet the same experts.
 const INDEX_DRAWS: usize = 31;
-const MIN_CALLS: usize = 5;
+pub const MIN_CALLS: usize = 5;
 
 pub struct Timing {
     /// Seconds for each call, in ascending order.
@@ -68,7 +69,13 @@ impl Rotation {
     }
 }
 
-pub fn measure(call: &Call, packer: Option<&Packer>, options: &Args, context: &Context) -> Result<Timing> {
+pub fn measure(
+    call: &Call,
+    packer: Option<&Packer>,
+    options: &Args,
+    context: &Context,
+    gpu: Option<&Stream>,
+) -> Result<Timing> {
     let (definition, params, layouts) = (call.definition, call.definition.params, call.layouts());
     let mut draw = Draw::new(DType::F32, 1);
     let mut rotation = Rotation(call.load_all(&mut draw)?.into_iter().map(|value| vec![value]).collect());
@@ -81,38 +88,28 @@ pub fn measure(call: &Call, packer: Option<&Packer>, options: &Args, context: &C
     }
 
     let mut first = rotation.turn(params, 0);
-    let plan = Plan::for_views(definition, &first, None, &context.hardware())?;
-    let (mut outputs, mut workspace) = (plan.allocate_outputs()?, Workspace::new());
-    let workspace = workspace.fit(&plan)?;
-    let mut run = |args: &[Value<View>], outputs: &mut [Tensor]| -> Result<f64> {
-        let mut views: Vec<_> = outputs.iter_mut().map(Tensor::view_mut).collect();
-        let start = Instant::now();
-        plan.run_values(context, args, &mut views, workspace)?;
-        Ok(start.elapsed().as_secs_f64())
-    };
-    run(&first, &mut outputs)?;
-    let first_cost = cost(&Named(definition, &first), &layouts, plan.outputs());
+    let outputs =
+        gpu.map_or_else(|| definition.call(context, &first), |gpu| gpu.call_with_copies(definition, &first))?;
+    let shapes: Vec<_> = outputs.iter().map(|output| *output.layout()).collect();
+    let first_cost = cost(&Named(definition, &first), &layouts, &shapes);
     let quant = packer.and_then(Packer::quant);
     if quant.is_none() {
         plain_weights.iter().for_each(|(index, weight)| first[*index] = weight.map(Tensor::view));
     }
-    let coverage = probe::check(&Named(definition, &first), &outputs, first_cost, context)?;
+    let coverage = probe::check(&Named(definition, &first), &outputs, first_cost, context, gpu)?;
     drop(plain_weights);
 
     if !options.hot {
         rotation.extend(call, &mut draw)?;
     }
-    // The threads have gone to sleep meanwhile.
-    run(&rotation.turn(params, 0), &mut outputs)?;
-    let (start, mut times) = (Instant::now(), Vec::new());
-    while times.len() < MIN_CALLS || start.elapsed() < options.seconds {
-        times.push(run(&rotation.turn(params, times.len() + 1), &mut outputs)?);
-    }
+    let mut times = match gpu {
+        Some(gpu) => super::gpu::times(gpu, definition, &rotation.0, options.seconds)?,
+        None => times(definition, &mut rotation, outputs, options, context)?,
+    };
 
     let (turns, mut mean) = (times.len().min(INDEX_DRAWS), Cost::default());
     for turn in 1..=turns {
-        let Cost { flops, bytes } =
-            cost(&Named(definition, &rotation.turn(params, turn)), &layouts, plan.outputs());
+        let Cost { flops, bytes } = cost(&Named(definition, &rotation.turn(params, turn)), &layouts, &shapes);
         mean = Cost { flops: mean.flops + flops, bytes: mean.bytes + bytes };
     }
     times.sort_by(f64::total_cmp);
@@ -123,4 +120,31 @@ pub fn measure(call: &Call, packer: Option<&Packer>, options: &Args, context: &C
         dtype: if quant == Some("w8a8") { DType::I8 } else { dtype },
         coverage,
     })
+}
+
+/// Seconds for each call on the CPU.
+fn times(
+    definition: &'static Definition,
+    rotation: &mut Rotation,
+    mut outputs: Vec<Tensor>,
+    options: &Args,
+    context: &Context,
+) -> Result<Vec<f64>> {
+    let plan = Plan::for_views(definition, &rotation.turn(definition.params, 0), None, &context.hardware())?;
+    let (mut outputs, mut workspace) =
+        (outputs.iter_mut().map(Tensor::view_mut).collect::<Vec<_>>(), Workspace::new());
+    let workspace = workspace.fit(&plan)?;
+    let mut run = |turn: usize| -> Result<f64> {
+        let args = rotation.turn(definition.params, turn);
+        let start = Instant::now();
+        plan.run_values(context, &args, &mut outputs, workspace)?;
+        Ok(start.elapsed().as_secs_f64())
+    };
+    // The threads have gone to sleep meanwhile.
+    run(0)?;
+    let (start, mut times) = (Instant::now(), Vec::new());
+    while times.len() < MIN_CALLS || start.elapsed() < options.seconds {
+        times.push(run(times.len() + 1)?);
+    }
+    Ok(times)
 }

@@ -5,7 +5,7 @@ use opwright::{Definition, Token};
 use serde::Serialize;
 
 use crate::Machine;
-use crate::call::select_operators;
+use crate::call::{names, select_operators};
 use crate::report::{Report, table};
 
 #[derive(clap::Args)]
@@ -24,9 +24,12 @@ pub struct Args {
 #[derive(Serialize)]
 pub struct Checked {
     passed: bool,
+    device: String,
     isas: Vec<&'static str>,
     seed: u64,
     operators: Vec<Outcome>,
+    /// Those with no kernel for the device.
+    missing: Vec<&'static str>,
 }
 
 #[derive(Serialize)]
@@ -41,15 +44,26 @@ pub fn check(args: &Args, machine: &Machine) -> Result<Checked> {
     let context = machine.context()?;
     let lower =
         Token::available().take_while(|token| machine.isa.is_none() && token.isa() != context.token().isa());
-    let tokens: Vec<_> = lower.chain([context.token()]).collect();
+    let gpu = machine.stream()?;
+    let tokens: Vec<_> = lower.chain([context.token()]).filter(|_| gpu.is_none()).collect();
     let check = |definition: &'static Definition| {
-        let outcome = opwright::check::samples(definition, &tokens, context.executor(), args.seed);
+        let outcome = match &gpu {
+            Some(gpu) => opwright::check::samples_on(gpu, definition, args.seed),
+            None => opwright::check::samples(definition, &tokens, context.executor(), args.seed),
+        };
         let failure = outcome.as_ref().err().map(ToString::to_string);
         Outcome { name: definition.name, cases: outcome.ok(), failure }
     };
-    let operators: Vec<_> = select_operators(&args.operators)?.into_iter().map(check).collect();
+    // One that is asked for by name is tried, and so refused in its own words.
+    let is_named = |definition: &Definition| args.operators.iter().any(|typed| names(typed, definition.name));
+    let (present, absent): (Vec<_>, Vec<_>) = select_operators(&args.operators)?
+        .into_iter()
+        .partition(|definition| gpu.is_none() || definition.has_cuda() || is_named(definition));
+    let operators: Vec<_> = present.into_iter().map(check).collect();
     Ok(Checked {
         passed: operators.iter().all(|outcome| outcome.failure.is_none()),
+        device: gpu.as_ref().map_or("cpu".into(), |gpu| gpu.card().name.clone()),
+        missing: absent.iter().map(|definition| definition.name).collect(),
         isas: tokens.iter().map(|token| token.isa().name()).collect(),
         seed: args.seed,
         operators,
@@ -69,7 +83,11 @@ impl fmt::Display for Checked {
             None => [outcome.name.into(), "ok".into(), format!("{} cases", outcome.cases.unwrap_or(0))],
         };
         table(f, b"<<<", self.operators.iter().map(row))?;
+        if !self.missing.is_empty() {
+            writeln!(f, "no kernel for this device: {}", self.missing.join(", "))?;
+        }
+        let place = if self.isas.is_empty() { self.device.clone() } else { self.isas.join(", ") };
         let passed = self.operators.iter().filter(|outcome| outcome.failure.is_none()).count();
-        write!(f, "{passed} of {} operators passed on {}", self.operators.len(), self.isas.join(", "))
+        write!(f, "{passed} of {} operators passed on {place}", self.operators.len())
     }
 }

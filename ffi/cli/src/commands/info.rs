@@ -1,5 +1,6 @@
 use std::fmt;
 
+use opwright::cuda::Runtime;
 use opwright::{Context, Device, Token};
 use serde::Serialize;
 
@@ -9,6 +10,10 @@ use crate::report::{Report, table};
 pub struct Info {
     version: &'static str,
     devices: Vec<String>,
+    /// The back end that this build has GPU kernels for.
+    backend: Option<&'static str>,
+    /// A line about each GPU, or about why there is none.
+    gpus: Vec<String>,
     processor: String,
     isa: &'static str,
     available_isas: Vec<&'static str>,
@@ -21,9 +26,27 @@ pub fn info(context: &Context) -> Info {
     let hardware = context.hardware();
     let mut families: Vec<_> = opwright::definitions().map(|definition| definition.family).collect();
     families.dedup();
+    let count = Runtime::linked().map_or(0, Runtime::count) as u16;
+    let describe = |ordinal| {
+        let card = Runtime::linked()?.card(ordinal)?;
+        let products = if card.gpu.blas { "cuBLASLt" } else { "our own kernel, as cuBLASLt was not found" };
+        let (memory, multiprocessors) = (card.memory >> 20, card.gpu.multiprocessors);
+        Ok(format!(
+            "{}, {memory} MiB, {multiprocessors} multiprocessors; dense products by {products}",
+            card.name
+        ))
+    };
+    let gpus = (0..count.max(1))
+        .map(|ordinal| describe(ordinal).unwrap_or_else(|error: opwright::Error| format!("none ({error})")));
     Info {
+        backend: Runtime::BACKEND,
+        gpus: gpus.collect(),
         version: env!("CARGO_PKG_VERSION"),
-        devices: vec![Device::Cpu.to_string()],
+        devices: [Device::Cpu]
+            .into_iter()
+            .chain((0..count).map(Device::Cuda))
+            .map(|device| device.to_string())
+            .collect(),
         processor: processor(),
         isa: hardware.isa.name(),
         available_isas: Token::available().map(|token| token.isa().name()).collect(),
@@ -47,6 +70,8 @@ impl fmt::Display for Info {
         let rows = [
             ("version", self.version.into()),
             ("devices", self.devices.join(", ")),
+            ("GPU back end", self.backend.unwrap_or("none").into()),
+            ("GPUs", self.gpus.join("; ")),
             ("processor", self.processor.clone()),
             ("instruction set", format!("{} (of {})", self.isa, self.available_isas.join(", "))),
             ("threads", self.threads.to_string()),

@@ -1,6 +1,7 @@
 use std::fmt;
 
 use anyhow::Result;
+use opwright::cuda::Gpu;
 use opwright::{Hardware, Phase, Plan};
 use serde::{Serialize, Serializer};
 use serde_json::{Map, json};
@@ -22,6 +23,7 @@ pub struct Args {
 pub struct Planned(Plan);
 
 /// The machine is only described, so its instruction set and its threads need not exist here.
+/// A GPU that is not here is taken to be an H100.
 pub fn plan(Args { call, packed }: &Args, machine: &Machine) -> Result<Planned> {
     let inputs = Inputs::open(&call.input)?;
     let call = Call::parse(&call.operator, &call.arguments, &inputs)?;
@@ -32,8 +34,14 @@ pub fn plan(Args { call, packed }: &Args, machine: &Machine) -> Result<Planned> 
         *weight = weight.try_map(|layout| Packer::new(&[])?.layout(layout))?;
     }
     let here = opwright::context()?.hardware();
-    let hardware =
-        Hardware::new(machine.isa.unwrap_or(here.isa), machine.threads.map_or(here.threads, usize::from));
+    let hardware = match machine.stream() {
+        Ok(Some(stream)) => stream.hardware(),
+        Ok(None) => {
+            Hardware::new(machine.isa.unwrap_or(here.isa), machine.threads.map_or(here.threads, usize::from))
+        }
+        Err(_) => Gpu::H100.into(),
+    };
+    let args = args.iter().map(|value| value.map(|layout| layout.on(hardware.device()))).collect();
     Ok(Planned(Plan::new(call.definition, args, None, &hardware)?))
 }
 
@@ -66,6 +74,7 @@ impl Serialize for Planned {
         };
         json!({
             "operator": definition.name,
+            "device": plan.hardware().device().to_string(),
             "isa": plan.hardware().isa.name(),
             "threads": plan.hardware().threads,
             "arguments": Map::from_iter(args),

@@ -2,6 +2,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::{Context as _, Result};
+use opwright::cuda::Stream;
 use opwright::{Context, DType, Draw, Kind, Layout, Value};
 use serde::{Serialize, Serializer};
 use serde_json::{Map, json};
@@ -26,13 +27,14 @@ pub struct Ran {
     outputs: Vec<(&'static str, Layout)>,
 }
 
-pub fn run(Args { call, output }: &Args, context: &Context) -> Result<Ran> {
+pub fn run(Args { call, output }: &Args, context: &Context, gpu: Option<&Stream>) -> Result<Ran> {
     let inputs = Inputs::open(&call.input)?;
     let call = Call::parse(&call.operator, &call.arguments, &inputs)?;
     let (definition, params) = (call.definition, call.definition.params);
     let mut args = call.load_all(&mut Draw::new(DType::F32, 1))?;
     let views: Vec<_> = params.iter().zip(&mut args).map(|(param, value)| lend(param, value)).collect();
-    let outputs = definition.call(context, &views)?;
+    let outputs =
+        gpu.map_or_else(|| definition.call(context, &views), |gpu| gpu.call_with_copies(definition, &views))?;
 
     let mut results: Vec<_> = definition.outputs_for(&args).map(|output| output.name).zip(outputs).collect();
     for (param, value) in params.iter().zip(args) {

@@ -19,7 +19,7 @@ from .moe import Experts, Router
 from .norm import Norm
 from .recognition import Unrecognised, attempt
 from .replacement import Replacement, replacement_of
-from .weights import Packer
+from .weights import Packer, is_reachable
 
 # Parents claim their linear layers before `Linear` does, and a decoder layer builds on its norm.
 _REPLACEMENTS: tuple[type[Replacement], ...] = (Attention, Mlp, Experts, Router, Linear, Norm, DecoderLayer)
@@ -70,8 +70,8 @@ def _attention_obstacle(model: Any) -> str | None:
         return "it does not use the attention interface"
     if model.config.output_attentions:
         return "it is configured to return attention weights"
-    if any(not weight.is_cpu or weight.dtype is torch.float64 for weight in model.parameters()):
-        return "it has weights in f64 or off the cpu"
+    if any(not is_reachable(weight) or weight.dtype is torch.float64 for weight in model.parameters()):
+        return "it has weights in f64, or on a device that this build has no kernels for"
     source = attempt(inspect.getsource, sys.modules[type(model).__module__])
     if source is None or re.search(r"_attn_implementation\s*(==|!=|in\b|not in\b)", source):
         return "its code may depend on the name of the attention function"

@@ -75,6 +75,7 @@ class Replacement:
     def __init__(self, module: Any, dtype: torch.dtype) -> None:
         self.module = module
         self.dtype = dtype
+        self.device_type = next((weight.device.type for weight in module.parameters()), "cpu")
         self.guard = Guard()
 
     @staticmethod
@@ -95,14 +96,17 @@ class Replacement:
 
     def is_intact(self) -> bool:
         """Whether it would run, rather than the module's own ``forward``."""
-        return self.guard.holds() and any(weight.dtype is self.dtype for weight in self.module.parameters())
+        return self.guard.holds() and any(
+            weight.dtype is self.dtype and weight.device.type == self.device_type
+            for weight in self.module.parameters()
+        )
 
     def takes(self, x: Any) -> bool:
         """Whether the replacement means the same as the module, for this input and at this moment."""
         return (
             isinstance(x, Tensor)
             and x.dtype is self.dtype
-            and x.is_cpu
+            and x.device.type == self.device_type
             and _may_run(self.guard, torch.is_grad_enabled() and not x.requires_grad)
         )
 

@@ -51,13 +51,13 @@ class _Sizes(NamedTuple):
 class _Buffers:
     """The intermediate results of a step. Nothing that outlives the step may refer to them."""
 
-    def __init__(self, batch: int, length: int, sizes: _Sizes) -> None:
+    def __init__(self, batch: int, length: int, sizes: _Sizes, device: torch.device) -> None:
         dtype, hidden, heads, kv_heads, width, experts, top_k = sizes
 
         def new(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
-            return torch.empty(shape, dtype=dtype, device="cpu")
+            return torch.empty(shape, dtype=dtype, device=device)
 
-        self.form, self.length = (batch, kv_heads, width, dtype), length
+        self.form, self.length = (batch, kv_heads, width, dtype, device), length
         self.normed, self.branch, self.residual = (new(batch, length, hidden) for _ in range(3))
         self.normed_rows, self.branch_rows = self.normed.flatten(0, 1), self.branch.flatten(0, 1)
         self.normed_and_residual = self.normed, self.residual
@@ -69,7 +69,7 @@ class _Buffers:
         self.qk, self.kv = by_head[:, : heads + kv_heads], by_head[:, heads:]
         self.flat_q, self.flat_k, _ = self.qkv.split((heads * width, kv_heads * width, kv_heads * width), 2)
         # Adding it copies every bit.
-        self.minus_zero = torch.tensor(-0.0, dtype=dtype, device="cpu")
+        self.minus_zero = torch.full((), -0.0, dtype=dtype, device=device)
 
         tokens = batch * length
         self.logits = new(tokens, experts)
@@ -79,9 +79,9 @@ class _Buffers:
 def _buffers(x: Tensor, sizes: _Sizes, cos: Tensor) -> _Buffers:
     """They hang on the rotary table, which all the layers of one pass share and which dies with the pass."""
     kept: dict[Any, _Buffers] = vars(cos).setdefault("_opwright_buffers", {})
-    key = get_ident(), x.shape, sizes, torch.is_inference_mode_enabled()
+    key = get_ident(), x.shape, x.device, sizes, torch.is_inference_mode_enabled()
     if (buffers := kept.get(key)) is None:
-        buffers = kept[key] = _Buffers(x.shape[0], x.shape[1], sizes)
+        buffers = kept[key] = _Buffers(x.shape[0], x.shape[1], sizes, x.device)
     return buffers
 
 
@@ -101,6 +101,7 @@ class Step:
             for norm in (self.first_norm, self.second_norm, *self.head_norms)
         ):
             raise Unrecognised("its norms have another dtype")
+        self.on_cpu = attention.device_type == "cpu"
         self.config = vars(module.config)
         self.guard.keep(vars(module), "config")
         self.guard.keep(vars(module), "training")
@@ -137,7 +138,7 @@ class Step:
             not is_watched()
             and type(x) is Tensor
             and x.dtype is self.attention.dtype
-            and x.is_cpu
+            and (x.is_cpu if self.on_cpu else x.is_cuda)
             and not torch.is_grad_enabled()
             and kwargs.get("position_embeddings") is not None
             and interfaces.OPTIONS.isdisjoint(kwargs)

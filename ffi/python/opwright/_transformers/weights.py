@@ -11,10 +11,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from .. import _operators as ops
-from .._native import release_free_memory
+from .._native import gpus, release_free_memory
 from .recognition import Unrecognised
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def is_reachable(tensor: Tensor) -> bool:
+    """Whether this build has kernels for the tensor's device."""
+    return tensor.is_cpu or (tensor.is_cuda and gpus()[0] > 0)
 
 
 class Matrix:
@@ -124,6 +129,8 @@ class Packer:
         self._pack = partial(ops.pack, quant=quant, group_size=group_size)
         # A bad option is an error before the model has changed.
         self._pack(torch.zeros(1, 1, dtype=torch.float32, device="cpu"))
+        if quant is not None and any(parameter.is_cuda for parameter in model.parameters()):
+            raise ValueError(f"accelerate: quant: expected none for a model on a GPU, got {quant!r}")
         self._copy_share = 1.0 if quant is None else 0.5
         tensors = [
             t
@@ -146,10 +153,10 @@ class Packer:
         )
 
     def matrix(self, places: Sequence[tuple[nn.Module, str]], transposed: bool = False) -> Matrix:
-        """Stacks and packs these parameters. One alone that cannot be packed is used where it lies."""
+        """Stacks these parameters and, on the cpu, packs them. One that needs neither is used where it lies."""
         weights = [floating_parameter(module, name) for module, name in places]
         first = weights[0]
-        if len(weights) == 1 and self.obstacle(weights):
+        if len(weights) == 1 and (self.obstacle(weights) or (first.is_cuda and not transposed)):
             plain = first.plain() if isinstance(first, PackedWeight) else first
             return Matrix(plain, first.dtype, False)
 
@@ -159,7 +166,8 @@ class Packer:
         self._dropped += sum(weight.nbytes for weight in weights)
         with torch.inference_mode(False), torch.no_grad():
             stacked = first.data if len(weights) == 1 else torch.cat([weight.data for weight in weights])
-            matrix = Matrix(self._pack(stacked.mT if transposed else stacked), first.dtype, transposed)
+            arrange = self._pack if first.is_cpu else Tensor.contiguous
+            matrix = Matrix(arrange(stacked.mT if transposed else stacked), first.dtype, transposed)
         start = 0
         for (module, name), weight in zip(places, weights, strict=True):
             rows = slice(start, start := start + weight.shape[0])
@@ -173,7 +181,7 @@ class Packer:
 
 def _identity(tensor: Tensor) -> int:
     """Equal for tensors that start at the same address."""
-    ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout is torch.strided
+    ordinary = type(tensor) in (Tensor, nn.Parameter) and is_reachable(tensor) and tensor.layout is torch.strided
     return tensor.data_ptr() if ordinary else id(tensor)
 
 
@@ -186,6 +194,6 @@ def floating_parameter(module: nn.Module, name: str) -> Tensor:
         or weight.layout is not torch.strided
     ):
         raise Unrecognised(f"its {name} is no ordinary parameter")
-    if not weight.is_cpu or weight.dtype not in FLOATS or not weight.numel():
+    if not is_reachable(weight) or weight.dtype not in FLOATS or not weight.numel():
         raise Unrecognised(f"its {name} is {weight.dtype}{list(weight.shape)} on {weight.device}")
     return weight

@@ -39,7 +39,10 @@ pub(crate) fn add_rms_norm(args: &AddRmsNorm<Layout>, _: &[Layout], _: &Gpu) -> 
 fn norm(x: &Layout) -> NormTiling {
     // Four threads read two whole sectors at a time.
     let threads = vectors(x).div_ceil(NORM_KEPT as usize).next_power_of_two().clamp(4, NORM_THREADS as usize);
-    NormTiling { threads_of_row: threads, grid: Grid::covering(x.rows().saturating_mul(threads), threads.max(128) as u32) }
+    NormTiling {
+        threads_of_row: threads,
+        grid: Grid::covering(x.rows().saturating_mul(threads), threads.max(128) as u32),
+    }
 }
 
 impl Tiling for NormTiling {

@@ -10,8 +10,8 @@ use super::geometry::Extents;
 use crate::WriteCache;
 use crate::host::spec::{Batch, Lower};
 use crate::kernel::cuda::params::{
-    AttentionTile, LONG_CHUNK, MERGE_THREADS, MOST_CHUNKS, NARROW_TILES, PLAIN_TILES, SHORT_CHUNK, TENSOR_TILES,
-    USUAL_CHUNKS, WRITE_THREADS,
+    AttentionTile, LONG_CHUNK, MERGE_THREADS, MOST_CHUNKS, NARROW_TILES, PLAIN_TILES, SHORT_CHUNK,
+    TENSOR_TILES, USUAL_CHUNKS, WRITE_THREADS,
 };
 
 /// Kernels count queries, keys and pages in 32 bits, with room for a tile past the last.
@@ -46,32 +46,52 @@ pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], gpu: &Gpu) -> Res
     };
     let dense = matches!(spec.batch, Batch::Dense { .. });
     let columns = longest.queries.saturating_mul(group);
-    ensure!(columns.max(sequences).max(value_size) <= MOST, Unsupported, "q", "at most 2^30 queries for a key head, on the GPU", spec.q);
+    ensure!(
+        columns.max(sequences).max(value_size) <= MOST,
+        Unsupported,
+        "q",
+        "at most 2^30 queries for a key head, on the GPU",
+        spec.q
+    );
     let keys = if paged { spec.k.shape()[0].max(spec.k.shape()[1]) } else { longest.keys };
     ensure!(keys <= MOST, Unsupported, "k", "at most 2^30 keys or pages, on the GPU", spec.k);
 
-    let tiles: &[_] = if gpu.tensor_cores && spec.q.dtype() != DType::F32 { &TENSOR_TILES } else { &PLAIN_TILES };
+    let tiles: &[_] =
+        if gpu.tensor_cores && spec.q.dtype() != DType::F32 { &TENSOR_TILES } else { &PLAIN_TILES };
     let widest = tiles[tiles.len() - 1].size;
-    ensure!(size <= widest as usize, Unsupported, "q", format!("heads of at most {widest} features, on the GPU"), spec.q);
+    ensure!(
+        size <= widest as usize,
+        Unsupported,
+        "q",
+        format!("heads of at most {widest} features, on the GPU"),
+        spec.q
+    );
     // `blocks` gives a tile's pieces, and the blocks for one slice of one key head.
     let launch = |skipped: usize, plain: bool, blocks: &dyn Fn(usize) -> [usize; 2]| {
         let suits = |tile: &AttentionTile| tile.size as usize >= size && (plain || !tile.plain);
-        let variant = skipped + tiles[skipped..].iter().position(suits).expect("the last tile of each kind suits");
+        let variant =
+            skipped + tiles[skipped..].iter().position(suits).expect("the last tile of each kind suits");
         let tile = tiles[variant];
-        let ([pieces, blocks], slices) = (blocks(tile.columns as usize), value_size.div_ceil(tile.value_size as usize).max(1));
-        let grid = Grid::new(blocks.saturating_mul(kv_heads).saturating_mul(slices), tile.teams as usize * LANES);
+        let ([pieces, blocks], slices) =
+            (blocks(tile.columns as usize), value_size.div_ceil(tile.value_size as usize).max(1));
+        let grid =
+            Grid::new(blocks.saturating_mul(kv_heads).saturating_mul(slices), tile.teams as usize * LANES);
         Launch { grid: grid.variant(variant), pieces, slices, tile }
     };
 
     // One query is always narrow, however many heads share its keys.
     let limit = group.max(16);
-    let (narrow_columns, any_wide) = (if dense && columns > limit { 0 } else { columns.min(limit) }, !one_each && (!dense || columns > limit));
+    let (narrow_columns, any_wide) = (
+        if dense && columns > limit { 0 } else { columns.min(limit) },
+        !one_each && (!dense || columns > limit),
+    );
     let reach = spec.options.window.map_or(usize::MAX, |window| window.saturating_add(limit));
     let most_chunks = most_chunks(longest.keys.min(reach));
     let narrow = launch(0, false, &|tile| {
         // A bound on the length may be far too high, so past a full device each block takes several chunks.
         let tiles = sequences * narrow_columns.div_ceil(tile);
-        let pieces = most_chunks.min((16 * gpu.multiprocessors / tiles.saturating_mul(kv_heads).max(1)).max(8));
+        let pieces =
+            most_chunks.min((16 * gpu.multiprocessors / tiles.saturating_mul(kv_heads).max(1)).max(8));
         [pieces, tiles.saturating_mul(pieces)]
     });
     let wide = [true, false].map(|plain| {
@@ -92,7 +112,8 @@ pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], gpu: &Gpu) -> Res
 
 /// The most chunks that up to this many keys are cut into.
 fn most_chunks(keys: usize) -> usize {
-    let [usual, short, long, most] = [USUAL_CHUNKS, SHORT_CHUNK, LONG_CHUNK, MOST_CHUNKS].map(|count| count as usize);
+    let [usual, short, long, most] =
+        [USUAL_CHUNKS, SHORT_CHUNK, LONG_CHUNK, MOST_CHUNKS].map(|count| count as usize);
     usual.clamp(keys.div_ceil(long), keys.div_ceil(short)).clamp(1, most)
 }
 
@@ -103,14 +124,28 @@ impl Tiling for ForwardTiling {
 
     fn phases(&self) -> Vec<Phase> {
         let phase = |Launch { grid, tile, .. }: &Launch, name, kernel| {
-            let sizes = [("columns", tile.columns), ("keys", tile.keys), ("features", tile.size), ("stages", tile.stages)];
-            sizes.into_iter().fold(grid.phase(name, kernel), |phase, (name, size)| phase.block(name, size as usize))
+            let sizes = [
+                ("columns", tile.columns),
+                ("keys", tile.keys),
+                ("features", tile.size),
+                ("stages", tile.stages),
+            ];
+            sizes
+                .into_iter()
+                .fold(grid.phase(name, kernel), |phase, (name, size)| phase.block(name, size as usize))
         };
-        let phases = [phase(&self.wide[0], "attend", "wide"), phase(&self.narrow, "attend", "narrow"), self.merge.phase("merge the chunks", "log_sum_exp")];
+        let phases = [
+            phase(&self.wide[0], "attend", "wide"),
+            phase(&self.narrow, "attend", "narrow"),
+            self.merge.phase("merge the chunks", "log_sum_exp"),
+        ];
         phases.into_iter().filter(|phase| phase.split.tasks > 0).collect()
     }
 }
 
 pub(crate) fn write_cache(args: &WriteCache<Layout>, _: &[Layout], _: &Gpu) -> Result<OneLaunch> {
-    Ok(OneLaunch { grid: Grid::new(args.slots.len(), WRITE_THREADS as usize), names: ["store", "block_of_token"] })
+    Ok(OneLaunch {
+        grid: Grid::new(args.slots.len(), WRITE_THREADS as usize),
+        names: ["store", "block_of_token"],
+    })
 }

@@ -24,7 +24,8 @@ pub(crate) fn gated_ffn(args: &GatedFfn<Layout>, _: &[Layout], gpu: &Gpu) -> Res
 }
 
 fn tile(up: Problem, down: Problem, gpu: &Gpu) -> Result<FfnTiling> {
-    let (hidden, mut first) = (Layout::new(up.weight.dtype, &[up.rows, up.columns()])?, WorkspaceLayout::default());
+    let (hidden, mut first) =
+        (Layout::new(up.weight.dtype, &[up.rows, up.columns()])?, WorkspaceLayout::default());
     let hidden = (first.reserve(&[hidden.bytes()]), hidden);
     // The products take turns with the rest of the workspace.
     let mut second = first;

@@ -17,7 +17,10 @@ pub(crate) fn linear(args: &Linear<Layout>, _: &[Layout], gpu: &Gpu) -> Result<L
 }
 
 pub(crate) fn grouped_linear(args: &GroupedLinear<Layout>, _: &[Layout], gpu: &Gpu) -> Result<LinearTiling> {
-    Ok(tile(Problem { grouping: Grouping::Ends, ..Problem::new("weight", args.x.rows(), &args.weight)? }, gpu))
+    Ok(tile(
+        Problem { grouping: Grouping::Ends, ..Problem::new("weight", args.x.rows(), &args.weight)? },
+        gpu,
+    ))
 }
 
 fn tile(problem: Problem, gpu: &Gpu) -> LinearTiling {

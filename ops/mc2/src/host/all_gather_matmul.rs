@@ -30,6 +30,7 @@ operator! {
     infer: infer,
     tiling: tiling::gather::all_gather,
     cpu: kernel::cpu::gather::all_gather,
+    cuda: tiling::cuda::all_gather => kernel::cuda::all_gather,
     reference: kernel::reference::all_gather,
     samples: samples,
 }

@@ -30,6 +30,7 @@ operator! {
     infer: infer,
     tiling: tiling::reduce::all_reduce,
     cpu: kernel::cpu::reduce::all_reduce,
+    cuda: tiling::cuda::all_reduce => kernel::cuda::all_reduce,
     reference: kernel::reference::all_reduce,
     samples: samples,
 }

@@ -29,6 +29,7 @@ operator! {
     infer: infer,
     tiling: tiling::reduce::reduce_scatter,
     cpu: kernel::cpu::reduce::reduce_scatter,
+    cuda: tiling::cuda::reduce_scatter => kernel::cuda::reduce_scatter,
     reference: kernel::reference::reduce_scatter,
     samples: samples,
 }

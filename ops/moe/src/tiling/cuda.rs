@@ -54,7 +54,8 @@ pub(crate) struct PermuteTiling {
 
 pub(crate) fn permute(args: &Permute<Layout>, outputs: &[Layout], _: &Gpu) -> Result<PermuteTiling> {
     let mut workspace = WorkspaceLayout::default();
-    let sort = SortTiling::new(&args.ids, super::permute::bins(args, outputs), outputs[0].rows(), &mut workspace)?;
+    let sort =
+        SortTiling::new(&args.ids, super::permute::bins(args, outputs), outputs[0].rows(), &mut workspace)?;
     Ok(PermuteTiling { sort, gather: moving(&outputs[0]), workspace })
 }
 
@@ -86,15 +87,19 @@ pub(crate) struct FusedMoeTiling {
 
 pub(crate) fn fused_moe(args: &FusedMoe<Layout>, outputs: &[Layout], gpu: &Gpu) -> Result<FusedMoeTiling> {
     let (slots, mut workspace) = (args.ids.len(), WorkspaceLayout::default());
-    let (up, down) = (Problem::new("gate_up", slots, &args.gate_up)?, Problem::new("down", slots, &args.down)?);
+    let (up, down) =
+        (Problem::new("gate_up", slots, &args.gate_up)?, Problem::new("down", slots, &args.down)?);
     let experts = up.weight.groups;
     // Two slots of one expert then read its weights twice, but at the same time, so mostly from the cache.
     let unsorted = args.x.rows() == 1 || slots <= experts / 4;
     let grouping = if unsorted { Grouping::EachRow } else { Grouping::Ends };
     let sort = (!unsorted).then(|| SortTiling::new(&args.ids, Bins::experts(experts), slots, &mut workspace));
     let sort = sort.transpose()?.map(|sort| (sort, workspace.reserve(&[experts])));
-    let [hidden, results] = [Layout::new(args.x.dtype(), &[slots, down.weight.inner])?, Layout::new(DType::F32, &[slots, down.columns()])?]
-        .map(|layout| (workspace.reserve(&[layout.bytes()]), layout));
+    let [hidden, results] = [
+        Layout::new(args.x.dtype(), &[slots, down.weight.inner])?,
+        Layout::new(DType::F32, &[slots, down.columns()])?,
+    ]
+    .map(|layout| (workspace.reserve(&[layout.bytes()]), layout));
     Ok(FusedMoeTiling {
         sort,
         hidden,

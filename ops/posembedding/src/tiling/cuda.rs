@@ -29,8 +29,13 @@ fn tile(tensors: [(&Layout, usize); 2], rotated: usize) -> RopeTiling {
         let threads = |features: usize| (features * x.dtype().size()).div_ceil(2 * VECTOR);
         threads(written.min(rotated)) + threads(written.saturating_sub(rotated))
     });
-    let [first, second] = [0, 1].map(|i| Grid::covering(tensors[i].0.rows() * threads_of_row[i], ROPE_THREADS));
-    RopeTiling { threads_of_row, first_blocks: first.blocks, grid: Grid::new(first.blocks + second.blocks, first.threads) }
+    let [first, second] =
+        [0, 1].map(|i| Grid::covering(tensors[i].0.rows() * threads_of_row[i], ROPE_THREADS));
+    RopeTiling {
+        threads_of_row,
+        first_blocks: first.blocks,
+        grid: Grid::new(first.blocks + second.blocks, first.threads),
+    }
 }
 
 impl Tiling for RopeTiling {

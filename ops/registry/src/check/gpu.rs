@@ -12,11 +12,18 @@ pub fn samples_on(stream: &Stream, definition: &'static Definition, seed: u64) -
 }
 
 /// As [`case`](super::case), on the stream's device. The arguments are in host memory.
-pub fn case_on(stream: &Stream, definition: &'static Definition, args: &[Value<View>]) -> Result<(), Failure> {
-    let expected = definition.reference(args).map_err(|error| Failure::new(definition, args, "", error.into()))?;
+pub fn case_on(
+    stream: &Stream,
+    definition: &'static Definition,
+    args: &[Value<View>],
+) -> Result<(), Failure> {
+    let expected =
+        definition.reference(args).map_err(|error| Failure::new(definition, args, "", error.into()))?;
     Variant::all(definition).into_iter().try_for_each(|variant| {
         let checked = Run { definition, args, variant }.check(&expected, [Target::Gpu(stream); 2]);
-        checked.map_err(|fault| Failure::new(definition, args, &format!(" on {}, {variant:?}", stream.card().name), fault))
+        checked.map_err(|fault| {
+            Failure::new(definition, args, &format!(" on {}, {variant:?}", stream.card().name), fault)
+        })
     })
 }
 
@@ -35,16 +42,27 @@ pub(super) fn run<'a>(
     };
     let mirrors = buffers.map(mirror).collect::<Result<Vec<_>>>()?;
     let moved = |view: &View| {
-        let offset = |host: *mut [u8]| view.as_ptr().addr().checked_sub(host.addr()).filter(|&offset| offset < host.len());
-        let found = mirrors.iter().find_map(|(host, mirror)| Some(mirror.view().as_ptr().wrapping_add(offset(*host)?)));
+        let offset = |host: *mut [u8]| {
+            view.as_ptr().addr().checked_sub(host.addr()).filter(|&offset| offset < host.len())
+        };
+        let found = mirrors
+            .iter()
+            .find_map(|(host, mirror)| Some(mirror.view().as_ptr().wrapping_add(offset(*host)?)));
         // SAFETY: the mirror has the size of the view's buffer, and only this call uses it.
-        unsafe { ViewMut::from_raw(found.expect("each view is in a buffer").cast_mut(), view.on(stream.card().gpu.device)) }
+        unsafe {
+            ViewMut::from_raw(
+                found.expect("each view is in a buffer").cast_mut(),
+                view.on(stream.card().gpu.device),
+            )
+        }
     };
     let mut moved_args = Vec::new();
     for (param, value) in definition.params.iter().zip(args) {
         let updated = matches!(param.kind, Kind::Updated(_));
         // SAFETY: the views go to the one call below.
-        moved_args.push(value.try_map(|view| moved(view).map(|view| if updated { unsafe { view.into_updated() } } else { view.into() }))?);
+        moved_args.push(value.try_map(|view| {
+            moved(view).map(|view| if updated { unsafe { view.into_updated() } } else { view.into() })
+        })?);
     }
     let mut outputs = outputs.iter().map(|output| moved(&output.view())).collect::<Result<Vec<_>>>()?;
 
@@ -54,10 +72,15 @@ pub(super) fn run<'a>(
     // SAFETY: all the memory outlives the synchronisation, and each copy is of a whole buffer.
     unsafe {
         stream.fill(workspace.view_mut().as_mut_ptr(), POISON, workspace.len())?;
-        let queued = plan.enqueue(stream, &moved_args, &mut outputs, workspace.view_mut().slice(0, inner.clone())?);
-        let copied = mirrors.iter().try_for_each(|(host, mirror)| stream.transfer(host.cast(), mirror.view().as_ptr(), host.len()));
+        let queued =
+            plan.enqueue(stream, &moved_args, &mut outputs, workspace.view_mut().slice(0, inner.clone())?);
+        let copied = mirrors
+            .iter()
+            .try_for_each(|(host, mirror)| stream.transfer(host.cast(), mirror.view().as_ptr(), host.len()));
         queued.and(copied).and(stream.synchronize())?;
     }
-    let is_poison = |range| Ok(stream.download(workspace.view().slice(0, range)?)?.as_bytes().iter().all(|&byte| byte == POISON));
+    let is_poison = |range| {
+        Ok(stream.download(workspace.view().slice(0, range)?)?.as_bytes().iter().all(|&byte| byte == POISON))
+    };
     Ok(is_poison(0..inner.start)? && is_poison(inner.end..workspace.len())?)
 }

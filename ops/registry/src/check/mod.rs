@@ -11,14 +11,14 @@ mod placed;
 use std::fmt;
 
 use opwright_core::reference::{Array, Expected, Quantised};
-use opwright_device::Stream;
 use opwright_core::{
     Context, DType, Definition, Draw, Executor, Hardware, Kind, Plan, Serial, Tensor, Token, Value, View,
 };
+use opwright_device::Stream;
 
 pub use self::gpu::{case_on, samples_on};
-use self::placed::{Placed, Skew};
 pub use self::placed::Placement;
+use self::placed::{Placed, Skew};
 
 /// The first case that went wrong.
 #[derive(Clone, Debug)]
@@ -34,7 +34,10 @@ impl Failure {
     fn new(definition: &Definition, args: &[Value<View>], conditions: &str, fault: Fault) -> Self {
         let given = definition.params.iter().zip(args).filter(|(_, value)| !matches!(value, Value::Absent));
         let given: Vec<_> = given.map(|(param, value)| format!("{}={value}", param.name)).collect();
-        Self { case: format!("{}({}){conditions}", definition.name, given.join(", ")), fault: fault.to_string() }
+        Self {
+            case: format!("{}({}){conditions}", definition.name, given.join(", ")),
+            fault: fault.to_string(),
+        }
     }
 }
 
@@ -59,7 +62,11 @@ pub fn samples(
     each_sample(definition, seed, |args| case(definition, args, tokens, executor))
 }
 
-fn each_sample(definition: &Definition, seed: u64, check: impl Fn(&[Value<View>]) -> Result<(), Failure>) -> Result<usize, Failure> {
+fn each_sample(
+    definition: &Definition,
+    seed: u64,
+    check: impl Fn(&[Value<View>]) -> Result<(), Failure>,
+) -> Result<usize, Failure> {
     let mut count = 0;
     for &dtype in DType::FLOATS {
         for sample in definition.samples(&mut Draw::new(dtype, seed)) {
@@ -217,7 +224,9 @@ impl Run<'_> {
                 .into());
             }
             if result.as_bytes() != again.as_bytes() {
-                return Err(format!("{name} changes between runs, or with the threads or the cache size").into());
+                return Err(
+                    format!("{name} changes between runs, or with the threads or the cache size").into()
+                );
             }
         }
         Ok(())
@@ -225,7 +234,8 @@ impl Run<'_> {
 
     /// The outputs, and then the arguments that were updated in place.
     fn results(&self, target: Target) -> Result<Vec<(&'static str, Tensor)>, Fault> {
-        let (definition, skew) = (self.definition, if matches!(target, Target::Gpu(_)) { Skew::Element } else { Skew::Byte });
+        let (definition, skew) =
+            (self.definition, if matches!(target, Target::Gpu(_)) { Skew::Element } else { Skew::Byte });
         let mut inputs = Vec::new();
         for (param, value) in definition.params.iter().zip(self.args) {
             let placed: Result<Vec<_>, Fault> =
@@ -246,10 +256,15 @@ impl Run<'_> {
             }));
         }
 
-        let inferred = definition.infer(&args.iter().map(|value| value.map(|view| *view.layout())).collect::<Vec<_>>())?;
+        let inferred = definition
+            .infer(&args.iter().map(|value| value.map(|view| *view.layout())).collect::<Vec<_>>())?;
         let (placement, mut fresh) = (self.variant.placement(), Vec::new());
         for (output, layout) in definition.outputs_for(&args).zip(&inferred) {
-            fresh.push(Placed::new(layout, if output.dense { placement.contiguous() } else { placement }, skew)?);
+            fresh.push(Placed::new(
+                layout,
+                if output.dense { placement.contiguous() } else { placement },
+                skew,
+            )?);
         }
         let mut outputs: Vec<&Placed> = fresh.iter().collect();
         if let Variant::InPlace(output, arg) = self.variant

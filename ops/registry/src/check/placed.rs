@@ -115,7 +115,10 @@ impl Placed {
     /// The buffer from its first cache line on, guards and all.
     pub(super) fn buffer(&self) -> *mut [u8] {
         let skip = self.memory.as_ptr().align_offset(GUARD);
-        std::ptr::slice_from_raw_parts_mut(UnsafeCell::raw_get(&raw const self.memory[skip]), self.memory.len() - skip)
+        std::ptr::slice_from_raw_parts_mut(
+            UnsafeCell::raw_get(&raw const self.memory[skip]),
+            self.memory.len() - skip,
+        )
     }
 
     /// Whether everything but the tensor's own elements is still poison.
@@ -123,7 +126,10 @@ impl Placed {
         // SAFETY: no call is running, so nothing writes the cells.
         let mut bytes: Vec<u8> = self.memory.iter().map(|cell| unsafe { *cell.get() }).collect();
         if self.layout.is_dense() {
-            return bytes[..self.start].iter().chain(&bytes[self.start + self.layout.bytes()..]).all(|&byte| byte == POISON);
+            return bytes[..self.start]
+                .iter()
+                .chain(&bytes[self.start + self.layout.bytes()..])
+                .all(|&byte| byte == POISON);
         }
         let poison = [POISON; 8];
         let erased = Layout::new(self.layout.dtype(), &[])

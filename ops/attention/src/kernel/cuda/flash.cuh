@@ -49,22 +49,21 @@ struct Flash {
     template <class Stored, int ROWS, int WIDTH, class Source>
     OW_DEVICE void fill(Tile<T, ROWS, WIDTH>& tile, int width, Source source) const {
         constexpr int VECTORS = WIDTH / N, ALL = ROWS * VECTORS;
-        if constexpr (SAME<Stored, T>) {
-            if (PLAIN || p.whole) {
-                _Pragma("unroll 8") for (int first = 0; first < ALL; first += THREADS) {
-                    int index = first + threadIdx.x, row = index / VECTORS, at = index % VECTORS * N;
-                    if (THREADS % VECTORS == 0) row = first / VECTORS + threadIdx.x / VECTORS, at = threadIdx.x % VECTORS * N;
-                    const T* from = source(row);
-                    fetch(&tile.rows[row][at], from + at, from && at < width);
-                }
-                return;
-            }
-        }
         static_assert(ALL % THREADS == 0);
-        _Pragma("unroll(SAME<Stored, T> ? 1 : 4)") for (int index = threadIdx.x; index < ALL; index += THREADS) {
-            int row = index / VECTORS, at = index % VECTORS * N;
-            const Stored* from = source(row);
-            store<true>(&tile.rows[row][at], N, read(from + at, from ? width - at : 0));
+        if (SAME<Stored, T> && (PLAIN || p.whole)) {
+            _Pragma("unroll 8") for (int first = 0; first < ALL; first += THREADS) {
+                // Where a thread's column never changes, this form lets the compiler see so.
+                int index = threadIdx.x + (THREADS % VECTORS ? first : 0), at = index % VECTORS * N;
+                int row = index / VECTORS + (THREADS % VECTORS ? 0 : first / VECTORS);
+                const T* from = reinterpret_cast<const T*>(source(row));
+                fetch(&tile.rows[row][at], from + at, from && at < width);
+            }
+        } else {
+            _Pragma("unroll(SAME<Stored, T> ? 1 : 4)") for (int index = threadIdx.x; index < ALL; index += THREADS) {
+                int row = index / VECTORS, at = index % VECTORS * N;
+                const Stored* from = source(row);
+                store<true>(&tile.rows[row][at], N, read(from + at, from ? width - at : 0));
+            }
         }
     }
 
@@ -181,7 +180,7 @@ struct Flash {
             total[i] = fmaf(total[i], fading[i], sum);
         }
         // After the first few tiles a top seldom rises.
-        if (!ballot(rises)) return;
+        if (!votes(rises)) return;
         OW_UNROLL
         for (int i = 0; i < DOWN; i++) {
             OW_UNROLL

@@ -31,15 +31,27 @@ impl Axes {
     }
 }
 
-pub(crate) fn forward<'a>(args: &impl Lower<View<'a>>, outputs: &mut [ViewMut], tiling: &ForwardTiling, launcher: &Launcher) -> Result<()> {
+pub(crate) fn forward<'a>(
+    args: &impl Lower<View<'a>>,
+    outputs: &mut [ViewMut],
+    tiling: &ForwardTiling,
+    launcher: &Launcher,
+) -> Result<()> {
     let (spec, extents) = (args.spec(), &tiling.extents);
     let Spec { q, k, v, options, .. } = spec;
     let (batch, [of_q, of_k], [q_ends, key_counts, table], scales) = match spec.batch {
         Batch::Dense { .. } => (DENSE, [Axes::Dense; 2], [None; 3], None),
-        Batch::Packed { q_ends, kv_ends } => (PACKED, [Axes::Packed; 2], [Some(q_ends), Some(kv_ends), None], None),
-        Batch::Paged { table, lengths, q_ends, scales } => (PAGED, [Axes::Packed, Axes::Paged], [q_ends, Some(lengths), Some(table)], scales),
+        Batch::Packed { q_ends, kv_ends } => {
+            (PACKED, [Axes::Packed; 2], [Some(q_ends), Some(kv_ends), None], None)
+        }
+        Batch::Paged { table, lengths, q_ends, scales } => {
+            (PAGED, [Axes::Packed, Axes::Paged], [q_ends, Some(lengths), Some(table)], scales)
+        }
     };
-    let mask = spec.mask().map(|mask| mask.broadcast_to(&[q.shape()[0], q.shape()[1], q.shape()[2], k.shape()[2]])).transpose()?;
+    let mask = spec
+        .mask()
+        .map(|mask| mask.broadcast_to(&[q.shape()[0], q.shape()[1], q.shape()[2], k.shape()[2]]))
+        .transpose()?;
     let (out, lse) = (outputs[0].view(), outputs.get(1).map(ViewMut::view));
     let whole = [q, k, v, out].iter().all(|view| whole_vectors(view.dtype(), view.width(), &[view.into()]));
     let params = AttentionParams {
@@ -56,7 +68,11 @@ pub(crate) fn forward<'a>(args: &impl Lower<View<'a>>, outputs: &mut [ViewMut], 
         key_counts: (&key_counts).into(),
         table: (&table).into(),
         bad_q_end: launcher.report(&["q_ends", "cumulative row counts"]),
-        bad_key_count: launcher.report(if batch == PAGED { &["lengths", "a length that the block table covers"] } else { &["kv_ends", "cumulative row counts"] }),
+        bad_key_count: launcher.report(if batch == PAGED {
+            &["lengths", "a length that the block table covers"]
+        } else {
+            &["kv_ends", "cumulative row counts"]
+        }),
         bad_page: launcher.report(&["block_table", "a page of the caches"]),
         partials: launcher.address(tiling.partials),
         mask_step: mask.map_or(0, |mask| mask.strides()[3] as i64),
@@ -81,8 +97,13 @@ pub(crate) fn forward<'a>(args: &impl Lower<View<'a>>, outputs: &mut [ViewMut], 
         from_end: options.causal_offset.is_none(),
         whole,
     };
-    let plain = whole && params.scale > 0.0 && mask.is_none() && options.softcap.is_none() && scales.is_none();
-    let with = |launch: &Launch| AttentionParams { pieces: launch.pieces as u32, slices: launch.slices as u32, ..params };
+    let plain =
+        whole && params.scale > 0.0 && mask.is_none() && options.softcap.is_none() && scales.is_none();
+    let with = |launch: &Launch| AttentionParams {
+        pieces: launch.pieces as u32,
+        slices: launch.slices as u32,
+        ..params
+    };
     let wide = &tiling.wide[usize::from(!plain)];
     // SAFETY: `host` has checked the shapes, and the kernels check each end, length and page before they use it.
     unsafe {
@@ -96,13 +117,23 @@ pub(crate) fn forward<'a>(args: &impl Lower<View<'a>>, outputs: &mut [ViewMut], 
 fn reach(options: &Options<View>) -> [i64; 2] {
     const FAR: i128 = 1 << 40;
     let end = if options.causal { i128::from(options.causal_offset.unwrap_or(0)) + 1 } else { FAR };
-    [options.window.map_or(-FAR, |window| end - window as i128), end].map(|reach| reach.clamp(-FAR, FAR) as i64)
+    [options.window.map_or(-FAR, |window| end - window as i128), end]
+        .map(|reach| reach.clamp(-FAR, FAR) as i64)
 }
 
-pub(crate) fn write_cache(args: &WriteCache<View>, _: &mut [ViewMut], tiling: &OneLaunch, launcher: &Launcher) -> Result<()> {
+pub(crate) fn write_cache(
+    args: &WriteCache<View>,
+    _: &mut [ViewMut],
+    tiling: &OneLaunch,
+    launcher: &Launcher,
+) -> Result<()> {
     let sides = [(args.k, args.k_cache, args.k_scales), (args.v, args.v_cache, args.v_scales)];
-    let whole = sides.iter().all(|(fresh, cache, _)| whole_vectors(fresh.dtype(), fresh.width(), &[fresh.into(), cache.into()]));
-    let &[pages, page_size, heads, _] = args.k_cache.shape() else { unreachable!("`host` has checked the axes") };
+    let whole = sides
+        .iter()
+        .all(|(fresh, cache, _)| whole_vectors(fresh.dtype(), fresh.width(), &[fresh.into(), cache.into()]));
+    let &[pages, page_size, heads, _] = args.k_cache.shape() else {
+        unreachable!("`host` has checked the axes")
+    };
     let params = WriteCacheParams {
         sides: sides.map(|(fresh, cache, scales)| CacheSide {
             fresh: Axes::Packed.of(fresh),
@@ -118,5 +149,7 @@ pub(crate) fn write_cache(args: &WriteCache<View>, _: &mut [ViewMut], tiling: &O
         heads: heads as i64,
     };
     // SAFETY: `host` has checked the shapes, and the kernel checks each slot.
-    unsafe { launcher.launch(kernel!(write_cache), args.k.dtype(), tiling.grid.variant(whole.into()), &params) }
+    unsafe {
+        launcher.launch(kernel!(write_cache), args.k.dtype(), tiling.grid.variant(whole.into()), &params)
+    }
 }

@@ -86,6 +86,6 @@ OW_DEVICE Partial recompute(const AttentionParams& p, const Unit& unit, u32 colu
 template <class T>
 OW_DEVICE void conclude(const AttentionParams& p, const Unit& unit, u32 column, int feature, int end, Partial sum) {
     bool spoilt = feature < end && !is_finite(sum.values[0] + sum.values[1] + sum.values[2] + sum.values[3]);
-    if (ballot(spoilt && is_finite(sum.total))) sum = recompute<T>(p, unit, column, feature);
+    if (votes(spoilt && is_finite(sum.total))) sum = recompute<T>(p, unit, column, feature);
     store_output<T>(p, unit, column, feature, end, sum, normaliser<T>(p, unit, column, sum.top, sum.total, feature == 0));
 }

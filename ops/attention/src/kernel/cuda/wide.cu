@@ -49,7 +49,7 @@ struct Wide {
             }
             spoilt |= u32(!is_finite(probe) && is_finite(core.total[i])) << (Core::own_column(i) - Core::team_column());
         }
-        if (!ballot(spoilt != 0)) return;
+        if (!votes(spoilt != 0)) return;
         sync_team();
         for (spoilt = reduce(spoilt, [](u32 a, u32 b) { return a | b; }); spoilt; spoilt &= spoilt - 1) {
             int column = first + Core::team_column() + __ffs(spoilt) - 1;

@@ -5,11 +5,12 @@ use std::ops::Range;
 
 use opwright_comm::{Group, Inbox, Session};
 use opwright_core::{
-    Arena, Context, DType, Definition, Element, Layout, Result, Split, View, ViewMut, ensure, with_float,
+    Arena, Context, DType, Definition, Element, Layout, Result, Split, View, ViewMut, with_float,
 };
 use opwright_gemm::{Operands, Weight};
 use opwright_simd::{Float, LANES, Simd, Span, SpanMut, dispatch};
 
+use crate::kernel::check_biases;
 use crate::tiling::reduce::{BLOCK, NormTiling, ReduceTiling, Scheme};
 use crate::{
     MATMUL_ALL_REDUCE, MATMUL_ALL_REDUCE_ADD_RMS_NORM, MATMUL_REDUCE_SCATTER, MatmulAllReduce,
@@ -193,16 +194,6 @@ impl Reduction<'_> {
 
 fn bytes(elements: Range<usize>, size: usize) -> Range<usize> {
     elements.start * size..elements.end * size
-}
-
-/// Only rank 0's bias is added, so one that it lacks would be lost without a word.
-fn check_biases(session: &mut Session) -> Result<()> {
-    let first = session.notes()?.iter().position(|&has_bias| has_bias != 0).unwrap_or(0);
-    if first > 0 {
-        session.settle(());
-    }
-    ensure!(first == 0, Missing, "bias", format!("one on rank 0, as on rank {first}"), "none");
-    Ok(())
 }
 
 #[inline(always)]

@@ -12,7 +12,12 @@ use crate::{FusedMoe, Permute, Route, Scoring, Unpermute};
 
 static BAD_ID: [&str; 2] = ["ids", "an expert, or -1"];
 
-pub(crate) fn route(args: &Route<View>, outputs: &mut [ViewMut], tiling: &OneLaunch, launcher: &Launcher) -> Result<()> {
+pub(crate) fn route(
+    args: &Route<View>,
+    outputs: &mut [ViewMut],
+    tiling: &OneLaunch,
+    launcher: &Launcher,
+) -> Result<()> {
     let params = RouteParams {
         logits: (&args.logits).into(),
         bias: (&args.bias).into(),
@@ -31,7 +36,13 @@ pub(crate) fn route(args: &Route<View>, outputs: &mut [ViewMut], tiling: &OneLau
     unsafe { launcher.launch(kernel!(route), args.logits.dtype(), tiling.grid, &params) }
 }
 
-fn sort(ids: &View, row_of_slot: Rows, ends: &ViewMut, tiling: &SortTiling, launcher: &Launcher) -> Result<()> {
+fn sort(
+    ids: &View,
+    row_of_slot: Rows,
+    ends: &ViewMut,
+    tiling: &SortTiling,
+    launcher: &Launcher,
+) -> Result<()> {
     let bins = &tiling.bins;
     for only_counts in [true, false].into_iter().skip(usize::from(tiling.counts.is_none())) {
         let params = SortParams {
@@ -56,7 +67,12 @@ fn sort(ids: &View, row_of_slot: Rows, ends: &ViewMut, tiling: &SortTiling, laun
     Ok(())
 }
 
-pub(crate) fn permute(args: &Permute<View>, outputs: &mut [ViewMut], tiling: &PermuteTiling, launcher: &Launcher) -> Result<()> {
+pub(crate) fn permute(
+    args: &Permute<View>,
+    outputs: &mut [ViewMut],
+    tiling: &PermuteTiling,
+    launcher: &Launcher,
+) -> Result<()> {
     let [rows, slots, ends] = &*outputs else { unreachable!("the definition has three outputs") };
     sort(&args.ids, slots.into(), ends, &tiling.sort, launcher)?;
     let params = GatherParams {
@@ -74,12 +90,29 @@ pub(crate) fn permute(args: &Permute<View>, outputs: &mut [ViewMut], tiling: &Pe
     unsafe { launcher.launch(kernel!(gather), rows.dtype(), tiling.gather.variant(whole.into()), &params) }
 }
 
-pub(crate) fn unpermute(args: &Unpermute<View>, outputs: &mut [ViewMut], tiling: &OneLaunch, launcher: &Launcher) -> Result<()> {
-    combine(args, (args.rows.rows(), launcher.report(&["slots", "a row, or -1"])), &outputs[0], tiling.grid, launcher)
+pub(crate) fn unpermute(
+    args: &Unpermute<View>,
+    outputs: &mut [ViewMut],
+    tiling: &OneLaunch,
+    launcher: &Launcher,
+) -> Result<()> {
+    combine(
+        args,
+        (args.rows.rows(), launcher.report(&["slots", "a row, or -1"])),
+        &outputs[0],
+        tiling.grid,
+        launcher,
+    )
 }
 
 /// Entries of `slots` must be below `bound`.
-fn combine(args: &Unpermute<View>, (bound, bad_slot): (usize, Report), out: &ViewMut, grid: Grid, launcher: &Launcher) -> Result<()> {
+fn combine(
+    args: &Unpermute<View>,
+    (bound, bad_slot): (usize, Report),
+    out: &ViewMut,
+    grid: Grid,
+    launcher: &Launcher,
+) -> Result<()> {
     let params = CombineParams {
         rows: (&args.rows).into(),
         slots: (&args.slots).into(),
@@ -93,22 +126,44 @@ fn combine(args: &Unpermute<View>, (bound, bad_slot): (usize, Report), out: &Vie
     };
     let whole = whole_vectors(out.dtype(), out.width(), &[params.rows, params.out]);
     // SAFETY: the kernel checks each entry, and both callers have a row for any that passes.
-    unsafe { launcher.launch(kernel!(combine), out.dtype(), grid.variant(grid.variant + usize::from(whole)), &params) }
+    unsafe {
+        launcher.launch(
+            kernel!(combine),
+            out.dtype(),
+            grid.variant(grid.variant + usize::from(whole)),
+            &params,
+        )
+    }
 }
 
-pub(crate) fn fused_moe(args: &FusedMoe<View>, outputs: &mut [ViewMut], tiling: &FusedMoeTiling, launcher: &Launcher) -> Result<()> {
+pub(crate) fn fused_moe(
+    args: &FusedMoe<View>,
+    outputs: &mut [ViewMut],
+    tiling: &FusedMoeTiling,
+    launcher: &Launcher,
+) -> Result<()> {
     let (experts, mut groups, mut routing) = (args.down.shape()[0], args.ids, Routing::default());
     if let Some((sorting, ends)) = &tiling.sort {
         let ends = launcher.tensor(*ends, Layout::new(DType::I32, &[experts])?);
         sort(&args.ids, Rows::default(), &ends, sorting, launcher)?;
         (groups, routing.slots) = (ends.into(), launcher.address(sorting.slot_of_row));
     }
-    let [hidden, results] = [tiling.hidden, tiling.results].map(|(region, layout)| launcher.tensor(region, layout));
-    let up = Operands { activation: Some(args.activation), groups: Some(groups), ..Operands::new(args.x, args.gate_up) };
+    let [hidden, results] =
+        [tiling.hidden, tiling.results].map(|(region, layout)| launcher.tensor(region, layout));
+    let up = Operands {
+        activation: Some(args.activation),
+        groups: Some(groups),
+        ..Operands::new(args.x, args.gate_up)
+    };
     let down = Operands { groups: Some(groups), ..Operands::new(hidden.view(), args.down) };
     // SAFETY: rows are the slots themselves, or the sort has given each row within the ends a slot of its own.
     unsafe {
-        tiling.up.run_routed(launcher, &up, Routing { gathers: Some(args.ids.width()), ..routing }, &hidden)?;
+        tiling.up.run_routed(
+            launcher,
+            &up,
+            Routing { gathers: Some(args.ids.width()), ..routing },
+            &hidden,
+        )?;
         tiling.down.run_routed(launcher, &down, Routing { scatters: true, ..routing }, &results)?;
     }
     let slots = Unpermute::new(results.view(), args.ids).weights(args.weights);

@@ -55,7 +55,7 @@ struct Sort {
         i32* slot_of_row = reinterpret_cast<i32*>(p.slot_of_row);
         scan(p, [&](u32 slot, i64 id, bool exists) {
             bool is_local = local(id) < p.local_experts, is_own = is_local && local(id) == expert;
-            u32 voters = ballot(is_own), place = rank + __popc(voters & ((1u << lane()) - 1));
+            u32 voters = votes(is_own), place = rank + __popc(voters & ((1u << lane()) - 1));
             rank += __popc(voters);
             // The first block also answers for the slots that no block has.
             if (!is_own && (is_local || expert != 0 || !exists)) return;

@@ -10,16 +10,31 @@ use crate::host::angles::Angles;
 use crate::tiling::cuda::RopeTiling;
 use crate::{Rope, RopeInPlace};
 
-pub(crate) fn rope(args: &Rope<View>, outputs: &mut [ViewMut], tiling: &RopeTiling, launcher: &Launcher) -> Result<()> {
+pub(crate) fn rope(
+    args: &Rope<View>,
+    outputs: &mut [ViewMut],
+    tiling: &RopeTiling,
+    launcher: &Launcher,
+) -> Result<()> {
     rotate(&[[args.x, outputs[0].view()]], args.angles(), tiling, launcher)
 }
 
-pub(crate) fn rope_in_place(args: &RopeInPlace<View>, _: &mut [ViewMut], tiling: &RopeTiling, launcher: &Launcher) -> Result<()> {
+pub(crate) fn rope_in_place(
+    args: &RopeInPlace<View>,
+    _: &mut [ViewMut],
+    tiling: &RopeTiling,
+    launcher: &Launcher,
+) -> Result<()> {
     rotate(&[[args.q; 2], [args.k; 2]], args.angles(), tiling, launcher)
 }
 
 /// Each of `tensors` is an input and where its result goes.
-fn rotate(tensors: &[[View; 2]], angles: Angles<View>, tiling: &RopeTiling, launcher: &Launcher) -> Result<()> {
+fn rotate(
+    tensors: &[[View; 2]],
+    angles: Angles<View>,
+    tiling: &RopeTiling,
+    launcher: &Launcher,
+) -> Result<()> {
     let (dtype, rotated) = (tensors[0][0].dtype(), angles.cos.width());
     let mut params = RopeParams {
         tensors: Default::default(),
@@ -30,7 +45,8 @@ fn rotate(tensors: &[[View; 2]], angles: Angles<View>, tiling: &RopeTiling, laun
     };
     let mut whole = whole_vectors(dtype, rotated / 2, &[]);
     for ((rotation, [x, out]), threads) in params.tensors.iter_mut().zip(tensors).zip(tiling.threads_of_row) {
-        let per_row = |tensor: View<'_>| Ok((&tensor.broadcast_to(x.with_width(tensor.width())?.shape())?).into());
+        let per_row =
+            |tensor: View<'_>| Ok((&tensor.broadcast_to(x.with_width(tensor.width())?.shape())?).into());
         let [cos, sin, positions] = match angles.positions {
             None => [per_row(angles.cos)?, per_row(angles.sin)?, Default::default()],
             Some(positions) => {

@@ -1,0 +1,264 @@
+"""Times opwright beside torch on a GPU, and prints the table of docs/gpu.md.
+
+Each contender is checked, captured in a CUDA graph and replayed in turn, so no time is Python's.
+"""
+
+import argparse
+import json
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import opwright
+
+WORKLOADS = Path(__file__).parents[1] / "ffi/cli/workloads.json"
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+# Copies of the arguments take turns until they add up to this, which is five times an H100's cache.
+COLD_BYTES = 256 << 20
+MOST_COPIES = 32
+
+Function = Callable[..., Any]
+
+
+@dataclass
+class Case:
+    draw: Callable[[], tuple[Any, ...]]
+    """New arguments."""
+    ours: Function
+    peers: dict[str, Function]
+    """The first also gives the expected result, from arguments in f32."""
+    bytes: float
+    flops: float = 0
+    compiled: list[str] = field(default_factory=list)
+    """The peers that are also timed under ``torch.compile``."""
+
+
+def normal(dtype: torch.dtype, *shape: int, scale: float = 1.0) -> Tensor:
+    return torch.randn(shape, dtype=dtype, device="cuda").mul_(scale)
+
+
+def add(dtype: torch.dtype, rows: int, hidden: int) -> Case:
+    def draw() -> tuple[Any, ...]:
+        return normal(dtype, rows, hidden), normal(dtype, rows, hidden)
+
+    return Case(draw, opwright.add, {"torch": torch.add}, 3 * rows * hidden * dtype.itemsize)
+
+
+def add_rms_norm(dtype: torch.dtype, rows: int, hidden: int) -> Case:
+    def peer(x: Tensor, residual: Tensor, weight: Tensor) -> Any:
+        summed = x + residual
+        return F.rms_norm(summed, (hidden,), weight, 1e-6), summed
+
+    def draw() -> tuple[Any, ...]:
+        return normal(dtype, rows, hidden), normal(dtype, rows, hidden), normal(dtype, hidden)
+
+    size = 4 * rows * hidden * dtype.itemsize
+    return Case(draw, opwright.add_rms_norm, {"torch": peer}, size, compiled=["torch"])
+
+
+def rope(dtype: torch.dtype, rows: int, heads: int, head_size: int) -> Case:
+    def peer(x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        first, second = x.chunk(2, -1)
+        return x * cos + torch.cat((-second, first), -1) * sin
+
+    def draw() -> tuple[Any, ...]:
+        return normal(dtype, rows, heads, head_size), *normal(dtype, 2, rows, 1, head_size)
+
+    size = 2 * rows * (heads + 1) * head_size * dtype.itemsize
+    return Case(draw, opwright.rope, {"torch": peer}, size, compiled=["torch"])
+
+
+def linear(dtype: torch.dtype, rows: int, inner: int, columns: int) -> Case:
+    def draw() -> tuple[Any, ...]:
+        return normal(dtype, rows, inner), normal(dtype, columns, inner, scale=inner**-0.5)
+
+    size = (rows * (inner + columns) + inner * columns) * dtype.itemsize
+    return Case(draw, opwright.linear, {"torch": F.linear}, size, 2 * rows * inner * columns)
+
+
+def grouped_product(x: Tensor, weight: Tensor, ends: Tensor) -> Any:
+    if x.dtype is torch.bfloat16:
+        return torch._grouped_mm(x, weight.mT, ends)
+    parts = x.tensor_split(ends[:-1].tolist())
+    return torch.cat([F.linear(part, matrix) for part, matrix in zip(parts, weight, strict=True)])
+
+
+def grouped(dtype: torch.dtype, rows: int, inner: int, columns: int, experts: int) -> Case:
+    def draw() -> tuple[Any, ...]:
+        shares = torch.arange(1, experts + 1, device="cuda").reciprocal()[torch.randperm(experts)].cumsum(0)
+        ends = (shares / shares[-1] * rows).round().int()
+        return normal(dtype, rows, inner), normal(dtype, experts, columns, inner, scale=inner**-0.5), ends
+
+    size = (rows * (inner + columns) + experts * inner * columns) * dtype.itemsize
+    peers: dict[str, Function] = {"_grouped_mm": grouped_product}
+    return Case(draw, opwright.grouped_linear, peers, size, 2 * rows * inner * columns)
+
+
+def gated(sums: Tensor) -> Tensor:
+    gate, up = sums.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def gated_weights(dtype: torch.dtype, stack: list[int], hidden: int, inner: int) -> tuple[Tensor, Tensor]:
+    up = normal(dtype, *stack, 2 * inner, hidden, scale=hidden**-0.5)
+    return up, normal(dtype, *stack, hidden, inner, scale=inner**-0.5)
+
+
+def ffn(dtype: torch.dtype, rows: int, hidden: int, intermediate: int) -> Case:
+    def peer(x: Tensor, gate_up: Tensor, down: Tensor) -> Any:
+        return F.linear(gated(F.linear(x, gate_up)), down)
+
+    def draw() -> tuple[Any, ...]:
+        return normal(dtype, rows, hidden), *gated_weights(dtype, [], hidden, intermediate)
+
+    weights = 3 * hidden * intermediate
+    size = (weights + 2 * rows * hidden) * dtype.itemsize
+    return Case(draw, opwright.gated_ffn, {"torch": peer}, size, 2 * rows * weights, ["torch"])
+
+
+def route(dtype: torch.dtype, rows: int, experts: int, top_k: int) -> Case:
+    peers: dict[str, Function] = {"torch": lambda logits: tuple(logits.softmax(-1).topk(top_k))}
+    size = rows * (experts * dtype.itemsize + 8 * top_k)
+    return Case(lambda: (normal(dtype, rows, experts),), partial(opwright.route, k=top_k), peers, size)
+
+
+def moe(dtype: torch.dtype, rows: int, hidden: int, intermediate: int, experts: int, top_k: int) -> Case:
+    def peer(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> Any:
+        chosen, order = ids.flatten().sort()
+        every = torch.arange(experts, device="cuda", dtype=ids.dtype)
+        ends = torch.searchsorted(chosen, every, right=True, out_int32=True)
+        results = grouped_product(gated(grouped_product(x[order // top_k], gate_up, ends)), down, ends)
+        results = torch.empty_like(results).index_copy(0, order, results).view(rows, top_k, hidden)
+        return (results * weights[..., None]).sum(1).to(x.dtype)
+
+    matrices, touched = gated_weights(dtype, [experts], hidden, intermediate), []
+
+    def draw() -> tuple[Any, ...]:
+        weights, ids = normal(torch.float32, rows, experts).softmax(-1).topk(top_k)
+        touched.append(len(ids.unique()))
+        return normal(dtype, rows, hidden), *matrices, ids.int(), weights
+
+    for _ in range(MOST_COPIES):
+        draw()
+    weights = 3 * hidden * intermediate
+    size = (statistics.mean(touched) * weights + 2 * rows * hidden) * dtype.itemsize
+    return Case(draw, opwright.fused_moe, {"_grouped_mm": peer}, size, 2 * rows * top_k * weights, ["_grouped_mm"])
+
+
+def attention(
+    dtype: torch.dtype, batch: int, keys: int, heads: int, kv_heads: int, head_size: int, queries: int = 1, causal: bool = False
+) -> Case:
+    def peer(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, *_: Tensor) -> Any:
+        with sdpa_kernel(SDPBackend.MATH if q.dtype is not dtype else backend):
+            return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=heads > kv_heads)
+
+    def draw() -> tuple[Any, ...]:
+        return normal(dtype, batch, heads, queries, head_size), *normal(dtype, 2, batch, kv_heads, keys, head_size)
+
+    backends = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
+    backends = {"efficient": SDPBackend.EFFICIENT_ATTENTION} if dtype is torch.float32 else backends
+    peers: dict[str, Function] = {name: partial(peer, backend) for name, backend in backends.items()}
+    size = 2 * batch * (heads * queries + kv_heads * keys) * head_size * dtype.itemsize
+    flops = (2 if causal else 4) * batch * heads * queries * keys * head_size
+    return Case(draw, partial(opwright.attention, causal=causal), peers, size, flops)
+
+
+def paged(dtype: torch.dtype, page_size: int, **sizes: Any) -> Case:
+    """The peers read the same keys from contiguous memory."""
+    dense = attention(dtype, **sizes)
+
+    def draw() -> tuple[Any, ...]:
+        q, k, v = dense.draw()
+        order = torch.randperm(k.shape[0] * k.shape[2] // page_size, device="cuda")
+        caches = [x.transpose(1, 2).reshape(len(order), page_size, x.shape[1], -1)[order] for x in (k, v)]
+        lengths = torch.full(k.shape[:1], k.shape[2], device="cuda")
+        return q, k, v, *caches, order.argsort().view(k.shape[0], -1), lengths
+
+    def ours(q: Tensor, k: Tensor, v: Tensor, *pages: Any) -> Any:
+        return opwright.paged_attention(q[:, :, 0], *pages)[:, :, None]
+
+    return Case(draw, ours, dense.peers, dense.bytes, dense.flops)
+
+
+KINDS: dict[str, Callable[..., Case]] = {
+    kind.__name__: kind for kind in (add, add_rms_norm, rope, linear, grouped, ffn, route, moe, attention, paged)
+}
+
+
+def check(name: str, function: Function, args: tuple[Any, ...], expected: Any) -> None:
+    got, want = (result[0] if isinstance(result, tuple) else result for result in (function(*args), expected))
+    error = (got.float() - want).norm() / want.norm()
+    if not error < 4 * torch.finfo(got.dtype).eps + 1e-5:
+        raise SystemExit(f"{name} is wrong: its relative error is {error:.2e}")
+
+
+def race(functions: dict[str, Function], copies: list[tuple[Any, ...]]) -> dict[str, float]:
+    """The median seconds of a call."""
+    graphs, calls = {}, copies * -(-8 // len(copies))
+    for name, function in functions.items():
+        graphs[name] = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graphs[name]):
+            # Outputs are kept, so that they too are cold.
+            results = [function(*args) for args in calls]
+        del results
+    times: dict[str, list[float]] = {name: [] for name in graphs}
+    for _ in range(15):
+        for name, graph in graphs.items():
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            # The first replay hides the second one's launch.
+            for step in (graph.replay, start.record, graph.replay, end.record, end.synchronize):
+                step()
+            times[name].append(start.elapsed_time(end) / 1e3 / len(calls))
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def measure(case: Case, compiles: bool) -> dict[str, float]:
+    copies = [case.draw() for _ in range(min(MOST_COPIES, int(-(-COLD_BYTES // case.bytes))))]
+    functions = {"opwright": case.ours, **case.peers}
+    torch.compiler.reset()
+    for name in case.compiled if compiles else ():
+        functions[f"compiled {name}"] = torch.compile(case.peers[name], dynamic=False)
+    exact = [arg.float() if arg.is_floating_point() else arg for arg in copies[0]]
+    expected = next(iter(case.peers.values()))(*exact)
+    for name, function in functions.items():
+        check(name, function, copies[0], expected)
+    return race(functions, copies)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("filters", nargs="*", help="parts of workloads' names")
+    parser.add_argument("--workloads", type=Path, default=WORKLOADS)
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    options = parser.parse_args()
+    torch.manual_seed(0)
+
+    memory = torch.empty(2, 2 * COLD_BYTES, dtype=torch.uint8, device="cuda")
+    bandwidth = memory.numel() / race({"copy": Tensor.copy_}, [tuple(memory)])["copy"]
+    print("| Workload | µs | GB/s | Of a copy | TFLOP/s | Speed-up over each peer |\n|---|---|---|---|---|---|")
+    for sizes in json.loads(options.workloads.read_text()):
+        name, kind, dtype = sizes.pop("name"), sizes.pop("kind"), DTYPES[sizes.pop("dtype")]
+        wanted = not options.filters or any(part.lower() in name.lower() for part in options.filters)
+        if kind not in KINDS or "quant" in sizes or not wanted:
+            continue
+        case = KINDS[kind](dtype, **sizes)
+        times = measure(case, not options.no_compile)
+        ours = times.pop("opwright")
+        rates = f"{case.bytes / ours / 1e9:.0f} | {case.bytes / ours / bandwidth:.0%}"
+        flops = f"{case.flops / ours / 1e12:.0f}" if case.flops else ""
+        peers = ", ".join(f"{peer} {seconds / ours:.2f}x" for peer, seconds in times.items())
+        print(f"| {name} | {ours * 1e6:.1f} | {rates} | {flops} | {peers} |", flush=True)
+    print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}. A copy moves {bandwidth / 1e9:.0f} GB/s.")
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        main()
