@@ -7,7 +7,7 @@ ggml=native flags=()
 if [[ ${1-} == --avx2 ]]; then
     shift
     export OPWRIGHT_ISA=avx2 ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2
-    ggml=avx2 flags=(-DGGML_NATIVE=OFF -DGGML_{AVX,AVX2,FMA,F16C,BMI2}=ON)
+    ggml=avx2 flags=(-DGGML_NATIVE=OFF -DGGML_{AVX,AVX2,FMA,F16C,BMI2}"=ON")
 fi
 
 set_up() (
