@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use opwright_codegen::c::Symbols;
-use opwright_codegen::{Catalog, File, Kind, Operator, workspace_root};
+use opwright_codegen::group::is_collective;
+use opwright_codegen::{Catalog, File, Kind, Operator, Param, workspace_root};
 
 fn main() -> Result<()> {
     let out = PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default());
@@ -20,6 +21,10 @@ fn main() -> Result<()> {
     if operators.iter().any(opwright_codegen::group::is_taken_by) {
         println!("cargo::rustc-cfg=groups");
     }
+    println!("cargo::rustc-check-cfg=cfg(communicators)");
+    if operators.iter().any(|operator| operator.entry_point.is_some() && is_collective(operator)) {
+        println!("cargo::rustc-cfg=communicators");
+    }
     File::new("exports.rs", operators.iter().map(exports).collect::<String>()).write(&out)?;
     link_runtime(&out)
 }
@@ -27,7 +32,8 @@ fn main() -> Result<()> {
 fn exports(operator: &Operator) -> String {
     let Symbols { infer, plan, run } = Symbols::of(operator);
     let (mut inputs, mut slots) = (String::new(), String::new());
-    for (index, param) in operator.required().enumerate() {
+    let is_argument = |param: &&Param| param.required || operator.entry_point.is_some();
+    for (index, param) in operator.params.iter().filter(is_argument).enumerate() {
         let (rust_type, field, widen) = match param.kind {
             Kind::Int | Kind::Count => ("i64", "int", ""),
             Kind::Bool => ("bool", "int", ".into()"),
@@ -41,17 +47,25 @@ fn exports(operator: &Operator) -> String {
         (0..operator.outputs_when(None).count()).map(|index| format!("out{index}{rest}")).collect()
     };
     let (name, outputs, handles) = (&operator.name, each_output(": Opaque, "), each_output(", "));
-    let arguments = format!("Arguments {{ operator: c\"{name}\", required: &[{slots}], options }}");
-    format!(
-        "#[unsafe(no_mangle)]
-unsafe extern \"C\" fn {infer}({inputs}options: *const Slot, specs: *mut TensorSpec, capacity: u64) -> Status {{
+    let native = operator.entry_point.is_none();
+    inputs += if native { "options: *const Slot, " } else { "" };
+    let options = if native { "options" } else { "options: std::ptr::null()" };
+    let arguments = format!("Arguments {{ operator: c\"{name}\", given: &[{slots}], {options} }}");
+    let infer = infer.map_or_else(String::new, |infer| {
+        format!(
+            "#[unsafe(no_mangle)]
+unsafe extern \"C\" fn {infer}({inputs}specs: *mut call::TensorSpec, capacity: u64) -> Status {{
     // SAFETY: the header asks of C what this function asks of its caller.
     unsafe {{ call::infer({arguments}, specs, capacity) }}
 }}
-
+"
+        )
+    });
+    format!(
+        "{infer}
 #[unsafe(no_mangle)]
-unsafe extern \"C\" fn {plan}({inputs}options: *const Slot, {outputs}size: *mut u64, executor: *mut Opaque) -> Status {{
-    // SAFETY: as above.
+unsafe extern \"C\" fn {plan}({inputs}{outputs}size: *mut u64, executor: *mut Opaque) -> Status {{
+    // SAFETY: the header asks of C what this function asks of its caller.
     unsafe {{ call::plan({arguments}, &[{handles}], size, executor) }}
 }}
 

@@ -43,8 +43,11 @@ pub fn names(catalog: &Catalog) -> Vec<&str> {
 /// A name that is both a family's and an operator's means the family. `family/operator` means the one.
 fn named<'a>(catalog: &'a Catalog, word: &str) -> Result<Vec<&'a Operator>> {
     let name = word.to_lowercase().replace('-', "_");
-    let matches =
-        |op: &&Operator| [&op.family, &op.name, &format!("{}/{}", op.family, op.name)].contains(&&name);
+    let matches = |op: &&Operator| {
+        [&op.family, &op.name, &format!("{}/{}", op.family, op.name)]
+            .iter()
+            .any(|own| own.eq_ignore_ascii_case(&name))
+    };
     let found: Vec<_> = catalog.operators.iter().filter(matches).collect();
     if found.is_empty() {
         let last = name.rsplit('/').next().unwrap_or(&name);

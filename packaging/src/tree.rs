@@ -102,11 +102,7 @@ fn manifest(tree: &Tree, catalog: &Catalog, options: &Options) -> Manifest {
         format: Manifest::FORMAT,
         vendor: options.vendor_name.clone(),
         version: options.version.clone(),
-        operators: catalog
-            .operators
-            .iter()
-            .map(|op| (op.name.clone(), c::Symbols::of(op).all().into()))
-            .collect(),
+        operators: catalog.operators.iter().map(|op| (op.name.clone(), c::Symbols::of(op).all())).collect(),
         files: tree.0.iter().map(|(path, content)| (path.clone(), entry(content))).collect(),
     }
 }

@@ -10,7 +10,7 @@ function(_opwright_import name type file links)
   add_library(opwright::${name} ${type} IMPORTED)
   set_target_properties(opwright::${name} PROPERTIES
     IMPORTED_LOCATION "${_opwright_api}/lib/${file}"
-    INTERFACE_INCLUDE_DIRECTORIES "${_opwright_api}/include"
+    INTERFACE_INCLUDE_DIRECTORIES "${_opwright_api}/include;${_opwright_api}/include/aclnnop"
     INTERFACE_LINK_LIBRARIES "${links}")
 endfunction()
 

@@ -38,6 +38,13 @@ impl Group {
         Ok(Self::new("shared memory", rank, world_size, Local::join(name, rank, world_size, timeout)?))
     }
 
+    /// Every rank of a new group over shared memory, for the threads of this process.
+    pub fn in_process(world_size: usize, timeout: Duration) -> Result<Vec<Self>> {
+        check(0, world_size, timeout)?;
+        let ranks = Local::all(world_size, timeout)?.into_iter().enumerate();
+        Ok(ranks.map(|(rank, local)| Self::new("shared memory", rank, world_size, local)).collect())
+    }
+
     /// Joins the ranks that `mpirun` started, and initialises MPI unless the program has.
     /// Without the cargo feature `mpi`, it returns an error that says so.
     pub fn mpi(timeout: Duration) -> Result<Self> {

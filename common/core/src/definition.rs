@@ -18,7 +18,7 @@ use crate::workspace::Arena;
 
 /// Everything that is known about one operator.
 pub struct Definition {
-    /// Its name, in snake case.
+    /// Its name, in snake case, or the C name of an [`EntryPoint`].
     pub name: &'static str,
     /// The crate that defines it.
     pub family: &'static str,
@@ -26,7 +26,7 @@ pub struct Definition {
     pub doc: &'static str,
     /// What it computes, in a line or a few.
     pub formula: &'static str,
-    /// Its parameters, in the order of every signature. Required ones come first.
+    /// Its parameters, in the order of every signature. Required ones come first, but in an [`EntryPoint`].
     pub params: &'static [Param],
     /// Its results, in order.
     pub outputs: &'static [Output],
@@ -34,11 +34,26 @@ pub struct Definition {
     pub needs: &'static [&'static str],
     /// Whether it ships only on request.
     pub experimental: bool,
+    /// Set if its C signature is CANN's.
+    pub entry_point: Option<EntryPoint>,
     #[doc(hidden)]
     pub steps: Steps,
 }
 
+/// What is left to say of an operator whose signature is CANN's. Its C function takes every parameter in
+/// order. The caller decides the outputs' dtypes, so they are among those, as [`Kind::Updated`].
+#[derive(Clone, Copy, Debug)]
+pub struct EntryPoint {
+    /// Its name among CANN's operators alone, in any letter case.
+    pub short_name: &'static str,
+    /// The name of the file that declares it.
+    pub header: &'static str,
+    /// For each parameter, whether C declares it as a pointer without `const`.
+    pub mutable: &'static [bool],
+}
+
 /// One parameter.
+#[derive(Clone, Copy)]
 pub struct Param {
     /// Its name in every language.
     pub name: &'static str,
@@ -70,6 +85,8 @@ pub enum Kind {
     Float,
     /// True or false.
     Bool,
+    /// An integer, a number or a flag, as the caller chooses.
+    Scalar,
     /// One of these names.
     Choice(&'static [&'static str]),
     /// A [`Handle`](crate::Handle) to the named type.
@@ -87,6 +104,15 @@ pub struct Accepts {
     pub any_strides: bool,
     /// Whether it is a matrix weight, and so may also be the bytes that `pack` returns.
     pub packable: bool,
+    /// Whether C may describe it in one of CANN's storage forms. It then arrives with `u8` for pairs of
+    /// 4-bit codes, `i64` for packed scales, and the axes of its tiles for `FRACTAL_NZ`.
+    pub coded: bool,
+    /// For [`Kind::Updated`]: whether it is a list, which reaches the kernel with its own strides.
+    pub list: bool,
+    /// For [`Kind::Updated`]: whether it is only written.
+    pub output: bool,
+    /// For [`Kind::Updated`]: as [`Output::may_replace`](Output#structfield.may_replace).
+    pub may_replace: &'static [&'static str],
 }
 
 /// A tensor of any floating type.
@@ -94,18 +120,43 @@ pub const FLOAT: Accepts = Accepts::dtypes(DType::FLOATS);
 /// Ids or lengths.
 pub const INDEX: Accepts = Accepts::dtypes(&[DType::I32, DType::I64]);
 /// A matrix weight, plain or packed.
-pub const WEIGHT: Accepts =
-    Accepts { dtypes: &[DType::F32, DType::F16, DType::Bf16, DType::U8], any_strides: true, packable: true };
+pub const WEIGHT: Accepts = Accepts {
+    packable: true,
+    ..Accepts::dtypes(&[DType::F32, DType::F16, DType::Bf16, DType::U8]).any_strides()
+};
 
 impl Accepts {
     /// A tensor of one of these types.
     pub const fn dtypes(dtypes: &'static [DType]) -> Self {
-        Self { dtypes, any_strides: false, packable: false }
+        Self {
+            dtypes,
+            any_strides: false,
+            packable: false,
+            coded: false,
+            list: false,
+            output: false,
+            may_replace: &[],
+        }
     }
 
     /// Sets [`Accepts::any_strides`](#structfield.any_strides).
     pub const fn any_strides(self) -> Self {
         Self { any_strides: true, ..self }
+    }
+
+    /// Sets [`Accepts::coded`](#structfield.coded).
+    pub const fn coded(self) -> Self {
+        Self { coded: true, ..self }
+    }
+
+    /// Sets [`Accepts::output`](#structfield.output) and [`Accepts::list`](#structfield.list).
+    pub const fn output(self, list: bool) -> Self {
+        Self { output: true, list, ..self }
+    }
+
+    /// Sets [`Accepts::may_replace`](#structfield.may_replace).
+    pub const fn may_replace(self, inputs: &'static [&'static str]) -> Self {
+        Self { may_replace: inputs, ..self }
     }
 }
 
@@ -250,8 +301,14 @@ impl Param {
         let fault = match (self.kind, value) {
             (_, Value::Absent) if self.default.is_some_and(|default| default() == Value::Absent) => None,
             (_, Value::Absent) => Some(ErrorKind::Missing),
-            (Kind::Tensor(accepts) | Kind::Updated(accepts), Value::Tensor(_))
-            | (Kind::Tensors(accepts), Value::Tensors(_)) => {
+            (
+                Kind::Tensor(accepts) | Kind::Updated(accepts @ Accepts { list: false, .. }),
+                Value::Tensor(_),
+            )
+            | (
+                Kind::Tensors(accepts) | Kind::Updated(accepts @ Accepts { list: true, .. }),
+                Value::Tensors(_),
+            ) => {
                 for tensor in value.tensors() {
                     let device = tensor.device();
                     ensure!(
@@ -271,6 +328,7 @@ impl Param {
             (Kind::Int, Value::Int(_))
             | (Kind::Ints, Value::Ints(_))
             | (Kind::Bool, Value::Bool(_))
+            | (Kind::Scalar, Value::Int(_) | Value::Float(_) | Value::Bool(_))
             | (Kind::Handle(_), Value::Handle(_)) => None,
             _ => Some(ErrorKind::Type),
         };
@@ -285,6 +343,11 @@ impl Kind {
             Self::Tensor(accepts) | Self::Updated(accepts) | Self::Tensors(accepts) => Some(accepts),
             _ => None,
         }
+    }
+
+    /// Whether it takes a list of tensors.
+    pub fn is_list(self) -> bool {
+        matches!(self, Self::Tensors(_) | Self::Updated(Accepts { list: true, .. }))
     }
 
     #[doc(hidden)]
@@ -302,15 +365,16 @@ impl fmt::Display for Kind {
             Self::Tensor(accepts) if accepts.packable => {
                 write!(f, "a tensor of {}, or a packed weight", alternatives(DType::FLOATS))
             }
-            Self::Tensor(accepts) | Self::Updated(accepts) => {
-                write!(f, "a tensor of {}", alternatives(accepts.dtypes))
+            Self::Tensor(accepts) | Self::Updated(accepts) | Self::Tensors(accepts) => {
+                let what = if self.is_list() { "a list of tensors" } else { "a tensor" };
+                write!(f, "{what} of {}", alternatives(accepts.dtypes))
             }
-            Self::Tensors(accepts) => write!(f, "a list of tensors of {}", alternatives(accepts.dtypes)),
             Self::Int => write!(f, "an integer"),
             Self::Count => write!(f, "an integer of 0 or more"),
             Self::Ints => write!(f, "a list of integers"),
             Self::Float => write!(f, "a number"),
             Self::Bool => write!(f, "true or false"),
+            Self::Scalar => write!(f, "an integer, a number or a flag"),
             Self::Choice(names) => write!(f, "{}", alternatives(names)),
             Self::Handle(name) => write!(f, "a {name}"),
         }

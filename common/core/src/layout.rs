@@ -245,7 +245,7 @@ impl Layout {
     }
 
     /// Keeps `range` of one axis. Also returns the offset of the first element kept.
-    pub(crate) fn slice(&self, axis: usize, range: Range<usize>) -> Result<(Self, isize)> {
+    pub fn slice(&self, axis: usize, range: Range<usize>) -> Result<(Self, isize)> {
         self.check_axis(axis)?;
         let within = range.start <= range.end && range.end <= self.shape[axis];
         ensure!(within, Index, "range", format!("one within axis {axis} of {self}"), format!("{range:?}"));

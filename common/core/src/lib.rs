@@ -42,7 +42,7 @@ mod workspace;
 pub use context::{Claims, Context, Executor, Serial};
 #[doc(hidden)]
 pub use definition::Steps;
-pub use definition::{Accepts, Definition, FLOAT, INDEX, Kind, Output, Param, WEIGHT};
+pub use definition::{Accepts, Definition, EntryPoint, FLOAT, INDEX, Kind, Output, Param, WEIGHT};
 pub use dtype::{DType, Device, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use layout::{Layout, MAX_RANK};

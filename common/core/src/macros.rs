@@ -162,6 +162,7 @@ macro_rules! operator {
             ],
             needs: &$crate::__parameter!(or [] $(, $needs)?),
             experimental: $crate::__parameter!(or false $(, $experimental)?),
+            entry_point: None,
             steps: $crate::Steps::new(
                 |args| $infer(&$Args::from_values(args)).map(Vec::from),
                 |args, outputs, hardware| Ok(Box::new($tiling(&$Args::from_values(args), outputs, hardware)?)),

@@ -268,7 +268,7 @@ impl Plan {
         let results = || self.definition.outputs_for(args).zip(outputs);
         let check = |name: &str, written: &View, may_replace: &[&str]| {
             let refusal = "memory of its own";
-            for (param, input) in inputs().filter(|(param, _)| param.name != name) {
+            for (param, input) in inputs().filter(|(_, input)| !std::ptr::eq(*input, written)) {
                 let replaces = || {
                     may_replace.contains(&param.name)
                         && (input.as_ptr(), input.layout()) == (written.as_ptr(), written.layout())
@@ -284,7 +284,8 @@ impl Plan {
         };
         results().try_for_each(|(output, view)| check(output.name, &view.view(), output.may_replace))?;
         let mut updated = inputs().filter(|(param, _)| matches!(param.kind, Kind::Updated(_)));
-        updated.try_for_each(|(param, view)| check(param.name, view, &[]))?;
+        let replaced = |kind: Kind| kind.accepts().map_or(&[][..], |accepts| accepts.may_replace);
+        updated.try_for_each(|(param, view)| check(param.name, view, replaced(param.kind)))?;
         if workspace.is_empty() { Ok(()) } else { check("workspace", &workspace, &[]) }
     }
 

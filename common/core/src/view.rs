@@ -243,6 +243,21 @@ impl<'a> ViewMut<'a> {
         unsafe { self.claim_row(row) }
     }
 
+    /// All its elements. Panics unless they are dense, aligned, of type `T` and in host memory.
+    ///
+    /// It is for scratch memory: a caller's tensor may be the very memory of an input.
+    pub fn as_mut_slice<T: Element>(&mut self) -> &mut [T] {
+        if self.is_empty() {
+            return &mut [];
+        }
+        let first = self.as_mut_ptr().cast::<T>();
+        assert!(
+            self.dtype() == T::DTYPE && self.is_dense() && self.device() == Device::Cpu && first.is_aligned()
+        );
+        // SAFETY: the elements are consecutive and aligned, and the view is borrowed exclusively.
+        unsafe { std::slice::from_raw_parts_mut(first, self.len()) }
+    }
+
     /// One row of a view that threads share. Panics as [`View::row`] does.
     ///
     /// # Safety

@@ -88,7 +88,7 @@ pub struct Arena<'a> {
 
 impl<'a> Arena<'a> {
     /// Starts at the first cache line of `bytes`.
-    pub(crate) fn new(bytes: &'a mut [u8]) -> Self {
+    pub fn new(bytes: &'a mut [u8]) -> Self {
         let skip = bytes.as_ptr().align_offset(CACHE_LINE).min(bytes.len());
         Self { rest: &mut bytes[skip..], taken: 0 }
     }

@@ -5,12 +5,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use opwright_core::{Error, ErrorKind};
 
-/// An `aclnnStatus`.
+/// An `aclnnStatus`, an `aclError` or an `HcclResult`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Status(pub i32);
 
-#[allow(missing_docs, reason = "named as in aclnn_base.h")]
+#[allow(missing_docs, reason = "named as in the headers")]
 impl Status {
     pub const SUCCESS: Self = Self(0);
     pub const PARAM_NULLPTR: Self = Self(161_001);
@@ -18,6 +18,17 @@ impl Status {
     pub const RUNTIME_ERROR: Self = Self(361_001);
     pub const INNER: Self = Self(561_000);
     pub const INNER_NULLPTR: Self = Self(561_103);
+
+    pub const INVALID_PARAM: Self = Self(100_000);
+    pub const REPEAT_INITIALIZE: Self = Self(100_002);
+    pub const RT_PARAM_INVALID: Self = Self(107_000);
+    pub const RT_INVALID_DEVICEID: Self = Self(107_001);
+    pub const RT_CONTEXT_NULL: Self = Self(107_002);
+    pub const RT_MEMORY_ALLOCATION: Self = Self(207_001);
+    pub const RT_STREAM_SYNC_TIMEOUT: Self = Self(507_046);
+
+    pub const HCCL_PARA: Self = Self(1);
+    pub const HCCL_PTR: Self = Self(2);
 }
 
 /// A status, and the text that `aclGetRecentErrMsg` will give for it.
@@ -33,6 +44,16 @@ impl Failure {
     /// A failure with this text.
     pub fn new(status: Status, message: impl Display) -> Self {
         Self { status, message: message.to_string() }
+    }
+
+    /// A failure that reads "`argument`: expected `expected`, got `got`".
+    pub fn refusal(status: Status, argument: &str, expected: impl Display, got: impl Display) -> Self {
+        Self::new(status, format!("{argument}: expected {expected}, got {got}"))
+    }
+
+    /// The value behind a pointer argument, or a failure with this status.
+    pub fn unless_null<T>(status: Status, argument: &str, pointee: Option<T>) -> Result<T, Self> {
+        pointee.ok_or_else(|| Self::refusal(status, argument, "a pointer", "null"))
     }
 
     /// Passes on the status of a call into the other library.

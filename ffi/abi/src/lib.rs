@@ -31,20 +31,27 @@ pub struct Services {
     pub tensor_list: unsafe extern "C" fn(list: Opaque, len: &mut u64) -> *const Opaque,
     /// Lends the values of an `aclIntArray`.
     pub int_array: unsafe extern "C" fn(array: Opaque, len: &mut u64) -> *const i64,
-    /// Takes over a job, and returns its `aclOpExecutor`.
-    pub create_executor: unsafe extern "C" fn(job: Job) -> Opaque,
+    /// Takes over a job, copies its bindings, and returns its `aclOpExecutor`.
+    pub create_executor: unsafe extern "C" fn(job: Job, bindings: *const Binding, len: usize) -> Opaque,
     /// The second phase of the operator with this name.
     pub launch: unsafe extern "C" fn(operator: *const c_char, launch: Launch) -> Status,
     /// Stores the size of the pool.
     pub threads: extern "C" fn(threads: &mut usize) -> Status,
     /// `Executor::run` on the pool, with `worker(state)` as the worker.
     pub parallel: unsafe extern "C" fn(workers: usize, worker: unsafe extern "C" fn(Opaque), state: Opaque),
+    /// Reads an `aclScalar`.
+    pub scalar: unsafe extern "C" fn(scalar: Opaque) -> Scalar,
+    /// Has `roster` store the caller's rank in the communicator with this name. It fails if there is none.
+    pub communicator:
+        unsafe extern "C" fn(name: *const c_char, roster: &'static Roster, to: *mut c_void) -> bool,
 }
 
 /// A copy of what an `aclTensor` says. The runtime has checked that no number in it is negative.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Descriptor {
+    /// Tells this `aclTensor` from every other, even one that later has its address. Never zero.
+    pub serial: u64,
     /// The start of the buffer.
     pub data: *mut c_void,
     /// From there to the first element, in elements.
@@ -61,6 +68,44 @@ pub struct Descriptor {
     pub format: i32,
 }
 
+/// A copy of an `aclScalar`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Scalar {
+    /// An `aclDataType`.
+    pub data_type: i32,
+    /// The value, and then zeros.
+    pub bytes: [u8; 16],
+}
+
+/// One tensor of a call, whose address the caller may change. They come in the order of the parameters.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Binding {
+    /// All zeros for a parameter that was null, or an empty list.
+    pub tensor: Descriptor,
+    /// Its place in its list. Every parameter starts at zero.
+    pub member: usize,
+    /// Whether it counts among the inputs.
+    pub input: bool,
+    /// Whether it counts among the outputs.
+    pub output: bool,
+}
+
+/// How an operator library keeps the ranks of one `HcclCommInitAll`. The runtime knows their names and
+/// when they leave, and calls these one at a time.
+#[repr(C)]
+pub struct Roster {
+    /// Makes the state of this many ranks.
+    pub create: extern "C" fn(ranks: usize) -> *mut c_void,
+    /// Stores one rank where the caller of [`Services::communicator`] asked for it.
+    pub lend: unsafe extern "C" fn(state: *mut c_void, rank: usize, to: *mut c_void),
+    /// Says that a rank's handle has been destroyed.
+    pub leave: unsafe extern "C" fn(state: *mut c_void, rank: usize),
+    /// Frees the state.
+    pub release: unsafe extern "C" fn(state: *mut c_void),
+}
+
 /// A planned call. Its functions may be called from any thread, one at a time, and do not unwind.
 #[repr(C)]
 pub struct Job {
@@ -68,13 +113,18 @@ pub struct Job {
     pub operator: *const c_char,
     /// What the two functions work on.
     pub state: *mut c_void,
-    /// Runs it, and reports its own errors.
-    pub run: unsafe extern "C" fn(state: *mut c_void, workspace: *mut u8, size: u64) -> Status,
+    /// The bytes of workspace that it needs.
+    pub workspace_size: u64,
+    /// Whether it waits for other ranks, which the same thread may have yet to start.
+    pub deferred: bool,
+    /// Runs it on an address for each [`Binding`] that has a tensor, and reports its own errors.
+    pub run: unsafe extern "C" fn(state: *mut c_void, addresses: *const usize, workspace: *mut u8) -> Status,
     /// Frees the state.
     pub release: unsafe extern "C" fn(state: *mut c_void),
 }
 
 /// The arguments of every operator's second phase.
+#[derive(Clone, Copy)]
 #[repr(C)]
 #[allow(missing_docs, reason = "named as in C")]
 pub struct Launch {

@@ -2,13 +2,10 @@
 
 use std::ffi::CStr;
 
-use opwright::{
-    DType, Definition, Error, ErrorKind, Handle, Kind, Layout, MAX_RANK, Param, Result, Value, View, ViewMut,
-};
-use opwright_abi::{Opaque, Services, elements};
+use opwright::{DType, Definition, Error, ErrorKind, Handle, Kind, Layout, Param, Result, Value, View};
+use opwright_abi::{Opaque, Scalar, Services, elements};
 
-/// The `aclFormat`s that only label the axes of a strided tensor.
-const PLAIN_FORMATS: [i32; 8] = [0, 1, 2, 16, 27, 30, 35, 47];
+use crate::operand::Operand;
 
 /// One argument, or one member of an options struct. The parameter's kind says which field is set.
 #[derive(Clone, Copy)]
@@ -24,18 +21,10 @@ const _: () = assert!(size_of::<Opaque>() == 8, "options structs are read as arr
 /// The inputs of a C call.
 pub(crate) struct Arguments<'a> {
     pub(crate) operator: &'static CStr,
-    /// One for each required parameter.
-    pub(crate) required: &'a [Slot],
+    /// One for each required parameter, or for every parameter of one of CANN's operators.
+    pub(crate) given: &'a [Slot],
     /// The options struct, or null.
     pub(crate) options: *const Slot,
-}
-
-/// A copy of a tensor's descriptor.
-#[derive(Clone, Copy)]
-pub(crate) struct Operand {
-    /// The first element. Null if the descriptor has no data.
-    first: *mut u8,
-    pub(crate) layout: Layout,
 }
 
 /// The inputs of a call, read.
@@ -56,18 +45,26 @@ impl Arguments<'_> {
     /// # Safety
     /// Each argument and option must be what the operator's header declares.
     pub(crate) unsafe fn read(&self, definition: &Definition, services: &Services) -> Result<Inputs> {
-        let (required, optional) = definition.params.split_at(self.required.len());
+        let (required, optional) = definition.params.split_at(self.given.len());
         let mut inputs = Inputs { values: Vec::new(), optional_outputs: Vec::new() };
-        for (param, &slot) in required.iter().zip(self.required) {
+        for (param, &slot) in required.iter().zip(self.given) {
             // SAFETY: the caller promises the slot's type.
-            inputs.values.push(unsafe { value(param, slot, services) }?);
+            inputs.values.push(unsafe {
+                match param.kind {
+                    #[cfg(communicators)]
+                    Kind::Handle(_) if definition.entry_point.is_some() => {
+                        crate::communicator::find(param, slot.pointer.cast(), services)
+                    }
+                    _ => value(param, slot, definition.entry_point.is_some(), services),
+                }
+            }?);
         }
         // SAFETY: the caller promises the struct.
         let mut members = unsafe { self.members(definition) }?.iter();
         for param in optional {
             inputs.values.push(match members.next() {
                 // SAFETY: the struct has a member for each option, in order.
-                Some(&slot) => unsafe { value(param, slot, services) }?,
+                Some(&slot) => unsafe { value(param, slot, false, services) }?,
                 None => param.default_value()?,
             });
             for output in definition.outputs.iter().filter(|output| output.when == Some(param.name)) {
@@ -88,8 +85,7 @@ impl Arguments<'_> {
             return Ok(&[]);
         }
         let optional_outputs = definition.outputs.iter().filter(|output| output.when.is_some()).count();
-        let known =
-            (1 + definition.params.len() - self.required.len() + optional_outputs) * size_of::<Slot>();
+        let known = (1 + definition.params.len() - self.given.len() + optional_outputs) * size_of::<Slot>();
         // SAFETY: the caller promises the first member.
         let size = unsafe { (*self.options).int } as usize;
         if size == 0 || size > known || !size.is_multiple_of(size_of::<Slot>()) {
@@ -101,11 +97,13 @@ impl Arguments<'_> {
     }
 }
 
+/// A number with no default is passed by address, but to one of CANN's operators.
+///
 /// # Safety
 /// `slot` must hold the C type of `param`.
-unsafe fn value(param: &Param, mut slot: Slot, services: &Services) -> Result<Value<Operand>> {
+unsafe fn value(param: &Param, mut slot: Slot, cann: bool, services: &Services) -> Result<Value<Operand>> {
     let is_number = matches!(param.kind, Kind::Int | Kind::Count | Kind::Float | Kind::Bool);
-    let by_value = is_number && param.default.is_none_or(|default| default() != Value::Absent);
+    let by_value = is_number && (cann || param.default.is_none_or(|default| default() != Value::Absent));
     // SAFETY: each arm reads the field, and follows the pointer, that the header declares for its kind.
     unsafe {
         if !by_value && slot.pointer.is_null() {
@@ -115,17 +113,16 @@ unsafe fn value(param: &Param, mut slot: Slot, services: &Services) -> Result<Va
         if is_number && !by_value {
             slot = *slot.pointer.cast();
         }
-        let mut len = 0;
+        let (mut len, coded) = (0, param.kind.accepts().is_some_and(|accepts| accepts.coded));
+        let read = |&handle| Operand::read(param.name, handle, coded, services);
         Ok(match param.kind {
-            Kind::Tensor(_) | Kind::Updated(_) => {
-                Value::Tensor(Operand::read(param.name, slot.pointer, services)?)
-            }
-            Kind::Tensors(_) => {
+            kind if kind.is_list() => {
                 let first = (services.tensor_list)(slot.pointer, &mut len);
                 let members = elements(param.name, first, len)?.iter();
-                let read = |&member| Operand::read(param.name, member, services);
                 Value::Tensors(members.map(read).collect::<Result<_>>()?)
             }
+            Kind::Tensor(_) | Kind::Updated(_) => Value::Tensor(read(&slot.pointer)?),
+            Kind::Scalar => scalar(param.name, (services.scalar)(slot.pointer))?,
             Kind::Ints => {
                 let first = (services.int_array)(slot.pointer, &mut len);
                 Value::Ints(elements(param.name, first, len)?.into())
@@ -141,68 +138,21 @@ unsafe fn value(param: &Param, mut slot: Slot, services: &Services) -> Result<Va
     }
 }
 
-impl Operand {
-    /// # Safety
-    /// `handle` must be null or an `aclTensor`.
-    pub(crate) unsafe fn read(name: &str, handle: Opaque, services: &Services) -> Result<Self> {
-        if handle.is_null() {
-            return Err(Error::new(ErrorKind::Missing, name, "a tensor", "null"));
+fn scalar(name: &str, Scalar { data_type, bytes }: Scalar) -> Result<Value<Operand>> {
+    const DOUBLE: i32 = 11;
+    /// `ACL_UINT16`, `ACL_UINT32`, `ACL_INT64` and `ACL_UINT64`: with the zeros after them, each is a word.
+    const WORDS: [i32; 4] = [7, 8, 9, 10];
+    let word = u128::from_le_bytes(bytes) as u64;
+    let number = |dtype| Ok::<_, Error>(View::from_bytes(&bytes, Layout::new(dtype, &[])?)?.to_f64()[0]);
+    Ok(match opwright_abi::dtype(data_type) {
+        _ if data_type == DOUBLE => Value::Float(f64::from_bits(word)),
+        _ if WORDS.contains(&data_type) => Value::Int(word as i64),
+        Some(DType::Bool) => Value::Bool(word != 0),
+        Some(dtype) if dtype.is_float() => Value::Float(number(dtype)?),
+        Some(dtype) => Value::Int(number(dtype)? as i64),
+        None => {
+            let got = format!("aclDataType {data_type}, which is not supported");
+            return Err(Error::new(ErrorKind::Type, name, Kind::Scalar, got));
         }
-        // SAFETY: the caller promises it.
-        let tensor = unsafe { (services.tensor)(handle) };
-        let Some(dtype) = opwright_abi::dtype(tensor.data_type) else {
-            let expected =
-                format!("one of {}", DType::ALL.iter().map(|d| d.name()).collect::<Vec<_>>().join(", "));
-            return Err(Error::new(
-                ErrorKind::Type,
-                name,
-                expected,
-                format!("aclDataType {}", tensor.data_type),
-            ));
-        };
-        if !PLAIN_FORMATS.contains(&tensor.format) {
-            let got = format!("aclFormat {}", tensor.format);
-            return Err(Error::new(ErrorKind::Unsupported, name, "ACL_FORMAT_ND", got));
-        }
-        let shape: [usize; MAX_RANK] = tensor.dims.map(|extent| extent as usize);
-        let strides = tensor.strides.map(|stride| stride as isize);
-        let layout = Layout::strided(dtype, &shape[..tensor.rank], &strides[..tensor.rank])
-            .map_err(|error| error.of_argument(name))?;
-        let skip = (tensor.offset as usize).saturating_mul(dtype.size());
-        let end = tensor.data.addr().saturating_add(skip).saturating_add(layout.reach().len());
-        if end == usize::MAX {
-            return Err(Error::new(ErrorKind::Shape, name, "an offset that fits in memory", tensor.offset));
-        }
-        let skip = if tensor.data.is_null() { 0 } else { skip };
-        Ok(Self { first: tensor.data.cast::<u8>().wrapping_add(skip), layout })
-    }
-
-    fn check_data(&self, name: &str) -> Result<()> {
-        if self.first.is_null() && !self.layout.is_empty() {
-            return Err(Error::new(ErrorKind::Missing, name, format!("the data of {}", self.layout), "null"));
-        }
-        Ok(())
-    }
-
-    /// # Safety
-    /// Whenever the view is used, the elements must be readable, and writable if `updated`.
-    pub(crate) unsafe fn view(&self, name: &str, updated: bool) -> Result<View<'static>> {
-        self.check_data(name)?;
-        // SAFETY: the caller promises it, and the view goes to one parameter of one plan.
-        unsafe {
-            Ok(if updated {
-                self.view_mut(name)?.into_updated()
-            } else {
-                View::from_raw(self.first, self.layout)
-            })
-        }
-    }
-
-    /// # Safety
-    /// Whenever the view is used, the elements must be writable.
-    pub(crate) unsafe fn view_mut(&self, name: &str) -> Result<ViewMut<'static>> {
-        self.check_data(name)?;
-        // SAFETY: the caller promises it, and a plan checks for overlap before it runs.
-        unsafe { ViewMut::from_raw(self.first, self.layout) }.map_err(|error| error.of_argument(name))
-    }
+    })
 }

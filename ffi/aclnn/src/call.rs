@@ -1,13 +1,13 @@
-//! What each operator's three functions do.
+//! What each operator's functions do.
 
 use std::ffi::{CStr, c_void};
+use std::sync::Arc;
 
-use opwright::{
-    Definition, Error, ErrorKind, Hardware, Kind, Layout, MAX_RANK, Plan, Result, Value, View, ViewMut,
-};
-use opwright_abi::{Failure, Job, Launch, Opaque, Services, Status, required};
+use opwright::{Definition, Error, ErrorKind, Kind, Layout, MAX_RANK, Plan, Result, Value, View, ViewMut};
+use opwright_abi::{Binding, Failure, Job, Launch, Opaque, Services, Status, required};
 
-use crate::arguments::{Arguments, Operand};
+use crate::arguments::{Arguments, Inputs};
+use crate::operand::Operand;
 use crate::runtime::{context, status};
 
 /// An `owTensorSpec`.
@@ -59,45 +59,103 @@ pub(crate) unsafe fn infer(arguments: Arguments, specs: *mut TensorSpec, capacit
     })
 }
 
-/// The state of an executor: a plan, and the addresses to run it on.
+/// The state of an executor.
 struct Planned {
     plan: Plan,
-    args: Vec<Value<View<'static>>>,
-    outputs: Vec<ViewMut<'static>>,
+    tensors: Tensors,
+    /// Of `tensors`, which may be given other addresses.
+    views: Views,
 }
 
-impl Planned {
+type Views = (Vec<Value<View<'static>>>, Vec<ViewMut<'static>>);
+
+/// A call's arguments and outputs.
+struct Tensors {
+    definition: &'static Definition,
+    args: Vec<Value<Operand>>,
+    outputs: Vec<Operand>,
+}
+
+impl Tensors {
     /// # Safety
     /// As for [`plan`].
-    unsafe fn new(
+    unsafe fn read(
         definition: &'static Definition,
         arguments: &Arguments,
         required_outputs: &[Opaque],
         services: &Services,
-        hardware: &Hardware,
     ) -> Result<Self> {
         // SAFETY: the caller promises it.
-        let inputs = unsafe { arguments.read(definition, services) }?;
-        let mut args = Vec::with_capacity(inputs.values.len());
-        for (param, value) in definition.params.iter().zip(&inputs.values) {
-            let updated = matches!(param.kind, Kind::Updated(_));
-            // SAFETY: the views are used in the second phase alone, whose caller promises the memory.
-            args.push(value.try_map(|operand| unsafe { operand.view(param.name, updated) })?);
-        }
-
+        let Inputs { values: args, optional_outputs } = unsafe { arguments.read(definition, services) }?;
         let mut outputs = Vec::with_capacity(definition.outputs.len());
         for (index, output) in definition.outputs.iter().enumerate() {
-            let optional = inputs.optional_outputs.iter().find(|(name, _)| *name == output.name);
+            let optional = optional_outputs.iter().find(|(name, _)| *name == output.name);
             let handle = optional.map_or_else(|| required_outputs[index], |&(_, handle)| handle);
             if definition.outputs_for(&args).any(|wanted| wanted.name == output.name) {
-                // SAFETY: as for the inputs.
-                outputs.push(unsafe { Operand::read(output.name, handle, services)?.view_mut(output.name) }?);
+                // SAFETY: the caller promises it.
+                outputs.push(unsafe { Operand::read(output.name, handle, false, services) }?);
             } else if !handle.is_null() {
                 let expected = format!("null, as {} is not set", output.when.unwrap_or_default());
                 return Err(Error::new(ErrorKind::Value, output.name, expected, "a tensor"));
             }
         }
-        Ok(Self { plan: Plan::for_views(definition, &args, Some(&outputs), hardware)?, args, outputs })
+        Ok(Self { definition, args, outputs })
+    }
+
+    /// # Safety
+    /// The views may be used only where the tensors' memory is valid, which is in the second phase.
+    unsafe fn views(&self) -> Result<Views> {
+        let args = self.definition.params.iter().zip(&self.args).map(|(param, value)| {
+            // SAFETY: the caller's promise.
+            value.try_map(|operand| unsafe {
+                operand.view(param.name, matches!(param.kind, Kind::Updated(_)))
+            })
+        });
+        let outputs = self.definition.outputs_for(&self.args).zip(&self.outputs);
+        // SAFETY: the caller's promise.
+        let outputs = outputs.map(|(output, operand)| unsafe { operand.view_mut(output.name) });
+        Ok((args.collect::<Result<_>>()?, outputs.collect::<Result<_>>()?))
+    }
+
+    fn bindings(&self) -> Vec<Binding> {
+        let mut bindings = Vec::new();
+        for (param, value) in self.definition.params.iter().zip(&self.args) {
+            let Some(accepts) = param.kind.accepts() else { continue };
+            let place = Binding {
+                input: !accepts.output,
+                output: matches!(param.kind, Kind::Updated(_)),
+                ..Binding::default()
+            };
+            let members = value.tensors().iter().enumerate();
+            bindings.extend(members.map(|(member, operand)| Binding {
+                tensor: operand.descriptor,
+                member,
+                ..place
+            }));
+            bindings.extend(value.tensors().is_empty().then_some(place));
+        }
+        let output =
+            |operand: &Operand| Binding { tensor: operand.descriptor, output: true, ..Binding::default() };
+        bindings.extend(self.outputs.iter().map(output));
+        bindings
+    }
+
+    /// Gives each tensor, in the order of the bindings, the next address. Returns whether any has changed.
+    fn rebind(&mut self, mut next: impl FnMut() -> usize) -> bool {
+        let mut changed = false;
+        let mut rebind = |operand: &mut Operand| {
+            let address = std::ptr::with_exposed_provenance_mut(next());
+            changed |= std::mem::replace(&mut operand.descriptor.data, address) != address;
+        };
+        for value in &mut self.args {
+            match value {
+                Value::Tensor(operand) => rebind(operand),
+                Value::Tensors(list) => Arc::make_mut(list).iter_mut().for_each(&mut rebind),
+                _ => {}
+            }
+        }
+        self.outputs.iter_mut().for_each(rebind);
+        changed
     }
 }
 
@@ -120,12 +178,19 @@ pub(crate) unsafe fn plan(
             let workspace_size = required("workspaceSize", workspace_size)?;
             let executor = required("executor", executor)?;
             // SAFETY: the caller promises it.
-            let planned = unsafe { Planned::new(definition, &arguments, outputs, services, &hardware) }?;
-            *workspace_size = planned.plan.workspace_size() as u64;
-            let state = Box::into_raw(Box::new(planned)).cast();
-            let job = Job { operator: arguments.operator.as_ptr(), state, run, release };
+            let tensors = unsafe { Tensors::read(definition, &arguments, outputs, services) }?;
+            // SAFETY: planning reads only their layouts.
+            let (views, bindings) = (unsafe { tensors.views() }?, tensors.bindings());
+            let plan = Plan::for_views(definition, &views.0, Some(&views.1), &hardware)?;
+            *workspace_size = plan.workspace_size() as u64;
+            // The native collectives are documented to have finished when they return.
+            let deferred =
+                definition.entry_point.is_some() && views.0.iter().any(|arg| matches!(arg, Value::Handle(_)));
+            let state = Box::into_raw(Box::new(Planned { plan, tensors, views })).cast();
+            let (operator, workspace_size) = (arguments.operator.as_ptr(), *workspace_size);
+            let job = Job { operator, state, workspace_size, deferred, run, release };
             // SAFETY: `run` and `release` take this state, which is `Send`, and neither unwinds.
-            *executor = unsafe { (services.create_executor)(job) };
+            *executor = unsafe { (services.create_executor)(job, bindings.as_ptr(), bindings.len()) };
             Ok(())
         })
     })
@@ -147,19 +212,27 @@ pub(crate) unsafe fn launch(operator: &CStr, launch: Launch) -> Status {
     status(|services| Failure::check(unsafe { (services.launch)(operator.as_ptr(), launch) }))
 }
 
-unsafe extern "C" fn run(state: *mut c_void, workspace: *mut u8, size: u64) -> Status {
+unsafe extern "C" fn run(state: *mut c_void, addresses: *const usize, workspace: *mut u8) -> Status {
     // SAFETY: the runtime passes back the state of `plan`, on one thread at a time.
-    let Planned { plan, args, outputs } = unsafe { &mut *state.cast() };
+    let Planned { plan, tensors, views } = unsafe { &mut *state.cast() };
     status(|services| {
         let context = context(services)?;
         in_operator(plan.definition(), || {
-            required("workspace", (size == 0 || !workspace.is_null()).then_some(()))?;
-            let workspace = match plan.workspace_size().min(size as usize) {
+            let mut index = 0..;
+            // SAFETY: the runtime passes an address for each binding that has a tensor.
+            let moved = tensors.rebind(|| unsafe { *addresses.add(index.next().unwrap_or(0)) });
+            // A failure leaves no views, so the next run cannot use stale ones.
+            if moved || views.0.is_empty() {
+                views.0.clear();
+                // SAFETY: this is the second phase.
+                *views = unsafe { tensors.views() }?;
+            }
+            let workspace = match plan.workspace_size() {
                 0 => &mut [],
-                // SAFETY: the caller of the second phase lends at least these bytes.
+                // SAFETY: the runtime has checked that the caller lends at least these bytes.
                 len => unsafe { std::slice::from_raw_parts_mut(workspace, len) },
             };
-            plan.run_values(&context, args, outputs, workspace)
+            plan.run_values(&context, &views.0, &mut views.1, workspace)
         })
     })
 }

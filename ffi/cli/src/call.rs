@@ -141,8 +141,11 @@ fn parse<'a>(param: &Param, text: &str, inputs: &'a Inputs) -> Result<Value<Sour
     let parsed = match param.kind {
         _ if names(text, "none") && param.default_value::<Layout>() == Ok(Value::Absent) => Ok(Value::Absent),
         Kind::Choice(_) => return Ok(param.choice(text)?),
+        kind if kind.is_list() => text.split('+').map(tensor).collect::<Result<_>>().map(Value::Tensors),
         Kind::Tensor(_) | Kind::Updated(_) => tensor(text).map(Value::Tensor),
-        Kind::Tensors(_) => text.split('+').map(tensor).collect::<Result<_>>().map(Value::Tensors),
+        Kind::Scalar => {
+            number(text, &expected).map(Value::Int).or_else(|_| number(text, &expected).map(Value::Float))
+        }
         Kind::Int | Kind::Count => number(text, &expected).map(Value::Int),
         Kind::Ints => list(text.trim_matches(['[', ']']), "an integer").map(|ints| Value::Ints(ints.into())),
         Kind::Float => number(text, &expected).map(Value::Float),

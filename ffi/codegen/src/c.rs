@@ -4,15 +4,15 @@
 //! bytes, so the struct has no padding in which a later member could hide from that size, and
 //! `ffi/aclnn` reads all such structs with one routine.
 
-use crate::{Catalog, Constant, File, Kind, Operator, Output, Param, group};
+use crate::{Catalog, Constant, File, Kind, Operator, Output, Param, cann, group};
 
 /// The header that includes all others.
 pub const UMBRELLA: &str = "opwright.h";
 
 /// The functions that the library exports for one operator.
 pub struct Symbols {
-    /// Reports the outputs' dtypes and shapes.
-    pub infer: String,
+    /// Reports the outputs' dtypes and shapes. CANN's operators have no such function.
+    pub infer: Option<String>,
     /// The first phase.
     pub plan: String,
     /// The second phase.
@@ -22,13 +22,18 @@ pub struct Symbols {
 impl Symbols {
     /// Those of `operator`.
     pub fn of(operator: &Operator) -> Self {
-        let run = format!("aclnnOw{}", operator.camel_name());
-        Self { infer: format!("{run}InferOutputs"), plan: format!("{run}GetWorkspaceSize"), run }
+        let native = operator.entry_point.is_none();
+        let run = if native { format!("aclnnOw{}", operator.camel_name()) } else { operator.name.clone() };
+        Self {
+            infer: native.then(|| format!("{run}InferOutputs")),
+            plan: format!("{run}GetWorkspaceSize"),
+            run,
+        }
     }
 
-    /// All three.
-    pub fn all(self) -> [String; 3] {
-        [self.infer, self.plan, self.run]
+    /// Every one.
+    pub fn all(self) -> Vec<String> {
+        self.infer.into_iter().chain([self.plan, self.run]).collect()
     }
 }
 
@@ -37,9 +42,10 @@ pub fn header_path(operator: &Operator) -> String {
     format!("aclnnop/aclnn_ow_{}.h", operator.name)
 }
 
-/// A header for each operator, and [`UMBRELLA`]. Paths start at the include folder.
+/// A header for each operator, and [`UMBRELLA`] for the native ones. Paths start at the include folder.
 pub fn headers(catalog: &Catalog) -> Vec<File> {
-    with_umbrella(catalog, UMBRELLA, header_path, header).chain(group::C.file(&catalog.operators)).collect()
+    let native = with_umbrella(catalog, UMBRELLA, header_path, header);
+    native.chain(group::C.file(&catalog.operators)).chain(cann::headers(catalog)).collect()
 }
 
 pub(crate) fn with_umbrella(
@@ -49,12 +55,12 @@ pub(crate) fn with_umbrella(
     text: fn(&Operator) -> String,
 ) -> impl Iterator<Item = File> {
     let guard = umbrella.to_uppercase().replace('.', "_");
-    let includes: String =
-        catalog.operators.iter().map(|op| format!("#include \"{}\"\n", path(op))).collect();
+    let native = catalog.operators.iter().filter(|operator| operator.entry_point.is_none());
+    let includes: String = native.clone().map(|op| format!("#include \"{}\"\n", path(op))).collect();
     let all = format!(
-        "/* Every operator in this build of opwright. */\n#ifndef {guard}\n#define {guard}\n\n{includes}\n#endif\n"
+        "/* Every native operator in this build of opwright. */\n#ifndef {guard}\n#define {guard}\n\n{includes}\n#endif\n"
     );
-    let own = catalog.operators.iter().map(move |operator| File::new(path(operator), text(operator)));
+    let own = native.map(move |operator| File::new(path(operator), text(operator)));
     own.chain([File::new(umbrella, all)])
 }
 
@@ -129,6 +135,7 @@ fn c_type(param: &Param) -> String {
         Kind::Float => number("double"),
         Kind::Bool if param.required => "bool".into(),
         Kind::Bool => number("owFlag"),
+        Kind::Scalar => "const aclScalar*".into(),
         Kind::Choice { .. } => "const char*".into(),
         Kind::Handle { handle } => format!("const struct ow{handle}*"),
     }
@@ -188,6 +195,7 @@ fn defaults(operator: &Operator) -> String {
 /// The declarations of the three functions, in the order of [`Symbols::all`].
 pub fn prototypes(operator: &Operator) -> [String; 3] {
     let Symbols { infer, plan, run } = Symbols::of(operator);
+    let infer = infer.expect("the operator is a native one");
     let mut inputs: Vec<_> = operator.required().map(|p| format!("{} {}", c_type(p), p.name)).collect();
     inputs.push(format!("const {run}Options* options"));
     let inputs = inputs.join(", ");
@@ -198,10 +206,14 @@ pub fn prototypes(operator: &Operator) -> [String; 3] {
         format!(
             "aclnnStatus {plan}(\n    {inputs},\n    {outputs}uint64_t* workspaceSize, aclOpExecutor** executor);"
         ),
-        format!(
-            "aclnnStatus {run}(\n    void* workspace, uint64_t workspaceSize, aclOpExecutor* executor, aclrtStream stream);"
-        ),
+        second_phase(&run),
     ]
+}
+
+pub(crate) fn second_phase(name: &str) -> String {
+    format!(
+        "aclnnStatus {name}(\n    void* workspace, uint64_t workspaceSize, aclOpExecutor* executor, aclrtStream stream);"
+    )
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! The contents of `ops.json`.
 
 use std::fmt;
+use std::ops::Not;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -19,7 +20,7 @@ pub struct Catalog {
 /// An `opwright::Definition` without its code.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Operator {
-    /// In snake case.
+    /// In snake case, or the C name of an entry point.
     pub name: String,
     /// The crate that defines it, which is also its feature in the registry.
     pub family: String,
@@ -33,10 +34,24 @@ pub struct Operator {
     pub needs: Vec<String>,
     /// Whether it ships only on request.
     pub experimental: bool,
-    /// Required ones come first.
+    /// Set if its C signature is CANN's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub entry_point: Option<EntryPoint>,
+    /// Required ones come first, but in an entry point.
     pub params: Vec<Param>,
     /// Optional ones come last.
     pub outputs: Vec<Output>,
+}
+
+/// `opwright::EntryPoint`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EntryPoint {
+    /// Its name in `opwright.cann`.
+    pub short_name: String,
+    /// The name of the file that declares it.
+    pub header: String,
+    /// The parameters that C declares as pointers without `const`.
+    pub mutable: Vec<String>,
 }
 
 /// One parameter.
@@ -69,6 +84,7 @@ pub enum Kind {
     Ints,
     Float,
     Bool,
+    Scalar,
     Choice { choices: Vec<String> },
     Handle { handle: String },
 }
@@ -80,6 +96,12 @@ pub struct Tensors {
     pub dtypes: Vec<String>,
     /// Whether it may also be the bytes that `pack` returns.
     pub packable: bool,
+    /// Whether one that is updated is a list.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub list: bool,
+    /// Whether one that is updated is only written.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub output: bool,
 }
 
 /// A default.

@@ -57,7 +57,7 @@ fn cpp_type(kind: &Kind) -> (String, bool) {
         Kind::Ints => ("std::vector<std::int64_t>".into(), false),
         Kind::Choice { .. } => ("std::string".into(), false),
         Kind::Int | Kind::Count => ("std::int64_t".into(), true),
-        Kind::Float => ("double".into(), true),
+        Kind::Float | Kind::Scalar => ("double".into(), true),
         Kind::Bool => ("bool".into(), true),
         Kind::Handle { handle } => (format!("const ow{handle}*"), true),
     }

@@ -6,8 +6,13 @@ use crate::{File, Kind, Operator, Param};
 pub const SYMBOLS: [&str; 5] =
     ["owGroupCreateLocal", "owGroupCreateMpi", "owGroupGetRank", "owGroupGetWorldSize", "owGroupDestroy"];
 
-/// Whether the operator needs all this.
+/// Whether the operator needs all this. CANN's take the name of an `HcclComm` instead.
 pub fn is_taken_by(operator: &Operator) -> bool {
+    operator.entry_point.is_none() && is_collective(operator)
+}
+
+/// Whether the operator takes a group, in either way.
+pub fn is_collective(operator: &Operator) -> bool {
     operator.params.iter().any(|param| matches!(&param.kind, Kind::Handle { handle } if handle == "Group"))
 }
 

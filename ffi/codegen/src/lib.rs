@@ -4,13 +4,14 @@
 //! Build scripts and `packaging` use this library, which reads `ops.json` and compiles no kernel.
 
 pub mod c;
+pub mod cann;
 mod catalog;
 pub mod cpp;
 pub mod group;
 
 use std::path::{Path, PathBuf};
 
-pub use catalog::{Catalog, Constant, Kind, Operator, Output, Param, Tensors};
+pub use catalog::{Catalog, Constant, EntryPoint, Kind, Operator, Output, Param, Tensors};
 
 /// The root of the workspace that this crate was built in.
 pub fn workspace_root() -> &'static Path {

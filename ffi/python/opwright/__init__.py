@@ -1,10 +1,10 @@
 """Fast transformer operators for PyTorch, NumPy and any tensor with DLPack.
 
 Each operator is a function here, and also ``torch.ops.opwright.<name>`` once torch is imported.
-``accelerate`` moves a transformers model onto them.
+``accelerate`` moves a transformers model onto them. ``cann`` has the operators with CANN's signatures.
 """
 
-from . import _dispatch, _imports, _models, _native, _operators
+from . import _dispatch, _imports, _models, _native, _operators, cann
 from ._info import Info, info
 from ._models import accelerate, report
 from ._native import Array, Group
@@ -12,7 +12,7 @@ from ._operators import *  # noqa: F403
 from ._report import Report
 
 __version__ = _native.VERSION
-__all__ = ["Array", "Group", "Info", "Report", "accelerate", "info", "report"]
+__all__ = ["Array", "Group", "Info", "Report", "accelerate", "cann", "info", "report"]
 __all__ += _operators.__all__
 
 _imports.when_imported("torch", _dispatch.attach_torch)

@@ -4,7 +4,7 @@ use opwright::{Error, ErrorKind, Kind, Param, Value};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyString, PyTuple};
+use pyo3::types::{PyBool, PyList, PyString, PyTuple};
 
 use crate::error::{Failure, Result};
 use crate::torch::Torch;
@@ -39,12 +39,14 @@ pub(crate) fn read<'py, T>(
     let int = |object: Bound<PyAny>| object.extract().map_err(|error| unreadable(error, &object));
     let list = || items(&object).ok_or_else(|| wrong(&object));
     Ok(match param.kind {
+        kind if kind.is_list() => Value::Tensors(list()?.into_iter().map(tensor).collect::<Result<_>>()?),
         Kind::Tensor(_) | Kind::Updated(_) => Value::Tensor(tensor(object)?),
-        Kind::Tensors(_) => Value::Tensors(list()?.into_iter().map(tensor).collect::<Result<_>>()?),
+        Kind::Scalar if object.is_instance_of::<PyBool>() => Value::Bool(object.extract()?),
+        Kind::Scalar if object.hasattr("__index__")? => Value::Int(int(object)?),
         Kind::Int | Kind::Count => Value::Int(int(object)?),
         Kind::Ints => Value::Ints(list()?.into_iter().map(int).collect::<Result<_>>()?),
         // A tensor of one element would convert, and leave its gradient behind.
-        Kind::Float if Torch::of(&object).is_none() => {
+        Kind::Float | Kind::Scalar if Torch::of(&object).is_none() => {
             Value::Float(object.extract().map_err(|error| unreadable(error, &object))?)
         }
         Kind::Bool => Value::Bool(object.extract().map_err(|_| wrong(&object))?),

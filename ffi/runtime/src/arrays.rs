@@ -1,17 +1,11 @@
 //! Scalars and arrays, which own copies of their values, and lists, which own their members.
 
-use opwright_abi::{Failure, Opaque, Status, elements, required};
+use opwright_abi::{Failure, Opaque, Scalar, Status, elements, required};
 use opwright_core::{Error, ErrorKind};
 
 use crate::errors::{handle, status};
 use crate::numbers::aclDataTypeSize;
 use crate::tensor::{Out, Tensor};
-
-#[expect(dead_code, reason = "native operators take their numbers by value")]
-struct Scalar {
-    bytes: Vec<u8>,
-    data_type: i32,
-}
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn aclCreateScalar(value: *const u8, data_type: i32) -> Option<Box<Scalar>> {
@@ -20,9 +14,18 @@ unsafe extern "C" fn aclCreateScalar(value: *const u8, data_type: i32) -> Option
         if size == 0 {
             return Err(Error::new(ErrorKind::Type, "dataType", "a type of whole bytes", data_type).into());
         }
+        let mut bytes = [0; 16];
         // SAFETY: `value` points to one value of its type.
-        Ok(Scalar { bytes: unsafe { elements("value", value, size as u64) }?.to_vec(), data_type })
+        bytes[..size].copy_from_slice(unsafe { elements("value", value, size as u64) }?);
+        Ok(Scalar { data_type, bytes })
     })
+}
+
+/// # Safety
+/// `scalar` must be an `aclScalar`.
+pub(crate) unsafe extern "C" fn scalar(scalar: Opaque) -> Scalar {
+    // SAFETY: the caller promises it.
+    unsafe { *scalar.cast() }
 }
 
 #[unsafe(no_mangle)]

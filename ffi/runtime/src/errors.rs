@@ -18,6 +18,12 @@ struct Messages {
     lent: CString,
 }
 
+impl Messages {
+    fn take(&mut self) -> String {
+        Vec::from(std::mem::take(&mut self.pending)).join("\n")
+    }
+}
+
 thread_local! {
     static MESSAGES: RefCell<Messages> = RefCell::default();
 }
@@ -57,16 +63,20 @@ pub(crate) fn handle<T>(function: &str, body: impl FnOnce() -> Result<T, Failure
     reported(function, body).ok().map(Box::new)
 }
 
+/// Takes this thread's pending errors, for a failure that another thread will report.
+pub(crate) fn take_pending() -> String {
+    MESSAGES.with_borrow_mut(Messages::take)
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn aclGetRecentErrMsg() -> *const c_char {
     let take = |messages: &RefCell<Messages>| {
-        let Messages { pending, lent } = &mut *messages.borrow_mut();
-        if pending.is_empty() {
+        let mut messages = messages.borrow_mut();
+        if messages.pending.is_empty() {
             return ptr::null();
         }
-        let text = Vec::from(std::mem::take(pending)).join("\n").replace('\0', "\\0");
-        *lent = CString::new(text).unwrap_or_default();
-        lent.as_ptr()
+        messages.lent = CString::new(messages.take().replace('\0', "\\0")).unwrap_or_default();
+        messages.lent.as_ptr()
     };
     MESSAGES.try_with(take).unwrap_or(ptr::null())
 }

@@ -1,21 +1,23 @@
 //! `aclOpExecutor`: a planned call between its two phases.
-//!
-//! A handle is a number that is never given out again, not an address. The second phase frees its
-//! executor, so using one twice is an easy mistake, and this way it is an error instead of a crash.
 
-use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
-use opwright_abi::{Failure, Job, Launch, Opaque, Status};
+use opwright_abi::{Binding, Failure, Job, Launch, Opaque, Status};
 
 use crate::errors::status;
+use crate::handles::{Handles, lock};
+use crate::rebinding::Bindings;
+use crate::streams;
 
-struct Executor {
+pub(crate) struct Executor {
     operator: &'static CStr,
+    workspace_size: u64,
+    deferred: bool,
     /// Threads that run one repeatable executor take turns.
     job: Mutex<Owned>,
+    pub(crate) bindings: Mutex<Bindings>,
     repeatable: AtomicBool,
 }
 
@@ -31,52 +33,67 @@ impl Drop for Owned {
     }
 }
 
-static LIVE: Mutex<BTreeMap<usize, Arc<Executor>>> = Mutex::new(BTreeMap::new());
-static NEXT: AtomicUsize = AtomicUsize::new(1);
+static LIVE: Handles<Arc<Executor>> = Handles::new();
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn find(handle: Opaque, status_if_null: Status) -> Result<Arc<Executor>, Failure> {
-    if handle.is_null() {
-        return Err(Failure::new(status_if_null, "executor: expected a pointer, got null"));
-    }
-    let gone = "executor: expected a live one, got one that has run, was destroyed or was never made";
-    lock(&LIVE).get(&handle.addr()).cloned().ok_or_else(|| Failure::new(Status::INNER, gone))
+pub(crate) fn find(handle: Opaque, status_if_null: Status) -> Result<Arc<Executor>, Failure> {
+    Failure::unless_null(status_if_null, "executor", (!handle.is_null()).then_some(()))?;
+    let gone = "one that has run, was destroyed or was never made";
+    LIVE.get(handle).ok_or_else(|| Failure::refusal(Status::INNER, "executor", "a live one", gone))
 }
 
 /// # Safety
-/// `job` must be as [`Job`] describes it.
-pub(crate) unsafe extern "C" fn create(job: Job) -> Opaque {
-    // SAFETY: a job's name lasts as long as the process.
-    let operator = unsafe { CStr::from_ptr(job.operator) };
-    let executor = Executor { operator, job: Mutex::new(Owned(job)), repeatable: AtomicBool::new(false) };
-    let number = NEXT.fetch_add(1, Relaxed);
-    lock(&LIVE).insert(number, Arc::new(executor));
-    std::ptr::without_provenance(number)
+/// `job` must be as [`Job`] describes it, and `bindings` point to `len` of them.
+pub(crate) unsafe extern "C" fn create(job: Job, bindings: *const Binding, len: usize) -> Opaque {
+    // SAFETY: a job's name lasts as long as the process, and the caller promises the bindings.
+    let (operator, bindings) =
+        unsafe { (CStr::from_ptr(job.operator), std::slice::from_raw_parts(bindings, len)) };
+    LIVE.add(Arc::new(Executor {
+        operator,
+        workspace_size: job.workspace_size,
+        deferred: job.deferred,
+        job: Mutex::new(Owned(job)),
+        bindings: Mutex::new(Bindings::new(bindings)),
+        repeatable: AtomicBool::new(false),
+    }))
 }
 
-/// Runs on the calling thread, whatever the stream.
+/// What can be checked is checked at once, even if the job has to wait for its turn.
 ///
 /// # Safety
-/// `operator` must be a C string, and the workspace and the job's tensors valid memory.
+/// `operator` must be a C string. The workspace and the job's tensors must be valid memory until the
+/// stream has been waited for.
 pub(crate) unsafe extern "C" fn launch(operator: *const c_char, launch: Launch) -> Status {
     // SAFETY: the caller promises it.
     let operator = unsafe { CStr::from_ptr(operator) };
     status(&operator.to_string_lossy(), || {
         let executor = find(launch.executor, Status::PARAM_NULLPTR)?;
         if executor.operator != operator {
-            let other = executor.operator.to_string_lossy();
-            let message = format!("executor: expected one of this operator, got one of {other}");
-            return Err(Failure::new(Status::PARAM_INVALID, message));
+            let other = format!("one of {}", executor.operator.to_string_lossy());
+            return Err(Failure::refusal(Status::PARAM_INVALID, "executor", "one of this operator", other));
         }
         if !executor.repeatable.load(Relaxed) {
-            lock(&LIVE).remove(&launch.executor.addr());
+            LIVE.remove(launch.executor);
         }
-        let Owned(job) = &*lock(&executor.job);
-        // SAFETY: the lock keeps other threads out of the job, and the caller promises the memory.
-        Failure::check(unsafe { (job.run)(job.state, launch.workspace, launch.workspace_size) })
+        let (given, needed) = (launch.workspace_size, executor.workspace_size);
+        let lent = given == 0 || !launch.workspace.is_null();
+        Failure::unless_null(Status::PARAM_NULLPTR, "workspace", lent.then_some(()))?;
+        if given < needed {
+            return Err(Failure::refusal(
+                Status::PARAM_INVALID,
+                "workspace",
+                format!("at least {needed} bytes"),
+                given,
+            ));
+        }
+
+        let (addresses, workspace) =
+            (lock(&executor.bindings).addresses(), launch.workspace.expose_provenance());
+        streams::find(launch.stream, Status::RUNTIME_ERROR)?.submit(executor.deferred, move || {
+            let (Owned(job), workspace) =
+                (&*lock(&executor.job), std::ptr::with_exposed_provenance_mut(workspace));
+            // SAFETY: the lock keeps other threads out of the job, and the caller promises the memory.
+            Failure::check(unsafe { (job.run)(job.state, addresses.as_ptr(), workspace) })
+        })
     })
 }
 
@@ -91,9 +108,6 @@ extern "C" fn aclSetAclOpExecutorRepeatable(executor: Opaque) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn aclDestroyAclOpExecutor(executor: Opaque) -> Status {
     status("aclDestroyAclOpExecutor", || {
-        // Held until the table is unlocked, so that the job is not released under the lock.
-        let _last = find(executor, Status::INNER_NULLPTR)?;
-        lock(&LIVE).remove(&executor.addr());
-        Ok(())
+        find(executor, Status::INNER_NULLPTR).map(|_| _ = LIVE.remove(executor))
     })
 }

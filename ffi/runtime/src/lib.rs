@@ -6,9 +6,15 @@
 #![allow(non_snake_case, reason = "the exported names are C's")]
 
 mod arrays;
+mod devices;
 mod errors;
 mod executor;
+mod handles;
+mod hccl;
+mod memory;
 mod numbers;
+mod rebinding;
+mod streams;
 mod tensor;
 
 use opwright_abi::{Opaque, Services, Status};
@@ -19,6 +25,8 @@ static SERVICES: Services = Services {
     tensor: tensor::describe,
     tensor_list: arrays::lend,
     int_array: arrays::lend,
+    scalar: arrays::scalar,
+    communicator: hccl::lend,
     create_executor: executor::create,
     launch: executor::launch,
     threads,

@@ -6,9 +6,10 @@ use opwright_abi::{Descriptor, Failure, Opaque, Status, elements, required};
 use opwright_core::{Error, ErrorKind, MAX_RANK, Result, ensure};
 
 use crate::errors::{handle, status};
+use crate::handles::fresh_number;
 
 pub(crate) struct Tensor {
-    descriptor: Descriptor,
+    pub(crate) descriptor: Descriptor,
     /// Kept for `aclGetStorageShape`. It takes no part in addressing.
     storage: Vec<i64>,
 }
@@ -51,9 +52,9 @@ unsafe extern "C" fn aclCreateTensor(
                 extents("storageDims", storage_dims, if storage_dims.is_null() { 0 } else { storage_rank })?,
             )
         };
-        let blank = [0; MAX_RANK];
+        let (serial, rank) = (fresh_number() as u64, dims.len());
         let mut descriptor =
-            Descriptor { data, offset, rank: dims.len(), dims: blank, strides: blank, data_type, format };
+            Descriptor { serial, data, offset, rank, data_type, format, ..Default::default() };
         set_axes(&mut descriptor, dims, strides)?;
         Ok(Tensor { descriptor, storage: storage.to_vec() })
     })
@@ -101,7 +102,9 @@ unsafe extern "C" fn aclInitTensor(
                 data,
             )
         };
-        *tensor = *new.ok_or_else(|| Failure::new(Status::PARAM_INVALID, "the tensor is unchanged"))?;
+        let mut new = new.ok_or_else(|| Failure::new(Status::PARAM_INVALID, "the tensor is unchanged"))?;
+        new.descriptor.serial = tensor.descriptor.serial;
+        *tensor = *new;
         Ok(())
     })
 }

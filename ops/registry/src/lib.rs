@@ -22,15 +22,19 @@
 pub mod check;
 
 pub use opwright_core::{
-    Accepts, Call, Context, DType, Definition, Device, Draw, Element, Error, ErrorKind, Executor, Handle,
-    Hardware, Isa, Kind, Layout, MAX_RANK, Output, Param, Phase, Plan, Result, Serial, Split, Tensor, Token,
-    Value, View, ViewMut, Workspace, bf16, f16, reference,
+    Accepts, Call, Context, DType, Definition, Device, Draw, Element, EntryPoint, Error, ErrorKind, Executor,
+    Handle, Hardware, Isa, Kind, Layout, MAX_RANK, Output, Param, Phase, Plan, Result, Serial, Split, Tensor,
+    Token, Value, View, ViewMut, Workspace, bf16, f16, reference,
 };
 pub use opwright_pool::{Pool, context};
 
 macro_rules! families {
     ($($feature:literal => $family:ident),+ $(,)?) => {
-        $(#[cfg(feature = $feature)] pub use ::$family::*;)+
+        $(
+            #[cfg(feature = $feature)]
+            #[allow(ambiguous_glob_reexports, reason = "no family's hidden `variants` is for use through here")]
+            pub use ::$family::*;
+        )+
 
         /// The definitions of each family in this build.
         pub static DEFINITIONS: &[&[&Definition]] = &[$(#[cfg(feature = $feature)] ::$family::DEFINITIONS),+];

@@ -16,6 +16,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use opwright_core::{Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, Mode, fchmod, fstat, ftruncate, memfd_create};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::thread::futex;
 
 use crate::transport::{DEPTH, OUTBOX, Parts, Transport, missing, poll_briefly, silent, slot, unable};
@@ -51,6 +52,20 @@ pub(crate) struct Local {
     sockets: Vec<Option<OwnedFd>>,
 }
 
+fn create_segment() -> Result<OwnedFd> {
+    let create = || {
+        let file = memfd_create("opwright-group", MemfdFlags::CLOEXEC)?;
+        fchmod(&file, Mode::RUSR | Mode::WUSR)?;
+        ftruncate(&file, SEGMENT as u64).map(|()| file)
+    };
+    create().map_err(|error| unable("create shared memory", error))
+}
+
+/// Writable throughout, as atomics must be. Only its owner writes to a segment.
+fn map(segment: &OwnedFd) -> Result<MmapRaw> {
+    MmapOptions::new().map_raw(segment).map_err(|error| unable("map shared memory", error))
+}
+
 impl Local {
     pub(crate) fn join(name: &str, rank: usize, size: usize, timeout: Duration) -> Result<Self> {
         ensure!(
@@ -60,12 +75,7 @@ impl Local {
             format!("at most {MAX_RANKS} on shared memory"),
             size
         );
-        let create = || {
-            let file = memfd_create("opwright-group", MemfdFlags::CLOEXEC)?;
-            fchmod(&file, Mode::RUSR | Mode::WUSR)?;
-            ftruncate(&file, SEGMENT as u64).map(|()| file)
-        };
-        let own = create().map_err(|error| unable("create shared memory", error))?;
+        let own = create_segment()?;
 
         let (mut segments, mut sockets) = (Vec::new(), Vec::new());
         for (index, peer) in rendezvous::meet(name, rank, size, &own, timeout)?.into_iter().enumerate() {
@@ -73,12 +83,33 @@ impl Local {
             if fstat(file).map(|status| status.st_size) != Ok(SEGMENT as i64) {
                 return Err(missing([index], "a version of opwright with another layout of shared memory"));
             }
-            // Mapped writable throughout, as atomics must be. Only its owner writes to a segment.
-            segments
-                .push(MmapOptions::new().map_raw(file).map_err(|error| unable("map shared memory", error))?);
+            segments.push(map(file)?);
             sockets.push(peer.map(|peer| peer.socket));
         }
         Ok(Self { rank, timeout, segments, sockets })
+    }
+
+    /// Every rank of a group within this process. They need no name, and nobody waits.
+    pub(crate) fn all(size: usize, timeout: Duration) -> Result<Vec<Self>> {
+        let files = (0..size).map(|_| create_segment()).collect::<Result<Vec<_>>>()?;
+        let mut ranks: Vec<Self> = Vec::new();
+        for rank in 0..size {
+            let mut sockets = Vec::new();
+            for earlier in &mut ranks {
+                let pair = socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None);
+                let (own, other) = pair.map_err(|error| unable("connect two ranks", error))?;
+                sockets.push(Some(own));
+                earlier.sockets.push(Some(other));
+            }
+            sockets.push(None);
+            ranks.push(Self {
+                rank,
+                timeout,
+                segments: files.iter().map(map).collect::<Result<_>>()?,
+                sockets,
+            });
+        }
+        Ok(ranks)
     }
 
     fn control(&self, rank: usize) -> &Control {

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use opwright::{Accepts, Definition, Value};
-use opwright_codegen::{Catalog, Constant, Kind, Operator, Output, Param, Tensors};
+use opwright_codegen::{Catalog, Constant, EntryPoint, Kind, Operator, Output, Param, Tensors};
 
 pub fn catalog() -> Result<Catalog> {
     let describe = |definition| operator(definition).with_context(|| format!("in {definition:?}"));
@@ -25,13 +25,26 @@ fn operator(definition: &'static Definition) -> Result<Operator> {
         formula: definition.formula.into(),
         needs: strings(definition.needs),
         experimental: definition.experimental,
+        entry_point: definition.entry_point.map(|entry_point| {
+            let mutable = definition.params.iter().zip(entry_point.mutable).filter(|(_, mutable)| **mutable);
+            EntryPoint {
+                short_name: entry_point.short_name.to_lowercase(),
+                header: entry_point.header.into(),
+                mutable: mutable.map(|(param, _)| param.name.into()).collect(),
+            }
+        }),
         params: definition.params.iter().map(param).collect::<Result<_>>()?,
         outputs: definition.outputs.iter().map(output).collect(),
     })
 }
 
 fn param(param: &opwright::Param) -> Result<Param> {
-    let tensors = |accepts: Accepts| Tensors { dtypes: strings(accepts.dtypes), packable: accepts.packable };
+    let tensors = |Accepts { dtypes, packable, list, output, .. }| Tensors {
+        dtypes: strings(dtypes),
+        packable,
+        list,
+        output,
+    };
     let kind = match param.kind {
         opwright::Kind::Tensor(accepts) => Kind::Tensor(tensors(accepts)),
         opwright::Kind::Updated(accepts) => Kind::Updated(tensors(accepts)),
@@ -41,6 +54,7 @@ fn param(param: &opwright::Param) -> Result<Param> {
         opwright::Kind::Ints => Kind::Ints,
         opwright::Kind::Float => Kind::Float,
         opwright::Kind::Bool => Kind::Bool,
+        opwright::Kind::Scalar => Kind::Scalar,
         opwright::Kind::Choice(names) => Kind::Choice { choices: strings(names) },
         opwright::Kind::Handle(name) => Kind::Handle { handle: name.into() },
         other => bail!("{}: ops.json has no form for {other:?}", param.name),

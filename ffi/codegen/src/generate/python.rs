@@ -1,7 +1,7 @@
 //! The Python functions, their stubs, and the schemas of the torch operators.
 
 use opwright::DType;
-use opwright_codegen::{Catalog, File, Kind, Operator, Output, Param};
+use opwright_codegen::{Catalog, File, Kind, Operator, Output, Param, Tensors};
 
 const PACKAGE: &str = "ffi/python/opwright";
 const NOTICE: &str =
@@ -9,8 +9,9 @@ const NOTICE: &str =
 const WIDTH: usize = 100;
 
 pub fn files(catalog: &Catalog) -> Vec<File> {
-    let each = |write: fn(&Operator) -> String| catalog.operators.iter().map(write).collect::<String>();
-    let mut names: Vec<_> = catalog.operators.iter().map(|op| format!("    \"{}\",\n", op.name)).collect();
+    let (native, cann): (Vec<_>, Vec<_>) = catalog.operators.iter().partition(|op| op.entry_point.is_none());
+    let each = |write: fn(&Operator) -> String| native.iter().copied().map(write).collect::<String>();
+    let mut names: Vec<_> = native.iter().map(|op| format!("    \"{}\",\n", op.name)).collect();
     names.sort();
     let (names, functions, stubs, schemas) = (names.concat(), each(function), each(stub), each(schema));
     let module = format!(
@@ -53,7 +54,22 @@ SCHEMAS = {{
 {schemas}}}
 "#
     );
-    let files = [("_operators.py", module), ("_operators.pyi", stubs), ("_schemas.py", schemas)];
+    let cann = format!(
+        r#"{NOTICE}
+"""CANN's operators, with the parameters of their C functions. The caller allocates every output."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from . import _native
+
+class _Tensor(Protocol):
+    def __dlpack__(self) -> Any: ...
+{}"#,
+        cann.into_iter().filter_map(entry_point).collect::<String>()
+    );
+    let files =
+        [("_operators.py", module), ("_operators.pyi", stubs), ("_schemas.py", schemas), ("cann.py", cann)];
     files.map(|(name, text)| File::new(format!("{PACKAGE}/{name}"), text)).into()
 }
 
@@ -65,6 +81,35 @@ fn function(operator: &Operator) -> String {
         "\n\ndef {name}({signature}, *, out=None):\n{}\n    return call(\"{name}\", {args}, out)\n",
         docstring(operator)
     )
+}
+
+/// Required parameters may follow optional ones, so all from the first of those on are keywords.
+fn entry_point(operator: &Operator) -> Option<String> {
+    let (Operator { name, params, .. }, short_name) = (operator, &operator.entry_point.as_ref()?.short_name);
+    let declare =
+        |param: &Param| format!("{}: {}{}", param.name, annotation(param, "_Tensor"), default(param, " = "));
+    let mut lines: Vec<_> = params.iter().map(declare).collect();
+    if let Some(first) = params.iter().position(|param| !param.required) {
+        lines.insert(first, "*".into());
+    }
+    let (lines, args) = (lines.join(",\n    "), tuple(params.iter().map(|param| param.name.clone())));
+    let body = format!("{}\n    _native.OPERATORS[\"{name}\"].run({args}, None)", docstring(operator));
+    Some(format!("\n\ndef {short_name}(\n    {lines},\n) -> None:\n{body}\n"))
+}
+
+fn annotation(param: &Param, tensor: &str) -> String {
+    let annotation = match &param.kind {
+        Kind::Tensors(_) | Kind::Updated(Tensors { list: true, .. }) => format!("Sequence[{tensor}]"),
+        Kind::Tensor(_) | Kind::Updated(_) => tensor.into(),
+        Kind::Int | Kind::Count => "int".into(),
+        Kind::Ints => "Sequence[int]".into(),
+        Kind::Float | Kind::Scalar => "float".into(),
+        Kind::Bool => "bool".into(),
+        // Not a `Literal`: the name often comes from a model's configuration.
+        Kind::Choice { .. } => "str".into(),
+        Kind::Handle { handle } => format!("_native.{handle}"),
+    };
+    annotation + if is_nullable(param) { " | None" } else { "" }
 }
 
 /// With optional outputs, the plain call and the call with each flag get exact types of their own.
@@ -91,20 +136,9 @@ fn declaration(operator: &Operator, fixed: &[&str], set: Option<&str>) -> String
             continue;
         }
         let tensor = if first_tensor == Some(&param.name) { "_T" } else { "_Tensor" };
-        let annotation = match &param.kind {
-            _ if fixed.contains(&name) => "Literal[False]".into(),
-            Kind::Tensor(_) | Kind::Updated(_) => tensor.into(),
-            Kind::Tensors(_) => format!("Sequence[{tensor}]"),
-            Kind::Int | Kind::Count => "int".into(),
-            Kind::Ints => "Sequence[int]".into(),
-            Kind::Float => "float".into(),
-            Kind::Bool => "bool".into(),
-            // Not a `Literal`: the name often comes from a model's configuration.
-            Kind::Choice { .. } => "str".into(),
-            Kind::Handle { handle } => format!("_native.{handle}"),
-        };
-        let or_none = if is_nullable(param) { " | None" } else { "" };
-        lines.push(format!("{name}: {annotation}{or_none}{}", default(param, " = ")));
+        let annotation =
+            if fixed.contains(&name) { "Literal[False]".into() } else { annotation(param, tensor) };
+        lines.push(format!("{name}: {annotation}{}", default(param, " = ")));
     }
     let count = operator
         .outputs
@@ -187,6 +221,7 @@ fn torch_argument(param: &Param) -> Option<String> {
         Kind::Ints => "SymInt[]".into(),
         Kind::Float => "float".into(),
         Kind::Bool => "bool".into(),
+        Kind::Scalar => "Scalar".into(),
         Kind::Choice { .. } => "str".into(),
         Kind::Handle { .. } => return None,
     };

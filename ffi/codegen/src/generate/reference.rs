@@ -1,14 +1,43 @@
 //! The reference pages: one for each operator, and their index.
 
-use opwright_codegen::{Catalog, File, Kind, Operator, Output, Param, Tensors, c, cpp};
+use opwright_codegen::{Catalog, EntryPoint, File, Kind, Operator, Output, Param, Tensors, c, cann, cpp};
 
 pub const FOLDER: &str = "docs/operators";
 
 const NOTICE: &str = "<!-- Written by `cargo run -p opwright-codegen` from the operators' definitions. -->";
 
 pub fn files(catalog: &Catalog) -> Vec<File> {
-    let pages = catalog.operators.iter().map(|op| File::new(format!("{FOLDER}/{}.md", op.name), page(op)));
+    let text =
+        |op: &Operator| op.entry_point.as_ref().map_or_else(|| page(op), |entry| entry_page(op, entry));
+    let pages = catalog.operators.iter().map(|op| File::new(format!("{FOLDER}/{}.md", op.name), text(op)));
     pages.chain([File::new(format!("{FOLDER}/README.md"), index(catalog))]).collect()
+}
+
+fn entry_page(operator: &Operator, EntryPoint { short_name, header, .. }: &EntryPoint) -> String {
+    let (Operator { name, doc, formula, .. }, prototypes) = (operator, cann::prototypes(operator));
+    let params: String = operator.params.iter().map(param_row).collect();
+    format!(
+        "{NOTICE}
+# {name}
+
+{doc}
+
+```text
+{formula}
+```
+
+| Parameter | Takes | Meaning |
+|---|---|---|
+{params}
+It is one of [CANN's operators](../cann.md). In Python it is `opwright.cann.{short_name}`.
+
+```c
+#include <aclnnop/{header}>
+
+{prototypes}
+```
+"
+    )
 }
 
 fn index(catalog: &Catalog) -> String {
@@ -93,6 +122,8 @@ fn param_row(param: &Param) -> String {
     };
     let takes = match &param.kind {
         Kind::Tensor(tensors) => format!("tensor: {}", dtypes(tensors)),
+        Kind::Updated(tensors) if tensors.list => format!("list of outputs: {}", dtypes(tensors)),
+        Kind::Updated(tensors) if tensors.output => format!("output: {}", dtypes(tensors)),
         Kind::Updated(tensors) => format!("tensor, updated in place: {}", dtypes(tensors)),
         Kind::Tensors(tensors) => format!("list of tensors: {}", dtypes(tensors)),
         Kind::Int => "integer".into(),
@@ -100,7 +131,8 @@ fn param_row(param: &Param) -> String {
         Kind::Ints => "list of integers".into(),
         Kind::Float => "number".into(),
         Kind::Bool => "flag".into(),
-        Kind::Choice { choices } => list(choices, |name| code(name)),
+        Kind::Scalar => "integer, number or flag".into(),
+        Kind::Choice { choices } => list(choices, |name| code(if name.is_empty() { "\"\"" } else { name })),
         Kind::Handle { handle } => code(handle),
     };
     row([code(&param.name), takes, param.doc.clone()])

@@ -1,4 +1,4 @@
-/* Data types, formats and error text. */
+/* Statuses, data types, formats and error text. */
 #ifndef OPWRIGHT_ACL_BASE_H
 #define OPWRIGHT_ACL_BASE_H
 
@@ -10,15 +10,30 @@
 extern "C" {
 #endif
 
-#define ACL_SUCCESS 0
+typedef int aclError;
 
-/* Operators run on the calling thread, so any stream will do, null included. */
+#define ACL_SUCCESS 0
+#define ACL_ERROR_NONE 0
+#define ACL_ERROR_INVALID_PARAM 100000
+#define ACL_ERROR_UNINITIALIZE 100001
+#define ACL_ERROR_REPEAT_INITIALIZE 100002
+#define ACL_ERROR_RT_PARAM_INVALID 107000
+#define ACL_ERROR_RT_INVALID_DEVICEID 107001
+#define ACL_ERROR_RT_CONTEXT_NULL 107002
+#define ACL_ERROR_BAD_ALLOC 200000
+#define ACL_ERROR_API_NOT_SUPPORT 200001
+#define ACL_ERROR_RT_MEMORY_ALLOCATION 207001
+#define ACL_ERROR_INTERNAL_ERROR 500000
+#define ACL_ERROR_RT_STREAM_SYNC_TIMEOUT 507046
+
+/* From aclrtCreateStream, or null for the default stream of the calling thread's device. */
 typedef void* aclrtStream;
+typedef void* aclrtContext;
 
 /* The bits of an IEEE binary16 number. */
 typedef uint16_t aclFloat16;
 
-/* Operators compute on the first nine. A descriptor may have any. */
+/* Operators compute on the first nine, and a few of CANN's take ACL_UINT64 or ACL_INT4. A descriptor may have any. */
 typedef enum aclDataType {
     ACL_FLOAT = 0,
     ACL_FLOAT16 = 1,
@@ -51,7 +66,8 @@ typedef enum aclDataType {
     ACL_FLOAT4_E1M2 = 41
 } aclDataType;
 
-/* The first eight only label the axes, and operators treat them alike. They refuse the others. */
+/* The first eight only label the axes, and operators treat them alike. Of the others, a few of CANN's
+ * operators take ACL_FORMAT_FRACTAL_NZ. */
 typedef enum aclFormat {
     ACL_FORMAT_ND = 2,
     ACL_FORMAT_NC = 35,

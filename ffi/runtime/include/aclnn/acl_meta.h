@@ -10,6 +10,10 @@ extern "C" {
 
 typedef int32_t aclnnStatus;
 
+#ifndef OK
+enum { OK = 0 };
+#endif
+
 typedef struct aclTensor aclTensor;
 typedef struct aclScalar aclScalar;
 typedef struct aclIntArray aclIntArray;
@@ -72,10 +76,39 @@ aclScalarList* aclCreateScalarList(const aclScalar* const* values, uint64_t size
 aclnnStatus aclGetScalarListSize(const aclScalarList* list, uint64_t* size);
 aclnnStatus aclDestroyScalarList(const aclScalarList* list);
 
-/* Stops the second phase from freeing the executor, so that it can run again on the same addresses. */
+/* Stops the second phase from freeing the executor, so that it can run again. */
 aclnnStatus aclSetAclOpExecutorRepeatable(aclOpExecutor* executor);
 /* Frees an executor that is repeatable or has not run. */
 aclnnStatus aclDestroyAclOpExecutor(aclOpExecutor* executor);
+
+/*
+ * These give one tensor of an executor, and the descriptor, another address for the runs that follow.
+ * A descriptor that the call was planned with finds its own places, whatever the index. Any other must
+ * describe the same shape, and the index then counts tensors in the order of the parameters: the inputs,
+ * the outputs, or the inputs and then the outputs. Each member of a list counts, and so does a null.
+ */
+aclnnStatus aclSetInputTensorAddr(aclOpExecutor* executor, size_t index, aclTensor* tensor, void* addr);
+aclnnStatus aclSetOutputTensorAddr(aclOpExecutor* executor, size_t index, aclTensor* tensor, void* addr);
+aclnnStatus aclSetTensorAddr(aclOpExecutor* executor, size_t index, aclTensor* tensor, void* addr);
+
+/* The same for member relativeIndex of a list. irIndex counts a whole list as one. */
+aclnnStatus aclSetDynamicInputTensorAddr(aclOpExecutor* executor, size_t irIndex, size_t relativeIndex,
+                                         aclTensorList* tensors, void* addr);
+aclnnStatus aclSetDynamicOutputTensorAddr(aclOpExecutor* executor, size_t irIndex, size_t relativeIndex,
+                                          aclTensorList* tensors, void* addr);
+aclnnStatus aclSetDynamicTensorAddr(aclOpExecutor* executor, size_t irIndex, size_t relativeIndex,
+                                    aclTensorList* tensors, void* addr);
+
+/* Other names for those six. */
+aclnnStatus AclSetInputTensorAddr(aclOpExecutor* executor, size_t index, aclTensor* tensor, void* addr);
+aclnnStatus AclSetOutputTensorAddr(aclOpExecutor* executor, size_t index, aclTensor* tensor, void* addr);
+aclnnStatus AclSetTensorAddr(aclOpExecutor* executor, size_t index, aclTensor* tensor, void* addr);
+aclnnStatus AclSetDynamicInputTensorAddr(aclOpExecutor* executor, size_t irIndex, size_t relativeIndex,
+                                         aclTensorList* tensors, void* addr);
+aclnnStatus AclSetDynamicOutputTensorAddr(aclOpExecutor* executor, size_t irIndex, size_t relativeIndex,
+                                          aclTensorList* tensors, void* addr);
+aclnnStatus AclSetDynamicTensorAddr(aclOpExecutor* executor, size_t irIndex, size_t relativeIndex,
+                                    aclTensorList* tensors, void* addr);
 
 #ifdef __cplusplus
 }

@@ -260,7 +260,8 @@ impl Run<'_> {
         let updated =
             definition.params.iter().zip(&inputs).filter(|(param, _)| matches!(param.kind, Kind::Updated(_)));
         let named = definition.outputs_for(&args).map(|output| output.name).zip(outputs);
-        let named = named.chain(updated.filter_map(|(param, placed)| Some((param.name, placed.first()?))));
+        let named =
+            named.chain(updated.flat_map(|(param, all)| all.iter().map(|placed| (param.name, placed))));
         named.map(|(name, placed)| Ok((name, placed.view().to_tensor()?))).collect()
     }
 
