@@ -19,8 +19,9 @@ opwright_core::choice! {
 }
 
 impl Activation {
+    /// The function of each lane.
     #[inline(always)]
-    pub(crate) fn apply<S: Simd>(self, simd: S, x: S::Vector) -> S::Vector {
+    pub fn apply<S: Simd>(self, simd: S, x: S::Vector) -> S::Vector {
         match self {
             // In this order NaN stays NaN.
             Self::Relu => simd.zero().max(x),

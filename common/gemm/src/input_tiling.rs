@@ -84,6 +84,7 @@ impl InputTiling {
     ) -> Result<Self> {
         let dtype = weight.input_dtype(hardware.isa);
         let readable = x.dtype() == dtype
+            && dtype.is_float()
             && x.width().is_multiple_of(weight.depth())
             && x.reshape(&[x.rows(), x.width()]).is_ok();
         let converted = (!readable).then(|| Rows::new(x.rows(), weight, dtype, hardware, workspace));

@@ -67,6 +67,21 @@ impl WeightShape {
         Ok(Self { dtype: layout.dtype(), coding: None, grouped, groups, columns, inner, form })
     }
 
+    /// The shape of `[groups, columns, inner]` codes from a [`Source`](crate::Source), which multiply rows of
+    /// `dtype`. Rows of `i8` are multiplied by the codes themselves, into exact `i32` sums.
+    pub fn sourced([groups, columns, inner]: [usize; 3], dtype: DType, isa: Isa) -> Self {
+        let coding = Coding::new(Quant::W8a8, None, false).filter(|_| dtype == DType::I8);
+        Self {
+            dtype: input_dtype(isa, dtype),
+            coding,
+            grouped: true,
+            groups,
+            columns,
+            inner,
+            form: Form::Scattered,
+        }
+    }
+
     /// What this plain weight is once it has been packed.
     #[must_use]
     pub fn packed(self, coding: Option<Coding>) -> Self {

@@ -21,6 +21,7 @@ pub struct Transposed {
     pub(crate) slabs: [Region<[f32; PANEL]>; 2],
     pub(crate) sums: Region<Sums>,
     pub(crate) totals: Region<f32>,
+    pub(crate) accumulates: bool,
 }
 
 impl Transposed {
@@ -54,7 +55,14 @@ impl Transposed {
             slabs,
             sums,
             totals,
+            accumulates: false,
         }
+    }
+
+    /// Has it add to an output of `f32`, instead of overwriting one.
+    #[must_use]
+    pub fn accumulating(self, accumulates: bool) -> Self {
+        Self { accumulates, ..self }
     }
 
     /// Describes it.

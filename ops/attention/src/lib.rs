@@ -16,6 +16,9 @@ mod host;
 mod kernel;
 #[forbid(unsafe_code)]
 mod tiling;
+#[doc(hidden)]
+#[forbid(unsafe_code)]
+pub mod variants;
 
 pub use host::attention::*;
 pub use host::attention_backward::*;

@@ -27,6 +27,9 @@ mod host;
 mod kernel;
 #[forbid(unsafe_code)]
 mod tiling;
+#[doc(hidden)]
+#[forbid(unsafe_code)]
+pub mod variants;
 
 pub use host::all_gather_matmul::*;
 pub use host::matmul_all_reduce::*;

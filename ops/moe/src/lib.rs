@@ -26,6 +26,9 @@ mod host;
 mod kernel;
 #[forbid(unsafe_code)]
 mod tiling;
+#[doc(hidden)]
+#[forbid(unsafe_code)]
+pub mod variants;
 
 pub use host::fused_moe::*;
 pub use host::permute::*;

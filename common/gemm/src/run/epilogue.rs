@@ -17,6 +17,7 @@ pub(super) struct Epilogue<'a> {
     bias: Option<View<'a>>,
     activation: Option<Activation>,
     gated: bool,
+    gate_last: bool,
 }
 
 impl<'a> Epilogue<'a> {
@@ -26,6 +27,7 @@ impl<'a> Epilogue<'a> {
             bias: operands.bias,
             activation: operands.activation,
             gated: product.problem.gated,
+            gate_last: operands.gate_last,
         }
     }
 
@@ -33,7 +35,14 @@ impl<'a> Epilogue<'a> {
     /// No other thread may touch the tile's rows and columns of `out`.
     pub(super) unsafe fn store(&self, tile: &Finished, out: &ViewMut) {
         // SAFETY: the caller's promise.
-        with_float!(out.dtype(), T => dispatch!(self.token, |simd| unsafe { self.store_as::<_, T>(simd, tile, out) }))
+        unsafe {
+            with_float!(out.dtype(), T => dispatch!(self.token, |simd| self.store_as::<_, T>(simd, tile, out)), _ => {
+                for (row, sums) in tile.rows.clone().zip(tile.sums) {
+                    let integers = Span::from(&sums[..tile.columns.len()]).cast();
+                    out.claim_row::<i32>(row).slice(tile.columns.clone()).copy_from(integers);
+                }
+            })
+        }
     }
 
     #[inline(always)]
@@ -41,21 +50,27 @@ impl<'a> Epilogue<'a> {
         // Adding -0 changes no sum, not even a zero's sign.
         let mut bias: Sums = [-0.0; STRIP];
         if let Some(view) = &self.bias {
-            let to = SpanMut::from(&mut bias[..]);
-            with_float!(view.dtype(), B => to.convert_from(simd, view.row::<B>(tile.group).slice(tile.columns.clone())));
+            for (at, first) in
+                [(0, 0), (tile.up_at, out.width())].into_iter().take(1 + usize::from(self.gated))
+            {
+                let (to, columns) =
+                    (SpanMut::from(&mut bias[at..]), first + tile.columns.start..first + tile.columns.end);
+                with_float!(view.dtype(), B => to.convert_from(simd, view.row::<B>(tile.group).slice(columns)));
+            }
         }
+        let (gate, up) = if self.gated && self.gate_last { (tile.up_at, 0) } else { (0, tile.up_at) };
         let bias = Span::from(&bias[..]);
         for (row, sums) in tile.rows.clone().zip(tile.sums) {
             // SAFETY: the caller has given the tile's elements to this thread.
             let (out, sums) =
                 (unsafe { out.claim_row::<T>(row) }.slice(tile.columns.clone()), Span::from(&sums[..]));
             for at in (0..out.len()).step_by(LANES) {
-                let mut value = sums.load(simd, at) + bias.load(simd, at);
+                let mut value = sums.load(simd, gate + at) + bias.load(simd, gate + at);
                 if let Some(activation) = self.activation {
                     value = activation.apply(simd, value);
                 }
                 if self.gated {
-                    value = value * sums.load(simd, tile.up_at + at);
+                    value = value * (sums.load(simd, up + at) + bias.load(simd, up + at));
                 }
                 out.store(simd, at, value);
             }

@@ -1,7 +1,7 @@
 //! The left operand.
 
 use opwright_core::{Arena, Context, DType, Result, View, ViewMut, bf16, with_float};
-use opwright_simd::{Float, LANES, Simd, Span, SpanMut, Vector, dispatch, math};
+use opwright_simd::{LANES, Number, Simd, Span, SpanMut, Vector, dispatch, math};
 
 use crate::input_tiling::{InputBuffer, InputTiling, ROW_FOOT, Rows};
 use crate::shape::WeightShape;
@@ -96,22 +96,23 @@ impl Rows {
             if dtype == DType::Bf16 {
                 return rows.for_each(|row| to.row::<bf16>(row).slice(0..x.width()).copy_from(x.row(row)));
             }
+            let words = dtype == DType::I16;
+            let bytes = |row| if words { to.row::<i16>(row).cast() } else { to.row::<u8>(row) };
             with_float!(x.dtype(), T => dispatch!(context.token(), |simd| for row in rows {
-                match dtype {
-                    DType::F32 => to.row::<f32>(row).convert_from(simd, x.row::<T>(row)),
-                    DType::I16 => quantise_row(simd, x.row::<T>(row), to.row::<i16>(row).cast(), true),
-                    _ => quantise_row(simd, x.row::<T>(row), to.row::<i8>(row).cast(), false),
+                match (dtype, x.row::<T>(row)) {
+                    (DType::F32, x) => to.row::<f32>(row).convert_from(simd, x),
+                    (_, x) => quantise_row(simd, x, math::byte_scale(simd, x), bytes(row), words),
                 }
+            }), _ => dispatch!(context.token(), |simd| for row in rows {
+                quantise_row(simd, x.row::<i8>(row), 1.0, bytes(row), words);
             }))
         });
     }
 }
 
-/// Writes codes of -127 to 127, as words or as bytes, and the [`Foot`]. Bytes go in the order of a
-/// weight's. A row that is not finite gets a scale of NaN.
+/// Writes `x / scale` as words or as bytes, and the [`Foot`]. Bytes go in the order of a weight's.
 #[inline(always)]
-fn quantise_row<S: Simd, T: Float>(simd: S, x: Span<T>, to: SpanMut<u8>, words: bool) {
-    let scale = math::byte_scale(simd, x);
+fn quantise_row<S: Simd, T: Number>(simd: S, x: Span<T>, scale: f32, to: SpanMut<u8>, words: bool) {
     let (inverse, mut totals) = (simd.splat(scale.recip()), simd.zero());
     for at in (0..x.len()).step_by(LANES) {
         let value = x.load(simd, at) * inverse;

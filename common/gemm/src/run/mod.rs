@@ -4,17 +4,19 @@ mod epilogue;
 mod input;
 mod packing;
 mod quantise;
+mod source;
 mod sweep;
 mod transposed;
 mod weight;
 
 use std::ops::Range;
 
-use opwright_core::{Arena, Context, Split, View, ViewMut};
+use opwright_core::{Arena, Context, DType, Split, View, ViewMut};
 
 use self::epilogue::Epilogue;
 pub use self::input::Input;
 pub use self::packing::Codes;
+pub use self::source::Source;
 use self::sweep::{Block, Sweep};
 pub use self::weight::Weight;
 use crate::Activation;
@@ -30,16 +32,18 @@ pub struct Operands<'a> {
     pub weight: Weight<'a>,
     /// Where each group's rows end. Without it, all rows belong to the one group.
     pub ends: Option<&'a [usize]>,
-    /// A row for each group, added to the sums. A gated product takes none.
+    /// A row for each group, added to the sums.
     pub bias: Option<View<'a>>,
     /// Applied after the bias.
     pub activation: Option<Activation>,
+    /// Whether a gated product activates its second half instead of its first.
+    pub gate_last: bool,
 }
 
 impl<'a> Operands<'a> {
     /// A product with no groups and no epilogue.
     pub fn new(input: Input<'a>, weight: Weight<'a>) -> Self {
-        Self { input, weight, ends: None, bias: None, activation: None }
+        Self { input, weight, ends: None, bias: None, activation: None, gate_last: false }
     }
 
     /// Sets [`ends`](#structfield.ends), which must not decrease.
@@ -58,6 +62,12 @@ impl<'a> Operands<'a> {
     #[must_use]
     pub fn activation(self, activation: Option<Activation>) -> Self {
         Self { activation, ..self }
+    }
+
+    /// Sets [`gate_last`](#structfield.gate_last).
+    #[must_use]
+    pub fn gate_last(self, gate_last: bool) -> Self {
+        Self { gate_last, ..self }
     }
 
     fn group_rows(&self, group: usize) -> Range<usize> {
@@ -160,7 +170,7 @@ impl Product {
         assert!(input.rows() <= problem.rows && out.width() == problem.columns());
         assert!(operands.ends.map_or(problem.weight.groups == 1, |ends| ends.len() == problem.weight.groups
             && ends.is_sorted()));
-        assert!(!problem.gated || operands.bias.is_none());
+        assert!((out.dtype() == DType::I32) == operands.weight.sums_exactly());
     }
 
     fn columns_of(&self, column_task: usize) -> Range<usize> {

@@ -6,6 +6,8 @@ use opwright_core::{Arena, Context, Token};
 use opwright_simd::{Simd, Vector, dispatch};
 
 use super::Operands;
+use super::input::Foot;
+use super::source::Panel;
 use crate::format::{LINE, PANEL};
 use crate::micro::{
     CodeKernels, CodePanels, Columns, Kernels, Panels, STRIP, STRIP_PANELS, Start, Steps, Sums, Walk,
@@ -150,7 +152,11 @@ impl<'a> Sweep<'a> {
         let skew = if problem.weight.form == Form::Packed { problem.columns() % PANEL } else { 0 };
         let up_at = (end - start).next_multiple_of(PANEL) + skew;
         let next = next.and_then(|next| weight.walk(next.starts, next.steps.len()));
-        let coded = problem.weight.coding.map(|coding| piece.code_panels(coding, next));
+        let coded = problem
+            .weight
+            .coding
+            .filter(|_| weight.source.is_none())
+            .map(|coding| piece.code_panels(coding, next));
         let panels = match piece.route {
             Route::Dots | Route::Codes => None,
             _ => Some(self.lay_out(piece, coded.as_ref(), next)),
@@ -165,6 +171,11 @@ impl<'a> Sweep<'a> {
                 let rows = piece.rows.start + rows.start..piece.rows.start + rows.end;
                 if let Some(coded) = coded.as_ref().filter(|_| problem.weight.quantises_input()) {
                     dispatch!(token, |simd| scale_integers(simd, token, coded, input, rows.clone(), sums));
+                } else if weight.sums_exactly() {
+                    for (row, sums) in rows.clone().zip(&mut *sums) {
+                        let excess = excess(token, input.foot(row));
+                        *sums = sums.map(|sum| f32::from_bits(sum.to_bits().wrapping_sub(excess as u32)));
+                    }
                 }
                 finish(Finished { group: piece.group, rows, columns: start..end, up_at, sums });
             }
@@ -241,7 +252,14 @@ impl<'a> Sweep<'a> {
             _ => {}
         }
         for (index, columns) in self.panels(piece).enumerate() {
-            let to = self.repacked[index * lines * LINE..][..lines * LINE].as_mut_ptr();
+            let to = &mut self.repacked[index * lines * LINE..][..lines * LINE];
+            if let Some(source) = weight.source {
+                let panel =
+                    Panel { shape: weight.shape(), group: piece.group, columns, steps: piece.steps.clone() };
+                panel.decode(self.token, source, bytemuck::cast_slice_mut(to));
+                continue;
+            }
+            let to = to.as_mut_ptr();
             // SAFETY: the piece lies within the weight, and `to` has a line for each step of floats.
             unsafe {
                 match coded {
@@ -273,6 +291,13 @@ impl Piece {
     }
 }
 
+/// What a row's sums have too much, as the weight's codes are stored with 128 added. Sums may have wrapped,
+/// and come right again without it.
+#[inline(always)]
+fn excess(token: Token, foot: Foot) -> i32 {
+    foot.total.wrapping_mul(128 - token.isa().byte_dot_bias())
+}
+
 /// Turns the `i32` sums of a product of codes into floats.
 #[inline(always)]
 fn scale_integers<S: Simd>(
@@ -283,13 +308,11 @@ fn scale_integers<S: Simd>(
     rows: Range<usize>,
     sums: &mut [Sums],
 ) {
-    // The weight's codes are stored with 128 added. Sums may have wrapped, and come right again here.
-    let bias = 128 - token.isa().byte_dot_bias();
     for (row, sums) in rows.zip(sums) {
         let foot = input.foot(row);
         for (sums, &panel) in sums.as_chunks_mut::<PANEL>().0.iter_mut().zip(&panels.starts[..panels.count]) {
             for sum in &mut *sums {
-                *sum = (sum.to_bits() as i32).wrapping_sub(foot.total.wrapping_mul(bias)) as f32;
+                *sum = (sum.to_bits() as i32).wrapping_sub(excess(token, foot)) as f32;
             }
             // SAFETY: every panel of this coding starts with a head.
             let (scale, offset) = unsafe { load_head(simd, panels.coding, panel) };

@@ -18,7 +18,7 @@ impl Transposed {
     /// Writes `[groups, N, K]` to `out`, and the sum of each group's rows of `left` to `totals`.
     /// Group `g` has the rows `rows_of(g)`.
     ///
-    /// Panics unless the operands are those that were tiled, with dense rows and the dtype of `out`.
+    /// Panics unless the operands are those that were tiled, with dense rows and one dtype.
     pub fn run(
         &self,
         context: &Context,
@@ -38,6 +38,9 @@ impl Transposed {
             let (own_totals, totals) = (SpanMut::from(slot.take(self.totals)), totals.filter(|_| column == 0));
             own_totals.clear();
             if rows_of(group).is_empty() {
+                if self.accumulates {
+                    return;
+                }
                 sums.fill([0.0; STRIP]);
             }
 
@@ -66,8 +69,11 @@ impl Transposed {
                 // SAFETY: only this task's block of the row is written.
                 let row = unsafe { out.claim_row::<T>(group * left.width() + channel) };
                 for (strip, columns) in chunks(columns.clone(), STRIP).enumerate() {
-                    let sums = Span::from(&sums[strip * side + index][..columns.len()]);
-                    row.slice(columns).convert_from(simd, sums);
+                    let (to, sums) = (row.slice(columns), Span::from(&sums[strip * side + index][..]));
+                    for at in (0..to.len()).step_by(PANEL) {
+                        let sum = sums.load(simd, at);
+                        to.store(simd, at, if self.accumulates { sum + to.load(simd, at) } else { sum });
+                    }
                 }
             }));
             if let Some(totals) = totals {

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use opwright_core::{Device, Result, View};
 
+use super::Source;
 use crate::format::{self, HEADER, PANEL};
 use crate::micro::{Matrix, STRIP_PANELS, Walk};
 use crate::shape::{Form, WeightShape};
@@ -15,6 +16,8 @@ pub struct Weight<'a> {
     shape: WeightShape,
     /// Of a plain weight, in bytes: between groups, columns and values of k.
     strides: [isize; 3],
+    /// If there is one, the view is empty.
+    pub(super) source: Option<&'a dyn Source>,
 }
 
 impl<'a> Weight<'a> {
@@ -29,7 +32,18 @@ impl<'a> Weight<'a> {
             let bytes = view.reshape(&[view.len()])?.row::<u8>(0);
             format::check_header(argument, &shape, bytes.cast::<[u8; HEADER]>().get(0))?;
         }
-        Ok(Self { view, shape, strides })
+        Ok(Self { view, shape, strides, source: None })
+    }
+
+    /// A weight that is read through `source`. Its shape is from [`WeightShape::sourced`].
+    pub fn sourced(shape: WeightShape, source: &'a dyn Source) -> Result<Self> {
+        assert!(shape.form == Form::Scattered);
+        Ok(Self { view: View::new::<u8>(&[], &[0])?, shape, strides: [0; 3], source: Some(source) })
+    }
+
+    /// Whether its products are `i32`, and take no epilogue.
+    pub(super) fn sums_exactly(&self) -> bool {
+        self.source.is_some() && self.shape.quantises_input()
     }
 
     /// Its extents and form.

@@ -2,6 +2,8 @@
 
 use opwright_core::{Accepts, DType, Layout, Result, ensure, expect};
 
+use crate::variants::Ragged;
+
 pub(super) const F32: Accepts = Accepts::dtypes(&[DType::F32]);
 
 /// One call of attention.
@@ -23,6 +25,8 @@ pub(crate) enum Batch<T> {
     Packed { q_ends: T, kv_ends: T },
     /// Queries end to end, and keys in pages, which may be codes with `scales` for keys and values.
     Paged { table: T, lengths: T, q_ends: Option<T>, scales: Option<[T; 2]> },
+    /// Wherever a table says. No native operator has it, and only the CPU runs it.
+    Ragged(Ragged<T>),
 }
 
 #[derive(Clone, Copy)]
@@ -100,6 +104,16 @@ impl<T: Copy> Spec<T> {
     pub(crate) fn mask(&self) -> Option<T> {
         if let Batch::Dense { mask } = self.batch { mask } else { None }
     }
+
+    /// Whether a tensor adds to the scores or hides some.
+    pub(crate) fn is_masked(&self) -> bool {
+        self.mask().is_some()
+            || self.ragged().is_some_and(|ragged| ragged.added.is_some() || ragged.hidden.is_some())
+    }
+
+    pub(crate) fn ragged(&self) -> Option<&Ragged<T>> {
+        if let Batch::Ragged(ragged) = &self.batch { Some(ragged) } else { None }
+    }
 }
 
 impl Spec<Layout> {
@@ -146,6 +160,7 @@ impl Spec<Layout> {
                 ensure!(q_ends.is_some() || tokens == sequences, Shape, "q", expected(), q);
                 (heads, kv_heads)
             }
+            Batch::Ragged(_) => unreachable!("no definition has it"),
         };
         if !matches!(batch, Batch::Paged { scales: Some(_), .. }) {
             expect::dtype(k_name, k, q.dtype())?;

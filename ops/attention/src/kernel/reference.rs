@@ -50,6 +50,7 @@ fn sequence(&Spec { q, k, batch, .. }: &Spec<&Array>, index: &[usize]) -> Option
             let slot = |j: usize| table.at(&[b, j / k.shape[1]]) as usize * k.shape[1] + j % k.shape[1];
             (position, queries, (0..lengths.data[b] as usize).map(|j| slot(j) * kv_heads + kv_head).collect())
         }
+        Batch::Ragged(_) => unreachable!("no definition has it"),
     })
 }
 

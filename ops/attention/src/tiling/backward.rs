@@ -39,7 +39,8 @@ pub(crate) struct BackwardScratch {
     pub(crate) paired: Region<Sums>,
 }
 
-pub(crate) struct BackwardTiling {
+/// The tiling of a backward pass.
+pub struct BackwardTiling {
     pub(crate) extents: Extents,
     pub(crate) workers: usize,
     /// Over the rows of `q`.
@@ -78,7 +79,7 @@ pub(crate) fn backward(
         sides,
         staging: Rows::reserve(&mut slot, STRIP, extents.size.max(extents.value_size)),
         key_panels: slot.reserve(&[extents.size.div_ceil(PANEL), WIDE_KEYS / depth, LINE]),
-        mask: slot.reserve(&[usize::from(spec.mask().is_some()), WIDE_KEYS]),
+        mask: slot.reserve(&[usize::from(spec.is_masked()), WIDE_KEYS]),
         paired: slot.reserve(&[depth - 1, WIDE_KEYS / 2]),
     };
     Ok(BackwardTiling {

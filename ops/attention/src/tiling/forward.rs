@@ -42,7 +42,8 @@ pub(crate) struct Cut {
 /// For a sequence and those before it in its wave: the items, the merged rows and the partial results.
 pub(crate) type Totals = [usize; 3];
 
-pub(crate) struct ForwardTiling {
+/// The tiling of a forward pass.
+pub struct ForwardTiling {
     pub(crate) extents: Extents,
     /// Columns in a block.
     pub(crate) block: usize,
@@ -75,7 +76,9 @@ pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], hardware: &Hardwa
 
     // Where a token's heads lie side by side, one head alone is a few lines here and there. Taken
     // together they are read in order, with a block of keys and one of values in the cache.
-    let head_axis = if matches!(spec.batch, Batch::Paged { .. }) { 2 } else { 1 };
+    let paged = matches!(spec.batch, Batch::Paged { .. })
+        || spec.ragged().is_some_and(|ragged| ragged.table.is_some());
+    let head_axis = if paged { 2 } else { 1 };
     let adjacent = [spec.k, spec.v].iter().all(|cache| cache.strides()[head_axis] == cache.width() as isize);
     let by_cache = hardware.cache / 2 / NARROW_KEYS / (features * extents.stored.size()).max(1);
     let chunks = typical.keys.div_ceil(NARROW_CHUNK).min(MOST_CHUNKS);
@@ -103,7 +106,7 @@ pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], hardware: &Hardwa
         .then(|| NarrowScratch::reserve(&mut slot, &extents, heads, longest.columns().min(NARROW_COLUMNS)));
     let compute = input_dtype(hardware.isa, extents.stored);
     let wide = (longest.columns() > NARROW_COLUMNS)
-        .then(|| WideScratch::reserve(&mut slot, &extents, strips, compute, spec.mask().is_some()));
+        .then(|| WideScratch::reserve(&mut slot, &extents, strips, compute, spec.is_masked()));
     Ok(ForwardTiling {
         extents,
         block: strips * STRIP,

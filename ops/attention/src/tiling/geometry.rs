@@ -5,6 +5,7 @@ use std::ops::Range;
 use opwright_core::{DType, Layout, Work};
 
 use crate::host::spec::{Batch, Spec};
+use crate::variants::Ragged;
 
 /// What the layouts of a call tell.
 #[derive(Clone, Copy)]
@@ -35,6 +36,10 @@ pub(crate) struct Geometry {
     causal: bool,
     offset: Option<i64>,
     window: Option<usize>,
+    /// Added to the offset.
+    shift: i64,
+    /// Keys that every query sees.
+    prefix: usize,
 }
 
 impl Extents {
@@ -54,6 +59,10 @@ impl Extents {
                 let (most, sequences) = (table.width() * keys[1], lengths.len());
                 (sequences, keys[2], q[0], [q_ends.map_or(1, |_| q[0]), most], [mean(q[0], sequences), most])
             }
+            Batch::Ragged(Ragged { places, table, longest, total, .. }) => {
+                let (sequences, kv_heads) = (places.rows(), keys[1 + usize::from(table.is_some())]);
+                (sequences, kv_heads, total[0], *longest, total.map(|total| mean(total, sequences)))
+            }
         };
         let group = q[1] / kv_heads.max(1);
         let (causal, offset, window) = (options.causal, options.causal_offset, options.window);
@@ -64,6 +73,8 @@ impl Extents {
             causal,
             offset,
             window,
+            shift: if let Batch::Ragged(ragged) = batch { ragged.shift } else { 0 },
+            prefix: 0,
         });
         Self {
             sequences,
@@ -102,6 +113,11 @@ impl Geometry {
         Self { queries, keys, ..self }
     }
 
+    /// The same sequence, if every query sees this many keys whatever its position.
+    pub(crate) fn with_prefix(self, prefix: usize) -> Self {
+        Self { prefix: prefix.min(self.keys), ..self }
+    }
+
     pub(crate) fn columns(&self) -> usize {
         self.queries * self.group
     }
@@ -114,9 +130,9 @@ impl Geometry {
         }
         // Wide enough not to overflow.
         let offset = self.offset.map_or(self.keys as i128 - self.queries as i128, i128::from);
-        let end = offset + 1 + (column / self.group) as i128;
+        let end = offset + i128::from(self.shift) + 1 + (column / self.group) as i128;
         let clamp = |key: i128| key.clamp(0, self.keys as i128) as usize;
-        self.window.map_or(0, |window| clamp(end - window as i128))..clamp(end)
+        self.window.map_or(0, |window| clamp(end - window as i128))..clamp(end).max(self.prefix)
     }
 
     /// The keys that any of some columns can see.

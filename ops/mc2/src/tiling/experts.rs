@@ -2,7 +2,7 @@
 //! and then `unpermute`. Both run those operators' own plans.
 
 use opwright_core::{
-    DType, Hardware, Layout, Phase, Plan, Region, Result, Split, Tiling, Value, Work, WorkspaceLayout,
+    DType, Handle, Hardware, Layout, Phase, Plan, Region, Result, Split, Tiling, Value, Work, WorkspaceLayout,
 };
 
 use super::rows_in_outbox;
@@ -13,8 +13,8 @@ use crate::{MoeCombine, MoeDispatch};
 /// Bytes that a rank sends in one round: few enough to still be in a cache when they are read.
 const ROUND_BYTES: usize = 1 << 20;
 
-/// The fields are in the order of their regions.
-pub(crate) struct ExpertsTiling {
+/// The tiling of a dispatch or a combine. The fields are in the order of their regions.
+pub struct ExpertsTiling {
     pub(crate) receipt: Receipt,
     /// An aligned copy of the handle.
     pub(crate) handle: Region<i32>,
@@ -32,6 +32,8 @@ pub(crate) struct ExpertsTiling {
     /// The most rows that go to each rank in one round.
     pub(crate) step: usize,
     pub(crate) row_bytes: usize,
+    /// Whether a dispatch clears the rows after those that arrive.
+    pub(crate) clears: bool,
     hardware: Hardware,
     workspace: WorkspaceLayout,
 }
@@ -61,6 +63,16 @@ pub(crate) fn combine(
 }
 
 impl ExpertsTiling {
+    /// For a dispatch of `[x, ids]` that writes only the `rows` which arrive.
+    pub fn sparing(
+        [x, ids, rows]: [Layout; 3],
+        experts: usize,
+        group: Handle,
+        hardware: &Hardware,
+    ) -> Result<Self> {
+        Ok(Self { clears: false, ..dispatch(&MoeDispatch::new(x, ids, experts, group), &[rows], hardware)? })
+    }
+
     fn new(receipt: Receipt, rows: &Layout, local: Plan, hardware: &Hardware) -> Result<Self> {
         let (row_bytes, mut workspace) = (rows.width() * rows.dtype().size(), WorkspaceLayout::default());
         let for_all = row_bytes.saturating_mul(receipt.ranks);
@@ -76,6 +88,7 @@ impl ExpertsTiling {
             local,
             step: (ROUND_BYTES / for_all.max(1)).clamp(1, rows_in_outbox(for_all)?),
             row_bytes,
+            clears: true,
             hardware: *hardware,
             workspace,
         })

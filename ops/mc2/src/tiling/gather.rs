@@ -5,7 +5,8 @@ use super::Chunks;
 use crate::AllGatherMatmul;
 use crate::host::world_size;
 
-pub(crate) struct GatherTiling {
+/// The tiling of [`all_gather_matmul`](crate::all_gather_matmul()).
+pub struct GatherTiling {
     /// Of each rank's rows. One product takes that chunk of all of them, so decoding reads the weight once.
     pub(crate) chunks: Chunks,
     pub(crate) gathered: InputBuffer,
@@ -21,23 +22,27 @@ pub(crate) fn all_gather(
     _: &[Layout],
     hardware: &Hardware,
 ) -> Result<GatherTiling> {
-    let (weight, ranks) =
-        (WeightShape::new("weight", &args.weight)?.times(args.x.dtype()), world_size(&args.group)?);
-    let (row_bytes, mut workspace) = (weight.inner * args.x.dtype().size(), WorkspaceLayout::default());
-    let chunks = Chunks::new(args.x.rows(), ranks, row_bytes)?;
-    let rows = ranks * chunks.longest();
-    Ok(GatherTiling {
-        chunks,
-        gathered: InputBuffer::new(rows, &weight, hardware, &mut workspace)?,
-        product: Product::new(Problem::new(rows, weight), hardware, &mut workspace),
-        hardware: *hardware,
-        row_bytes,
-        ranks,
-        workspace,
-    })
+    GatherTiling::new([&args.x, &args.weight], world_size(&args.group)?, hardware)
 }
 
 impl GatherTiling {
+    /// For `[x, weight]` on each of `ranks`.
+    pub fn new([x, weight]: [&Layout; 2], ranks: usize, hardware: &Hardware) -> Result<Self> {
+        let weight = WeightShape::new("weight", weight)?.times(x.dtype());
+        let (row_bytes, mut workspace) = (weight.inner * x.dtype().size(), WorkspaceLayout::default());
+        let chunks = Chunks::new(x.rows(), ranks, row_bytes)?;
+        let rows = ranks * chunks.longest();
+        Ok(Self {
+            chunks,
+            gathered: InputBuffer::new(rows, &weight, hardware, &mut workspace)?,
+            product: Product::new(Problem::new(rows, weight), hardware, &mut workspace),
+            hardware: *hardware,
+            row_bytes,
+            ranks,
+            workspace,
+        })
+    }
+
     /// Shares the copying of some rows of `x`.
     pub(crate) fn split(&self, rows: usize) -> Split {
         Split::even(rows, Work::bytes(2 * rows * self.row_bytes), &self.hardware)

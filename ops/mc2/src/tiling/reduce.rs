@@ -21,7 +21,10 @@ pub(crate) enum Scheme {
     Scattered,
 }
 
-pub(crate) struct ReduceTiling {
+/// The tiling of a product that is summed over the ranks.
+pub struct ReduceTiling {
+    /// Whether each rank adds its own bias, instead of rank 0 alone.
+    pub(crate) every_bias: bool,
     pub(crate) scheme: Scheme,
     /// Of the rows of this rank's output.
     pub(crate) chunks: Chunks,
@@ -36,6 +39,19 @@ pub(crate) struct ReduceTiling {
 }
 
 impl ReduceTiling {
+    /// For `[x, weight]` where each rank adds its own bias. If it `scatters`, each keeps a block of the rows.
+    pub fn with_every_bias(
+        operands: [&Layout; 2],
+        ranks: usize,
+        scatters: bool,
+        hardware: &Hardware,
+    ) -> Result<Self> {
+        Ok(Self {
+            every_bias: true,
+            ..Self::new(operands, ranks, scatters, hardware, WorkspaceLayout::default())?
+        })
+    }
+
     fn new(
         [x, weight]: [&Layout; 2],
         ranks: usize,
@@ -53,6 +69,7 @@ impl ReduceTiling {
             _ => Scheme::Everyone,
         };
         Ok(Self {
+            every_bias: false,
             scheme,
             chunks,
             input: InputTiling::new(x, &weight, hardware, &mut workspace)?,

@@ -8,7 +8,8 @@ use crate::Route;
 /// One number for each token of a tile.
 pub(crate) type Lanes = [f32; LANES];
 
-pub(crate) struct RouteTiling {
+/// The tiling of [`route`](crate::route()).
+pub struct RouteTiling {
     /// Over tiles of [`LANES`] tokens.
     pub(crate) split: Split,
     pub(crate) slots: SlotsRegion,
@@ -22,17 +23,24 @@ pub(crate) struct RouteTiling {
 }
 
 pub(crate) fn route(args: &Route<Layout>, _: &[Layout], hardware: &Hardware) -> Result<RouteTiling> {
-    // Scoring a logit takes about twenty operations, and each of the k searches three more.
-    let flops = args.logits.len() as f64 * (20 + 3 * args.k) as f64;
-    let work = Work { flops, ..Work::bytes(args.logits.bytes()) };
-    let split = Split::even(args.logits.rows().div_ceil(LANES), work, hardware);
+    Ok(RouteTiling::new(&args.logits, args.k, args.groups, hardware))
+}
 
-    let (mut slot, mut workspace) = (WorkspaceLayout::default(), WorkspaceLayout::default());
-    let keys = slot.reserve(&[args.logits.width().next_multiple_of(LANES)]);
-    let scores = slot.reserve(&[args.logits.width()]);
-    let ratings = slot.reserve(&[args.groups.next_multiple_of(LANES)]);
-    let slots = workspace.reserve_slots(split.workers, slot);
-    Ok(RouteTiling { split, slots, keys, scores, ratings, workspace })
+impl RouteTiling {
+    /// For these logits, and the `k` and `groups` of the call.
+    pub fn new(logits: &Layout, k: usize, groups: usize, hardware: &Hardware) -> Self {
+        // Scoring a logit takes about twenty operations, and each of the k searches three more.
+        let flops = logits.len() as f64 * (20 + 3 * k) as f64;
+        let work = Work { flops, ..Work::bytes(logits.bytes()) };
+        let split = Split::even(logits.rows().div_ceil(LANES), work, hardware);
+
+        let (mut slot, mut workspace) = (WorkspaceLayout::default(), WorkspaceLayout::default());
+        let keys = slot.reserve(&[logits.width().next_multiple_of(LANES)]);
+        let scores = slot.reserve(&[logits.width()]);
+        let ratings = slot.reserve(&[groups.next_multiple_of(LANES)]);
+        let slots = workspace.reserve_slots(split.workers, slot);
+        Self { split, slots, keys, scores, ratings, workspace }
+    }
 }
 
 impl Tiling for RouteTiling {

@@ -2,7 +2,8 @@ use opwright_core::{Hardware, Layout, Phase, Result, Split, Tiling, Work};
 
 use crate::Unpermute;
 
-pub(crate) struct UnpermuteTiling {
+/// The tiling of [`unpermute`](crate::unpermute()).
+pub struct UnpermuteTiling {
     /// Over tokens. One thread adds all of a token's rows, which keeps the order of the sum fixed.
     pub(crate) split: Split,
 }
@@ -12,8 +13,15 @@ pub(crate) fn unpermute(
     outputs: &[Layout],
     hardware: &Hardware,
 ) -> Result<UnpermuteTiling> {
-    let work = Work::bytes(outputs[0].bytes().saturating_mul(args.slots.width() + 1));
-    Ok(UnpermuteTiling { split: Split::even(args.slots.rows(), work, hardware) })
+    Ok(UnpermuteTiling::new(&args.slots, &outputs[0], hardware))
+}
+
+impl UnpermuteTiling {
+    /// For these slots and this output.
+    pub fn new(slots: &Layout, out: &Layout, hardware: &Hardware) -> Self {
+        let work = Work::bytes(out.bytes().saturating_mul(slots.width() + 1));
+        Self { split: Split::even(slots.rows(), work, hardware) }
+    }
 }
 
 impl Tiling for UnpermuteTiling {

@@ -3,13 +3,15 @@ use opwright_core::{Hardware, Layout, Phase, Region, Result, Split, Tiling, Work
 use super::sort::{Bins, SortTiling};
 use crate::UnpermuteBackward;
 
-pub(crate) struct UnpermuteBackwardTiling {
+/// The tiling of [`unpermute_backward`](crate::unpermute_backward()).
+pub struct UnpermuteBackwardTiling {
     /// By row, since several slots may name one.
     pub(crate) sort: SortTiling,
     /// The slots, in that order.
     pub(crate) order: Region<u32>,
     /// Over rows.
     pub(crate) split: Split,
+    pub(crate) assigns: bool,
     workspace: WorkspaceLayout,
 }
 
@@ -18,14 +20,22 @@ pub(crate) fn unpermute_backward(
     _: &[Layout],
     hardware: &Hardware,
 ) -> Result<UnpermuteBackwardTiling> {
-    let (rows, mut workspace) = (args.rows.rows(), WorkspaceLayout::default());
-    let bins = Bins { argument: "slots", noun: "a row", ..Bins::experts(rows) };
-    Ok(UnpermuteBackwardTiling {
-        sort: SortTiling::new(&args.slots, bins, &mut workspace)?,
-        order: workspace.reserve(&[args.slots.len()]),
-        split: Split::even(rows, Work::bytes(args.rows.bytes().saturating_mul(3)), hardware),
-        workspace,
-    })
+    UnpermuteBackwardTiling::new(&args.rows, &args.slots, false, hardware)
+}
+
+impl UnpermuteBackwardTiling {
+    /// If it `assigns`, a row gets the gradient of the last slot that names it, and is left alone if none does.
+    pub fn new(rows: &Layout, slots: &Layout, assigns: bool, hardware: &Hardware) -> Result<Self> {
+        let mut workspace = WorkspaceLayout::default();
+        let bins = Bins { argument: "slots", noun: "a row", ..Bins::experts(rows.rows()) };
+        Ok(Self {
+            sort: SortTiling::new(slots, bins, &mut workspace)?,
+            order: workspace.reserve(&[slots.len()]),
+            split: Split::even(rows.rows(), Work::bytes(rows.bytes().saturating_mul(3)), hardware),
+            assigns,
+            workspace,
+        })
+    }
 }
 
 impl Tiling for UnpermuteBackwardTiling {

@@ -62,6 +62,13 @@ impl<'a> Cache<'a> {
         Self::new(tensor, sequence, tensor.shape()[2], [2, 1], tensor.width())
     }
 
+    /// Some of the keys of one that is not paged.
+    pub(super) fn part(self, keys: Range<usize>) -> Self {
+        assert!(self.pages.is_none() && keys.end <= self.keys);
+        let start = self.start.wrapping_offset(self.key_stride.wrapping_mul(keys.start as isize));
+        Self { start, keys: keys.len(), ..self }
+    }
+
     /// Some tokens of `[T, kv_heads, D]`.
     pub(super) fn packed(tensor: &View<'a>, tokens: Range<usize>) -> Self {
         assert!(tokens.end <= tensor.shape()[0]);

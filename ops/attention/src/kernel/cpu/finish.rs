@@ -145,13 +145,26 @@ impl Writer<'_> {
             total += weight * partial.total;
             add_scaled(problem, merged, partial.sums, weight);
         }
-        if let Some(lse) = self.results.lse {
+        match self.results.lse {
+            Some(both) if problem.spec.ragged().is_some() => {
+                // SAFETY: this row stands for this column alone.
+                unsafe { both.claim_row(row) }.copy_from(Span::from(&[greatest, total][..]));
+            }
             // SAFETY: this element stands for this column alone.
-            unsafe { lse.claim_row(row / lse.width()) }.set(row % lse.width(), origin + total.ln());
+            Some(lse) => {
+                unsafe { lse.claim_row(row / lse.width()) }.set(row % lse.width(), origin + total.ln())
+            }
+            None => {}
         }
         // SAFETY: this row stands for this column alone.
         unsafe {
-            store_divided(problem, self.results.out, row, *merged, if total == 0.0 { 1.0 } else { total })
+            store_divided(
+                problem,
+                self.results.out,
+                row,
+                *merged,
+                if total == 0.0 { 1.0 } else { total * problem.kept },
+            )
         }
     }
 }

@@ -5,6 +5,8 @@
 //! d      = p * (values . grad + shift)      grad_k[key, :]    += d[key, :] . queries
 //!                                           grad_q[column, :] += d[:, column] . keys
 //! ```
+//!
+//! With dropout, all three are summed times the share that is kept, and divided by it when they are stored.
 
 use std::ops::Range;
 
@@ -15,6 +17,7 @@ use opwright_simd::{LANES, Simd, Span, SpanMut, Vector, dispatch};
 
 use super::backward::of_query;
 use super::blocks;
+use super::mask::clear;
 use super::problem::{Problem, Unit};
 use super::tile::{Staged, Tile, lanes, set_lanes};
 use crate::host::spec::Upstream;
@@ -121,7 +124,7 @@ impl<'a> Gradients<'a> {
                 (0..feature_strips).for_each(|strip| unsafe { self.add_to_queries(&tile, skip, strip) });
             }
             for (which, side) in self.sides.iter().enumerate().filter(|_| of_keys) {
-                let factor = if which == 0 { problem.scoring.scale } else { 1.0 };
+                let factor = if which == 0 { problem.scoring.scale } else { 1.0 } / problem.kept;
                 for (strip, sums) in side.sums.chunks_exact(WIDE_KEYS).enumerate() {
                     let rows = block.clone().map(|key| unit.key_row(key));
                     // SAFETY: the caller has given these keys to this thread.
@@ -139,7 +142,7 @@ impl<'a> Gradients<'a> {
                     rows,
                     strip,
                     self.query_sums(strip, &columns),
-                    problem.scoring.scale,
+                    problem.scoring.scale / problem.kept,
                 )
             };
         }
@@ -191,7 +194,7 @@ impl<'a> Gradients<'a> {
         for (lane, row) in columns.clone().map(|column| self.unit.row(column)).enumerate() {
             let lse = of_query(&upstream.lse, row);
             if lse != f32::NEG_INFINITY {
-                (self.minus_lse[lane], self.shifts[lane]) = (-lse, shifts[row]);
+                (self.minus_lse[lane], self.shifts[lane]) = (-lse, shifts[row] * problem.kept);
             }
         }
     }
@@ -214,7 +217,15 @@ impl<'a> Gradients<'a> {
                 )
             };
         }
+        // A dropped probability adds nothing to `values . grad`, nor to the gradient of its value.
+        let drop = |products: &mut [Sums], size| {
+            problem.for_each_dropped(tile.unit, &tile.columns, &tile.keys, |column, key| {
+                clear(&mut products[key], column, size)
+            });
+        };
+        drop(self.sides[1].products, size_of::<f32>());
         dispatch!(problem.token, |simd| self.weigh(simd, tile));
+        drop(self.sides[1].products, problem.compute.size());
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`problem`] | finding a sequence, a column's query and its mask |
+//! | [`mask`] | reading that mask, and the bits of dropout |
 //! | [`cache`] | finding keys and values, in one piece or in pages |
 //! | [`scoring`] | what is done to a score |
 //! | [`mod@forward`] | sharing the sequences out |
@@ -18,6 +19,7 @@ mod cache;
 mod finish;
 mod forward;
 mod gradients;
+mod mask;
 mod narrow;
 mod problem;
 mod scoring;

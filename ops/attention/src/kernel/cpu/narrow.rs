@@ -15,6 +15,7 @@ use opwright_simd::{LANES, Simd, Span, SpanMut, Vector, dispatch};
 use super::blocks;
 use super::cache::Cache;
 use super::finish::Partial;
+use super::mask::clear;
 use super::problem::{Problem, Sequence, Unit};
 use super::scoring::{Scoring, hide_outside};
 use crate::tiling::scratch::{NARROW_KEYS, NarrowScratch};
@@ -167,7 +168,11 @@ impl<'a> Narrow<'a> {
         let scales = turn.unit.sequence.scales.and_then(|_| turn.scales(0).zip(turn.scales(1)));
         dispatch!(self.problem.token, |simd| for index in 0..turn.columns.len() {
             self.weigh_column(simd, turn, index, scales.as_ref());
-        })
+        });
+        let (size, weights) = (self.problem.compute.size(), &mut self.weights[turn.rows()]);
+        self.problem.for_each_dropped(turn.unit, turn.columns, turn.block, |row, key| {
+            clear(&mut weights[row], key, size);
+        });
     }
 
     #[inline(always)]

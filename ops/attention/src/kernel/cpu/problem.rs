@@ -4,12 +4,14 @@ use std::ops::Range;
 
 use opwright_core::{DType, Result, Token, View, bf16, ensure, with_float};
 use opwright_gemm::micro::input_dtype;
-use opwright_simd::{Float, Simd, Span, SpanMut, Vector};
+use opwright_simd::{Float, Simd, SpanMut};
 
 use super::cache::Cache;
+use super::mask::{MaskRow, for_each_zero};
 use super::scoring::Scoring;
 use crate::host::spec::{Batch, Spec};
 use crate::tiling::geometry::{Extents, Geometry};
+use crate::variants::{Place, Ragged};
 
 pub(super) struct Problem<'a> {
     pub(super) extents: &'a Extents,
@@ -22,14 +24,19 @@ pub(super) struct Problem<'a> {
     pub(super) hides_keys: bool,
     /// The rows of `q` and of `k` that lie past the last sequence.
     pub(super) spare_rows: [Range<usize>; 2],
+    /// The share of the probabilities that dropout keeps, by which those are divided.
+    pub(super) kept: f32,
     /// With a row for each row of `q`.
     mask: Option<View<'a>>,
+    masked: bool,
 }
 
 /// Where the rows of a sequence are among those of a tensor.
 #[derive(Clone, Copy)]
 struct RowMap {
     first: usize,
+    /// How many rows belong to earlier sequences, or could.
+    earlier: usize,
     per_head: usize,
     per_position: usize,
 }
@@ -42,6 +49,9 @@ pub(super) struct Sequence<'a> {
     pub(super) scales: Option<[Cache<'a>; 2]>,
     query_rows: RowMap,
     key_rows: RowMap,
+    index: usize,
+    /// Zeros, unless the batch is ragged.
+    place: Place,
 }
 
 /// One key head of one sequence.
@@ -62,20 +72,24 @@ impl<'a> Problem<'a> {
             Batch::Dense { .. } => [0..0, 0..0],
             Batch::Packed { q_ends, kv_ends } => [spare(q, "q_ends", q_ends)?, spare(k, "kv_ends", kv_ends)?],
             Batch::Paged { table, lengths, q_ends, .. } => {
-                check_pages(table, lengths, k)?;
+                check_pages(table, lengths.indices(0).iter(), k)?;
                 [q_ends.as_ref().map_or(Ok(0..0), |ends| spare(q, "q_ends", ends))?, 0..0]
             }
+            Batch::Ragged(ragged) => check_places(spec, ragged).map(|()| [0..0, 0..0])?,
         };
         let (mask, scale) = (spec.mask(), options.scale.unwrap_or(1.0 / (extents.size.max(1) as f64).sqrt()));
-        let adds = mask.is_some_and(|mask| mask.dtype() != DType::Bool);
+        let adds = mask.is_some_and(|mask| mask.dtype() != DType::Bool)
+            || spec.ragged().is_some_and(|ragged| ragged.added.is_some());
         Ok(Self {
             extents,
             spec,
             token,
             compute: input_dtype(token.isa(), extents.stored),
             scoring: Scoring::new(scale as f32, options.softcap.map(|cap| cap as f32), adds),
-            hides_keys: options.causal || mask.is_some(),
+            hides_keys: options.causal || spec.is_masked(),
             spare_rows,
+            kept: spec.ragged().and_then(|ragged| ragged.dropout).map_or(1.0, |(_, kept)| kept),
+            masked: spec.is_masked(),
             mask: mask.map(|mask| mask.broadcast_to(q.with_width(mask.width())?.shape())).transpose()?,
         })
     }
@@ -90,35 +104,48 @@ impl<'a> Problem<'a> {
                 q_ends.as_ref().map_or(index..index + 1, |ends| ends.indices(0).run(index)),
                 0..lengths.indices(0).get(index) as usize,
             ],
+            Batch::Ragged(ragged) => ragged.place(index).tokens(),
         }
     }
 
     pub(super) fn geometry(&self, index: usize) -> Geometry {
         let [queries, keys] = self.tokens(index);
-        self.extents.longest.with_lengths(queries.len(), keys.len())
+        let prefix = self.spec.ragged().map_or(0, |ragged| ragged.place(index).prefix);
+        self.extents.longest.with_lengths(queries.len(), keys.len()).with_prefix(prefix)
     }
 
     pub(super) fn sequence(&self, index: usize) -> Sequence<'a> {
-        let ([queries, keys], Spec { k, v, batch, .. }) = (self.tokens(index), self.spec);
-        let map = |tokens: &Range<usize>, heads: usize| {
+        let ([queries, keys], Spec { q, k, v, batch, .. }) = (self.tokens(index), self.spec);
+        let map = |tensor: &View, tokens: &Range<usize>, heads: usize| {
+            if let (Batch::Ragged(_), &[entries, _, len, _]) = (batch, tensor.shape()) {
+                let entry = index % entries.max(1) * heads * len;
+                let earlier = entry + tokens.start * heads;
+                return RowMap { first: entry + tokens.start, earlier, per_head: len, per_position: 1 };
+            }
             let (per_head, per_position) = if self.extents.uniform { (tokens.len(), 1) } else { (1, heads) };
-            RowMap { first: tokens.start * heads, per_head, per_position }
+            RowMap { first: tokens.start * heads, earlier: tokens.start * heads, per_head, per_position }
         };
+        let part = |tensor: &View<'a>| Cache::dense(tensor, index % tensor.shape()[0]).part(keys.clone());
         let cache = |tensor: &View<'a>| match batch {
             Batch::Dense { .. } => Cache::dense(tensor, index),
             Batch::Packed { .. } => Cache::packed(tensor, keys.clone()),
-            Batch::Paged { table, .. } => Cache::paged(tensor, table.indices(index), keys.end),
+            Batch::Paged { table, .. } | Batch::Ragged(Ragged { table: Some(table), .. }) => {
+                Cache::paged(tensor, table.indices(index), keys.end)
+            }
+            Batch::Ragged(_) => part(tensor),
         };
         Sequence {
-            geometry: self.extents.longest.with_lengths(queries.len(), keys.len()),
+            geometry: self.geometry(index),
             caches: [k, v].map(cache),
-            scales: if let Batch::Paged { scales: Some(scales), .. } = batch {
-                Some(scales.each_ref().map(cache))
-            } else {
-                None
+            scales: match batch {
+                Batch::Paged { scales: Some(scales), .. } => Some(scales.each_ref().map(cache)),
+                Batch::Ragged(Ragged { scales: Some(scales), .. }) => Some(scales.each_ref().map(part)),
+                _ => None,
             },
-            query_rows: map(&queries, self.extents.heads()),
-            key_rows: map(&keys, self.extents.kv_heads),
+            query_rows: map(q, &queries, self.extents.heads()),
+            key_rows: map(k, &keys, self.extents.kv_heads),
+            index,
+            place: self.spec.ragged().map_or_else(Place::default, |ragged| ragged.place(index)),
         }
     }
 
@@ -134,13 +161,39 @@ impl<'a> Problem<'a> {
     }
 
     pub(super) fn mask(&self, unit: Unit, column: usize) -> Option<MaskRow<'a>> {
-        let (mask, row) = (self.mask.as_ref()?, unit.row(column));
-        let bytes = with_float!(mask.dtype(), T => mask.row::<T>(row).cast(), _ => mask.row(row));
-        Some(MaskRow { dtype: mask.dtype(), bytes, repeats: mask.width() == 1 })
+        let Some(Ragged { added, hidden, .. }) = self.spec.ragged().filter(|_| self.masked) else {
+            return self.mask.as_ref().map(|mask| MaskRow::new(mask, unit.row(column)));
+        };
+        let Sequence { index, place, geometry, .. } = unit.sequence;
+        let row = |mask: &View| {
+            let rows = mask.shape()[2];
+            (index * self.extents.heads() + unit.query_head(column)) * rows
+                + (place.mask_row + column / geometry.group) % rows
+        };
+        let added = added.as_ref().map(|(mask, factor)| (mask, row(mask), *factor));
+        Some(MaskRow::combined(added, hidden.as_ref().map(|mask| (mask, row(mask))), place.mask_column))
     }
 
     pub(super) fn is_masked(&self) -> bool {
-        self.mask.is_some()
+        self.masked
+    }
+
+    /// Calls `dropped` with each column and key, counted from the first of these, whose probability is dropped.
+    #[inline]
+    pub(super) fn for_each_dropped(
+        &self,
+        unit: Unit,
+        columns: &Range<usize>,
+        keys: &Range<usize>,
+        mut dropped: impl FnMut(usize, usize),
+    ) {
+        let Some((bits, _)) = self.spec.ragged().and_then(|ragged| ragged.dropout.as_ref()) else { return };
+        let Sequence { place, geometry, .. } = unit.sequence;
+        for (index, column) in columns.clone().enumerate() {
+            let first = place.first_bit
+                + (unit.query_head(column) * geometry.queries + column / geometry.group) * geometry.keys;
+            for_each_zero(bits.row(0), first + keys.start..first + keys.end, |key| dropped(index, key));
+        }
     }
 
     /// The score of a query head's sink, or -inf.
@@ -153,10 +206,23 @@ impl<'a> Problem<'a> {
     }
 }
 
-fn check_pages(table: &View, lengths: &View, cache: &View) -> Result<()> {
+/// Tasks rely on no two sequences having a row in common.
+fn check_places(Spec { q, k, .. }: &Spec<View>, ragged: &Ragged<View>) -> Result<()> {
+    let places = || (0..ragged.places.rows()).map(|index| ragged.place(index));
+    for (side, tensor) in [q, k].into_iter().enumerate().take(2 - usize::from(ragged.table.is_some())) {
+        let (mut taken, shared) = (0, tensor.shape()[0] != ragged.places.rows());
+        for tokens in places().map(|place| place.tokens()[side].clone()) {
+            assert!(taken <= tokens.start && tokens.start <= tokens.end && tokens.end <= tensor.shape()[2]);
+            taken = if shared { tokens.end } else { 0 };
+        }
+    }
+    ragged.table.map_or(Ok(()), |table| check_pages(&table, places().map(|place| place.keys as i64), k))
+}
+
+fn check_pages(table: &View, lengths: impl Iterator<Item = i64>, cache: &View) -> Result<()> {
     let (pages, page) = (cache.shape()[0], cache.shape()[1]);
     let most = table.width() * page;
-    for (sequence, length) in lengths.indices(0).iter().enumerate() {
+    for (sequence, length) in lengths.enumerate() {
         let expected = || format!("0 to {most}, the keys that a row of block_table covers");
         ensure!(
             (0..=most as i64).contains(&length),
@@ -191,50 +257,18 @@ impl Unit<'_> {
     /// The row of `q` and of the output that a column stands for.
     #[inline]
     pub(super) fn row(&self, column: usize) -> usize {
-        let RowMap { first, per_head, per_position } = self.sequence.query_rows;
+        let RowMap { first, per_head, per_position, .. } = self.sequence.query_rows;
         first + self.query_head(column) * per_head + column / self.sequence.geometry.group * per_position
     }
 
     /// How many columns all the units before this one have.
     pub(super) fn columns_before(&self) -> usize {
-        self.sequence.query_rows.first + self.head * self.sequence.geometry.columns()
+        self.sequence.query_rows.earlier + self.head * self.sequence.geometry.columns()
     }
 
     /// The row of `k` and `v` that holds a key, unless they are paged.
     pub(super) fn key_row(&self, key: usize) -> usize {
-        let RowMap { first, per_head, per_position } = self.sequence.key_rows;
+        let RowMap { first, per_head, per_position, .. } = self.sequence.key_rows;
         first + self.head * per_head + key * per_position
-    }
-}
-
-/// One column's mask.
-#[derive(Clone, Copy)]
-pub(super) struct MaskRow<'a> {
-    dtype: DType,
-    bytes: Span<'a, u8>,
-    /// Whether one element stands for every key.
-    repeats: bool,
-}
-
-impl MaskRow<'_> {
-    /// What is added to the scores of the keys from `key` on: -inf where one is hidden.
-    #[inline(always)]
-    pub(super) fn load<S: Simd>(self, simd: S, key: usize) -> S::Vector {
-        if self.repeats {
-            return simd.splat(self.get(0));
-        }
-        with_float!(self.dtype, T => self.bytes.cast::<T>().load(simd, key), _ => {
-            let hidden = self.bytes.cast::<i8>().load(simd, key).equal(simd.zero());
-            Vector::select(hidden, simd.splat(f32::NEG_INFINITY), simd.zero())
-        })
-    }
-
-    /// One lane of [`MaskRow::load`].
-    #[inline]
-    pub(super) fn get(self, key: usize) -> f32 {
-        let key = if self.repeats { 0 } else { key };
-        with_float!(self.dtype, T => self.bytes.cast::<T>().get(key).widen(), _ => {
-            if self.bytes.get(key) == 0 { f32::NEG_INFINITY } else { 0.0 }
-        })
     }
 }

@@ -20,6 +20,7 @@ use opwright_simd::{LANES, Simd, SpanMut, Vector, dispatch};
 
 use super::blocks;
 use super::finish::Partial;
+use super::mask::clear;
 use super::problem::{Problem, Unit};
 use super::scoring::Scoring;
 use super::tile::{Staged, Tile, from_even, lanes, set_lanes};
@@ -145,6 +146,11 @@ impl<'a> Wide<'a> {
                     self.weigh::<_, 1>(simd, strip, count, panel, &mut factors);
                 }
             }
+        });
+
+        self.problem.for_each_dropped(tile.unit, &tile.columns, &tile.keys, |column, key| {
+            let word = (column / PANEL * WIDE_KEYS + key / self.depth) * PANEL + column % PANEL;
+            clear(self.weights, word * self.depth + key % self.depth, self.problem.compute.size());
         });
 
         let (stride, rows) = (self.values.stride, self.state_rows(strip));

@@ -9,7 +9,8 @@ use crate::host::receipt::{HEADER, Receipt};
 use crate::tiling::experts::ExpertsTiling;
 use crate::{MoeCombine, MoeDispatch};
 
-pub(crate) fn dispatch(
+/// The kernel of [`moe_dispatch`](crate::moe_dispatch()).
+pub fn dispatch(
     args: &MoeDispatch<View>,
     outputs: &mut [ViewMut],
     tiling: &ExpertsTiling,
@@ -61,7 +62,9 @@ pub(crate) fn dispatch(
     unsafe { exchange.run(&mut session, (args.x, pick), (rows, place)) }?;
     session.finish()?;
 
-    let mut tail = rows.reborrow().slice(0, starts[ranks]..arrivals.len())?;
+    let mut tail = rows
+        .reborrow()
+        .slice(0, starts[ranks]..if tiling.clears { arrivals.len() } else { starts[ranks] })?;
     context.for_rows(tiling.split(tail.rows()), [&mut tail], |own, [tail]| {
         with_float!(dtype, T => own.for_each(|row| tail.row::<T>(row).clear()));
     });

@@ -8,7 +8,8 @@ use opwright_simd::{Span, dispatch};
 use crate::AllGatherMatmul;
 use crate::tiling::gather::GatherTiling;
 
-pub(crate) fn all_gather(
+/// A second output gets the rows that were gathered.
+pub fn all_gather(
     args: &AllGatherMatmul<View>,
     outputs: &mut [ViewMut],
     tiling: &GatherTiling,
@@ -18,8 +19,9 @@ pub(crate) fn all_gather(
     let (group, x, chunks) = (Group::from_handle(&args.group)?, args.x, tiling.chunks);
     let weight = group.announce(Weight::new("weight", args.weight))?;
     let mut session = group.begin(format_args!("all_gather_matmul with an x of {}", *x), 0)?;
-    let by_rank = [group.world_size(), x.rows(), outputs[0].width()];
-    let mut out = outputs[0].reborrow().reshape(&by_rank)?;
+    let [out, gathered @ ..] = outputs else { unreachable!("there is one output or two") };
+    let by_rank = [group.world_size(), x.rows(), out.width()];
+    let mut out = out.reborrow().reshape(&by_rank)?;
 
     for step in 0..=chunks.count() {
         if step < chunks.count() {
@@ -28,6 +30,10 @@ pub(crate) fn all_gather(
         if let Some(rows) = step.checked_sub(1).map(|chunk| chunks.rows(chunk)) {
             let (inbox, part, mut workspace) =
                 (session.receive()?, x.slice(0, rows.clone())?, workspace.reborrow());
+            if let Some(gathered) = gathered.first_mut() {
+                let to = gathered.reborrow().reshape(&[by_rank[0], x.rows(), x.width()])?;
+                stack(inbox, &part, to.slice(1, rows.clone())?, tiling, context);
+            }
             let input = tiling
                 .gathered
                 .fill(context, x.width(), &mut workspace, |to, _| stack(inbox, &part, to, tiling, context))?;
@@ -46,7 +52,7 @@ fn send(session: &mut Session, rows: View, tiling: &GatherTiling, context: &Cont
     session.post(|_, _| 0..rows.bytes())
 }
 
-/// Copies each rank's `part` into the engine's input, which may be of a wider type.
+/// Copies each rank's `part` into `to`, which may be of a wider type.
 fn stack(inbox: Inbox, part: &Layout, mut to: ViewMut, tiling: &GatherTiling, context: &Context) {
     let (rows, width, widens) = (part.rows(), part.width(), to.dtype() != part.dtype());
     context.for_rows(tiling.split(inbox.parts().len() * rows), [&mut to], |own, [to]| {

@@ -18,7 +18,8 @@ use crate::{
 
 const F32: usize = size_of::<f32>();
 
-pub(crate) fn all_reduce(
+/// The kernel of [`matmul_all_reduce`](crate::matmul_all_reduce()).
+pub fn all_reduce(
     args: &MatmulAllReduce<View>,
     outputs: &mut [ViewMut],
     tiling: &ReduceTiling,
@@ -28,7 +29,8 @@ pub(crate) fn all_reduce(
     Reduction { tiling, context, out: &outputs[0] }.run(&MATMUL_ALL_REDUCE, args, workspace.reborrow())
 }
 
-pub(crate) fn reduce_scatter(
+/// The kernel of [`matmul_reduce_scatter`](crate::matmul_reduce_scatter()).
+pub fn reduce_scatter(
     args: &MatmulReduceScatter<View>,
     outputs: &mut [ViewMut],
     tiling: &ReduceTiling,
@@ -81,11 +83,11 @@ impl Reduction<'_> {
         let weight = group.announce(Weight::new("weight", args.weight))?;
         let (dtype, rows, columns) = (out.dtype(), args.x.rows(), out.width());
         let terms = format_args!("{} with a product of {dtype}[{rows}, {columns}]", operator.name);
-        let mut session = group.begin(terms, args.bias.is_some().into())?;
+        let mut session = group.begin(terms, (args.bias.is_some() && !tiling.every_bias).into())?;
 
         let input = tiling.input.prepare(context, args.x, &mut workspace)?;
         let (picks, chunks) = (workspace.take(tiling.picks), tiling.chunks);
-        let bias = args.bias.filter(|_| group.rank() == 0);
+        let bias = args.bias.filter(|_| tiling.every_bias || group.rank() == 0);
         for step in 0..chunks.count() + 2 {
             let chunk = |behind: usize| step.checked_sub(behind).filter(|&chunk| chunk < chunks.count());
             if let Some(own) = chunk(0).map(|chunk| chunks.rows(chunk)) {

@@ -1,10 +1,11 @@
-use opwright_core::{Arena, Context, Result, View, ViewMut, with_float};
+use opwright_core::{Arena, Context, Result, View, ViewMut, with_element};
 
 use super::sort::Sorted;
 use crate::Permute;
 use crate::tiling::permute::PermuteTiling;
 
-pub(crate) fn run(
+/// The rows may be of any dtype. Slots that sort past the end of the output are numbered, and not copied.
+pub fn run(
     args: &Permute<View>,
     outputs: &mut [ViewMut],
     tiling: &PermuteTiling,
@@ -21,8 +22,8 @@ pub(crate) fn run(
     }
 
     context.for_each(tiling.split, |items| {
-        with_float!(args.x.dtype(), T => for item in items {
-            if let Some(&row @ 0..) = sorted.row_of_slot.get(item) {
+        with_element!(args.x.dtype(), T => for item in items {
+            if let Some(&row) = sorted.row_of_slot.get(item).filter(|&&row| (row as usize) < rows.rows()) {
                 // SAFETY: the sort has given this row to this slot alone.
                 unsafe { rows.claim_row::<T>(row as usize) }.copy_from(args.x.row(item / k));
             }

@@ -17,9 +17,23 @@ pub(crate) fn run(
     outputs: &mut [ViewMut],
     tiling: &RouteTiling,
     context: &Context,
-    mut workspace: Arena,
+    workspace: Arena,
 ) -> Result<()> {
-    let [weights, ids] = outputs else { unreachable!("the definition has two outputs") };
+    route(args, args.bias.is_some(), outputs, tiling, context, workspace);
+    Ok(())
+}
+
+/// With `best_two`, a group counts as the sum of its best two scores, and otherwise as its best. A third
+/// output, of `f32` and the logits' shape, gets every score.
+pub fn route(
+    args: &Route<View>,
+    best_two: bool,
+    outputs: &mut [ViewMut],
+    tiling: &RouteTiling,
+    context: &Context,
+    mut workspace: Arena,
+) {
+    let [weights, ids, all @ ..] = outputs else { unreachable!("there are two outputs or three") };
     let (slots, count) = (&mut workspace.take_slots(tiling.slots), args.logits.rows());
     context.for_tiles_with(tiling.split, LANES, [weights, ids], slots, |rows, [weights, ids], mut slot| {
         let mut tile = Tile {
@@ -30,14 +44,20 @@ pub(crate) fn run(
         dispatch!(context.token(), |simd| for first in rows.step_by(LANES) {
             let tokens = first..count.min(first + LANES);
             with_float!(args.logits.dtype(), T => tile.load::<_, T>(simd, &args.logits, tokens.clone()));
-            tile.score(simd, args);
+            tile.score(simd, args, best_two);
+            if let Some(all) = all.first() {
+                for (lane, token) in tokens.clone().enumerate() {
+                    // SAFETY: the output is borrowed exclusively, and this token is this task's alone.
+                    let row = unsafe { all.claim_row::<f32>(token) };
+                    tile.scores.iter().enumerate().for_each(|(expert, scores)| row.set(expert, scores[lane]));
+                }
+            }
             if args.keep_groups < args.groups {
-                tile.drop_groups(simd, args);
+                tile.drop_groups(simd, args, best_two);
             }
             tile.choose(simd, args, tokens, &weights, &ids);
         })
     });
-    Ok(())
 }
 
 /// See [`RouteTiling`] for the fields.
@@ -71,7 +91,7 @@ impl Tile<'_> {
 
     /// Fills `scores`, and turns the logits in `keys` into what is ranked.
     #[inline(always)]
-    fn score<S: Simd>(&mut self, simd: S, args: &Route<View>) {
+    fn score<S: Simd>(&mut self, simd: S, args: &Route<View>, ranks_scores: bool) {
         let (keys, padding) = self.keys.split_at_mut(self.scores.len());
         padding.fill([OUT; LANES]);
         let mut factor = simd.splat(1.0);
@@ -101,11 +121,15 @@ impl Tile<'_> {
             with_float!(bias.dtype(), T => for ((key, &score), bias) in experts.zip(bias.row::<T>(0).iter()) {
                 *key = eligible(simd, simd.vector(score) + simd.splat(bias.widen()));
             });
+        } else if ranks_scores {
+            for (key, &score) in keys.iter_mut().zip(&*self.scores) {
+                *key = eligible(simd, simd.vector(score));
+            }
         }
     }
 
     #[inline(always)]
-    fn drop_groups<S: Simd>(&mut self, simd: S, args: &Route<View>) {
+    fn drop_groups<S: Simd>(&mut self, simd: S, args: &Route<View>, best_two: bool) {
         let (size, out) = (self.scores.len() / args.groups, simd.splat(OUT));
         let keys = &mut self.keys[..self.scores.len()];
         self.ratings.fill([OUT; LANES]);
@@ -114,7 +138,7 @@ impl Tile<'_> {
             for &key in group {
                 (first, second) = (first.max(simd.vector(key)), second.max(first.min(simd.vector(key))));
             }
-            *rating = eligible(simd, if args.bias.is_some() && size > 1 { first + second } else { first });
+            *rating = eligible(simd, if best_two && size > 1 { first + second } else { first });
         }
         for _ in 0..args.keep_groups {
             for (lane, group) in find_best(simd, self.ratings).into_iter().enumerate() {

@@ -1,7 +1,7 @@
 //! A token's rows are read side by side, a block of columns at a time, so its sum stays in registers.
 
 use opwright_core::{Arena, Context, DType, Element, Result, View, ViewMut, with_float};
-use opwright_simd::{Float, LANES, Simd, SpanMut, Vector, dispatch};
+use opwright_simd::{Float, LANES, Simd, Span, SpanMut, Vector, dispatch};
 
 use super::sort::for_each_index;
 use crate::Unpermute;
@@ -17,12 +17,51 @@ pub(crate) fn run(
     context: &Context,
     _: Arena,
 ) -> Result<()> {
+    unpermute(args, &Addends::default(), &mut outputs[0], tiling, context)
+}
+
+/// What joins each token's sum before it is rounded. All have the rows' dtype.
+#[derive(Clone, Copy, Default)]
+pub struct Addends<'a> {
+    /// Each has a row for each token.
+    pub residuals: [Option<View<'a>>; 2],
+    /// A row for each expert, and the expert of each slot. A slot that is not empty adds its expert's row,
+    /// if there is one, with its own weight.
+    pub bias: Option<[View<'a>; 2]>,
+}
+
+impl<'a> Addends<'a> {
+    fn of<T: Float + Element>(
+        &self,
+        args: &Unpermute<View>,
+        token: usize,
+    ) -> impl Iterator<Item = (Span<'a, T>, f32)> + Clone {
+        let biases = self.bias.iter().flat_map(move |[bias, experts]| {
+            (0..experts.width()).filter_map(move |choice| {
+                let expert = usize::try_from(experts.indices(token).get(choice)).ok()?;
+                let counts = expert < bias.rows() && args.slots.indices(token).get(choice) >= 0;
+                counts.then(|| (bias.row(expert), weight::<T>(&args.weights, token, choice)))
+            })
+        });
+        self.residuals.iter().flatten().map(move |residual| (residual.row(token), 1.0)).chain(biases)
+    }
+}
+
+/// [`unpermute`](crate::unpermute()) with more terms.
+pub fn unpermute(
+    args: &Unpermute<View>,
+    addends: &Addends,
+    out: &mut ViewMut,
+    tiling: &UnpermuteTiling,
+    context: &Context,
+) -> Result<()> {
+    let has_addends = addends.bias.is_some() || addends.residuals.iter().any(Option::is_some);
     for_each_index(&args.slots, "slots", args.rows.rows(), "a row", |_, _| ())?;
-    context.for_rows(tiling.split, [&mut outputs[0]], |tokens, [out]| {
+    context.for_rows(tiling.split, [out], |tokens, [out]| {
         with_float!(args.rows.dtype(), T => dispatch!(context.token(), |simd| for token in tokens {
             let slots = args.slots.indices(token).iter().enumerate();
             let terms = slots.filter_map(|(choice, row)| Some((row.try_into().ok()?, weight::<T>(&args.weights, token, choice))));
-            add_rows::<_, T>(simd, &args.rows, terms, out.row(token));
+            add_rows::<_, T>(simd, &args.rows, terms, has_addends.then(|| addends.of(args, token)), out.row(token));
         }))
     });
     Ok(())
@@ -38,24 +77,40 @@ pub(super) fn weight<T: Float + Element>(weights: &Option<View>, token: usize, c
     }
 }
 
-/// Writes the sum of some of `rows`, each given with its weight.
+/// Writes the sum of some of `rows`, and of any `others`, each given with its weight.
 #[inline(always)]
-pub(super) fn add_rows<S: Simd, T: Float + Element>(
+pub(super) fn add_rows<'a, S: Simd, T: Float + Element>(
     simd: S,
     rows: &View,
     terms: impl Iterator<Item = (usize, f32)> + Clone,
+    others: Option<impl Iterator<Item = (Span<'a, T>, f32)> + Clone>,
     out: SpanMut<T>,
 ) {
     for start in (0..out.len()).step_by(VECTORS * LANES) {
         let mut sums = [simd.zero(); VECTORS];
         for (row, weight) in terms.clone() {
-            let (row, weight) = (rows.row::<T>(row), simd.splat(weight));
-            for (i, sum) in sums.iter_mut().enumerate() {
-                *sum = row.load(simd, start + i * LANES).mul_add(weight, *sum);
+            add_block(simd, rows.row::<T>(row), start, weight, &mut sums);
+        }
+        if let Some(others) = &others {
+            for (row, weight) in others.clone() {
+                add_block(simd, row, start, weight, &mut sums);
             }
         }
         for (i, sum) in sums.into_iter().enumerate() {
             out.store(simd, start + i * LANES, sum);
         }
+    }
+}
+
+#[inline(always)]
+fn add_block<S: Simd, T: Float>(
+    simd: S,
+    row: Span<T>,
+    start: usize,
+    weight: f32,
+    sums: &mut [S::Vector; VECTORS],
+) {
+    for (i, sum) in sums.iter_mut().enumerate() {
+        *sum = row.load(simd, start + i * LANES).mul_add(simd.splat(weight), *sum);
     }
 }

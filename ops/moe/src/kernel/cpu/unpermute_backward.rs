@@ -1,5 +1,7 @@
 //! Each row gathers from the slots that name it, so nothing is added by two threads.
 
+use std::iter::Empty;
+
 use opwright_core::{Arena, Context, Result, View, ViewMut, with_float};
 use opwright_simd::{Float, LANES, Simd, Span, Vector, dispatch};
 
@@ -8,7 +10,8 @@ use super::unpermute::{add_rows, weight};
 use crate::UnpermuteBackward;
 use crate::tiling::unpermute_backward::UnpermuteBackwardTiling;
 
-pub(crate) fn run(
+/// The forward rows may have no columns, if the gradient of the weights is not needed.
+pub fn run(
     args: &UnpermuteBackward<View>,
     outputs: &mut [ViewMut],
     tiling: &UnpermuteBackwardTiling,
@@ -33,8 +36,12 @@ pub(crate) fn run(
                 // SAFETY: only this slot's element is written, and the slot names this row alone.
                 unsafe { grad_weights.claim_row(token) }.set(choice, product);
             }
-            let terms = slots.map(|(token, choice)| (token, weight::<T>(&args.weights, token, choice)));
-            add_rows::<_, T>(simd, &args.grad, terms, out.row(row));
+            if tiling.assigns && slots.len() == 0 {
+                continue;
+            }
+            let earlier = if tiling.assigns { slots.len() - 1 } else { 0 };
+            let terms = slots.skip(earlier).map(|(token, choice)| (token, weight::<T>(&args.weights, token, choice)));
+            add_rows::<_, T>(simd, &args.grad, terms, None::<Empty<_>>, out.row(row));
         }))
     });
     Ok(())
@@ -43,7 +50,7 @@ pub(crate) fn run(
 #[inline(always)]
 fn dot<S: Simd, T: Float>(simd: S, a: Span<T>, b: Span<T>) -> f32 {
     let mut sum = simd.zero();
-    for at in (0..a.len()).step_by(LANES) {
+    for at in (0..b.len()).step_by(LANES) {
         sum = a.load(simd, at).mul_add(b.load(simd, at), sum);
     }
     sum.reduce_sum()

@@ -1,0 +1,91 @@
+//! Codes that lie in someone else's format, decoded piece by piece into scratch memory.
+
+use std::ops::Range;
+
+use opwright_core::{DType, Token};
+use opwright_simd::{Simd, Span, Vector, dispatch};
+
+use super::sweep::chunks;
+use crate::format::PANEL;
+use crate::quant::field_at;
+use crate::shape::WeightShape;
+
+/// Values of k that are asked for at a time: a whole number of steps.
+const BLOCK: usize = 128;
+
+/// A weight whose elements are `(code + offset) * scale`. A lane is one of at most sixteen `columns`.
+pub trait Source: Sync {
+    /// Writes the codes of each k from `first` on. Other lanes may hold anything.
+    fn codes(&self, group: usize, columns: Range<usize>, first: usize, to: &mut [[i8; PANEL]]);
+
+    /// The scales and the offsets at a k, and the first k that has others.
+    fn head(&self, group: usize, columns: Range<usize>, k: usize) -> ([[f32; PANEL]; 2], usize);
+}
+
+/// Some steps of one panel.
+pub(super) struct Panel<'a> {
+    pub(super) shape: &'a WeightShape,
+    pub(super) group: usize,
+    pub(super) columns: Range<usize>,
+    pub(super) steps: Range<usize>,
+}
+
+impl Panel<'_> {
+    /// Writes a line for each step, as a packed weight of this shape would have it.
+    pub(super) fn decode(&self, token: Token, source: &dyn Source, to: &mut [[f32; PANEL]]) {
+        let depth = self.shape.depth();
+        let inner = self.steps.start * depth..self.shape.inner.min(self.steps.end * depth);
+        for (block, lines) in chunks(inner, BLOCK).zip(to.chunks_mut(BLOCK / depth)) {
+            let mut codes = [[0; PANEL]; BLOCK];
+            source.codes(self.group, self.columns.clone(), block.start, &mut codes[..block.len()]);
+            dispatch!(token, |simd| match self.shape.quantises_input() {
+                true => interleave(&codes, lines),
+                false => self.dequantise(simd, source, block, &codes, lines),
+            });
+        }
+    }
+
+    #[inline(always)]
+    fn dequantise<S: Simd>(
+        &self,
+        simd: S,
+        source: &dyn Source,
+        block: Range<usize>,
+        codes: &[[i8; PANEL]],
+        lines: &mut [[f32; PANEL]],
+    ) {
+        let (mut first, mut even) = (block.start, simd.zero());
+        while first < block.end {
+            let ([scale, offset], end) = source.head(self.group, self.columns.clone(), first);
+            let (scale, offset, end) = (simd.vector(scale), simd.vector(offset), end.min(block.end));
+            for k in first - block.start..end - block.start {
+                let value = (Span::from(&codes[k][..]).load(simd, 0) + offset) * scale;
+                if self.shape.dtype == DType::F32 {
+                    lines[k] = value.to_array();
+                } else if k % 2 == 0 {
+                    even = value;
+                } else {
+                    lines[k / 2] = S::Vector::zip_bf16(even, value).to_array();
+                }
+            }
+            first = end;
+        }
+        if self.shape.dtype != DType::F32 && block.len() % 2 == 1 {
+            lines[block.len() / 2] = S::Vector::zip_bf16(even, simd.zero()).to_array();
+        }
+    }
+}
+
+/// Lines of `w8a8`.
+#[inline(always)]
+fn interleave(codes: &[[i8; PANEL]], lines: &mut [[f32; PANEL]]) {
+    for (line, codes) in lines.iter_mut().zip(codes.as_chunks::<4>().0) {
+        let mut words = [0x8080_8080u32; PANEL];
+        for (k, codes) in codes.iter().enumerate() {
+            for (word, &code) in words.iter_mut().zip(codes) {
+                *word ^= u32::from(code as u8) << field_at(8, k);
+            }
+        }
+        *line = words.map(f32::from_bits);
+    }
+}

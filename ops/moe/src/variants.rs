@@ -1,0 +1,12 @@
+//! The CPU kernels, with the parameters that no native operator has. They are for the crate `cann`.
+//!
+//! Nothing checks their arguments: they panic on shapes that `host` would refuse, and on rows that are not dense.
+
+pub use crate::kernel::cpu::permute::run as permute;
+pub use crate::kernel::cpu::route::route;
+pub use crate::kernel::cpu::unpermute::{Addends, unpermute};
+pub use crate::kernel::cpu::unpermute_backward::run as unpermute_backward;
+pub use crate::tiling::permute::PermuteTiling;
+pub use crate::tiling::route::RouteTiling;
+pub use crate::tiling::unpermute::UnpermuteTiling;
+pub use crate::tiling::unpermute_backward::UnpermuteBackwardTiling;
