@@ -47,6 +47,7 @@ pub(crate) fn forward<'a>(
         Batch::Paged { table, lengths, q_ends, scales } => {
             (PAGED, [Axes::Packed, Axes::Paged], [q_ends, Some(lengths), Some(table)], scales)
         }
+        Batch::Ragged(_) => unreachable!("no definition with a GPU kernel has it"),
     };
     let mask = spec
         .mask()
