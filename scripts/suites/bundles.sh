@@ -1,6 +1,7 @@
 # shellcheck shell=bash
-# Build variants (static, debug, aarch64, old glibc), the scaffold, and pip installs.
+# Build variants (static, debug, aarch64, old glibc, NVIDIA), the scaffold, and pip installs.
 need cc c++ cmake pkg-config aarch64-linux-gnu-g++ qemu-aarch64
+cuda_toolkit
 
 [[ -x target/zig/bin/python ]] || python3 -m venv target/zig
 target/zig/bin/python -m pip install --quiet --disable-pip-version-check ziglang==0.17.1 cargo-zigbuild==0.24.1

@@ -66,7 +66,7 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let status = match error.kind() {
             ErrorKind::Missing => Status::PARAM_NULLPTR,
-            ErrorKind::Communication => Status::RUNTIME_ERROR,
+            ErrorKind::Communication | ErrorKind::Device => Status::RUNTIME_ERROR,
             _ => Status::PARAM_INVALID,
         };
         Self::new(status, error)

@@ -44,6 +44,9 @@ pub struct Services {
     /// Has `roster` store the caller's rank in the communicator with this name. It fails if there is none.
     pub communicator:
         unsafe extern "C" fn(name: *const c_char, roster: &'static Roster, to: *mut c_void) -> bool,
+    /// Stores the calling thread's GPU, or -1 if every device is the host. Whenever the runtime has waited
+    /// for a GPU, it calls `faults` with its ordinal, to report a bad index that a kernel has met.
+    pub gpu: extern "C" fn(ordinal: &mut i32, faults: extern "C" fn(u16) -> Status) -> Status,
 }
 
 /// A copy of what an `aclTensor` says. The runtime has checked that no number in it is negative.
@@ -118,9 +121,24 @@ pub struct Job {
     /// Whether it waits for other ranks, which the same thread may have yet to start.
     pub deferred: bool,
     /// Runs it on an address for each [`Binding`] that has a tensor, and reports its own errors.
-    pub run: unsafe extern "C" fn(state: *mut c_void, addresses: *const usize, workspace: *mut u8) -> Status,
+    pub run: unsafe extern "C" fn(
+        state: *mut c_void,
+        addresses: *const usize,
+        workspace: *mut u8,
+        stream: GpuStream,
+    ) -> Status,
     /// Frees the state.
     pub release: unsafe extern "C" fn(state: *mut c_void),
+}
+
+/// The stream that a job goes on, if it was planned for a GPU.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct GpuStream {
+    /// Its device.
+    pub ordinal: u16,
+    /// The `cudaStream_t`.
+    pub raw: *mut c_void,
 }
 
 /// The arguments of every operator's second phase.

@@ -3,12 +3,15 @@
 use std::ffi::{CStr, c_void};
 use std::sync::Arc;
 
-use opwright::{Definition, Error, ErrorKind, Kind, Layout, MAX_RANK, Plan, Result, Value, View, ViewMut};
-use opwright_abi::{Binding, Failure, Job, Launch, Opaque, Services, Status, required};
+use opwright::cuda::Stream;
+use opwright::{
+    DType, Definition, Device, Error, ErrorKind, Kind, Layout, MAX_RANK, Plan, Result, Value, View, ViewMut,
+};
+use opwright_abi::{Binding, Failure, GpuStream, Job, Launch, Opaque, Services, Status, required};
 
 use crate::arguments::{Arguments, Inputs};
 use crate::operand::Operand;
-use crate::runtime::{context, status};
+use crate::runtime::{card, context, gpu, status};
 
 /// An `owTensorSpec`.
 #[repr(C)]
@@ -143,19 +146,22 @@ impl Tensors {
     /// Gives each tensor, in the order of the bindings, the next address. Returns whether any has changed.
     fn rebind(&mut self, mut next: impl FnMut() -> usize) -> bool {
         let mut changed = false;
-        let mut rebind = |operand: &mut Operand| {
+        self.for_each(|operand| {
             let address = std::ptr::with_exposed_provenance_mut(next());
             changed |= std::mem::replace(&mut operand.descriptor.data, address) != address;
-        };
+        });
+        changed
+    }
+
+    fn for_each(&mut self, mut change: impl FnMut(&mut Operand)) {
         for value in &mut self.args {
             match value {
-                Value::Tensor(operand) => rebind(operand),
-                Value::Tensors(list) => Arc::make_mut(list).iter_mut().for_each(&mut rebind),
+                Value::Tensor(operand) => change(operand),
+                Value::Tensors(list) => Arc::make_mut(list).iter_mut().for_each(&mut change),
                 _ => {}
             }
         }
-        self.outputs.iter_mut().for_each(rebind);
-        changed
+        self.outputs.iter_mut().for_each(change);
     }
 }
 
@@ -173,12 +179,14 @@ pub(crate) unsafe fn plan(
         // SAFETY: the caller promises it.
         let (workspace_size, executor) =
             unsafe { (initialise(workspace_size, 0), initialise(executor, std::ptr::null())) };
-        let (definition, hardware) = (arguments.definition()?, context(services)?.hardware());
+        let (definition, cpu) = (arguments.definition()?, context(services)?.hardware());
+        let hardware = gpu(services)?.map_or(cpu, |card| card.gpu.into());
         in_operator(definition, || {
             let workspace_size = required("workspaceSize", workspace_size)?;
             let executor = required("executor", executor)?;
             // SAFETY: the caller promises it.
-            let tensors = unsafe { Tensors::read(definition, &arguments, outputs, services) }?;
+            let mut tensors = unsafe { Tensors::read(definition, &arguments, outputs, services) }?;
+            tensors.for_each(|operand| operand.layout = operand.layout.on(hardware.device()));
             // SAFETY: planning reads only their layouts.
             let (views, bindings) = (unsafe { tensors.views() }?, tensors.bindings());
             let plan = Plan::for_views(definition, &views.0, Some(&views.1), &hardware)?;
@@ -212,7 +220,12 @@ pub(crate) unsafe fn launch(operator: &CStr, launch: Launch) -> Status {
     status(|services| Failure::check(unsafe { (services.launch)(operator.as_ptr(), launch) }))
 }
 
-unsafe extern "C" fn run(state: *mut c_void, addresses: *const usize, workspace: *mut u8) -> Status {
+unsafe extern "C" fn run(
+    state: *mut c_void,
+    addresses: *const usize,
+    workspace: *mut u8,
+    stream: GpuStream,
+) -> Status {
     // SAFETY: the runtime passes back the state of `plan`, on one thread at a time.
     let Planned { plan, tensors, views } = unsafe { &mut *state.cast() };
     status(|services| {
@@ -226,6 +239,14 @@ unsafe extern "C" fn run(state: *mut c_void, addresses: *const usize, workspace:
                 views.0.clear();
                 // SAFETY: this is the second phase.
                 *views = unsafe { tensors.views() }?;
+            }
+            if let device @ Device::Cuda(_) = plan.hardware().device() {
+                let layout = Layout::new(DType::U8, &[plan.workspace_size()])?.on(device);
+                // SAFETY: the stream is the runtime's, and the caller lends the memory until it has been waited for.
+                return unsafe {
+                    let queue = Stream::from_raw(card(stream.ordinal)?, stream.raw);
+                    plan.enqueue(&queue, &views.0, &mut views.1, ViewMut::from_raw(workspace, layout)?)
+                };
             }
             let workspace = match plan.workspace_size() {
                 0 => &mut [],

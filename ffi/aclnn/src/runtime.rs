@@ -4,6 +4,7 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Mutex, OnceLock};
 
+use opwright::cuda::{Card, Queue, Runtime, Stream};
 use opwright::{Context, Executor};
 use opwright_abi::{Failure, Opaque, RUNTIME_LIBRARY, Services, Status, catch};
 
@@ -37,6 +38,23 @@ pub(crate) fn context(services: &'static Services) -> Result<Context<'static>, F
     let mut threads = 0;
     Failure::check((services.threads)(&mut threads))?;
     Ok(CONTEXT.get_or_init(|| Context::new(POOL.get_or_init(|| Pool { services, threads }))).clone()?)
+}
+
+/// The calling thread's GPU, unless every device is the host.
+pub(crate) fn gpu(services: &Services) -> Result<Option<&'static Card>, Failure> {
+    extern "C" fn faults(ordinal: u16) -> Status {
+        // SAFETY: the default stream is always there.
+        status(|_| {
+            Ok(<dyn Queue>::take_fault(&unsafe { Stream::from_raw(card(ordinal)?, std::ptr::null_mut()) })?)
+        })
+    }
+    let mut ordinal = -1;
+    Failure::check((services.gpu)(&mut ordinal, faults))?;
+    Ok(u16::try_from(ordinal).ok().map(card).transpose()?)
+}
+
+pub(crate) fn card(ordinal: u16) -> opwright::Result<&'static Card> {
+    Runtime::linked()?.card(ordinal)
 }
 
 struct Pool {

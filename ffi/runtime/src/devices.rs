@@ -1,4 +1,5 @@
-//! Devices and contexts. Every device is the host, so all that they decide is a thread's default stream.
+//! Devices and contexts. Unless they are GPUs, every device is the host, and all that they decide is a
+//! thread's default stream.
 
 use std::cell::Cell;
 use std::ffi::c_char;
@@ -9,8 +10,8 @@ use opwright_abi::{Failure, Opaque, Status};
 
 use crate::errors::status;
 use crate::handles::Handles;
-use crate::streams;
 use crate::tensor::Out;
+use crate::{gpu, streams};
 
 /// As many as one Ascend server has at most, so that programs which number its devices run.
 pub(crate) const DEVICES: usize = 16;
@@ -33,8 +34,13 @@ pub(crate) fn current() -> usize {
 }
 
 pub(crate) fn check(status: Status, argument: &str, device: i32) -> Result<usize, Failure> {
-    let known = usize::try_from(device).ok().filter(|&device| device < DEVICES);
-    known.ok_or_else(|| Failure::refusal(status, argument, format!("0 to {}", DEVICES - 1), device))
+    let count = count()?;
+    let known = usize::try_from(device).ok().filter(|&device| device < count);
+    known.ok_or_else(|| Failure::refusal(status, argument, format!("0 to {}", count - 1), device))
+}
+
+fn count() -> Result<usize, Failure> {
+    Ok(gpu::runtime()?.map_or(DEVICES, |runtime| runtime.count().min(DEVICES)))
 }
 
 /// Where a function of `acl.h` is to store a result.
@@ -85,7 +91,10 @@ extern "C" fn aclnnFinalize() -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn aclrtGetDeviceCount(count: Option<&mut Out<u32>>) -> Status {
-    status("aclrtGetDeviceCount", || result("count", count).map(|count| _ = count.write(DEVICES as u32)))
+    status("aclrtGetDeviceCount", || {
+        result("count", count)?.write(self::count()? as u32);
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]

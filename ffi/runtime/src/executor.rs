@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use opwright_abi::{Binding, Failure, Job, Launch, Opaque, Status};
+use opwright_abi::{Binding, Failure, GpuStream, Job, Launch, Opaque, Status};
 
 use crate::errors::status;
 use crate::handles::{Handles, lock};
@@ -88,11 +88,15 @@ pub(crate) unsafe extern "C" fn launch(operator: *const c_char, launch: Launch) 
 
         let (addresses, workspace) =
             (lock(&executor.bindings).addresses(), launch.workspace.expose_provenance());
-        streams::find(launch.stream, Status::RUNTIME_ERROR)?.submit(executor.deferred, move || {
+        let stream = streams::find(launch.stream, Status::RUNTIME_ERROR)?;
+        let (ordinal, raw) =
+            (stream.device as u16, stream.gpu()?.map_or(0, |gpu| gpu.as_raw().expose_provenance()));
+        stream.submit(executor.deferred, move || {
+            let stream = GpuStream { ordinal, raw: std::ptr::with_exposed_provenance_mut(raw) };
             let (Owned(job), workspace) =
                 (&*lock(&executor.job), std::ptr::with_exposed_provenance_mut(workspace));
             // SAFETY: the lock keeps other threads out of the job, and the caller promises the memory.
-            Failure::check(unsafe { (job.run)(job.state, addresses.as_ptr(), workspace) })
+            Failure::check(unsafe { (job.run)(job.state, addresses.as_ptr(), workspace, stream) })
         })
     })
 }

@@ -9,6 +9,7 @@ mod arrays;
 mod devices;
 mod errors;
 mod executor;
+mod gpu;
 mod handles;
 mod hccl;
 mod memory;
@@ -31,6 +32,7 @@ static SERVICES: Services = Services {
     launch: executor::launch,
     threads,
     parallel,
+    gpu: gpu::current,
 };
 
 /// The operator library's one way in. It is no part of the public interface.

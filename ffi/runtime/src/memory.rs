@@ -1,11 +1,12 @@
-//! Allocating, copying and filling. The memory of every device is the host's.
+//! Allocating, copying and filling. A device's memory is the host's, unless the device is a GPU.
 
 use std::alloc::{self, Layout};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use opwright_abi::{Failure, Opaque, Status};
-use opwright_core::advise_huge_pages;
+use opwright_core::{DType, advise_huge_pages};
+use opwright_device::{DeviceTensor, Stream};
 
 use crate::errors::status;
 use crate::handles::lock;
@@ -18,34 +19,46 @@ const ALIGNMENT: usize = 64;
 struct Block {
     address: usize,
     layout: Layout,
+    on_gpu: Option<DeviceTensor>,
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        // SAFETY: `allocate` got this address with this layout.
-        unsafe { alloc::dealloc(std::ptr::with_exposed_provenance_mut(self.address), self.layout) }
+        if self.on_gpu.is_none() {
+            // SAFETY: `allocate` got this address with this layout.
+            unsafe { alloc::dealloc(std::ptr::with_exposed_provenance_mut(self.address), self.layout) }
+        }
     }
 }
 
 /// By address, so that freeing anything else is an error.
 static BLOCKS: Mutex<BTreeMap<usize, Block>> = Mutex::new(BTreeMap::new());
 
-fn allocate(memory: Option<&mut Out<*mut u8>>, size: usize, huge: bool) -> Result<(), Failure> {
+fn allocate(
+    memory: Option<&mut Out<*mut u8>>,
+    size: usize,
+    huge: bool,
+    gpu: Option<&Stream>,
+) -> Result<(), Failure> {
     let memory = devices::result("memory", memory)?.write(std::ptr::null_mut());
     if size == 0 {
         return Err(Failure::refusal(Status::INVALID_PARAM, "size", "1 or more", 0));
     }
     let refuse = || Failure::refusal(Status::RT_MEMORY_ALLOCATION, "size", "one that can be allocated", size);
     let layout = Layout::from_size_align(size, ALIGNMENT).map_err(|_| refuse())?;
+    let bytes = opwright_core::Layout::new(DType::U8, &[size])?;
+    let on_gpu = gpu.map(|gpu| gpu.allocate(&bytes)).transpose().map_err(|_| refuse())?;
     // SAFETY: the size is not zero.
-    *memory = unsafe { alloc::alloc(layout) };
+    *memory = on_gpu
+        .as_ref()
+        .map_or_else(|| unsafe { alloc::alloc(layout) }, |tensor| tensor.view().as_ptr().cast_mut());
     if memory.is_null() {
         return Err(refuse());
     }
-    if huge {
+    if huge && on_gpu.is_none() {
         advise_huge_pages(*memory, size);
     }
-    lock(&BLOCKS).insert(memory.addr(), Block { address: memory.expose_provenance(), layout });
+    lock(&BLOCKS).insert(memory.addr(), Block { address: memory.expose_provenance(), layout, on_gpu });
     Ok(())
 }
 
@@ -68,12 +81,19 @@ fn free(memory: Opaque) -> Result<(), Failure> {
 #[unsafe(no_mangle)]
 extern "C" fn aclrtMalloc(memory: Option<&mut Out<*mut u8>>, size: usize, policy: i32) -> Status {
     const NORMAL_ONLY: [i32; 2] = [2, 5];
-    status("aclrtMalloc", || allocate(memory, size, !NORMAL_ONLY.contains(&(policy & 0xff))))
+    status("aclrtMalloc", || {
+        allocate(
+            memory,
+            size,
+            !NORMAL_ONLY.contains(&(policy & 0xff)),
+            streams::default_of(devices::current()).gpu()?,
+        )
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn aclrtMallocHost(memory: Option<&mut Out<*mut u8>>, size: usize) -> Status {
-    status("aclrtMallocHost", || allocate(memory, size, false))
+    status("aclrtMallocHost", || allocate(memory, size, false, None))
 }
 
 #[unsafe(no_mangle)]
@@ -86,15 +106,19 @@ extern "C" fn aclrtFreeHost(memory: Opaque) -> Status {
     status("aclrtFreeHost", || free(memory))
 }
 
+/// Looks at the block that holds an address, if one of ours does.
+fn in_block<T>(address: Opaque, look: impl FnOnce(&Block) -> T) -> Option<T> {
+    let blocks = lock(&BLOCKS);
+    let (_, block) = blocks.range(..=address.addr()).next_back()?;
+    (address.addr() - block.address < block.layout.size()).then(|| look(block))
+}
+
 /// Checks `count` bytes at `start`, of which the caller says that there are `room`. An address within one
 /// of our blocks is also held to that block's end.
 fn check_range(argument: &str, start: Opaque, room: usize, count: usize) -> Result<(), Failure> {
     Failure::unless_null(Status::INVALID_PARAM, argument, (count == 0 || !start.is_null()).then_some(()))?;
-    let end = lock(&BLOCKS)
-        .range(..=start.addr())
-        .next_back()
-        .map(|(address, block)| address + block.layout.size());
-    let room = end.filter(|&end| end > start.addr()).map_or(room, |end| room.min(end - start.addr()));
+    let room =
+        in_block(start, |block| room.min(block.address + block.layout.size() - start.addr())).unwrap_or(room);
     if count > room {
         let expected = format!("at most the {room} bytes of {argument}");
         return Err(Failure::refusal(Status::INVALID_PARAM, "count", expected, count));
@@ -134,8 +158,18 @@ unsafe extern "C" fn aclrtMemcpy(
     count: usize,
     kind: i32,
 ) -> Status {
-    // SAFETY: the header asks for valid memory.
-    status("aclrtMemcpy", || Transfer::new(to, room, from, count, kind).map(|copy| unsafe { copy.run() }))
+    status("aclrtMemcpy", || {
+        let (copy, default) =
+            (Transfer::new(to, room, from, count, kind)?, streams::default_of(devices::current()));
+        // SAFETY: the header asks for valid memory, and this waits for the copy.
+        unsafe {
+            match default.gpu()? {
+                Some(gpu) => gpu.transfer(to, from, count).and(gpu.synchronize())?,
+                None => copy.run(),
+            }
+        }
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -149,7 +183,12 @@ unsafe extern "C" fn aclrtMemcpyAsync(
 ) -> Status {
     status("aclrtMemcpyAsync", || {
         let copy = Transfer::new(to, room, from, count, kind)?;
-        streams::find(stream, Status::RT_PARAM_INVALID)?.submit(false, move || {
+        let stream = streams::find(stream, Status::RT_PARAM_INVALID)?;
+        if let Some(gpu) = stream.gpu()? {
+            // SAFETY: the memory stays valid until the stream has been waited for.
+            return Ok(unsafe { gpu.transfer(to, from, count) }?);
+        }
+        stream.submit(false, move || {
             // SAFETY: the memory stays valid until the stream has been waited for.
             unsafe { copy.run() };
             Ok(())
@@ -159,7 +198,19 @@ unsafe extern "C" fn aclrtMemcpyAsync(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn aclrtMemset(to: *mut u8, room: usize, value: i32, count: usize) -> Status {
-    // SAFETY: the header asks for valid memory, and any pointer serves for no bytes.
-    let fill = |()| unsafe { to.write_bytes(value as u8, count) };
-    status("aclrtMemset", || check_range("dst", to.cast(), room, count).map(fill))
+    status("aclrtMemset", || {
+        check_range("dst", to.cast(), room, count)?;
+        let default = streams::default_of(devices::current());
+        // SAFETY: the header asks for valid memory, any pointer serves for no bytes, and this waits for the fill.
+        unsafe {
+            match default
+                .gpu()?
+                .filter(|_| in_block(to.cast(), |block| block.on_gpu.is_some()) != Some(false))
+            {
+                Some(gpu) => gpu.fill(to, value as u8, count).and(gpu.synchronize())?,
+                None => to.write_bytes(value as u8, count),
+            }
+        }
+        Ok(())
+    })
 }

@@ -4,20 +4,23 @@
 //! that is to start them, so it goes to a thread of the stream's own. What follows it queues there.
 
 use std::sync::mpsc::{Sender, channel};
-use std::sync::{Arc, Condvar, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, LazyLock, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use opwright_abi::{Failure, Opaque, Status, catch};
 
 use crate::devices::{self, DEVICES};
 use crate::errors::{status, take_pending};
+use crate::gpu;
 use crate::handles::{Handles, lock};
 use crate::tensor::Out;
 
 type Work = Box<dyn FnOnce() -> Result<(), Failure> + Send>;
 
 pub(crate) struct Stream {
-    device: usize,
+    pub(crate) device: usize,
+    /// Where all its work goes instead, if the device is a GPU.
+    gpu: OnceLock<opwright_device::Stream>,
     /// The stream's thread starts with its first collective, and ends when this is dropped.
     queue: Mutex<Option<Sender<Work>>>,
     progress: Arc<(Mutex<Progress>, Condvar)>,
@@ -48,9 +51,24 @@ pub(crate) fn find(handle: Opaque, status: Status) -> Result<Arc<Stream>, Failur
     found.ok_or_else(|| Failure::refusal(status, "stream", "null or a live one", got))
 }
 
+/// The handle of a new stream that is this one of a GPU.
+pub(crate) fn around(device: usize, gpu: opwright_device::Stream) -> Opaque {
+    let stream = Stream::new(device);
+    stream.gpu.get_or_init(|| gpu);
+    CREATED.add(stream)
+}
+
 impl Stream {
     fn new(device: usize) -> Arc<Self> {
-        Arc::new(Self { device, queue: Mutex::default(), progress: Arc::default() })
+        Arc::new(Self { device, gpu: OnceLock::new(), queue: Mutex::default(), progress: Arc::default() })
+    }
+
+    /// The GPU's stream, which is made when it is first needed.
+    pub(crate) fn gpu(&self) -> Result<Option<&opwright_device::Stream>, Failure> {
+        if let (None, Some(card)) = (self.gpu.get(), gpu::card(self.device)?) {
+            _ = self.gpu.set(opwright_device::Stream::on(card)?);
+        }
+        Ok(self.gpu.get())
     }
 
     pub(crate) fn is_busy(&self) -> bool {
@@ -97,6 +115,9 @@ impl Stream {
 
     /// Waits until it is idle, and takes the first failure of its deferred work.
     pub(crate) fn wait(&self, timeout: Option<Duration>) -> Result<(), Failure> {
+        if let Some(stream) = self.gpu.get() {
+            return gpu::wait(stream, self.device);
+        }
         let ((progress, changed), timeout) = (&*self.progress, timeout.unwrap_or(Duration::MAX));
         let waited = changed.wait_timeout_while(lock(progress), timeout, |state| state.unfinished > 0);
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);

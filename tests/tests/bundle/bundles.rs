@@ -26,6 +26,20 @@ fn ffn_alone_is_smaller_and_holds_no_attention() {
 }
 
 #[test]
+fn a_bundle_for_nvidia_works_on_the_cpu_where_there_is_no_driver() {
+    let site = Site::with(&package("nvidia", &["--ops=add", "--backend=NVIDIA"]));
+    assert!(fs::read_to_string(site.tree().join("version.info")).unwrap().contains("\nbackend=nvidia\n"));
+    let info = site.opwright("info").env("CUDA_VISIBLE_DEVICES", "").ok();
+    assert!(info.contains("nvidia") && info.contains("expected a GPU and its driver"), "{info}");
+    for package in ["opwright", "opwright-static"] {
+        assert_eq!(
+            site.command(site.compile(&["cc"], "runtime.c", &site.tree(), &[package])).ok(),
+            "passed\n"
+        );
+    }
+}
+
+#[test]
 fn the_static_tarball_serves_a_c_program() {
     let (site, tarball) = (Site::new(), package("static", &["--ops=add", "--static"]));
     site.command("tar").arg("-xzf").arg(&tarball).ok();

@@ -16,7 +16,7 @@ fn clients_pass_with_shared_libraries_in_a_tree_that_was_moved() {
     let site = Site::with(&FULL);
     let moved = site.path("moved");
     fs::rename(site.tree(), &moved).unwrap();
-    for client in ["runtime.c", "families.c", "groups.c"] {
+    for client in ["runtime.c", "families.c", "groups.c", "gpu.c"] {
         let program = site.compile(C99, client, &moved, &["opwright"]);
         assert!(command("readelf").arg("--dynamic").arg(&program).ok().contains("[libcust_opapi.so]"));
         assert_eq!(site.command(program).env("OPWRIGHT_NUM_THREADS", "3").ok(), "passed\n");
@@ -24,6 +24,7 @@ fn clients_pass_with_shared_libraries_in_a_tree_that_was_moved() {
     let as_cpp = site.compile(&["c++", "-x", "c++", "-std=c++11"], "families.c", &moved, &["opwright"]);
     assert_eq!(site.command(&as_cpp).env("OPWRIGHT_ISA", "scalar").ok(), "passed\n");
     site.command(&as_cpp).env("OPWRIGHT_NUM_THREADS", "many").fails("OPWRIGHT_NUM_THREADS: expected");
+    site.command(&as_cpp).env("OPWRIGHT_DEVICE", "cuda").fails("a build with the feature `cuda`");
     site.command(&as_cpp).env("OPWRIGHT_ISA", "mmx").fails("OPWRIGHT_ISA: expected");
 }
 
@@ -87,7 +88,7 @@ fn the_runtime_exports_what_its_headers_declare() {
         headers.iter().map(|header| fs::read_to_string(include.join(header)).unwrap()).collect();
     let before_brackets = text.split('(').filter_map(|before| before.rsplit([' ', '*', '\n']).next());
     let mut declared: BTreeSet<_> = before_brackets
-        .filter(|name| ["acl", "Acl", "Hccl"].iter().any(|stem| name.starts_with(stem)))
+        .filter(|name| ["acl", "Acl", "Hccl", "owrt"].iter().any(|stem| name.starts_with(stem)))
         .map(String::from)
         .collect();
     declared.insert("owrtServices".into());

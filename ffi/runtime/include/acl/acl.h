@@ -12,7 +12,14 @@ extern "C" {
 aclError aclInit(const char* configPath);
 aclError aclFinalize(void);
 
-/* There are 16 devices, and each is this machine's processor. A thread starts on device 0, with no context. */
+/*
+ * There are 16 devices, and each is this machine's processor. A thread starts on device 0, with no context.
+ *
+ * In a build with a GPU back end, OPWRIGHT_DEVICE=cuda in the environment makes them the GPUs instead.
+ * aclrtMalloc then gives device memory, a stream is a CUDA stream, and a call returns before its work is
+ * done. An operator takes its tensors and workspace to be on the device that planned it. Freeing waits for
+ * the device, and a wait for a stream has no timeout.
+ */
 aclError aclrtGetDeviceCount(uint32_t* count);
 aclError aclrtSetDevice(int32_t device);
 aclError aclrtGetDevice(int32_t* device);
@@ -31,6 +38,8 @@ aclError aclrtDestroyContext(aclrtContext context);
  * the stream returns its first error.
  */
 aclError aclrtCreateStream(aclrtStream* stream);
+/* Wraps a cudaStream_t of the calling thread's GPU. It must outlive the handle, which does not destroy it. */
+aclError owrtBorrowCudaStream(aclrtStream* stream, void* cudaStream);
 aclError aclrtSynchronizeStream(aclrtStream stream);
 /* -1 waits for ever. */
 aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t milliseconds);
@@ -64,7 +73,7 @@ typedef enum aclrtMemcpyKind {
     ACL_MEMCPY_INTER_DEVICE_TO_DEVICE = 7
 } aclrtMemcpyKind;
 
-/* Host memory on a 64-byte boundary, with any contents. The size may not be 0. */
+/* Memory on a 64-byte boundary, with any contents. The size may not be 0. */
 aclError aclrtMalloc(void** memory, size_t size, aclrtMemMallocPolicy policy);
 aclError aclrtMallocHost(void** memory, size_t size);
 /* Neither waits. The memory lasts until the work that is on any stream now has been done. */
