@@ -34,9 +34,9 @@ conformance() {
 }
 
 sanitizer() {
-    compute-sanitizer --error-exitcode 1 --tool memcheck "$staged/cuda" --skip more_sequences
-    # It sees only shared memory, and is too slow for the samples and for the vendor's kernels.
-    compute-sanitizer --error-exitcode 1 --tool racecheck --kernel-name kns=_Z2ow "$staged/cuda" shapes:: --skip more_sequences
+    compute-sanitizer --error-exitcode 1 --tool memcheck "$staged/cuda" --include-ignored --skip every_operator
+    # Only our own kernels, whose names all start so.
+    compute-sanitizer --error-exitcode 1 --tool racecheck --kernel-name kns=_Z2ow "$staged/cuda" --ignored
 }
 
 python() { python3 -m pytest -q -m gpu -o pythonpath= tests/python/test_cuda.py; }

@@ -16,10 +16,11 @@ emulate() {
     "$emulator" "$1" "$folder" -Werror "-fsanitize=$2" -fsanitize-undefined-trap-on-error
     OPWRIGHT_EMULATOR=$folder/libopwright_emulator.so "${@:3}"
 }
-emulate 32 alignment "$tests" &
-emulate 64 alignment "$tests"
-wait $!
+emulate 64 alignment "$tests" &
+emulate 32 alignment "$tests"
 
-# ThreadSanitizer needs addresses that are not randomised. It is too slow for all of the samples.
-races=(setarch -R env "LD_PRELOAD=$(c++ -print-file-name=libtsan.so)" TSAN_OPTIONS=halt_on_error=1 "$tests")
-emulate 32 thread "${races[@]}" --test-threads 1 --skip ranks::
+# ThreadSanitizer needs addresses that are not randomised, and cannot see the order in the test runner's channel.
+echo race:mpmc >target/emulator/suppressions
+emulate 32 thread setarch -R env "LD_PRELOAD=$(c++ -print-file-name=libtsan.so)" \
+    TSAN_OPTIONS=halt_on_error=1:suppressions=target/emulator/suppressions "$tests" --test-threads 1 --ignored
+wait $!

@@ -56,7 +56,7 @@ struct Machine {
     alignas(128) uint8_t shared[SHARED];
 };
 
-thread_local Machine* machine;
+__attribute__((tls_model("initial-exec"))) thread_local Machine* machine;
 
 void acquire(void* clock) {
     if (__tsan_acquire) __tsan_acquire(clock);

@@ -1,6 +1,8 @@
 //! The definitions' own samples. `OPWRIGHT_ONLY=rope,add` limits it to those operators.
 
-use opwright::check;
+use opwright::reference::Expected;
+use opwright::{DType, Draw, Kind, Tensor, Value, check, grouped_linear};
+use opwright_tests::tensor;
 
 #[test]
 fn every_operator_matches_its_reference() {
@@ -17,4 +19,42 @@ fn every_operator_matches_its_reference() {
         }
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+#[ignore = "for race detectors, which are too slow for every placement and find nothing new in them"]
+fn each_sample_once() {
+    for definition in opwright::definitions().filter(|definition| definition.has_cuda()) {
+        // Every dtype has the same barriers.
+        for mut sample in definition.samples(&mut Draw::new(DType::Bf16, 1)) {
+            let mut args = Vec::new();
+            for (param, value) in definition.params.iter().zip(&mut sample) {
+                args.push(match (param.kind, value) {
+                    // SAFETY: the view goes to the one call below.
+                    (Kind::Updated(_), Value::Tensor(tensor)) => {
+                        Value::Tensor(unsafe { tensor.view_mut().into_updated() })
+                    }
+                    (_, value) => Value::map(value, Tensor::view),
+                });
+            }
+            let expected = definition.reference(&args).unwrap();
+            for (output, expected) in
+                crate::gpu().call_with_copies(definition, &args).unwrap().iter().zip(expected)
+            {
+                let admits = |(got, expected): (f64, Expected)| expected.admits(got, output.dtype());
+                assert!(output.to_f64().into_iter().zip(expected).all(admits), "{definition:?} of {args:?}");
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "as above: no sample's K is long enough to reuse a stage of the pipeline"]
+fn each_product_tile_once() {
+    let ones = |shape: &[usize]| tensor(DType::Bf16, shape, &[1.0]);
+    for rows in [8, 40, 100] {
+        let ends = tensor(DType::I32, &[1], &[rows as f64]);
+        let out = crate::run(grouped_linear(&ones(&[rows, 768]), &ones(&[1, 8, 768]), &ends)).unwrap();
+        assert_eq!(out[0].to_f64(), vec![768.0; rows * 8]);
+    }
 }

@@ -32,6 +32,8 @@ inline u32 warp_sum(u32 value) {
     return sum;
 }
 
+inline u32 thread_index() { return threadIdx.x; }
+
 struct alignas(16) Line {
     u32 words[4];
 };
@@ -60,12 +62,13 @@ void load_matrices(u32 (&to)[4], const void* row) {
     }
 }
 
+// It touches only registers.
 template <bool BF16>
-void multiply_add(f32 (&sums)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
+__attribute__((no_sanitize("thread"))) void multiply_add(f32 (&sums)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
     u32 packed[6] = {a[0], a[1], a[2], a[3], b_low, b_high}, own[12];
     for (int i = 0; i < 12; i++) {
         u16 bits = packed[i / 2] >> (i % 2 * 16);
-        own[i] = BF16 ? u32(bits) << 16 : __float_as_uint(widen_f16(bits));
+        own[i] = BF16 ? u32(bits) << 16 : __builtin_bit_cast(u32, f32(__builtin_bit_cast(_Float16, bits)));
     }
     const emulator::Words* all = emulator::exchange(~0u, own, 12);
     int group = threadIdx.x % 32 / 4, pair = threadIdx.x % 4;
@@ -74,7 +77,7 @@ void multiply_add(f32 (&sums)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
         for (int k = 0; k < 16; k++) {
             u32 left = all[4 * group + k % 8 / 2].at[k / 8 * 4 + element / 2 * 2 + k % 2];
             u32 right = all[4 * (2 * pair + element % 2) + k % 8 / 2].at[8 + k / 8 * 2 + k % 2];
-            sum += __uint_as_float(left) * __uint_as_float(right);
+            sum += __builtin_bit_cast(f32, left) * __builtin_bit_cast(f32, right);
         }
         sums[element] = sum;
     }

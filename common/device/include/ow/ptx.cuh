@@ -29,6 +29,12 @@ OW_DEVICE f32 exp2(f32 x) {
 OW_DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(~0u, value); }
 OW_DEVICE u32 warp_sum(u32 value) { return __reduce_add_sync(~0u, value); }
 
+OW_DEVICE u32 thread_index() {
+    u32 index;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+    return index;
+}
+
 OW_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Starts to fill 16 bytes of shared memory: with those at `from` if `present`, else with zeros.

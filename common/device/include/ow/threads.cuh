@@ -12,6 +12,16 @@ static_assert(OW_WARP % LANES == 0);
 OW_DEVICE int lane() { return threadIdx.x % LANES; }
 OW_DEVICE int team() { return threadIdx.x / LANES; }
 
+// `threadIdx.x`, read anew. What follows from it is then worked out on the spot, and not kept in
+// registers all through a loop.
+OW_DEVICE u32 fresh_thread_index() {
+#if OW_PTX
+    return ptx::thread_index();
+#else
+    return threadIdx.x;
+#endif
+}
+
 // The first lane of this team within its warp. Masks have no room for more than 64.
 OW_DEVICE int team_start() { return OW_WARP == LANES ? 0 : team() % 2 * LANES; }
 OW_DEVICE u64 team_mask() { return u64(~0u) << team_start(); }

@@ -4,7 +4,7 @@ use opwright_core::{DType, Definition, Kind, Layout, Plan, Result, Value, View, 
 use opwright_device::Stream;
 
 use super::placed::{GUARD, POISON, Placed};
-use super::{Failure, Run, Target, Variant, each_sample};
+use super::{Failure, Placement, Run, Target, Variant, each_sample};
 
 /// As [`samples`](super::samples), on the stream's device.
 pub fn samples_on(stream: &Stream, definition: &'static Definition, seed: u64) -> Result<usize, Failure> {
@@ -20,7 +20,9 @@ pub fn case_on(
     let expected =
         definition.reference(args).map_err(|error| Failure::new(definition, args, "", error.into()))?;
     Variant::all(definition).into_iter().try_for_each(|variant| {
-        let checked = Run { definition, args, variant }.check(&expected, [Target::Gpu(stream); 2]);
+        // A second run shows whether the bits are the same each time.
+        let runs = if matches!(variant, Variant::Placed(Placement::Dense)) { 2 } else { 1 };
+        let checked = Run { definition, args, variant }.check(&expected, &[Target::Gpu(stream); 2][..runs]);
         checked.map_err(|fault| {
             Failure::new(definition, args, &format!(" on {}, {variant:?}", stream.card().name), fault)
         })

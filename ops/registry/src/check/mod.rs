@@ -93,7 +93,7 @@ pub fn case(
             (crowded.cache, crowded.shared_cache, crowded.grain) = (16 << 10, 0, 1);
             let alone = Target::Cpu(Context::with_token(&Serial, token), Hardware::new(token.isa(), 1));
             let targets = [alone, Target::Cpu(Context::with_token(executor, token), crowded)];
-            let checked = Run { definition, args, variant }.check(expected, targets);
+            let checked = Run { definition, args, variant }.check(expected, &targets);
             checked.map_err(|fault| fail(&format!(" on {}, {variant:?}{weights}", token.isa()), fault))
         })
     };
@@ -198,14 +198,15 @@ enum Target<'a> {
 }
 
 impl Run<'_> {
-    /// Both targets must give the same bits.
-    fn check(&self, expected: &[Vec<Expected>], targets: [Target; 2]) -> Result<(), Fault> {
-        let (results, again) = (self.results(targets[0])?, self.results(targets[1])?);
+    /// All the targets must give the same bits.
+    fn check(&self, expected: &[Vec<Expected>], targets: &[Target]) -> Result<(), Fault> {
+        let runs = targets.iter().map(|&target| self.results(target)).collect::<Result<Vec<_>, _>>()?;
+        let (results, again) = (&runs[0], &runs[runs.len() - 1]);
 
         if results.len() != expected.len() {
             return Err(format!("{} results, but the reference has {}", results.len(), expected.len()).into());
         }
-        for (((name, result), (_, again)), expected) in results.iter().zip(&again).zip(expected) {
+        for (((name, result), (_, again)), expected) in results.iter().zip(again).zip(expected) {
             let (got, dtype) = (result.to_f64(), result.dtype());
             if got.len() != expected.len() {
                 return Err(format!(

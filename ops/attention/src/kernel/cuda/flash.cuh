@@ -25,6 +25,8 @@ struct Flash {
         Tile<T, KEYS, VALUE_SIZE> values[STAGES];
         // A paged batch's keys are looked up one tile before they are fetched.
         Place places[STAGES + 1][KEYS];
+        // The keys to attend to, and those of them that every column sees. Registers are too scarce for these.
+        Keys run, common;
     };
 
     const AttentionParams& p;
@@ -50,20 +52,37 @@ struct Flash {
     OW_DEVICE void fill(Tile<T, ROWS, WIDTH>& tile, int width, Source source) const {
         constexpr int VECTORS = WIDTH / N, ALL = ROWS * VECTORS;
         static_assert(ALL % THREADS == 0);
+        u32 thread = fresh_thread_index();
         if (SAME<Stored, T> && (PLAIN || p.whole)) {
             _Pragma("unroll 8") for (int first = 0; first < ALL; first += THREADS) {
                 // Where a thread's column never changes, this form lets the compiler see so.
-                int index = threadIdx.x + (THREADS % VECTORS ? first : 0), at = index % VECTORS * N;
+                int index = thread + (THREADS % VECTORS ? first : 0), at = index % VECTORS * N;
                 int row = index / VECTORS + (THREADS % VECTORS ? 0 : first / VECTORS);
                 const T* from = reinterpret_cast<const T*>(source(row));
                 fetch(&tile.rows[row][at], from + at, from && at < width);
             }
         } else {
-            _Pragma("unroll(SAME<Stored, T> ? 1 : 4)") for (int index = threadIdx.x; index < ALL; index += THREADS) {
+            _Pragma("unroll(SAME<Stored, T> ? 1 : 4)") for (int index = thread; index < ALL; index += THREADS) {
                 int row = index / VECTORS, at = index % VECTORS * N;
                 const Stored* from = source(row);
                 store<true>(&tile.rows[row][at], N, read(from + at, from ? width - at : 0));
             }
+        }
+    }
+
+    // The same for `count` rows that lie `stride` apart, with one addition for each vector.
+    template <int WIDTH>
+    OW_DEVICE void fill_evenly(Tile<T, KEYS, WIDTH>& tile, int width, const T* first, i64 stride, int count) const {
+        constexpr int VECTORS = WIDTH / N, STEP = THREADS / VECTORS;
+        if (THREADS % VECTORS || !(PLAIN || p.whole)) {
+            return fill<T>(tile, width, [&](int row) { return row < count ? first + row * stride : nullptr; });
+        }
+        u32 thread = fresh_thread_index();
+        int own = thread / VECTORS, at = thread % VECTORS * N, left = at < width ? count - own : 0;
+        const T* from = first + own * stride + at;
+        OW_UNROLL
+        for (int row = 0; row < KEYS; row += greatest(STEP, 1), from += STEP * stride) {
+            fetch(&tile.rows[own + row][at], from, row < left);
         }
     }
 
@@ -90,7 +109,7 @@ struct Flash {
         int count = keys.end - keys.start - tile * KEYS;
         if (count > 0 && p.batch != PAGED) {
             const T* first = head_at<T>(cache, unit.sequence, unit.first_key + keys.start + tile * KEYS, unit.kv_head) + skipped;
-            fill<T>(to, width, [&](int row) { return row < count ? first + row * cache.token : nullptr; });
+            fill_evenly(to, width, first, cache.token, count);
         } else if (count > 0 && (PLAIN || !p.k_scales.data)) {
             fill_from_pages<T>(to, cache, skipped, width, tile);
         } else if (count > 0) {
@@ -149,7 +168,7 @@ struct Flash {
             Keys seen = unit.visible(p, column);
             int start = seen.start - first, end = least(seen.end, keys.end) - first;
             if (raw) {
-                each_score(scores, i, [&](f32 product, int row) { return start <= row && row < end ? product : -INFINITE; });
+                each_score(scores, i, [&](f32 product, int row) { return u32(row - start) < u32(greatest(end - start, 0)) ? product : -INFINITE; });
                 continue;
             }
             Scorer<T> score_of(p, unit, column);
@@ -204,16 +223,20 @@ struct Flash {
     }
 
     // Afterwards `top` is a score and `total` is whole, in all four lanes of a column. The sums and the
-    // total are still HEADROOM too large, and other teams may still be reading the tiles.
+    // total are still HEADROOM too large, and the tiles are free.
     OW_DEVICE void attend(Keys keys) {
-        int count = div_ceil(keys.end - keys.start, KEYS), columns = unit.columns(p);
+        int columns = unit.columns(p);
+        if (threadIdx.x == 0) {
+            Keys common = unit.visible(p, least(first_column + COLUMNS, columns) - 1, first_column);
+            tiles.run = keys, tiles.common = {common.start, least(common.end, keys.end)};
+        }
         fill<T>(tiles.queries, p.size, [&](int row) {
             return first_column + row < columns ? unit.template of_column<const T>(p, p.q, first_column + row) : nullptr;
         });
         if (p.batch == PAGED) {
             for (int i = threadIdx.x; i < STAGES * KEYS; i += THREADS) tiles.places[i / KEYS][i % KEYS] = look_up(keys, 0, i);
-            __syncthreads();
         }
+        __syncthreads();
         _Pragma("unroll 1") for (int tile = 0; tile < STAGES; tile++) {
             fetch_keys(keys, tile);
             if (tile + 1 < STAGES) fetch_values(keys, tile);
@@ -225,22 +248,19 @@ struct Flash {
 
         // Where a score is just a positive multiple of its product, the softmax takes the products.
         bool raw = PLAIN || (p.scale > 0 && p.softcap == 0 && !p.mask.data && !p.k_scales.data);
-        // Every column sees the tiles from the first of these to before the second.
-        Keys common = unit.visible(p, least(first_column + COLUMNS, columns) - 1, first_column);
-        int first_whole = div_ceil(greatest(common.start - keys.start, 0), KEYS);
-        int end_whole = (least(common.end, keys.end) - keys.start) / KEYS;
         static_assert(KEYS <= THREADS);
-        _Pragma("unroll 1") for (int tile = 0; tile < count; tile++) {
+        _Pragma("unroll 1") for (int tile = 0; tiles.run.start + tile * KEYS < tiles.run.end; tile++) {
             bool looks_up = p.batch == PAGED && threadIdx.x < KEYS;
             await_fetches<2 * STAGES - 2>();
-            fetch_values(keys, tile + STAGES - 1);
-            if (looks_up) tiles.places[(tile + STAGES) % (STAGES + 1)][threadIdx.x] = look_up(keys, tile + STAGES, threadIdx.x);
+            fetch_values(tiles.run, tile + STAGES - 1);
+            if (looks_up) tiles.places[(tile + STAGES) % (STAGES + 1)][threadIdx.x] = look_up(tiles.run, tile + STAGES, threadIdx.x);
             Scores scores = {};
             multiply_keys(tile, scores);
 
             await_fetches<2 * STAGES - 2>();
-            fetch_keys(keys, tile + STAGES);
-            if (!raw || tile < first_whole || tile >= end_whole) score(scores, keys, tile, raw);
+            fetch_keys(tiles.run, tile + STAGES);
+            int first = tiles.run.start + tile * KEYS;
+            if (!raw || first < tiles.common.start || first + KEYS > tiles.common.end) score(scores, tiles.run, tile, raw);
             weigh(scores, raw ? p.scale * LOG2_E : LOG2_E);
             if (!PLAIN && p.v_scales.data) {
                 OW_UNROLL
@@ -252,7 +272,8 @@ struct Flash {
             }
             multiply_values(tile, scores);
         }
-        if (count == 0) await_fetches<0>();
+        // With no keys, the queries are still on their way.
+        await_fetches<0>();
         OW_UNROLL
         for (int i = 0; i < 2 * DOWN; i++) top[i] *= raw ? p.scale : 1, total[i] = sum_over_lanes<4>(total[i]);
     }

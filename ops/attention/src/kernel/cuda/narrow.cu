@@ -18,7 +18,6 @@ struct Narrow {
 
     static OW_DEVICE void share(const Core& core, Shared& shared) {
         constexpr f32 EXCESS = 1 << Core::HEADROOM;
-        __syncthreads();
         OW_UNROLL
         for (int i = 0; i < 2; i++) {
             f32* to = shared.partials[team()][Core::own_column(i)];

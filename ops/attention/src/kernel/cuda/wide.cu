@@ -8,8 +8,13 @@ template <class T, int INDEX>
 struct Wide {
     using Params = AttentionParams;
     using Core = Flash<T, NARROW_TILES + INDEX>;
-    using Shared = typename Core::Tiles;
     static constexpr int THREADS = Core::THREADS, BLOCKS = 2;
+
+    struct Shared {
+        typename Core::Tiles tiles;
+        // The main loop has no registers to spare for it.
+        Unit unit;
+    };
 
     // A sequence's last tiles see the most keys, so they start first.
     static OW_DEVICE Piece find_tile(const Params& p, u32 wanted) {
@@ -20,13 +25,15 @@ struct Wide {
         });
     }
 
-    static OW_DEVICE void run(const Params& p, Shared& tiles) {
+    static OW_DEVICE void run(const Params& p, Shared& shared) {
         Piece piece = find_tile(p, blockIdx.x / p.kv_heads / p.slices);
         if (piece.item < 0) return;
-        Unit unit(p, piece.item, blockIdx.x % p.kv_heads);
+        if (threadIdx.x == 0) shared.unit = Unit(p, piece.item, blockIdx.x % p.kv_heads);
+        __syncthreads();
+        const Unit& unit = shared.unit;
         int columns = unit.columns(p), first = (div_ceil(columns, Core::COLUMNS) - 1 - piece.index) * Core::COLUMNS;
         int start = blockIdx.x / p.kv_heads % p.slices * Core::VALUE_SIZE, end = least(start + Core::VALUE_SIZE, p.value_size);
-        Core core(p, unit, tiles, first, start);
+        Core core(p, unit, shared.tiles, first, start);
         core.attend(unit.visible(p, first, least(first + Core::COLUMNS, columns) - 1));
 
         // A bit for each of the team's columns whose sums are not finite though its weights are.
