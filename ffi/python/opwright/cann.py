@@ -10,3 +10,2152 @@ from . import _native
 
 class _Tensor(Protocol):
     def __dlpack__(self) -> Any: ...
+
+
+def add(
+    self: _Tensor,
+    other: _Tensor,
+    alpha: float,
+    out: _Tensor,
+) -> None:
+    """Adds two tensors, with broadcasting and type promotion.
+
+    The sum has the higher class of the two inputs (flag, integer, float) and within that the wider type. f16
+    with bf16 gives f32, and i8 with u8 gives i16. Floats are computed in f32, and integers wrap around.
+
+        out = cast(self + alpha * other)
+
+    Args:
+        self: Any shape.
+        other: A shape that broadcasts against that.
+        alpha: Of the sum's class or a lower one. For two tensors of flags it may be an integer.
+        out: The broadcast shape, in the sum's class or a higher one. It may be either input.
+    """
+    _native.OPERATORS["aclnnAdd"].run((self, other, alpha, out), None)
+
+
+def add_example(
+    x1: _Tensor,
+    x2: _Tensor,
+    out: _Tensor,
+) -> None:
+    """Adds two tensors of one shape and dtype. It is the form of Add that custom operators have.
+
+        out = x1 + x2
+
+    Args:
+        x1: Any shape.
+        x2: Like `x1`.
+        out: Like `x1`. It may be either input.
+    """
+    _native.OPERATORS["aclnnAddExample"].run((x1, x2, out), None)
+
+
+def moe_gating_top_k_softmax(
+    x: _Tensor,
+    *,
+    finishedOptional: _Tensor | None = None,
+    k: int,
+    yOut: _Tensor,
+    expertIdxOut: _Tensor,
+    rowIdxOut: _Tensor,
+) -> None:
+    """Takes the softmax of each token's logits, and chooses its `k` best experts.
+
+    They come best first, and ties go to the lower index.
+
+        y, expertIdx = top_k(softmax(x))
+
+    Args:
+        x: `[R, E]` or `[B, S, E]`.
+        finishedOptional: x's shape without E. A finished token gets the expert E in every place, and
+            its usual weights.
+        k: 1 to E.
+        yOut: Like x, with `k` for E.
+        expertIdxOut: Of y's shape.
+        rowIdxOut: Of y's shape: `j * R + t` for choice j of token t.
+    """
+    _native.OPERATORS["aclnnMoeGatingTopKSoftmax"].run((x, finishedOptional, k, yOut, expertIdxOut, rowIdxOut), None)
+
+
+def moe_gating_top_k_softmax_v2(
+    x: _Tensor,
+    *,
+    finishedOptional: _Tensor | None = None,
+    k: int,
+    renorm: int = 0,
+    outputSoftmaxResultFlag: bool = False,
+    yOut: _Tensor,
+    expertIdxOut: _Tensor,
+    softmaxResultOutOptional: _Tensor | None = None,
+) -> None:
+    """Takes the softmax of each token's logits, and chooses its `k` best experts.
+
+    They come best first, and ties go to the lower index.
+
+        y, expertIdx = top_k(softmax(x))
+
+    Args:
+        x: `[R, E]` or `[B, S, E]`.
+        finishedOptional: x's shape without E. A finished token gets the expert E in every place, and
+            its usual weights.
+        k: 1 to E.
+        renorm: With 1, the softmax is over the `k` best logits alone.
+        outputSoftmaxResultFlag: Whether the whole softmax is written. It is not if `renorm` is 1.
+        yOut: Like x, with `k` for E.
+        expertIdxOut: Of y's shape.
+        softmaxResultOutOptional: Of x's shape.
+    """
+    _native.OPERATORS["aclnnMoeGatingTopKSoftmaxV2"].run((x, finishedOptional, k, renorm, outputSoftmaxResultFlag, yOut, expertIdxOut, softmaxResultOutOptional), None)
+
+
+def moe_gating_top_k(
+    x: _Tensor,
+    *,
+    biasOptional: _Tensor | None = None,
+    k: int,
+    kGroup: int = 1,
+    groupCount: int = 1,
+    groupSelectMode: int = 0,
+    renorm: int = 0,
+    normType: int = 0,
+    outFlag: bool = False,
+    routedScalingFactor: float = 1.0,
+    eps: float = 1e-20,
+    yOut: _Tensor,
+    expertIdxOut: _Tensor,
+    outOut: _Tensor | None = None,
+) -> None:
+    """Chooses each token's `k` best experts from its best groups of experts.
+
+    The bias steers the choice, and is no part of any output. Ties go to the lower index.
+
+        s = norm(x)
+        expertIdx = top_k(s + bias, within the best kGroup groups)
+        w = s[expertIdx], for a sigmoid divided by sum(w) + eps
+        y = w * routedScalingFactor
+
+    Args:
+        x: `[R, E]`.
+        biasOptional: `[E]`, of x's dtype.
+        k: From 1 to the experts in the kept groups.
+        kGroup: How many groups are kept.
+        groupCount: How many consecutive groups there are. It divides E.
+        groupSelectMode: A group counts as its best expert (0), or as the sum of its best two (1).
+        renorm: 0.
+        normType: 0 for a softmax, 1 for a sigmoid.
+        outFlag: Whether `outOut` is written.
+        routedScalingFactor: Multiplies the weights.
+        eps: Added to the divisor.
+        yOut: `[R, k]`, of x's dtype.
+        expertIdxOut: `[R, k]`.
+        outOut: `[R, E]`: every s.
+    """
+    _native.OPERATORS["aclnnMoeGatingTopK"].run((x, biasOptional, k, kGroup, groupCount, groupSelectMode, renorm, normType, outFlag, routedScalingFactor, eps, yOut, expertIdxOut, outOut), None)
+
+
+def moe_init_routing_v2(
+    x: _Tensor,
+    expertIdx: _Tensor,
+    *,
+    activeNumOptional: int = 0,
+    expertCapacityOptional: int = 0,
+    expertNumOptional: int = 0,
+    dropPadModeOptional: int = 0,
+    expertTokensCountOrCumsumFlagOptional: int = 0,
+    expertTokensBeforeCapacityFlagOptional: bool = False,
+    expandedXOut: _Tensor,
+    expandedRowIdxOut: _Tensor,
+    expertTokensCountOrCumsumOutOptional: _Tensor | None = None,
+    expertTokensBeforeCapacityOutOptional: _Tensor | None = None,
+) -> None:
+    """Copies each token's row once for each of its experts, sorted by expert.
+
+    The sort is stable. A slot is one choice j of one token t, and has the number `t * K + j`.
+
+        expandedX[expandedRowIdx[t * K + j]] = x[t]
+
+    Args:
+        x: `[R, H]`.
+        expertIdx: `[R, K]`: 0 or more, and below E if there are counts or a capacity.
+        activeNumOptional: In mode 0, how many rows are kept. 0 keeps all.
+        expertCapacityOptional: In mode 1, the rows C of each expert: 1 to R.
+        expertNumOptional: E. It may be 0 if there are neither counts nor a capacity.
+        dropPadModeOptional: 0 drops nothing. 1 drops each expert's slots after the first C, and pads it
+            with zeros.
+        expertTokensCountOrCumsumFlagOptional: In mode 0: no counts (0), cumulative ones (1) or each
+            expert's own (2).
+        expertTokensBeforeCapacityFlagOptional: In mode 1, whether the counts before dropping are
+            written.
+        expandedXOut: `[rows kept, H]`, or in mode 1 `[E, C, H]`, of x's dtype.
+        expandedRowIdxOut: `[R * K]`: each slot's row, even past those that are kept; or -1 if mode 1
+            has dropped it.
+        expertTokensCountOrCumsumOutOptional: `[E]`, whatever rows are kept.
+        expertTokensBeforeCapacityOutOptional: `[E]`.
+    """
+    _native.OPERATORS["aclnnMoeInitRoutingV2"].run((x, expertIdx, activeNumOptional, expertCapacityOptional, expertNumOptional, dropPadModeOptional, expertTokensCountOrCumsumFlagOptional, expertTokensBeforeCapacityFlagOptional, expandedXOut, expandedRowIdxOut, expertTokensCountOrCumsumOutOptional, expertTokensBeforeCapacityOutOptional), None)
+
+
+def moe_finalize_routing_v2(
+    expandedX: _Tensor,
+    expandedRowIdx: _Tensor,
+    *,
+    x1Optional: _Tensor | None = None,
+    x2Optional: _Tensor | None = None,
+    biasOptional: _Tensor | None = None,
+    scalesOptional: _Tensor | None = None,
+    expertIdxOptional: _Tensor | None = None,
+    dropPadMode: int,
+    out: _Tensor,
+) -> None:
+    """Adds up each token's rows, with a bias for each expert, weights and residuals.
+
+    The sum is kept in f32 and rounded once. A row of -1 removes its whole term.
+
+        out[t] = x1[t] + x2[t] + sum(scales[t, j] * (expandedX[row(t, j)] + bias[expertIdx[t, j]]) for j in range(K))
+
+    Args:
+        expandedX: `[R * K, H]`, or in modes 1 and 3 `[E, C, H]`.
+        expandedRowIdx: `[R * K]`. It has `row(t, j)` at `j * R + t` in modes 0 and 1, and at `t * K +
+            j` in modes 2 and 3.
+        x1Optional: Like `out`.
+        x2Optional: Like `out`. It needs `x1Optional`.
+        biasOptional: `[E, H]`, of the rows' dtype. It needs `expertIdxOptional`.
+        scalesOptional: `[R, K]`, of the rows' dtype, or f32 with bf16. Without them K is 1, and so is
+            every weight.
+        expertIdxOptional: `[R, K]`. An expert outside 0 to E - 1 adds no bias.
+        dropPadMode: 0 to 3. Only 1 and 3 allow a row of -1. After `aclnnMoeInitRoutingV2`, it is that
+            operator's mode plus 2.
+        out: `[R, H]`, of the rows' dtype.
+    """
+    _native.OPERATORS["aclnnMoeFinalizeRoutingV2"].run((expandedX, expandedRowIdx, x1Optional, x2Optional, biasOptional, scalesOptional, expertIdxOptional, dropPadMode, out), None)
+
+
+def moe_compute_expert_tokens(
+    sortedExperts: _Tensor,
+    numExperts: int,
+    out: _Tensor,
+) -> None:
+    """Finds where each expert's run ends among sorted ids.
+
+        out[e] = count(sortedExperts <= e)
+
+    Args:
+        sortedExperts: `[n]`, ascending.
+        numExperts: E, 1 or more.
+        out: `[E]`, cumulative.
+    """
+    _native.OPERATORS["aclnnMoeComputeExpertTokens"].run((sortedExperts, numExperts, out), None)
+
+
+def moe_token_permute(
+    tokens: _Tensor,
+    indices: _Tensor,
+    *,
+    numOutTokens: int = 0,
+    paddedMode: bool = False,
+    permuteTokensOut: _Tensor,
+    sortedIndicesOut: _Tensor,
+) -> None:
+    """Copies each token's row once for each of its experts, in a stable sort by expert.
+
+        permuteTokens[sortedIndices[t * K + j]] = tokens[t]
+
+    Args:
+        tokens: `[R, H]`.
+        indices: `[R, K]` or `[R]`: experts, 0 or more.
+        numOutTokens: How many rows are kept. 0 keeps all, and a negative number drops so many from the
+            end.
+        paddedMode: False.
+        permuteTokensOut: `[rows kept, H]`, of the tokens' dtype.
+        sortedIndicesOut: `[R * K]`: each slot's row, even past those that are kept. It is the inverse
+            of an argsort.
+    """
+    _native.OPERATORS["aclnnMoeTokenPermute"].run((tokens, indices, numOutTokens, paddedMode, permuteTokensOut, sortedIndicesOut), None)
+
+
+def moe_token_unpermute(
+    permutedTokens: _Tensor,
+    sortedIndices: _Tensor,
+    *,
+    probsOptional: _Tensor | None = None,
+    paddedMode: bool = False,
+    restoreShapeOptional: Sequence[int] | None = None,
+    out: _Tensor,
+) -> None:
+    """Adds up each token's rows, weighted.
+
+    The sum is kept in f32 and rounded once. A term whose row is not there, or whose weight is 0, is skipped.
+
+        out[t] = sum(probs[t, j] * permutedTokens[sortedIndices[t * K + j] - first row] for j in range(K))
+
+    Args:
+        permutedTokens: `[rows, H]`.
+        sortedIndices: `[R * K]`.
+        probsOptional: `[R, K]`, of any floating type. Without them every weight is 1, and K is 1 unless
+            there is a range.
+        paddedMode: False.
+        restoreShapeOptional: Null.
+        out: `[R, H]`, of the rows' dtype.
+    """
+    _native.OPERATORS["aclnnMoeTokenUnpermute"].run((permutedTokens, sortedIndices, probsOptional, paddedMode, restoreShapeOptional, out), None)
+
+
+def moe_token_unpermute_with_ep(
+    permutedTokens: _Tensor,
+    sortedIndices: _Tensor,
+    *,
+    probsOptional: _Tensor | None = None,
+    numTopk: int = 1,
+    rangeOptional: Sequence[int] | None = None,
+    paddedMode: bool = False,
+    restoreShapeOptional: Sequence[int] | None = None,
+    out: _Tensor,
+) -> None:
+    """Adds up each token's rows, weighted.
+
+    The sum is kept in f32 and rounded once. A term whose row is not there, or whose weight is 0, is skipped.
+
+    It has only a range of the sorted rows, as one rank does.
+
+        out[t] = sum(probs[t, j] * permutedTokens[sortedIndices[t * K + j] - first row] for j in range(K))
+
+    Args:
+        permutedTokens: `[rows, H]`.
+        sortedIndices: `[R * K]`.
+        probsOptional: `[R, K]`, of any floating type. Without them every weight is 1, and K is 1 unless
+            there is a range.
+        numTopk: K, if there is a range.
+        rangeOptional: The first of the sorted rows that `permutedTokens` holds, and the one after its
+            last.
+        paddedMode: False.
+        restoreShapeOptional: Null.
+        out: `[R, H]`, of the rows' dtype.
+    """
+    _native.OPERATORS["aclnnMoeTokenUnpermuteWithEp"].run((permutedTokens, sortedIndices, probsOptional, numTopk, rangeOptional, paddedMode, restoreShapeOptional, out), None)
+
+
+def moe_token_unpermute_with_ep_grad(
+    unpermutedTokensGrad: _Tensor,
+    sortedIndices: _Tensor,
+    *,
+    permutedTokensOptional: _Tensor | None = None,
+    probsOptional: _Tensor | None = None,
+    paddedMode: bool = False,
+    restoreShapeOptional: Sequence[int] | None = None,
+    rangeOptional: Sequence[int] | None = None,
+    topkNum: int = 1,
+    permutedTokensGradOut: _Tensor,
+    probsGradOut: _Tensor | None = None,
+) -> None:
+    """The gradients of `aclnnMoeTokenUnpermuteWithEp`.
+
+    A row gets the gradient of the last slot that names it, and is left alone if none does.
+
+        row = sortedIndices[t * K + j] - first row
+        permutedTokensGrad[row] = probs[t, j] * grad[t]
+        probsGrad[t, j] = dot(grad[t], permutedTokens[row]), or 0 outside the range
+
+    Args:
+        unpermutedTokensGrad: `[R, H]`.
+        sortedIndices: `[R * K]`.
+        permutedTokensOptional: Like their gradient. `probsOptional` needs them.
+        probsOptional: `[R, K]`, of any floating type. Without them every weight is 1.
+        paddedMode: False.
+        restoreShapeOptional: Null.
+        rangeOptional: The first row and the one after the last, by default all. A negative one counts
+            from `R * K`.
+        topkNum: K, if there are no weights.
+        permutedTokensGradOut: `[rows in the range, H]`, of the gradient's dtype.
+        probsGradOut: Like the weights. It is not written without them.
+    """
+    _native.OPERATORS["aclnnMoeTokenUnpermuteWithEpGrad"].run((unpermutedTokensGrad, sortedIndices, permutedTokensOptional, probsOptional, paddedMode, restoreShapeOptional, rangeOptional, topkNum, permutedTokensGradOut, probsGradOut), None)
+
+
+def moe_re_routing(
+    tokens: _Tensor,
+    expertTokenNumPerRank: _Tensor,
+    *,
+    perTokenScalesOptional: _Tensor | None = None,
+    expertTokenNumType: int = 1,
+    idxType: int = 0,
+    permuteTokensOut: _Tensor,
+    permutePerTokenScalesOut: _Tensor,
+    permuteTokenIdxOut: _Tensor,
+    expertTokenNumOut: _Tensor,
+) -> None:
+    """Takes rows in blocks by rank and then expert, and orders them by expert and then rank.
+
+        permuteTokens[i] = tokens[permuteTokenIdx[i]]
+
+    Args:
+        tokens: `[A, H]`.
+        expertTokenNumPerRank: `[ranks, E]`: the rows in each block, which add up to A.
+        perTokenScalesOptional: `[A]`.
+        expertTokenNumType: Whether `expertTokenNumOut` is cumulative (0), or has each expert's own
+            count (1).
+        idxType: Whether the index gives each output row's input row (0), or the reverse (1).
+        permuteTokensOut: Like the tokens.
+        permutePerTokenScalesOut: `[A]`: the scales in the new order, or zeros without any.
+        permuteTokenIdxOut: `[A]`.
+        expertTokenNumOut: `[E]`, of the dtype of `expertTokenNumPerRank`.
+    """
+    _native.OPERATORS["aclnnMoeReRouting"].run((tokens, expertTokenNumPerRank, perTokenScalesOptional, expertTokenNumType, idxType, permuteTokensOut, permutePerTokenScalesOut, permuteTokenIdxOut, expertTokenNumOut), None)
+
+
+def ffn(
+    x: _Tensor,
+    weight1: _Tensor,
+    weight2: _Tensor,
+    *,
+    expertTokens: Sequence[int] | None = None,
+    bias1: _Tensor | None = None,
+    bias2: _Tensor | None = None,
+    scale: _Tensor | None = None,
+    offset: _Tensor | None = None,
+    deqScale1: _Tensor | None = None,
+    deqScale2: _Tensor | None = None,
+    antiquantScale1: _Tensor | None = None,
+    antiquantScale2: _Tensor | None = None,
+    antiquantOffset1: _Tensor | None = None,
+    antiquantOffset2: _Tensor | None = None,
+    activation: str,
+    innerPrecise: int = 0,
+    y: _Tensor,
+) -> None:
+    """A feed-forward network, perhaps with experts that each own a run of the rows.
+
+    With floats for x, a weight may be codes that stand for `(code + antiquantOffset) * antiquantScale`. Such a
+    weight's elements, and the hidden row, may be rounded to x's dtype. Sums are always kept in f32 or i32.
+    `E?` is the axis of the experts, which is there exactly if their tokens are given.
+
+        y = activation(x @ weight1 + bias1) @ weight2 + bias2
+        for x of i8:
+          h = activation((x @ weight1 + bias1) * deqScale1)
+          y = (i8(h * scale + offset) @ weight2 + bias2) * deqScale2
+
+    Args:
+        x: `[..., K1]`, with M rows.
+        weight1: `[E?, K1, N1]`, with any strides: of x's dtype, i8 or i4.
+        weight2: `[E?, K2, K1]`, of the same dtype. K2 is N1, or half of it for a gated function.
+        expertTokens: `[E]`: the rows of each expert, which add up to M.
+        bias1: `[E?, N1]`: f16 for x of f16, f32 for bf16, i32 for i8.
+        bias2: `[E?, K1]`, likewise.
+        scale: For x of i8: `[1]`, `[E]` or `[E?, K2]`.
+        offset: For x of i8: `[1]` or `[E]`.
+        deqScale1: For x of i8: `[E?, N1]`. It is bf16 for y of bf16, and otherwise f32 or packed.
+        deqScale2: `[E?, K1]`, likewise.
+        antiquantScale1: `[E?, N1]`, or `[E?, Q, N1]` for Q equal runs of the weight's rows, of x's
+            dtype.
+        antiquantScale2: The same for `weight2`.
+        antiquantOffset1: Like the first scales. It is added to the codes.
+        antiquantOffset2: The same for `weight2`.
+        activation: `gelu` is the tanh form, and `fastgelu` is `h * sigmoid(1.702 h)`. The gated ones
+            multiply the first half of the hidden row by the gelu, silu or relu of its second half. One
+            of "relu", "silu", "gelu", "fastgelu", "geglu", "swiglu", "reglu".
+        innerPrecise: 0 or 1. It changes nothing.
+        y: Of x's shape, and of its dtype unless that is i8. It may be x.
+    """
+    _native.OPERATORS["aclnnFFN"].run((x, weight1, weight2, expertTokens, bias1, bias2, scale, offset, deqScale1, deqScale2, antiquantScale1, antiquantScale2, antiquantOffset1, antiquantOffset2, activation, innerPrecise, y), None)
+
+
+def ffn_v2(
+    x: _Tensor,
+    weight1: _Tensor,
+    weight2: _Tensor,
+    *,
+    expertTokens: Sequence[int] | None = None,
+    bias1: _Tensor | None = None,
+    bias2: _Tensor | None = None,
+    scale: _Tensor | None = None,
+    offset: _Tensor | None = None,
+    deqScale1: _Tensor | None = None,
+    deqScale2: _Tensor | None = None,
+    antiquantScale1: _Tensor | None = None,
+    antiquantScale2: _Tensor | None = None,
+    antiquantOffset1: _Tensor | None = None,
+    antiquantOffset2: _Tensor | None = None,
+    activation: str,
+    innerPrecise: int = 0,
+    tokensIndexFlag: bool = False,
+    y: _Tensor,
+) -> None:
+    """A feed-forward network, perhaps with experts that each own a run of the rows.
+
+    With floats for x, a weight may be codes that stand for `(code + antiquantOffset) * antiquantScale`. Such a
+    weight's elements, and the hidden row, may be rounded to x's dtype. Sums are always kept in f32 or i32.
+    `E?` is the axis of the experts, which is there exactly if their tokens are given.
+
+        y = activation(x @ weight1 + bias1) @ weight2 + bias2
+        for x of i8:
+          h = activation((x @ weight1 + bias1) * deqScale1)
+          y = (i8(h * scale + offset) @ weight2 + bias2) * deqScale2
+
+    Args:
+        x: `[..., K1]`, with M rows.
+        weight1: `[E?, K1, N1]`, with any strides: of x's dtype, i8 or i4.
+        weight2: `[E?, K2, K1]`, of the same dtype. K2 is N1, or half of it for a gated function.
+        expertTokens: `[E]`: the rows of each expert, which add up to M.
+        bias1: `[E?, N1]`: f16 for x of f16, f32 for bf16, i32 for i8.
+        bias2: `[E?, K1]`, likewise.
+        scale: For x of i8: `[1]`, `[E]` or `[E?, K2]`.
+        offset: For x of i8: `[1]` or `[E]`.
+        deqScale1: For x of i8: `[E?, N1]`. It is bf16 for y of bf16, and otherwise f32 or packed.
+        deqScale2: `[E?, K1]`, likewise.
+        antiquantScale1: `[E?, N1]`, or `[E?, Q, N1]` for Q equal runs of the weight's rows, of x's
+            dtype.
+        antiquantScale2: The same for `weight2`.
+        antiquantOffset1: Like the first scales. It is added to the codes.
+        antiquantOffset2: The same for `weight2`.
+        activation: `gelu` is the tanh form, and `fastgelu` is `h * sigmoid(1.702 h)`. The gated ones
+            multiply the first half of the hidden row by the gelu, silu or relu of its second half. One
+            of "relu", "silu", "gelu", "fastgelu", "geglu", "swiglu", "reglu".
+        innerPrecise: 0 or 1. It changes nothing.
+        tokensIndexFlag: Whether the experts' tokens are cumulative ends instead of counts.
+        y: Of x's shape, and of its dtype unless that is i8. It may be x.
+    """
+    _native.OPERATORS["aclnnFFNV2"].run((x, weight1, weight2, expertTokens, bias1, bias2, scale, offset, deqScale1, deqScale2, antiquantScale1, antiquantScale2, antiquantOffset1, antiquantOffset2, activation, innerPrecise, tokensIndexFlag, y), None)
+
+
+def ffn_v3(
+    x: _Tensor,
+    weight1: _Tensor,
+    weight2: _Tensor,
+    *,
+    expertTokensOptional: _Tensor | None = None,
+    bias1Optional: _Tensor | None = None,
+    bias2Optional: _Tensor | None = None,
+    scaleOptional: _Tensor | None = None,
+    offsetOptional: _Tensor | None = None,
+    deqScale1Optional: _Tensor | None = None,
+    deqScale2Optional: _Tensor | None = None,
+    antiquantScale1Optional: _Tensor | None = None,
+    antiquantScale2Optional: _Tensor | None = None,
+    antiquantOffset1Optional: _Tensor | None = None,
+    antiquantOffset2Optional: _Tensor | None = None,
+    activation: str,
+    innerPrecise: int = 0,
+    tokensIndexFlag: bool = False,
+    y: _Tensor,
+) -> None:
+    """A feed-forward network, perhaps with experts that each own a run of the rows.
+
+    With floats for x, a weight may be codes that stand for `(code + antiquantOffset) * antiquantScale`. Such a
+    weight's elements, and the hidden row, may be rounded to x's dtype. Sums are always kept in f32 or i32.
+    `E?` is the axis of the experts, which is there exactly if their tokens are given.
+
+        y = activation(x @ weight1 + bias1) @ weight2 + bias2
+        for x of i8:
+          h = activation((x @ weight1 + bias1) * deqScale1)
+          y = (i8(h * scale + offset) @ weight2 + bias2) * deqScale2
+
+    Args:
+        x: `[..., K1]`, with M rows.
+        weight1: `[E?, K1, N1]`, with any strides: of x's dtype, i8 or i4.
+        weight2: `[E?, K2, K1]`, of the same dtype. K2 is N1, or half of it for a gated function.
+        expertTokensOptional: `[E]`: the rows of each expert, which add up to M.
+        bias1Optional: `[E?, N1]`: f16 for x of f16, f32 for bf16, i32 for i8.
+        bias2Optional: `[E?, K1]`, likewise.
+        scaleOptional: For x of i8: `[1]`, `[E]` or `[E?, K2]`.
+        offsetOptional: For x of i8: `[1]` or `[E]`.
+        deqScale1Optional: For x of i8: `[E?, N1]`. It is bf16 for y of bf16, and otherwise f32 or
+            packed.
+        deqScale2Optional: `[E?, K1]`, likewise.
+        antiquantScale1Optional: `[E?, N1]`, or `[E?, Q, N1]` for Q equal runs of the weight's rows, of
+            x's dtype.
+        antiquantScale2Optional: The same for `weight2`.
+        antiquantOffset1Optional: Like the first scales. It is added to the codes.
+        antiquantOffset2Optional: The same for `weight2`.
+        activation: `gelu` is the tanh form, and `fastgelu` is `h * sigmoid(1.702 h)`. The gated ones
+            multiply the first half of the hidden row by the gelu, silu or relu of its second half. One
+            of "relu", "silu", "gelu", "fastgelu", "geglu", "swiglu", "reglu".
+        innerPrecise: 0 or 1. It changes nothing.
+        tokensIndexFlag: Whether the experts' tokens are cumulative ends instead of counts.
+        y: Of x's shape, and of its dtype unless that is i8. It may be x.
+    """
+    _native.OPERATORS["aclnnFFNV3"].run((x, weight1, weight2, expertTokensOptional, bias1Optional, bias2Optional, scaleOptional, offsetOptional, deqScale1Optional, deqScale2Optional, antiquantScale1Optional, antiquantScale2Optional, antiquantOffset1Optional, antiquantOffset2Optional, activation, innerPrecise, tokensIndexFlag, y), None)
+
+
+def grouped_matmul_v4(
+    x: Sequence[_Tensor],
+    weight: Sequence[_Tensor],
+    *,
+    biasOptional: Sequence[_Tensor] | None = None,
+    scaleOptional: Sequence[_Tensor] | None = None,
+    offsetOptional: Sequence[_Tensor] | None = None,
+    antiquantScaleOptional: Sequence[_Tensor] | None = None,
+    antiquantOffsetOptional: Sequence[_Tensor] | None = None,
+    perTokenScaleOptional: Sequence[_Tensor] | None = None,
+    groupListOptional: _Tensor | None = None,
+    activationInputOptional: Sequence[_Tensor] | None = None,
+    activationQuantScaleOptional: Sequence[_Tensor] | None = None,
+    activationQuantOffsetOptional: Sequence[_Tensor] | None = None,
+    splitItem: int,
+    groupType: int,
+    groupListType: int = 0,
+    actType: int = 0,
+    out: Sequence[_Tensor],
+    activationFeatureOutOptional: Sequence[_Tensor] | None = None,
+    dynQuantScaleOutOptional: Sequence[_Tensor] | None = None,
+) -> None:
+    """Many matrix products in one call.
+
+    A list with something for each group mirrors the weights: one tensor with the axis G in front, or G tensors
+    without it (`G?`). With floats for x, a weight may be codes that stand for `(code + antiquantOffset) *
+    antiquantScale`, which may be rounded to x's dtype. Rows that `groupListOptional` does not cover are not written.
+
+    | `groupType` | x | weight | out | `groupListOptional` |
+    |---|---|---|---|---|
+    | -1 | G of `[..., K]` | G of `[K, N]` | G of `[..., N]` | null |
+    | 0 | `[M, K]` | `[G, K, N]`, or G of `[K, N]` | `[M, N]` | cuts M |
+    | 0 | G of `[rows, K]` | G of `[K, N]` | `[all rows, N]` | null, or agrees |
+    | 2 | `[M, K]` | `[K, N]` | `[G, M, N]` | cuts K |
+    | 2 | `[M, K]` | G of `[part of K, N]` | G of `[M, N]` | null |
+
+        out = x @ weight + bias
+        for x of i8, into f16 or bf16: activation((x @ weight + bias) * scale * perTokenScale)
+        into i8: i8((x @ weight + bias) * scale + its packed offset)
+        into i32: x @ weight + bias
+
+    Args:
+        x: The rows.
+        weight: With any strides: of x's dtype, i8 or i4. An element of i32 holds eight of i4.
+        biasOptional: `[G?, N]`: of x's dtype, f32 for bf16, or i32 for i8. A floating one for i8 is
+            added after the scales.
+        scaleOptional: For x of i8: `[G?, N]`. It is f32 for f16, bf16 or f32 for bf16, packed for i8,
+            and null for i32.
+        offsetOptional: Null.
+        antiquantScaleOptional: `[G?, N]`, or `[G?, Q, N]` for Q equal runs of the weight's rows, of x's
+            dtype.
+        antiquantOffsetOptional: Like those scales. It is added to the codes.
+        perTokenScaleOptional: For x of i8 into f16 or bf16: one tensor, with a number for each row of
+            all groups.
+        groupListOptional: `[G]`, or `[G, 2]` for pairs.
+        activationInputOptional: Null.
+        activationQuantScaleOptional: Null.
+        activationQuantOffsetOptional: Null.
+        splitItem: Whether `out` has a tensor for each group (0 or 1), or one for all (2 or 3).
+        groupType: Whether the groups cut nothing (-1), M (0) or K (2).
+        groupListType: Whether the list has cumulative ends (0), sizes (1), or pairs of a group and its
+            size (2).
+        actType: For x of i8 into f16 or bf16: none (0), relu, gelu by tanh, gelu by erf, fastgelu or
+            silu (5).
+        out: Of x's dtype, unless that is i8.
+        activationFeatureOutOptional: Null.
+        dynQuantScaleOutOptional: Null.
+    """
+    _native.OPERATORS["aclnnGroupedMatmulV4"].run((x, weight, biasOptional, scaleOptional, offsetOptional, antiquantScaleOptional, antiquantOffsetOptional, perTokenScaleOptional, groupListOptional, activationInputOptional, activationQuantScaleOptional, activationQuantOffsetOptional, splitItem, groupType, groupListType, actType, out, activationFeatureOutOptional, dynQuantScaleOutOptional), None)
+
+
+def grouped_matmul_v5(
+    x: Sequence[_Tensor],
+    weight: Sequence[_Tensor],
+    *,
+    biasOptional: Sequence[_Tensor] | None = None,
+    scaleOptional: Sequence[_Tensor] | None = None,
+    offsetOptional: Sequence[_Tensor] | None = None,
+    antiquantScaleOptional: Sequence[_Tensor] | None = None,
+    antiquantOffsetOptional: Sequence[_Tensor] | None = None,
+    perTokenScaleOptional: Sequence[_Tensor] | None = None,
+    groupListOptional: _Tensor | None = None,
+    activationInputOptional: Sequence[_Tensor] | None = None,
+    activationQuantScaleOptional: Sequence[_Tensor] | None = None,
+    activationQuantOffsetOptional: Sequence[_Tensor] | None = None,
+    splitItem: int,
+    groupType: int,
+    groupListType: int = 0,
+    actType: int = 0,
+    tuningConfigOptional: Sequence[int] | None = None,
+    out: Sequence[_Tensor],
+    activationFeatureOutOptional: Sequence[_Tensor] | None = None,
+    dynQuantScaleOutOptional: Sequence[_Tensor] | None = None,
+) -> None:
+    """Many matrix products in one call.
+
+    A list with something for each group mirrors the weights: one tensor with the axis G in front, or G tensors
+    without it (`G?`). With floats for x, a weight may be codes that stand for `(code + antiquantOffset) *
+    antiquantScale`, which may be rounded to x's dtype. Rows that `groupListOptional` does not cover are not written.
+
+    | `groupType` | x | weight | out | `groupListOptional` |
+    |---|---|---|---|---|
+    | -1 | G of `[..., K]` | G of `[K, N]` | G of `[..., N]` | null |
+    | 0 | `[M, K]` | `[G, K, N]`, or G of `[K, N]` | `[M, N]` | cuts M |
+    | 0 | G of `[rows, K]` | G of `[K, N]` | `[all rows, N]` | null, or agrees |
+    | 2 | `[M, K]` | `[K, N]` | `[G, M, N]` | cuts K |
+    | 2 | `[M, K]` | G of `[part of K, N]` | G of `[M, N]` | null |
+
+        out = x @ weight + bias
+        for x of i8, into f16 or bf16: activation((x @ weight + bias) * scale * perTokenScale)
+        into i8: i8((x @ weight + bias) * scale + its packed offset)
+        into i32: x @ weight + bias
+
+    Args:
+        x: The rows.
+        weight: With any strides: of x's dtype, i8 or i4. An element of i32 holds eight of i4.
+        biasOptional: `[G?, N]`: of x's dtype, f32 for bf16, or i32 for i8. A floating one for i8 is
+            added after the scales.
+        scaleOptional: For x of i8: `[G?, N]`. It is f32 for f16, bf16 or f32 for bf16, packed for i8,
+            and null for i32.
+        offsetOptional: Null.
+        antiquantScaleOptional: `[G?, N]`, or `[G?, Q, N]` for Q equal runs of the weight's rows, of x's
+            dtype.
+        antiquantOffsetOptional: Like those scales. It is added to the codes.
+        perTokenScaleOptional: For x of i8 into f16 or bf16: one tensor, with a number for each row of
+            all groups.
+        groupListOptional: `[G]`, or `[G, 2]` for pairs.
+        activationInputOptional: Null.
+        activationQuantScaleOptional: Null.
+        activationQuantOffsetOptional: Null.
+        splitItem: Whether `out` has a tensor for each group (0 or 1), or one for all (2 or 3).
+        groupType: Whether the groups cut nothing (-1), M (0) or K (2).
+        groupListType: Whether the list has cumulative ends (0), sizes (1), or pairs of a group and its
+            size (2).
+        actType: For x of i8 into f16 or bf16: none (0), relu, gelu by tanh, gelu by erf, fastgelu or
+            silu (5).
+        tuningConfigOptional: A hint, which is not needed.
+        out: Of x's dtype, unless that is i8.
+        activationFeatureOutOptional: Null.
+        dynQuantScaleOutOptional: Null.
+    """
+    _native.OPERATORS["aclnnGroupedMatmulV5"].run((x, weight, biasOptional, scaleOptional, offsetOptional, antiquantScaleOptional, antiquantOffsetOptional, perTokenScaleOptional, groupListOptional, activationInputOptional, activationQuantScaleOptional, activationQuantOffsetOptional, splitItem, groupType, groupListType, actType, tuningConfigOptional, out, activationFeatureOutOptional, dynQuantScaleOutOptional), None)
+
+
+def grouped_matmul_swiglu_quant(
+    x: _Tensor,
+    weight: _Tensor,
+    *,
+    bias: _Tensor | None = None,
+    offset: _Tensor | None = None,
+    weightScale: _Tensor,
+    xScale: _Tensor,
+    groupList: _Tensor,
+    output: _Tensor,
+    outputScale: _Tensor,
+    outputOffset: _Tensor | None = None,
+) -> None:
+    """A grouped product of integers, a SwiGLU of its result, and a new quantisation of each row.
+
+    Rows past the last group are not written.
+
+        gate, up = split((x @ weight[g]) * xScale * weightScale[g])
+        s = silu(gate) * up
+        outputScale = max(abs(s)) / 127
+        output = i8(s / outputScale)
+
+    Args:
+        x: `[M, K]`.
+        weight: `[G, K, N]` with N even, or as `FRACTAL_NZ` stores it, `[G, N / 32, K / 16, 16, 32]`.
+        bias: Null.
+        offset: Null.
+        weightScale: `[G, N]`.
+        xScale: `[M]`.
+        groupList: `[G]`: cumulative ends.
+        output: `[M, N / 2]`.
+        outputScale: `[M]`.
+        outputOffset: Null.
+    """
+    _native.OPERATORS["aclnnGroupedMatmulSwigluQuant"].run((x, weight, bias, offset, weightScale, xScale, groupList, output, outputScale, outputOffset), None)
+
+
+def grouped_matmul_add(
+    x: _Tensor,
+    weight: _Tensor,
+    groupList: _Tensor,
+    yRef: _Tensor,
+    *,
+    transposeX: bool = True,
+    transposeWeight: bool = False,
+    groupType: int = 2,
+) -> None:
+    """Adds a weight's gradient for each group of rows to what is there.
+
+        yRef[g] += x[rows of g]^T @ weight[rows of g]
+
+    Args:
+        x: `[K, M]`.
+        weight: `[K, N]`, of x's dtype.
+        groupList: `[G]`: cumulative ends along K.
+        yRef: `[G, M, N]` or `[G * M, N]`.
+        transposeX: True.
+        transposeWeight: False.
+        groupType: 2.
+    """
+    _native.OPERATORS["aclnnGroupedMatmulAdd"].run((x, weight, groupList, yRef, transposeX, transposeWeight, groupType), None)
+
+
+def flash_attention_score(
+    query: _Tensor,
+    key: _Tensor,
+    value: _Tensor,
+    *,
+    realShiftOptional: _Tensor | None = None,
+    dropMaskOptional: _Tensor | None = None,
+    paddingMaskOptional: _Tensor | None = None,
+    attenMaskOptional: _Tensor | None = None,
+    prefixOptional: Sequence[int] | None = None,
+    scaleValue: float,
+    keepProb: float = 1.0,
+    preTokens: int = 2147483647,
+    nextTokens: int = 2147483647,
+    headNum: int,
+    inputLayout: str,
+    innerPrecise: int = 0,
+    sparseMode: int = 0,
+    softmaxMaxOut: _Tensor,
+    softmaxSumOut: _Tensor,
+    softmaxOutOut: _Tensor | None = None,
+    attentionOutOut: _Tensor,
+) -> None:
+    """Attention for training, which keeps the statistics of its softmax for the backward pass.
+
+    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to the
+    query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics.
+    With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+
+    | `sparseMode` | If | The mask is |
+    |---|---|---|
+    | 0 | the mask is 0, and `i - preTokens <= j <= i + nextTokens` | full |
+    | 1 | the mask is 0 | full |
+    | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
+    | 3 | `j <= i + d` | as for 2 |
+    | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
+    | 5 | `j <= i + d` or `j < prefix[b]` | full; not read |
+    | 6 | as for 5 | `[3072, 2048]`, or empty; not read |
+
+        P = softmax((query @ key^T + pse) * scaleValue)
+        Z = dropMask / keepProb
+        out = (P * Z) @ value
+        dv = (P * Z)^T @ dy
+        dS = P * (Z * (dy @ value^T) - rowsum(dy * out)) * scaleValue
+        dq = dS @ key
+        dk = dS^T @ query
+
+    Args:
+        query: As the layout says.
+        key: Of the query's dtype, with a number of heads that divides N.
+        value: Like the keys, with Dv for D.
+        realShiftOptional: The pse: `[B or 1, N, Sq or 1, Skv]`, of the query's dtype. Packed sequences
+            take none.
+        dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
+            keeps the probability.
+        paddingMaskOptional: Not used.
+        attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
+            Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
+        prefixOptional: `[B]`, for sparse modes 5 and 6.
+        scaleValue: The factor of the scores.
+        keepProb: Above 0 and at most 1. Below 1 it needs `dropMaskOptional`.
+        preTokens: For sparse modes 0 and 4.
+        nextTokens: For sparse modes 0 and 4.
+        headNum: N.
+        inputLayout: `TND` exactly for the versions that take the sequences' lengths. H is `N * D`. One
+            of "BSH", "SBH", "BSND", "BNSD", "TND".
+        innerPrecise: 0 to 2. It changes nothing.
+        sparseMode: 0 to 6, and not 5 for packed sequences.
+        softmaxMaxOut: `[B, N, Sq, 8]`: each query's greatest score, eight times. For packed sequences
+            the shape is `[T, N, 8]`, but the memory holds a block `[N, Sq, 8]` for each.
+        softmaxSumOut: Likewise: the sum of `exp(score - greatest)`, before dropout.
+        softmaxOutOut: Not used.
+        attentionOutOut: Like the query, with Dv for D.
+    """
+    _native.OPERATORS["aclnnFlashAttentionScore"].run((query, key, value, realShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, prefixOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, softmaxMaxOut, softmaxSumOut, softmaxOutOut, attentionOutOut), None)
+
+
+def flash_attention_score_v2(
+    query: _Tensor,
+    key: _Tensor,
+    value: _Tensor,
+    *,
+    realShiftOptional: _Tensor | None = None,
+    dropMaskOptional: _Tensor | None = None,
+    paddingMaskOptional: _Tensor | None = None,
+    attenMaskOptional: _Tensor | None = None,
+    prefixOptional: Sequence[int] | None = None,
+    qStartIdxOptional: Sequence[int] | None = None,
+    kvStartIdxOptional: Sequence[int] | None = None,
+    scaleValue: float,
+    keepProb: float = 1.0,
+    preTokens: int = 2147483647,
+    nextTokens: int = 2147483647,
+    headNum: int,
+    inputLayout: str,
+    innerPrecise: int = 0,
+    sparseMode: int = 0,
+    pseType: int = 1,
+    softmaxMaxOut: _Tensor,
+    softmaxSumOut: _Tensor,
+    softmaxOutOut: _Tensor | None = None,
+    attentionOutOut: _Tensor,
+) -> None:
+    """Attention for training, which keeps the statistics of its softmax for the backward pass.
+
+    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to the
+    query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics.
+    With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+
+    | `sparseMode` | If | The mask is |
+    |---|---|---|
+    | 0 | the mask is 0, and `i - preTokens <= j <= i + nextTokens` | full |
+    | 1 | the mask is 0 | full |
+    | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
+    | 3 | `j <= i + d` | as for 2 |
+    | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
+    | 5 | `j <= i + d` or `j < prefix[b]` | full; not read |
+    | 6 | as for 5 | `[3072, 2048]`, or empty; not read |
+
+        P = softmax((query @ key^T + pse) * scaleValue)
+        Z = dropMask / keepProb
+        out = (P * Z) @ value
+        dv = (P * Z)^T @ dy
+        dS = P * (Z * (dy @ value^T) - rowsum(dy * out)) * scaleValue
+        dq = dS @ key
+        dk = dS^T @ query
+
+    Args:
+        query: As the layout says.
+        key: Of the query's dtype, with a number of heads that divides N.
+        value: Like the keys, with Dv for D.
+        realShiftOptional: The pse: `[B or 1, N, Sq or 1, Skv]`, of the query's dtype. Packed sequences
+            take none.
+        dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
+            keeps the probability.
+        paddingMaskOptional: Not used.
+        attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
+            Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
+        prefixOptional: `[B]`, for sparse modes 5 and 6.
+        qStartIdxOptional: Not used by a `pseType` of 0 or 1.
+        kvStartIdxOptional: Likewise.
+        scaleValue: The factor of the scores.
+        keepProb: Above 0 and at most 1. Below 1 it needs `dropMaskOptional`.
+        preTokens: For sparse modes 0 and 4.
+        nextTokens: For sparse modes 0 and 4.
+        headNum: N.
+        inputLayout: `TND` exactly for the versions that take the sequences' lengths. H is `N * D`. One
+            of "BSH", "SBH", "BSND", "BNSD", "TND".
+        innerPrecise: 0 to 2. It changes nothing.
+        sparseMode: 0 to 6, and not 5 for packed sequences.
+        pseType: Whether the pse is added before the scores are scaled (1), or after (0).
+        softmaxMaxOut: `[B, N, Sq, 8]`: each query's greatest score, eight times. For packed sequences
+            the shape is `[T, N, 8]`, but the memory holds a block `[N, Sq, 8]` for each.
+        softmaxSumOut: Likewise: the sum of `exp(score - greatest)`, before dropout.
+        softmaxOutOut: Not used.
+        attentionOutOut: Like the query, with Dv for D.
+    """
+    _native.OPERATORS["aclnnFlashAttentionScoreV2"].run((query, key, value, realShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, prefixOptional, qStartIdxOptional, kvStartIdxOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, pseType, softmaxMaxOut, softmaxSumOut, softmaxOutOut, attentionOutOut), None)
+
+
+def flash_attention_var_len_score(
+    query: _Tensor,
+    key: _Tensor,
+    value: _Tensor,
+    *,
+    realShiftOptional: _Tensor | None = None,
+    dropMaskOptional: _Tensor | None = None,
+    paddingMaskOptional: _Tensor | None = None,
+    attenMaskOptional: _Tensor | None = None,
+    prefixOptional: Sequence[int] | None = None,
+    actualSeqQLenOptional: Sequence[int],
+    actualSeqKvLenOptional: Sequence[int],
+    scaleValue: float,
+    keepProb: float = 1.0,
+    preTokens: int = 2147483647,
+    nextTokens: int = 2147483647,
+    headNum: int,
+    inputLayout: str,
+    innerPrecise: int = 0,
+    sparseMode: int = 0,
+    softmaxMaxOut: _Tensor,
+    softmaxSumOut: _Tensor,
+    softmaxOutOut: _Tensor | None = None,
+    attentionOutOut: _Tensor,
+) -> None:
+    """Attention for training, which keeps the statistics of its softmax for the backward pass.
+
+    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to the
+    query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics.
+    With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+
+    | `sparseMode` | If | The mask is |
+    |---|---|---|
+    | 0 | the mask is 0, and `i - preTokens <= j <= i + nextTokens` | full |
+    | 1 | the mask is 0 | full |
+    | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
+    | 3 | `j <= i + d` | as for 2 |
+    | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
+    | 5 | `j <= i + d` or `j < prefix[b]` | full; not read |
+    | 6 | as for 5 | `[3072, 2048]`, or empty; not read |
+
+    The sequences lie end to end. One that has no keys gets zeros as its statistics.
+
+        P = softmax((query @ key^T + pse) * scaleValue)
+        Z = dropMask / keepProb
+        out = (P * Z) @ value
+        dv = (P * Z)^T @ dy
+        dS = P * (Z * (dy @ value^T) - rowsum(dy * out)) * scaleValue
+        dq = dS @ key
+        dk = dS^T @ query
+
+    Args:
+        query: As the layout says.
+        key: Of the query's dtype, with a number of heads that divides N.
+        value: Like the keys, with Dv for D.
+        realShiftOptional: The pse: `[B or 1, N, Sq or 1, Skv]`, of the query's dtype. Packed sequences
+            take none.
+        dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
+            keeps the probability.
+        paddingMaskOptional: Not used.
+        attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
+            Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
+        prefixOptional: `[B]`, for sparse modes 5 and 6.
+        actualSeqQLenOptional: Where each sequence's queries end.
+        actualSeqKvLenOptional: Where each sequence's keys end.
+        scaleValue: The factor of the scores.
+        keepProb: Above 0 and at most 1. Below 1 it needs `dropMaskOptional`.
+        preTokens: For sparse modes 0 and 4.
+        nextTokens: For sparse modes 0 and 4.
+        headNum: N.
+        inputLayout: `TND` exactly for the versions that take the sequences' lengths. H is `N * D`. One
+            of "BSH", "SBH", "BSND", "BNSD", "TND".
+        innerPrecise: 0 to 2. It changes nothing.
+        sparseMode: 0 to 6, and not 5 for packed sequences.
+        softmaxMaxOut: `[B, N, Sq, 8]`: each query's greatest score, eight times. For packed sequences
+            the shape is `[T, N, 8]`, but the memory holds a block `[N, Sq, 8]` for each.
+        softmaxSumOut: Likewise: the sum of `exp(score - greatest)`, before dropout.
+        softmaxOutOut: Not used.
+        attentionOutOut: Like the query, with Dv for D.
+    """
+    _native.OPERATORS["aclnnFlashAttentionVarLenScore"].run((query, key, value, realShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, prefixOptional, actualSeqQLenOptional, actualSeqKvLenOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, softmaxMaxOut, softmaxSumOut, softmaxOutOut, attentionOutOut), None)
+
+
+def flash_attention_var_len_score_v4(
+    query: _Tensor,
+    key: _Tensor,
+    value: _Tensor,
+    *,
+    realShiftOptional: _Tensor | None = None,
+    dropMaskOptional: _Tensor | None = None,
+    paddingMaskOptional: _Tensor | None = None,
+    attenMaskOptional: _Tensor | None = None,
+    prefixOptional: Sequence[int] | None = None,
+    actualSeqQLenOptional: Sequence[int],
+    actualSeqKvLenOptional: Sequence[int],
+    scaleValue: float,
+    keepProb: float = 1.0,
+    preTokens: int = 2147483647,
+    nextTokens: int = 2147483647,
+    headNum: int,
+    inputLayout: str,
+    innerPrecise: int = 0,
+    sparseMode: int = 0,
+    softmaxOutLayout: str = "",
+    softmaxMaxOut: _Tensor,
+    softmaxSumOut: _Tensor,
+    softmaxOutOut: _Tensor | None = None,
+    attentionOutOut: _Tensor,
+) -> None:
+    """Attention for training, which keeps the statistics of its softmax for the backward pass.
+
+    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to the
+    query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics.
+    With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+
+    | `sparseMode` | If | The mask is |
+    |---|---|---|
+    | 0 | the mask is 0, and `i - preTokens <= j <= i + nextTokens` | full |
+    | 1 | the mask is 0 | full |
+    | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
+    | 3 | `j <= i + d` | as for 2 |
+    | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
+    | 5 | `j <= i + d` or `j < prefix[b]` | full; not read |
+    | 6 | as for 5 | `[3072, 2048]`, or empty; not read |
+
+    The sequences lie end to end. One that has no keys gets zeros as its statistics.
+
+        P = softmax((query @ key^T + pse) * scaleValue)
+        Z = dropMask / keepProb
+        out = (P * Z) @ value
+        dv = (P * Z)^T @ dy
+        dS = P * (Z * (dy @ value^T) - rowsum(dy * out)) * scaleValue
+        dq = dS @ key
+        dk = dS^T @ query
+
+    Args:
+        query: As the layout says.
+        key: Of the query's dtype, with a number of heads that divides N.
+        value: Like the keys, with Dv for D.
+        realShiftOptional: The pse: `[B or 1, N, Sq or 1, Skv]`, of the query's dtype. Packed sequences
+            take none.
+        dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
+            keeps the probability.
+        paddingMaskOptional: Not used.
+        attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
+            Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
+        prefixOptional: `[B]`, for sparse modes 5 and 6.
+        actualSeqQLenOptional: Where each sequence's queries end.
+        actualSeqKvLenOptional: Where each sequence's keys end.
+        scaleValue: The factor of the scores.
+        keepProb: Above 0 and at most 1. Below 1 it needs `dropMaskOptional`.
+        preTokens: For sparse modes 0 and 4.
+        nextTokens: For sparse modes 0 and 4.
+        headNum: N.
+        inputLayout: `TND` exactly for the versions that take the sequences' lengths. H is `N * D`. One
+            of "BSH", "SBH", "BSND", "BNSD", "TND".
+        innerPrecise: 0 to 2. It changes nothing.
+        sparseMode: 0 to 6, and not 5 for packed sequences.
+        softmaxOutLayout: `same_as_input` stores the statistics in the order of their shape. One of "",
+            "same_as_input".
+        softmaxMaxOut: `[B, N, Sq, 8]`: each query's greatest score, eight times. For packed sequences
+            the shape is `[T, N, 8]`, but the memory holds a block `[N, Sq, 8]` for each.
+        softmaxSumOut: Likewise: the sum of `exp(score - greatest)`, before dropout.
+        softmaxOutOut: Not used.
+        attentionOutOut: Like the query, with Dv for D.
+    """
+    _native.OPERATORS["aclnnFlashAttentionVarLenScoreV4"].run((query, key, value, realShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, prefixOptional, actualSeqQLenOptional, actualSeqKvLenOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, softmaxOutLayout, softmaxMaxOut, softmaxSumOut, softmaxOutOut, attentionOutOut), None)
+
+
+def flash_attention_score_grad(
+    query: _Tensor,
+    keyIn: _Tensor,
+    value: _Tensor,
+    dy: _Tensor,
+    *,
+    pseShiftOptional: _Tensor | None = None,
+    dropMaskOptional: _Tensor | None = None,
+    paddingMaskOptional: _Tensor | None = None,
+    attenMaskOptional: _Tensor | None = None,
+    softmaxMaxOptional: _Tensor,
+    softmaxSumOptional: _Tensor,
+    softmaxInOptional: _Tensor | None = None,
+    attentionInOptional: _Tensor,
+    prefixOptional: Sequence[int] | None = None,
+    scaleValue: float,
+    keepProb: float = 1.0,
+    preTokens: int = 2147483647,
+    nextTokens: int = 2147483647,
+    headNum: int,
+    inputLayout: str,
+    innerPrecise: int = 0,
+    sparseMode: int = 0,
+    dqOut: _Tensor,
+    dkOut: _Tensor,
+    dvOut: _Tensor,
+    dpseOut: _Tensor | None = None,
+) -> None:
+    """Attention for training, which keeps the statistics of its softmax for the backward pass.
+
+    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to the
+    query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics.
+    With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+
+    | `sparseMode` | If | The mask is |
+    |---|---|---|
+    | 0 | the mask is 0, and `i - preTokens <= j <= i + nextTokens` | full |
+    | 1 | the mask is 0 | full |
+    | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
+    | 3 | `j <= i + d` | as for 2 |
+    | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
+    | 5 | `j <= i + d` or `j < prefix[b]` | full; not read |
+    | 6 | as for 5 | `[3072, 2048]`, or empty; not read |
+
+    This is the backward pass.
+
+        P = softmax((query @ key^T + pse) * scaleValue)
+        Z = dropMask / keepProb
+        out = (P * Z) @ value
+        dv = (P * Z)^T @ dy
+        dS = P * (Z * (dy @ value^T) - rowsum(dy * out)) * scaleValue
+        dq = dS @ key
+        dk = dS^T @ query
+
+    Args:
+        query: As the layout says.
+        keyIn: Of the query's dtype, with a number of heads that divides N.
+        value: Like the keys, with Dv for D.
+        dy: The gradient of the result.
+        pseShiftOptional: The pse: `[B or 1, N, Sq or 1, Skv]`, of the query's dtype. Packed sequences
+            take none.
+        dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
+            keeps the probability.
+        paddingMaskOptional: Not used.
+        attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
+            Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
+        softmaxMaxOptional: From the forward call.
+        softmaxSumOptional: From the forward call.
+        softmaxInOptional: Not used.
+        attentionInOptional: The forward call's result.
+        prefixOptional: `[B]`, for sparse modes 5 and 6.
+        scaleValue: The factor of the scores.
+        keepProb: Above 0 and at most 1. Below 1 it needs `dropMaskOptional`.
+        preTokens: For sparse modes 0 and 4.
+        nextTokens: For sparse modes 0 and 4.
+        headNum: N.
+        inputLayout: `TND` exactly for the versions that take the sequences' lengths. H is `N * D`. One
+            of "BSH", "SBH", "BSND", "BNSD", "TND".
+        innerPrecise: 0 to 2. It changes nothing.
+        sparseMode: 0 to 6, and not 5 for packed sequences.
+        dqOut: Like the query.
+        dkOut: Like the keys.
+        dvOut: Like the values.
+        dpseOut: Not written.
+    """
+    _native.OPERATORS["aclnnFlashAttentionScoreGrad"].run((query, keyIn, value, dy, pseShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, softmaxMaxOptional, softmaxSumOptional, softmaxInOptional, attentionInOptional, prefixOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, dqOut, dkOut, dvOut, dpseOut), None)
+
+
+def flash_attention_score_grad_v2(
+    query: _Tensor,
+    keyIn: _Tensor,
+    value: _Tensor,
+    dy: _Tensor,
+    *,
+    pseShiftOptional: _Tensor | None = None,
+    dropMaskOptional: _Tensor | None = None,
+    paddingMaskOptional: _Tensor | None = None,
+    attenMaskOptional: _Tensor | None = None,
+    softmaxMaxOptional: _Tensor,
+    softmaxSumOptional: _Tensor,
+    softmaxInOptional: _Tensor | None = None,
+    attentionInOptional: _Tensor,
+    prefixOptional: Sequence[int] | None = None,
+    qStartIdxOptional: Sequence[int] | None = None,
+    kvStartIdxOptional: Sequence[int] | None = None,
+    scaleValue: float,
+    keepProb: float = 1.0,
+    preTokens: int = 2147483647,
+    nextTokens: int = 2147483647,
+    headNum: int,
+    inputLayout: str,
+    innerPrecise: int = 0,
+    sparseMode: int = 0,
+    pseType: int = 1,
+    dqOut: _Tensor,
+    dkOut: _Tensor,
+    dvOut: _Tensor,
+    dpseOut: _Tensor | None = None,
+) -> None:
+    """Attention for training, which keeps the statistics of its softmax for the backward pass.
+
+    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to the
+    query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics.
+    With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+
+    | `sparseMode` | If | The mask is |
+    |---|---|---|
+    | 0 | the mask is 0, and `i - preTokens <= j <= i + nextTokens` | full |
+    | 1 | the mask is 0 | full |
+    | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
+    | 3 | `j <= i + d` | as for 2 |
+    | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
+    | 5 | `j <= i + d` or `j < prefix[b]` | full; not read |
+    | 6 | as for 5 | `[3072, 2048]`, or empty; not read |
+
+    This is the backward pass.
+
+        P = softmax((query @ key^T + pse) * scaleValue)
+        Z = dropMask / keepProb
+        out = (P * Z) @ value
+        dv = (P * Z)^T @ dy
+        dS = P * (Z * (dy @ value^T) - rowsum(dy * out)) * scaleValue
+        dq = dS @ key
+        dk = dS^T @ query
+
+    Args:
+        query: As the layout says.
+        keyIn: Of the query's dtype, with a number of heads that divides N.
+        value: Like the keys, with Dv for D.
+        dy: The gradient of the result.
+        pseShiftOptional: The pse: `[B or 1, N, Sq or 1, Skv]`, of the query's dtype. Packed sequences
+            take none.
+        dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
+            keeps the probability.
+        paddingMaskOptional: Not used.
+        attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
+            Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
+        softmaxMaxOptional: From the forward call.
+        softmaxSumOptional: From the forward call.
+        softmaxInOptional: Not used.
+        attentionInOptional: The forward call's result.
+        prefixOptional: `[B]`, for sparse modes 5 and 6.
+        qStartIdxOptional: Not used by a `pseType` of 0 or 1.
+        kvStartIdxOptional: Likewise.
+        scaleValue: The factor of the scores.
+        keepProb: Above 0 and at most 1. Below 1 it needs `dropMaskOptional`.
+        preTokens: For sparse modes 0 and 4.
+        nextTokens: For sparse modes 0 and 4.
+        headNum: N.
+        inputLayout: `TND` exactly for the versions that take the sequences' lengths. H is `N * D`. One
+            of "BSH", "SBH", "BSND", "BNSD", "TND".
+        innerPrecise: 0 to 2. It changes nothing.
+        sparseMode: 0 to 6, and not 5 for packed sequences.
+        pseType: Whether the pse is added before the scores are scaled (1), or after (0).
+        dqOut: Like the query.
+        dkOut: Like the keys.
+        dvOut: Like the values.
+        dpseOut: Not written.
+    """
+    _native.OPERATORS["aclnnFlashAttentionScoreGradV2"].run((query, keyIn, value, dy, pseShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, softmaxMaxOptional, softmaxSumOptional, softmaxInOptional, attentionInOptional, prefixOptional, qStartIdxOptional, kvStartIdxOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, pseType, dqOut, dkOut, dvOut, dpseOut), None)
+
+
+def flash_attention_unpadding_score_grad(
+    query: _Tensor,
+    keyIn: _Tensor,
+    value: _Tensor,
+    dy: _Tensor,
+    *,
+    pseShiftOptional: _Tensor | None = None,
+    dropMaskOptional: _Tensor | None = None,
+    paddingMaskOptional: _Tensor | None = None,
+    attenMaskOptional: _Tensor | None = None,
+    softmaxMaxOptional: _Tensor,
+    softmaxSumOptional: _Tensor,
+    softmaxInOptional: _Tensor | None = None,
+    attentionInOptional: _Tensor,
+    prefixOptional: Sequence[int] | None = None,
+    actualSeqQLenOptional: Sequence[int],
+    actualSeqKvLenOptional: Sequence[int],
+    scaleValue: float,
+    keepProb: float = 1.0,
+    preTokens: int = 2147483647,
+    nextTokens: int = 2147483647,
+    headNum: int,
+    inputLayout: str,
+    innerPrecise: int = 0,
+    sparseMode: int = 0,
+    dqOut: _Tensor,
+    dkOut: _Tensor,
+    dvOut: _Tensor,
+    dpseOut: _Tensor | None = None,
+) -> None:
+    """Attention for training, which keeps the statistics of its softmax for the backward pass.
+
+    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to the
+    query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics.
+    With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+
+    | `sparseMode` | If | The mask is |
+    |---|---|---|
+    | 0 | the mask is 0, and `i - preTokens <= j <= i + nextTokens` | full |
+    | 1 | the mask is 0 | full |
+    | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
+    | 3 | `j <= i + d` | as for 2 |
+    | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
+    | 5 | `j <= i + d` or `j < prefix[b]` | full; not read |
+    | 6 | as for 5 | `[3072, 2048]`, or empty; not read |
+
+    This is the backward pass for sequences that lie end to end.
+
+        P = softmax((query @ key^T + pse) * scaleValue)
+        Z = dropMask / keepProb
+        out = (P * Z) @ value
+        dv = (P * Z)^T @ dy
+        dS = P * (Z * (dy @ value^T) - rowsum(dy * out)) * scaleValue
+        dq = dS @ key
+        dk = dS^T @ query
+
+    Args:
+        query: As the layout says.
+        keyIn: Of the query's dtype, with a number of heads that divides N.
+        value: Like the keys, with Dv for D.
+        dy: The gradient of the result.
+        pseShiftOptional: The pse: `[B or 1, N, Sq or 1, Skv]`, of the query's dtype. Packed sequences
+            take none.
+        dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
+            keeps the probability.
+        paddingMaskOptional: Not used.
+        attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
+            Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
+        softmaxMaxOptional: From the forward call.
+        softmaxSumOptional: From the forward call.
+        softmaxInOptional: Not used.
+        attentionInOptional: The forward call's result.
+        prefixOptional: `[B]`, for sparse modes 5 and 6.
+        actualSeqQLenOptional: Where each sequence's queries end.
+        actualSeqKvLenOptional: Where each sequence's keys end.
+        scaleValue: The factor of the scores.
+        keepProb: Above 0 and at most 1. Below 1 it needs `dropMaskOptional`.
+        preTokens: For sparse modes 0 and 4.
+        nextTokens: For sparse modes 0 and 4.
+        headNum: N.
+        inputLayout: `TND` exactly for the versions that take the sequences' lengths. H is `N * D`. One
+            of "BSH", "SBH", "BSND", "BNSD", "TND".
+        innerPrecise: 0 to 2. It changes nothing.
+        sparseMode: 0 to 6, and not 5 for packed sequences.
+        dqOut: Like the query.
+        dkOut: Like the keys.
+        dvOut: Like the values.
+        dpseOut: Not written.
+    """
+    _native.OPERATORS["aclnnFlashAttentionUnpaddingScoreGrad"].run((query, keyIn, value, dy, pseShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, softmaxMaxOptional, softmaxSumOptional, softmaxInOptional, attentionInOptional, prefixOptional, actualSeqQLenOptional, actualSeqKvLenOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, dqOut, dkOut, dvOut, dpseOut), None)
+
+
+def flash_attention_unpadding_score_grad_v4(
+    query: _Tensor,
+    keyIn: _Tensor,
+    value: _Tensor,
+    dy: _Tensor,
+    *,
+    pseShiftOptional: _Tensor | None = None,
+    dropMaskOptional: _Tensor | None = None,
+    paddingMaskOptional: _Tensor | None = None,
+    attenMaskOptional: _Tensor | None = None,
+    softmaxMaxOptional: _Tensor,
+    softmaxSumOptional: _Tensor,
+    softmaxInOptional: _Tensor | None = None,
+    attentionInOptional: _Tensor,
+    prefixOptional: Sequence[int] | None = None,
+    actualSeqQLenOptional: Sequence[int],
+    actualSeqKvLenOptional: Sequence[int],
+    scaleValue: float,
+    keepProb: float = 1.0,
+    preTokens: int = 2147483647,
+    nextTokens: int = 2147483647,
+    headNum: int,
+    inputLayout: str,
+    innerPrecise: int = 0,
+    sparseMode: int = 0,
+    dqOut: _Tensor,
+    dkOut: _Tensor,
+    dvOut: _Tensor,
+    dpseOut: _Tensor | None = None,
+    softmaxInLayout: str = "",
+) -> None:
+    """Attention for training, which keeps the statistics of its softmax for the backward pass.
+
+    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to the
+    query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics.
+    With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+
+    | `sparseMode` | If | The mask is |
+    |---|---|---|
+    | 0 | the mask is 0, and `i - preTokens <= j <= i + nextTokens` | full |
+    | 1 | the mask is 0 | full |
+    | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
+    | 3 | `j <= i + d` | as for 2 |
+    | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
+    | 5 | `j <= i + d` or `j < prefix[b]` | full; not read |
+    | 6 | as for 5 | `[3072, 2048]`, or empty; not read |
+
+    This is the backward pass for sequences that lie end to end.
+
+        P = softmax((query @ key^T + pse) * scaleValue)
+        Z = dropMask / keepProb
+        out = (P * Z) @ value
+        dv = (P * Z)^T @ dy
+        dS = P * (Z * (dy @ value^T) - rowsum(dy * out)) * scaleValue
+        dq = dS @ key
+        dk = dS^T @ query
+
+    Args:
+        query: As the layout says.
+        keyIn: Of the query's dtype, with a number of heads that divides N.
+        value: Like the keys, with Dv for D.
+        dy: The gradient of the result.
+        pseShiftOptional: The pse: `[B or 1, N, Sq or 1, Skv]`, of the query's dtype. Packed sequences
+            take none.
+        dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
+            keeps the probability.
+        paddingMaskOptional: Not used.
+        attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
+            Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
+        softmaxMaxOptional: From the forward call.
+        softmaxSumOptional: From the forward call.
+        softmaxInOptional: Not used.
+        attentionInOptional: The forward call's result.
+        prefixOptional: `[B]`, for sparse modes 5 and 6.
+        actualSeqQLenOptional: Where each sequence's queries end.
+        actualSeqKvLenOptional: Where each sequence's keys end.
+        scaleValue: The factor of the scores.
+        keepProb: Above 0 and at most 1. Below 1 it needs `dropMaskOptional`.
+        preTokens: For sparse modes 0 and 4.
+        nextTokens: For sparse modes 0 and 4.
+        headNum: N.
+        inputLayout: `TND` exactly for the versions that take the sequences' lengths. H is `N * D`. One
+            of "BSH", "SBH", "BSND", "BNSD", "TND".
+        innerPrecise: 0 to 2. It changes nothing.
+        sparseMode: 0 to 6, and not 5 for packed sequences.
+        dqOut: Like the query.
+        dkOut: Like the keys.
+        dvOut: Like the values.
+        dpseOut: Not written.
+        softmaxInLayout: As `softmaxOutLayout` was in the forward call. One of "", "same_as_input".
+    """
+    _native.OPERATORS["aclnnFlashAttentionUnpaddingScoreGradV4"].run((query, keyIn, value, dy, pseShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, softmaxMaxOptional, softmaxSumOptional, softmaxInOptional, attentionInOptional, prefixOptional, actualSeqQLenOptional, actualSeqKvLenOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, dqOut, dkOut, dvOut, dpseOut, softmaxInLayout), None)
+
+
+def prompt_flash_attention_v3(
+    query: _Tensor,
+    key: _Tensor,
+    value: _Tensor,
+    *,
+    pseShift: _Tensor | None = None,
+    attenMask: _Tensor | None = None,
+    actualSeqLengths: Sequence[int] | None = None,
+    actualSeqLengthsKv: Sequence[int] | None = None,
+    deqScale1: _Tensor | None = None,
+    quantScale1: _Tensor | None = None,
+    deqScale2: _Tensor | None = None,
+    quantScale2: _Tensor | None = None,
+    quantOffset2: _Tensor | None = None,
+    numHeads: int,
+    scaleValue: float,
+    preTokens: int = 2147483647,
+    nextTokens: int = 2147483647,
+    inputLayout: str,
+    numKeyValueHeads: int = 0,
+    sparseMode: int = 0,
+    innerPrecise: int = 0,
+    attentionOut: _Tensor,
+) -> None:
+    """Attention for inference.
+
+    Nothing scales the scores but `scaleValue`. The probabilities, and keys and values that come from `i8` as
+    `(code + offset) * scale`, may be rounded to the query's dtype. A query that sees no key gives zeros, and so
+    does a row past its sequence's length. Sparse modes 0 to 4 are those of `aclnnFlashAttentionScore`, but all
+    except 0 need a mask. Masks and the pse may be larger than the sequences.
+
+    This one is for whole prompts.
+
+        out = softmax(query @ key^T * scaleValue + pse) @ value
+
+    Args:
+        query: As the layout says. `i8` is not supported.
+        key: Of the query's dtype.
+        value: Like the keys, with Dv for D.
+        pseShift: `[B or 1, N, Sq, Skv]`.
+        attenMask: Not 0 where a key is hidden: `[Sq, Skv]`, `[B or 1, Sq, Skv]` or `[B or 1, 1, Sq,
+            Skv]`. In decoding, one of two axes is `[B, Skv]`.
+        actualSeqLengths: The queries of each sequence, or one number for all. For `TND` and `NTD` they
+            are cumulative.
+        actualSeqLengthsKv: The keys of each sequence, or one number for all. For `TND` and `NTD`
+            without pages they are cumulative.
+        deqScale1: Null: it is for a query of i8.
+        quantScale1: Null, likewise.
+        deqScale2: Null, likewise.
+        quantScale2: For an output of `i8(out * scale + offset)`: 1 or `N * Dv` numbers, of f32 or for
+            such a query bf16.
+        quantOffset2: Like that scale.
+        numHeads: N.
+        scaleValue: The factor of the scores.
+        preTokens: For sparse modes 0 and 4.
+        nextTokens: For sparse modes 0 and 4.
+        inputLayout: H is `N * D`. Decoding alone takes the first three, and prompts alone the first
+            five. One of "BSH", "BSND", "BNSD", "TND", "BNSD_BSND", "BSH_NBSD", "BSND_NBSD",
+            "BNSD_NBSD", "TND_NTD", "NTD_TND".
+        numKeyValueHeads: A divisor of N. 0 means N.
+        sparseMode: 0 to 4.
+        innerPrecise: 0 to 3. It changes nothing.
+        attentionOut: In the output's layout, with Dv for D: of the query's dtype, or i8.
+    """
+    _native.OPERATORS["aclnnPromptFlashAttentionV3"].run((query, key, value, pseShift, attenMask, actualSeqLengths, actualSeqLengthsKv, deqScale1, quantScale1, deqScale2, quantScale2, quantOffset2, numHeads, scaleValue, preTokens, nextTokens, inputLayout, numKeyValueHeads, sparseMode, innerPrecise, attentionOut), None)
+
+
+def incre_flash_attention_v4(
+    query: _Tensor,
+    key: Sequence[_Tensor],
+    value: Sequence[_Tensor],
+    *,
+    pseShift: _Tensor | None = None,
+    attenMask: _Tensor | None = None,
+    actualSeqLengths: Sequence[int] | None = None,
+    dequantScale1: _Tensor | None = None,
+    quantScale1: _Tensor | None = None,
+    dequantScale2: _Tensor | None = None,
+    quantScale2: _Tensor | None = None,
+    quantOffset2: _Tensor | None = None,
+    antiquantScale: _Tensor | None = None,
+    antiquantOffset: _Tensor | None = None,
+    blocktable: _Tensor | None = None,
+    kvPaddingSize: _Tensor | None = None,
+    numHeads: int,
+    scaleValue: float,
+    inputLayout: str,
+    numKeyValueHeads: int = 0,
+    blockSize: int = 0,
+    innerPrecise: int,
+    attentionOut: _Tensor,
+) -> None:
+    """Attention for inference.
+
+    Nothing scales the scores but `scaleValue`. The probabilities, and keys and values that come from `i8` as
+    `(code + offset) * scale`, may be rounded to the query's dtype. A query that sees no key gives zeros, and so
+    does a row past its sequence's length. Sparse modes 0 to 4 are those of `aclnnFlashAttentionScore`, but all
+    except 0 need a mask. Masks and the pse may be larger than the sequences.
+
+    This one decodes: Sq is 1, and there is no sparse mode.
+
+        out = softmax(query @ key^T * scaleValue + pse) @ value
+
+    Args:
+        query: As the layout says. `i8` is not supported.
+        key: Of the query's dtype or i8: one tensor in the layout; one for each sequence, with a B of 1;
+            or with a block table one pool, `[blocks, blockSize, heads * D]` or `[blocks, heads,
+            blockSize, D]`.
+        value: Like the keys, with Dv for D.
+        pseShift: `[B or 1, N, Sq, Skv]`.
+        attenMask: Not 0 where a key is hidden: `[Sq, Skv]`, `[B or 1, Sq, Skv]` or `[B or 1, 1, Sq,
+            Skv]`. In decoding, one of two axes is `[B, Skv]`.
+        actualSeqLengths: The keys of each sequence, or one number for all. For `TND` and `NTD` without
+            pages they are cumulative.
+        dequantScale1: Null: it is for a query of i8.
+        quantScale1: Null, likewise.
+        dequantScale2: Null, likewise.
+        quantScale2: For an output of `i8(out * scale + offset)`: 1 or `N * Dv` numbers, of f32 or for
+            such a query bf16.
+        quantOffset2: Like that scale.
+        antiquantScale: For a cache of i8: the keys' scales and then the values', along a first axis of
+            2. Each has one number, or one for each feature of each head, of the query's dtype; or in
+            mode 1 is `[B, Skv]` of f32.
+        antiquantOffset: Like those scales.
+        blocktable: `[B, blocks of a sequence]`. Entries past a sequence's last block may hold anything.
+        kvPaddingSize: One number: the gap after every sequence's keys, which are then padded on the
+            left.
+        numHeads: N.
+        scaleValue: The factor of the scores.
+        inputLayout: H is `N * D`. Decoding alone takes the first three, and prompts alone the first
+            five. One of "BSH", "BSND", "BNSD", "TND", "BNSD_BSND", "BSH_NBSD", "BSND_NBSD",
+            "BNSD_NBSD", "TND_NTD", "NTD_TND".
+        numKeyValueHeads: A divisor of N. 0 means N.
+        blockSize: The tokens in a block of the pool.
+        innerPrecise: 0 or 1. It changes nothing.
+        attentionOut: In the output's layout, with Dv for D: of the query's dtype, or i8.
+    """
+    _native.OPERATORS["aclnnIncreFlashAttentionV4"].run((query, key, value, pseShift, attenMask, actualSeqLengths, dequantScale1, quantScale1, dequantScale2, quantScale2, quantOffset2, antiquantScale, antiquantOffset, blocktable, kvPaddingSize, numHeads, scaleValue, inputLayout, numKeyValueHeads, blockSize, innerPrecise, attentionOut), None)
+
+
+def fused_infer_attention_score_v4(
+    query: _Tensor,
+    key: Sequence[_Tensor],
+    value: Sequence[_Tensor],
+    *,
+    pseShiftOptional: _Tensor | None = None,
+    attenMaskOptional: _Tensor | None = None,
+    actualSeqLengthsOptional: Sequence[int] | None = None,
+    actualSeqLengthsKvOptional: Sequence[int] | None = None,
+    deqScale1Optional: _Tensor | None = None,
+    quantScale1Optional: _Tensor | None = None,
+    deqScale2Optional: _Tensor | None = None,
+    quantScale2Optional: _Tensor | None = None,
+    quantOffset2Optional: _Tensor | None = None,
+    antiquantScaleOptional: _Tensor | None = None,
+    antiquantOffsetOptional: _Tensor | None = None,
+    blockTableOptional: _Tensor | None = None,
+    queryPaddingSizeOptional: _Tensor | None = None,
+    kvPaddingSizeOptional: _Tensor | None = None,
+    keyAntiquantScaleOptional: _Tensor | None = None,
+    keyAntiquantOffsetOptional: _Tensor | None = None,
+    valueAntiquantScaleOptional: _Tensor | None = None,
+    valueAntiquantOffsetOptional: _Tensor | None = None,
+    keySharedPrefixOptional: _Tensor | None = None,
+    valueSharedPrefixOptional: _Tensor | None = None,
+    actualSharedPrefixLenOptional: Sequence[int] | None = None,
+    queryRopeOptional: _Tensor | None = None,
+    keyRopeOptional: _Tensor | None = None,
+    keyRopeAntiquantScaleOptional: _Tensor | None = None,
+    dequantScaleQueryOptional: _Tensor | None = None,
+    learnableSinkOptional: _Tensor | None = None,
+    numHeads: int,
+    scaleValue: float,
+    preTokens: int = 2147483647,
+    nextTokens: int = 2147483647,
+    inputLayout: str,
+    numKeyValueHeads: int = 0,
+    sparseMode: int = 0,
+    innerPrecise: int = 0,
+    blockSize: int = 0,
+    antiquantMode: int = 0,
+    softmaxLseFlag: bool = False,
+    keyAntiquantMode: int = 0,
+    valueAntiquantMode: int = 0,
+    queryQuantMode: int = 0,
+    attentionOut: _Tensor,
+    softmaxLse: _Tensor | None = None,
+) -> None:
+    """Attention for inference.
+
+    Nothing scales the scores but `scaleValue`. The probabilities, and keys and values that come from `i8` as
+    `(code + offset) * scale`, may be rounded to the query's dtype. A query that sees no key gives zeros, and so
+    does a row past its sequence's length. Sparse modes 0 to 4 are those of `aclnnFlashAttentionScore`, but all
+    except 0 need a mask. Masks and the pse may be larger than the sequences.
+
+    This one does both prompts and decoding. With an Sq of 1 in a padded layout and no rope inputs, it is
+    `aclnnIncreFlashAttentionV4`: the sparse mode and the queries' lengths and padding do not count.
+
+        out = softmax(query @ key^T * scaleValue + pse) @ value
+
+    Args:
+        query: As the layout says. `i8` is not supported.
+        key: Of the query's dtype or i8: one tensor in the layout; one for each sequence, with a B of 1;
+            or with a block table one pool, `[blocks, blockSize, heads * D]` or `[blocks, heads,
+            blockSize, D]`.
+        value: Like the keys, with Dv for D.
+        pseShiftOptional: `[B or 1, N, Sq, Skv]`.
+        attenMaskOptional: Not 0 where a key is hidden: `[Sq, Skv]`, `[B or 1, Sq, Skv]` or `[B or 1, 1,
+            Sq, Skv]`. In decoding, one of two axes is `[B, Skv]`.
+        actualSeqLengthsOptional: The queries of each sequence, or one number for all. For `TND` and
+            `NTD` they are cumulative.
+        actualSeqLengthsKvOptional: The keys of each sequence, or one number for all. For `TND` and
+            `NTD` without pages they are cumulative.
+        deqScale1Optional: Null: it is for a query of i8.
+        quantScale1Optional: Null, likewise.
+        deqScale2Optional: Null, likewise.
+        quantScale2Optional: For an output of `i8(out * scale + offset)`: 1 or `N * Dv` numbers, of f32
+            or for such a query bf16.
+        quantOffset2Optional: Like that scale.
+        antiquantScaleOptional: For a cache of i8: the keys' scales and then the values', along a first
+            axis of 2. Each has one number, or one for each feature of each head, of the query's dtype;
+            or in mode 1 is `[B, Skv]` of f32.
+        antiquantOffsetOptional: Like those scales.
+        blockTableOptional: `[B, blocks of a sequence]`. Entries past a sequence's last block may hold
+            anything.
+        queryPaddingSizeOptional: One number: the gap after every sequence's queries, which are then
+            padded on the left.
+        kvPaddingSizeOptional: One number: the gap after every sequence's keys, which are then padded on
+            the left.
+        keyAntiquantScaleOptional: The keys' own scales, which override the stacked ones.
+        keyAntiquantOffsetOptional: Like those scales.
+        valueAntiquantScaleOptional: The values' own scales.
+        valueAntiquantOffsetOptional: Like those scales.
+        keySharedPrefixOptional: Keys that come before every sequence's own, in the layout with a B of
+            1.
+        valueSharedPrefixOptional: Their values.
+        actualSharedPrefixLenOptional: One number: how many of them count.
+        queryRopeOptional: More features of the queries, already rotated.
+        keyRopeOptional: As many more of the keys, stored as those are.
+        keyRopeAntiquantScaleOptional: Not used.
+        dequantScaleQueryOptional: Null: it is for a query of i8.
+        learnableSinkOptional: `[N]`: a score for each head, not scaled, that joins the softmax and has
+            no value.
+        numHeads: N.
+        scaleValue: The factor of the scores.
+        preTokens: For sparse modes 0 and 4.
+        nextTokens: For sparse modes 0 and 4.
+        inputLayout: H is `N * D`. Decoding alone takes the first three, and prompts alone the first
+            five. One of "BSH", "BSND", "BNSD", "TND", "BNSD_BSND", "BSH_NBSD", "BSND_NBSD",
+            "BNSD_NBSD", "TND_NTD", "NTD_TND".
+        numKeyValueHeads: A divisor of N. 0 means N.
+        sparseMode: 0 to 4.
+        innerPrecise: 0 to 3. It changes nothing.
+        blockSize: The tokens in a block of the pool.
+        antiquantMode: For the stacked scales: 0 or 1.
+        softmaxLseFlag: Whether `softmaxLse` is written.
+        keyAntiquantMode: For the keys' own scales: 0 or 1 as for the stacked ones, or 2 for one for
+            each head.
+        valueAntiquantMode: The same for the values. It is the keys' mode, or 1 with their 0.
+        queryQuantMode: Not used.
+        attentionOut: In the output's layout, with Dv for D: of the query's dtype, or i8.
+        softmaxLse: `[B, N, Sq, 1]`, or `[T, N, 1]`: the log-sum-exp of each query's scores and sink, or
+            +inf over nothing.
+    """
+    _native.OPERATORS["aclnnFusedInferAttentionScoreV4"].run((query, key, value, pseShiftOptional, attenMaskOptional, actualSeqLengthsOptional, actualSeqLengthsKvOptional, deqScale1Optional, quantScale1Optional, deqScale2Optional, quantScale2Optional, quantOffset2Optional, antiquantScaleOptional, antiquantOffsetOptional, blockTableOptional, queryPaddingSizeOptional, kvPaddingSizeOptional, keyAntiquantScaleOptional, keyAntiquantOffsetOptional, valueAntiquantScaleOptional, valueAntiquantOffsetOptional, keySharedPrefixOptional, valueSharedPrefixOptional, actualSharedPrefixLenOptional, queryRopeOptional, keyRopeOptional, keyRopeAntiquantScaleOptional, dequantScaleQueryOptional, learnableSinkOptional, numHeads, scaleValue, preTokens, nextTokens, inputLayout, numKeyValueHeads, sparseMode, innerPrecise, blockSize, antiquantMode, softmaxLseFlag, keyAntiquantMode, valueAntiquantMode, queryQuantMode, attentionOut, softmaxLse), None)
+
+
+def rotary_position_embedding(
+    x: _Tensor,
+    cos: _Tensor,
+    sin: _Tensor,
+    *,
+    mode: int = 0,
+    out: _Tensor,
+) -> None:
+    """Rotates pairs of features.
+
+    The tables have an entry for every feature, and the two of a pair may differ.
+
+        out[a] = x[a] * cos[a] - x[b] * sin[a]
+        out[b] = x[b] * cos[b] + x[a] * sin[b]
+
+    Args:
+        x: Four axes, the last of them D.
+        cos: Of x's dtype and shape, but any axis before D may be 1.
+        sin: Like `cos`.
+        mode: The pairs (a, b): (i, i + D/2) for 0, (2i, 2i + 1) for 1, and for 2 as 0 within each half.
+            3 puts the even features before the odd ones, and is then as 0.
+        out: Like x. It may be x.
+    """
+    _native.OPERATORS["aclnnRotaryPositionEmbedding"].run((x, cos, sin, mode, out), None)
+
+
+def rotary_position_embedding_grad(
+    dy: _Tensor,
+    cos: _Tensor,
+    sin: _Tensor,
+    *,
+    xOptional: _Tensor | None = None,
+    mode: int = 0,
+    dxOut: _Tensor,
+    dcosOut: _Tensor | None = None,
+    dsinOut: _Tensor | None = None,
+) -> None:
+    """The gradients of `aclnnRotaryPositionEmbedding`.
+
+        dx[a] = dy[a] * cos[a] + dy[b] * sin[b]
+        dx[b] = dy[b] * cos[b] - dy[a] * sin[a]
+        dcos = sum(dy * x)
+        dsin[a] = -sum(dy[a] * x[b])
+        dsin[b] = sum(dy[b] * x[a])
+
+    Args:
+        dy: The gradient of the result.
+        cos: As in the forward call.
+        sin: As in the forward call.
+        xOptional: As in the forward call. Without it the tables get no gradients.
+        mode: As in the forward call.
+        dxOut: Like dy.
+        dcosOut: Like `cos`. It is not looked at without x.
+        dsinOut: Likewise.
+    """
+    _native.OPERATORS["aclnnRotaryPositionEmbeddingGrad"].run((dy, cos, sin, xOptional, mode, dxOut, dcosOut, dsinOut), None)
+
+
+def apply_rotary_pos_emb(
+    queryRef: _Tensor,
+    keyRef: _Tensor,
+    cos: _Tensor,
+    sin: _Tensor,
+    *,
+    layout: int = 1,
+) -> None:
+    """Rotates queries and keys in place.
+
+    The pairs (a, b) are (i, i + D/2).
+
+        x[a], x[b] = x[a] * cos[a] - x[b] * sin[a], x[b] * cos[b] + x[a] * sin[b]
+
+    Args:
+        queryRef: `[B, S, heads, D]`, or as the layout says.
+        keyRef: Likewise, with heads of its own.
+        cos: Likewise, with one head. B and S may be 1.
+        sin: Like `cos`.
+        layout: 1 for BSND, 2 for SBND, 3 for BNSD.
+    """
+    _native.OPERATORS["aclnnApplyRotaryPosEmb"].run((queryRef, keyRef, cos, sin, layout), None)
+
+
+def apply_rotary_pos_emb_v2(
+    queryRef: _Tensor,
+    keyRef: _Tensor,
+    cos: _Tensor,
+    sin: _Tensor,
+    *,
+    layout: int = 1,
+    rotaryMode: str = "half",
+) -> None:
+    """Rotates queries and keys in place.
+
+        x[a], x[b] = x[a] * cos[a] - x[b] * sin[a], x[b] * cos[b] + x[a] * sin[b]
+
+    Args:
+        queryRef: `[B, S, heads, D]`, or as the layout says.
+        keyRef: Likewise, with heads of its own.
+        cos: Likewise, with one head. B and S may be 1.
+        sin: Like `cos`.
+        layout: 1 for BSND, 2 for SBND, 3 for BNSD.
+        rotaryMode: The pairs (a, b): (i, i + D/2), (2i, 2i + 1), or the first within each half. One of
+            "half", "interleave", "quarter".
+    """
+    _native.OPERATORS["aclnnApplyRotaryPosEmbV2"].run((queryRef, keyRef, cos, sin, layout, rotaryMode), None)
+
+
+def rope_with_sin_cos_cache(
+    positions: _Tensor,
+    queryIn: _Tensor,
+    keyIn: _Tensor,
+    cosSinCache: _Tensor,
+    *,
+    mropeSection: Sequence[int] | None = None,
+    headSize: int,
+    isNeoxStyle: bool = True,
+    queryOut: _Tensor,
+    keyOut: _Tensor,
+) -> None:
+    """Rotates queries and keys by the angles that a table has for each token's position.
+
+    Only the first `rot` features of each head rotate. The rest are copied.
+
+        cos, sin = split(cosSinCache[positions[t]])
+        x[a], x[b] = x[a] * cos[i] - x[b] * sin[i], x[b] * cos[i] + x[a] * sin[i]
+
+    Args:
+        positions: `[T]`, or `[3, T]` with sections.
+        queryIn: `[T, heads * headSize]`.
+        keyIn: Likewise, with heads of its own.
+        cosSinCache: `[positions, rot]`, of the queries' dtype: rot/2 cosines, and then as many sines.
+        mropeSection: How many pairs take their position from each row of `positions`. A first one of 0
+            is as null.
+        headSize: At least rot.
+        isNeoxStyle: Whether pair i is (i, i + rot/2), or else (2i, 2i + 1).
+        queryOut: Like `queryIn`. It may be that.
+        keyOut: Like `keyIn`. It may be that.
+    """
+    _native.OPERATORS["aclnnRopeWithSinCosCache"].run((positions, queryIn, keyIn, cosSinCache, mropeSection, headSize, isNeoxStyle, queryOut, keyOut), None)
+
+
+def matmul_all_reduce(
+    x1: _Tensor,
+    x2: _Tensor,
+    *,
+    bias: _Tensor | None = None,
+    group: _native.Group,
+    reduceOp: str = "sum",
+    commTurn: int = 0,
+    streamMode: int = 1,
+    output: _Tensor,
+) -> None:
+    """Multiplies on every rank, and gives every rank the sum.
+
+    Each rank adds its own bias, so the same one on all counts W times. The sum is kept in f32, in rank order.
+
+        output = sum(x1[r] @ x2[r] + bias[r] for r in ranks)
+
+    Args:
+        x1: `[m, k]` or `[b, s, k]`.
+        x2: `[k, n]` of that dtype, with any strides.
+        bias: `[n]`, of that dtype.
+        group: The ranks.
+        reduceOp: How the products are joined. One of "sum".
+        commTurn: A hint, which is not needed.
+        streamMode: 1.
+        output: Like x1, with n for k.
+    """
+    _native.OPERATORS["aclnnMatmulAllReduce"].run((x1, x2, bias, group, reduceOp, commTurn, streamMode, output), None)
+
+
+def all_gather_matmul(
+    x1: _Tensor,
+    x2: _Tensor,
+    *,
+    bias: _Tensor | None = None,
+    group: _native.Group,
+    gatherIndex: int = 0,
+    commTurn: int = 0,
+    streamMode: int = 1,
+    output: _Tensor,
+    gatherOut: _Tensor | None = None,
+) -> None:
+    """Stacks the rows of every rank, and multiplies them by this rank's weight.
+
+        gatherOut = concat(x1[r] for r in ranks)
+        output = gatherOut @ x2 + bias
+
+    Args:
+        x1: `[m, k]`.
+        x2: `[k, n]` of that dtype, with any strides.
+        bias: `[n]`, of that dtype.
+        group: The ranks.
+        gatherIndex: 0.
+        commTurn: A hint, which is not needed.
+        streamMode: 1.
+        output: `[W * m, n]`.
+        gatherOut: `[W * m, k]`. An empty one is as null.
+    """
+    _native.OPERATORS["aclnnAllGatherMatmul"].run((x1, x2, bias, group, gatherIndex, commTurn, streamMode, output, gatherOut), None)
+
+
+def matmul_reduce_scatter(
+    x1: _Tensor,
+    x2: _Tensor,
+    *,
+    bias: _Tensor | None = None,
+    group: _native.Group,
+    reduceOp: str = "sum",
+    commTurn: int = 0,
+    streamMode: int = 1,
+    output: _Tensor,
+) -> None:
+    """Multiplies on every rank, and gives each rank its block of the rows of the sum.
+
+    Each rank adds its own bias, so the same one on all counts W times. The sum is kept in f32, in rank order.
+
+        output = split(sum(x1[r] @ x2[r] + bias[r] for r in ranks), W)[rank]
+
+    Args:
+        x1: `[m, k]`, where W divides m.
+        x2: `[k, n]` of that dtype, with any strides.
+        bias: `[n]`, of that dtype.
+        group: The ranks.
+        reduceOp: How the products are joined. One of "sum".
+        commTurn: A hint, which is not needed.
+        streamMode: 1.
+        output: `[m / W, n]`.
+    """
+    _native.OPERATORS["aclnnMatmulReduceScatter"].run((x1, x2, bias, group, reduceOp, commTurn, streamMode, output), None)
+
+
+def matmul_all_reduce_add_rms_norm(
+    x1: _Tensor,
+    x2: _Tensor,
+    *,
+    bias: _Tensor | None = None,
+    residual: _Tensor,
+    gamma: _Tensor,
+    epsilon: float = 1e-6,
+    group: _native.Group,
+    reduceOp: str = "sum",
+    commTurn: int = 0,
+    streamMode: int = 1,
+    y: _Tensor,
+    normOut: _Tensor,
+) -> None:
+    """`aclnnMatmulAllReduce`, a residual and an RMS norm.
+
+    The sum over the ranks is rounded to x1's dtype, and so is y before it is normalised.
+
+        y = sum(x1[r] @ x2[r] + bias[r] for r in ranks) + residual
+        normOut = y * gamma / sqrt(mean(y^2) + epsilon)
+
+    Args:
+        x1: `[b, s, k]` or `[b * s, k]`.
+        x2: `[k, n]` of that dtype, with any strides.
+        bias: `[n]`, of that dtype.
+        residual: `[b, s, n]`, of that dtype.
+        gamma: `[n]`, of that dtype.
+        epsilon: Between 0 and 1.
+        group: The ranks.
+        reduceOp: How the products are joined. One of "sum".
+        commTurn: A hint, which is not needed.
+        streamMode: 1.
+        y: Like the residual. It may be that.
+        normOut: Like the residual.
+    """
+    _native.OPERATORS["aclnnMatmulAllReduceAddRmsNorm"].run((x1, x2, bias, residual, gamma, epsilon, group, reduceOp, commTurn, streamMode, y, normOut), None)
+
+
+def moe_distribute_dispatch_v2(
+    x: _Tensor,
+    expertIds: _Tensor,
+    *,
+    scalesOptional: _Tensor | None = None,
+    xActiveMaskOptional: _Tensor | None = None,
+    expertScalesOptional: _Tensor | None = None,
+    groupEp: _native.Group,
+    epWorldSize: int,
+    epRankId: int,
+    moeExpertNum: int,
+    groupTp: _native.Group | None = None,
+    tpWorldSize: int = 0,
+    tpRankId: int = 0,
+    expertShardType: int = 0,
+    sharedExpertNum: int = 0,
+    sharedExpertRankNum: int = 0,
+    quantMode: int = 0,
+    globalBs: int = 0,
+    expertTokenNumsType: int = 1,
+    commAlg: str | None = None,
+    expandXOut: _Tensor,
+    dynamicScalesOut: _Tensor | None = None,
+    assistInfoForCombineOut: _Tensor | None = None,
+    expertTokenNumsOut: _Tensor,
+    epRecvCountsOut: _Tensor | None = None,
+    tpRecvCountsOut: _Tensor | None = None,
+    expandScalesOut: _Tensor | None = None,
+) -> None:
+    """Sends each token's row to the ranks of its experts, and to those of the shared experts.
+
+    With P ranks, of which the first Ps have shared experts, each other rank has `L = moeExpertNum / (P - Ps)`
+    experts. Rows arrive by expert, then by the rank that sent them, then by token, and the rows after them
+    are not written. With a second rank in `groupTp`, L must be 1, and its rows follow this rank's.
+
+        expert e is on rank Ps + e // L
+        shared expert j of rank r is on rank j * c + r % c, where c = Ps // sharedExpertNum
+        with quantMode 2: v = x[t] * scales[expert], dynamicScale = max(abs(v)) / 127, row = i8(v / dynamicScale)
+
+    Args:
+        x: `[Bs, H]`.
+        expertIds: `[Bs, K]`, below `moeExpertNum`.
+        scalesOptional: For quantising: `[sharedExpertNum + moeExpertNum, H]`, the shared experts first.
+        xActiveMaskOptional: `[Bs]` or `[Bs, K]`, true for what takes part.
+        expertScalesOptional: Not used: the combine applies the weights.
+        groupEp: The ranks that share the experts.
+        epWorldSize: P, the size of that group.
+        epRankId: The caller's rank in it.
+        moeExpertNum: The experts that are not shared.
+        groupTp: The two ranks that share each expert's weights, if there are two.
+        tpWorldSize: 2, or 0 or 1 without that group.
+        tpRankId: The caller's rank in it.
+        expertShardType: 0.
+        sharedExpertNum: How many shared experts there are. It divides Ps.
+        sharedExpertRankNum: Ps, below P.
+        quantMode: 0, or 2 for rows of i8.
+        globalBs: Not needed: the rows of `expandXOut` are the capacity.
+        expertTokenNumsType: Whether `expertTokenNumsOut` is cumulative (0), or has each expert's own
+            count (1).
+        commAlg: A hint, which is not needed. One of "", "fullmesh", "hierarchy".
+        expandXOut: `[capacity, H]`, of x's dtype or i8. If the rows do not fit, every rank gets an
+            error.
+        dynamicScalesOut: For quantising: a scale for each row.
+        assistInfoForCombineOut: Not written.
+        expertTokenNumsOut: `[L]`, or `[1]` on a rank of shared experts.
+        epRecvCountsOut: Not written.
+        tpRecvCountsOut: Not written.
+        expandScalesOut: Not written.
+    """
+    _native.OPERATORS["aclnnMoeDistributeDispatchV2"].run((x, expertIds, scalesOptional, xActiveMaskOptional, expertScalesOptional, groupEp, epWorldSize, epRankId, moeExpertNum, groupTp, tpWorldSize, tpRankId, expertShardType, sharedExpertNum, sharedExpertRankNum, quantMode, globalBs, expertTokenNumsType, commAlg, expandXOut, dynamicScalesOut, assistInfoForCombineOut, expertTokenNumsOut, epRecvCountsOut, tpRecvCountsOut, expandScalesOut), None)
+
+
+def moe_distribute_combine_v2(
+    expandX: _Tensor,
+    expertIds: _Tensor,
+    *,
+    assistInfoForCombine: _Tensor | None = None,
+    epSendCounts: _Tensor | None = None,
+    expertScales: _Tensor,
+    tpSendCountsOptional: _Tensor | None = None,
+    xActiveMaskOptional: _Tensor | None = None,
+    activationScaleOptional: _Tensor | None = None,
+    weightScaleOptional: _Tensor | None = None,
+    groupListOptional: _Tensor | None = None,
+    expandScalesOptional: _Tensor | None = None,
+    sharedExpertXOptional: _Tensor | None = None,
+    groupEp: _native.Group,
+    epWorldSize: int,
+    epRankId: int,
+    moeExpertNum: int,
+    groupTp: _native.Group | None = None,
+    tpWorldSize: int = 0,
+    tpRankId: int = 0,
+    expertShardType: int = 0,
+    sharedExpertNum: int = 0,
+    sharedExpertRankNum: int = 0,
+    globalBs: int = 0,
+    outDtype: int = 0,
+    commQuantMode: int = 0,
+    groupListType: int = 0,
+    commAlg: str | None = None,
+    xOut: _Tensor,
+) -> None:
+    """Sends the experts' results back the way that their rows came, and adds up each token's.
+
+    The sum is kept in f32. The two results of a row with a second rank in `groupTp` are added and rounded first.
+    A token that takes no part gets zeros.
+
+        xOut[t] = sum(expertScales[t, j] * result(t, j) for j in range(K)) + sum(shared results of t) + sharedExpertX[t]
+
+    Args:
+        expandX: `[capacity, H]`: a result for each row that arrived.
+        expertIds: As they were dispatched.
+        assistInfoForCombine: Not read.
+        epSendCounts: Not read.
+        expertScales: `[Bs, K]`.
+        tpSendCountsOptional: Not read.
+        xActiveMaskOptional: As it was for the dispatch.
+        activationScaleOptional: Null.
+        weightScaleOptional: Null.
+        groupListOptional: Null.
+        expandScalesOptional: Not read.
+        sharedExpertXOptional: `[Bs, H]` or `[b, s, H]`, if no rank has shared experts.
+        groupEp: As for the dispatch.
+        epWorldSize: Likewise.
+        epRankId: Likewise.
+        moeExpertNum: Likewise.
+        groupTp: Likewise.
+        tpWorldSize: Likewise.
+        tpRankId: Likewise.
+        expertShardType: 0.
+        sharedExpertNum: As for the dispatch.
+        sharedExpertRankNum: Likewise.
+        globalBs: Not needed.
+        outDtype: 0.
+        commQuantMode: 0, or 2 to allow a lossy transport. The rows travel exactly either way.
+        groupListType: Not used.
+        commAlg: A hint, which is not needed. One of "", "fullmesh", "hierarchy".
+        xOut: `[Bs, H]`, of the results' dtype.
+    """
+    _native.OPERATORS["aclnnMoeDistributeCombineV2"].run((expandX, expertIds, assistInfoForCombine, epSendCounts, expertScales, tpSendCountsOptional, xActiveMaskOptional, activationScaleOptional, weightScaleOptional, groupListOptional, expandScalesOptional, sharedExpertXOptional, groupEp, epWorldSize, epRankId, moeExpertNum, groupTp, tpWorldSize, tpRankId, expertShardType, sharedExpertNum, sharedExpertRankNum, globalBs, outDtype, commQuantMode, groupListType, commAlg, xOut), None)

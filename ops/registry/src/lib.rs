@@ -32,7 +32,7 @@ macro_rules! families {
     ($($feature:literal => $family:ident),+ $(,)?) => {
         $(
             #[cfg(feature = $feature)]
-            #[allow(ambiguous_glob_reexports, reason = "no family's hidden `variants` is for use through here")]
+            #[allow(ambiguous_glob_reexports, unused_imports, reason = "`variants` is hidden, and `cann` has no calls")]
             pub use ::$family::*;
         )+
 
@@ -48,6 +48,7 @@ families! {
     "attention" => attention,
     "posembedding" => posembedding,
     "mc2" => mc2,
+    "cann" => cann,
 }
 
 /// Every operator in this build, family by family.

@@ -41,6 +41,10 @@ pub fn install(staged: &Path, options: &Options) -> Result<()> {
     resolve_symbols(staged, &manifest)?;
 
     let target = vendors.join(&manifest.vendor);
+    // CANN would call it in place of its own, with the addresses of an NPU.
+    if let Some(name) = manifest.operators.keys().find(|name| options.join_cann && name.starts_with("aclnn")) {
+        bail!("--join-cann would replace CANN's own {name}; use a bundle without the family cann");
+    }
     let config = options.join_cann.then(|| Config::read(vendors)).transpose()?;
     let config = config.map(|config| config.put_first(&manifest.vendor, options.for_all)).transpose()?;
     if let Ok(metadata) = fs::symlink_metadata(&target) {

@@ -86,8 +86,10 @@ fn the_runtime_exports_what_its_headers_declare() {
     let text: String =
         headers.iter().map(|header| fs::read_to_string(include.join(header)).unwrap()).collect();
     let before_brackets = text.split('(').filter_map(|before| before.rsplit([' ', '*', '\n']).next());
-    let mut declared: BTreeSet<_> =
-        before_brackets.filter(|name| ["acl", "Acl", "Hccl"].iter().any(|stem| name.starts_with(stem))).map(String::from).collect();
+    let mut declared: BTreeSet<_> = before_brackets
+        .filter(|name| ["acl", "Acl", "Hccl"].iter().any(|stem| name.starts_with(stem)))
+        .map(String::from)
+        .collect();
     declared.insert("owrtServices".into());
     assert_eq!(exports(&site.tree().join(RUNTIME_LIBRARY)), declared);
 }

@@ -1,0 +1,4 @@
+//! Operators over a group of W ranks.
+
+pub(crate) mod experts;
+pub(crate) mod products;

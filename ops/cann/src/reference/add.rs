@@ -1,0 +1,85 @@
+use opwright_core::DType::{Bf16, Bool, F16, F32, I8, I16, I32, I64, U8};
+use opwright_core::reference::{Expected, indices, round_to};
+use opwright_core::{DType, Draw, Value};
+
+use super::{Case, Results, Samples, case};
+use crate::host::add::{AddExampleValues, AddValues};
+
+fn wrap(dtype: DType, value: f64) -> f64 {
+    match dtype {
+        Bool => f64::from(value != 0.0),
+        U8 => value.rem_euclid(256.0),
+        I8 | I16 | I32 => {
+            let range = 256f64.powi(dtype.size() as i32);
+            (value + range / 2.0).rem_euclid(range) - range / 2.0
+        }
+        _ => value,
+    }
+}
+
+pub(crate) fn add(AddValues { x, y, alpha, out, .. }: &AddValues, results: &mut Results) {
+    let has = |dtype| x.dtype == dtype || y.dtype == dtype;
+    let widest = [F32, F16, Bf16, I64, I32, I16, I8, U8, Bool].into_iter().find(|&dtype| has(dtype));
+    let dtype = match widest.unwrap_or(Bool) {
+        F16 if has(Bf16) => F32,
+        I8 if has(U8) => I16,
+        other => other,
+    };
+    let alpha = match *alpha {
+        Value::Float(float) => float,
+        Value::Int(int) => int as f64,
+        ref flag => f64::from(*flag == Value::Bool(true)),
+    };
+    let element = |index: Vec<usize>| {
+        let (x, y) = (x.at(&index), y.at(&index));
+        match dtype {
+            Bool => Expected::exact(f64::from(x != 0.0 || alpha * y != 0.0)),
+            _ if dtype.is_float() => {
+                let sum = Expected::sum([round_to(dtype, x), alpha * round_to(dtype, y)]);
+                if out.dtype == dtype { sum } else { sum.rounded(dtype) }
+            }
+            _ => Expected::exact(wrap(out.dtype, wrap(dtype, x + alpha * y))),
+        }
+    };
+    results.put("out", 0, indices(&out.shape).map(element));
+}
+
+pub(crate) fn add_samples(draw: &mut Draw) -> Vec<Case> {
+    let float = draw.dtype;
+    let mut case = |[x, y, out]: [DType; 3], shapes: [&[usize]; 3]| {
+        let mut input = |dtype: DType, shape| match dtype {
+            Bool => draw.integers(dtype, shape, 0..3),
+            U8 => draw.integers(dtype, shape, 0..256),
+            _ if dtype.is_float() => draw.between(dtype, shape, -4.0, 4.0),
+            _ => draw.integers(dtype, shape, -128..128),
+        };
+        case! { x: input(x, shapes[0]), y: input(y, shapes[1]), out: draw.output(out, shapes[2]) }
+    };
+    let crossed: [&[usize]; 3] = [&[3, 1], &[2, 1, 19], &[2, 3, 19]];
+    vec![
+        case!(case([float; 3], [&[4, 37]; 3]); alpha: 1.5),
+        case!(case([float; 3], [&[]; 3]); alpha: -2),
+        case!(case([float, I32, F32], [&[0, 3], &[3], &[0, 3]]); alpha: 1),
+        case!(case([float, Bf16, F16], crossed); alpha: 0.3),
+        case!(case([I64, float, F32], [&[300]; 3]); alpha: true),
+        case!(case([I8; 3], crossed); alpha: 3),
+        case!(case([I8, U8, I32], crossed); alpha: 1000),
+        case!(case([I64, I16, I8], crossed); alpha: -7),
+        case!(case([Bool, I32, float], crossed); alpha: 1),
+        case!(case([Bool; 3], crossed); alpha: 256),
+        case!(case([Bool, Bool, I32], crossed); alpha: true),
+    ]
+}
+
+pub(crate) fn add_example(AddExampleValues { x1, x2, .. }: &AddExampleValues, results: &mut Results) {
+    results.put("out", 0, x1.data.iter().zip(&x2.data).map(|(a, b)| Expected::sum([*a, *b])));
+}
+
+pub(crate) fn add_example_samples(draw: &mut Draw) -> Vec<Case> {
+    let float = draw.dtype;
+    let case = |(dtype, shape): (DType, &[usize])| {
+        let [x1, x2] = [(); 2].map(|()| draw.between(dtype, shape, -99.0, 99.0));
+        case! { x1: x1, x2: x2, out: draw.output(dtype, shape) }
+    };
+    [(float, &[3, 35][..]), (float, &[0]), (I32, &[2, 2, 5])].map(case).into()
+}
