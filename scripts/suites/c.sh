@@ -1,4 +1,4 @@
 # shellcheck shell=bash
-# C programs built against an installed bundle.
+# C programs, and programs for CANN, built against an installed bundle.
 need cc c++ pkg-config nm readelf
-bundle_tests c::
+bundle_tests c:: cann::

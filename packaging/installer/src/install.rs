@@ -42,7 +42,8 @@ pub fn install(staged: &Path, options: &Options) -> Result<()> {
 
     let target = vendors.join(&manifest.vendor);
     // CANN would call it in place of its own, with the addresses of an NPU.
-    if let Some(name) = manifest.operators.keys().find(|name| options.join_cann && name.starts_with("aclnn")) {
+    if let Some(name) = manifest.operators.keys().find(|name| options.join_cann && name.starts_with("aclnn"))
+    {
         bail!("--join-cann would replace CANN's own {name}; use a bundle without the family cann");
     }
     let config = options.join_cann.then(|| Config::read(vendors)).transpose()?;

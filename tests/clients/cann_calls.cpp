@@ -1,0 +1,268 @@
+// Calls every entry point of CANN on the cases in cases.txt, whose tensors are in data.bin, and writes that
+// back. Each case is also made wrong in every way that must give a status.
+#include <aclnn_add_example.h>
+#include <aclnnop/aclnn_add.h>
+#include <aclnnop/aclnn_apply_rotary_pos_emb.h>
+#include <aclnnop/aclnn_apply_rotary_pos_emb_v2.h>
+#include <aclnnop/aclnn_ffn.h>
+#include <aclnnop/aclnn_ffn_v2.h>
+#include <aclnnop/aclnn_ffn_v3.h>
+#include <aclnnop/aclnn_flash_attention_score.h>
+#include <aclnnop/aclnn_flash_attention_score_grad.h>
+#include <aclnnop/aclnn_fused_infer_attention_score_v4.h>
+#include <aclnnop/aclnn_grouped_matmul_add.h>
+#include <aclnnop/aclnn_grouped_matmul_swiglu_quant.h>
+#include <aclnnop/aclnn_grouped_matmul_v4.h>
+#include <aclnnop/aclnn_grouped_matmul_v5.h>
+#include <aclnnop/aclnn_incre_flash_attention_v4.h>
+#include <aclnnop/aclnn_moe_compute_expert_tokens.h>
+#include <aclnnop/aclnn_moe_finalize_routing_v2.h>
+#include <aclnnop/aclnn_moe_gating_top_k.h>
+#include <aclnnop/aclnn_moe_gating_top_k_softmax.h>
+#include <aclnnop/aclnn_moe_gating_top_k_softmax_v2.h>
+#include <aclnnop/aclnn_moe_init_routing_v2.h>
+#include <aclnnop/aclnn_moe_re_routing.h>
+#include <aclnnop/aclnn_moe_token_permute.h>
+#include <aclnnop/aclnn_moe_token_unpermute.h>
+#include <aclnnop/aclnn_moe_token_unpermute_with_ep.h>
+#include <aclnnop/aclnn_moe_token_unpermute_with_ep_grad.h>
+#include <aclnnop/aclnn_prompt_flash_attention_v3.h>
+#include <aclnnop/aclnn_rope_with_sin_cos_cache.h>
+#include <aclnnop/aclnn_rotary_position_embedding.h>
+#include <aclnnop/aclnn_rotary_position_embedding_grad.h>
+#include <securec.h>
+
+#include <fstream>
+#include <functional>
+#include <iterator>
+#include <map>
+#include <sstream>
+#include <tuple>
+
+#include "../op_host/op_api/aclnn_all_gather_matmul.h"
+#include "../op_host/op_api/aclnn_matmul_all_reduce.h"
+#include "../op_host/op_api/aclnn_matmul_all_reduce_add_rms_norm.h"
+#include "../op_host/op_api/aclnn_matmul_reduce_scatter.h"
+#include "../op_host/op_api/aclnn_moe_distribute_combine_v2.h"
+#include "../op_host/op_api/aclnn_moe_distribute_dispatch_v2.h"
+#include "cann.hpp"
+
+using std::string;
+
+struct Descriptor {
+    int type, format;
+    size_t offset, bytes;
+    Shape dims, strides;
+};
+
+struct Argument {
+    // One of tensor, list, array, int, float, bool, text and group; with "scalar-" in front for an aclScalar.
+    string kind, text;
+    bool required = false;
+    std::vector<Descriptor> tensors;
+    Shape numbers;
+};
+
+using Case = std::map<string, Argument>;
+
+static std::vector<char> memory;
+static char group[128];
+static string subject;
+
+// Makes the handles of one call, and destroys them straight after its first phase.
+struct Handles {
+    const Case& given;
+    std::vector<std::function<void()>> destructors;
+
+    ~Handles() {
+        for (auto& destroy : destructors) destroy();
+    }
+
+    static aclTensor* create(const Descriptor& d) {
+        return aclCreateTensor(d.dims.data(), d.dims.size(), aclDataType(d.type), d.strides.data(), 0,
+                               aclFormat(d.format), d.dims.data(), d.dims.size(),
+                               d.bytes ? &memory[d.offset] : nullptr);
+    }
+
+    template <class T>
+    T* owned(T* handle, aclnnStatus (*destroy)(const T*)) {
+        destructors.push_back([=] { destroy(handle); });
+        return handle;
+    }
+
+    // A name ends in ! exactly if its pointer is not const.
+    template <class T>
+    T get(const string& marked) {
+        using Bare = std::remove_const_t<std::remove_pointer_t<T>>;
+        const auto found = given.find(marked.substr(0, marked.find_first_of("!?")));
+        require(found != given.end(), subject + " has " + marked);
+        const Argument& it = found->second;
+        const auto is = [&](const char* kind) {
+            require(it.kind == kind, subject + ": " + marked + " takes a " + kind);
+        };
+        if constexpr (std::is_pointer_v<T>) {
+            require(std::is_same_v<T, Bare*> == (marked.back() == '!'), subject + ": the const of " + marked);
+            if (it.kind == "null") return nullptr;
+        }
+        if constexpr (std::is_same_v<Bare, aclTensor>) {
+            return is("tensor"), owned(create(it.tensors[0]), aclDestroyTensor);
+        } else if constexpr (std::is_same_v<Bare, aclTensorList>) {
+            std::vector<aclTensor*> members;
+            for (const Descriptor& member : it.tensors) members.push_back(create(member));
+            return is("list"),
+                   owned(aclCreateTensorList(members.data(), members.size()), aclDestroyTensorList);
+        } else if constexpr (std::is_same_v<Bare, aclIntArray>) {
+            return is("array"),
+                   owned(aclCreateIntArray(it.numbers.data(), it.numbers.size()), aclDestroyIntArray);
+        } else if constexpr (std::is_same_v<Bare, aclScalar>) {
+            float number = std::stof(it.text);
+            int32_t integer = int32_t(number);
+            bool flag = number != 0;
+            return owned(it.kind == "scalar-float" ? aclCreateScalar(&number, ACL_FLOAT)
+                         : it.kind == "scalar-int" ? aclCreateScalar(&integer, ACL_INT32)
+                                                   : aclCreateScalar(&flag, ACL_BOOL),
+                         aclDestroyScalar);
+        } else if constexpr (std::is_same_v<Bare, char>) {
+            return it.kind == "group" ? group : (is("text"), const_cast<char*>(it.text.c_str()) + 1);
+        } else if constexpr (std::is_same_v<T, double>) {
+            return is("float"), std::stod(it.text);
+        } else if constexpr (std::is_same_v<T, bool>) {
+            return is("bool"), it.text == "1";
+        } else {
+            static_assert(std::is_same_v<T, int64_t>);
+            return is("int"), std::stoll(it.text);
+        }
+    }
+};
+
+struct EntryPoint {
+    std::vector<string> names;
+    std::function<aclnnStatus(const Case&, uint64_t*, aclOpExecutor**)> plan;
+    Launch launch;
+};
+
+template <class... Types, size_t... Places>
+EntryPoint entry(aclnnStatus (*plan)(Types...), std::index_sequence<Places...>, Launch launch,
+                 const string& list) {
+    std::istringstream words(list);
+    const std::vector<string> names{std::istream_iterator<string>(words), {}};
+    require(names.size() == sizeof...(Places), "the number of parameters in " + list);
+    const auto call = [=](const Case& given, uint64_t* size, aclOpExecutor** executor) {
+        Handles handles{given, {}};
+        return plan(handles.get<std::tuple_element_t<Places, std::tuple<Types...>>>(names[Places])..., size,
+                    executor);
+    };
+    return {names, call, launch};
+}
+
+template <class... Types>
+EntryPoint entry(aclnnStatus (*plan)(Types...), Launch launch, const string& list) {
+    return entry(plan, std::make_index_sequence<sizeof...(Types) - 2>(), launch, list);
+}
+
+#include "cann_signatures.hpp"
+
+// Both phases, with a workspace that is `short_by` too small. A refusal must say why, and name `cause`.
+static aclnnStatus attempt(const EntryPoint& entry, const Case& given, const string& cause,
+                           uint64_t short_by = 0) {
+    uint64_t size = 0;
+    aclOpExecutor* executor = nullptr;
+    aclnnStatus status = entry.plan(given, &size, &executor);
+    if (status == ACL_SUCCESS) {
+        if (size < short_by) return aclDestroyAclOpExecutor(executor), ACLNN_ERR_PARAM_INVALID;
+        std::vector<char> workspace(size - short_by, '\xff');
+        status = entry.launch(size ? workspace.data() : nullptr, size - short_by, executor, nullptr);
+        if (status == ACL_SUCCESS) status = aclrtSynchronizeStream(nullptr);
+    }
+    const char* message = aclGetRecentErrMsg();
+    const bool explained = message && string(message).find(cause) != string::npos;
+    require(status == ACL_SUCCESS || explained,
+            subject + " names " + cause + " in: " + (message ? message : ""));
+    return status;
+}
+
+static void spoil(const EntryPoint& entry, const Case& given) {
+    const std::vector<char> before = memory;
+    require(attempt(entry, given, "workspace", 1) == ACLNN_ERR_PARAM_INVALID,
+            subject + " refuses a short workspace");
+    for (const string& marked : entry.names) {
+        const string name = marked.substr(0, marked.find_first_of("!?"));
+        const Argument& argument = given.at(name);
+        Case other = given;
+        if (argument.required) {
+            other[name].kind = "null";
+            require(attempt(entry, other, name) == ACLNN_ERR_PARAM_NULLPTR,
+                    subject + " refuses null for " + name);
+        }
+        if (argument.tensors.empty()) continue;
+        for (const int type : {ACL_COMPLEX64, ACL_INT16}) {
+            other[name] = argument;
+            other[name].tensors[0].type = type;
+            if (type == ACL_INT16 && subject == "aclnnAdd") continue;
+            require(attempt(entry, other, name) == ACLNN_ERR_PARAM_INVALID,
+                    subject + " refuses a dtype for " + name);
+        }
+        const Descriptor& indices = argument.tensors[0];
+        if (marked.back() != '?' || indices.bytes == 0) continue;
+        std::fill_n(&memory[indices.offset], indices.bytes, '\xc3');
+        require(attempt(entry, given, name) == ACLNN_ERR_PARAM_INVALID, subject + " refuses wild " + name);
+        std::copy_n(&before[indices.offset], indices.bytes, &memory[indices.offset]);
+    }
+    require(memory == before, subject + " writes nothing when it refuses");
+
+    // Programs upload floats into tensors of any type. Whatever comes of that, it is no crash and no fault of
+    // ours.
+    for (const auto& [name, argument] : given) {
+        for (const Descriptor& tensor : argument.tensors) {
+            for (size_t at = 0; at < tensor.bytes; ++at)
+                memory[tensor.offset + at] = "\x9a\x99\xd9\x7f"[at % 4];
+        }
+    }
+    const aclnnStatus status = attempt(entry, given, subject);
+    require(status == ACL_SUCCESS || status == ACLNN_ERR_PARAM_INVALID, subject + " survives odd contents");
+    memory = before;
+}
+
+static Shape read_numbers(std::istream& in) {
+    size_t count;
+    in >> count;
+    Shape numbers(count);
+    for (int64_t& number : numbers) in >> number;
+    return numbers;
+}
+
+int main() {
+    int32_t device = 0;
+    HcclComm comm;
+    require(
+        HcclCommInitAll(1, &device, &comm) == HCCL_SUCCESS && HcclGetCommName(comm, group) == HCCL_SUCCESS,
+        "a group");
+    const auto entries = entry_points();
+    std::map<string, int> calls;
+    std::ifstream data("data.bin", std::ios::binary), cases("cases.txt");
+    std::ofstream results("results.bin", std::ios::binary);
+    for (size_t bytes, count; cases >> subject >> bytes >> count; ++calls[subject]) {
+        memory.resize(bytes);
+        data.read(memory.data(), std::streamsize(bytes));
+        Case given;
+        for (string name; count-- && cases >> name;) {
+            Argument& it = given[name];
+            size_t tensors;
+            cases >> it.required >> it.kind >> it.text;
+            it.numbers = read_numbers(cases);
+            cases >> tensors;
+            it.tensors.resize(tensors);
+            for (Descriptor& d : it.tensors) {
+                cases >> d.type >> d.format >> d.offset >> d.bytes;
+                d.dims = read_numbers(cases);
+                d.strides = read_numbers(cases);
+            }
+        }
+        spoil(entries.at(subject), given);
+        require(attempt(entries.at(subject), given, "no fault") == ACL_SUCCESS, subject);
+        results.write(memory.data(), std::streamsize(bytes));
+    }
+    require(calls.size() == entries.size(), "every entry point has a case");
+    std::printf("%zu entry points\n", calls.size());
+    return HcclCommDestroy(comm);
+}
