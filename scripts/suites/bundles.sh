@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Build variants (static, debug, aarch64, old glibc), the scaffold, and pip installs.
+# Build variants (static, debug, aarch64, old glibc, without cann), the scaffold, and pip installs.
 need cc c++ cmake pkg-config aarch64-linux-gnu-g++ qemu-aarch64
 
 [[ -x target/zig/bin/python ]] || python3 -m venv target/zig
@@ -8,3 +8,5 @@ PATH=$PWD/target/zig/bin:$PATH bundle_tests bundles:: scaffold::
 
 python_packages numpy pytest torch
 python -m pytest -m installs
+
+cargo test --locked --workspace --exclude cann --no-default-features

@@ -64,6 +64,9 @@ static void rebinding(void) {
     aclScalar* alpha = aclCreateScalar(&half, ACL_DOUBLE);
     aclTensor *x = f32(a, "2"), *y = f32(b, "2"), *out = f32(first, "2"), *stranger = f32(NULL, "2");
     void* address;
+    OK(aclnnAddGetWorkspaceSize(i32(NULL, "0 2"), y, alpha, f32(NULL, "0 2"), PLANNED));
+    CHECK(planned_size == 0);
+    OK(aclnnAdd(NULL, 0, planned, NULL));
     OK(aclnnAddGetWorkspaceSize(x, y, alpha, out, PLANNED));
     OK(aclDestroyScalar(alpha));
     OK(aclSetAclOpExecutorRepeatable(planned));

@@ -197,7 +197,7 @@ def test_ffn_adds_the_offset_of_codes_and_wants_an_f32_bias_for_bf16():
         ffn(cann.ffn_v3, [[1]], code, code, bfloat16, bias2Optional=one, activation="relu", **heads)
 
 
-@pytest.mark.parametrize(("kind", "groups"), enumerate([[1, 1, 3], [1, 0, 2], [[0, 1], [2, 2], [1, 0]]]))
+@pytest.mark.parametrize(("kind", "groups"), [(0, [1, 1, 3]), (1, [1, 0, 2]), (2, [[0, 1], [2, 2], [1, 0]])])
 def test_a_group_list_has_no_leading_zero_and_may_leave_rows_alone(kind, groups):
     x, weight, y = (
         torch.ones(4, 1, dtype=bfloat16),

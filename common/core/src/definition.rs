@@ -249,6 +249,7 @@ impl Definition {
     }
 
     /// Checks the arguments, one for each parameter, and returns the dense layouts of the outputs.
+    /// For an [`EntryPoint`] it checks only their kinds and dtypes, and a plan checks the rest.
     pub fn infer(&self, args: &[Value<Layout>]) -> Result<Vec<Layout>> {
         let checked = self.check(args).and_then(|()| (self.steps.infer)(args));
         checked.map_err(|error| error.in_operator(self.name))

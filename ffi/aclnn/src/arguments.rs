@@ -46,7 +46,8 @@ impl Arguments<'_> {
     /// Each argument and option must be what the operator's header declares.
     pub(crate) unsafe fn read(&self, definition: &Definition, services: &Services) -> Result<Inputs> {
         let (required, optional) = definition.params.split_at(self.given.len());
-        let mut inputs = Inputs { values: Vec::new(), optional_outputs: Vec::new() };
+        let mut inputs =
+            Inputs { values: Vec::with_capacity(definition.params.len()), optional_outputs: Vec::new() };
         for (param, &slot) in required.iter().zip(self.given) {
             // SAFETY: the caller promises the slot's type.
             inputs.values.push(unsafe {

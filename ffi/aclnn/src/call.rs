@@ -105,20 +105,20 @@ impl Tensors {
     /// # Safety
     /// The views may be used only where the tensors' memory is valid, which is in the second phase.
     unsafe fn views(&self) -> Result<Views> {
-        let args = self.definition.params.iter().zip(&self.args).map(|(param, value)| {
+        let mut args = Vec::with_capacity(self.args.len());
+        for (param, value) in self.definition.params.iter().zip(&self.args) {
+            let updated = matches!(param.kind, Kind::Updated(_));
             // SAFETY: the caller's promise.
-            value.try_map(|operand| unsafe {
-                operand.view(param.name, matches!(param.kind, Kind::Updated(_)))
-            })
-        });
+            args.push(value.try_map(|operand| unsafe { operand.view(param.name, updated) })?);
+        }
         let outputs = self.definition.outputs_for(&self.args).zip(&self.outputs);
         // SAFETY: the caller's promise.
         let outputs = outputs.map(|(output, operand)| unsafe { operand.view_mut(output.name) });
-        Ok((args.collect::<Result<_>>()?, outputs.collect::<Result<_>>()?))
+        Ok((args, outputs.collect::<Result<_>>()?))
     }
 
     fn bindings(&self) -> Vec<Binding> {
-        let mut bindings = Vec::new();
+        let mut bindings = Vec::with_capacity(self.args.len() + self.outputs.len());
         for (param, value) in self.definition.params.iter().zip(&self.args) {
             let Some(accepts) = param.kind.accepts() else { continue };
             let place = Binding {

@@ -103,7 +103,12 @@ fn set(
 macro_rules! setters {
     ($($side:ident: $($flat:ident, $listed:ident),+;)+) => {$($(
         #[unsafe(no_mangle)]
-        extern "C" fn $flat(executor: Opaque, index: usize, tensor: Option<&mut Tensor>, address: *mut c_void) -> Status {
+        extern "C" fn $flat(
+            executor: Opaque,
+            index: usize,
+            tensor: Option<&mut Tensor>,
+            address: *mut c_void,
+        ) -> Status {
             status(stringify!($flat), || set(executor, Side::$side, Index::Flat(index), tensor, address))
         }
 
@@ -117,7 +122,8 @@ macro_rules! setters {
         ) -> Status {
             status(stringify!($listed), || {
                 let list = Failure::unless_null(Status::INNER_NULLPTR, "tensors", list)?;
-                let outside = || Failure::refusal(Status::PARAM_INVALID, "relativeIndex", format!("one below {}", list.len()), member);
+                let expected = format_args!("one below {}", list.len());
+                let outside = || Failure::refusal(Status::PARAM_INVALID, "relativeIndex", expected, member);
                 // SAFETY: a list's members are null or live handles.
                 let tensor = unsafe { list.get(member).ok_or_else(outside)?.cast::<Tensor>().cast_mut().as_mut() };
                 set(executor, Side::$side, Index::Listed(parameter, member), tensor, address)
@@ -126,7 +132,10 @@ macro_rules! setters {
     )+)+};
 }
 setters! {
-    Inputs: aclSetInputTensorAddr, aclSetDynamicInputTensorAddr, AclSetInputTensorAddr, AclSetDynamicInputTensorAddr;
-    Outputs: aclSetOutputTensorAddr, aclSetDynamicOutputTensorAddr, AclSetOutputTensorAddr, AclSetDynamicOutputTensorAddr;
-    Both: aclSetTensorAddr, aclSetDynamicTensorAddr, AclSetTensorAddr, AclSetDynamicTensorAddr;
+    Inputs: aclSetInputTensorAddr, aclSetDynamicInputTensorAddr,
+        AclSetInputTensorAddr, AclSetDynamicInputTensorAddr;
+    Outputs: aclSetOutputTensorAddr, aclSetDynamicOutputTensorAddr,
+        AclSetOutputTensorAddr, AclSetDynamicOutputTensorAddr;
+    Both: aclSetTensorAddr, aclSetDynamicTensorAddr,
+        AclSetTensorAddr, AclSetDynamicTensorAddr;
 }

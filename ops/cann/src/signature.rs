@@ -24,10 +24,14 @@ macro_rules! entry_points {
         $(#[doc = $doc:literal])+
         struct $Args:ident, $Values:ident;
         formula: $formula:expr,
-        versions { $($(#[doc = $note:literal])* $STATIC:ident = $symbol:literal in $header:literal $(, $version:expr)?;)+ }
-        parameters {
-            $($(#[doc = $about:literal])+ $field:ident $name:literal $($mutable:ident)?: $kind:ident $detail:tt $(= $default:tt)?,)+
-        }
+        versions {$(
+            $(#[doc = $note:literal])*
+            $STATIC:ident = $symbol:literal in $header:literal $(, $version:expr)?;
+        )+}
+        parameters {$(
+            $(#[doc = $about:literal])+
+            $field:ident $name:literal $($mutable:ident)?: $kind:ident $detail:tt $(= $default:tt)?,
+        )+}
         lower: $lower:path,
         reference: $reference:path,
         samples: $samples:path,
@@ -35,20 +39,28 @@ macro_rules! entry_points {
         #[allow(dead_code, reason = "some parameters are only hints")]
         pub(crate) struct $Args<'a, T = $crate::lowering::Operand<'a>, L = $crate::lowering::List<'a>> {
             $(pub(crate) $field: parameter!(type T, L, $kind $detail $($default)?),)+
+            /// The version that was called.
+            pub(crate) definition: &'static opwright_core::Definition,
             borrow: std::marker::PhantomData<&'a (T, L)>,
         }
 
-        pub(crate) type $Values<'a> = $Args<'a, &'a opwright_core::reference::Array, &'a [&'a opwright_core::reference::Array]>;
+        pub(crate) type $Values<'a> =
+            $Args<'a, &'a opwright_core::reference::Array, &'a [&'a opwright_core::reference::Array]>;
 
         impl<'a, T, L> $Args<'a, T, L> {
             /// `has` has a bit for each field, which is set if `values` has a value for it.
-            fn read<S: $crate::signature::Source<'a, Tensor = T, List = L>>(has: u64, values: &'a [opwright_core::Value<S>]) -> Self {
+            fn read<S: $crate::signature::Source<'a, Tensor = T, List = L>>(
+                definition: &'static opwright_core::Definition,
+                has: u64,
+                values: &'a [opwright_core::Value<S>],
+            ) -> Self {
                 let mut values = $crate::signature::spread(has, values);
                 Self {
                     $($field: {
                         let value = values.next().flatten().map(|value| parameter!(read S, value, $kind $detail));
                         parameter!(complete value $($default)?)
                     },)+
+                    definition,
                     borrow: std::marker::PhantomData,
                 }
             }
@@ -97,23 +109,23 @@ macro_rules! entry_points {
                         mutable: &const { Field::mutability(FIELDS) },
                     }),
                     steps: Steps::new(
-                        |args| {
-                            let checked = $lower(&$Args::read(HAS, args), &mut $crate::lowering::Steps::checking());
-                            checked.map(|()| Vec::new()).map_err(|error| Field::translate(&FIELDS, error))
-                        },
+                        // There are no outputs to infer, and the lowering checks the rest as it is planned.
+                        |_| Ok(Vec::new()),
                         |args, _, hardware| {
                             let mut steps = $crate::lowering::Steps::planning(hardware);
-                            $lower(&$Args::read(HAS, args), &mut steps).map_err(|error| Field::translate(&FIELDS, error))?;
+                            $lower(&$Args::read(&$STATIC, HAS, args), &mut steps)
+                                .map_err(|error| Field::translate(&FIELDS, error))?;
                             Ok(Box::new(steps.into_program()))
                         },
                         |args, _, program, context, mut workspace| {
-                            let program: &Program = program.downcast_ref().expect("a plan holds its own operator's tiling");
-                            $lower(&$Args::read(HAS, args), &mut program.start(context, workspace.reborrow()))
+                            let program: &Program = program.downcast_ref().expect("a plan holds its own tiling");
+                            let mut steps = program.start(context, workspace.reborrow());
+                            $lower(&$Args::read(&$STATIC, HAS, args), &mut steps)
                                 .map_err(|error| Field::translate(&FIELDS, error))
                         },
                         |args| {
                             let mut results = $crate::reference::Results::new(&FIELDS, args);
-                            $reference(&$Args::read(HAS, args), &mut results);
+                            $reference(&$Args::read(&$STATIC, HAS, args), &mut results);
                             Ok(results.into_vec())
                         },
                         |draw| $samples(draw).into_iter().filter_map(|case| case.for_version(&FIELDS)).collect(),
@@ -145,7 +157,9 @@ macro_rules! parameter {
 
     (default $kind:ident $detail:tt) => { None };
     (default $kind:ident $detail:tt null) => { Some(|| opwright_core::Value::Absent) };
-    (default value($type:ty) ($default:expr)) => { Some(|| <$type as opwright_core::Field<_>>::into_value($default)) };
+    (default value($type:ty) ($default:expr)) => {
+        Some(|| <$type as opwright_core::Field<_>>::into_value($default))
+    };
 
     (read $S:ty, $value:ident, value($type:ty)) => { $crate::signature::field::<$S, $type>($value) };
     (read $S:ty, $value:ident, scalar()) => { $value.map(|_| ()) };

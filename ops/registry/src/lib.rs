@@ -32,7 +32,8 @@ macro_rules! families {
     ($($feature:literal => $family:ident),+ $(,)?) => {
         $(
             #[cfg(feature = $feature)]
-            #[allow(ambiguous_glob_reexports, unused_imports, reason = "`variants` is hidden, and `cann` has no calls")]
+            #[allow(ambiguous_glob_reexports, reason = "each family's `variants` is hidden")]
+            #[allow(unused_imports, reason = "`cann` has no typed calls")]
             pub use ::$family::*;
         )+
 

@@ -1,6 +1,7 @@
 //! Real bundles, made by `cargo run -p packaging` and used as their users use them.
 //!
-//! Each module is the suite of `scripts/test.sh` with its name, but `bundles` also runs `scaffold`, and `c` runs `cann`.
+//! Each module is the suite of `scripts/test.sh` with its name, but `bundles` also runs `scaffold`,
+//! and `c` runs `cann`.
 
 mod bundles;
 mod c;

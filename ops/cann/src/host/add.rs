@@ -11,8 +11,9 @@ const PLAIN: Accepts = Accepts::dtypes(&[F32, F16, Bf16, I32]);
 entry_points! {
     /// Adds two tensors, with broadcasting and type promotion.
     ///
-    /// The sum has the higher class of the two inputs (flag, integer, float) and within that the wider type. f16
-    /// with bf16 gives f32, and i8 with u8 gives i16. Floats are computed in f32, and integers wrap around.
+    /// The sum has the higher class of the two inputs (flag, integer, float) and within that the wider type.
+    /// f16 with bf16 gives f32, and i8 with u8 gives i16. Floats are computed in f32, and integers wrap
+    /// around.
     struct Add, AddValues;
     formula: "out = cast(self + alpha * other)",
     versions {

@@ -59,7 +59,8 @@ entry_points! {
     formula: "dx[a] = dy[a] * cos[a] + dy[b] * sin[b]\ndx[b] = dy[b] * cos[b] - dy[a] * sin[a]\n\
               dcos = sum(dy * x)\ndsin[a] = -sum(dy[a] * x[b])\ndsin[b] = sum(dy[b] * x[a])",
     versions {
-        ROTARY_POSITION_EMBEDDING_GRAD = "aclnnRotaryPositionEmbeddingGrad" in "aclnn_rotary_position_embedding_grad.h";
+        ROTARY_POSITION_EMBEDDING_GRAD = "aclnnRotaryPositionEmbeddingGrad"
+            in "aclnn_rotary_position_embedding_grad.h";
     }
     parameters {
         /// The gradient of the result.
@@ -91,7 +92,8 @@ entry_points! {
     versions {
         ///
         /// The pairs (a, b) are (i, i + D/2).
-        APPLY_ROTARY_POS_EMB = "aclnnApplyRotaryPosEmb" in "aclnn_apply_rotary_pos_emb.h", Version::without("pairing");
+        APPLY_ROTARY_POS_EMB = "aclnnApplyRotaryPosEmb" in "aclnn_apply_rotary_pos_emb.h",
+            Version::without("pairing");
         APPLY_ROTARY_POS_EMB_V2 = "aclnnApplyRotaryPosEmbV2" in "aclnn_apply_rotary_pos_emb_v2.h";
     }
     parameters {
@@ -118,7 +120,8 @@ entry_points! {
     ///
     /// Only the first `rot` features of each head rotate. The rest are copied.
     struct CachedRope, CachedRopeValues;
-    formula: "cos, sin = split(cosSinCache[positions[t]])\nx[a], x[b] = x[a] * cos[i] - x[b] * sin[i], x[b] * cos[i] + x[a] * sin[i]",
+    formula: "cos, sin = split(cosSinCache[positions[t]])\n\
+              x[a], x[b] = x[a] * cos[i] - x[b] * sin[i], x[b] * cos[i] + x[a] * sin[i]",
     versions {
         ROPE_WITH_SIN_COS_CACHE = "aclnnRopeWithSinCosCache" in "aclnn_rope_with_sin_cos_cache.h";
     }

@@ -1,7 +1,7 @@
 //! What a lowering is written with.
 //!
-//! A lowering is one function that checks its arguments and names its [`Steps`]. It is called to check a
-//! call, to plan it and to run it, and names the same steps each time. Only within a step, and so only
+//! A lowering is one function that checks its arguments and names its [`Steps`]. It is called to plan a
+//! call and again to run it, and names the same steps each time. Only within a step, and so only
 //! while it runs, does an [`Operand`] have contents.
 
 mod numbers;

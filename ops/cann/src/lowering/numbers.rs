@@ -85,7 +85,9 @@ impl Numbers<'_> {
     pub(crate) fn get(self, index: usize) -> f32 {
         match self.reading {
             Reading::Plain => {
-                with_float!(self.dtype, T => self.bytes.cast::<T>().get(index).widen(), _ => self.integer(index) as f32)
+                with_float!(self.dtype, T => self.bytes.cast::<T>().get(index).widen(), _ => {
+                    self.integer(index) as f32
+                })
             }
             Reading::Constant(value) => value,
             Reading::Scale => f32::from_bits(self.integer(index) as u32 & !0x1fff),
@@ -195,10 +197,16 @@ impl<'a> Row<'a> {
     }
 
     fn store(self, values: &[f32]) {
-        with_float!(self.dtype, T => dispatch!(self.token, |simd| self.bytes.cast::<T>().convert_from(simd, Span::from(values))), _ => {
-            assert!(self.dtype == DType::I8);
-            values.iter().enumerate().for_each(|(index, value)| self.bytes.set(index, value.round_ties_even() as i8 as u8));
-        })
+        let values = Span::from(values);
+        dispatch!(
+            self.token,
+            |simd| with_float!(self.dtype, T => self.bytes.cast::<T>().convert_from(simd, values), _ => {
+                assert!(self.dtype == DType::I8);
+                for (index, value) in values.iter().enumerate() {
+                    self.bytes.set(index, value.round_ties_even() as i8 as u8);
+                }
+            })
+        )
     }
 
     /// Applies a function to a row of `f32`.

@@ -68,12 +68,11 @@ impl Tiling for Pass {
     }
 }
 
-/// Checks steps, plans them or runs them. A step lists what it writes, and reads of that only what the
+/// Plans steps or runs them. A step lists what it writes, and reads of that only what the
 /// same task writes.
 pub(crate) struct Steps<'a>(Mode<'a>);
 
 enum Mode<'a> {
-    Checking,
     Planning(Hardware, Program),
     Running {
         context: &'a Context<'a>,
@@ -87,10 +86,6 @@ enum Mode<'a> {
 const SAME_STEPS: &str = "a lowering names the steps that it was planned with";
 
 impl<'a> Steps<'a> {
-    pub(crate) fn checking() -> Self {
-        Self(Mode::Checking)
-    }
-
     pub(crate) fn planning(hardware: &Hardware) -> Self {
         Self(Mode::Planning(*hardware, Program::default()))
     }
@@ -105,7 +100,6 @@ impl<'a> Steps<'a> {
 
     pub(crate) fn isa(&self) -> Isa {
         match &self.0 {
-            Mode::Checking => Isa::Scalar,
             Mode::Planning(hardware, _) => hardware.isa,
             Mode::Running { context, .. } => context.token().isa(),
         }
@@ -115,7 +109,6 @@ impl<'a> Steps<'a> {
     pub(crate) fn scratch(&mut self, dtype: DType, shape: &[usize]) -> Result<Operand<'a>> {
         let layout = Layout::new(dtype, shape).map_err(|error| error.of_argument("workspace"))?;
         match &mut self.0 {
-            Mode::Checking => {}
             Mode::Planning(_, program) => program.scratch.push(program.layout.reserve(&[layout.bytes()])),
             Mode::Running { regions, scratch, .. } => {
                 let view = ViewMut::from_bytes(scratch.take(*regions.next().expect(SAME_STEPS)), layout)?;
@@ -134,7 +127,6 @@ impl<'a> Steps<'a> {
         run: impl FnOnce(&T, &mut [ViewMut; N], &Context, Arena) -> Result<()>,
     ) -> Result<()> {
         match &mut self.0 {
-            Mode::Checking => Ok(()),
             Mode::Planning(hardware, program) => {
                 let tiling = tile(hardware)?;
                 program.shared = program.shared.max(tiling.workspace());
@@ -160,14 +152,10 @@ impl<'a> Steps<'a> {
         args: &[Value<Operand>],
         outputs: &[Operand],
     ) -> Result<()> {
-        let layouts =
-            || definition.with_defaults(args.iter().map(|value| value.map(|operand| **operand)).collect());
-        if matches!(self.0, Mode::Checking) {
-            return definition.infer(&layouts()?).map(drop);
-        }
         let tile = |hardware: &Hardware| {
             let outputs: Vec<Layout> = outputs.iter().map(|output| **output).collect();
-            Plan::new(definition, layouts()?, Some(&outputs), hardware).map(Nested)
+            let args = args.iter().map(|value| value.map(|operand| **operand)).collect();
+            Plan::new(definition, definition.with_defaults(args)?, Some(&outputs), hardware).map(Nested)
         };
         self.kernel([], tile, |Nested(plan), [], context, mut workspace| {
             let views: [_; MOST_OPERANDS] =

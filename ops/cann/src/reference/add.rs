@@ -31,7 +31,7 @@ pub(crate) fn add(AddValues { x, y, alpha, out, .. }: &AddValues, results: &mut 
         ref flag => f64::from(*flag == Value::Bool(true)),
     };
     let element = |index: Vec<usize>| {
-        let (x, y) = (x.at(&index), y.at(&index));
+        let [x, y] = [x, y].map(|input| wrap(input.dtype, input.at(&index)));
         match dtype {
             Bool => Expected::exact(f64::from(x != 0.0 || alpha * y != 0.0)),
             _ if dtype.is_float() => {

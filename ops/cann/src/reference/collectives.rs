@@ -68,11 +68,13 @@ pub(crate) fn all_gather(args: &AllGatherValues, results: &mut Results) {
 }
 
 pub(crate) fn all_gather_samples(draw: &mut Draw) -> Vec<Case> {
-    product_samples(
-        draw,
-        &[&[3], &[14]],
-        |draw, case, rows| case!(case; out: draw.result(&[rows[0], 35]), gathered: draw.result(&[if rows[0] == 3 { 0 } else { rows[0] }, 21])),
-    )
+    product_samples(draw, &[&[3], &[14]], |draw, case, rows| {
+        case! {
+            case;
+            out: draw.result(&[rows[0], 35]),
+            gathered: draw.result(&[if rows[0] == 3 { 0 } else { rows[0] }, 21]),
+        }
+    })
 }
 
 pub(crate) fn all_reduce_norm(
@@ -103,7 +105,11 @@ pub(crate) fn all_reduce_norm(
 pub(crate) fn all_reduce_norm_samples(draw: &mut Draw) -> Vec<Case> {
     product_samples(draw, &[&[6], &[2, 3]], |draw, case, _| {
         let shape = [2, 3, 35];
-        case!(case; residual: draw.scaled(&shape, 4.0), gamma: draw.floats(&[35]), eps: 0.5, y: draw.result(&shape), normed: draw.result(&shape))
+        case! {
+            case;
+            residual: draw.scaled(&shape, 4.0), gamma: draw.floats(&[35]), eps: 0.5, y: draw.result(&shape),
+            normed: draw.result(&shape),
+        }
     })
 }
 
@@ -119,9 +125,10 @@ fn arrivals(ids: &Array, active: Option<&Array>) -> Vec<usize> {
 
 /// Seven tokens with two of four experts, and a mask of each rank up to 2.
 fn routes(draw: &mut Draw, rank: usize) -> Case {
+    let flag = |draw: &mut Draw, i: usize| f64::from(i < 5 || rank == 2 && i < 12 && draw.below(2) == 0);
     case! {
         ep: alone(draw), ep_size: 1, ep_rank: 0, experts: 4, ids: draw.integers(I32, &[7, 2], 0..4),
-        active: (rank > 0).then(|| draw.tensor(Bool, &[7, 2][..rank], |draw, i| f64::from(i < 5 || rank == 2 && i < 12 && draw.below(2) == 0))),
+        active: (rank > 0).then(|| draw.tensor(Bool, &[7, 2][..rank], flag)),
     }
 }
 
@@ -160,9 +167,12 @@ pub(crate) fn dispatch_samples(draw: &mut Draw) -> Vec<Case> {
     let case = |variant: usize| {
         let (case, quantises) = (routes(draw, variant % 3), variant >= 2);
         case! {
-            case; x: draw.floats(&[7, 19]), scales: (variant == 3).then(|| draw.between(F32, &[5, 19], 0.5, 2.0)), shared: 1,
-            quant_mode: 2 * usize::from(quantises), count_kind: variant % 2, counts: draw.output(I64, &[4]),
-            rows: draw.output(if quantises { I8 } else { draw.dtype }, &[15, 19]), row_scales: draw.output(F32, &[15]),
+            case;
+            x: draw.floats(&[7, 19]), scales: (variant == 3).then(|| draw.between(F32, &[5, 19], 0.5, 2.0)),
+            shared: 1, quant_mode: 2 * usize::from(quantises), count_kind: variant % 2,
+            counts: draw.output(I64, &[4]),
+            rows: draw.output(if quantises { I8 } else { draw.dtype }, &[15, 19]),
+            row_scales: draw.output(F32, &[15]),
         }
     };
     (0..4).map(case).collect()
@@ -188,8 +198,10 @@ pub(crate) fn combine(
 pub(crate) fn combine_samples(draw: &mut Draw) -> Vec<Case> {
     let case = |variant: usize| {
         case! {
-            routes(draw, variant % 3); rows: draw.floats(&[15, 19]), weights: draw.between(F32, &[7, 2], -1.0, 1.0),
-            shared_x: (variant >= 2).then(|| draw.floats(&[1, 7, 19][variant % 2..])), out: draw.result(&[7, 19]),
+            routes(draw, variant % 3);
+            rows: draw.floats(&[15, 19]), weights: draw.between(F32, &[7, 2], -1.0, 1.0),
+            shared_x: (variant >= 2).then(|| draw.floats(&[1, 7, 19][variant % 2..])),
+            out: draw.result(&[7, 19]),
         }
     };
     (0..4).map(case).collect()

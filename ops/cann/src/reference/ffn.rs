@@ -95,8 +95,9 @@ pub(crate) fn samples(draw: &mut Draw) -> Vec<Case> {
                 token_array: (form < 2 && !counts.is_empty()).then(|| tokens.clone()),
                 token_tensor: (form == 2).then(|| draw.exactly(I64, experts, &tokens)),
                 bias1: (index > 0).then_some(bias1), bias2: (index > 0).then_some(bias2),
-                antiquant_scale1: scale1, antiquant_scale2: scale2, antiquant_offset1: offset1, antiquant_offset2: offset2,
-                function: function, cumulative: cumulative.then_some(true), y: draw.result(&shape),
+                antiquant_scale1: scale1, antiquant_scale2: scale2, antiquant_offset1: offset1,
+                antiquant_offset2: offset2, function: function, cumulative: cumulative.then_some(true),
+                y: draw.result(&shape),
             };
             if matches!(mode, Mode::Integers | Mode::Tiles) {
                 let dtype = if draw.dtype == Bf16 { Bf16 } else { [F32, I64][index % 2] };

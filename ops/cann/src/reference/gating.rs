@@ -46,7 +46,10 @@ pub(crate) fn top_k_softmax_samples(draw: &mut Draw) -> Vec<Case> {
         let (all, chosen) = ([tokens, &[experts]].concat(), [tokens, &[k]].concat());
         let case = |draw: &mut Draw| {
             let (x, finished) = (draw.scaled(&all, 3.0), (k == 3).then(|| draw.integers(Bool, tokens, 0..2)));
-            case! { x: x, finished: finished, k: k, y: draw.result(&chosen), expert_idx: draw.output(I32, &chosen) }
+            case! {
+                x: x, finished: finished, k: k, y: draw.result(&chosen),
+                expert_idx: draw.output(I32, &chosen),
+            }
         };
         cases.push(case!(case(draw); row_idx: draw.output(I32, &chosen)));
         for (renorm, flag) in [(0, true), (1, true), (0, false)] {

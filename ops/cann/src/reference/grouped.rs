@@ -154,7 +154,10 @@ pub(crate) fn grouped_matmul_samples(draw: &mut Draw) -> Vec<Case> {
         let [k, n] = if mode.0 == Mode::Tiles { [32, 64] } else { [22, 18] };
         let finish = |draw: &mut Draw, case: Case, rows: usize| match mode {
             (Mode::Integers, F16 | Bf16) => {
-                case!(case; row_scale: vec![draw.between(F32, &[rows], 0.5, 2.0)], activation: 1 + draw.below(5))
+                case! {
+                    case;
+                    row_scale: vec![draw.between(F32, &[rows], 0.5, 2.0)], activation: 1 + draw.below(5),
+                }
             }
             _ => case,
         };
@@ -162,7 +165,10 @@ pub(crate) fn grouped_matmul_samples(draw: &mut Draw) -> Vec<Case> {
             [(&[3][..], &[[k, n]][..], index % 3), (&[], &[[k, n]; 3], (index + 2) % 3)]
         {
             let case = sample(draw, mode, groups, shapes, [&[&[19, k]], &[&[19, n]]]);
-            cases.push(case!(finish(draw, case, 19); group_type: 0, group_list: list(draw, list_type), list_type: list_type));
+            cases.push(case! {
+                finish(draw, case, 19);
+                group_type: 0, group_list: list(draw, list_type), list_type: list_type,
+            });
         }
         if index % 3 == 0 {
             let case = sample(draw, mode, &[], &[[k, n]; 3], [&[&[3, k], &[0, k], &[14, k]], &[&[17, n]]]);
@@ -181,7 +187,11 @@ pub(crate) fn grouped_matmul_samples(draw: &mut Draw) -> Vec<Case> {
     }
     let (floats, no_bias) = (modes[0], || None::<Tensor>);
     let case = sample(draw, floats, &[], &[[19, 70]], [&[&[5, 19]], &[&[3, 5, 70]]]);
-    cases.push(case!(case; bias: no_bias(), group_type: 2, group_list: list(draw, 1), list_type: 1, tuning: (float == F16).then(|| vec![8])));
+    cases.push(case! {
+        case;
+        bias: no_bias(), group_type: 2, group_list: list(draw, 1), list_type: 1,
+        tuning: (float == F16).then(|| vec![8]),
+    });
     let case = sample(draw, floats, &[], &[[3, 9], [0, 9], [14, 9]], [&[&[5, 17]], &[&[5, 9][..]; 3]]);
     cases.push(case!(case; bias: no_bias(), group_type: 2));
     let case = sample(draw, floats, &[3], &[[4, 4]], [&[&[0, 4]], &[&[0, 4]]]);

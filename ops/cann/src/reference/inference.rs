@@ -224,13 +224,17 @@ fn sample(
         }))
     });
     let case = case! {
-        q: draw.floats(&shape(layout, [batch, 4, queries, sizes[0]])), heads: 4, kv_heads: 2, scale: 0.4, layout: name,
-        out: draw.result(&shape(out_layout, [batch, 4, queries, sizes[1]])),
+        q: draw.floats(&shape(layout, [batch, 4, queries, sizes[0]])), heads: 4, kv_heads: 2, scale: 0.4,
+        layout: name, out: draw.result(&shape(out_layout, [batch, 4, queries, sizes[1]])),
     };
     match store {
         Store::Tensor => case!(case; key: k.pop(), value: v.pop()),
         Store::Pool(_) => {
-            case!(case; keys: k, values: v, block_size: 4, table: draw.exactly(I32, &[2, 3], &[5, 0, 3, 6, 2, -77]), kv_lengths: vec![11, 6])
+            case! {
+                case;
+                keys: k, values: v, block_size: 4, table: draw.exactly(I32, &[2, 3], &[5, 0, 3, 6, 2, -77]),
+                kv_lengths: vec![11, 6],
+            }
         }
         _ => case!(case; keys: k, values: v),
     }
@@ -243,34 +247,59 @@ fn prompts(draw: &mut Draw, store: Store) -> Vec<Case> {
         case!(of(draw, "BSH", [2, 3, 5]); pre: 0, next: 0),
         case!(of(draw, "BNSD", [2, 0, 3]); mode: 0),
         case!(of(draw, "BSND", [2, 2, 0]); mode: 0),
-        case!(of(draw, "BNSD_BSND", [2, 10, 11]); mask: mask(draw, I8, &[2, 12, 13]), next: 2, pse: draw.floats(&[1, 4, 11, 15]), q_lengths: vec![9, 4, 99]),
-        case!(of(draw, "BNSD", [2, 10, 11]); mask: template(draw), mode: 3, q_lengths: vec![10, 3], kv_lengths: vec![7]),
-        case!(of(draw, "TND", [1, 14, 17]); mask: template(draw), mode: 4, pre: 3, next: 1, q_lengths: vec![2, 2, 12], kv_lengths: vec![5, 6, 17]),
         case! {
-            of(draw, "BSH", [2, 3, 6]); mask: mask(draw, U8, &[3, 6]), mode: 1, q_lengths: vec![2], out: draw.output(I8, &[2, 3, 28]),
-            out_scale: draw.between(F32, &[4, 7], 50.0, 250.0), out_offset: draw.between(F32, &[4, 7], -9.0, 9.0),
+            of(draw, "BNSD_BSND", [2, 10, 11]);
+            mask: mask(draw, I8, &[2, 12, 13]), next: 2, pse: draw.floats(&[1, 4, 11, 15]),
+            q_lengths: vec![9, 4, 99],
+        },
+        case! {
+            of(draw, "BNSD", [2, 10, 11]);
+            mask: template(draw), mode: 3, q_lengths: vec![10, 3], kv_lengths: vec![7],
+        },
+        case! {
+            of(draw, "TND", [1, 14, 17]);
+            mask: template(draw), mode: 4, pre: 3, next: 1, q_lengths: vec![2, 2, 12],
+            kv_lengths: vec![5, 6, 17],
+        },
+        case! {
+            of(draw, "BSH", [2, 3, 6]);
+            mask: mask(draw, U8, &[3, 6]), mode: 1, q_lengths: vec![2], out: draw.output(I8, &[2, 3, 28]),
+            out_scale: draw.between(F32, &[4, 7], 50.0, 250.0),
+            out_offset: draw.between(F32, &[4, 7], -9.0, 9.0),
         },
     ]
 }
 
-/// Calls that the version for decoding takes, and with `precision` left out the fused one.
-fn decodings(draw: &mut Draw, precision: Option<usize>) -> Vec<Case> {
-    let of = |draw: &mut Draw, layout, store, stored| case!(sample(draw, layout, [2, 1, 11], store, stored); decode_precision: precision);
+/// Calls that the version for decoding takes, and so the fused one too.
+fn decodings(draw: &mut Draw) -> Vec<Case> {
+    let of = |draw: &mut Draw, layout, store, stored| sample(draw, layout, [2, 1, 11], store, stored);
     vec![
-        case!(of(draw, "BSH", Store::List, None); mask: mask(draw, Bool, &[2, 11]), pse: draw.floats(&[2, 4, 1, 11])),
+        case! {
+            of(draw, "BSH", Store::List, None);
+            mask: mask(draw, Bool, &[2, 11]), pse: draw.floats(&[2, 4, 1, 11]),
+        },
         case!(of(draw, "BNSD", Store::EachSequence, None); mask: mask(draw, U8, &[2, 1, 1, 11])),
         case!(of(draw, "BSND", Store::Pool("BSH"), None); mask: mask(draw, Bool, &[2, 1, 12])),
-        case!(of(draw, "BSND", Store::List, None); kv_lengths: vec![8, 3], kv_padding: draw.exactly(I64, &[1], &[2]), mask: mask(draw, I8, &[2, 11])),
+        case! {
+            of(draw, "BSND", Store::List, None);
+            kv_lengths: vec![8, 3], kv_padding: draw.exactly(I64, &[1], &[2]), mask: mask(draw, I8, &[2, 11]),
+        },
         case!(of(draw, "BSH", Store::Pool("BNSD"), Some(I8)); antiquant_scale: draw.scaled(&[2], 0.01)),
         case! {
-            of(draw, "BNSD", Store::EachSequence, Some(I8)); kv_lengths: vec![10, 9],
-            antiquant_scale: draw.scaled(&[2, 2, 1, 12], 0.01), antiquant_offset: draw.scaled(&[2, 2, 1, 12], 9.0),
+            of(draw, "BNSD", Store::EachSequence, Some(I8));
+            kv_lengths: vec![10, 9], antiquant_scale: draw.scaled(&[2, 2, 1, 12], 0.01),
+            antiquant_offset: draw.scaled(&[2, 2, 1, 12], 9.0),
         },
     ]
 }
 
 fn fused_only(draw: &mut Draw) -> Vec<Case> {
-    let with_lse = |draw: &mut Draw, case: Case, shape: &[usize]| case!(case; returns_lse: true, lse: draw.output(F32, shape));
+    let with_lse = |draw: &mut Draw, case: Case, shape: &[usize]| {
+        case! {
+            case;
+            returns_lse: true, lse: draw.output(F32, shape),
+        }
+    };
     let (ignoring, packed) = (
         sample(draw, "BSH_NBSD", [2, 1, 6], Store::List, None),
         sample(draw, "NTD_TND", [1, 13, 9], Store::List, None),
@@ -283,10 +312,18 @@ fn fused_only(draw: &mut Draw) -> Vec<Case> {
     let per_token = |draw: &mut Draw, shape: &[usize]| draw.between(F32, shape, -0.01, 0.01);
     vec![
         case!(ignoring; mode: 2, q_lengths: vec![0, 0], lse: draw.output(F32, &[3])),
-        case!(with_lse(draw, packed, &[13, 4, 1]); q_lengths: vec![10, 12], kv_lengths: vec![9, 9], mask: template(draw), mode: 3),
-        case!(with_lse(draw, paged, &[12, 4, 1]); q_lengths: vec![10, 12], mask: template(draw), mode: 3, sinks: draw.between(Bf16, &[4], -2.0, 2.0)),
         case! {
-            with_lse(draw, padded, &[2, 4, 10, 1]); q_lengths: vec![9, 2], kv_lengths: vec![4, 11], mask: mask(draw, Bool, &[10, 11]), next: 3,
+            with_lse(draw, packed, &[13, 4, 1]);
+            q_lengths: vec![10, 12], kv_lengths: vec![9, 9], mask: template(draw), mode: 3,
+        },
+        case! {
+            with_lse(draw, paged, &[12, 4, 1]);
+            q_lengths: vec![10, 12], mask: template(draw), mode: 3,
+            sinks: draw.between(Bf16, &[4], -2.0, 2.0),
+        },
+        case! {
+            with_lse(draw, padded, &[2, 4, 10, 1]);
+            q_lengths: vec![9, 2], kv_lengths: vec![4, 11], mask: mask(draw, Bool, &[10, 11]), next: 3,
             q_padding: draw.exactly(I64, &[1], &[1]), kv_padding: draw.exactly(I64, &[1], &[-5]),
         },
         case! {
@@ -294,14 +331,25 @@ fn fused_only(draw: &mut Draw) -> Vec<Case> {
             q_rope: draw.floats(&[2, 4, 1, 5]), k_rope: draw.floats(&[7, 4, 10]),
         },
         case! {
-            sample(draw, "BSH", [2, 3, 5], Store::List, None); mask: template(draw), mode: 3, kv_lengths: vec![5, 1], pse: draw.floats(&[2, 4, 3, 9]),
+            sample(draw, "BSH", [2, 3, 5], Store::List, None);
+            mask: template(draw), mode: 3, kv_lengths: vec![5, 1], pse: draw.floats(&[2, 4, 3, 9]),
             key_prefix: draw.floats(&[1, 6, 24]), value_prefix: draw.floats(&[1, 6, 14]), prefix_len: vec![4],
         },
-        case!(coded(draw, 10, Store::Pool("BNSD")); antiquant_mode: 1, antiquant_scale: per_token(draw, &[2, 2, 12])),
-        case!(coded(draw, 2, Store::List); key_mode: 2, value_mode: 2, key_scale: draw.scaled(&[2], 0.01), value_scale: draw.scaled(&[2], 0.01)),
         case! {
-            coded(draw, 1, Store::List); value_mode: 1, antiquant_scale: draw.floats(&[2]), kv_lengths: vec![4, 9], kv_padding: draw.exactly(I64, &[1], &[1]),
-            key_scale: draw.scaled(&[24], 0.01), value_scale: per_token(draw, &[1, 2, 11]), value_offset: draw.between(F32, &[1, 2, 11], -9.0, 9.0),
+            coded(draw, 10, Store::Pool("BNSD"));
+            antiquant_mode: 1, antiquant_scale: per_token(draw, &[2, 2, 12]),
+        },
+        case! {
+            coded(draw, 2, Store::List);
+            key_mode: 2, value_mode: 2, key_scale: draw.scaled(&[2], 0.01),
+            value_scale: draw.scaled(&[2], 0.01),
+        },
+        case! {
+            coded(draw, 1, Store::List);
+            value_mode: 1, antiquant_scale: draw.floats(&[2]), kv_lengths: vec![4, 9],
+            kv_padding: draw.exactly(I64, &[1], &[1]), key_scale: draw.scaled(&[24], 0.01),
+            value_scale: per_token(draw, &[1, 2, 11]),
+            value_offset: draw.between(F32, &[1, 2, 11], -9.0, 9.0),
         },
     ]
 }
@@ -310,12 +358,7 @@ pub(crate) fn samples(draw: &mut Draw) -> Vec<Case> {
     if draw.dtype == F32 {
         return Vec::new();
     }
-    let groups = [
-        prompts(draw, Store::Tensor),
-        prompts(draw, Store::List),
-        decodings(draw, Some(1)),
-        decodings(draw, None),
-        fused_only(draw),
-    ];
+    let groups =
+        [prompts(draw, Store::Tensor), prompts(draw, Store::List), decodings(draw), fused_only(draw)];
     groups.into_iter().flatten().collect()
 }

@@ -47,7 +47,10 @@ pub(crate) fn rotary(&RotaryValues { x, cos, sin, mode, .. }: &RotaryValues, res
 
 pub(crate) fn rotary_samples(draw: &mut Draw) -> Vec<Case> {
     let case = |(mode, x, table): (usize, [usize; 4], [usize; 4])| {
-        case! { x: draw.floats(&x), cos: draw.floats(&table), sin: draw.floats(&table), mode: mode, out: draw.result(&x) }
+        case! {
+            x: draw.floats(&x), cos: draw.floats(&table), sin: draw.floats(&table), mode: mode,
+            out: draw.result(&x),
+        }
     };
     SHAPES.map(case).into()
 }
@@ -78,8 +81,8 @@ pub(crate) fn rotary_grad_samples(draw: &mut Draw) -> Vec<Case> {
     let mut case = |(mode, x, table): (usize, [usize; 4], [usize; 4]), tables: bool| {
         let [dcos, dsin] = [(); 2].map(|()| draw.result(if tables { &table } else { &[1, 1, 1, 0] }));
         case! {
-            dy: draw.floats(&x), cos: draw.floats(&table), sin: draw.floats(&table), x: tables.then(|| draw.floats(&x)),
-            mode: mode, dx: draw.result(&x), dcos: dcos, dsin: dsin,
+            dy: draw.floats(&x), cos: draw.floats(&table), sin: draw.floats(&table),
+            x: tables.then(|| draw.floats(&x)), mode: mode, dx: draw.result(&x), dcos: dcos, dsin: dsin,
         }
     };
     let mut cases = Vec::from(SHAPES.map(|shapes| case(shapes, true)));
@@ -137,10 +140,9 @@ pub(crate) fn cached_rope_samples(draw: &mut Draw) -> Vec<Case> {
         let (tokens, values) =
             (positions[positions.len() - 1], Vec::from_iter((0..15).map(|_| draw.below(9) as i64)));
         case! {
-            positions: draw.indices(positions, &values),
-            q: draw.floats(&[tokens, 3 * size]), k: draw.floats(&[tokens, size]), cache: draw.floats(&[9, 20]),
-            sections: sections, size: size, neox: neox,
-            q_out: draw.result(&[tokens, 3 * size]), k_out: draw.result(&[tokens, size]),
+            positions: draw.indices(positions, &values), q: draw.floats(&[tokens, 3 * size]),
+            k: draw.floats(&[tokens, size]), cache: draw.floats(&[9, 20]), sections: sections, size: size,
+            neox: neox, q_out: draw.result(&[tokens, 3 * size]), k_out: draw.result(&[tokens, size]),
         }
     };
     let sections = || Some(vec![2, 5, 3]);

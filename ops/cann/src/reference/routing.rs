@@ -105,7 +105,11 @@ pub(crate) fn expert_tokens(
 }
 
 pub(crate) fn expert_tokens_samples(draw: &mut Draw) -> Vec<Case> {
-    let case = |ids: &[i64]| case! { ids: draw.exactly(I32, &[ids.len()], ids), experts: 4, out: draw.output(I32, &[4]) };
+    let case = |ids: &[i64]| {
+        case! {
+            ids: draw.exactly(I32, &[ids.len()], ids), experts: 4, out: draw.output(I32, &[4]),
+        }
+    };
     [&[][..], &[0, 0, 2], &[-5, 1, 1, 3, 4, 4, 90]].map(case).into()
 }
 

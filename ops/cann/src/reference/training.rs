@@ -138,9 +138,14 @@ fn sample(draw: &mut Draw, backward: bool, layout: &'static str, [batch, queries
     let [q, k, v, out] = [[4, queries, 12], [2, keys, 12], [2, keys, 7], [4, queries, 7]]
         .map(|[n, s, d]| shape(layout, [batch, n, s, d]));
     let stored = shape(if layout == "TND" { "TND" } else { "BNSD" }, [batch, 4, queries, 8]);
-    let case = case! { q: draw.floats(&q), k: draw.floats(&k), v: draw.floats(&v), scale: 0.2, heads: 4, layout: layout };
+    let case = case! {
+        q: draw.floats(&q), k: draw.floats(&k), v: draw.floats(&v), scale: 0.2, heads: 4, layout: layout,
+    };
     if !backward {
-        return case!(case; max: draw.output(F32, &stored), sum: draw.output(F32, &stored), out: draw.result(&out));
+        return case! {
+            case;
+            max: draw.output(F32, &stored), sum: draw.output(F32, &stored), out: draw.result(&out),
+        };
     }
     case! {
         case; dy: draw.floats(&out), saved_out: draw.floats(&out),
@@ -155,7 +160,12 @@ pub(crate) fn samples(draw: &mut Draw) -> Vec<Case> {
         // Up to 8 queries take the kernel for few columns.
         let padded =
             |draw: &mut Draw, layout, queries, keys| sample(draw, backward, layout, [2, queries, keys]);
-        let packed = |draw: &mut Draw| case!(sample(draw, backward, "TND", [1, 16, 19]); q_ends: vec![3, 3, 13, 15], kv_ends: vec![7, 9, 18, 18]);
+        let packed = |draw: &mut Draw| {
+            case! {
+                sample(draw, backward, "TND", [1, 16, 19]);
+                q_ends: vec![3, 3, 13, 15], kv_ends: vec![7, 9, 18, 18],
+            }
+        };
         let bits = |draw: &mut Draw| draw.integers(U8, &[120], 0..256);
         let order = |case: Case| {
             if backward {
@@ -167,11 +177,26 @@ pub(crate) fn samples(draw: &mut Draw) -> Vec<Case> {
         cases.extend([
             case!(padded(draw, "BSH", 3, 5); mode: 3, pre: 0, next: 0),
             case!(padded(draw, "BNSD", 0, 2); mode: 0),
-            case!(padded(draw, "SBH", 9, 11); mask: mask(draw, U8, &[2, 1, 9, 11]), pre: 4, next: 1, pse: draw.floats(&[2, 4, 1, 11])),
-            case!(padded(draw, "BSND", 5, 7); mask: mask(draw, Bool, &[5, 7]), mode: 1, next: 0, drop_mask: bits(draw), keep: 0.6),
-            case!(padded(draw, "BNSD", 10, 7); mask: template(draw), mode: 3, pse: draw.floats(&[1, 4, 10, 7]), pse_type: 0),
-            case!(padded(draw, "BNSD", 9, 13); mask: template(draw), mode: 4, pre: 5, next: -2, drop_mask: bits(draw), keep: 0.6),
-            case!(padded(draw, "BSH", 4, 6); mask: mask(draw, Bool, &[2, 4, 4, 6]), mode: 5, prefix: vec![5, 0]),
+            case! {
+                padded(draw, "SBH", 9, 11);
+                mask: mask(draw, U8, &[2, 1, 9, 11]), pre: 4, next: 1, pse: draw.floats(&[2, 4, 1, 11]),
+            },
+            case! {
+                padded(draw, "BSND", 5, 7);
+                mask: mask(draw, Bool, &[5, 7]), mode: 1, next: 0, drop_mask: bits(draw), keep: 0.6,
+            },
+            case! {
+                padded(draw, "BNSD", 10, 7);
+                mask: template(draw), mode: 3, pse: draw.floats(&[1, 4, 10, 7]), pse_type: 0,
+            },
+            case! {
+                padded(draw, "BNSD", 9, 13);
+                mask: template(draw), mode: 4, pre: 5, next: -2, drop_mask: bits(draw), keep: 0.6,
+            },
+            case! {
+                padded(draw, "BSH", 4, 6);
+                mask: mask(draw, Bool, &[2, 4, 4, 6]), mode: 5, prefix: vec![5, 0],
+            },
             case!(packed(draw); mask: template(draw), mode: 2, drop_mask: bits(draw), keep: 0.8),
             case!(packed(draw); mask: template(draw), mode: 6, prefix: vec![6, 1, 4, 0]),
             case!(order(packed(draw)); mask: mask(draw, U8, &[10, 9])),

@@ -150,8 +150,8 @@ impl Writer<'_> {
                 // SAFETY: this row stands for this column alone.
                 unsafe { both.claim_row(row) }.copy_from(Span::from(&[greatest, total][..]));
             }
-            // SAFETY: this element stands for this column alone.
             Some(lse) => {
+                // SAFETY: this element stands for this column alone.
                 unsafe { lse.claim_row(row / lse.width()) }.set(row % lse.width(), origin + total.ln())
             }
             None => {}

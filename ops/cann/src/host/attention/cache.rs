@@ -410,7 +410,8 @@ impl<'a, 'l> Cache<'a, 'l> {
         Ok(Self { store: Store::Batched([copy(0, size)?, copy(1, self.sizes[1])?]), codes: None, ..self })
     }
 
-    /// The row of a sequence, a head and a position among the keys or the values, or in a tensor `like` those.
+    /// The row of a sequence, a head and a position among the keys or the values, or in a tensor `like`
+    /// those.
     fn token(
         &self,
         like: Option<Operand<'a>>,

@@ -36,8 +36,8 @@ choice! {
 macro_rules! older {
     ($without:literal) => {
         Version::without(concat!(
-            "q_padding key_scale key_offset value_scale value_offset key_prefix value_prefix prefix_len q_rope k_rope rope_scale ",
-            "q_scale sinks antiquant_mode returns_lse key_mode value_mode q_mode lse ",
+            "q_padding key_scale key_offset value_scale value_offset key_prefix value_prefix prefix_len ",
+            "q_rope k_rope rope_scale q_scale sinks antiquant_mode returns_lse key_mode value_mode q_mode lse ",
             $without
         ))
         .bare()
@@ -47,27 +47,34 @@ macro_rules! older {
 entry_points! {
     /// Attention for inference.
     ///
-    /// Nothing scales the scores but `scaleValue`. The probabilities, and keys and values that come from `i8` as
-    /// `(code + offset) * scale`, may be rounded to the query's dtype. A query that sees no key gives zeros, and so
-    /// does a row past its sequence's length. Sparse modes 0 to 4 are those of `aclnnFlashAttentionScore`, but all
-    /// except 0 need a mask. Masks and the pse may be larger than the sequences.
+    /// Nothing scales the scores but `scaleValue`. The probabilities, and keys and values that come from `i8`
+    /// as `(code + offset) * scale`, may be rounded to the query's dtype. A query that sees no key gives
+    /// zeros, and so does a row past its sequence's length. Sparse modes 0 to 4 are those of
+    /// `aclnnFlashAttentionScore`, but all except 0 need a mask. Masks and the pse may be larger than the
+    /// sequences.
     struct Inference, InferenceValues;
     formula: "out = softmax(query @ key^T * scaleValue + pse) @ value",
     versions {
         ///
         /// This one is for whole prompts.
         PROMPT_FLASH_ATTENTION_V3 = "aclnnPromptFlashAttentionV3" in "aclnn_prompt_flash_attention_v3.h",
-            older!("keys values antiquant_scale antiquant_offset table kv_padding block_size decode_precision").requiring("key value");
+            older!("keys values antiquant_scale antiquant_offset table kv_padding block_size decode_precision")
+                .requiring("key value");
         ///
         /// This one decodes: Sq is 1, and there is no sparse mode.
         INCRE_FLASH_ATTENTION_V4 = "aclnnIncreFlashAttentionV4" in "aclnn_incre_flash_attention_v4.h",
-            older!("key value q_lengths pre next mode precision").requiring("keys values decode_precision").renaming(&[
-                ("kv_lengths", "actualSeqLengths"), ("deq_scale1", "dequantScale1"), ("deq_scale2", "dequantScale2"), ("table", "blocktable"),
+            older!("key value q_lengths pre next mode precision").requiring("keys values").renaming(&[
+                ("kv_lengths", "actualSeqLengths"),
+                ("deq_scale1", "dequantScale1"),
+                ("deq_scale2", "dequantScale2"),
+                ("table", "blocktable"),
             ]);
         ///
-        /// This one does both prompts and decoding. With an Sq of 1 in a padded layout and no rope inputs, it is
-        /// `aclnnIncreFlashAttentionV4`: the sparse mode and the queries' lengths and padding do not count.
-        FUSED_INFER_ATTENTION_SCORE_V4 = "aclnnFusedInferAttentionScoreV4" in "aclnn_fused_infer_attention_score_v4.h",
+        /// This one does both prompts and decoding. With an Sq of 1 in a padded layout and no rope inputs, it
+        /// is `aclnnIncreFlashAttentionV4`: the sparse mode and the queries' lengths and padding do not
+        /// count.
+        FUSED_INFER_ATTENTION_SCORE_V4 = "aclnnFusedInferAttentionScoreV4"
+            in "aclnn_fused_infer_attention_score_v4.h",
             Version::without("key value decode_precision").requiring("keys values");
     }
     parameters {
@@ -77,19 +84,20 @@ entry_points! {
         key "key": tensor(HALVES_OR_I8) = null,
         /// Like the keys, with Dv for D.
         value "value": tensor(HALVES_OR_I8) = null,
-        /// Of the query's dtype or i8: one tensor in the layout; one for each sequence, with a B of 1; or with a
-        /// block table one pool, `[blocks, blockSize, heads * D]` or `[blocks, heads, blockSize, D]`.
+        /// Of the query's dtype or i8: one tensor in the layout; one for each sequence, with a B of 1; or
+        /// with a block table one pool, `[blocks, blockSize, heads * D]` or `[blocks, heads, blockSize, D]`.
         keys "key": tensors(HALVES_OR_I8) = null,
         /// Like the keys, with Dv for D.
         values "value": tensors(HALVES_OR_I8) = null,
         /// `[B or 1, N, Sq, Skv]`.
         pse "pseShiftOptional": tensor(HALVES) = null,
-        /// Not 0 where a key is hidden: `[Sq, Skv]`, `[B or 1, Sq, Skv]` or `[B or 1, 1, Sq, Skv]`. In decoding,
-        /// one of two axes is `[B, Skv]`.
+        /// Not 0 where a key is hidden: `[Sq, Skv]`, `[B or 1, Sq, Skv]` or `[B or 1, 1, Sq, Skv]`. In
+        /// decoding, one of two axes is `[B, Skv]`.
         mask "attenMaskOptional": tensor(Accepts::dtypes(&[Bool, I8, U8])) = null,
         /// The queries of each sequence, or one number for all. For `TND` and `NTD` they are cumulative.
         q_lengths "actualSeqLengthsOptional": value(Arc<[i64]>) = null,
-        /// The keys of each sequence, or one number for all. For `TND` and `NTD` without pages they are cumulative.
+        /// The keys of each sequence, or one number for all. For `TND` and `NTD` without pages they are
+        /// cumulative.
         kv_lengths "actualSeqLengthsKvOptional": value(Arc<[i64]>) = null,
         /// Null: it is for a query of i8.
         deq_scale1 "deqScale1Optional": tensor(ANY) = null,
@@ -97,12 +105,14 @@ entry_points! {
         quant_scale1 "quantScale1Optional": tensor(ANY) = null,
         /// Null, likewise.
         deq_scale2 "deqScale2Optional": tensor(ANY) = null,
-        /// For an output of `i8(out * scale + offset)`: 1 or `N * Dv` numbers, of f32 or for such a query bf16.
+        /// For an output of `i8(out * scale + offset)`: 1 or `N * Dv` numbers, of f32 or for such a query
+        /// bf16.
         out_scale "quantScale2Optional": tensor(Accepts::dtypes(&[F32, Bf16])) = null,
         /// Like that scale.
         out_offset "quantOffset2Optional": tensor(Accepts::dtypes(&[F32, Bf16])) = null,
-        /// For a cache of i8: the keys' scales and then the values', along a first axis of 2. Each has one number,
-        /// or one for each feature of each head, of the query's dtype; or in mode 1 is `[B, Skv]` of f32.
+        /// For a cache of i8: the keys' scales and then the values', along a first axis of 2. Each has one
+        /// number, or one for each feature of each head, of the query's dtype; or in mode 1 is `[B, Skv]` of
+        /// f32.
         antiquant_scale "antiquantScaleOptional": tensor(FLOAT) = null,
         /// Like those scales.
         antiquant_offset "antiquantOffsetOptional": tensor(FLOAT) = null,
@@ -155,7 +165,7 @@ entry_points! {
         /// The tokens in a block of the pool.
         block_size "blockSize": value(usize) = (0),
         /// 0 or 1. It changes nothing.
-        decode_precision "innerPrecise": value(usize) = null,
+        decode_precision "innerPrecise": value(usize) = (0),
         /// For the stacked scales: 0 or 1.
         antiquant_mode "antiquantMode": value(usize) = (0),
         /// Whether `softmaxLse` is written.
@@ -168,7 +178,8 @@ entry_points! {
         q_mode "queryQuantMode": value(i64) = (0),
         /// In the output's layout, with Dv for D: of the query's dtype, or i8.
         out "attentionOut": output(HALVES_OR_I8),
-        /// `[B, N, Sq, 1]`, or `[T, N, 1]`: the log-sum-exp of each query's scores and sink, or +inf over nothing.
+        /// `[B, N, Sq, 1]`, or `[T, N, 1]`: the log-sum-exp of each query's scores and sink, or +inf over
+        /// nothing.
         lse "softmaxLse": output(FLOAT32) = null,
     }
     lower: inference,
@@ -203,14 +214,16 @@ pub(super) fn check_padding(
 }
 
 impl<'a> Inference<'a> {
+    fn only_decodes(&self) -> bool {
+        std::ptr::eq(self.definition, &INCRE_FLASH_ATTENTION_V4)
+    }
+
     fn check_version(&self) -> Result<()> {
         let layouts = ["BSH", "BSND", "BNSD", "TND", "BNSD_BSND"];
-        match self.decode_precision {
-            Some(precision) => selector("decode_precision", precision, 1)
-                .and_then(|_| check_layout(self.layout.name(), &layouts[..3]))?,
-            None if self.key.is_some() => check_layout(self.layout.name(), &layouts)?,
-            None => {}
+        if self.only_decodes() || self.key.is_some() {
+            check_layout(self.layout.name(), &layouts[..if self.only_decodes() { 3 } else { 5 }])?;
         }
+        selector("decode_precision", self.decode_precision, 1)?;
         selector("precision", self.precision, 3)?;
         if self.q.dtype() == I8 {
             return Err(unsupported("q", "f16 or bf16", "i8"));
@@ -322,7 +335,7 @@ fn inference<'a>(args: &Inference<'a>, steps: &mut Steps<'a>) -> Result<()> {
     let ([axes, out_axes], heads) = (Axes::of(args.layout.name()), args.heads);
     let (q, packed) = (axes.heads_first("q", args.q, heads)?, axes.is_packed());
     let [batch, _, room, _] = extents(&q);
-    ensure!(args.decode_precision.is_none() || room == 1, Shape, "q", "one query for each sequence", args.q);
+    ensure!(!args.only_decodes() || room == 1, Shape, "q", "one query for each sequence", args.q);
     let decodes = args.keys.is_some() && room == 1 && !packed && args.q_rope.is_none();
     let (q_lengths, q_padding) =
         if decodes { (None, None) } else { (given(&args.q_lengths), args.q_padding) };

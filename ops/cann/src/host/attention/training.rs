@@ -58,9 +58,9 @@ macro_rules! backward {
 entry_points! {
     /// Attention for training, which keeps the statistics of its softmax for the backward pass.
     ///
-    /// Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to the
-    /// query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics.
-    /// With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+    /// Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to
+    /// the query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its
+    /// statistics. With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
     ///
     /// | `sparseMode` | If | The mask is |
     /// |---|---|---|
@@ -72,33 +72,45 @@ entry_points! {
     /// | 5 | `j <= i + d` or `j < prefix[b]` | full; not read |
     /// | 6 | as for 5 | `[3072, 2048]`, or empty; not read |
     struct Training, TrainingValues;
-    formula: "P = softmax((query @ key^T + pse) * scaleValue)\nZ = dropMask / keepProb\nout = (P * Z) @ value\n\
-              dv = (P * Z)^T @ dy\ndS = P * (Z * (dy @ value^T) - rowsum(dy * out)) * scaleValue\ndq = dS @ key\ndk = dS^T @ query",
+    formula: "P = softmax((query @ key^T + pse) * scaleValue)\n\
+              Z = dropMask / keepProb\n\
+              out = (P * Z) @ value\n\
+              dv = (P * Z)^T @ dy\n\
+              dS = P * (Z * (dy @ value^T) - rowsum(dy * out)) * scaleValue\n\
+              dq = dS @ key\n\
+              dk = dS^T @ query",
     versions {
         FLASH_ATTENTION_SCORE = "aclnnFlashAttentionScore" in "aclnn_flash_attention_score.h",
             forward!("q_ends kv_ends q_start kv_start pse_type statistics_layout");
-        FLASH_ATTENTION_SCORE_V2 = "aclnnFlashAttentionScoreV2" in "aclnn_flash_attention_score.h", forward!("q_ends kv_ends statistics_layout");
+        FLASH_ATTENTION_SCORE_V2 = "aclnnFlashAttentionScoreV2" in "aclnn_flash_attention_score.h",
+            forward!("q_ends kv_ends statistics_layout");
         ///
         /// The sequences lie end to end. One that has no keys gets zeros as its statistics.
         FLASH_ATTENTION_VAR_LEN_SCORE = "aclnnFlashAttentionVarLenScore" in "aclnn_flash_attention_score.h",
             forward!("q_start kv_start pse_type statistics_layout");
         ///
         /// The sequences lie end to end. One that has no keys gets zeros as its statistics.
-        FLASH_ATTENTION_VAR_LEN_SCORE_V4 = "aclnnFlashAttentionVarLenScoreV4" in "aclnn_flash_attention_score.h", forward!("q_start kv_start pse_type");
+        FLASH_ATTENTION_VAR_LEN_SCORE_V4 = "aclnnFlashAttentionVarLenScoreV4"
+            in "aclnn_flash_attention_score.h",
+            forward!("q_start kv_start pse_type");
         ///
         /// This is the backward pass.
         FLASH_ATTENTION_SCORE_GRAD = "aclnnFlashAttentionScoreGrad" in "aclnn_flash_attention_score_grad.h",
             backward!("q_ends kv_ends q_start kv_start pse_type saved_layout");
         ///
         /// This is the backward pass.
-        FLASH_ATTENTION_SCORE_GRAD_V2 = "aclnnFlashAttentionScoreGradV2" in "aclnn_flash_attention_score_grad.h", backward!("q_ends kv_ends saved_layout");
+        FLASH_ATTENTION_SCORE_GRAD_V2 = "aclnnFlashAttentionScoreGradV2"
+            in "aclnn_flash_attention_score_grad.h",
+            backward!("q_ends kv_ends saved_layout");
         ///
         /// This is the backward pass for sequences that lie end to end.
-        FLASH_ATTENTION_UNPADDING_SCORE_GRAD = "aclnnFlashAttentionUnpaddingScoreGrad" in "aclnn_flash_attention_score_grad.h",
+        FLASH_ATTENTION_UNPADDING_SCORE_GRAD = "aclnnFlashAttentionUnpaddingScoreGrad"
+            in "aclnn_flash_attention_score_grad.h",
             backward!("q_start kv_start pse_type saved_layout");
         ///
         /// This is the backward pass for sequences that lie end to end.
-        FLASH_ATTENTION_UNPADDING_SCORE_GRAD_V4 = "aclnnFlashAttentionUnpaddingScoreGradV4" in "aclnn_flash_attention_score_grad.h",
+        FLASH_ATTENTION_UNPADDING_SCORE_GRAD_V4 = "aclnnFlashAttentionUnpaddingScoreGradV4"
+            in "aclnn_flash_attention_score_grad.h",
             backward!("q_start kv_start pse_type");
     }
     parameters {
@@ -112,12 +124,13 @@ entry_points! {
         dy "dy": tensor(FLOAT) = null,
         /// The pse: `[B or 1, N, Sq or 1, Skv]`, of the query's dtype. Packed sequences take none.
         pse "realShiftOptional": tensor(FLOAT) = null,
-        /// A bit for each sequence, head, query and key, from the lowest of each byte. 1 keeps the probability.
+        /// A bit for each sequence, head, query and key, from the lowest of each byte. 1 keeps the
+        /// probability.
         drop_mask "dropMaskOptional": tensor(Accepts::dtypes(&[U8])) = null,
         /// Not used.
         padding_mask "paddingMaskOptional": tensor(ANY) = null,
-        /// Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1, Sq, Skv]`, and for packed
-        /// sequences `[longest Sq, longest Skv]`.
+        /// Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1, Sq, Skv]`, and for
+        /// packed sequences `[longest Sq, longest Skv]`.
         mask "attenMaskOptional": tensor(Accepts::dtypes(&[Bool, U8])) = null,
         /// From the forward call.
         saved_max "softmaxMaxOptional": tensor(FLOAT32) = null,
@@ -315,7 +328,8 @@ impl<'a> Training<'a> {
         expect::shape(name, &tensor, shapes[usize::from(self.axes().is_packed())]).map(|()| tensor)
     }
 
-    /// Calls `visit` with each query's row among those of q, its row of the statistics, and its sequence's keys.
+    /// Calls `visit` with each query's row among those of q, its row of the statistics, and its sequence's
+    /// keys.
     fn for_each_query(&self, call: &Call<Operand>, mut visit: impl FnMut(usize, usize, usize)) {
         let ([_, heads, len, _], places) = (extents(&call.qkv[0]), call.batch.places);
         let by_token = [self.statistics_layout, self.saved_layout].contains(&StatisticsLayout::SameAsInput);

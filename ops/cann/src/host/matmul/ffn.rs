@@ -33,12 +33,14 @@ choice! {
 entry_points! {
     /// A feed-forward network, perhaps with experts that each own a run of the rows.
     ///
-    /// With floats for x, a weight may be codes that stand for `(code + antiquantOffset) * antiquantScale`. Such a
-    /// weight's elements, and the hidden row, may be rounded to x's dtype. Sums are always kept in f32 or i32.
-    /// `E?` is the axis of the experts, which is there exactly if their tokens are given.
+    /// With floats for x, a weight may be codes that stand for `(code + antiquantOffset) * antiquantScale`.
+    /// Such a weight's elements, and the hidden row, may be rounded to x's dtype. Sums are always kept in f32
+    /// or i32. `E?` is the axis of the experts, which is there exactly if their tokens are given.
     struct Ffn, FfnValues;
     formula: "y = activation(x @ weight1 + bias1) @ weight2 + bias2\n\
-              for x of i8:\n  h = activation((x @ weight1 + bias1) * deqScale1)\n  y = (i8(h * scale + offset) @ weight2 + bias2) * deqScale2",
+              for x of i8:\n  \
+              h = activation((x @ weight1 + bias1) * deqScale1)\n  \
+              y = (i8(h * scale + offset) @ weight2 + bias2) * deqScale2",
     versions {
         FFN = "aclnnFFN" in "aclnn_ffn.h", Version::without("token_tensor cumulative").bare();
         FFN_V2 = "aclnnFFNV2" in "aclnn_ffn_v2.h", Version::without("token_tensor").bare();
@@ -75,8 +77,8 @@ entry_points! {
         antiquant_offset1 "antiquantOffset1Optional": tensor(HALVES) = null,
         /// The same for `weight2`.
         antiquant_offset2 "antiquantOffset2Optional": tensor(HALVES) = null,
-        /// `gelu` is the tanh form, and `fastgelu` is `h * sigmoid(1.702 h)`. The gated ones multiply the first
-        /// half of the hidden row by the gelu, silu or relu of its second half.
+        /// `gelu` is the tanh form, and `fastgelu` is `h * sigmoid(1.702 h)`. The gated ones multiply the
+        /// first half of the hidden row by the gelu, silu or relu of its second half.
         function "activation": value(Function),
         /// 0 or 1. It changes nothing.
         precision "innerPrecise": value(usize) = (0),
@@ -253,7 +255,7 @@ fn requantise<'a>(
 
     let (values, codes) =
         (first.scaled(up.columns, None, steps)?, steps.scratch(I8, &[args.x.rows(), inner])?);
-    first.for_rows("activate and quantise", [values, codes], steps, &|_, _, expert, [values, codes]| {
+    first.for_rows("activate and quantise", [values, codes], steps, |_, _, expert, [values, codes]| {
         let gates = values.slice(values.len() - inner..values.len());
         activation.into_iter().for_each(|activation| gates.activate(activation));
         let ups = if gated { values.numbers() } else { Numbers::all(1.0) };

@@ -28,9 +28,10 @@ const ACTIVATIONS: [Option<Activation>; 6] = [
 entry_points! {
     /// Many matrix products in one call.
     ///
-    /// A list with something for each group mirrors the weights: one tensor with the axis G in front, or G tensors
-    /// without it (`G?`). With floats for x, a weight may be codes that stand for `(code + antiquantOffset) *
-    /// antiquantScale`, which may be rounded to x's dtype. Rows that `groupListOptional` does not cover are not written.
+    /// A list with something for each group mirrors the weights: one tensor with the axis G in front, or G
+    /// tensors without it (`G?`). With floats for x, a weight may be codes that stand for `(code +
+    /// antiquantOffset) * antiquantScale`, which may be rounded to x's dtype. Rows that `groupListOptional`
+    /// does not cover are not written.
     ///
     /// | `groupType` | x | weight | out | `groupListOptional` |
     /// |---|---|---|---|---|
@@ -40,8 +41,10 @@ entry_points! {
     /// | 2 | `[M, K]` | `[K, N]` | `[G, M, N]` | cuts K |
     /// | 2 | `[M, K]` | G of `[part of K, N]` | G of `[M, N]` | null |
     struct GroupedMatmul, GroupedMatmulValues;
-    formula: "out = x @ weight + bias\nfor x of i8, into f16 or bf16: activation((x @ weight + bias) * scale * perTokenScale)\n\
-              into i8: i8((x @ weight + bias) * scale + its packed offset)\ninto i32: x @ weight + bias",
+    formula: "out = x @ weight + bias\n\
+              for x of i8, into f16 or bf16: activation((x @ weight + bias) * scale * perTokenScale)\n\
+              into i8: i8((x @ weight + bias) * scale + its packed offset)\n\
+              into i32: x @ weight + bias",
     versions {
         GROUPED_MATMUL_V4 = "aclnnGroupedMatmulV4" in "aclnn_grouped_matmul_v4.h", Version::without("tuning");
         GROUPED_MATMUL_V5 = "aclnnGroupedMatmulV5" in "aclnn_grouped_matmul_v5.h";
@@ -51,7 +54,8 @@ entry_points! {
         x "x": tensors(ROWS),
         /// With any strides: of x's dtype, i8 or i4. An element of i32 holds eight of i4.
         weight "weight": tensors(WEIGHT),
-        /// `[G?, N]`: of x's dtype, f32 for bf16, or i32 for i8. A floating one for i8 is added after the scales.
+        /// `[G?, N]`: of x's dtype, f32 for bf16, or i32 for i8. A floating one for i8 is added after the
+        /// scales.
         bias "biasOptional": tensors(BIAS) = null,
         /// For x of i8: `[G?, N]`. It is f32 for f16, bf16 or f32 for bf16, packed for i8, and null for i32.
         scale "scaleOptional": tensors(SCALE) = null,
@@ -230,7 +234,7 @@ impl<'a> Call<'a> {
         let row_scale =
             self.row_scale.map(|scales| scales.slice(0, first..first + out.rows())).transpose()?;
         let values = product.scaled(out.width(), row_scale, steps)?;
-        product.for_rows("activate and round", [values, out], steps, &|_, layer, place, [values, out]| {
+        product.for_rows("activate and round", [values, out], steps, |_, layer, place, [values, out]| {
             self.activation.into_iter().for_each(|activation| values.activate(activation));
             let offsets = layer
                 .scale

@@ -28,7 +28,8 @@ pub(super) struct Groups<'a> {
 }
 
 impl<'a> Groups<'a> {
-    /// Reads the argument `name`, which has `count` groups of `rows` rows or, unless it must be `whole`, fewer.
+    /// Reads the argument `name`, which has `count` groups of `rows` rows or, unless it must be `whole`,
+    /// fewer.
     pub(super) fn read(
         (name, list): (&str, Operand),
         encoding: Encoding,

@@ -6,7 +6,7 @@ use opwright_gemm::{Activation, InputTiling, Operands, Problem, Transposed, Weig
 
 use super::groups::Groups;
 use super::layer::Layer;
-use crate::lowering::{Numbers, Operand, Steps};
+use crate::lowering::{Numbers, Operand, Row, Steps};
 
 #[derive(Clone, Copy)]
 pub(super) enum Weights<'a, 'f> {
@@ -151,7 +151,7 @@ impl<'a> Product<'a, '_> {
         name: &'static str,
         outputs: [Operand; N],
         steps: &mut Steps,
-        write: &(dyn Fn(usize, &Layer, usize, [crate::lowering::Row; N]) + Sync),
+        write: impl Fn(usize, &Layer, usize, [Row; N]) + Sync,
     ) -> Result<()> {
         steps.rows(name, outputs, &|row, outputs| {
             if let Some(group) = Groups::of(&self.groups, row) {
@@ -164,7 +164,7 @@ impl<'a> Product<'a, '_> {
     /// For rows of `i8`: the exact sums, with a bias of `i32`.
     pub(super) fn exact(&self, out: Operand, steps: &mut Steps) -> Result<()> {
         self.lower(Epilogue::default(), out, steps)?;
-        self.for_rows("add the bias", [out], steps, &|_, layer, place, [sums]| {
+        self.for_rows("add the bias", [out], steps, |_, layer, place, [sums]| {
             if let Some(bias) =
                 layer.bias.as_ref().filter(|bias| bias.dtype() == I32).map(|bias| bias.row(place))
             {
@@ -185,7 +185,7 @@ impl<'a> Product<'a, '_> {
         let shape = [self.x.rows(), columns];
         let (sums, values) = (steps.scratch(I32, &shape)?, steps.scratch(F32, &shape)?);
         self.exact(sums, steps)?;
-        self.for_rows("scale the sums", [values], steps, &|row, layer, place, [values]| {
+        self.for_rows("scale the sums", [values], steps, |row, layer, place, [values]| {
             let scale = layer.scale.as_ref().map_or(Numbers::all(1.0), |scale| scale.row(place).scales());
             let bias = layer
                 .bias

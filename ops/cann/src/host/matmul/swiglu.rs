@@ -17,7 +17,8 @@ entry_points! {
     formula: "gate, up = split((x @ weight[g]) * xScale * weightScale[g])\ns = silu(gate) * up\n\
               outputScale = max(abs(s)) / 127\noutput = i8(s / outputScale)",
     versions {
-        GROUPED_MATMUL_SWIGLU_QUANT = "aclnnGroupedMatmulSwigluQuant" in "aclnn_grouped_matmul_swiglu_quant.h";
+        GROUPED_MATMUL_SWIGLU_QUANT = "aclnnGroupedMatmulSwigluQuant"
+            in "aclnn_grouped_matmul_swiglu_quant.h";
     }
     parameters {
         /// `[M, K]`.
@@ -70,17 +71,15 @@ fn swiglu_quant<'a>(args: &SwigluQuant<'a>, steps: &mut Steps<'a>) -> Result<()>
         Some(Groups::read(("group_list", group_list), Encoding::Ends, [layer.groups(), rows], false, steps)?);
     let product = Product { x, weights: Weights::Stack(&layer), groups };
     let values = product.scaled(layer.columns, Some(x_scale), steps)?;
-    product.for_rows("gate and quantise", [values, out, out_scale.with_axis(1)?], steps, &|_,
-                                                                                           _,
-                                                                                           _,
-                                                                                           [
-        values,
-        codes,
-        scale,
-    ]| {
-        let (gates, ups) = (values.slice(0..half), values.slice(half..2 * half));
-        gates.activate(Activation::Silu);
-        gates.compute([gates.numbers(), ups.numbers()], |[gate, up]| gate * up);
-        scale.set(0, codes.quantise(gates.numbers()));
-    })
+    product.for_rows(
+        "gate and quantise",
+        [values, out, out_scale.with_axis(1)?],
+        steps,
+        |_, _, _, [values, codes, scale]| {
+            let (gates, ups) = (values.slice(0..half), values.slice(half..2 * half));
+            gates.activate(Activation::Silu);
+            gates.compute([gates.numbers(), ups.numbers()], |[gate, up]| gate * up);
+            scale.set(0, codes.quantise(gates.numbers()));
+        },
+    )
 }

@@ -31,11 +31,13 @@ choice! {
 entry_points! {
     /// Sends each token's row to the ranks of its experts, and to those of the shared experts.
     ///
-    /// With P ranks, of which the first Ps have shared experts, each other rank has `L = moeExpertNum / (P - Ps)`
-    /// experts. Rows arrive by expert, then by the rank that sent them, then by token, and the rows after them
-    /// are not written. With a second rank in `groupTp`, L must be 1, and its rows follow this rank's.
+    /// With P ranks, of which the first Ps have shared experts, each other rank has `L = moeExpertNum / (P -
+    /// Ps)` experts. Rows arrive by expert, then by the rank that sent them, then by token, and the rows
+    /// after them are not written. With a second rank in `groupTp`, L must be 1, and its rows follow this
+    /// rank's.
     struct Dispatch, DispatchValues;
-    formula: "expert e is on rank Ps + e // L\nshared expert j of rank r is on rank j * c + r % c, where c = Ps // sharedExpertNum\n\
+    formula: "expert e is on rank Ps + e // L\n\
+              shared expert j of rank r is on rank j * c + r % c, where c = Ps // sharedExpertNum\n\
               with quantMode 2: v = x[t] * scales[expert], dynamicScale = max(abs(v)) / 127, row = i8(v / dynamicScale)",
     versions {
         MOE_DISTRIBUTE_DISPATCH_V2 = "aclnnMoeDistributeDispatchV2" in "aclnn_moe_distribute_dispatch_v2.h";
@@ -102,10 +104,11 @@ entry_points! {
 entry_points! {
     /// Sends the experts' results back the way that their rows came, and adds up each token's.
     ///
-    /// The sum is kept in f32. The two results of a row with a second rank in `groupTp` are added and rounded first.
-    /// A token that takes no part gets zeros.
+    /// The sum is kept in f32. The two results of a row with a second rank in `groupTp` are added and rounded
+    /// first. A token that takes no part gets zeros.
     struct Combine, CombineValues;
-    formula: "xOut[t] = sum(expertScales[t, j] * result(t, j) for j in range(K)) + sum(shared results of t) + sharedExpertX[t]",
+    formula: "xOut[t] = sum(expertScales[t, j] * result(t, j) for j in range(K)) \
+              + sum(shared results of t) + sharedExpertX[t]",
     versions {
         MOE_DISTRIBUTE_COMBINE_V2 = "aclnnMoeDistributeCombineV2" in "aclnn_moe_distribute_combine_v2.h";
     }

@@ -17,7 +17,8 @@ choice! {
 entry_points! {
     /// Multiplies on every rank, and gives every rank the sum.
     ///
-    /// Each rank adds its own bias, so the same one on all counts W times. The sum is kept in f32, in rank order.
+    /// Each rank adds its own bias, so the same one on all counts W times. The sum is kept in f32, in rank
+    /// order.
     struct AllReduce, AllReduceValues;
     formula: "output = sum(x1[r] @ x2[r] + bias[r] for r in ranks)",
     versions {
@@ -49,7 +50,8 @@ entry_points! {
 entry_points! {
     /// Multiplies on every rank, and gives each rank its block of the rows of the sum.
     ///
-    /// Each rank adds its own bias, so the same one on all counts W times. The sum is kept in f32, in rank order.
+    /// Each rank adds its own bias, so the same one on all counts W times. The sum is kept in f32, in rank
+    /// order.
     struct ReduceScatter, ReduceScatterValues;
     formula: "output = split(sum(x1[r] @ x2[r] + bias[r] for r in ranks), W)[rank]",
     versions {
@@ -115,9 +117,11 @@ entry_points! {
     ///
     /// The sum over the ranks is rounded to x1's dtype, and so is y before it is normalised.
     struct AllReduceNorm, AllReduceNormValues;
-    formula: "y = sum(x1[r] @ x2[r] + bias[r] for r in ranks) + residual\nnormOut = y * gamma / sqrt(mean(y^2) + epsilon)",
+    formula: "y = sum(x1[r] @ x2[r] + bias[r] for r in ranks) + residual\n\
+              normOut = y * gamma / sqrt(mean(y^2) + epsilon)",
     versions {
-        MATMUL_ALL_REDUCE_ADD_RMS_NORM = "aclnnMatmulAllReduceAddRmsNorm" in "aclnn_matmul_all_reduce_add_rms_norm.h";
+        MATMUL_ALL_REDUCE_ADD_RMS_NORM = "aclnnMatmulAllReduceAddRmsNorm"
+            in "aclnn_matmul_all_reduce_add_rms_norm.h";
     }
     parameters {
         /// `[b, s, k]` or `[b * s, k]`.

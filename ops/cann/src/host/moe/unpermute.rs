@@ -15,14 +15,16 @@ entry_points! {
     ///
     /// The sum is kept in f32 and rounded once. A row of -1 removes its whole term.
     struct Finalize, FinalizeValues;
-    formula: "out[t] = x1[t] + x2[t] + sum(scales[t, j] * (expandedX[row(t, j)] + bias[expertIdx[t, j]]) for j in range(K))",
+    formula: "out[t] = x1[t] + x2[t] \
+              + sum(scales[t, j] * (expandedX[row(t, j)] + bias[expertIdx[t, j]]) for j in range(K))",
     versions {
         MOE_FINALIZE_ROUTING_V2 = "aclnnMoeFinalizeRoutingV2" in "aclnn_moe_finalize_routing_v2.h";
     }
     parameters {
         /// `[R * K, H]`, or in modes 1 and 3 `[E, C, H]`.
         rows "expandedX": tensor(FLOAT),
-        /// `[R * K]`. It has `row(t, j)` at `j * R + t` in modes 0 and 1, and at `t * K + j` in modes 2 and 3.
+        /// `[R * K]`. It has `row(t, j)` at `j * R + t` in modes 0 and 1, and at `t * K + j` in modes 2 and
+        /// 3.
         slots "expandedRowIdx": tensor(INT32),
         /// Like `out`.
         x1 "x1Optional": tensor(FLOAT) = null,
@@ -34,7 +36,8 @@ entry_points! {
         weights "scalesOptional": tensor(FLOAT) = null,
         /// `[R, K]`. An expert outside 0 to E - 1 adds no bias.
         ids "expertIdxOptional": tensor(INT32) = null,
-        /// 0 to 3. Only 1 and 3 allow a row of -1. After `aclnnMoeInitRoutingV2`, it is that operator's mode plus 2.
+        /// 0 to 3. Only 1 and 3 allow a row of -1. After `aclnnMoeInitRoutingV2`, it is that operator's mode
+        /// plus 2.
         mode "dropPadMode": value(usize),
         /// `[R, H]`, of the rows' dtype.
         out "out": output(FLOAT),
@@ -47,11 +50,13 @@ entry_points! {
 entry_points! {
     /// Adds up each token's rows, weighted.
     ///
-    /// The sum is kept in f32 and rounded once. A term whose row is not there, or whose weight is 0, is skipped.
+    /// The sum is kept in f32 and rounded once. A term whose row is not there, or whose weight is 0, is
+    /// skipped.
     struct Unpermute, UnpermuteValues;
     formula: "out[t] = sum(probs[t, j] * permutedTokens[sortedIndices[t * K + j] - first row] for j in range(K))",
     versions {
-        MOE_TOKEN_UNPERMUTE = "aclnnMoeTokenUnpermute" in "aclnn_moe_token_unpermute.h", Version::without("k range").unconst("out");
+        MOE_TOKEN_UNPERMUTE = "aclnnMoeTokenUnpermute" in "aclnn_moe_token_unpermute.h",
+            Version::without("k range").unconst("out");
         ///
         /// It has only a range of the sorted rows, as one rank does.
         MOE_TOKEN_UNPERMUTE_WITH_EP = "aclnnMoeTokenUnpermuteWithEp" in "aclnn_moe_token_unpermute_with_ep.h";
@@ -61,7 +66,8 @@ entry_points! {
         rows "permutedTokens": tensor(FLOAT),
         /// `[R * K]`.
         slots "sortedIndices": tensor(INT32),
-        /// `[R, K]`, of any floating type. Without them every weight is 1, and K is 1 unless there is a range.
+        /// `[R, K]`, of any floating type. Without them every weight is 1, and K is 1 unless there is a
+        /// range.
         weights "probsOptional": tensor(FLOAT) = null,
         /// K, if there is a range.
         k "numTopk": value(i64) = (1),
@@ -87,7 +93,8 @@ entry_points! {
     formula: "row = sortedIndices[t * K + j] - first row\npermutedTokensGrad[row] = probs[t, j] * grad[t]\n\
               probsGrad[t, j] = dot(grad[t], permutedTokens[row]), or 0 outside the range",
     versions {
-        MOE_TOKEN_UNPERMUTE_WITH_EP_GRAD = "aclnnMoeTokenUnpermuteWithEpGrad" in "aclnn_moe_token_unpermute_with_ep_grad.h";
+        MOE_TOKEN_UNPERMUTE_WITH_EP_GRAD = "aclnnMoeTokenUnpermuteWithEpGrad"
+            in "aclnn_moe_token_unpermute_with_ep_grad.h";
     }
     parameters {
         /// `[R, H]`.
