@@ -20,8 +20,9 @@ def add(
 ) -> None:
     """Adds two tensors, with broadcasting and type promotion.
 
-    The sum has the higher class of the two inputs (flag, integer, float) and within that the wider type. f16
-    with bf16 gives f32, and i8 with u8 gives i16. Floats are computed in f32, and integers wrap around.
+    The sum has the higher class of the two inputs (flag, integer, float) and within that the wider type.
+    f16 with bf16 gives f32, and i8 with u8 gives i16. Floats are computed in f32, and integers wrap
+    around.
 
         out = cast(self + alpha * other)
 
@@ -285,7 +286,8 @@ def moe_token_unpermute(
 ) -> None:
     """Adds up each token's rows, weighted.
 
-    The sum is kept in f32 and rounded once. A term whose row is not there, or whose weight is 0, is skipped.
+    The sum is kept in f32 and rounded once. A term whose row is not there, or whose weight is 0, is
+    skipped.
 
         out[t] = sum(probs[t, j] * permutedTokens[sortedIndices[t * K + j] - first row] for j in range(K))
 
@@ -314,7 +316,8 @@ def moe_token_unpermute_with_ep(
 ) -> None:
     """Adds up each token's rows, weighted.
 
-    The sum is kept in f32 and rounded once. A term whose row is not there, or whose weight is 0, is skipped.
+    The sum is kept in f32 and rounded once. A term whose row is not there, or whose weight is 0, is
+    skipped.
 
     It has only a range of the sorted rows, as one rank does.
 
@@ -425,9 +428,9 @@ def ffn(
 ) -> None:
     """A feed-forward network, perhaps with experts that each own a run of the rows.
 
-    With floats for x, a weight may be codes that stand for `(code + antiquantOffset) * antiquantScale`. Such a
-    weight's elements, and the hidden row, may be rounded to x's dtype. Sums are always kept in f32 or i32.
-    `E?` is the axis of the experts, which is there exactly if their tokens are given.
+    With floats for x, a weight may be codes that stand for `(code + antiquantOffset) * antiquantScale`.
+    Such a weight's elements, and the hidden row, may be rounded to x's dtype. Sums are always kept in f32
+    or i32. `E?` is the axis of the experts, which is there exactly if their tokens are given.
 
         y = activation(x @ weight1 + bias1) @ weight2 + bias2
         for x of i8:
@@ -482,9 +485,9 @@ def ffn_v2(
 ) -> None:
     """A feed-forward network, perhaps with experts that each own a run of the rows.
 
-    With floats for x, a weight may be codes that stand for `(code + antiquantOffset) * antiquantScale`. Such a
-    weight's elements, and the hidden row, may be rounded to x's dtype. Sums are always kept in f32 or i32.
-    `E?` is the axis of the experts, which is there exactly if their tokens are given.
+    With floats for x, a weight may be codes that stand for `(code + antiquantOffset) * antiquantScale`.
+    Such a weight's elements, and the hidden row, may be rounded to x's dtype. Sums are always kept in f32
+    or i32. `E?` is the axis of the experts, which is there exactly if their tokens are given.
 
         y = activation(x @ weight1 + bias1) @ weight2 + bias2
         for x of i8:
@@ -540,9 +543,9 @@ def ffn_v3(
 ) -> None:
     """A feed-forward network, perhaps with experts that each own a run of the rows.
 
-    With floats for x, a weight may be codes that stand for `(code + antiquantOffset) * antiquantScale`. Such a
-    weight's elements, and the hidden row, may be rounded to x's dtype. Sums are always kept in f32 or i32.
-    `E?` is the axis of the experts, which is there exactly if their tokens are given.
+    With floats for x, a weight may be codes that stand for `(code + antiquantOffset) * antiquantScale`.
+    Such a weight's elements, and the hidden row, may be rounded to x's dtype. Sums are always kept in f32
+    or i32. `E?` is the axis of the experts, which is there exactly if their tokens are given.
 
         y = activation(x @ weight1 + bias1) @ weight2 + bias2
         for x of i8:
@@ -600,9 +603,10 @@ def grouped_matmul_v4(
 ) -> None:
     """Many matrix products in one call.
 
-    A list with something for each group mirrors the weights: one tensor with the axis G in front, or G tensors
-    without it (`G?`). With floats for x, a weight may be codes that stand for `(code + antiquantOffset) *
-    antiquantScale`, which may be rounded to x's dtype. Rows that `groupListOptional` does not cover are not written.
+    A list with something for each group mirrors the weights: one tensor with the axis G in front, or G
+    tensors without it (`G?`). With floats for x, a weight may be codes that stand for `(code +
+    antiquantOffset) * antiquantScale`, which may be rounded to x's dtype. Rows that `groupListOptional`
+    does not cover are not written.
 
     | `groupType` | x | weight | out | `groupListOptional` |
     |---|---|---|---|---|
@@ -672,9 +676,10 @@ def grouped_matmul_v5(
 ) -> None:
     """Many matrix products in one call.
 
-    A list with something for each group mirrors the weights: one tensor with the axis G in front, or G tensors
-    without it (`G?`). With floats for x, a weight may be codes that stand for `(code + antiquantOffset) *
-    antiquantScale`, which may be rounded to x's dtype. Rows that `groupListOptional` does not cover are not written.
+    A list with something for each group mirrors the weights: one tensor with the axis G in front, or G
+    tensors without it (`G?`). With floats for x, a weight may be codes that stand for `(code +
+    antiquantOffset) * antiquantScale`, which may be rounded to x's dtype. Rows that `groupListOptional`
+    does not cover are not written.
 
     | `groupType` | x | weight | out | `groupListOptional` |
     |---|---|---|---|---|
@@ -808,9 +813,9 @@ def flash_attention_score(
 ) -> None:
     """Attention for training, which keeps the statistics of its softmax for the backward pass.
 
-    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to the
-    query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics.
-    With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to
+    the query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its
+    statistics. With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
 
     | `sparseMode` | If | The mask is |
     |---|---|---|
@@ -888,9 +893,9 @@ def flash_attention_score_v2(
 ) -> None:
     """Attention for training, which keeps the statistics of its softmax for the backward pass.
 
-    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to the
-    query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics.
-    With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to
+    the query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its
+    statistics. With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
 
     | `sparseMode` | If | The mask is |
     |---|---|---|
@@ -970,9 +975,9 @@ def flash_attention_var_len_score(
 ) -> None:
     """Attention for training, which keeps the statistics of its softmax for the backward pass.
 
-    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to the
-    query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics.
-    With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to
+    the query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its
+    statistics. With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
 
     | `sparseMode` | If | The mask is |
     |---|---|---|
@@ -1054,9 +1059,9 @@ def flash_attention_var_len_score_v4(
 ) -> None:
     """Attention for training, which keeps the statistics of its softmax for the backward pass.
 
-    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to the
-    query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics.
-    With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to
+    the query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its
+    statistics. With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
 
     | `sparseMode` | If | The mask is |
     |---|---|---|
@@ -1142,9 +1147,9 @@ def flash_attention_score_grad(
 ) -> None:
     """Attention for training, which keeps the statistics of its softmax for the backward pass.
 
-    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to the
-    query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics.
-    With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to
+    the query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its
+    statistics. With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
 
     | `sparseMode` | If | The mask is |
     |---|---|---|
@@ -1233,9 +1238,9 @@ def flash_attention_score_grad_v2(
 ) -> None:
     """Attention for training, which keeps the statistics of its softmax for the backward pass.
 
-    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to the
-    query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics.
-    With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to
+    the query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its
+    statistics. With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
 
     | `sparseMode` | If | The mask is |
     |---|---|---|
@@ -1326,9 +1331,9 @@ def flash_attention_unpadding_score_grad(
 ) -> None:
     """Attention for training, which keeps the statistics of its softmax for the backward pass.
 
-    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to the
-    query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics.
-    With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to
+    the query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its
+    statistics. With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
 
     | `sparseMode` | If | The mask is |
     |---|---|---|
@@ -1419,9 +1424,9 @@ def flash_attention_unpadding_score_grad_v4(
 ) -> None:
     """Attention for training, which keeps the statistics of its softmax for the backward pass.
 
-    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to the
-    query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics.
-    With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to
+    the query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its
+    statistics. With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
 
     | `sparseMode` | If | The mask is |
     |---|---|---|
@@ -1506,17 +1511,18 @@ def prompt_flash_attention_v3(
 ) -> None:
     """Attention for inference.
 
-    Nothing scales the scores but `scaleValue`. The probabilities, and keys and values that come from `i8` as
-    `(code + offset) * scale`, may be rounded to the query's dtype. A query that sees no key gives zeros, and so
-    does a row past its sequence's length. Sparse modes 0 to 4 are those of `aclnnFlashAttentionScore`, but all
-    except 0 need a mask. Masks and the pse may be larger than the sequences.
+    Nothing scales the scores but `scaleValue`. The probabilities, and keys and values that come from `i8`
+    as `(code + offset) * scale`, may be rounded to the query's dtype. A query that sees no key gives
+    zeros, and so does a row past its sequence's length. Sparse modes 0 to 4 are those of
+    `aclnnFlashAttentionScore`, but all except 0 need a mask. Masks and the pse may be larger than the
+    sequences.
 
     This one is for whole prompts.
 
         out = softmax(query @ key^T * scaleValue + pse) @ value
 
     Args:
-        query: As the layout says. `i8` is not supported.
+        query: As the layout says. One of i8 is not for decoding alone, nor with rope inputs.
         key: Of the query's dtype.
         value: Like the keys, with Dv for D.
         pseShift: `[B or 1, N, Sq, Skv]`.
@@ -1526,9 +1532,11 @@ def prompt_flash_attention_v3(
             are cumulative.
         actualSeqLengthsKv: The keys of each sequence, or one number for all. For `TND` and `NTD`
             without pages they are cumulative.
-        deqScale1: Null: it is for a query of i8.
-        quantScale1: Null, likewise.
-        deqScale2: Null, likewise.
+        deqScale1: For a query of i8: `[1]`, of f32 or packed. It multiplies the product with the keys.
+        quantScale1: For a query of i8: `[1]`. It multiplies the probabilities, which are not rounded to
+            i8.
+        deqScale2: For a query of i8: `[1]`, of f32 or packed. It multiplies the product with the
+            values.
         quantScale2: For an output of `i8(out * scale + offset)`: 1 or `N * Dv` numbers, of f32 or for
             such a query bf16.
         quantOffset2: Like that scale.
@@ -1542,7 +1550,7 @@ def prompt_flash_attention_v3(
         numKeyValueHeads: A divisor of N. 0 means N.
         sparseMode: 0 to 4.
         innerPrecise: 0 to 3. It changes nothing.
-        attentionOut: In the output's layout, with Dv for D: of the query's dtype, or i8.
+        attentionOut: In the output's layout, with Dv for D: of a floating query's dtype, or i8.
     """
     _native.OPERATORS["aclnnPromptFlashAttentionV3"].run((query, key, value, pseShift, attenMask, actualSeqLengths, actualSeqLengthsKv, deqScale1, quantScale1, deqScale2, quantScale2, quantOffset2, numHeads, scaleValue, preTokens, nextTokens, inputLayout, numKeyValueHeads, sparseMode, innerPrecise, attentionOut), None)
 
@@ -1569,22 +1577,23 @@ def incre_flash_attention_v4(
     inputLayout: str,
     numKeyValueHeads: int = 0,
     blockSize: int = 0,
-    innerPrecise: int,
+    innerPrecise: int = 0,
     attentionOut: _Tensor,
 ) -> None:
     """Attention for inference.
 
-    Nothing scales the scores but `scaleValue`. The probabilities, and keys and values that come from `i8` as
-    `(code + offset) * scale`, may be rounded to the query's dtype. A query that sees no key gives zeros, and so
-    does a row past its sequence's length. Sparse modes 0 to 4 are those of `aclnnFlashAttentionScore`, but all
-    except 0 need a mask. Masks and the pse may be larger than the sequences.
+    Nothing scales the scores but `scaleValue`. The probabilities, and keys and values that come from `i8`
+    as `(code + offset) * scale`, may be rounded to the query's dtype. A query that sees no key gives
+    zeros, and so does a row past its sequence's length. Sparse modes 0 to 4 are those of
+    `aclnnFlashAttentionScore`, but all except 0 need a mask. Masks and the pse may be larger than the
+    sequences.
 
     This one decodes: Sq is 1, and there is no sparse mode.
 
         out = softmax(query @ key^T * scaleValue + pse) @ value
 
     Args:
-        query: As the layout says. `i8` is not supported.
+        query: As the layout says. One of i8 is not for decoding alone, nor with rope inputs.
         key: Of the query's dtype or i8: one tensor in the layout; one for each sequence, with a B of 1;
             or with a block table one pool, `[blocks, blockSize, heads * D]` or `[blocks, heads,
             blockSize, D]`.
@@ -1594,9 +1603,12 @@ def incre_flash_attention_v4(
             Skv]`. In decoding, one of two axes is `[B, Skv]`.
         actualSeqLengths: The keys of each sequence, or one number for all. For `TND` and `NTD` without
             pages they are cumulative.
-        dequantScale1: Null: it is for a query of i8.
-        quantScale1: Null, likewise.
-        dequantScale2: Null, likewise.
+        dequantScale1: For a query of i8: `[1]`, of f32 or packed. It multiplies the product with the
+            keys.
+        quantScale1: For a query of i8: `[1]`. It multiplies the probabilities, which are not rounded to
+            i8.
+        dequantScale2: For a query of i8: `[1]`, of f32 or packed. It multiplies the product with the
+            values.
         quantScale2: For an output of `i8(out * scale + offset)`: 1 or `N * Dv` numbers, of f32 or for
             such a query bf16.
         quantOffset2: Like that scale.
@@ -1615,7 +1627,7 @@ def incre_flash_attention_v4(
         numKeyValueHeads: A divisor of N. 0 means N.
         blockSize: The tokens in a block of the pool.
         innerPrecise: 0 or 1. It changes nothing.
-        attentionOut: In the output's layout, with Dv for D: of the query's dtype, or i8.
+        attentionOut: In the output's layout, with Dv for D: of a floating query's dtype, or i8.
     """
     _native.OPERATORS["aclnnIncreFlashAttentionV4"].run((query, key, value, pseShift, attenMask, actualSeqLengths, dequantScale1, quantScale1, dequantScale2, quantScale2, quantOffset2, antiquantScale, antiquantOffset, blocktable, kvPaddingSize, numHeads, scaleValue, inputLayout, numKeyValueHeads, blockSize, innerPrecise, attentionOut), None)
 
@@ -1670,18 +1682,20 @@ def fused_infer_attention_score_v4(
 ) -> None:
     """Attention for inference.
 
-    Nothing scales the scores but `scaleValue`. The probabilities, and keys and values that come from `i8` as
-    `(code + offset) * scale`, may be rounded to the query's dtype. A query that sees no key gives zeros, and so
-    does a row past its sequence's length. Sparse modes 0 to 4 are those of `aclnnFlashAttentionScore`, but all
-    except 0 need a mask. Masks and the pse may be larger than the sequences.
+    Nothing scales the scores but `scaleValue`. The probabilities, and keys and values that come from `i8`
+    as `(code + offset) * scale`, may be rounded to the query's dtype. A query that sees no key gives
+    zeros, and so does a row past its sequence's length. Sparse modes 0 to 4 are those of
+    `aclnnFlashAttentionScore`, but all except 0 need a mask. Masks and the pse may be larger than the
+    sequences.
 
-    This one does both prompts and decoding. With an Sq of 1 in a padded layout and no rope inputs, it is
-    `aclnnIncreFlashAttentionV4`: the sparse mode and the queries' lengths and padding do not count.
+    This one does both prompts and decoding. With an Sq of 1 in a padded layout and no rope inputs, it
+    is `aclnnIncreFlashAttentionV4`: the sparse mode and the queries' lengths and padding do not
+    count.
 
         out = softmax(query @ key^T * scaleValue + pse) @ value
 
     Args:
-        query: As the layout says. `i8` is not supported.
+        query: As the layout says. One of i8 is not for decoding alone, nor with rope inputs.
         key: Of the query's dtype or i8: one tensor in the layout; one for each sequence, with a B of 1;
             or with a block table one pool, `[blocks, blockSize, heads * D]` or `[blocks, heads,
             blockSize, D]`.
@@ -1693,9 +1707,12 @@ def fused_infer_attention_score_v4(
             `NTD` they are cumulative.
         actualSeqLengthsKvOptional: The keys of each sequence, or one number for all. For `TND` and
             `NTD` without pages they are cumulative.
-        deqScale1Optional: Null: it is for a query of i8.
-        quantScale1Optional: Null, likewise.
-        deqScale2Optional: Null, likewise.
+        deqScale1Optional: For a query of i8: `[1]`, of f32 or packed. It multiplies the product with
+            the keys.
+        quantScale1Optional: For a query of i8: `[1]`. It multiplies the probabilities, which are not
+            rounded to i8.
+        deqScale2Optional: For a query of i8: `[1]`, of f32 or packed. It multiplies the product with
+            the values.
         quantScale2Optional: For an output of `i8(out * scale + offset)`: 1 or `N * Dv` numbers, of f32
             or for such a query bf16.
         quantOffset2Optional: Like that scale.
@@ -1720,7 +1737,7 @@ def fused_infer_attention_score_v4(
         queryRopeOptional: More features of the queries, already rotated.
         keyRopeOptional: As many more of the keys, stored as those are.
         keyRopeAntiquantScaleOptional: Not used.
-        dequantScaleQueryOptional: Null: it is for a query of i8.
+        dequantScaleQueryOptional: Null.
         learnableSinkOptional: `[N]`: a score for each head, not scaled, that joins the softmax and has
             no value.
         numHeads: N.
@@ -1740,7 +1757,7 @@ def fused_infer_attention_score_v4(
             each head.
         valueAntiquantMode: The same for the values. It is the keys' mode, or 1 with their 0.
         queryQuantMode: Not used.
-        attentionOut: In the output's layout, with Dv for D: of the query's dtype, or i8.
+        attentionOut: In the output's layout, with Dv for D: of a floating query's dtype, or i8.
         softmaxLse: `[B, N, Sq, 1]`, or `[T, N, 1]`: the log-sum-exp of each query's scores and sink, or
             +inf over nothing.
     """
@@ -1901,7 +1918,8 @@ def matmul_all_reduce(
 ) -> None:
     """Multiplies on every rank, and gives every rank the sum.
 
-    Each rank adds its own bias, so the same one on all counts W times. The sum is kept in f32, in rank order.
+    Each rank adds its own bias, so the same one on all counts W times. The sum is kept in f32, in rank
+    order.
 
         output = sum(x1[r] @ x2[r] + bias[r] for r in ranks)
 
@@ -1962,7 +1980,8 @@ def matmul_reduce_scatter(
 ) -> None:
     """Multiplies on every rank, and gives each rank its block of the rows of the sum.
 
-    Each rank adds its own bias, so the same one on all counts W times. The sum is kept in f32, in rank order.
+    Each rank adds its own bias, so the same one on all counts W times. The sum is kept in f32, in rank
+    order.
 
         output = split(sum(x1[r] @ x2[r] + bias[r] for r in ranks), W)[rank]
 
@@ -2049,9 +2068,10 @@ def moe_distribute_dispatch_v2(
 ) -> None:
     """Sends each token's row to the ranks of its experts, and to those of the shared experts.
 
-    With P ranks, of which the first Ps have shared experts, each other rank has `L = moeExpertNum / (P - Ps)`
-    experts. Rows arrive by expert, then by the rank that sent them, then by token, and the rows after them
-    are not written. With a second rank in `groupTp`, L must be 1, and its rows follow this rank's.
+    With P ranks, of which the first Ps have shared experts, each other rank has `L = moeExpertNum / (P -
+    Ps)` experts. Rows arrive by expert, then by the rank that sent them, then by token, and the rows
+    after them are not written. With a second rank in `groupTp`, L must be 1, and its rows follow this
+    rank's.
 
         expert e is on rank Ps + e // L
         shared expert j of rank r is on rank j * c + r % c, where c = Ps // sharedExpertNum
@@ -2123,8 +2143,8 @@ def moe_distribute_combine_v2(
 ) -> None:
     """Sends the experts' results back the way that their rows came, and adds up each token's.
 
-    The sum is kept in f32. The two results of a row with a second rank in `groupTp` are added and rounded first.
-    A token that takes no part gets zeros.
+    The sum is kept in f32. The two results of a row with a second rank in `groupTp` are added and rounded
+    first. A token that takes no part gets zeros.
 
         xOut[t] = sum(expertScales[t, j] * result(t, j) for j in range(K)) + sum(shared results of t) + sharedExpertX[t]
 

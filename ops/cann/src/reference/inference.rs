@@ -3,6 +3,7 @@ use opwright_core::reference::{Array, Expected};
 use opwright_core::{DType, Draw};
 
 use super::attention::{Softmax, dot, extent, features, mask, sees, shape, template};
+use super::weights::{scales, unpack};
 use super::{Case, Results, Samples, case, code};
 use crate::host::attention::inference::InferenceValues;
 
@@ -56,6 +57,12 @@ impl Call<'_> {
 
     fn decode(&self, side: usize, row: &[f64], [b, head, position]: [usize; 3]) -> Vec<Expected> {
         let args = self.args;
+        if let Some(((first, probabilities), second)) =
+            args.deq_scale1.zip(args.quant_scale1).zip(args.deq_scale2)
+        {
+            let factor = [unpack(first, 0)[0], probabilities.data[0] * unpack(second, 0)[0]][side];
+            return row.iter().map(|code| Expected::sum([code * factor])).collect();
+        }
         let own = [
             (args.key_scale, args.key_offset, args.key_mode),
             (args.value_scale, args.value_offset, args.value_mode),
@@ -244,6 +251,12 @@ fn sample(
 fn prompts(draw: &mut Draw, store: Store) -> Vec<Case> {
     let of = |draw: &mut Draw, layout, extents| sample(draw, layout, extents, store, None);
     vec![
+        case! {
+            sample(draw, "BNSD", [2, 9, 6], store, Some(I8));
+            q: draw.integers(I8, &[2, 4, 9, 12], -128..128), pse: draw.floats(&[1, 4, 9, 6]), mode: 0,
+            deq_scale1: scales(draw, I64, &[1], 1e-4, 0), quant_scale1: scales(draw, F32, &[1], 80.0, 0),
+            deq_scale2: scales(draw, F32, &[1], 1e-4, 0),
+        },
         case!(of(draw, "BSH", [2, 3, 5]); pre: 0, next: 0),
         case!(of(draw, "BNSD", [2, 0, 3]); mode: 0),
         case!(of(draw, "BSND", [2, 2, 0]); mode: 0),

@@ -9,10 +9,11 @@ use attention::variants::Place;
 use opwright_core::DType::{F32, I8};
 use opwright_core::{DType, Result, ensure, expect};
 
+use super::codes::{Codes, at};
 use super::inference::{Inference, check_padding, start};
 use super::{Axes, Lengths, extents, given};
 use crate::host::moe::index_in;
-use crate::host::{absent, like, present, selector, typed, unsupported};
+use crate::host::{absent, present, typed, unsupported};
 use crate::lowering::{List, Numbers, Operand, Steps};
 
 #[derive(Clone, Copy)]
@@ -24,10 +25,6 @@ enum Store<'a> {
     /// `[blocks, blockSize, heads, D]`, and the table.
     Paged([Operand<'a>; 2], Operand<'a>),
 }
-
-/// The scales and offsets of keys or of values: `[B or 1, heads or 1, S or 1, D or 1]`.
-#[derive(Clone, Copy)]
-struct Codes<'a>(Operand<'a>, Option<Operand<'a>>);
 
 /// An array of two is for the keys and then the values.
 #[derive(Clone, Copy)]
@@ -125,10 +122,10 @@ impl<'a, 'l> Cache<'a, 'l> {
         );
         let first @ [k, v] = member(0)?;
         ensure!(
-            [q.dtype(), I8].contains(&k.dtype()) && (lists.is_some() || k.dtype() != I8),
+            k.dtype() == args.q.dtype() || lists.is_some() && k.dtype() == I8,
             Type,
             names[0],
-            format!("{}, like the query", q.dtype()),
+            format!("{}, like the query", args.q.dtype()),
             k
         );
         let mut room = 0;
@@ -204,7 +201,8 @@ impl<'a, 'l> Cache<'a, 'l> {
             typed("k_rope", rope, &[q.dtype()], k.with_width(rope.width())?.shape())?;
         }
         cache.prefix = cache.shared_prefix(args, axes, &k)?;
-        cache.codes = cache.codes(args, k.dtype() == I8, axes, steps)?;
+        let tokens = (!axes.is_packed() && cache.prefix.is_none()).then(|| [count, cache.reach()]);
+        cache.codes = Codes::of(args, k.dtype() == I8, (heads, sizes), tokens, steps)?;
         Ok(cache)
     }
 
@@ -236,70 +234,6 @@ impl<'a, 'l> Cache<'a, 'l> {
                 axes.shaped(name, tensor, k, [1, self.heads, room, self.sizes[side]])?.slice(2, used.clone())
             });
         Ok(Some([keys?, values?]))
-    }
-
-    fn codes(
-        &self,
-        args: &Inference<'a>,
-        quantised: bool,
-        axes: Axes,
-        steps: &mut Steps<'a>,
-    ) -> Result<Option<[Codes<'a>; 2]>> {
-        let stacked =
-            [("antiquant_scale", args.antiquant_scale), ("antiquant_offset", args.antiquant_offset)];
-        let own = [
-            [("key_scale", args.key_scale), ("key_offset", args.key_offset)],
-            [("value_scale", args.value_scale), ("value_offset", args.value_offset)],
-        ];
-        if !quantised {
-            return stacked
-                .iter()
-                .chain(own.as_flattened())
-                .try_for_each(|(name, tensor)| absent(name, tensor, " for a floating cache"))
-                .map(|()| None);
-        }
-        let separate = own.as_flattened().iter().any(|(_, tensor)| tensor.is_some());
-        let modes = match separate {
-            true => [selector("key_mode", args.key_mode, 2)?, selector("value_mode", args.value_mode, 2)?],
-            false => [selector("antiquant_mode", args.antiquant_mode, 1)?; 2],
-        };
-        if modes[0] != modes[1] && modes != [0, 1] {
-            return Err(unsupported("value_mode", "the keys' mode, or 1 with their 0", modes[1]));
-        }
-        let mut of_side = |side: usize| {
-            let [(name, scale), (offset_name, offset)] = if separate { own[side] } else { stacked };
-            let scale = present(name, scale, "for a cache of i8")?;
-            offset.iter().try_for_each(|offset| like(offset_name, offset, &scale))?;
-            ensure!(separate || scale.shape().first() == Some(&2), Shape, name, "a first axis of 2", scale);
-            let (len, features) = (scale.len() >> usize::from(!separate), self.heads * self.sizes[side]);
-            let (shape, dtype) = match modes[side] {
-                0 if len == 1 => ([1; 4], self.dtype),
-                0 => ([1, self.heads, 1, self.sizes[side]], self.dtype),
-                1 if axes.is_packed() || self.prefix.is_some() => {
-                    return Err(unsupported(
-                        name,
-                        "none for each token, with packed sequences or a prefix",
-                        scale,
-                    ));
-                }
-                1 => ([self.count, 1, scale.width().max(self.reach()), 1], F32),
-                _ => ([1, self.heads, 1, 1], scale.dtype()),
-            };
-            typed(name, &scale, &[dtype], scale.shape())?;
-            let expected = || {
-                [
-                    format!("1 or {features} numbers"),
-                    format!("{} rows of at least {}", self.count, self.reach()),
-                    format!("{} numbers", self.heads),
-                ]
-            };
-            ensure!(len == shape.iter().product(), Shape, name, &expected()[modes[side]], scale);
-            let mut arrange = |tensor: Operand<'a>| {
-                steps.reshaped(if separate { tensor } else { tensor.slice(0, side..side + 1)? }, &shape)
-            };
-            Ok(Codes(arrange(scale)?, offset.map(arrange).transpose()?))
-        };
-        Ok(Some([of_side(0)?, of_side(1)?]))
     }
 
     pub(super) fn value_size(&self) -> usize {
@@ -456,11 +390,4 @@ impl<'a, 'l> Cache<'a, 'l> {
     pub(super) fn scales(&self) -> Option<[Operand<'a>; 2]> {
         self.codes.map(|codes| codes.map(|Codes(scale, _)| scale))
     }
-}
-
-/// The row of some scales or offsets for a sequence, a head and a position.
-fn at<'a>(tensor: &Operand<'a>, index: [usize; 3]) -> Numbers<'a> {
-    let row = tensor
-        .row((0..3).fold(0, |row, axis| row * tensor.shape()[axis] + index[axis] % tensor.shape()[axis]));
-    if tensor.width() == 1 { Numbers::all(row.get(0)) } else { row }
 }

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use attention::variants::Place;
-use opwright_core::DType::{Bf16, Bool, F32, I8, U8};
+use opwright_core::DType::{Bf16, Bool, F32, I8, I64, U8};
 use opwright_core::{Accepts, FLOAT, Result, choice, ensure, expect};
 
 use super::cache::Cache;
@@ -14,6 +14,8 @@ use crate::host::{
 };
 use crate::lowering::{Numbers, Operand, Steps};
 use crate::reference;
+
+const PACKED_SCALE: Accepts = Accepts::dtypes(&[F32, I64]).coded();
 
 choice! {
     /// The order of the axes in inference: of the inputs and then, if it differs, of the output.
@@ -78,7 +80,7 @@ entry_points! {
             Version::without("key value decode_precision").requiring("keys values");
     }
     parameters {
-        /// As the layout says. `i8` is not supported.
+        /// As the layout says. One of i8 is not for decoding alone, nor with rope inputs.
         q "query": tensor(HALVES_OR_I8),
         /// Of the query's dtype.
         key "key": tensor(HALVES_OR_I8) = null,
@@ -99,12 +101,12 @@ entry_points! {
         /// The keys of each sequence, or one number for all. For `TND` and `NTD` without pages they are
         /// cumulative.
         kv_lengths "actualSeqLengthsKvOptional": value(Arc<[i64]>) = null,
-        /// Null: it is for a query of i8.
-        deq_scale1 "deqScale1Optional": tensor(ANY) = null,
-        /// Null, likewise.
-        quant_scale1 "quantScale1Optional": tensor(ANY) = null,
-        /// Null, likewise.
-        deq_scale2 "deqScale2Optional": tensor(ANY) = null,
+        /// For a query of i8: `[1]`, of f32 or packed. It multiplies the product with the keys.
+        deq_scale1 "deqScale1Optional": tensor(PACKED_SCALE) = null,
+        /// For a query of i8: `[1]`. It multiplies the probabilities, which are not rounded to i8.
+        quant_scale1 "quantScale1Optional": tensor(FLOAT32) = null,
+        /// For a query of i8: `[1]`, of f32 or packed. It multiplies the product with the values.
+        deq_scale2 "deqScale2Optional": tensor(PACKED_SCALE) = null,
         /// For an output of `i8(out * scale + offset)`: 1 or `N * Dv` numbers, of f32 or for such a query
         /// bf16.
         out_scale "quantScale2Optional": tensor(Accepts::dtypes(&[F32, Bf16])) = null,
@@ -142,7 +144,7 @@ entry_points! {
         k_rope "keyRopeOptional": tensor(HALVES) = null,
         /// Not used.
         rope_scale "keyRopeAntiquantScaleOptional": tensor(ANY) = null,
-        /// Null: it is for a query of i8.
+        /// Null.
         q_scale "dequantScaleQueryOptional": tensor(ANY) = null,
         /// `[N]`: a score for each head, not scaled, that joins the softmax and has no value.
         sinks "learnableSinkOptional": tensor(Accepts::dtypes(&[Bf16])) = null,
@@ -176,7 +178,7 @@ entry_points! {
         value_mode "valueAntiquantMode": value(usize) = (0),
         /// Not used.
         q_mode "queryQuantMode": value(i64) = (0),
-        /// In the output's layout, with Dv for D: of the query's dtype, or i8.
+        /// In the output's layout, with Dv for D: of a floating query's dtype, or i8.
         out "attentionOut": output(HALVES_OR_I8),
         /// `[B, N, Sq, 1]`, or `[T, N, 1]`: the log-sum-exp of each query's scores and sink, or +inf over
         /// nothing.
@@ -218,6 +220,14 @@ impl<'a> Inference<'a> {
         std::ptr::eq(self.definition, &INCRE_FLASH_ATTENTION_V4)
     }
 
+    pub(super) fn integer_scales(&self) -> [(&'static str, Option<Operand<'a>>); 3] {
+        [
+            ("deq_scale1", self.deq_scale1),
+            ("quant_scale1", self.quant_scale1),
+            ("deq_scale2", self.deq_scale2),
+        ]
+    }
+
     fn check_version(&self) -> Result<()> {
         let layouts = ["BSH", "BSND", "BNSD", "TND", "BNSD_BSND"];
         if self.only_decodes() || self.key.is_some() {
@@ -225,16 +235,14 @@ impl<'a> Inference<'a> {
         }
         selector("decode_precision", self.decode_precision, 1)?;
         selector("precision", self.precision, 3)?;
-        if self.q.dtype() == I8 {
-            return Err(unsupported("q", "f16 or bf16", "i8"));
+        absent("q_scale", &self.q_scale, "")?;
+        if self.q.dtype() != I8 {
+            self.integer_scales()
+                .iter()
+                .try_for_each(|(name, tensor)| absent(name, tensor, " for a floating query"))?;
+        } else if self.only_decodes() || self.q_rope.is_some() {
+            return Err(unsupported("q", "f16 or bf16, in decoding alone or with rope inputs", "i8"));
         }
-        let for_codes = [
-            ("deq_scale1", self.deq_scale1),
-            ("quant_scale1", self.quant_scale1),
-            ("deq_scale2", self.deq_scale2),
-            ("q_scale", self.q_scale),
-        ];
-        for_codes.iter().try_for_each(|(name, tensor)| absent(name, tensor, " for a floating query"))?;
         ensure!(self.heads > 0, Value, "heads", "1 or more", self.heads);
         Ok(())
     }
@@ -334,6 +342,7 @@ fn inference<'a>(args: &Inference<'a>, steps: &mut Steps<'a>) -> Result<()> {
     args.check_version()?;
     let ([axes, out_axes], heads) = (Axes::of(args.layout.name()), args.heads);
     let (q, packed) = (axes.heads_first("q", args.q, heads)?, axes.is_packed());
+    let (q, integers) = if q.dtype() == I8 { (steps.in_dtype(q, F32)?, true) } else { (q, false) };
     let [batch, _, room, _] = extents(&q);
     ensure!(!args.only_decodes() || room == 1, Shape, "q", "one query for each sequence", args.q);
     let decodes = args.keys.is_some() && room == 1 && !packed && args.q_rope.is_none();
@@ -357,7 +366,7 @@ fn inference<'a>(args: &Inference<'a>, steps: &mut Steps<'a>) -> Result<()> {
     let out = out_axes.shaped(
         "out",
         args.out,
-        if quantises { &args.out } else { &q },
+        if quantises || integers { &args.out } else { &q },
         [batch, heads, room, cache.value_size()],
     )?;
     let lse = args.returns_lse.then(|| present("lse", args.lse, "with softmaxLseFlag")).transpose()?;

@@ -2,6 +2,7 @@
 //! the tokens of sequences that lie end to end.
 
 mod cache;
+mod codes;
 pub(crate) mod inference;
 pub(crate) mod training;
 

@@ -2,3 +2,4 @@
 
 pub(crate) mod experts;
 pub(crate) mod products;
+mod routes;
