@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Build variants (static, debug, aarch64, old glibc, NVIDIA), the scaffold, and pip installs.
+# Build variants (static, debug, aarch64, old glibc, NVIDIA, without cann), the scaffold, and pip installs.
 need cc c++ cmake pkg-config aarch64-linux-gnu-g++ qemu-aarch64
 cuda_toolkit
 
@@ -9,3 +9,5 @@ PATH=$PWD/target/zig/bin:$PATH bundle_tests bundles:: scaffold::
 
 python_packages numpy pytest torch
 python -m pytest -m installs
+
+cargo test --locked --workspace --exclude cann --no-default-features
