@@ -150,18 +150,29 @@ def moe(dtype: torch.dtype, rows: int, hidden: int, intermediate: int, experts: 
         draw()
     weights = 3 * hidden * intermediate
     size = (statistics.mean(touched) * weights + 2 * rows * hidden) * dtype.itemsize
-    return Case(draw, opwright.fused_moe, {"_grouped_mm": peer}, size, 2 * rows * top_k * weights, ["_grouped_mm"])
+    return Case(
+        draw, opwright.fused_moe, {"_grouped_mm": peer}, size, 2 * rows * top_k * weights, ["_grouped_mm"]
+    )
 
 
 def attention(
-    dtype: torch.dtype, batch: int, keys: int, heads: int, kv_heads: int, head_size: int, queries: int = 1, causal: bool = False
+    dtype: torch.dtype,
+    batch: int,
+    keys: int,
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    queries: int = 1,
+    causal: bool = False,
 ) -> Case:
     def peer(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, *_: Tensor) -> Any:
         with sdpa_kernel(SDPBackend.MATH if q.dtype is not dtype else backend):
             return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=heads > kv_heads)
 
     def draw() -> tuple[Any, ...]:
-        return normal(dtype, batch, heads, queries, head_size), *normal(dtype, 2, batch, kv_heads, keys, head_size)
+        return normal(dtype, batch, heads, queries, head_size), *normal(
+            dtype, 2, batch, kv_heads, keys, head_size
+        )
 
     backends = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
     backends = {"efficient": SDPBackend.EFFICIENT_ATTENTION} if dtype is torch.float32 else backends
@@ -189,7 +200,8 @@ def paged(dtype: torch.dtype, page_size: int, **sizes: Any) -> Case:
 
 
 KINDS: dict[str, Callable[..., Case]] = {
-    kind.__name__: kind for kind in (add, add_rms_norm, rope, linear, grouped, ffn, route, moe, attention, paged)
+    kind.__name__: kind
+    for kind in (add, add_rms_norm, rope, linear, grouped, ffn, route, moe, attention, paged)
 }
 
 
@@ -243,7 +255,9 @@ def main() -> None:
 
     memory = torch.empty(2, 2 * COLD_BYTES, dtype=torch.uint8, device="cuda")
     bandwidth = memory.numel() / race({"copy": Tensor.copy_}, [tuple(memory)])["copy"]
-    print("| Workload | µs | GB/s | Of a copy | TFLOP/s | Speed-up over each peer |\n|---|---|---|---|---|---|")
+    print(
+        "| Workload | µs | GB/s | Of a copy | TFLOP/s | Speed-up over each peer |\n|---|---|---|---|---|---|"
+    )
     for sizes in json.loads(options.workloads.read_text()):
         name, kind, dtype = sizes.pop("name"), sizes.pop("kind"), DTYPES[sizes.pop("dtype")]
         wanted = not options.filters or any(part.lower() in name.lower() for part in options.filters)
@@ -256,7 +270,8 @@ def main() -> None:
         flops = f"{case.flops / ours / 1e12:.0f}" if case.flops else ""
         peers = ", ".join(f"{peer} {seconds / ours:.2f}x" for peer, seconds in times.items())
         print(f"| {name} | {ours * 1e6:.1f} | {rates} | {flops} | {peers} |", flush=True)
-    print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}. A copy moves {bandwidth / 1e9:.0f} GB/s.")
+    print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}.", end=" ")
+    print(f"A copy moves {bandwidth / 1e9:.0f} GB/s.")
 
 
 if __name__ == "__main__":

@@ -26,7 +26,9 @@ def layer_arguments():
     return [torch.randn(shape, dtype=torch.bfloat16, device="cuda") / 4 for shape in shapes]
 
 
-@pytest.mark.parametrize("name", ["add_rms_norm", "linear", "permute", "fused_moe", "paged_attention", "rope"])
+@pytest.mark.parametrize(
+    "name", ["add_rms_norm", "linear", "permute", "fused_moe", "paged_attention", "rope"]
+)
 def test_results_are_torch_tensors_on_the_same_device(name):
     for args in samples(name):
         function = getattr(opwright, name)
@@ -101,7 +103,10 @@ def test_offsets_past_32_bits():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_accelerated_model_does_what_the_stock_one_does(family):
     stock, model = build(family).cuda(), opwright.accelerate(build(family).cuda())
-    replaced = [{entry.name for entry in opwright.report(one).replaced} for one in (model, opwright.accelerate(build(family)))]
+    replaced = [
+        {entry.name for entry in opwright.report(one).replaced}
+        for one in (model, opwright.accelerate(build(family)))
+    ]
     assert replaced[0] == replaced[1]
     batch = {name: tensor.cuda() for name, tensor in padded_batch().items()}
     assert_close(logits(model, batch), logits(stock, batch))

@@ -65,8 +65,8 @@ impl Stage {
         }
         assert!(to.dense() == from.dense());
         match place {
-            // SAFETY: the dtypes and shapes are equal, `to` is borrowed exclusively, and ranges are disjoint.
             Place::Cpu(context, _) => {
+                // SAFETY: the dtypes and shapes are equal, `to` is borrowed exclusively, and ranges are disjoint.
                 context.for_each(self.split, |rows| unsafe { to.copy_rows(&from, rows) })
             }
             // SAFETY: both are memory of the call, which outlives its work.

@@ -38,8 +38,8 @@ impl DeviceTensor {
     /// Borrows it as the argument for `param`, which may be updated in place.
     pub fn lend<'a>(param: &Param, value: &'a mut Value<Self>) -> Value<View<'a>> {
         match (param.kind, value) {
-            // SAFETY: the host never touches the memory, and queueing a call that does is itself unsafe or waits.
             (Kind::Updated(_), Value::Tensor(tensor)) => {
+                // SAFETY: the host never touches the memory, and queueing a call that does is itself unsafe or waits.
                 Value::Tensor(unsafe { tensor.view_mut().into_updated() })
             }
             (_, value) => Value::map(value, Self::view),

@@ -94,8 +94,8 @@ impl Channel {
     /// Returns once all ranks have joined. Each must have a GPU of its own.
     pub fn join(card: &'static Card, id: ChannelId, rank: usize, world_size: usize) -> Result<Self> {
         let (nccl, stream, mut raw) = (card.runtime.nccl()?, Stream::on(card)?, null_mut());
-        // SAFETY: it writes one handle.
         nccl.check(
+            // SAFETY: it writes one handle.
             card.enter(|| unsafe {
                 (nccl.join)(&mut raw, world_size as c_int, UniqueId(id), rank as c_int)
             })?,

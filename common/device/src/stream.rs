@@ -33,8 +33,8 @@ impl Stream {
     pub fn on(card: &'static Card) -> Result<Self> {
         let mut raw = null_mut();
         // SAFETY: it writes one handle.
-        card.runtime
-            .check(unsafe { (card.runtime.api.create_stream)(card.ordinal, &mut raw) }, "a new stream")?;
+        let status = unsafe { (card.runtime.api.create_stream)(card.ordinal, &mut raw) };
+        card.runtime.check(status, "a new stream")?;
         Ok(Self { card, raw, owned: true })
     }
 
@@ -97,6 +97,13 @@ impl Stream {
         call: impl FnOnce(&Api, i32) -> i32,
     ) -> Result<()> {
         self.card.runtime.check(call(self.card.runtime.api, self.card.ordinal), expected)
+    }
+}
+
+impl Card {
+    /// Returns the error of a bad index that a kernel on it has met so far, and forgets it.
+    pub fn take_fault(&'static self) -> Result<()> {
+        <dyn Queue>::take_fault(&Stream { card: self, raw: null_mut(), owned: false })
     }
 }
 

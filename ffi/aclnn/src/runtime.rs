@@ -4,7 +4,7 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Mutex, OnceLock};
 
-use opwright::cuda::{Card, Queue, Runtime, Stream};
+use opwright::cuda::{Card, Runtime};
 use opwright::{Context, Executor};
 use opwright_abi::{Failure, Opaque, RUNTIME_LIBRARY, Services, Status, catch};
 
@@ -43,10 +43,7 @@ pub(crate) fn context(services: &'static Services) -> Result<Context<'static>, F
 /// The calling thread's GPU, unless every device is the host.
 pub(crate) fn gpu(services: &Services) -> Result<Option<&'static Card>, Failure> {
     extern "C" fn faults(ordinal: u16) -> Status {
-        // SAFETY: the default stream is always there.
-        status(|_| {
-            Ok(<dyn Queue>::take_fault(&unsafe { Stream::from_raw(card(ordinal)?, std::ptr::null_mut()) })?)
-        })
+        status(|_| Ok(card(ordinal)?.take_fault()?))
     }
     let mut ordinal = -1;
     Failure::check((services.gpu)(&mut ordinal, faults))?;

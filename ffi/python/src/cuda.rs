@@ -59,7 +59,5 @@ pub(crate) fn gpus() -> (usize, Option<String>) {
 /// Raises the error of a bad index that a kernel on this GPU has met.
 #[pyfunction]
 pub(crate) fn raise_fault(ordinal: u16) -> Result<()> {
-    // SAFETY: the default stream is always there.
-    let stream = unsafe { Stream::from_raw(Runtime::linked()?.card(ordinal)?, std::ptr::null_mut()) };
-    Ok(<dyn Queue>::take_fault(&stream)?)
+    Ok(Runtime::linked()?.card(ordinal)?.take_fault()?)
 }

@@ -33,8 +33,8 @@ pub fn times(
         plan.outputs().iter().map(|layout| stream.allocate(layout)).collect::<Result<Vec<_>, _>>()?;
     let mut outputs: Vec<_> = outputs.iter_mut().map(DeviceTensor::view_mut).collect();
     let mut workspace = stream.allocate(&Layout::new(DType::U8, &[plan.workspace_size()])?)?;
-    // SAFETY: freeing any of this memory waits for the device first.
     batches(stream, seconds, |call| {
+        // SAFETY: freeing any of this memory waits for the device first.
         Ok(unsafe { plan.enqueue(stream, &turn(call), &mut outputs, workspace.view_mut()) }?)
     })
 }

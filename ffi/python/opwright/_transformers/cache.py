@@ -35,9 +35,7 @@ class _Room:
             self.buffer[:, heads:, : self.length] = layer.values
 
 
-def extend(
-    cache: Any, index: int, form: Form, added: int
-) -> tuple[Tensor, Tensor, Tensor] | None:
+def extend(cache: Any, index: int, form: Form, added: int) -> tuple[Tensor, Tensor, Tensor] | None:
     """Lengthens one layer of a plain dynamic cache, or else does nothing and returns None.
 
     Returns the place that the caller must fill, ``[batch, 2 * heads, added, width]``, and all the keys

@@ -21,7 +21,9 @@ class Linear(Replacement):
         super().__init__(module, matrix.dtype)
         self.matrix, self.columns = matrix, columns
         self.guard.keep_parameter(module, "weight")
-        self.summary = "linear, packed" if matrix.is_packed else "linear, plain (tied, very large or on a GPU)"
+        self.summary = (
+            "linear, packed" if matrix.is_packed else "linear, plain (tied, very large or on a GPU)"
+        )
 
     @staticmethod
     def resembles(module: nn.Module) -> bool:

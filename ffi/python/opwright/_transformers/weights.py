@@ -153,7 +153,7 @@ class Packer:
         )
 
     def matrix(self, places: Sequence[tuple[nn.Module, str]], transposed: bool = False) -> Matrix:
-        """Stacks these parameters and, on the cpu, packs them. One that needs neither is used where it lies."""
+        """Stacks these parameters and, on the cpu, packs them. One alone may be used where it lies."""
         weights = [floating_parameter(module, name) for module, name in places]
         first = weights[0]
         if len(weights) == 1 and (self.obstacle(weights) or (first.is_cuda and not transposed)):
@@ -181,7 +181,9 @@ class Packer:
 
 def _identity(tensor: Tensor) -> int:
     """Equal for tensors that start at the same address."""
-    ordinary = type(tensor) in (Tensor, nn.Parameter) and is_reachable(tensor) and tensor.layout is torch.strided
+    ordinary = (
+        type(tensor) in (Tensor, nn.Parameter) and is_reachable(tensor) and tensor.layout is torch.strided
+    )
     return tensor.data_ptr() if ordinary else id(tensor)
 
 

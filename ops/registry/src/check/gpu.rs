@@ -61,8 +61,8 @@ pub(super) fn run<'a>(
     let mut moved_args = Vec::new();
     for (param, value) in definition.params.iter().zip(args) {
         let updated = matches!(param.kind, Kind::Updated(_));
-        // SAFETY: the views go to the one call below.
         moved_args.push(value.try_map(|view| {
+            // SAFETY: the views go to the one call below.
             moved(view).map(|view| if updated { unsafe { view.into_updated() } } else { view.into() })
         })?);
     }
