@@ -18,7 +18,8 @@ const EPILOGUE_BIAS: u32 = 4;
 const BIAS_POINTER: c_int = 8;
 const MOST_WORKSPACE: c_int = 1;
 const REDUCTION_SCHEMES: c_int = 3;
-/// Partial sums of a split K stay in `f32`, and are added in a fixed order.
+/// Partial sums of a split K stay in `f32`, and are added in a fixed order. With a bias, K is not split,
+/// as the library does not promise to add it before it rounds.
 const REDUCE_IN_COMPUTE_TYPE: u32 = 2;
 /// Those of B, C and D follow it.
 const ALIGNMENT_OF_A: c_int = 5;
@@ -54,7 +55,6 @@ pub(crate) struct Blas {
         usize,
         Raw,
     ) -> c_int,
-    _library: libloading::Library,
 }
 
 /// A descriptor, which is null if the library would not make it.
@@ -80,13 +80,17 @@ impl Drop for Owned {
 }
 
 impl Blas {
-    /// For the current device. A library that the process has loaded, as torch does, is found wherever it lies.
-    pub(crate) fn open() -> Option<Self> {
-        // SAFETY: the library's start-up is sound, and the types are those of its header.
+    /// A library that the process has loaded, as torch does, is found wherever it lies.
+    pub(crate) fn library() -> Option<&'static libloading::Library> {
+        // SAFETY: its start-up is sound.
+        let load = |name| unsafe { libloading::Library::new(name) }.ok();
+        Some(Box::leak(Box::new(["libcublasLt.so.13", "libcublasLt.so.12"].into_iter().find_map(load)?)))
+    }
+
+    /// For the current device.
+    pub(crate) fn open(library: &'static libloading::Library) -> Option<Self> {
+        // SAFETY: the types are those of the library's header.
         unsafe {
-            let library = ["libcublasLt.so.13", "libcublasLt.so.12"]
-                .into_iter()
-                .find_map(|name| libloading::Library::new(name).ok())?;
             macro_rules! function {
                 ($name:literal) => {
                     *library.get(concat!("cublasLt", $name)).ok()?
@@ -108,7 +112,6 @@ impl Blas {
                 ],
                 choose: function!("MatmulAlgoGetHeuristic"),
                 run: function!("Matmul"),
-                _library: library,
             })
         }
     }
@@ -190,7 +193,11 @@ impl Blas {
             let (a, b, d) = (a?, b?, d?);
             let preference = Owned::new(self.destroy[2], |raw| (self.new_preference)(raw))?;
             preference.set(self.set_preference, MOST_WORKSPACE, room)?;
-            preference.set(self.set_preference, REDUCTION_SCHEMES, REDUCE_IN_COMPUTE_TYPE)?;
+            preference.set(
+                self.set_preference,
+                REDUCTION_SCHEMES,
+                if bias.is_some() { 0 } else { REDUCE_IN_COMPUTE_TYPE },
+            )?;
             for (attribute, operand) in (ALIGNMENT_OF_A..).zip([0, 1, 2, 2]) {
                 preference.set(self.set_preference, attribute, alignment(&operands[operand]))?;
             }

@@ -180,8 +180,9 @@ impl Runtime {
             blas: None,
             report: report.expose_provenance(),
         };
-        if self.library.is_none() && Self::BACKEND == Some("nvidia") {
-            card.blas = card.enter(Blas::open)?;
+        // The emulator brings its own.
+        if let Some(library) = self.library.as_ref().or_else(|| gpu.tensor_cores.then(Blas::library)?) {
+            card.blas = card.enter(|| Blas::open(library))?;
         }
         card.gpu.blas = card.blas.is_some();
         Ok(card)

@@ -114,21 +114,18 @@ pub fn build_emulator(crates: &[(&str, &Path)], warp: usize, flags: &[&str], out
         command
     };
     let own = home.join("src/cuda");
-    let objects = compile_all(&[crates, &[("device", &own)]].concat(), out, |source, object| {
+    let mut objects = compile_all(&[crates, &[("device", &own)]].concat(), out, |source, object| {
         let mut command = compiler(source, object);
         command.args(flags);
         command
     })?;
-    let [fibers, nccl] = ["emulator.o", "nccl.o"].map(|name| out.join(name));
-    run(compiler(&home.join("emulator/emulator.cpp"), &fibers).arg("-fcf-protection=none"))?;
-    run(&mut compiler(&home.join("emulator/nccl.cpp"), &nccl))?;
-    run(Command::new("c++")
-        .arg("-shared")
-        .args(flags)
-        .args(objects)
-        .args([fibers, nccl])
-        .arg("-o")
-        .arg(&library))?;
+    // These stand for the hardware and the vendor's libraries, so no sanitizer looks inside them.
+    for name in ["emulator", "blas", "nccl"] {
+        objects.push(out.join(format!("{name}.o")));
+        run(compiler(&home.join(format!("emulator/{name}.cpp")), &objects[objects.len() - 1])
+            .arg("-fcf-protection=none"))?;
+    }
+    run(Command::new("c++").arg("-shared").args(flags).args(objects).arg("-o").arg(&library))?;
     Ok(library)
 }
 
