@@ -44,7 +44,7 @@ pub struct Context<'a> {
 }
 
 impl<'a> Context<'a> {
-    /// Uses the best instruction set, or the lower one that `OPWRIGHT_ISA` names.
+    /// Uses the fastest instruction set, or the one that `OPWRIGHT_ISA` names.
     pub fn new(executor: &'a dyn Executor) -> Result<Self> {
         let name = std::env::var_os("OPWRIGHT_ISA").unwrap_or_default();
         let name = name.to_string_lossy();

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::LazyLock;
 
 #[cfg(target_arch = "aarch64")]
 use crate::neon::Neon;
@@ -211,7 +212,11 @@ impl Token {
 
     /// The fastest instruction set that this processor has.
     pub fn best() -> Self {
-        Self::available().last().unwrap_or(Self::Scalar(Scalar))
+        static BEST: LazyLock<Token> = LazyLock::new(|| {
+            let pays = |token: &Token| token.isa() != Isa::Avx512Bf16 || !is_intel();
+            Token::available().filter(pays).last().unwrap_or(Token::Scalar(Scalar))
+        });
+        *BEST
     }
 
     /// Which instruction set this is.
@@ -221,6 +226,15 @@ impl Token {
         }
         crate::select_exact!(self, |simd| isa_of(simd))
     }
+}
+
+/// On Intel's cores a BF16 dot product does at best as many multiply-adds in a cycle as plain `f32` does,
+/// and on Sapphire Rapids half as many.
+fn is_intel() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu";
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 fn detect<S: Simd>() -> Option<S> {

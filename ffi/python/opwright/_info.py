@@ -12,7 +12,7 @@ class Info:
 
     version: str
     isa: str
-    """The instruction set of the kernels. ``OPWRIGHT_ISA`` lowers it."""
+    """The instruction set of the kernels. ``OPWRIGHT_ISA`` chooses another."""
     threads: int
     """The threads of a call on anything but torch tensors. ``OPWRIGHT_NUM_THREADS`` sets them."""
     devices: tuple[str, ...]
