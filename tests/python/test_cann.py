@@ -242,12 +242,16 @@ def test_sums_of_integers_are_exact_beyond_f32():
 
 @pytest.mark.parametrize("dtype", [float16, bfloat16])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_codes_are_decoded_across_many_pieces(dtype, transposed):
-    x, codes = torch.randint(-1, 2, (3, 2403)).to(dtype), torch.randint(-1, 2, (2403, 90), dtype=int8)
-    scales, y = torch.randint(-1, 2, (9, 90)).to(dtype), out(3, 90, dtype=dtype)
-    weight = codes.T.contiguous().T if transposed else codes
+@pytest.mark.parametrize("bits", [8, 4])
+def test_codes_are_decoded_across_many_pieces(dtype, transposed, bits):
+    x, codes = torch.randint(-1, 2, (3, 2406)).to(dtype), torch.randint(-8, 8, (2406, 90), dtype=int8)
+    scales, y = torch.randint(-1, 2, (6, 90)).to(dtype), out(3, 90, dtype=dtype)
+    weight = codes.T.contiguous() if transposed else codes
+    if bits == 4:
+        weight = (weight[:, ::2] & 15 | weight[:, 1::2] << 4).view(torch.uint8)
+    weight = weight.T if transposed else weight
     cann.grouped_matmul_v5([x], [weight], antiquantScaleOptional=[scales], splitItem=0, groupType=-1, out=[y])
-    assert torch.equal(y, (x.double() @ (codes * scales.repeat_interleave(267, 0)).double()).to(dtype))
+    assert torch.equal(y, (x.double() @ (codes * scales.repeat_interleave(401, 0)).double()).to(dtype))
 
 
 def test_groups_along_k_give_zeros_when_empty_or_add_nothing():

@@ -46,7 +46,7 @@ mod transposed_tiling;
 pub use activation::Activation;
 pub use input_tiling::{InputBuffer, InputTiling};
 pub use quant::{Coding, Quant};
-pub use run::{Codes, Combine, Input, Operands, Source, Weight};
+pub use run::{Codes, Combine, Input, Operands, Pairs, Source, Stored, Weight};
 pub use shape::{Form, WeightShape};
 pub use tiling::{Problem, Product};
 pub use transposed_tiling::Transposed;

@@ -5,18 +5,19 @@ use std::ops::Range;
 use opwright_core::{DType, Token};
 use opwright_simd::{Simd, Span, Vector, dispatch};
 
+use super::stored::{Lanes, Stored};
 use super::sweep::chunks;
 use crate::format::PANEL;
 use crate::quant::field_at;
 use crate::shape::WeightShape;
 
 /// Values of k that are asked for at a time: a whole number of steps.
-const BLOCK: usize = 128;
+const BLOCK: usize = 512;
 
 /// A weight whose elements are `(code + offset) * scale`. A lane is one of at most sixteen `columns`.
 pub trait Source: Sync {
-    /// Writes the codes of each k from `first` on. Other lanes may hold anything.
-    fn codes(&self, group: usize, columns: Range<usize>, first: usize, to: &mut [[i8; PANEL]]);
+    /// The part that has the code of a k and a column, and those of the rest of that panel.
+    fn codes(&self, group: usize, k: usize, column: usize) -> Stored<'_>;
 
     /// The scales and the offsets at a k, and the first k that has others.
     fn head(&self, group: usize, columns: Range<usize>, k: usize) -> ([[f32; PANEL]; 2], usize);
@@ -35,14 +36,22 @@ impl Panel<'_> {
     pub(super) fn decode(&self, token: Token, source: &dyn Source, to: &mut [[f32; PANEL]]) {
         let depth = self.shape.depth();
         let inner = self.steps.start * depth..self.shape.inner.min(self.steps.end * depth);
-        for (block, lines) in chunks(inner, BLOCK).zip(to.chunks_mut(BLOCK / depth)) {
-            let mut codes = [[0; PANEL]; BLOCK];
-            source.codes(self.group, self.columns.clone(), block.start, &mut codes[..block.len()]);
-            dispatch!(token, |simd| match self.shape.quantises_input() {
-                true => interleave(&codes, lines),
-                false => self.dequantise(simd, source, block, &codes, lines),
-            });
-        }
+        let mut codes = [[0; PANEL]; BLOCK];
+        dispatch!(
+            token,
+            |simd| for (block, lines) in chunks(inner, BLOCK).zip(to.chunks_mut(BLOCK / depth)) {
+                let mut done = 0;
+                while done < block.len() {
+                    let part = source.codes(self.group, block.start + done, self.columns.start);
+                    done += part.read(simd, self.columns.len(), &mut codes[done..block.len()]);
+                }
+                codes[done..done.next_multiple_of(depth)].fill([0; PANEL]);
+                match self.shape.quantises_input() {
+                    true => interleave(&codes, lines),
+                    false => self.dequantise(simd, source, block, &codes, lines),
+                }
+            }
+        );
     }
 
     #[inline(always)]
@@ -51,7 +60,7 @@ impl Panel<'_> {
         simd: S,
         source: &dyn Source,
         block: Range<usize>,
-        codes: &[[i8; PANEL]],
+        codes: &[Lanes],
         lines: &mut [[f32; PANEL]],
     ) {
         let (mut first, mut even) = (block.start, simd.zero());
@@ -78,7 +87,7 @@ impl Panel<'_> {
 
 /// Lines of `w8a8`.
 #[inline(always)]
-fn interleave(codes: &[[i8; PANEL]], lines: &mut [[f32; PANEL]]) {
+fn interleave(codes: &[Lanes], lines: &mut [[f32; PANEL]]) {
     for (line, codes) in lines.iter_mut().zip(codes.as_chunks::<4>().0) {
         let mut words = [0x8080_8080u32; PANEL];
         for (k, codes) in codes.iter().enumerate() {

@@ -3,27 +3,15 @@
 use std::ops::Range;
 
 use opwright_core::DType::{Bf16, F32, I8, I32, I64, U8};
-use opwright_core::{DType, Result, View, ensure};
-use opwright_gemm::Source;
+use opwright_core::{DType, Result, ensure};
 use opwright_gemm::format::PANEL;
+use opwright_gemm::{Pairs, Source, Stored};
 
 use crate::host::{absent, like, present, typed, unsupported};
 use crate::lowering::Operand;
 
 /// Rows and columns in a tile of `FRACTAL_NZ`.
 const TILE: [usize; 2] = [16, 32];
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Storage {
-    /// `[G, K, N]`.
-    Plain,
-    /// `[G, K, N / 2]`: bytes of two 4-bit codes, the first in the low half.
-    PairedColumns,
-    /// `[G, K / 2, N]`: the transpose of such a weight.
-    PairedRows,
-    /// `[G, N / 32, K / 16, 16, 32]`.
-    Tiles,
-}
 
 /// An argument's name, and the tensor unless it is null.
 pub(super) type Named<'a> = (&'static str, Option<Operand<'a>>);
@@ -42,8 +30,11 @@ pub(super) struct Parts<'a> {
 /// Every tensor has the axis G in front.
 #[derive(Clone, Copy)]
 pub(super) struct Layer<'a> {
+    /// `[G, K, N]`, with one axis halved for 4-bit codes. If it is `tiled`, `[G, N / 32, K / 16, 16, 32]`, or
+    /// where the strides allow it `[G, N / 32, K, 32]`.
     pub(super) weight: Operand<'a>,
-    storage: Storage,
+    pairs: Pairs,
+    tiled: bool,
     pub(super) inner: usize,
     pub(super) columns: usize,
     /// `[G, N]`.
@@ -61,12 +52,12 @@ impl<'a> Parts<'a> {
         let with_group = |tensor: Operand<'a>| if stacked { Ok(tensor) } else { tensor.with_axis(0) };
         let weight = with_group(given).map_err(|error| error.of_argument(name))?;
         let form = match (weight.dtype(), weight.shape()) {
-            (U8, &[_, rows, pairs]) if rows == inner => Some((Storage::PairedColumns, 2 * pairs)),
-            (U8, &[_, pairs, columns]) if 2 * pairs == inner => Some((Storage::PairedRows, columns)),
+            (U8, &[_, rows, pairs]) if rows == inner => Some((Pairs::Columns, 2 * pairs)),
+            (U8, &[_, pairs, columns]) if 2 * pairs == inner => Some((Pairs::Rows, columns)),
             (I8, &[_, across, down, rows, columns]) if [rows, columns] == TILE && down * rows == inner => {
-                Some((Storage::Tiles, across * columns))
+                Some((Pairs::None, across * columns))
             }
-            (_, &[_, rows, columns]) if rows == inner => Some((Storage::Plain, columns)),
+            (_, &[_, rows, columns]) if rows == inner => Some((Pairs::None, columns)),
             _ => None,
         };
         ensure!(
@@ -76,7 +67,10 @@ impl<'a> Parts<'a> {
             format!("the shape [{}{inner}, N]", if stacked { "groups, " } else { "" }),
             given
         );
-        let (storage, columns) = form.unwrap_or((Storage::Plain, 0));
+        let ((pairs, columns), tiled) = (form.unwrap_or((Pairs::None, 0)), weight.rank() > 3);
+        let joined =
+            tiled.then(|| weight.reshape(&[weight.shape()[0], weight.shape()[1], inner, TILE[1]]).ok());
+        let weight = joined.flatten().unwrap_or(weight);
         let per_column = |(name, tensor): Named<'a>, dtypes: &[DType]| {
             let shape = &[weight.shape()[0], columns][usize::from(!stacked)..];
             tensor
@@ -84,7 +78,7 @@ impl<'a> Parts<'a> {
                 .transpose()
         };
         let mut layer =
-            Layer { weight, storage, inner, columns, bias: None, scale: None, antiquant: [None; 2] };
+            Layer { weight, pairs, tiled, inner, columns, bias: None, scale: None, antiquant: [None; 2] };
 
         if dtype == I8 || weight.dtype().is_float() {
             [scales, offsets]
@@ -165,71 +159,16 @@ impl Layer<'_> {
     }
 }
 
-/// Copies some bytes of each of a matrix's rows, from the row `first` on, into the lanes of `to`.
-fn copy_bytes(matrix: &View, first: usize, columns: Range<usize>, to: &mut [[i8; PANEL]]) {
-    if matrix.has_dense_rows() {
-        for (row, lanes) in (first..).zip(to) {
-            let from = matrix.row::<i8>(row).slice(columns.clone());
-            match from.len() {
-                PANEL => *lanes = from.cast().get(0),
-                _ => lanes.iter_mut().zip(from.iter()).for_each(|(lane, code)| *lane = code),
-            }
-        }
-    } else if let Some(transposed) =
-        matrix.transpose(0, 1).ok().filter(|transposed| transposed.has_dense_rows())
-    {
-        for (lane, column) in columns.enumerate() {
-            let from = transposed.row::<i8>(column).slice(first..first + to.len());
-            to.iter_mut().zip(from.iter()).for_each(|(lanes, code)| lanes[lane % PANEL] = code);
-        }
-    } else {
-        for (row, lanes) in (first..).zip(to) {
-            lanes.iter_mut().zip(columns.clone()).for_each(|(lane, column)| *lane = matrix.get(row, column));
-        }
-    }
-}
-
-fn nibble(byte: i8, which: usize) -> i8 {
-    if which == 0 { byte << 4 >> 4 } else { byte >> 4 }
-}
-
 /// The second half of a gated product may start at any column, though never inside a panel of tiles.
 impl Source for Layer<'_> {
-    fn codes(&self, group: usize, columns: Range<usize>, first: usize, to: &mut [[i8; PANEL]]) {
-        let weight = self.weight.view();
-        match self.storage {
-            Storage::Plain => copy_bytes(&weight.matrix(&[group]), first, columns, to),
-            Storage::PairedColumns => {
-                let odd = columns.start % 2;
-                copy_bytes(&weight.matrix(&[group]), first, columns.start / 2..columns.end.div_ceil(2), to);
-                for lanes in to {
-                    let bytes = *lanes;
-                    *lanes = std::array::from_fn(|lane| nibble(bytes[(lane + odd) / 2], (lane + odd) % 2));
-                }
-            }
-            Storage::PairedRows => {
-                let (odd, len) = (first % 2, to.len());
-                copy_bytes(
-                    &weight.matrix(&[group]),
-                    first / 2,
-                    columns,
-                    &mut to[..(odd + len).div_ceil(2).min(len)],
-                );
-                for k in (0..len).rev() {
-                    to[k] = to[(k + odd) / 2].map(|byte| nibble(byte, (k + odd) % 2));
-                }
-            }
-            Storage::Tiles => {
-                let ([height, width], mut done) = (TILE, 0);
-                while done < to.len() {
-                    let (k, start) = (first + done, columns.start % width);
-                    let len = (height - k % height).min(to.len() - done);
-                    let tile = weight.matrix(&[group, columns.start / width, k / height]);
-                    copy_bytes(&tile, k % height, start..start + columns.len(), &mut to[done..done + len]);
-                    done += len;
-                }
-            }
-        }
+    fn codes(&self, group: usize, k: usize, column: usize) -> Stored<'_> {
+        let (weight, [height, width]) = (*self.weight.view(), TILE);
+        let (bytes, first) = match (self.tiled, weight.rank()) {
+            (false, _) => (weight.matrix(&[group]), [k, column]),
+            (true, 4) => (weight.matrix(&[group, column / width]), [k, column % width]),
+            (true, _) => (weight.matrix(&[group, column / width, k / height]), [k % height, column % width]),
+        };
+        Stored { bytes, pairs: self.pairs, first }
     }
 
     fn head(&self, group: usize, columns: Range<usize>, k: usize) -> ([[f32; PANEL]; 2], usize) {
