@@ -223,6 +223,51 @@ static void spoil(const EntryPoint& entry, const Case& given) {
     memory = before;
 }
 
+// Changes one extent, rank, length or number at a time. That may be refused or not, but is no fault of ours.
+static void vary(const EntryPoint& entry, const Case& given) {
+    const std::vector<char> before = memory;
+    for (const auto& [name, argument] : given) {
+        std::vector<Argument> variants;
+        const auto variant = [&, &argument = argument]() -> Argument& {
+            return variants.emplace_back(argument);
+        };
+        for (const int64_t number : Shape{INT64_MIN, -1, 0, 1, 2, 3, 4, 5, 6, int64_t{1} << 40, INT64_MAX}) {
+            if (argument.kind == "int" || argument.kind == "float") variant().text = std::to_string(number);
+            if (!argument.numbers.empty()) variant().numbers.front() = number;
+            if (!argument.numbers.empty()) variant().numbers.back() = number;
+        }
+        if (argument.kind == "bool") variant().text = argument.text == "1" ? "0" : "1";
+        if (argument.kind == "array") variant().numbers.pop_back(), variant().numbers.clear();
+        if (argument.kind == "list") variant().tensors.pop_back(), variant().tensors.clear();
+        if (argument.kind == "array" || !argument.tensors.empty()) variant().kind = "null";
+        for (size_t axis = 0; !argument.tensors.empty() && axis < argument.tensors.back().dims.size();
+             ++axis) {
+            const int64_t extent = argument.tensors.back().dims[axis];
+            for (const int64_t less : Shape{0, 1, extent / 2, extent - 1}) {
+                if (less >= 0 && less < extent) variant().tensors.back().dims[axis] = less;
+            }
+            if (extent == 0) continue;
+            Descriptor& lower = variant().tensors.back();
+            lower.dims.erase(lower.dims.begin() + axis), lower.strides.erase(lower.strides.begin() + axis);
+        }
+        for (const int type : {ACL_FLOAT, ACL_FLOAT16, ACL_BF16, ACL_INT8, ACL_INT32}) {
+            if (argument.tensors.empty()) break;
+            const size_t size = aclDataTypeSize(aclDataType(argument.tensors[0].type));
+            if (aclDataTypeSize(aclDataType(type)) > size) continue;
+            for (Descriptor& tensor : variant().tensors) tensor.type = type;
+        }
+        Case other = given;
+        for (const Argument& changed : variants) {
+            other[name] = changed;
+            const aclnnStatus status = attempt(entry, other, subject + ": ");
+            require(status == ACL_SUCCESS || status == ACLNN_ERR_PARAM_INVALID ||
+                        status == ACLNN_ERR_PARAM_NULLPTR,
+                    subject + " survives another " + name);
+        }
+    }
+    memory = before;
+}
+
 static Shape read_numbers(std::istream& in) {
     size_t count;
     in >> count;
@@ -259,6 +304,7 @@ int main() {
             }
         }
         spoil(entries.at(subject), given);
+        vary(entries.at(subject), given);
         require(attempt(entries.at(subject), given, "no fault") == ACL_SUCCESS, subject);
         results.write(memory.data(), std::streamsize(bytes));
     }
