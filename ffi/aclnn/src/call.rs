@@ -37,6 +37,7 @@ fn in_operator<T>(definition: &Definition, body: impl FnOnce() -> Result<T>) -> 
 
 /// # Safety
 /// As for [`Arguments::read`]. `specs` must be null or have room for `capacity`.
+#[allow(dead_code, reason = "a bundle may hold only CANN's entry points, which export no inference")]
 pub(crate) unsafe fn infer(arguments: Arguments, specs: *mut TensorSpec, capacity: u64) -> Status {
     status(|services| {
         let definition = arguments.definition()?;
