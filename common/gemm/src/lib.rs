@@ -52,7 +52,7 @@ use opwright_device as _;
 pub use activation::Activation;
 pub use input_tiling::{InputBuffer, InputTiling};
 pub use quant::{Coding, Quant};
-pub use run::{Codes, Combine, Input, Operands, Source, Weight};
+pub use run::{Codes, Combine, Input, Operands, Pairs, Source, Stored, Weight};
 pub use shape::{Form, WeightShape};
 pub use tiling::{Problem, Product};
 pub use transposed_tiling::Transposed;
