@@ -9,6 +9,7 @@ use crate::ensure;
 use crate::error::{Error, ErrorKind, Result, alternatives};
 use crate::gpu::{Gpu, Launcher};
 use crate::layout::Layout;
+use crate::npu::{self, Schedule, Support};
 use crate::reference::{Array, Expected};
 use crate::sample::Draw;
 use crate::tensor::Tensor;
@@ -210,6 +211,8 @@ type Tile = fn(&[Value<Layout>], &[Layout], &Hardware) -> Result<Box<dyn Tiling>
 type Kernel = fn(&[Value<View>], &mut [ViewMut], &dyn Any, &Context, Arena) -> Result<()>;
 type GpuTile = fn(&[Value<Layout>], &[Layout], &Gpu) -> Result<Box<dyn Tiling>>;
 type GpuKernel = fn(&[Value<View>], &mut [ViewMut], &dyn Any, &Launcher) -> Result<()>;
+type NpuTile = fn(&[Value<Layout>], &[Layout], &mut Schedule) -> Result<Box<dyn Any + Send + Sync>>;
+type NpuKernel = fn(&[Value<View>], &mut [ViewMut], &dyn Any, &npu::Launcher) -> Result<()>;
 type Reference = fn(&[Value<&Array>]) -> Result<Vec<Vec<Expected>>>;
 type Samples = fn(&mut Draw) -> Vec<Vec<Value<Tensor>>>;
 
@@ -219,6 +222,7 @@ pub struct Steps {
     pub(crate) tile: Tile,
     pub(crate) cpu: Kernel,
     pub(crate) cuda: Option<(GpuTile, GpuKernel)>,
+    pub(crate) ascend: Option<(NpuTile, Option<NpuKernel>)>,
     reference: Reference,
     samples: Samples,
 }
@@ -226,12 +230,17 @@ pub struct Steps {
 impl Steps {
     /// For [`operator!`](crate::operator) alone.
     pub const fn new(infer: Infer, tile: Tile, cpu: Kernel, reference: Reference, samples: Samples) -> Self {
-        Self { infer, tile, cpu, cuda: None, reference, samples }
+        Self { infer, tile, cpu, cuda: None, ascend: None, reference, samples }
     }
 
     /// For [`operator!`](crate::operator) alone.
     pub const fn with_cuda(self, tile: GpuTile, kernel: GpuKernel) -> Self {
         Self { cuda: Some((tile, kernel)), ..self }
+    }
+
+    /// For [`operator!`](crate::operator) alone.
+    pub const fn with_ascend(self, tile: NpuTile, kernel: Option<NpuKernel>) -> Self {
+        Self { ascend: Some((tile, kernel)), ..self }
     }
 }
 
@@ -244,6 +253,15 @@ impl Definition {
     /// Whether it has kernels for CUDA and the back ends like it.
     pub fn has_cuda(&self) -> bool {
         self.steps.cuda.is_some()
+    }
+
+    /// How far it has come on Ascend NPUs.
+    pub fn on_ascend(&self) -> Support {
+        match self.steps.ascend {
+            None => Support::None,
+            Some((_, None)) => Support::Tiling,
+            Some(_) => Support::Kernels,
+        }
     }
 
     /// The outputs that a call with these arguments has.

@@ -205,7 +205,13 @@ impl FromStr for Device {
         match (kind.trim(), ordinal.trim().parse()) {
             ("cpu", Ok(0)) => Ok(Self::Cpu),
             ("cuda", Ok(ordinal)) => Ok(Self::Cuda(ordinal)),
-            _ => Err(Error::new(ErrorKind::Value, "device", "cpu, cuda or cuda:N", format!("{text:?}"))),
+            ("ascend" | "npu", Ok(ordinal)) => Ok(Self::Ascend(ordinal)),
+            _ => Err(Error::new(
+                ErrorKind::Value,
+                "device",
+                "cpu, cuda[:N] or ascend[:N]",
+                format!("{text:?}"),
+            )),
         }
     }
 }

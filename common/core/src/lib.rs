@@ -29,6 +29,7 @@ pub mod gpu;
 mod layout;
 mod macros;
 mod memory;
+pub mod npu;
 mod overlap;
 mod plan;
 pub mod reference;

@@ -19,6 +19,7 @@
 ///
 /// An `optional_outputs { name if flag: ... }` block may follow `outputs`. `needs: [...]` and
 /// `experimental: true` may follow `formula`, and `cuda: tiling => kernel` may follow `cpu`.
+/// After it may come `ascend: tiling => kernel`, or `ascend: tiling` alone.
 /// The `add` crate is the shortest complete example.
 #[macro_export]
 macro_rules! operator {
@@ -36,6 +37,7 @@ macro_rules! operator {
         tiling: $tiling:path,
         cpu: $cpu:path,
         $(cuda: $cuda_tiling:path => $cuda:path,)?
+        $(ascend: $npu_tiling:path $(=> $npu:path)?,)?
         reference: $reference:path,
         samples: $samples:path,
     ) => {
@@ -181,6 +183,13 @@ macro_rules! operator {
                     let tiling = tiling.downcast_ref().expect("a plan holds its own operator's tiling");
                     $cuda(&$Args::from_values(args), outputs, tiling, launcher)
                 },
+            ))?
+            $(.with_ascend(
+                |args, outputs, schedule| Ok(Box::new($npu_tiling(&$Args::from_values(args), outputs, schedule)?)),
+                $crate::__parameter!(or None $(, Some(|args, outputs, tiling, launcher| {
+                    let tiling = tiling.downcast_ref().expect("a plan holds its own operator's tiling");
+                    $npu(&$Args::from_values(args), outputs, tiling, launcher)
+                }))?),
             ))?,
         };
     };

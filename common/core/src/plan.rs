@@ -1,5 +1,7 @@
 //! Planning a call, and running a plan.
 
+mod on_npu;
+
 use std::fmt;
 
 use opwright_simd::CACHE_LINE;
@@ -110,7 +112,7 @@ impl Plan {
         for (index, (param, value)) in definition.params.iter().zip(&args).enumerate() {
             if let Value::Tensor(layout) = value
                 && !layout.has_dense_rows()
-                && param.kind.accepts().is_some_and(|accepts| !accepts.any_strides)
+                && param.kind.accepts().is_some_and(|accepts| !accepts.any_strides || hardware.npu.is_some())
             {
                 staged_args.push(Stage::new(index, layout, hardware, &mut workspace)?);
             }
@@ -119,6 +121,7 @@ impl Plan {
             staged_outputs.push(Stage::new(index, layout, hardware, &mut workspace)?);
         }
         let tile = |args: &[Value<Layout>], outputs: &[Layout]| match (&hardware.gpu, definition.steps.cuda) {
+            _ if hardware.npu.is_some() => on_npu::tile(definition, args, outputs, hardware),
             (None, _) => (definition.steps.tile)(args, outputs, hardware),
             (Some(gpu), Some((tile, _))) => tile(args, outputs, gpu),
             (Some(_), None) => {
@@ -283,11 +286,11 @@ impl Plan {
         run().map_err(|error| error.in_operator(self.definition.name))
     }
 
-    /// A GPU faults on an element that straddles its own size.
+    /// An accelerator faults on an element that straddles its own size.
     fn check_alignment(&self, args: &[Value<View>], outputs: &[ViewMut]) -> Result<()> {
         let check = |name: &str, view: &View| {
             let (address, size) = (view.as_ptr(), view.dtype().size());
-            let expected = || format!("an address on the GPU that is a multiple of {size}");
+            let expected = || format!("an address on the device that is a multiple of {size}");
             let aligned = view.is_empty() || address.addr().is_multiple_of(size);
             ensure!(aligned, Unsupported, name, expected(), format!("{address:?}"));
             Ok(())
@@ -386,6 +389,7 @@ impl Plan {
                 let workspace = launcher.workspace.wrapping_add(self.kernel_workspace.bytes().start);
                 kernel(args, outputs, tiling, &Launcher { workspace, ..*launcher })
             }
+            Place::Npu(launcher) => self.call_npu_kernel(args, outputs, launcher),
         }
     }
 
@@ -464,10 +468,13 @@ impl Definition {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (name, Hardware { isa, threads, gpu, .. }) = (self.definition.name, self.hardware);
-        match gpu {
-            None => writeln!(f, "{name} on {isa}, threads {threads}")?,
-            Some(gpu) => writeln!(f, "{name} on {}, multiprocessors {}", gpu.device, gpu.multiprocessors)?,
+        let (name, Hardware { isa, threads, gpu, npu, .. }) = (self.definition.name, self.hardware);
+        match (gpu, npu) {
+            (_, Some(npu)) => writeln!(f, "{name} on {npu}")?,
+            (None, _) => writeln!(f, "{name} on {isa}, threads {threads}")?,
+            (Some(gpu), _) => {
+                writeln!(f, "{name} on {}, multiprocessors {}", gpu.device, gpu.multiprocessors)?
+            }
         }
         for (param, value) in self.definition.params.iter().zip(&self.args) {
             writeln!(f, "  in   {}: {value}", param.name)?;

@@ -7,6 +7,7 @@ use crate::context::Context;
 use crate::error::Result;
 use crate::gpu::Launcher;
 use crate::layout::{Layout, MAX_RANK};
+use crate::npu;
 use crate::tiling::{Hardware, Phase, Split, Work};
 use crate::view::{View, ViewMut};
 use crate::workspace::{Arena, Region, WorkspaceLayout};
@@ -15,6 +16,7 @@ use crate::workspace::{Arena, Region, WorkspaceLayout};
 pub(crate) enum Place<'a> {
     Cpu(&'a Context<'a>, Arena<'a>),
     Gpu(Launcher<'a>),
+    Npu(npu::Launcher<'a>),
 }
 
 /// The dense stand-in for one argument or output.
@@ -55,6 +57,7 @@ impl Stage {
         match place {
             Place::Cpu(_, workspace) => ViewMut::from_bytes(workspace.take(self.region), self.stored),
             Place::Gpu(launcher) => Ok(launcher.tensor(self.region, self.stored)),
+            Place::Npu(launcher) => Ok(launcher.region(self.region, self.stored)),
         }
     }
 
@@ -71,6 +74,8 @@ impl Stage {
             }
             // SAFETY: both are memory of the call, which outlives its work.
             Place::Gpu(launcher) => unsafe { launcher.queue.copy(to, &from) }?,
+            // SAFETY: likewise.
+            Place::Npu(launcher) => unsafe { launcher.queue.copy(to, &from) }?,
         }
         Ok(())
     }

@@ -9,10 +9,11 @@ use opwright_simd::Isa;
 
 use crate::dtype::Device;
 use crate::gpu::Gpu;
+use crate::npu::Npu;
 
 /// A description of a processor, which need not be this one.
 ///
-/// Only `isa` and `gpu` can change a result. The other fields move work about, and never reorder a sum.
+/// Only `isa`, `gpu` and `npu` can change a result. The other fields move work about, and never reorder a sum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Hardware {
@@ -28,6 +29,8 @@ pub struct Hardware {
     pub grain: usize,
     /// The GPU that kernels run on instead of this processor.
     pub gpu: Option<Gpu>,
+    /// Or the NPU.
+    pub npu: Option<Npu>,
 }
 
 impl Hardware {
@@ -43,12 +46,12 @@ impl Hardware {
         });
         let [cache, shared_cache] = *CACHES;
         // Handing work to a spinning thread and joining it takes about a microsecond.
-        Self { isa, threads: threads.max(1), cache, shared_cache, grain: 6000, gpu: None }
+        Self { isa, threads: threads.max(1), cache, shared_cache, grain: 6000, gpu: None, npu: None }
     }
 
     /// Where a call's tensors must be.
     pub fn device(&self) -> Device {
-        self.gpu.map_or(Device::Cpu, |gpu| gpu.device)
+        self.gpu.map(|gpu| gpu.device).or(self.npu.map(|npu| npu.device)).unwrap_or(Device::Cpu)
     }
 
     /// Whether `work` passes over so much memory that its results would leave the caches unread.
@@ -67,6 +70,12 @@ impl Hardware {
 impl From<Gpu> for Hardware {
     fn from(gpu: Gpu) -> Self {
         Self { gpu: Some(gpu), ..Self::new(Isa::Scalar, 1) }
+    }
+}
+
+impl From<Npu> for Hardware {
+    fn from(npu: Npu) -> Self {
+        Self { npu: Some(npu), ..Self::new(Isa::Scalar, 1) }
     }
 }
 

@@ -10,6 +10,7 @@
 //! | [`Transposed`] | the product that sums over rows instead: a weight's gradient |
 //! | [`micro`] | the register tiles and the packing routines, for each instruction set |
 //! | [`cuda`] | the same product on a GPU |
+//! | [`ascend`] | and on an NPU |
 //! | [`mod@reference`] | the same product in `f64` |
 //!
 //! An element is summed along K in one fixed order, in `f32`. Blocks along K resume the same
@@ -27,6 +28,7 @@
 //! ```
 
 mod activation;
+pub mod ascend;
 pub mod cuda;
 #[forbid(unsafe_code)]
 pub mod format;

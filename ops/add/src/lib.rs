@@ -24,6 +24,8 @@ pub use host::add::*;
 pub use host::add_rms_norm::*;
 pub use host::rms_norm::*;
 pub use host::rms_norm_backward::*;
+#[doc(hidden)]
+pub use tiling::ascend::norm as norm_on_npu;
 
 /// The operators of this family.
 pub static DEFINITIONS: &[&opwright_core::Definition] = &[&ADD, &RMS_NORM, &ADD_RMS_NORM, &RMS_NORM_BACKWARD];

@@ -1,5 +1,6 @@
 //! How the work is cut up. These operators are bound by memory, so tasks are even shares of it.
 
+pub(crate) mod ascend;
 pub(crate) mod cuda;
 
 use opwright_core::{

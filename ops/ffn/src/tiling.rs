@@ -1,5 +1,6 @@
 //! Two products, with the intermediate between them in the form that the second one reads.
 
+pub(crate) mod ascend;
 pub(crate) mod cuda;
 
 use opwright_core::{Hardware, Layout, Phase, Result, Tiling, WorkspaceLayout};

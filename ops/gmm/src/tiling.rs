@@ -1,5 +1,6 @@
 //! The engine tiles the products. What is left is their inputs, and the packing.
 
+pub(crate) mod ascend;
 pub(crate) mod cuda;
 
 use opwright_core::{Hardware, Layout, Phase, Region, Result, Split, Tiling, Work, WorkspaceLayout};

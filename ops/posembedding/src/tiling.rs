@@ -1,5 +1,6 @@
 //! How the work is cut up. Rotation is bound by memory, so tasks are even shares of the rows.
 
+pub(crate) mod ascend;
 pub(crate) mod cuda;
 
 use opwright_core::{Hardware, Layout, MAX_RANK, Phase, Result, Split, Tiling, Work};

@@ -39,6 +39,7 @@ operator! {
     tiling: tiling::add,
     cpu: kernel::cpu::add::run,
     cuda: tiling::cuda::add => kernel::cuda::add,
+    ascend: tiling::ascend::add => kernel::ascend::add,
     reference: kernel::reference::add,
     samples: samples,
 }

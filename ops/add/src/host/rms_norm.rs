@@ -26,6 +26,7 @@ operator! {
     tiling: tiling::rms_norm,
     cpu: kernel::cpu::norm::rms_norm,
     cuda: tiling::cuda::rms_norm => kernel::cuda::rms_norm,
+    ascend: tiling::ascend::rms_norm => kernel::ascend::rms_norm,
     reference: kernel::reference::rms_norm,
     samples: samples,
 }

@@ -5,6 +5,7 @@
 //! whole group. Lengths may be inside tensors, so a plan holds bounds, and the rules by which each
 //! sequence is cut when it runs.
 
+pub(crate) mod ascend;
 pub(crate) mod backward;
 pub(crate) mod cuda;
 pub(crate) mod forward;

@@ -35,6 +35,7 @@ operator! {
     tiling: tiling::ffn,
     cpu: kernel::cpu::ffn,
     cuda: tiling::cuda::ffn => kernel::cuda::ffn,
+    ascend: tiling::ascend::ffn => kernel::ascend::ffn,
     reference: kernel::reference::ffn,
     samples: samples,
 }

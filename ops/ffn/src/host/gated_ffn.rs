@@ -31,6 +31,7 @@ operator! {
     tiling: tiling::gated_ffn,
     cpu: kernel::cpu::gated_ffn,
     cuda: tiling::cuda::gated_ffn => kernel::cuda::gated_ffn,
+    ascend: tiling::ascend::gated_ffn => kernel::ascend::gated_ffn,
     reference: kernel::reference::gated_ffn,
     samples: samples,
 }

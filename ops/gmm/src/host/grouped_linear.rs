@@ -30,6 +30,7 @@ operator! {
     tiling: tiling::grouped_linear,
     cpu: kernel::cpu::grouped_linear,
     cuda: tiling::cuda::grouped_linear => kernel::cuda::grouped_linear,
+    ascend: tiling::ascend::grouped_linear => kernel::ascend::grouped_linear,
     reference: kernel::reference::grouped_linear,
     samples: samples,
 }

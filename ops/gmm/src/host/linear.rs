@@ -30,6 +30,7 @@ operator! {
     tiling: tiling::linear,
     cpu: kernel::cpu::linear,
     cuda: tiling::cuda::linear => kernel::cuda::linear,
+    ascend: tiling::ascend::linear => kernel::ascend::linear,
     reference: kernel::reference::linear,
     samples: samples,
 }

@@ -31,6 +31,7 @@ operator! {
     tiling: tiling::gather::all_gather,
     cpu: kernel::cpu::gather::all_gather,
     cuda: tiling::cuda::all_gather => kernel::cuda::all_gather,
+    ascend: tiling::ascend::all_gather,
     reference: kernel::reference::all_gather,
     samples: samples,
 }

@@ -31,6 +31,7 @@ operator! {
     tiling: tiling::reduce::all_reduce,
     cpu: kernel::cpu::reduce::all_reduce,
     cuda: tiling::cuda::all_reduce => kernel::cuda::all_reduce,
+    ascend: tiling::ascend::all_reduce,
     reference: kernel::reference::all_reduce,
     samples: samples,
 }

@@ -40,6 +40,7 @@ operator! {
     tiling: tiling::reduce::all_reduce_norm,
     cpu: kernel::cpu::reduce::all_reduce_norm,
     cuda: tiling::cuda::all_reduce_norm => kernel::cuda::all_reduce_norm,
+    ascend: tiling::ascend::all_reduce_norm,
     reference: kernel::reference::all_reduce_norm,
     samples: samples,
 }

@@ -30,6 +30,7 @@ operator! {
     tiling: tiling::reduce::reduce_scatter,
     cpu: kernel::cpu::reduce::reduce_scatter,
     cuda: tiling::cuda::reduce_scatter => kernel::cuda::reduce_scatter,
+    ascend: tiling::ascend::reduce_scatter,
     reference: kernel::reference::reduce_scatter,
     samples: samples,
 }

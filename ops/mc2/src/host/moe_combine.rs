@@ -34,6 +34,7 @@ operator! {
     infer: infer,
     tiling: tiling::experts::combine,
     cpu: kernel::cpu::experts::combine,
+    ascend: tiling::ascend::combine,
     reference: kernel::reference::combine,
     samples: samples,
 }

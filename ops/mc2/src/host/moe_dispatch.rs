@@ -41,6 +41,7 @@ operator! {
     infer: infer,
     tiling: tiling::experts::dispatch,
     cpu: kernel::cpu::experts::dispatch,
+    ascend: tiling::ascend::dispatch,
     reference: kernel::reference::dispatch,
     samples: samples,
 }

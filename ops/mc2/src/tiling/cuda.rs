@@ -13,6 +13,11 @@ use crate::{AllGatherMatmul, MatmulAllReduce, MatmulAllReduceAddRmsNorm, MatmulR
 /// Each chunk reads the whole weight, which takes longer than its arithmetic below this many rows.
 const LEAST_CHUNK: usize = 128;
 
+/// One, or one for each rank.
+pub(super) fn chunks(rows: usize, ranks: usize) -> usize {
+    if rows.is_multiple_of(ranks) && rows / ranks >= LEAST_CHUNK { ranks } else { 1 }
+}
+
 /// A tensor in the workspace.
 pub(crate) type Buffer = (Region<u8>, Layout);
 
@@ -85,7 +90,7 @@ impl CollectiveTiling {
     ) -> Result<Self> {
         let (ranks, mut workspace) = (world_size(group)?, WorkspaceLayout::default());
         let rows = if gathers { x.rows() * ranks } else { x.rows() };
-        let chunks = if rows.is_multiple_of(ranks) && rows / ranks >= LEAST_CHUNK { ranks } else { 1 };
+        let chunks = chunks(rows, ranks);
         let problem = Problem { finishes: bias.is_some(), ..Problem::new("weight", rows / chunks, weight)? };
         let (columns, summed) = (problem.columns(), if gathers { 0 } else { rows });
         let shapes =

@@ -1,6 +1,7 @@
 //! How the work is cut into chunks. Ranks must cut alike, so chunks depend on nothing but the extents
 //! that they agree on: never on a rank's threads, cache or weight format.
 
+pub(crate) mod ascend;
 pub(crate) mod cuda;
 pub(crate) mod experts;
 pub(crate) mod gather;

@@ -37,6 +37,7 @@ operator! {
     tiling: tiling::fused_moe::fused_moe,
     cpu: kernel::cpu::fused_moe::run,
     cuda: tiling::cuda::fused_moe => kernel::cuda::fused_moe,
+    ascend: tiling::ascend::fused_moe => kernel::ascend::fused_moe,
     reference: kernel::reference::fused_moe::fused_moe,
     samples: samples,
 }

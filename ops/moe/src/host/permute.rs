@@ -44,6 +44,7 @@ operator! {
     tiling: tiling::permute::permute,
     cpu: kernel::cpu::permute::run,
     cuda: tiling::cuda::permute => kernel::cuda::permute,
+    ascend: tiling::ascend::permute => kernel::ascend::permute,
     reference: kernel::reference::permute::permute,
     samples: samples,
 }

@@ -51,6 +51,7 @@ operator! {
     tiling: tiling::route::route,
     cpu: kernel::cpu::route::run,
     cuda: tiling::cuda::route => kernel::cuda::route,
+    ascend: tiling::ascend::route => kernel::ascend::route,
     reference: kernel::reference::route::route,
     samples: samples,
 }

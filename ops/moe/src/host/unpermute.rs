@@ -27,6 +27,7 @@ operator! {
     tiling: tiling::unpermute::unpermute,
     cpu: kernel::cpu::unpermute::run,
     cuda: tiling::cuda::unpermute => kernel::cuda::unpermute,
+    ascend: tiling::ascend::unpermute => kernel::ascend::unpermute,
     reference: kernel::reference::unpermute::unpermute,
     samples: samples,
 }

@@ -1,5 +1,6 @@
 //! How the work is cut up, and where it keeps its scratch data.
 
+pub(crate) mod ascend;
 pub(crate) mod cuda;
 pub(crate) mod fused_moe;
 pub(crate) mod permute;

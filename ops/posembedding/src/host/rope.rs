@@ -37,6 +37,7 @@ operator! {
     tiling: tiling::rope,
     cpu: kernel::cpu::rope,
     cuda: tiling::cuda::rope => kernel::cuda::rope,
+    ascend: tiling::ascend::rope => kernel::ascend::rope,
     reference: kernel::reference::rope,
     samples: samples,
 }

@@ -30,6 +30,7 @@ operator! {
     tiling: tiling::rope_in_place,
     cpu: kernel::cpu::rope_in_place,
     cuda: tiling::cuda::rope_in_place => kernel::cuda::rope_in_place,
+    ascend: tiling::ascend::rope_in_place => kernel::ascend::rope_in_place,
     reference: kernel::reference::rope_in_place,
     samples: samples,
 }

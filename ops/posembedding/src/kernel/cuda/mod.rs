@@ -3,7 +3,7 @@
 pub(crate) mod params;
 
 use opwright_core::gpu::{Launcher, whole_vectors};
-use opwright_core::{MAX_RANK, Result, View, ViewMut, kernel};
+use opwright_core::{Result, View, ViewMut, kernel};
 
 use self::params::{RopeParams, Rotation};
 use crate::host::angles::Angles;
@@ -45,16 +45,7 @@ fn rotate(
     };
     let mut whole = whole_vectors(dtype, rotated / 2, &[]);
     for ((rotation, [x, out]), threads) in params.tensors.iter_mut().zip(tensors).zip(tiling.threads_of_row) {
-        let per_row =
-            |tensor: View<'_>| Ok((&tensor.broadcast_to(x.with_width(tensor.width())?.shape())?).into());
-        let [cos, sin, positions] = match angles.positions {
-            None => [per_row(angles.cos)?, per_row(angles.sin)?, Default::default()],
-            Some(positions) => {
-                let mut shape = [1; MAX_RANK];
-                shape[..positions.rank()].copy_from_slice(positions.shape());
-                [(&angles.cos).into(), (&angles.sin).into(), per_row(positions.reshape(&shape[..x.rank()])?)?]
-            }
-        };
+        let [cos, sin, positions] = super::rows_of_angles(&angles, x)?;
         let (rows, width, threads) = (x.rows() as u64, x.width() as i64, threads.max(1) as u64);
         *rotation = Rotation { x: x.into(), out: out.into(), cos, sin, positions, rows, width, threads };
         whole &= whole_vectors(dtype, x.width(), &[rotation.x, rotation.out, cos, sin]);

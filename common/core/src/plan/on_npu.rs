@@ -1,0 +1,83 @@
+//! Planning for an NPU, and running such a plan.
+
+use opwright_simd::CACHE_LINE;
+
+use super::{Plan, check_device, planned};
+use crate::definition::Definition;
+use crate::ensure;
+use crate::error::{Error, ErrorKind, Result};
+use crate::layout::Layout;
+use crate::npu::{Launch, Launcher, Queue, Schedule, Scheduled, Support};
+use crate::staging::Place;
+use crate::tiling::{Hardware, Tiling};
+use crate::value::Value;
+use crate::view::{View, ViewMut};
+
+pub(super) fn tile(
+    definition: &Definition,
+    args: &[Value<Layout>],
+    outputs: &[Layout],
+    hardware: &Hardware,
+) -> Result<Box<dyn Tiling>> {
+    let (Some(npu), Some((tile, _))) = (hardware.npu, definition.steps.ascend) else {
+        return Err(lacking("tiling", hardware));
+    };
+    let mut schedule = Schedule::new(npu);
+    let tiling = tile(args, outputs, &mut schedule)?;
+    Ok(Box::new(Scheduled(schedule, tiling)))
+}
+
+fn lacking(what: &str, hardware: &Hardware) -> Error {
+    let expected = format!("tensors on the cpu, as this operator has no Ascend {what}");
+    Error::new(ErrorKind::Unsupported, "device", expected, hardware.device())
+}
+
+impl Plan {
+    /// The operator's launches, in order, if the plan is for an NPU.
+    pub fn launches(&self) -> &[Launch] {
+        Scheduled::of(&*self.tiling).map_or(&[], Scheduled::launches)
+    }
+
+    /// As [`Plan::enqueue`], on an NPU. A bad index is reported by the stream's next synchronisation.
+    ///
+    /// # Safety
+    /// The memory of all the views must stay valid, and free of other writers, until the work is done.
+    pub unsafe fn enqueue_on_npu(
+        &self,
+        queue: &dyn Queue,
+        args: &[Value<View>],
+        outputs: &mut [ViewMut],
+        workspace: ViewMut,
+    ) -> Result<()> {
+        let mut run = || {
+            let (npu, device, definition) = (queue.npu(), self.hardware.device(), self.definition);
+            ensure!(self.hardware.npu == Some(npu), Value, "queue", planned(&device), npu);
+            if definition.on_ascend() != Support::Kernels {
+                return Err(lacking("kernel", &self.hardware));
+            }
+            ensure!(workspace.is_dense(), Shape, "workspace", "dense memory", format!("{workspace:?}"));
+            check_device("workspace", &workspace, device)?;
+            self.check_layouts(args, outputs, workspace.bytes())?;
+            self.check_alignment(args, outputs)?;
+            self.check_overlap(args, outputs, workspace.view())?;
+            let workspace = workspace.as_mut_ptr().map_addr(|address| address.next_multiple_of(CACHE_LINE));
+            self.execute(args, outputs, Place::Npu(Launcher { queue, definition, workspace }))
+        };
+        run().map_err(|error| error.in_operator(self.definition.name))
+    }
+
+    pub(super) fn call_npu_kernel(
+        &self,
+        args: &[Value<View>],
+        outputs: &mut [ViewMut],
+        launcher: &Launcher,
+    ) -> Result<()> {
+        let (Some((_, Some(kernel))), Some(Scheduled(_, tiling))) =
+            (self.definition.steps.ascend, Scheduled::of(&*self.tiling))
+        else {
+            unreachable!("only a plan for an NPU, of an operator with kernels, gets here")
+        };
+        let workspace = launcher.workspace.wrapping_add(self.kernel_workspace.bytes().start);
+        kernel(args, outputs, &**tiling, &Launcher { workspace, ..*launcher })
+    }
+}
