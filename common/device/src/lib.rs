@@ -14,6 +14,7 @@
 //! # Ok::<(), opwright_core::Error>(())
 //! ```
 
+pub mod ascend;
 mod blas;
 mod memory;
 mod nccl;

@@ -34,6 +34,12 @@ pub mod cuda {
     pub use opwright_device::{Card, DeviceTensor, Runtime, Stream};
 }
 
+/// Planning for an Ascend NPU, and running on one with the kernels that `packaging --soc` builds.
+pub mod ascend {
+    pub use opwright_core::npu::{Launch, Memory, Npu, Queue, Soc, Support, Tiles};
+    pub use opwright_device::ascend::{Allocation, Card, Stream, library_name};
+}
+
 macro_rules! families {
     ($($feature:literal => $family:ident),+ $(,)?) => {
         $(

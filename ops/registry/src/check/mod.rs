@@ -6,6 +6,7 @@
 //! repeated on several threads with a tiny cache, and must give the same bits.
 
 mod gpu;
+mod npu;
 mod placed;
 
 use std::fmt;
@@ -17,6 +18,7 @@ use opwright_core::{
 use opwright_device::Stream;
 
 pub use self::gpu::{case_on, samples_on};
+pub use self::npu::{case_on_npu, samples_on_npu};
 pub use self::placed::Placement;
 use self::placed::{Placed, Skew};
 
@@ -195,6 +197,7 @@ struct Run<'a> {
 enum Target<'a> {
     Cpu(Context<'a>, Hardware),
     Gpu(&'a Stream),
+    Npu(&'a opwright_device::ascend::Stream),
 }
 
 impl Run<'_> {
@@ -235,7 +238,7 @@ impl Run<'_> {
     /// The outputs, and then the arguments that were updated in place.
     fn results(&self, target: Target) -> Result<Vec<(&'static str, Tensor)>, Fault> {
         let (definition, skew) =
-            (self.definition, if matches!(target, Target::Gpu(_)) { Skew::Element } else { Skew::Byte });
+            (self.definition, if matches!(target, Target::Cpu(..)) { Skew::Byte } else { Skew::Element });
         let mut inputs = Vec::new();
         for (param, value) in definition.params.iter().zip(self.args) {
             let placed: Result<Vec<_>, Fault> =
@@ -285,6 +288,7 @@ impl Run<'_> {
                 workspace.guards_are_intact()
             }
             Target::Gpu(stream) => gpu::run(stream, definition, &args, &views, tensors())?,
+            Target::Npu(stream) => npu::run(stream, definition, &args, &views).map(|()| true)?,
         };
 
         if !workspace_is_intact || !tensors().all(Placed::guards_are_intact) {

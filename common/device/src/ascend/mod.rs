@@ -1,0 +1,26 @@
+//! Ascend NPUs: building the kernels with a CANN toolkit, and running plans through its runtime.
+//!
+//! The kernels of a SoC are one shared library, and both it and `libascendcl.so` are loaded when they are first
+//! needed. So no Rust is built differently for an NPU, and a program runs as well on a machine with none.
+
+mod card;
+#[path = "kernel/params.rs"]
+mod params;
+#[cfg(feature = "toolchain")]
+mod sources;
+mod stream;
+#[cfg(feature = "toolchain")]
+mod toolkit;
+
+pub use card::{Allocation, Card};
+use opwright_core::npu::Soc;
+#[cfg(feature = "toolchain")]
+pub use sources::{Keys, Sources};
+pub use stream::Stream;
+#[cfg(feature = "toolchain")]
+pub use toolkit::Cann;
+
+/// The file name of a SoC's kernels.
+pub fn library_name(soc: Soc) -> String {
+    format!("libopwright_{soc}.so")
+}

@@ -1,0 +1,192 @@
+//! A queue of work on one NPU.
+
+use std::ffi::c_int;
+use std::ptr::{from_ref, null_mut, slice_from_raw_parts, with_exposed_provenance_mut};
+
+use opwright_core::npu::{LINE, Launch, Npu, Queue, Tiles, reported};
+use opwright_core::{
+    DType, Definition, Error, ErrorKind, Hardware, Kind, Layout, Plan, Result, Tensor, Value, View, ViewMut,
+    ensure,
+};
+
+use super::card::{Allocation, Card, REPORT_BYTES, Raw};
+use super::params::CopyParams;
+
+/// `Call` of `base.h`.
+#[repr(C)]
+struct Call {
+    tiles: *const Tiles,
+    params: *const u8,
+    stream: Raw,
+    params_size: u32,
+    key: u32,
+}
+
+/// A stream of CANN's runtime. Hand it to [`Plan::enqueue_on_npu`]. Like CANN's contexts, it stays on one thread.
+pub struct Stream {
+    card: &'static Card,
+    npu: Npu,
+    raw: Raw,
+    owned: bool,
+}
+
+impl Stream {
+    /// A new stream on this device, which must be the thread's own.
+    pub fn on(card: &'static Card) -> Result<Self> {
+        let mut raw = null_mut();
+        // SAFETY: it writes one handle.
+        card.acl.check(unsafe { (card.acl.create_stream)(&mut raw) }, "a new stream")?;
+        Ok(Self { card, npu: card.npu, raw, owned: true })
+    }
+
+    /// Borrows an `aclrtStream` of the host program.
+    ///
+    /// # Safety
+    /// It must belong to that device, and outlive the result.
+    pub unsafe fn from_raw(card: &'static Card, raw: *mut std::ffi::c_void) -> Self {
+        Self { card, npu: card.npu, raw, owned: false }
+    }
+
+    /// Makes its plans for other counts of cores and sizes of buffers than the device has.
+    #[must_use]
+    pub fn planning_for(mut self, npu: Npu) -> Self {
+        (self.npu.cube_cores, self.npu.vector_cores) = (npu.cube_cores, npu.vector_cores);
+        self.npu.kibibytes = npu.kibibytes;
+        self
+    }
+
+    /// Its device.
+    pub fn card(&self) -> &'static Card {
+        self.card
+    }
+
+    /// The description to plan for.
+    pub fn hardware(&self) -> Hardware {
+        self.npu.into()
+    }
+
+    /// Waits for all its work. Returns the error of a bad index that a kernel on the device has met.
+    pub fn synchronize(&self) -> Result<()> {
+        let (card, mut lines) = (self.card, [0; REPORT_BYTES]);
+        let report = with_exposed_provenance_mut(card.report);
+        // SAFETY: the stream is alive, and the lines have this size and hold zeros or reports.
+        unsafe {
+            card.acl.check((card.acl.synchronize)(self.raw), "work that ends")?;
+            card.download(&mut lines, report)?;
+            let first = lines.chunks(LINE as usize).try_for_each(|line| {
+                reported(std::array::from_fn(|word| u64::from_ne_bytes(line.as_chunks().0[word])))
+            });
+            if first.is_err() {
+                card.upload(report, &[0; REPORT_BYTES])?;
+            }
+            first
+        }
+    }
+
+    /// Runs a call whose tensors are in host memory: it copies them to the device, and copies back the outputs
+    /// and the arguments that are updated in place.
+    pub fn call_with_copies(
+        &self,
+        definition: &'static Definition,
+        args: &[Value<View>],
+    ) -> Result<Vec<Tensor>> {
+        let device = self.npu.device;
+        let layouts = args.iter().map(|value| value.map(|view| view.dense().on(device))).collect();
+        let plan = Plan::new(definition, layouts, None, &self.hardware())?;
+        let upload =
+            |view: &View| Ok((self.card.copy_of(view.to_tensor()?.as_bytes())?, view.dense().on(device)));
+        let allocate = |layout: &Layout| Ok((self.card.allocate(layout.bytes())?, *layout));
+        let inputs = args.iter().map(|value| value.try_map(upload)).collect::<Result<Vec<_>>>()?;
+        let outputs = plan.outputs().iter().map(allocate).collect::<Result<Vec<_>>>()?;
+        let workspace = allocate(&Layout::new(DType::U8, &[plan.workspace_size()])?.on(device))?;
+
+        // SAFETY: each allocation has its layout's size, goes to this call alone, and outlives the wait.
+        unsafe {
+            let view = |(memory, layout): &(Allocation, Layout)| ViewMut::from_raw(memory.as_ptr(), *layout);
+            let lent =
+                inputs.iter().map(|value| value.try_map(|copy| view(copy).map(|view| view.into_updated())));
+            let (lent, mut written) =
+                (lent.collect::<Result<Vec<_>>>()?, outputs.iter().map(view).collect::<Result<Vec<_>>>()?);
+            plan.enqueue_on_npu(self, &lent, &mut written, view(&workspace)?).and(self.synchronize())?;
+        }
+
+        let download = |(memory, layout): &(Allocation, Layout)| {
+            let mut tensor = Tensor::zeros(layout.dtype(), layout.shape())?;
+            memory.read(tensor.bytes_mut()).map(|()| tensor)
+        };
+        for ((param, given), copy) in definition.params.iter().zip(args).zip(&inputs) {
+            for (given, copy) in
+                given.tensors().iter().zip(copy.tensors()).filter(|_| matches!(param.kind, Kind::Updated(_)))
+            {
+                // SAFETY: this call was given the argument, and no kernel has had it.
+                unsafe { given.updated() }.copy_from(download(copy)?.view())?;
+            }
+        }
+        outputs.iter().map(download).collect()
+    }
+}
+
+impl Queue for Stream {
+    fn npu(&self) -> Npu {
+        self.npu
+    }
+
+    unsafe fn launch(&self, launch: &Launch, params: *const [u8]) -> Result<()> {
+        let (name, key) = (launch.kernel, launch.key.map_or(0, |dtype| dtype as u32));
+        let lacking = |what: String| {
+            Error::new(ErrorKind::Unsupported, "device", format!("a build with {what}"), "one without it")
+        };
+        // SAFETY: `OW_KERNEL` gives every function of such a name this type.
+        let entry = unsafe {
+            self.card.kernels.get::<unsafe extern "C" fn(&Call) -> c_int>(format!("ow_ascend_{name}"))
+        };
+        let entry = entry.map_err(|_| lacking(format!("the kernel {name}")))?;
+        let call = Call {
+            tiles: &launch.tiles,
+            params: params.cast(),
+            stream: self.raw,
+            params_size: params.len() as u32,
+            key,
+        };
+        // SAFETY: the entry copies the parameters, and the caller answers for what the kernel touches.
+        let outcome = unsafe { entry(&call) };
+        if let (1, Some(dtype)) = (outcome, launch.key) {
+            return Err(lacking(format!("the tiling key {key}, for {dtype}")));
+        }
+        ensure!(
+            outcome == 0,
+            Device,
+            "device",
+            "kernels of this version of opwright",
+            format!("another's {name}")
+        );
+        Ok(())
+    }
+
+    unsafe fn copy(&self, to: &ViewMut, from: &View) -> Result<()> {
+        if to.is_empty() {
+            return Ok(());
+        }
+        let params = CopyParams {
+            to: to.into(),
+            from: from.into(),
+            dense: to.has_dense_rows() && from.has_dense_rows(),
+        };
+        let bytes = slice_from_raw_parts(from_ref(&params).cast(), size_of_val(&params));
+        // SAFETY: the tiles are those of both tensors.
+        unsafe { self.launch(&Launch::copy(&self.npu, to, from)?, bytes) }
+    }
+
+    fn report_address(&self) -> u64 {
+        self.card.report as u64
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if self.owned {
+            // SAFETY: it is ours, and the runtime lets its work finish.
+            unsafe { (self.card.acl.destroy_stream)(self.raw) };
+        }
+    }
+}

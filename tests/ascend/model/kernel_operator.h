@@ -1,0 +1,246 @@
+// The part of Ascend C that opwright's kernels use, with the names and the parameters of CANN's manual.
+#pragma once
+
+#include <cstring>
+
+#include "model.h"
+
+#define __aicore__
+#define __global__
+#define __vector__
+#define __cube__
+#define __gm__
+#define OW_LAUNCH(entry, cores, stream, ...) model::launch(#entry, cores, stream, [=] { entry(__VA_ARGS__); })
+
+struct half {
+    uint16_t bits;
+    explicit operator float() const { return model::widen(bits, model::Type::F16); }
+};
+// The scalar unit cannot convert it.
+struct bfloat16_t {
+    uint16_t bits;
+};
+
+enum pipe_t { PIPE_V = model::V, PIPE_M = model::M, PIPE_MTE2 = model::MTE2, PIPE_MTE3 = model::MTE3, PIPE_ALL = model::PIPES };
+
+namespace AscendC {
+
+template <class T> constexpr model::Type TYPE = T::is_no_dtype;
+#define MODEL_TYPE(T, NAME) template <> inline constexpr model::Type TYPE<T> = model::Type::NAME
+MODEL_TYPE(uint8_t, U8);
+MODEL_TYPE(int16_t, I16);
+MODEL_TYPE(uint16_t, U16);
+MODEL_TYPE(int32_t, I32);
+MODEL_TYPE(uint32_t, U32);
+MODEL_TYPE(int64_t, I64);
+MODEL_TYPE(uint64_t, U64);
+MODEL_TYPE(half, F16);
+MODEL_TYPE(bfloat16_t, BF16);
+MODEL_TYPE(float, F32);
+
+template <class T>
+struct LocalTensor {
+    model::Local at;
+
+    LocalTensor() = default;
+    explicit LocalTensor(model::Local place) : at{place.buffer, place.lease, place.offset, TYPE<T>} {}
+    LocalTensor operator[](uint32_t index) const { return LocalTensor({at.buffer, at.lease, at.offset + index * sizeof(T)}); }
+    template <class U> LocalTensor<U> ReinterpretCast() const { return LocalTensor<U>(at); }
+    T GetValue(uint32_t index) const { return *reinterpret_cast<T*>(model::scalar_local((*this)[index].at, false)); }
+    void SetValue(uint32_t index, T value) const { std::memcpy(model::scalar_local((*this)[index].at, true), &value, sizeof value); }
+};
+
+template <class T>
+struct GlobalTensor {
+    uint64_t address = 0;
+
+    void SetGlobalBuffer(T* buffer) { address = reinterpret_cast<uint64_t>(buffer); }
+    T GetValue(uint64_t index) const { return *reinterpret_cast<T*>(model::scalar_global(address + index * sizeof(T), sizeof(T), false)); }
+    void SetValue(uint64_t index, T value) { std::memcpy(model::scalar_global(address + index * sizeof(T), sizeof(T), true), &value, sizeof value); }
+};
+
+// Buffers and queues.
+
+using TPosition = model::Position;
+enum class HardEvent { V_S = model::V * 8 + model::S, S_V = model::S * 8 + model::V };
+
+template <TPosition FROM, TPosition TO, int32_t DEPTH>
+struct TQueBind {
+    int queue = -1;
+
+    template <class T> LocalTensor<T> AllocTensor() { return LocalTensor<T>(model::allocate(queue)); }
+    template <class T> void EnQue(const LocalTensor<T>& tensor) { model::enqueue(queue, tensor.at); }
+    template <class T> LocalTensor<T> DeQue() { return LocalTensor<T>(model::dequeue(queue)); }
+    template <class T> void FreeTensor(LocalTensor<T>& tensor) { model::release(queue, tensor.at); }
+};
+
+template <TPosition POSITION, int32_t DEPTH>
+struct TQue : TQueBind<POSITION, POSITION, DEPTH> {};
+
+template <TPosition POSITION>
+struct TBuf {
+    model::Local start;
+
+    template <class T> LocalTensor<T> Get() { return LocalTensor<T>(start); }
+};
+
+struct TPipe {
+    template <TPosition FROM, TPosition TO, int32_t DEPTH>
+    void InitBuffer(TQueBind<FROM, TO, DEPTH>& que, uint8_t num, uint32_t len) { que.queue = model::make_queue(FROM, TO, DEPTH, num, len); }
+    void InitBuffer(TBuf<TPosition::VECCALC>& buf, uint32_t len) { buf.start = model::make_scratch(len); }
+    int8_t FetchEventID(HardEvent) { return 0; }
+};
+
+inline int64_t GetBlockIdx() { return model::core_index(); }
+template <HardEvent EVENT> void SetFlag(int32_t) { model::set_flag(model::Pipe(int(EVENT) / 8), model::Pipe(int(EVENT) % 8)); }
+template <HardEvent EVENT> void WaitFlag(int32_t) { model::wait_flag(model::Pipe(int(EVENT) / 8), model::Pipe(int(EVENT) % 8)); }
+template <pipe_t PIPE> void PipeBarrier() { model::barrier(model::Pipe(PIPE)); }
+
+enum class CacheLine { ENTIRE_DATA_CACHE };
+template <class T, CacheLine> void DataCacheCleanAndInvalid(const GlobalTensor<T>&) { model::flush_cache(); }
+
+// Moves. A stride is the gap between rows: in blocks, but for a DataCopyPad's in global memory.
+
+struct DataCopyParams {
+    uint16_t blockCount, blockLen, srcStride, dstStride;
+};
+struct DataCopyExtParams {
+    uint16_t blockCount;
+    uint32_t blockLen, srcStride, dstStride, rsv;
+};
+template <class T>
+struct DataCopyPadExtParams {
+    bool isPad;
+    uint8_t leftPadding, rightPadding;
+    T paddingValue;
+};
+
+inline model::Rows padded_rows(const DataCopyExtParams& p, uint64_t local_gap, uint64_t global_gap) {
+    return {p.blockCount, p.blockLen, ((p.blockLen + 31) / 32 + local_gap) * 32, p.blockLen + global_gap};
+}
+template <class T>
+void DataCopyPad(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const DataCopyExtParams& p, const DataCopyPadExtParams<T>& pad) {
+    model::expect_modelled(!pad.isPad && !pad.leftPadding && !pad.rightPadding, "DataCopyPad");
+    model::move(dst.at, src.address, padded_rows(p, p.dstStride, p.srcStride), true, true);
+}
+template <class T>
+void DataCopyPad(const GlobalTensor<T>& dst, const LocalTensor<T>& src, const DataCopyExtParams& p) {
+    model::move(src.at, dst.address, padded_rows(p, p.srcStride, p.dstStride), false, true);
+}
+template <class T>
+void DataCopy(const LocalTensor<T>& dst, const GlobalTensor<T>& src, uint32_t count) {
+    model::move(dst.at, src.address, {1, count * sizeof(T), 0, 0}, true, false);
+}
+template <class T>
+void DataCopy(const GlobalTensor<T>& dst, const LocalTensor<T>& src, uint32_t count) {
+    model::move(src.at, dst.address, {1, count * sizeof(T), 0, 0}, false, false);
+}
+template <class T>
+void DataCopy(const GlobalTensor<T>& dst, const LocalTensor<T>& src, const DataCopyParams& p) {
+    uint64_t bytes = p.blockLen * 32;
+    model::move(src.at, dst.address, {p.blockCount, bytes, bytes + p.srcStride * 32, bytes + p.dstStride * 32}, false, false);
+}
+
+// The vector unit.
+
+#define MODEL_BINARY(Name, OP)                                                                             \
+    template <class T>                                                                                     \
+    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& a, const LocalTensor<T>& b, int32_t count) { \
+        model::compute(model::Op::OP, dst.at, a.at, b.at, 0, count);                                       \
+    }
+#define MODEL_SCALAR(Name, OP)                                                                   \
+    template <class T>                                                                           \
+    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& a, const T& value, int32_t count) { \
+        model::compute(model::Op::OP, dst.at, a.at, {}, value, count);                           \
+    }
+#define MODEL_UNARY(Name, OP)                                                      \
+    template <class T>                                                             \
+    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& a, int32_t count) { \
+        model::compute(model::Op::OP, dst.at, a.at, {}, 0, count);                 \
+    }
+MODEL_BINARY(Add, ADD)
+MODEL_BINARY(Sub, SUB)
+MODEL_BINARY(Mul, MUL)
+MODEL_BINARY(Div, DIV)
+MODEL_SCALAR(Adds, ADD)
+MODEL_SCALAR(Muls, MUL)
+MODEL_SCALAR(Mins, MIN)
+MODEL_SCALAR(Maxs, MAX)
+MODEL_UNARY(Abs, ABS)
+MODEL_UNARY(Exp, EXP)
+MODEL_UNARY(Sqrt, SQRT)
+
+template <class T>
+void Duplicate(const LocalTensor<T>& dst, const T& value, int32_t count) {
+    model::compute(model::Op::FILL, dst.at, {}, {}, value, count);
+}
+
+enum class RoundMode { CAST_NONE, CAST_RINT };
+template <class T, class U>
+void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, RoundMode mode, uint32_t count) {
+    model::cast(dst.at, src.at, mode == RoundMode::CAST_RINT, count);
+}
+template <class T>
+void Gather(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<uint32_t>& offsets, uint32_t base, uint32_t count) {
+    model::gather(dst.at, src.at, offsets.at, base, count);
+}
+template <class T>
+void ReduceSum(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<T>& spare, int32_t count) {
+    model::reduce(model::Op::ADD, dst.at, src.at, spare.at, count);
+}
+template <class T>
+void ReduceMax(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<T>& spare, int32_t count, bool index) {
+    model::expect_modelled(index, "ReduceMax");
+    model::reduce(model::Op::MAX, dst.at, src.at, spare.at, count);
+}
+
+// The cube unit.
+
+struct Nd2NzParams {
+    uint16_t ndNum = 0, nValue = 0, dValue = 0, srcNdMatrixStride = 0, srcDValue = 0;
+    uint16_t dstNzC0Stride = 0, dstNzNStride = 0, dstNzMatrixStride = 0;
+};
+struct LoadData2DParams {
+    uint8_t repeatTimes = 0;
+    uint16_t srcStride = 0;
+};
+struct MmadParams {
+    uint16_t m = 0, n = 0, k = 0;
+    bool cmatrixInitVal = true;
+};
+struct FixpipeParamsV220 {
+    uint16_t nSize = 0, mSize = 0, srcStride = 0;
+    uint32_t dstStride = 0;
+};
+enum class BlockMode { BLOCK_MODE_NORMAL, BLOCK_MODE_MATRIX };
+struct DataCopyEnhancedParams {
+    BlockMode blockMode = BlockMode::BLOCK_MODE_NORMAL;
+};
+
+template <class T>
+void DataCopy(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const Nd2NzParams& p) {
+    model::expect_modelled(p.ndNum == 1 && p.dstNzNStride == 1, "DataCopy to NZ");
+    model::load_nz(dst.at, src.address, p.nValue, p.dValue, p.srcDValue, p.dstNzC0Stride);
+}
+template <class T>
+void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadData2DParams& p) {
+    model::load_fractals(dst.at, src.at, p.repeatTimes, p.srcStride);
+}
+template <class T>
+void Mmad(const LocalTensor<float>& dst, const LocalTensor<T>& fm, const LocalTensor<T>& filter, const MmadParams& p) {
+    model::multiply(dst.at, fm.at, filter.at, p.m, p.n, p.k, p.cmatrixInitVal);
+}
+inline void Fixpipe(const GlobalTensor<float>& dst, const LocalTensor<float>& src, const FixpipeParamsV220& p) {
+    model::fixpipe(dst.address, src.at, p.mSize, p.nSize, p.srcStride, p.dstStride);
+}
+inline void DataCopy(const LocalTensor<float>& dst, const LocalTensor<float>& src, const DataCopyParams& p, const DataCopyEnhancedParams& more) {
+    model::expect_modelled(p.blockCount == 1 && more.blockMode == BlockMode::BLOCK_MODE_MATRIX, "DataCopy from L0C");
+    model::sums_to_ub(dst.at, src.at, p.blockLen);
+}
+
+}  // namespace AscendC
+
+inline AscendC::TPipe* GetTPipePtr() {
+    static AscendC::TPipe pipe;
+    return &pipe;
+}

@@ -1,0 +1,57 @@
+//! The definitions' own samples, on every SoC.
+
+use opwright::ascend::{Queue, Soc, Stream, Support};
+use opwright::check;
+
+use crate::npu;
+
+const ON_THE_CUBE: [&str; 5] = ["linear", "grouped_linear", "ffn", "gated_ffn", "fused_moe"];
+
+fn every_operator_conforms(npu: &Stream, seed: u64) {
+    let (soc, mut failures) = (npu.npu().soc, Vec::new());
+    for definition in opwright::definitions().filter(|definition| definition.on_ascend() == Support::Kernels)
+    {
+        // A third of the samples are of each floating type, and some of `add`'s are integers.
+        let thirds = match (soc, ON_THE_CUBE.contains(&definition.name)) {
+            (Soc::KirinX90, true) => 0,
+            (Soc::Ascend310p, true) => 1,
+            (Soc::Ascend310p | Soc::KirinX90, false) => 2,
+            _ => 3,
+        };
+        match check::samples_on_npu(npu, definition, seed) {
+            Ok([passed, refused]) if definition.name == "add" => {
+                assert_eq!([passed, passed + refused], [24 * thirds + 12, 108])
+            }
+            Ok([passed, refused]) => assert_eq!(3 * passed, thirds * (passed + refused), "{definition:?}"),
+            Err(failure) => failures.push(failure.to_string()),
+        }
+        opwright_ascend_tests::take_calls();
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+macro_rules! on_each {
+    ($($name:ident: $soc:ident,)+) => {$(
+        #[test]
+        fn $name() {
+            every_operator_conforms(&npu(Soc::$soc), 1 + Soc::$soc as u64);
+        }
+    )+};
+}
+on_each! {
+    on_the_310p: Ascend310p,
+    on_the_910b: Ascend910b,
+    on_the_910_93: Ascend910_93,
+    on_the_950: Ascend950,
+    on_the_kirin_x90: KirinX90,
+}
+
+/// With these, the samples fill many tiles, and K takes several turns in both L1 and L0.
+#[test]
+fn with_tiny_buffers() {
+    for soc in [Soc::Ascend310p, Soc::Ascend950] {
+        let mut tiny = npu(soc).npu();
+        tiny.kibibytes = [26, 8, 2, 2, 4];
+        every_operator_conforms(&npu(soc).planning_for(tiny), 7);
+    }
+}
