@@ -97,14 +97,19 @@ fn cargo(catalog: &Catalog, options: &Options, backend: &str, folder: &Path) -> 
         cargo.args(["zigbuild", "--target", &format!("{triple}.{glibc}")]);
         cargo.arg("--target-dir").arg(folder.join(format!("glibc-{glibc}")));
     } else {
-        features.push("opwright-cpp/bridge".into());
+        let own = if options.soc.is_empty() {
+            "opwright-cpp/bridge"
+        } else {
+            "opwright-aclnn/ascend,opwright-runtime/ascend"
+        };
+        features.push(own.into());
         cargo.args(["build", "--target", &triple, "--target-dir"]).arg(folder);
         let linker = format!("CARGO_TARGET_{}_LINKER", triple.to_uppercase().replace('-', "_"));
         if options.target.arch() != env::consts::ARCH && env::var_os(&linker).is_none() {
             cargo.env(linker, options.target.tool("gcc"));
         }
     }
-    if backend != "cpu" {
+    if backend != "cpu" && options.soc.is_empty() {
         features.push("opwright-cli/cuda".into());
         cargo.env("OPWRIGHT_BACKEND", backend);
     }

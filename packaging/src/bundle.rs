@@ -13,9 +13,9 @@ use crate::options::Options;
 use crate::tree::Tree;
 
 /// The `.run` file: `header.sh`, then the archive.
-pub fn installer(tree: &Tree, options: &Options) -> Result<Vec<u8>> {
+pub fn installer(tree: &Tree, script: &str, options: &Options) -> Result<Vec<u8>> {
     let mut top = Tree::default();
-    top.program("install.sh", include_str!("../install.sh"));
+    top.program("install.sh", script);
     top.data("help.info", include_str!("../help.info"));
     let folder = Path::new("packages/vendors").join(&options.vendor_name);
     let payload = archive(&[(Path::new(""), &top), (&folder, tree)], options)?;
@@ -30,6 +30,16 @@ pub fn installer(tree: &Tree, options: &Options) -> Result<Vec<u8>> {
     let checksum =
         format!("checksum='{}'\n", sha256(&[before.as_bytes(), after.as_bytes(), &payload].concat()));
     Ok([before.as_bytes(), checksum.as_bytes(), after.as_bytes(), &payload].concat())
+}
+
+/// A `.run` file that installs nothing.
+pub fn empty(options: &Options) -> Result<Vec<u8>> {
+    let mut tree = Tree::default();
+    tree.data(
+        "version.info",
+        format!("vendor={}\nversion={}\noperators=\n", options.vendor_name, options.version),
+    );
+    installer(&tree, include_str!("../empty.sh"), options)
 }
 
 /// The `.tar.gz` of `--static`, with one folder at its top.

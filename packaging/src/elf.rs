@@ -23,11 +23,17 @@ pub fn check(products: &Products, catalog: &Catalog, options: &Options) -> Resul
     for needed in names(&operators, false)?.into_iter().filter(|name| name.starts_with("owrt")) {
         ensure!(provided.contains(needed), "libopwright_runtime.so lacks {needed}");
     }
+    if !options.soc.is_empty() {
+        let stray = provided.iter().find(|name| !name.to_lowercase().starts_with("ow"));
+        ensure!(stray.is_none(), "libopwright_runtime.so exports {stray:?}, which could hide CANN's own");
+    }
     let mut archived = archive_index(&products.archive).context("cannot read libopwright.a")?;
     for name in provided.into_iter().filter(|name| name.starts_with("acl")) {
         ensure!(archived.remove(name), "libopwright.a lacks {name}");
     }
-    check_operators("libopwright.a", archived, catalog)?;
+    if options.soc.is_empty() {
+        check_operators("libopwright.a", archived, catalog)?;
+    }
 
     let expected = match options.target {
         Target::X86_64 => Architecture::X86_64,

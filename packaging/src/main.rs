@@ -1,5 +1,6 @@
 //! Selects operators, builds them, lays out a tree, verifies it and wraps it in one file.
 
+mod ascend;
 mod build;
 mod bundle;
 mod elf;
@@ -16,8 +17,11 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use opwright_codegen::{Catalog, Operator, workspace_root};
+use opwright_device::toolchain::Machine;
 
+use crate::ascend::Request;
 use crate::options::Options;
+use crate::tree::Tree;
 
 fn main() -> ExitCode {
     let Err(error) = package(&Options::parse()) else { return ExitCode::SUCCESS };
@@ -26,37 +30,58 @@ fn main() -> ExitCode {
 }
 
 fn package(options: &Options) -> Result<()> {
-    let catalog = select::select(Catalog::read(workspace_root())?, &options.ops, options.experimental)?;
+    let mut catalog = select::select(Catalog::read(workspace_root())?, &options.ops, options.experimental)?;
+    // Beside a real CANN, these would replace its own operators.
+    catalog.operators.retain(|operator| options.soc.is_empty() || operator.entry_point.is_none());
     if options.list {
         for Operator { family, name, summary, .. } in &catalog.operators {
             writeln!(std::io::stdout(), "{family:<13} {name:<17} {summary}")?;
         }
         return Ok(());
     }
-    let backend = options.toolkit()?.map_or("cpu", |toolkit| toolkit.backend.name);
+    let request = Request::new(options, &Machine::here())?;
+    let backend = &match &request {
+        Request::Kernels(kernels) => kernels.names(),
+        _ => options.toolkit()?.map_or("cpu", |toolkit| toolkit.backend.name).into(),
+    };
     let out = options.out.clone().unwrap_or_else(|| workspace_root().join("dist"));
     let unwritable = || format!("cannot write in {}", out.display());
     // Found out now, as the build takes minutes.
     fs::create_dir_all(&out).and_then(|()| tempfile::tempfile_in(&out)).with_context(unwritable)?;
+    // It gets its name only once it has passed every check.
+    let stage = |bytes: &[u8]| {
+        let staged =
+            tempfile::NamedTempFile::new_in(&out).and_then(|mut file| file.write_all(bytes).map(|()| file));
+        staged.with_context(unwritable)
+    };
+    let kernels = match request {
+        Request::None => Tree::default(),
+        Request::Kernels(kernels) => kernels.files(&catalog, &options.vendor_name)?,
+        Request::Empty(soc) => {
+            eprintln!("warning: the SoC {soc:?} is not known, so the package is empty");
+            return publish(stage(&bundle::empty(options)?)?, &out, options);
+        }
+    };
 
     eprintln!(
         "[1/4] Building {} for {} and the back end {backend}",
         select::names(&catalog).join(", "),
         options.target.triple()
     );
-    let products = build::build(&catalog, options, backend)?;
+    let mut products = build::build(&catalog, options, backend)?;
+    if !options.soc.is_empty() {
+        products.runtime = ascend::link_runtime(&products.archive, options)?;
+    }
     eprintln!("[2/4] Checking the symbols");
     let glibc = elf::check(&products, &catalog, options)?;
     eprintln!("[3/4] Compressing");
-    let tree = tree::lay_out(products, &catalog, options, glibc, backend)?;
+    let tree = tree::lay_out(products, &catalog, options, glibc, backend, kernels)?;
     let bytes = if options.static_only {
         bundle::tarball(&tree, options)
     } else {
-        bundle::installer(&tree, options)
+        bundle::installer(&tree, include_str!("../install.sh"), options)
     }?;
-    // It gets its name only once it has passed every check.
-    let mut file = tempfile::NamedTempFile::new_in(&out).with_context(unwritable)?;
-    file.write_all(&bytes).with_context(unwritable)?;
+    let file = stage(&bytes)?;
 
     if options.static_only || options.target.arch() != std::env::consts::ARCH {
         eprintln!("[4/4] Nothing was run: the symbols were checked from the files alone");
@@ -64,6 +89,10 @@ fn package(options: &Options) -> Result<()> {
         eprintln!("[4/4] Installing in a scratch folder, and running `opwright check` there");
         try_out(file.path(), &options.vendor_name)?;
     }
+    publish(file, &out, options)
+}
+
+fn publish(file: tempfile::NamedTempFile, out: &Path, options: &Options) -> Result<()> {
     let path = out.join(options.file_name());
     let mode = if options.static_only { 0o644 } else { 0o755 };
     file.as_file().set_permissions(Permissions::from_mode(mode))?;

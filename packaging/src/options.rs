@@ -37,6 +37,18 @@ pub struct Options {
     /// The GPUs to build for: auto, cpu, nvidia, iluvatar, hygon, metax, moore or cambricon
     #[arg(long, value_name = "NAME", default_value = "cpu")]
     pub backend: String,
+    /// The Ascend SoCs to build for: ascend310p, ascend910b, ascend910_93, ascend950, kirinx90, or their variants
+    #[arg(long, value_name = "NAMES", num_args = 1.., conflicts_with_all = ["static_only", "glibc"])]
+    pub soc: Vec<String>,
+    /// Ship the Ascend kernels' sources instead of compiling them, which needs no CANN toolkit
+    #[arg(long, requires = "soc")]
+    pub jit: bool,
+    /// Build only these variants of the Ascend kernels, by number or by dtype [default: all]
+    #[arg(long, alias = "tiling_key", value_name = "KEYS", num_args = 1.., requires = "soc")]
+    pub tiling_key: Vec<String>,
+    /// For a SoC that is not known, write a package that installs nothing, instead of failing
+    #[arg(long, requires = "soc")]
+    pub empty_if_unknown: bool,
     /// Build for this glibc or later, such as 2.17. It needs cargo-zigbuild, and leaves out the C++ interface
     #[arg(long, value_name = "VERSION")]
     pub glibc: Option<Glibc>,

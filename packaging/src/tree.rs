@@ -13,7 +13,7 @@ use opwright_installer::{
 use crate::build::Products;
 use crate::options::{Glibc, Options};
 
-const INCLUDE: &str = "op_api/include";
+pub const INCLUDE: &str = "op_api/include";
 
 /// Files in memory, in the order of their paths.
 #[derive(Default)]
@@ -52,8 +52,9 @@ pub fn lay_out(
     options: &Options,
     glibc: Glibc,
     backend: &str,
+    kernels: Tree,
 ) -> Result<Tree> {
-    let mut tree = Tree::default();
+    let mut tree = kernels;
     tree.data("version.info", version_info(catalog, options, glibc, backend));
     tree.data("share/ops.json", catalog.to_json());
     tree.data("op_api/lib/libopwright.a", products.archive);
@@ -82,6 +83,9 @@ pub fn lay_out(
         tree.data("bin/set_env.bash", include_str!("../tree/set_env.bash"));
         tree.program(INSTALLER, products.installer);
         tree.program("scripts/uninstall.sh", include_str!("../tree/uninstall.sh"));
+    }
+    if !options.soc.is_empty() {
+        crate::ascend::leave_out_stand_ins(&mut tree)?;
     }
     let manifest = serde_json::to_string_pretty(&manifest(&tree, catalog, options))?;
     tree.data(MANIFEST, manifest + "\n");

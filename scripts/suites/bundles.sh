@@ -1,11 +1,12 @@
 # shellcheck shell=bash
-# Build variants (static, debug, aarch64, old glibc, NVIDIA), the scaffold, and pip installs.
+# Build variants (static, debug, aarch64, old glibc, NVIDIA, Ascend), the scaffold, and pip installs.
 need cc c++ cmake pkg-config aarch64-linux-gnu-g++ qemu-aarch64
 cuda_toolkit
 
 [[ -x target/zig/bin/python ]] || python3 -m venv target/zig
 target/zig/bin/python -m pip install --quiet --disable-pip-version-check ziglang==0.17.1 cargo-zigbuild==0.24.1
 PATH=$PWD/target/zig/bin:$PATH bundle_tests bundles:: scaffold::
+cargo test --locked --workspace --test ascend -- --ignored
 
 python_packages numpy pytest torch
 python -m pytest -m installs

@@ -2,8 +2,8 @@
 # rustfmt, clippy, shellcheck, ruff and mypy.
 need shellcheck
 cargo fmt --all --check
-cargo clippy --locked --workspace --all-targets --test bundle -- -D warnings
-find .ci packaging scripts -type f \( -name '*.sh' -o -name '*.bash' -o -name run \) -exec shellcheck {} +
+cargo clippy --locked --workspace --all-targets --test bundle --test ascend -- -D warnings
+find .ci common packaging scripts tests -type f \( -name '*.sh' -o -name '*.bash' -o -name run \) -exec shellcheck {} +
 python_packages mypy numpy ruff torch transformers
 ruff check
 ruff format --check

@@ -180,7 +180,11 @@ pub(crate) unsafe fn plan(
         let (workspace_size, executor) =
             unsafe { (initialise(workspace_size, 0), initialise(executor, std::ptr::null())) };
         let (definition, cpu) = (arguments.definition()?, context(services)?.hardware());
-        let hardware = gpu(services)?.map_or(cpu, |card| card.gpu.into());
+        let hardware = if cfg!(feature = "ascend") {
+            crate::npu::card()?.npu.into()
+        } else {
+            gpu(services)?.map_or(cpu, |card| card.gpu.into())
+        };
         in_operator(definition, || {
             let workspace_size = required("workspaceSize", workspace_size)?;
             let executor = required("executor", executor)?;
@@ -239,6 +243,10 @@ unsafe extern "C" fn run(
                 views.0.clear();
                 // SAFETY: this is the second phase.
                 *views = unsafe { tensors.views() }?;
+            }
+            if let Device::Ascend(_) = plan.hardware().device() {
+                // SAFETY: the stream is the caller's, who lends the memory until it has been waited for.
+                return unsafe { crate::npu::enqueue(plan, &views.0, &mut views.1, workspace, stream.raw) };
             }
             if let device @ Device::Cuda(_) = plan.hardware().device() {
                 let layout = Layout::new(DType::U8, &[plan.workspace_size()])?.on(device);

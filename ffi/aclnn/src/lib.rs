@@ -9,6 +9,7 @@ mod call;
 mod communicator;
 #[cfg(groups)]
 mod group;
+mod npu;
 mod operand;
 mod runtime;
 

@@ -10,10 +10,10 @@ mod source;
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
 use opwright::cuda::Stream;
-use opwright::{Context, Device, Isa, Pool, Token};
+use opwright::{Context, Device, Isa, Pool, Token, ascend};
 
 use crate::commands::{check, info, list, plan, run, verify};
 use crate::report::print;
@@ -53,7 +53,7 @@ enum Command {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Global options")]
 struct Machine {
-    /// cpu, cuda or cuda:N
+    /// cpu, cuda[:N] or ascend[:N]
     #[arg(long, global = true, default_value = "cpu")]
     device: Device,
     /// The instruction set [default: OPWRIGHT_ISA, or the best one]
@@ -68,6 +68,14 @@ impl Machine {
     /// A stream of the GPU that was asked for, if one was.
     fn stream(&self) -> Result<Option<Stream>> {
         Ok(if let Device::Cuda(ordinal) = self.device { Some(Stream::new(ordinal)?) } else { None })
+    }
+
+    /// Likewise for an NPU, with the kernels of the tree that this program is installed in.
+    fn npu(&self) -> Result<Option<ascend::Stream>> {
+        let Device::Ascend(ordinal) = self.device else { return Ok(None) };
+        let folder = std::env::current_exe()?.with_file_name("../op_api/lib");
+        // SAFETY: the bundle has put them there.
+        Ok(Some(ascend::Stream::on(unsafe { ascend::Card::open(Some(ordinal), &folder) }?)?))
     }
 
     fn context(&self) -> Result<Context<'static>> {
@@ -87,10 +95,11 @@ fn execute(Cli { command, json, machine }: Cli) -> Result<ExitCode> {
         Command::Plan(args) => print(&plan::plan(&args, &machine)?, json),
         Command::Check(args) => print(&check::check(&args, &machine)?, json),
         Command::Bench(args) => {
+            ensure!(!matches!(machine.device, Device::Ascend(_)), "bench cannot time an NPU");
             print(&bench::bench(&args, &machine.context()?, machine.stream()?.as_ref())?, json)
         }
         Command::Verify(args) => print(&verify::verify(args)?, json),
-        Command::Run(args) => print(&run::run(&args, &machine.context()?, machine.stream()?.as_ref())?, json),
+        Command::Run(args) => print(&run::run(&args, &machine)?, json),
     }
 }
 

@@ -183,6 +183,11 @@ impl Operator {
         self.name.to_upper_camel_case()
     }
 
+    /// Its name in a SoC's ops-info, such as `OwAddRmsNorm`.
+    pub fn ascend_name(&self) -> String {
+        format!("Ow{}", self.camel_name())
+    }
+
     /// The parameters that every call gives.
     pub fn required(&self) -> impl Iterator<Item = &Param> {
         self.params.iter().filter(|param| param.required)

@@ -18,6 +18,14 @@ pub fn workspace_root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("this crate is in ffi/codegen")
 }
 
+/// The folder of the workspace that has each Ascend SoC's ops-info.
+pub const OPS_INFO: &str = "packaging/ops-info";
+
+/// CANN's name for the file of a SoC's ops-info.
+pub fn ops_info_name(soc: &str) -> String {
+    format!("aic-{soc}-ops-info.json")
+}
+
 /// A generated file.
 #[derive(Clone, Debug)]
 pub struct File {

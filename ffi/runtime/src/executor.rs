@@ -88,6 +88,14 @@ pub(crate) unsafe extern "C" fn launch(operator: *const c_char, launch: Launch) 
 
         let (addresses, workspace) =
             (lock(&executor.bindings).addresses(), launch.workspace.expose_provenance());
+        if cfg!(feature = "ascend") {
+            let (Owned(job), stream) =
+                (&*lock(&executor.job), GpuStream { ordinal: 0, raw: launch.stream.cast_mut() });
+            // SAFETY: as below. The stream is CANN's, and only the job looks at it.
+            return Failure::check(unsafe {
+                (job.run)(job.state, addresses.as_ptr(), launch.workspace, stream)
+            });
+        }
         let stream = streams::find(launch.stream, Status::RUNTIME_ERROR)?;
         let (ordinal, raw) =
             (stream.device as u16, stream.gpu()?.map_or(0, |gpu| gpu.as_raw().expose_provenance()));

@@ -9,26 +9,6 @@ pub const LINE: u32 = 64;
 /// The most cores of one launch.
 pub const MOST_CORES: u32 = 128;
 
-/// A matrix of work, cut into tiles. Tiles are numbered row by row, and dealt to the cores in turn.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Tiles {
-    /// The rows of the whole.
-    pub rows: u64,
-    /// Its columns.
-    pub columns: u64,
-    /// The columns of a tile. The last of a row may have fewer.
-    pub tile_columns: u64,
-    /// Its rows, likewise.
-    pub tile_rows: u32,
-    /// Elements from one row of a tile to the next in UB. A wider tile is worked on in pieces of this width.
-    pub pitch: u32,
-    /// How many cores take part.
-    pub cores: u32,
-    /// The sizes of a core's buffers.
-    pub buffers: Buffers,
-}
-
 /// Sizes in bytes. A core has two of each but the scratch, so that one is filled while the other is used.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -49,4 +29,24 @@ pub struct Buffers {
     pub right: u32,
     /// In L0C.
     pub sums: u32,
+}
+
+/// A matrix of work, cut into tiles. Tiles are numbered row by row, and dealt to the cores in turn.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tiles {
+    /// The rows of the whole.
+    pub rows: u64,
+    /// Its columns.
+    pub columns: u64,
+    /// The columns of a tile. The last of a row may have fewer.
+    pub tile_columns: u64,
+    /// Its rows, likewise.
+    pub tile_rows: u32,
+    /// Elements from one row of a tile to the next in UB. A wider tile is worked on in pieces of this width.
+    pub pitch: u32,
+    /// How many cores take part.
+    pub cores: u32,
+    /// The sizes of a core's buffers.
+    pub buffers: Buffers,
 }

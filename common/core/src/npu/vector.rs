@@ -88,7 +88,10 @@ impl VectorWork {
         }
         let pitch = columns.div_ceil(across).max(1).next_multiple_of(PITCH);
         let tallest = if cut == Cut::EachRow || pitch < columns { 1 } else { (room / pitch).min(MOST_ROWS) };
-        let tile_rows = rows.div_ceil(rows.div_ceil(tallest).max(1).next_multiple_of(cores)).max(1);
+        // A few more turns of lower tiles may leave the busiest core with less.
+        let turns = rows.div_ceil(tallest * cores).max(1);
+        let heights = (turns..turns + 4).map(|turns| rows.div_ceil(turns.saturating_mul(cores)).max(1));
+        let tile_rows = heights.min_by_key(|height| rows.div_ceil(height * cores) * height).unwrap_or(1);
 
         let [input, output, scratch] = self.bytes.map(|bytes| (tile_rows * pitch * bytes) as u32);
         let tiles = Tiles {

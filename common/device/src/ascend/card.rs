@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
+use std::sync::{Mutex, PoisonError};
 
 use libloading::Library;
 use opwright_core::npu::{LINE, MOST_CORES, Npu};
@@ -136,6 +137,24 @@ impl Card {
         // SAFETY: the memory is new, and has this size.
         unsafe { card.upload(report.cast(), &[0; REPORT_BYTES]) }?;
         Ok(Box::leak(Box::new(card)))
+    }
+
+    /// As [`Card::open`] for the thread's own device, which is opened only once.
+    ///
+    /// # Safety
+    /// As for [`Card::open`].
+    pub unsafe fn current(folder: &Path) -> Result<&'static Self> {
+        static OPEN: Mutex<Vec<&Card>> = Mutex::new(Vec::new());
+        let (mut open, mut ordinal) = (OPEN.lock().unwrap_or_else(PoisonError::into_inner), -1);
+        if let Some(Self { acl, .. }) = open.first() {
+            // SAFETY: it writes one number.
+            acl.check(unsafe { (acl.get_device)(&mut ordinal) }, "a thread that has an NPU")?;
+        }
+        if let Some(card) = open.iter().find(|card| card.npu.device == Device::Ascend(ordinal as u16)) {
+            return Ok(card);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { Self::open(None, folder) }.inspect(|card| open.push(card))
     }
 
     /// A copy of `bytes` on the device.

@@ -1,6 +1,7 @@
 use std::fmt;
 
 use anyhow::Result;
+use opwright::ascend::Support;
 use opwright::{Definition, Token};
 use serde::Serialize;
 
@@ -37,6 +38,8 @@ struct Outcome {
     name: &'static str,
     /// How many cases passed, if all did.
     cases: Option<usize>,
+    /// How many were left out, as the SoC lacks their dtype.
+    refused: usize,
     failure: Option<String>,
 }
 
@@ -44,25 +47,35 @@ pub fn check(args: &Args, machine: &Machine) -> Result<Checked> {
     let context = machine.context()?;
     let lower =
         Token::available().take_while(|token| machine.isa.is_none() && token.isa() != context.token().isa());
-    let gpu = machine.stream()?;
-    let tokens: Vec<_> = lower.chain([context.token()]).filter(|_| gpu.is_none()).collect();
+    let (gpu, npu) = (machine.stream()?, machine.npu()?);
+    let tokens: Vec<_> = lower.chain([context.token()]).filter(|_| gpu.is_none() && npu.is_none()).collect();
     let check = |definition: &'static Definition| {
-        let outcome = match &gpu {
-            Some(gpu) => opwright::check::samples_on(gpu, definition, args.seed),
-            None => opwright::check::samples(definition, &tokens, context.executor(), args.seed),
+        let outcome = match (&gpu, &npu) {
+            (Some(gpu), _) => opwright::check::samples_on(gpu, definition, args.seed).map(|cases| [cases, 0]),
+            (_, Some(npu)) => opwright::check::samples_on_npu(npu, definition, args.seed),
+            _ => opwright::check::samples(definition, &tokens, context.executor(), args.seed)
+                .map(|cases| [cases, 0]),
         };
         let failure = outcome.as_ref().err().map(ToString::to_string);
-        Outcome { name: definition.name, cases: outcome.ok(), failure }
+        let (cases, refused) = outcome.map_or((None, 0), |[cases, refused]| (Some(cases), refused));
+        Outcome { name: definition.name, cases, refused, failure }
     };
     // One that is asked for by name is tried, and so refused in its own words.
     let is_named = |definition: &Definition| args.operators.iter().any(|typed| names(typed, definition.name));
+    let has_kernel = |definition: &Definition| {
+        (gpu.is_none() || definition.has_cuda())
+            && (npu.is_none() || definition.on_ascend() == Support::Kernels)
+    };
     let (present, absent): (Vec<_>, Vec<_>) = select_operators(&args.operators)?
         .into_iter()
-        .partition(|definition| gpu.is_none() || definition.has_cuda() || is_named(definition));
+        .partition(|definition| has_kernel(definition) || is_named(definition));
     let operators: Vec<_> = present.into_iter().map(check).collect();
     Ok(Checked {
         passed: operators.iter().all(|outcome| outcome.failure.is_none()),
-        device: gpu.as_ref().map_or("cpu".into(), |gpu| gpu.card().name.clone()),
+        device: gpu
+            .map(|gpu| &gpu.card().name)
+            .or(npu.map(|npu| &npu.card().name))
+            .map_or("cpu".into(), String::clone),
         missing: absent.iter().map(|definition| definition.name).collect(),
         isas: tokens.iter().map(|token| token.isa().name()).collect(),
         seed: args.seed,
@@ -80,6 +93,14 @@ impl fmt::Display for Checked {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let row = |outcome: &Outcome| match &outcome.failure {
             Some(failure) => [outcome.name.into(), "FAILED".into(), failure.clone()],
+            None if outcome.refused > 0 => {
+                let counts = format!(
+                    "{} cases, and {} that this SoC cannot take",
+                    outcome.cases.unwrap_or(0),
+                    outcome.refused
+                );
+                [outcome.name.into(), "ok".into(), counts]
+            }
             None => [outcome.name.into(), "ok".into(), format!("{} cases", outcome.cases.unwrap_or(0))],
         };
         table(f, b"<<<", self.operators.iter().map(row))?;

@@ -1,8 +1,9 @@
 use std::fmt;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
+use opwright::ascend::{Npu, Support};
 use opwright::cuda::Gpu;
-use opwright::{Hardware, Phase, Plan};
+use opwright::{Device, Hardware, Phase, Plan};
 use serde::{Serialize, Serializer};
 use serde_json::{Map, json};
 
@@ -18,13 +19,16 @@ pub struct Args {
     /// Plan for packed weights
     #[arg(long)]
     packed: bool,
+    /// Plan for this Ascend SoC or variant, such as ascend910b or Ascend910B3
+    #[arg(long)]
+    soc: Option<Npu>,
 }
 
 pub struct Planned(Plan);
 
 /// The machine is only described, so its instruction set and its threads need not exist here.
 /// A GPU that is not here is taken to be an H100.
-pub fn plan(Args { call, packed }: &Args, machine: &Machine) -> Result<Planned> {
+pub fn plan(Args { call, packed, soc }: &Args, machine: &Machine) -> Result<Planned> {
     let inputs = Inputs::open(&call.input)?;
     let call = Call::parse(&call.operator, &call.arguments, &inputs)?;
     let mut args = call.layouts();
@@ -34,22 +38,36 @@ pub fn plan(Args { call, packed }: &Args, machine: &Machine) -> Result<Planned> 
         *weight = weight.try_map(|layout| Packer::new(&[])?.layout(layout))?;
     }
     let here = opwright::context()?.hardware();
-    let hardware = match machine.stream() {
+    ensure!(
+        soc.is_none() || !matches!(machine.device, Device::Cuda(_)),
+        "a plan is for --soc or for a GPU, not both"
+    );
+    let npu = || machine.npu().context("--soc plans for an NPU that is not here");
+    let npu = if let Some(soc) = soc { Some((*soc).into()) } else { npu()?.map(|npu| npu.hardware()) };
+    let hardware = npu.unwrap_or_else(|| match machine.stream() {
         Ok(Some(stream)) => stream.hardware(),
         Ok(None) => {
             Hardware::new(machine.isa.unwrap_or(here.isa), machine.threads.map_or(here.threads, usize::from))
         }
         Err(_) => Gpu::H100.into(),
-    };
+    });
     let args = args.iter().map(|value| value.map(|layout| layout.on(hardware.device()))).collect();
     Ok(Planned(Plan::new(call.definition, args, None, &hardware)?))
+}
+
+impl Planned {
+    fn runs(&self) -> bool {
+        self.0.hardware().npu.is_none() || self.0.definition().on_ascend() == Support::Kernels
+    }
 }
 
 impl Report for Planned {}
 
 impl fmt::Display for Planned {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.0.fmt(f)
+        let note =
+            if self.runs() { "" } else { "\n  this is tiling alone: there is no Ascend kernel for it" };
+        write!(f, "{}{note}", self.0)
     }
 }
 
@@ -75,6 +93,8 @@ impl Serialize for Planned {
         json!({
             "operator": definition.name,
             "device": plan.hardware().device().to_string(),
+            "soc": plan.hardware().npu.map(|npu| npu.soc.name()),
+            "has_kernel": self.runs(),
             "isa": plan.hardware().isa.name(),
             "threads": plan.hardware().threads,
             "arguments": Map::from_iter(args),

@@ -2,11 +2,11 @@ use std::fmt;
 use std::path::PathBuf;
 
 use anyhow::{Context as _, Result};
-use opwright::cuda::Stream;
-use opwright::{Context, DType, Draw, Kind, Layout, Value};
+use opwright::{DType, Draw, Kind, Layout, Value};
 use serde::{Serialize, Serializer};
 use serde_json::{Map, json};
 
+use crate::Machine;
 use crate::call::{Call, Typed, lend};
 use crate::files::{Inputs, save};
 use crate::report::{Report, layout_json, table, value_json};
@@ -27,14 +27,18 @@ pub struct Ran {
     outputs: Vec<(&'static str, Layout)>,
 }
 
-pub fn run(Args { call, output }: &Args, context: &Context, gpu: Option<&Stream>) -> Result<Ran> {
+pub fn run(Args { call, output }: &Args, machine: &Machine) -> Result<Ran> {
+    let (context, gpu, npu) = (machine.context()?, machine.stream()?, machine.npu()?);
     let inputs = Inputs::open(&call.input)?;
     let call = Call::parse(&call.operator, &call.arguments, &inputs)?;
     let (definition, params) = (call.definition, call.definition.params);
     let mut args = call.load_all(&mut Draw::new(DType::F32, 1))?;
     let views: Vec<_> = params.iter().zip(&mut args).map(|(param, value)| lend(param, value)).collect();
-    let outputs =
-        gpu.map_or_else(|| definition.call(context, &views), |gpu| gpu.call_with_copies(definition, &views))?;
+    let outputs = match (gpu, npu) {
+        (Some(gpu), _) => gpu.call_with_copies(definition, &views),
+        (_, Some(npu)) => npu.call_with_copies(definition, &views),
+        _ => definition.call(&context, &views),
+    }?;
 
     let mut results: Vec<_> = definition.outputs_for(&args).map(|output| output.name).zip(outputs).collect();
     for (param, value) in params.iter().zip(args) {

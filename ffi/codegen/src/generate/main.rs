@@ -1,5 +1,6 @@
 //! Rewrites the generated files that are committed.
 
+mod ascend;
 mod describe;
 mod python;
 mod reference;
@@ -11,10 +12,10 @@ use anyhow::{Context, Result, ensure};
 use opwright_codegen::{Catalog, File, workspace_root};
 
 /// Each returns files whose paths start at the root of the workspace.
-const GENERATORS: &[fn(&Catalog) -> Vec<File>] = &[ops_json, reference::files, python::files];
+const GENERATORS: &[fn(&Catalog) -> Vec<File>] = &[ops_json, reference::files, python::files, ascend::files];
 
 /// Folders that hold generated files alone, so that anything else in them is left from an old operator.
-const GENERATED_FOLDERS: &[&str] = &[reference::FOLDER];
+const GENERATED_FOLDERS: &[&str] = &[reference::FOLDER, opwright_codegen::OPS_INFO];
 
 fn ops_json(catalog: &Catalog) -> Vec<File> {
     vec![File::new(Catalog::PATH, catalog.to_json())]

@@ -2,7 +2,7 @@
 
 use std::collections::btree_map::{BTreeMap, Entry};
 
-use opwright_core::npu::Queue;
+use opwright_core::npu::{Queue, Support};
 use opwright_core::{DType, Definition, Draw, ErrorKind, Layout, Plan, Result, Tensor, Value, View, ViewMut};
 use opwright_device::ascend::Stream;
 
@@ -20,7 +20,8 @@ pub fn samples_on_npu(
     for sample in DType::FLOATS.iter().flat_map(|&dtype| definition.samples(&mut Draw::new(dtype, seed))) {
         let layouts = sample.iter().map(|value| value.map(|tensor| tensor.on(stream.npu().device))).collect();
         let planned = Plan::new(definition, layouts, None, &stream.hardware());
-        let refused = planned.is_err_and(|error| error.kind() == ErrorKind::Unsupported);
+        let refused = definition.on_ascend() == Support::Kernels
+            && planned.is_err_and(|error| error.kind() == ErrorKind::Unsupported);
         if !refused {
             case_on_npu(
                 stream,

@@ -1,6 +1,11 @@
 //! The Ascend back end with no NPU: plans for every SoC, and the kernels in the model.
 
+mod bundle;
 mod conformance;
+mod plans;
+mod planted;
+mod shapes;
+mod toolkit;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};

@@ -1,0 +1,34 @@
+//! In a bundle for Ascend, every call is for the thread's NPU, on CANN's memory and streams.
+
+use std::ffi::c_void;
+use std::path::Path;
+
+use opwright::ascend::{Card, Stream};
+use opwright::{DType, Layout, Plan, Result, Value, View, ViewMut};
+
+/// The thread's device. Its kernels are beside this library, where the loader looks first.
+pub(crate) fn card() -> Result<&'static Card> {
+    // SAFETY: the bundle has put them there.
+    unsafe { Card::current(Path::new("")) }
+}
+
+/// # Safety
+/// `stream` must be one of CANN's, and the caller must lend all the memory until that has been waited for.
+pub(crate) unsafe fn enqueue(
+    plan: &Plan,
+    args: &[Value<View>],
+    outputs: &mut [ViewMut],
+    workspace: *mut u8,
+    stream: *mut c_void,
+) -> Result<()> {
+    let layout = Layout::new(DType::U8, &[plan.workspace_size()])?.on(plan.hardware().device());
+    // SAFETY: the caller's promise.
+    unsafe {
+        plan.enqueue_on_npu(
+            &Stream::from_raw(card()?, stream),
+            args,
+            outputs,
+            ViewMut::from_raw(workspace, layout)?,
+        )
+    }
+}

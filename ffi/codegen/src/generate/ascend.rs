@@ -1,0 +1,111 @@
+//! Each SoC's ops-info: the signatures of the operators that have kernels, in CANN's format.
+
+use std::collections::BTreeMap;
+
+use opwright::ascend::{Npu, Soc, Support};
+use opwright::{DType, Definition, Draw, Layout, Plan, Value};
+use opwright_codegen::{Catalog, Constant, File, Kind, OPS_INFO, Operator, ops_info_name};
+use serde_json::json;
+
+pub fn files(catalog: &Catalog) -> Vec<File> {
+    let file = |soc: Soc| {
+        let entries: BTreeMap<_, _> =
+            catalog.operators.iter().filter_map(|operator| entry(operator, soc)).collect();
+        let text = serde_json::to_string_pretty(&entries).expect("its keys are strings");
+        File::new(format!("{OPS_INFO}/{}", ops_info_name(soc.name())), text + "\n")
+    };
+    Soc::ALL.map(file).into()
+}
+
+/// The prefix of the name keeps it from overriding one of CANN's own.
+fn entry(operator: &Operator, soc: Soc) -> Option<(String, BTreeMap<String, serde_json::Value>)> {
+    let definition = opwright::find(&operator.name).filter(|found| found.on_ascend() == Support::Kernels)?;
+    let plans = plans(definition, soc.into());
+    let tensor = |name: &str, required: bool, dtypes: Vec<DType>| {
+        let formats = vec!["ND"; dtypes.len()].join(",");
+        json!({
+            "dtype": dtypes.iter().map(|dtype| dtype.long_name()).collect::<Vec<_>>().join(","),
+            "format": formats,
+            "name": name,
+            "paramType": presence(required),
+            "shape": "all",
+            "unknownshape_format": formats,
+        })
+    };
+
+    let (mut inputs, mut outputs, mut fields, mut attributes) =
+        (Vec::new(), Vec::new(), BTreeMap::new(), Vec::new());
+    for (index, param) in operator.params.iter().enumerate() {
+        let kind = match param.kind {
+            Kind::Tensor(_) | Kind::Updated(_) => {
+                let dtypes = plans.iter().map(|plan| plan.args()[index].tensors()[0].dtype()).collect();
+                inputs.push(tensor(&param.name, param.required, dtypes));
+                // CANN writes an argument that is updated in place as an output of the same name.
+                outputs.extend(inputs.last().filter(|_| matches!(param.kind, Kind::Updated(_))).cloned());
+                continue;
+            }
+            Kind::Int | Kind::Count => "int",
+            Kind::Float => "float",
+            Kind::Bool => "bool",
+            Kind::Choice { .. } => "str",
+            _ => unreachable!("{} has an attribute with no form in ops-info", operator.name),
+        };
+        let mut attribute = json!({ "paramType": presence(param.required), "type": kind, "value": "all" });
+        if let Some(default) = &param.default {
+            attribute["defaultValue"] =
+                if let Constant::Choice(name) = default { name.clone() } else { json!(default).to_string() }
+                    .into();
+        }
+        attribute.sort_all_objects();
+        fields.insert(format!("attr_{}", param.name), attribute);
+        attributes.push(param.name.as_str());
+    }
+    for (index, output) in operator.outputs.iter().enumerate() {
+        outputs.push(tensor(
+            &output.name,
+            true,
+            plans.iter().map(|plan| plan.outputs()[index].dtype()).collect(),
+        ));
+    }
+
+    for (side, tensors) in [("input", inputs), ("output", outputs)] {
+        fields.extend(
+            tensors.into_iter().enumerate().map(|(index, tensor)| (format!("{side}{index}"), tensor)),
+        );
+    }
+    fields.extend((!attributes.is_empty()).then(|| ("attr".into(), json!({ "list": attributes.join(",") }))));
+    fields.insert("coreType".into(), json!({ "value": "AiCore" }));
+    for flag in ["dynamicRankSupport", "dynamicShapeSupport"] {
+        fields.insert(flag.into(), json!({ "flag": "true" }));
+    }
+    (!plans.is_empty()).then(|| (operator.ascend_name(), fields))
+}
+
+fn presence(required: bool) -> &'static str {
+    if required { "required" } else { "optional" }
+}
+
+/// A plan for each combination of dtypes that the SoC takes, from a sample that has every tensor.
+fn plans(definition: &'static Definition, npu: Npu) -> Vec<Plan> {
+    let is_full = |sample: &&Vec<Value<_>>| {
+        definition
+            .params
+            .iter()
+            .zip(*sample)
+            .all(|(param, value)| param.kind.accepts().is_none() || value.tensors().len() == 1)
+    };
+    let samples = definition.samples(&mut Draw::new(DType::F32, 1));
+    let sample = samples.iter().rfind(is_full).expect("some sample has every optional tensor");
+    let mut calls = vec![Vec::new()];
+    for (param, value) in definition.params.iter().zip(sample) {
+        let typed = |dtype| {
+            value.map(|tensor| Layout::new(dtype, tensor.shape()).expect("samples are small").on(npu.device))
+        };
+        let dtypes = param.kind.accepts().map_or(&[DType::F32][..], |accepts| accepts.dtypes);
+        calls = calls
+            .iter()
+            .flat_map(|call| dtypes.iter().map(move |&dtype| [&call[..], &[typed(dtype)]].concat()))
+            .collect();
+    }
+    calls.into_iter().filter_map(|args| Plan::new(definition, args, None, &npu.into()).ok()).collect()
+}

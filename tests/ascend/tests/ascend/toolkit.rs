@@ -1,0 +1,131 @@
+//! Finding a toolkit, its compiler's command lines, and the calls of its runtime.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use opwright::DType::{F16, F32};
+use opwright::ascend::{Queue, Soc};
+use opwright::{ErrorKind, add, linear};
+use opwright_ascend_tests::{TOOLKIT, allocations, take_calls};
+use opwright_codegen::workspace_root;
+use opwright_device::ascend::{Cann, Keys, Sources};
+use opwright_device::toolchain::Machine;
+use opwright_tests::tensor;
+
+use crate::{build, kernels, machine_with, open, run, sources};
+
+fn touch(path: &Path) {
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::write(path, "").unwrap();
+}
+
+#[test]
+fn a_toolkit_is_found_by_its_variable_or_in_a_usual_place() {
+    let top = tempfile::tempdir().unwrap();
+    let mut machine =
+        Machine { root: top.path().into(), variables: [("ASCEND_HOME_PATH".into(), "".into())].into() };
+    assert!(Cann::find(&machine).unwrap().is_none());
+    let usual = top.path().join("usr/local/Ascend/ascend-toolkit/latest");
+    touch(&usual.join("compiler/ccec_compiler/bin/bisheng"));
+    assert!(Cann::find(&machine).unwrap_err().contains("lacks lib64/libascendcl.so"));
+    touch(&usual.join("lib64/libascendcl.so"));
+    assert_eq!(
+        Cann::find(&machine).unwrap().unwrap().compiler,
+        usual.join("compiler/ccec_compiler/bin/bisheng")
+    );
+
+    let named = top.path().join("my cann");
+    machine.variables.insert("ASCEND_HOME_PATH".into(), named.clone().into());
+    assert!(
+        Cann::find(&machine).unwrap_err().contains("my cann is no CANN toolkit, as it lacks bin/bisheng")
+    );
+    ["bin/bisheng", "lib64/libascendcl.so"].iter().for_each(|file| touch(&named.join(file)));
+    assert_eq!(Cann::find(&machine).unwrap().unwrap().root, named);
+}
+
+#[test]
+fn each_soc_has_its_command_line() {
+    let toolkit = Cann::find(&machine_with(TOOLKIT.as_ref())).unwrap().unwrap();
+    for (soc, keys, [architecture, variant], [bytes, vector, cube]) in [
+        (Soc::Ascend310p, Keys::ALL, ["arch22", "Ascend310P3"], [0, 99, 2]),
+        (Soc::Ascend910b, Keys::ALL, ["arch32", "Ascend910B1"], [1, 103, 7]),
+        (Soc::Ascend910_93, "1; BF16".parse().unwrap(), ["arch32", "Ascend910_9391"], [1, 6, 6]),
+        (Soc::Ascend950, "6".parse().unwrap(), ["arch35", "Ascend950PR_9599"], [1, 64, 0]),
+        (Soc::KirinX90, Keys::ALL, ["arch32", "KirinX90"], [0, 99, 0]),
+    ] {
+        let command = toolkit.compile("sources".as_ref(), soc, keys);
+        let arguments: Vec<_> = command.get_args().map(|argument| argument.to_str().unwrap()).collect();
+        assert_eq!(command.get_program(), Path::new(TOOLKIT).join("bin/bisheng"));
+        let expected = format!(
+            "-shared -fPIC -O2 -std=c++17 opwright.asc -I. -Icommon -Icommon/{architecture} --npu-soc={variant} \
+             -DOW_MOVES_BYTES={bytes} -DOW_VECTOR_KEYS={vector} -DOW_CUBE_KEYS={cube} -L{TOOLKIT}/lib64 -lascendcl \
+             -o libopwright_{soc}.so"
+        );
+        assert_eq!(arguments.join(" "), expected);
+    }
+}
+
+#[test]
+fn a_call_starts_the_device_copies_launches_waits_and_frees() {
+    let npu = open("Ascend910B3", kernels(Soc::Ascend910b)).unwrap();
+    let calls = || take_calls().join(", ").replace("aclrt", "");
+    assert_eq!(calls(), "aclInit, SetDevice, GetDevice, GetSocName, Malloc, Memcpy, CreateStream");
+    assert_eq!((npu.npu().soc, npu.npu().cube_cores), (Soc::Ascend910b, 20));
+    let x = tensor(F16, &[2, 2], &[1.0, 2.0, 3.0, 4.0]);
+    assert_eq!(run(&npu, linear(&x, &x)).unwrap()[0].to_f64(), [5.0, 11.0, 11.0, 25.0]);
+    drop(npu);
+    assert_eq!(
+        calls(),
+        "Malloc, Memcpy, Malloc, Memcpy, Malloc, Malloc, launch product, launch finish, SynchronizeStream, \
+         Memcpy, Memcpy, Free, Free, Free, Free, DestroyStream"
+    );
+    assert_eq!(allocations(), 1, "the lines for reports are all that stays");
+}
+
+#[test]
+fn kernels_that_were_not_built_are_named() {
+    let folder = build("keys", &sources(&["add"], Soc::Ascend950), Soc::Ascend950, "f16".parse().unwrap());
+    let (npu, half, single) =
+        (open("Ascend950PR_9599", &folder).unwrap(), tensor(F16, &[2, 2], &[1.0]), tensor(F32, &[2], &[1.0]));
+    assert_eq!(run(&npu, add(&half, &half)).unwrap()[0].to_f64(), [2.0; 4]);
+    assert!(run(&npu, add(&single, &single)).unwrap_err().to_string().contains("the tiling key 0, for f32"));
+    assert!(run(&npu, linear(&half, &half)).unwrap_err().to_string().contains("the kernel product"));
+    drop(npu);
+    let error = open("Ascend310P3", &folder).err().unwrap();
+    assert!(
+        error.kind() == ErrorKind::Device && error.to_string().contains("packaging --soc ascend310p"),
+        "{error}"
+    );
+}
+
+#[test]
+fn shipped_sources_compile_where_they_are_installed() {
+    let top = tempfile::tempdir().unwrap();
+    let tree = top.path().join("a $tree");
+    let (folder, libraries) = (tree.join("op_impl/ai_core/tbe/mine_impl/ascendc"), tree.join("op_api/lib"));
+    let socs = [Soc::Ascend310p, Soc::Ascend950].into();
+    Sources::new(workspace_root(), &["add"], &socs, "f32".parse().unwrap()).unwrap().write(&folder).unwrap();
+    fs::create_dir_all(&libraries).unwrap();
+    let compile = |soc, toolkit: &Path| {
+        Command::new("sh")
+            .arg(folder.join("compile.sh"))
+            .arg(soc)
+            .env("ASCEND_HOME_PATH", toolkit)
+            .output()
+            .unwrap()
+    };
+    for (soc, toolkit, words) in [
+        ("ascend910b", TOOLKIT.as_ref(), "ascend310p | ascend950"),
+        ("ascend950", top.path(), "has no compiler"),
+    ] {
+        let output = compile(soc, toolkit);
+        assert!(
+            !output.status.success() && String::from_utf8_lossy(&output.stderr).contains(words),
+            "{output:?}"
+        );
+    }
+    assert!(compile("Ascend310P", TOOLKIT.as_ref()).status.success());
+    let x = tensor(F32, &[3], &[1.0]);
+    assert_eq!(run(&open("Ascend310P3", &libraries).unwrap(), add(&x, &x)).unwrap()[0].to_f64(), [2.0; 3]);
+}
