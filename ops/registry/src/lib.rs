@@ -44,7 +44,8 @@ macro_rules! families {
     ($($feature:literal => $family:ident),+ $(,)?) => {
         $(
             #[cfg(feature = $feature)]
-            #[allow(ambiguous_glob_reexports, reason = "no family's hidden `variants` is for use through here")]
+            #[allow(ambiguous_glob_reexports, reason = "each family's `variants` is hidden")]
+            #[allow(unused_imports, reason = "`cann` has no typed calls")]
             pub use ::$family::*;
         )+
 
@@ -60,6 +61,7 @@ families! {
     "attention" => attention,
     "posembedding" => posembedding,
     "mc2" => mc2,
+    "cann" => cann,
 }
 
 /// Every operator in this build, family by family.
