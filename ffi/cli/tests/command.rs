@@ -108,6 +108,28 @@ fn plan_infers_shapes_for_a_machine_that_is_only_described() {
 }
 
 #[test]
+fn plan_describes_an_npu_that_is_not_here() {
+    let (shell, linear) = (Shell::new(), "plan linear x=bf16[512,4096] weight=bf16[4096,4096]");
+    let plan = shell.json(&format!("{linear} --soc Ascend910B3"));
+    assert_eq!(
+        (&plan["soc"], column(&plan["phases"], "kernel")),
+        (&json!("ascend910b"), vec!["product", "finish"])
+    );
+    assert_eq!([&plan["phases"][0]["workers"], &plan["phases"][0]["blocks"]["L0C"]], [20, 128 << 10]);
+    let attention = shell
+        .text("plan attention q=f16[1,8,512,128] k=f16[1,2,512,128] v=f16[1,2,512,128] --soc ASCEND310P");
+    assert!(
+        attention.starts_with("attention on ascend310p") && attention.contains("tiling alone"),
+        "{attention}"
+    );
+    shell.fails(&format!("{linear} --soc ascend310p"), "expected f16 for the cube unit of ascend310p");
+    assert!(
+        String::from_utf8_lossy(&shell.run(&format!("{linear} --soc h100")).stderr)
+            .contains("ascend950 or kirinx90")
+    );
+}
+
+#[test]
 fn weights_may_be_packed_for_a_plan_or_into_a_file() {
     let shell = Shell::new();
     let kernel =

@@ -49,7 +49,8 @@ struct Core {
     std::array<Clock, PIPES> clocks = {};
     std::optional<Clock> flags[PIPES][PIPES];
     Pipe pipe = S;
-    bool dirty = false;
+    // Of the scalar cache: whether it has been emptied in this launch, and holds writes.
+    bool fresh = false, dirty = false;
 };
 
 thread_local Core* core;
@@ -243,6 +244,7 @@ u8* scalar_local(Local at, bool writes) {
 // The cache writes back whole lines, so a write claims all that its allocation has of one.
 u8* scalar_global(u64 address, u32 size, bool writes) {
     expect(address % size == 0, "alignment", "an element that straddles its own size");
+    expect(core->fresh, "order", "a scalar access to global memory through a cache that may be stale");
     u8* place = touch_global(address, size, writes);
     if (writes) {
         auto& [start, allocation] = *--device().allocations.upper_bound(address);
@@ -255,7 +257,7 @@ u8* scalar_global(u64 address, u32 size, bool writes) {
 
 Memory memory_of(Local at) { return held(at).memory; }
 
-void flush_cache() { core->dirty = false; }
+void flush_cache() { core->fresh = true, core->dirty = false; }
 
 bool has_dirty_lines() { return core->dirty; }
 

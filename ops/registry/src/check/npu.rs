@@ -47,7 +47,7 @@ pub fn case_on_npu(
     let narrow = Stream::on(stream.card()).map_err(fail)?.planning_for(few);
     Variant::all(definition).into_iter().try_for_each(|variant| {
         let checked =
-            Run { definition, args, variant }.check(&expected, [Target::Npu(stream), Target::Npu(&narrow)]);
+            Run { definition, args, variant }.check(&expected, &[Target::Npu(stream), Target::Npu(&narrow)]);
         checked.map_err(|fault| {
             Failure::new(definition, args, &format!(" on {}, {variant:?}", stream.card().name), fault)
         })

@@ -1,4 +1,4 @@
-//! A whole bundle, built with the model for a toolkit. That takes minutes, so the suite `bundles` runs it.
+//! Whole bundles, built with the model for a toolkit. That takes minutes, so the suite `bundles` runs these.
 
 use std::fs;
 use std::path::Path;
@@ -13,6 +13,26 @@ fn output(command: &mut Command) -> String {
     let text = String::from_utf8_lossy(&output.stdout).into_owned();
     assert!(output.status.success(), "{command:?}:\n{text}{}", String::from_utf8_lossy(&output.stderr));
     text
+}
+
+#[test]
+#[ignore = "it builds the packager"]
+fn an_unknown_soc_gives_an_empty_package_on_request() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args([
+        "run",
+        "--quiet",
+        "--package=packaging",
+        "--",
+        "--soc=ascend911",
+        "--empty-if-unknown",
+        "--out",
+    ]);
+    let bundle = output(cargo.arg(folder.path()).current_dir(workspace_root()));
+    let root = folder.path().join("root");
+    let log = output(Command::new("sh").arg(bundle.trim_end()).arg("--install-path").arg(&root));
+    assert!(log.ends_with("Nothing was installed.\nSUCCESS\n") && !root.exists(), "{log}");
 }
 
 #[test]

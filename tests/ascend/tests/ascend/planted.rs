@@ -79,19 +79,26 @@ fn a_plan_for_larger_buffers_or_more_cores_overflows() {
 
 #[test]
 fn a_real_kernel_with_one_line_broken_is_caught() {
-    for (file, line, broken, kind) in [
+    let faults = [
+        ("common/base.h", "        flush_scalar_cache();", "", "order"),
         ("add/norm.asc", "begin_scalar();", "", "order"),
         ("common/lanes.h", ": ac::RoundMode::CAST_RINT", ": ac::RoundMode::CAST_NONE", "dtype"),
         ("common/tensors.h", "least<u64>(tiles.tile_rows, end - row)", "tiles.tile_rows", "bounds"),
-    ] {
+    ];
+    for (number, (file, line, broken, kind)) in faults.into_iter().enumerate() {
         let mut sources = sources(&["add"], Soc::Ascend910b);
         let text = sources.0.get_mut(Path::new(file)).unwrap();
         assert!(text.contains(line), "{file} has no {line}");
         *text = text.replace(line, broken);
-        let npu =
-            open("Ascend910B1", &build(kind, &sources, Soc::Ascend910b, "bf16".parse::<Keys>().unwrap()))
-                .unwrap();
-        run(&npu, rms_norm(&tensor(Bf16, &[97, 40], &[1.0]), &tensor(Bf16, &[40], &[1.0]))).expect_err(line);
+        let npu = open(
+            "Ascend910B1",
+            &build(&format!("broken{number}"), &sources, Soc::Ascend910b, "bf16".parse::<Keys>().unwrap()),
+        )
+        .unwrap();
+        let (x, row) = (tensor(Bf16, &[97, 40], &[1.0]), tensor(Bf16, &[40], &[1.0]));
+        run(&npu, rms_norm(&x, &row))
+            .and_then(|_| run(&npu, add(&x, &tensor(Bf16, &[], &[1.0]))))
+            .expect_err(line);
         assert_eq!(last_fault(), kind);
     }
 }

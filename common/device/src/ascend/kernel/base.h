@@ -54,9 +54,7 @@ OW_CORE void wait() {
 }
 
 // Writes back and drops the scalar unit's cache of global memory, which moves do not see.
-OW_CORE void flush_scalar_cache(u64 address) {
-    ac::DataCacheCleanAndInvalid<u64, ac::CacheLine::ENTIRE_DATA_CACHE>(global<u64>(address / LINE * LINE));
-}
+OW_CORE void flush_scalar_cache() { ac::DataCacheCleanAndInvalid<u64, ac::CacheLine::ENTIRE_DATA_CACHE>(global<u64>(0)); }
 
 // Rust's `Call`, and what an entry returns.
 struct Call {
@@ -94,10 +92,12 @@ enum Outcome : int { LAUNCHED, NO_VARIANT, OTHER_PARAMS };
 #define OW_NUMBERS(entry, keys) OW_FLOATS(entry, keys) OW_VARIANT(entry, keys, I16, i16) OW_VARIANT(entry, keys, I32, i32)
 
 // Exports the function template `name`, which runs on the VECTOR or the CUBE cores, in these variants.
+// The cache may still hold what an earlier kernel read of memory that has changed since.
 #define OW_KERNEL(name, Params, UNIT, VARIANTS)                                          \
     template <class T>                                                                   \
     __global__ OW_ON_##UNIT void name##_entry(Tiles tiles, Params params) {              \
         ac::TPipe pipe;                                                                  \
+        flush_scalar_cache();                                                            \
         name<T>(pipe, tiles, params);                                                    \
     }                                                                                    \
     extern "C" int ow_ascend_##name(const Call* call) {                                  \

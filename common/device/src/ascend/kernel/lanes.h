@@ -62,6 +62,10 @@ using Floats = Lanes<f32>;
 OW_CORE void begin_scalar() { wait<ac::HardEvent::V_S>(); }
 OW_CORE void end_scalar() { wait<ac::HardEvent::S_V>(); }
 
+// A number that the scalar unit has loaded, once the vector unit may use it.
+template <class T>
+OW_CORE T loaded(T value) { return end_scalar(), value; }
+
 // 1 / (1 + e^-x), in a form whose powers cannot overflow.
 OW_CORE void sigmoid(const Floats& x, const Floats& spare) {
     spare.set_magnitude(x);

@@ -95,7 +95,7 @@ OW_CORE void report(const Report& to, i64 index) {
     words.SetValue(0, u64(index));
     words.SetValue(1, to.definition);
     words.SetValue(2, to.expectation);
-    flush_scalar_cache(to.words);
+    flush_scalar_cache();
 }
 
 // An index from `lowest`, which is 0 or -1, to below `bound`. Any other is reported, and becomes -1.

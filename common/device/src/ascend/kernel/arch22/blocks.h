@@ -27,12 +27,12 @@ OW_CORE void move_out(const Move& move, const ac::LocalTensor<u8>& from) {
     }
     if (whole == move.bytes) return;
     ac::PipeBarrier<PIPE_ALL>();
-    flush_scalar_cache(move.address);
+    flush_scalar_cache();
     for (u32 row = 0; row < move.rows; row++) {
         auto to = global<u8>(move.address + row * move.stride);
         for (u32 i = whole; i < move.bytes; i++) to.SetValue(i, from.GetValue(row * move.pitch + i));
     }
-    flush_scalar_cache(move.address);
+    flush_scalar_cache();
     ac::PipeBarrier<PIPE_ALL>();
 }
 
