@@ -34,7 +34,7 @@ impl Tree {
     }
 
     /// Adds the headers in a folder of the workspace, and some generated ones.
-    fn headers(&mut self, folder: &str, generated: Vec<opwright_codegen::File>) -> Result<()> {
+    pub fn headers(&mut self, folder: &str, generated: Vec<opwright_codegen::File>) -> Result<()> {
         let folder = workspace_root().join(folder);
         let is_header = |path: &PathBuf| path.extension().is_some_and(|end| end == "h" || end == "hpp");
         for path in files_in(&folder)?.into_iter().filter(is_header) {

@@ -180,6 +180,63 @@ mod tests {
     }
 
     #[test]
+    fn ops_info_lists_the_dtypes_that_each_soc_has() {
+        let catalog = Catalog::read(workspace_root()).unwrap();
+        for (soc, rms_norm, linear) in [
+            ("ascend310p", "float32,float16,float16", Some("float16,float16")),
+            (
+                "ascend910b",
+                "float32,float16,float16,bfloat16,bfloat16",
+                Some("float32,float16,float16,bfloat16,bfloat16"),
+            ),
+            ("kirinx90", "float32,float16,float16", None),
+        ] {
+            let tree = kernels(&["--jit", "--soc", soc]).files(&catalog, "mine").unwrap();
+            let bytes = &tree.0[&Path::new("share/ascend").join(ops_info_name(soc))].bytes;
+            // Every leaf is a string, and every tensor has an entry for each combination.
+            let info: BTreeMap<String, BTreeMap<String, BTreeMap<String, String>>> =
+                serde_json::from_slice(bytes).unwrap();
+            for (name, fields) in &info {
+                let lists =
+                    fields.values().flat_map(|field| ["dtype", "format"].map(|key| field.get(key))).flatten();
+                let lengths: BTreeSet<_> = lists.map(|list| list.split(',').count()).collect();
+                assert!(
+                    name.starts_with("Ow") && fields.contains_key("output0") && lengths.len() == 1,
+                    "{name}"
+                );
+            }
+            let dtypes = |name| info.get(name).map(|fields| fields["input0"]["dtype"].as_str());
+            assert_eq!(
+                [dtypes("OwRmsNorm"), dtypes("OwLinear"), dtypes("OwAttention")],
+                [Some(rms_norm), linear, None]
+            );
+        }
+    }
+
+    #[test]
+    fn no_header_has_a_name_of_canns_or_declares_one() {
+        let (mut catalog, mut tree) = (Catalog::read(workspace_root()).unwrap(), Tree::default());
+        catalog.operators.retain(|operator| operator.entry_point.is_none());
+        tree.headers("ffi/runtime/include", opwright_codegen::c::headers(&catalog)).unwrap();
+        leave_out_stand_ins(&mut tree).unwrap();
+        let mut all = String::new();
+        for (path, header) in &tree.0 {
+            let path = path.strip_prefix(crate::tree::INCLUDE).unwrap().to_str().unwrap();
+            assert!(
+                ["opwright", "aclnnop/aclnn_ow_", "aclnnop/ow_"].iter().any(|start| path.starts_with(start)),
+                "{path}"
+            );
+            all += str::from_utf8(&header.bytes).unwrap();
+        }
+        assert!(
+            all.contains("owTensor* owCreateTensor(") && all.contains("const char* owGetRecentErrMsg(void);")
+        );
+        for name in ["aclTensor", "aclOpExecutor", "aclCreate", "aclDestroy", "aclrtMalloc(", "aclnn/"] {
+            assert!(!all.contains(name), "{name}");
+        }
+    }
+
+    #[test]
     fn sources_ship_in_the_vendor_layout_with_each_socs_folders_and_nothing_that_cann_loads() {
         const SOURCES: &str = "op_impl/ai_core/tbe/mine_impl/ascendc/";
         for (socs, expected) in [

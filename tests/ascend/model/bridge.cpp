@@ -16,7 +16,8 @@ rust::Vec<rust::String> take_calls() {
 
 rust::Vec<Launched> take_launches() {
     rust::Vec<Launched> launches;
-    for (auto& trace : std::exchange(model::device().traces, {})) launches.push_back({trace.kernel, trace.cores, trace.bytes});
+    for (auto& trace : std::exchange(model::device().traces, {}))
+        launches.push_back({trace.kernel, trace.cores, trace.bytes});
     return launches;
 }
 

@@ -73,10 +73,13 @@ int make_buffer(Memory memory, int queue, u32 bytes) {
     if (memory >= L0A) expect(bytes % 512 == 0, "alignment", "a buffer in L0 that is not whole fractals");
     // CANN's own calls take the last 8 KiB of UB.
     u64 room = (chip.kibibytes[memory] - (memory == UB ? 8 : 0)) << 10, used = core->used[memory] += bytes;
-    if (used > room) fault("capacity", std::to_string(used) + " bytes of " + MEMORY_NAMES[memory] + ", which has " + std::to_string(room));
+    if (used > room)
+        fault("capacity",
+              std::to_string(used) + " bytes of " + MEMORY_NAMES[memory] + ", which has " + std::to_string(room));
     bool both = core->used[UB] && core->used[L1] + core->used[L0A] + core->used[L0B] + core->used[L0C];
     expect(!both || chip.architecture == 2002, "capacity", "buffers of both a cube core and a vector core");
-    expect(core->cores <= (memory == UB ? chip.vector_cores : chip.cube_cores), "capacity", "more cores than the chip has");
+    expect(core->cores <= (memory == UB ? chip.vector_cores : chip.cube_cores), "capacity",
+           "more cores than the chip has");
     core->buffers.push_back({memory, queue, queue < 0 ? State::SCRATCH : State::FREE, std::vector<u8>(bytes, POISON),
                              std::vector<Block>(bytes / BLOCK)});
     return core->buffers.size() - 1;
@@ -129,12 +132,14 @@ int make_queue(Position from, Position to, u32 depth, u32 buffers, u32 bytes) {
         Memory memory;
         Pipe producer, consumer;
     };
-    const Route routes[] = {{UB, MTE2, V},    {UB, V, MTE3},  {UB, V, V},     {L1, MTE2, MTE1},
-                            {L1, MTE2, MTE1}, {L0A, MTE1, M}, {L0B, MTE1, M}, {L0C, M, device().chip.architecture == 2002 ? V : FIX},
-                            {UB, V, MTE3}};
+    const Route routes[] = {
+        {UB, MTE2, V},    {UB, V, MTE3},  {UB, V, V},     {L1, MTE2, MTE1},
+        {L1, MTE2, MTE1}, {L0A, MTE1, M}, {L0B, MTE1, M}, {L0C, M, device().chip.architecture == 2002 ? V : FIX},
+        {UB, V, MTE3}};
     int queue = core->queues.size();
     core->queues.push_back({routes[int(from)].producer, routes[int(to)].consumer, depth});
-    for (u32 i = 0; i < buffers; i++) core->queues[queue].free.push_back(make_buffer(routes[int(from)].memory, queue, bytes));
+    for (u32 i = 0; i < buffers; i++)
+        core->queues[queue].free.push_back(make_buffer(routes[int(from)].memory, queue, bytes));
     return queue;
 }
 
@@ -211,10 +216,13 @@ void issue(Pipe pipe) {
 
 u8* touch(Local at, u64 bytes, Memory memory, u32 alignment, bool writes) {
     Buffer& buffer = held(at);
-    if (buffer.memory != memory) fault("parameter", std::string("an operand in ") + MEMORY_NAMES[buffer.memory] + ", not " + MEMORY_NAMES[memory]);
+    if (buffer.memory != memory)
+        fault("parameter",
+              std::string("an operand in ") + MEMORY_NAMES[buffer.memory] + ", not " + MEMORY_NAMES[memory]);
     if (at.offset % alignment) fault("alignment", "an operand " + std::to_string(at.offset) + " bytes into its buffer");
     if (at.offset + bytes > buffer.data.size()) {
-        fault("capacity", "an access up to byte " + std::to_string(at.offset + bytes) + " of a buffer of " + std::to_string(buffer.data.size()));
+        fault("capacity", "an access up to byte " + std::to_string(at.offset + bytes) + " of a buffer of " +
+                              std::to_string(buffer.data.size()));
     }
     Pipe pipe = core->pipe;
     Clock known = core->clocks[pipe];

@@ -21,8 +21,9 @@ std::vector<float> unpack(Local at, Memory memory, u32 rows, u32 inner, bool nz)
         for (u32 k = 0; k < inner; k++) {
             u32 fractal = nz ? k / c0 * down + row / SIDE : row / SIDE * across + k / c0;
             const u8* element = data + fractal * FRACTAL + row % SIDE * BLOCK + k % c0 * size;
-            values[row * inner + k] = at.type == Type::F32 ? *reinterpret_cast<const float*>(element)
-                                                           : widen(*reinterpret_cast<const uint16_t*>(element), at.type);
+            values[row * inner + k] = at.type == Type::F32
+                                          ? *reinterpret_cast<const float*>(element)
+                                          : widen(*reinterpret_cast<const uint16_t*>(element), at.type);
         }
     }
     return values;
@@ -31,7 +32,8 @@ std::vector<float> unpack(Local at, Memory memory, u32 rows, u32 inner, bool nz)
 }  // namespace
 
 void load_nz(Local to, u64 address, u32 rows, u32 columns, u32 row_stride, u32 column_stride) {
-    expect(rows <= 16384 && row_stride >= 1 && column_stride >= 1 && column_stride <= 16384, "parameter", "an Nd2NzParams out of range");
+    expect(rows <= 16384 && row_stride >= 1 && column_stride >= 1 && column_stride <= 16384, "parameter",
+           "an Nd2NzParams out of range");
     issue(MTE2);
     u32 size = size_of(to.type), bytes = columns * size;
     for (u32 row = 0; row < rows; row++) {
@@ -49,14 +51,16 @@ void load_fractals(Local to, Local from, u32 count, u32 stride) {
     issue(MTE1);
     u8* out = touch(to, count * FRACTAL, memory_of(to) == L0A ? L0A : L0B, FRACTAL, true);
     for (u32 i = 0; i < count; i++) {
-        std::memcpy(out + i * FRACTAL, touch(after(from, u64(i) * stride * FRACTAL), FRACTAL, L1, BLOCK, false), FRACTAL);
+        std::memcpy(out + i * FRACTAL, touch(after(from, u64(i) * stride * FRACTAL), FRACTAL, L1, BLOCK, false),
+                    FRACTAL);
     }
 }
 
 void multiply(Local c, Local a, Local b, u32 m, u32 n, u32 k, bool clears) {
     const Chip& chip = device().chip;
     bool is_float = a.type == Type::F16 || a.type == Type::BF16 || a.type == Type::F32;
-    expect(chip.is_recent() ? is_float : chip.architecture && a.type == Type::F16, "dtype", "a product that this chip cannot sum in f32");
+    expect(chip.is_recent() ? is_float : chip.architecture && a.type == Type::F16, "dtype",
+           "a product that this chip cannot sum in f32");
     expect(m && n && k && m <= 4095 && n <= 4095 && k <= 4095, "parameter", "an MmadParams out of range");
     expect_modelled(m > 1, "Mmad, with one row in another layout,");
     issue(M);
@@ -84,7 +88,8 @@ void fixpipe(u64 address, Local from, u32 rows, u32 columns, u32 from_stride, u3
     for (u32 column = 0; column < columns; column += SIDE) {
         const u8* sums = touch(after(from, u64(column / SIDE) * from_stride * ROW), rows * ROW, L0C, ROW, false);
         for (u64 row = 0; row < rows; row++) {
-            std::memcpy(touch_global(address + (row * to_stride + column) * sizeof(float), ROW, true), sums + row * ROW, ROW);
+            std::memcpy(touch_global(address + (row * to_stride + column) * sizeof(float), ROW, true), sums + row * ROW,
+                        ROW);
         }
     }
 }
@@ -92,7 +97,8 @@ void fixpipe(u64 address, Local from, u32 rows, u32 columns, u32 from_stride, u3
 void sums_to_ub(Local to, Local from, u32 fractals) {
     expect(device().chip.architecture == 2002, "parameter", "a DataCopy from L0C to UB, which this chip lacks");
     issue(V);
-    std::memcpy(touch(to, fractals * SUMS, UB, BLOCK, true), touch(from, fractals * SUMS, L0C, SUMS, false), fractals * SUMS);
+    std::memcpy(touch(to, fractals * SUMS, UB, BLOCK, true), touch(from, fractals * SUMS, L0C, SUMS, false),
+                fractals * SUMS);
 }
 
 }  // namespace model

@@ -21,7 +21,13 @@ struct bfloat16_t {
     uint16_t bits;
 };
 
-enum pipe_t { PIPE_V = model::V, PIPE_M = model::M, PIPE_MTE2 = model::MTE2, PIPE_MTE3 = model::MTE3, PIPE_ALL = model::PIPES };
+enum pipe_t {
+    PIPE_V = model::V,
+    PIPE_M = model::M,
+    PIPE_MTE2 = model::MTE2,
+    PIPE_MTE3 = model::MTE3,
+    PIPE_ALL = model::PIPES
+};
 
 namespace AscendC {
 
@@ -44,10 +50,14 @@ struct LocalTensor {
 
     LocalTensor() = default;
     explicit LocalTensor(model::Local place) : at{place.buffer, place.lease, place.offset, TYPE<T>} {}
-    LocalTensor operator[](uint32_t index) const { return LocalTensor({at.buffer, at.lease, at.offset + index * sizeof(T)}); }
+    LocalTensor operator[](uint32_t index) const {
+        return LocalTensor({at.buffer, at.lease, at.offset + index * sizeof(T)});
+    }
     template <class U> LocalTensor<U> ReinterpretCast() const { return LocalTensor<U>(at); }
     T GetValue(uint32_t index) const { return *reinterpret_cast<T*>(model::scalar_local((*this)[index].at, false)); }
-    void SetValue(uint32_t index, T value) const { std::memcpy(model::scalar_local((*this)[index].at, true), &value, sizeof value); }
+    void SetValue(uint32_t index, T value) const {
+        std::memcpy(model::scalar_local((*this)[index].at, true), &value, sizeof value);
+    }
 };
 
 template <class T>
@@ -55,8 +65,12 @@ struct GlobalTensor {
     uint64_t address = 0;
 
     void SetGlobalBuffer(T* buffer) { address = reinterpret_cast<uint64_t>(buffer); }
-    T GetValue(uint64_t index) const { return *reinterpret_cast<T*>(model::scalar_global(address + index * sizeof(T), sizeof(T), false)); }
-    void SetValue(uint64_t index, T value) { std::memcpy(model::scalar_global(address + index * sizeof(T), sizeof(T), true), &value, sizeof value); }
+    T GetValue(uint64_t index) const {
+        return *reinterpret_cast<T*>(model::scalar_global(address + index * sizeof(T), sizeof(T), false));
+    }
+    void SetValue(uint64_t index, T value) {
+        std::memcpy(model::scalar_global(address + index * sizeof(T), sizeof(T), true), &value, sizeof value);
+    }
 };
 
 // Buffers and queues.
@@ -86,14 +100,20 @@ struct TBuf {
 
 struct TPipe {
     template <TPosition FROM, TPosition TO, int32_t DEPTH>
-    void InitBuffer(TQueBind<FROM, TO, DEPTH>& que, uint8_t num, uint32_t len) { que.queue = model::make_queue(FROM, TO, DEPTH, num, len); }
+    void InitBuffer(TQueBind<FROM, TO, DEPTH>& que, uint8_t num, uint32_t len) {
+        que.queue = model::make_queue(FROM, TO, DEPTH, num, len);
+    }
     void InitBuffer(TBuf<TPosition::VECCALC>& buf, uint32_t len) { buf.start = model::make_scratch(len); }
     int8_t FetchEventID(HardEvent) { return 0; }
 };
 
 inline int64_t GetBlockIdx() { return model::core_index(); }
-template <HardEvent EVENT> void SetFlag(int32_t) { model::set_flag(model::Pipe(int(EVENT) / 8), model::Pipe(int(EVENT) % 8)); }
-template <HardEvent EVENT> void WaitFlag(int32_t) { model::wait_flag(model::Pipe(int(EVENT) / 8), model::Pipe(int(EVENT) % 8)); }
+template <HardEvent EVENT> void SetFlag(int32_t) {
+    model::set_flag(model::Pipe(int(EVENT) / 8), model::Pipe(int(EVENT) % 8));
+}
+template <HardEvent EVENT> void WaitFlag(int32_t) {
+    model::wait_flag(model::Pipe(int(EVENT) / 8), model::Pipe(int(EVENT) % 8));
+}
 template <pipe_t PIPE> void PipeBarrier() { model::barrier(model::Pipe(PIPE)); }
 
 enum class CacheLine { ENTIRE_DATA_CACHE };
@@ -119,7 +139,8 @@ inline model::Rows padded_rows(const DataCopyExtParams& p, uint64_t local_gap, u
     return {p.blockCount, p.blockLen, ((p.blockLen + 31) / 32 + local_gap) * 32, p.blockLen + global_gap};
 }
 template <class T>
-void DataCopyPad(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const DataCopyExtParams& p, const DataCopyPadExtParams<T>& pad) {
+void DataCopyPad(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const DataCopyExtParams& p,
+                 const DataCopyPadExtParams<T>& pad) {
     model::expect_modelled(!pad.isPad && !pad.leftPadding && !pad.rightPadding, "DataCopyPad");
     model::move(dst.at, src.address, padded_rows(p, p.dstStride, p.srcStride), true, true);
 }
@@ -138,7 +159,8 @@ void DataCopy(const GlobalTensor<T>& dst, const LocalTensor<T>& src, uint32_t co
 template <class T>
 void DataCopy(const GlobalTensor<T>& dst, const LocalTensor<T>& src, const DataCopyParams& p) {
     uint64_t bytes = p.blockLen * 32;
-    model::move(src.at, dst.address, {p.blockCount, bytes, bytes + p.srcStride * 32, bytes + p.dstStride * 32}, false, false);
+    model::move(src.at, dst.address, {p.blockCount, bytes, bytes + p.srcStride * 32, bytes + p.dstStride * 32}, false,
+                false);
 }
 
 // The vector unit.
@@ -181,7 +203,8 @@ void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, RoundMode mode, 
     model::cast(dst.at, src.at, mode == RoundMode::CAST_RINT, count);
 }
 template <class T>
-void Gather(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<uint32_t>& offsets, uint32_t base, uint32_t count) {
+void Gather(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<uint32_t>& offsets, uint32_t base,
+            uint32_t count) {
     model::gather(dst.at, src.at, offsets.at, base, count);
 }
 template <class T>
@@ -189,7 +212,8 @@ void ReduceSum(const LocalTensor<T>& dst, const LocalTensor<T>& src, const Local
     model::reduce(model::Op::ADD, dst.at, src.at, spare.at, count);
 }
 template <class T>
-void ReduceMax(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<T>& spare, int32_t count, bool index) {
+void ReduceMax(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<T>& spare, int32_t count,
+               bool index) {
     model::expect_modelled(index, "ReduceMax");
     model::reduce(model::Op::MAX, dst.at, src.at, spare.at, count);
 }
@@ -233,7 +257,8 @@ void Mmad(const LocalTensor<float>& dst, const LocalTensor<T>& fm, const LocalTe
 inline void Fixpipe(const GlobalTensor<float>& dst, const LocalTensor<float>& src, const FixpipeParamsV220& p) {
     model::fixpipe(dst.address, src.at, p.mSize, p.nSize, p.srcStride, p.dstStride);
 }
-inline void DataCopy(const LocalTensor<float>& dst, const LocalTensor<float>& src, const DataCopyParams& p, const DataCopyEnhancedParams& more) {
+inline void DataCopy(const LocalTensor<float>& dst, const LocalTensor<float>& src, const DataCopyParams& p,
+                     const DataCopyEnhancedParams& more) {
     model::expect_modelled(p.blockCount == 1 && more.blockMode == BlockMode::BLOCK_MODE_MATRIX, "DataCopy from L0C");
     model::sums_to_ub(dst.at, src.at, p.blockLen);
 }

@@ -53,7 +53,8 @@ void fault(const char* kind, const std::string& text) { throw Fault{kind, text};
 Device& device() { return state; }
 
 bool install(const std::string& variant) {
-    auto chip = std::find_if(std::begin(CHIPS), std::end(CHIPS), [&](const Chip& chip) { return chip.name == variant; });
+    auto chip =
+        std::find_if(std::begin(CHIPS), std::end(CHIPS), [&](const Chip& chip) { return chip.name == variant; });
     if (chip != std::end(CHIPS)) state = {*chip};
     return chip != std::end(CHIPS);
 }
@@ -61,12 +62,15 @@ bool install(const std::string& variant) {
 u8* touch_global(u64 address, u64 bytes, bool writes) {
     u64 offset = 0;
     Allocation* allocation = holder(address, bytes, offset);
-    if (!allocation) fault("bounds", std::string(writes ? "a write" : "a read") + " of " + std::to_string(bytes) + " bytes outside every global tensor");
+    if (!allocation)
+        fault("bounds", std::string(writes ? "a write" : "a read") + " of " + std::to_string(bytes) +
+                            " bytes outside every global tensor");
     u32 launch = state.launches, own = launch << 8 | core_index();
     for (u64 i = offset; i < offset + bytes; i++) {
         u32 &read = allocation->read[i], &written = allocation->written[i];
         bool others_read = read >> 8 == launch && read != own, others_wrote = written >> 8 == launch && written != own;
-        expect(!others_wrote && !(writes && others_read), "race", "two cores share global bytes that one of them writes");
+        expect(!others_wrote && !(writes && others_read), "race",
+               "two cores share global bytes that one of them writes");
         if (writes) written = own;
         else read = others_read ? own | MANY : own;
     }
@@ -123,13 +127,15 @@ int aclrtMalloc(void** address, size_t size, int) {
         // With a gap after it, so that no stray address is the start of the next.
         u8* data = static_cast<u8*>(std::aligned_alloc(512, (size / 512 + 2) * 512));
         std::memset(data, POISON, size);
-        state.allocations.emplace(u64(data), Allocation{{data, std::free}, size, std::vector<u32>(size), std::vector<u32>(size)});
+        state.allocations.emplace(u64(data),
+                                  Allocation{{data, std::free}, size, std::vector<u32>(size), std::vector<u32>(size)});
         *address = data;
     });
 }
 
 int aclrtFree(void* address) {
-    return call("aclrtFree", [&] { expect(state.allocations.erase(u64(address)), "bounds", "a free of no allocation"); });
+    return call("aclrtFree",
+                [&] { expect(state.allocations.erase(u64(address)), "bounds", "a free of no allocation"); });
 }
 
 // It waits for no stream.
@@ -137,13 +143,15 @@ int aclrtMemcpy(void* to, size_t room, const void* from, size_t bytes, int kind)
     return call("aclrtMemcpy", [&] {
         u64 offset = 0;
         bool to_device = holder(u64(to), bytes, offset), from_device = holder(u64(from), bytes, offset);
-        expect(bytes <= room && to_device == (kind == 1) && from_device == (kind == 2), "bounds", "a copy that is not of its kind");
+        expect(bytes <= room && to_device == (kind == 1) && from_device == (kind == 2), "bounds",
+               "a copy that is not of its kind");
         std::memcpy(to, from, bytes);
     });
 }
 
 int aclrtCreateStream(void** stream) {
-    return call("aclrtCreateStream", [&] { expect_context(), state.streams[*stream = reinterpret_cast<void*>(state.next_stream++)]; });
+    return call("aclrtCreateStream",
+                [&] { expect_context(), state.streams[*stream = reinterpret_cast<void*>(state.next_stream++)]; });
 }
 
 int aclrtDestroyStream(void* stream) {

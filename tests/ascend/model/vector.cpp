@@ -91,7 +91,8 @@ void expect_modelled(bool holds, const char* call) {
 void move(Local local, u64 address, Rows rows, bool inward, bool padded) {
     expect(!padded || device().chip.is_recent(), "parameter", "DataCopyPad, which this chip lacks");
     expect(rows.count <= 4095 && rows.bytes < 1 << 21, "parameter", "a move of too many rows or bytes");
-    expect(padded || (rows.bytes % BLOCK == 0 && address % size_of(local.type) == 0), "alignment", "a DataCopy that is not whole blocks");
+    expect(padded || (rows.bytes % BLOCK == 0 && address % size_of(local.type) == 0), "alignment",
+           "a DataCopy that is not whole blocks");
     expect(inward || !has_dirty_lines(), "order", "a move to global memory while the scalar cache holds writes");
     issue(inward ? MTE2 : MTE3);
     u64 whole = (rows.bytes + BLOCK - 1) / BLOCK * BLOCK;
@@ -118,7 +119,10 @@ void cast(Local to, Local from, bool named_rint, int64_t count) {
     Type small = widens ? from.type : to.type;
     expect_modelled((widens || from.type == Type::F32) && (small == Type::F16 || small == Type::BF16), "Cast");
     expect(small == Type::F16 || recent, "dtype", "bf16, which this chip lacks");
-    expect(widens ? !named_rint : small == Type::BF16 ? named_rint : recent || !named_rint, "dtype", "a rounding that this Cast lacks");
+    expect(widens                ? !named_rint
+           : small == Type::BF16 ? named_rint
+                                 : recent || !named_rint,
+           "dtype", "a rounding that this Cast lacks");
     issue(V);
     expect_apart(to, from, count, false);
     u8 *in = operand<u8>(from, count, false), *out = operand<u8>(to, count, true);
@@ -157,7 +161,8 @@ void reduce(Op op, Local to, Local from, Local spare, int64_t count) {
     float* out = operand<float>(to, results, true);
     if (op == Op::ADD) {
         float sum = 0;
-        for (int64_t start = 0; start < count; start += REPEAT) sum += tree_sum(in + start, std::min(REPEAT, count - start));
+        for (int64_t start = 0; start < count; start += REPEAT)
+            sum += tree_sum(in + start, std::min(REPEAT, count - start));
         out[0] = sum;
         return;
     }

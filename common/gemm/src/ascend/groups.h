@@ -9,7 +9,9 @@ namespace ow {
 // The rows after the last group come last, as a group of the number `groups.count`.
 class GroupWalk {
 public:
-    OW_CORE GroupWalk(const Tiles& tiles, const Groups& groups) : walk(tiles), groups(groups), rows(tiles.rows) { enter(); }
+    OW_CORE GroupWalk(const Tiles& tiles, const Groups& groups) : walk(tiles), groups(groups), rows(tiles.rows) {
+        enter();
+    }
 
     OW_CORE bool next(Tile& tile) {
         while (!walk.next(tile)) {

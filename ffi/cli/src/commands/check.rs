@@ -56,7 +56,10 @@ pub fn check(args: &Args, machine: &Machine) -> Result<Checked> {
             _ => opwright::check::samples(definition, &tokens, context.executor(), args.seed)
                 .map(|cases| [cases, 0]),
         };
-        let failure = outcome.as_ref().err().map(ToString::to_string);
+        let failure = match &outcome {
+            Ok([0, 1..]) => Some("this SoC can take none of its cases".into()),
+            outcome => outcome.as_ref().err().map(ToString::to_string),
+        };
         let (cases, refused) = outcome.map_or((None, 0), |[cases, refused]| (Some(cases), refused));
         Outcome { name: definition.name, cases, refused, failure }
     };
@@ -69,14 +72,21 @@ pub fn check(args: &Args, machine: &Machine) -> Result<Checked> {
     let (present, absent): (Vec<_>, Vec<_>) = select_operators(&args.operators)?
         .into_iter()
         .partition(|definition| has_kernel(definition) || is_named(definition));
-    let operators: Vec<_> = present.into_iter().map(check).collect();
+    let is_lacking = |outcome: &Outcome| {
+        outcome.cases == Some(0) && !args.operators.iter().any(|typed| names(typed, outcome.name))
+    };
+    let (lacking, operators): (Vec<_>, Vec<_>) = present.into_iter().map(check).partition(is_lacking);
     Ok(Checked {
         passed: operators.iter().all(|outcome| outcome.failure.is_none()),
         device: gpu
             .map(|gpu| &gpu.card().name)
             .or(npu.map(|npu| &npu.card().name))
             .map_or("cpu".into(), String::clone),
-        missing: absent.iter().map(|definition| definition.name).collect(),
+        missing: absent
+            .iter()
+            .map(|definition| definition.name)
+            .chain(lacking.iter().map(|outcome| outcome.name))
+            .collect(),
         isas: tokens.iter().map(|token| token.isa().name()).collect(),
         seed: args.seed,
         operators,

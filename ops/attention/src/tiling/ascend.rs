@@ -1,8 +1,8 @@
 //! How attention is cut up on an NPU. There are no kernels for these plans yet.
 //!
-//! A row of the tiles is a query of one of the heads that share a key head, and a column is a key head of a
-//! sequence. A cube core multiplies for a tile, a block of keys at a time, and its vector cores keep the
-//! online softmax. Scores pass between them through the workspace.
+//! A row of the tiles is a query of one of the heads that share a key head. A column is a key head of a
+//! sequence or, when decoding, a chunk of its keys. A cube core multiplies for a tile, a block of keys at a
+//! time, and its vector cores keep the online softmax. Scores pass between them through the workspace.
 
 use opwright_core::npu::{BLOCK, Buffers, Cut, FRACTAL, Launch, Memory, Schedule, Tiles, VectorWork};
 use opwright_core::{DType, Layout, Result, ensure};
@@ -14,6 +14,8 @@ use crate::host::spec::Lower;
 
 /// The sides that are tried, of a tile and of a block of keys.
 const SIDES: [usize; 4] = [128, 64, 32, 16];
+/// Keys in a chunk. It is fixed, so that a sequence's result does not depend on the rest of its batch.
+const CHUNK: usize = 1024;
 
 pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], schedule: &mut Schedule) -> Result<()> {
     let (spec, npu) = (args.spec(), schedule.npu);
@@ -50,9 +52,12 @@ pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], schedule: &mut Sc
     ensure!(found.is_some(), Unsupported, "v", format!("heads that fit the UB of {}", npu.soc), spec.v);
     let (rows, keys, buffers) = found.unwrap_or_default();
 
+    // With so few queries, only cutting the keys gives every core work.
+    let columns = longest.queries.saturating_mul(group);
+    let chunks = if columns <= group.max(FRACTAL as usize) { longest.keys.div_ceil(CHUNK).max(1) } else { 1 };
     let mut tiles = Tiles {
-        rows: longest.queries.saturating_mul(group) as u64,
-        columns: units as u64,
+        rows: columns as u64,
+        columns: units.saturating_mul(chunks) as u64,
         tile_columns: 1,
         tile_rows: rows as u32,
         pitch: keys as u32,
@@ -63,6 +68,17 @@ pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], schedule: &mut Sc
     // Each core has two each of scores, probabilities and a block's values.
     schedule.reserve(DType::F32, &[tiles.cores as usize, 2, rows, 2 * keys + value_size])?;
     schedule.add(Launch { name: "attend", kernel: "attention", key: Some(dtype), tiles });
+    if chunks > 1 {
+        let merged = Layout::new(dtype, &[units, columns, spec.v.width()])?;
+        // A chunk's result is followed by a block with its log-sum-exp.
+        schedule
+            .reserve(DType::F32, &[chunks, merged.rows(), value_size + BLOCK as usize / size_of::<f32>()])?;
+        schedule.vector(
+            ["merge the chunks", "merge"],
+            Some(dtype),
+            VectorWork::writing(&merged, Cut::Never("v"), 2),
+        )?;
+    }
     Ok(())
 }
 

@@ -54,7 +54,9 @@ OW_CORE void wait() {
 }
 
 // Writes back and drops the scalar unit's cache of global memory, which moves do not see.
-OW_CORE void flush_scalar_cache() { ac::DataCacheCleanAndInvalid<u64, ac::CacheLine::ENTIRE_DATA_CACHE>(global<u64>(0)); }
+OW_CORE void flush_scalar_cache() {
+    ac::DataCacheCleanAndInvalid<u64, ac::CacheLine::ENTIRE_DATA_CACHE>(global<u64>(0));
+}
 
 // Rust's `Call`, and what an entry returns.
 struct Call {
@@ -88,8 +90,14 @@ enum Outcome : int { LAUNCHED, NO_VARIANT, OTHER_PARAMS };
 #define OW_BF16_VARIANT(entry, keys)
 #endif
 #define OW_UNTYPED(entry, keys) OW_VARIANT(entry, 1, 0, u8)
-#define OW_FLOATS(entry, keys) OW_VARIANT(entry, keys, F32, f32) OW_VARIANT(entry, keys, F16, half) OW_BF16_VARIANT(entry, keys)
-#define OW_NUMBERS(entry, keys) OW_FLOATS(entry, keys) OW_VARIANT(entry, keys, I16, i16) OW_VARIANT(entry, keys, I32, i32)
+#define OW_FLOATS(entry, keys)         \
+    OW_VARIANT(entry, keys, F32, f32)  \
+    OW_VARIANT(entry, keys, F16, half) \
+    OW_BF16_VARIANT(entry, keys)
+#define OW_NUMBERS(entry, keys)       \
+    OW_FLOATS(entry, keys)            \
+    OW_VARIANT(entry, keys, I16, i16) \
+    OW_VARIANT(entry, keys, I32, i32)
 
 // Exports the function template `name`, which runs on the VECTOR or the CUBE cores, in these variants.
 // The cache may still hold what an earlier kernel read of memory that has changed since.

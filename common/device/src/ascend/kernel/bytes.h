@@ -13,7 +13,8 @@ OW_CORE void move_in(const ac::LocalTensor<u8>& to, const Move& move) {
     u32 gap = rows > 1 ? move.stride - move.bytes : 0, blocks = (move.pitch - move.bytes) / BLOCK;
     for (u32 row = 0; row < move.rows; row += rows) {
         ac::DataCopyPad(to[row * move.pitch], global<u8>(move.address + row * move.stride),
-                        ac::DataCopyExtParams{rows, move.bytes, gap, blocks, 0}, ac::DataCopyPadExtParams<u8>{false, 0, 0, 0});
+                        ac::DataCopyExtParams{rows, move.bytes, gap, blocks, 0},
+                        ac::DataCopyPadExtParams<u8>{false, 0, 0, 0});
     }
 }
 

@@ -37,7 +37,8 @@ struct Lanes {
             ac::Muls(at, from, T(1), count);
         } else {
             // The 310P narrows to f16 only under the name CAST_NONE, and bf16 is narrowed to only under CAST_RINT.
-            ac::Cast(at, from, SAME<T, f32> || SAME<T, half> ? ac::RoundMode::CAST_NONE : ac::RoundMode::CAST_RINT, count);
+            ac::Cast(at, from, SAME<T, f32> || SAME<T, half> ? ac::RoundMode::CAST_NONE : ac::RoundMode::CAST_RINT,
+                     count);
         }
         done();
     }
@@ -48,9 +49,13 @@ struct Lanes {
     }
 
     // These write the start of `to`. `spare` takes partial results: two for each 64 lanes, and a few blocks.
-    OW_CORE void sum_into(const Lanes& to, const Lanes& spare) const { ac::ReduceSum(to.at, at, spare.at, count), done(); }
+    OW_CORE void sum_into(const Lanes& to, const Lanes& spare) const {
+        ac::ReduceSum(to.at, at, spare.at, count), done();
+    }
     // The greatest element, and then the bits of the first index that has it.
-    OW_CORE void best_into(const Lanes& to, const Lanes& spare) const { ac::ReduceMax(to.at, at, spare.at, count, true), done(); }
+    OW_CORE void best_into(const Lanes& to, const Lanes& spare) const {
+        ac::ReduceMax(to.at, at, spare.at, count, true), done();
+    }
 
 private:
     static OW_CORE void done() { ac::PipeBarrier<PIPE_V>(); }

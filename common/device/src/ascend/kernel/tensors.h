@@ -24,7 +24,8 @@ public:
             start = end;
             return false;
         }
-        tile = {row, column, u32(least<u64>(tiles.tile_rows, end - row)), least(tiles.tile_columns, tiles.columns - column)};
+        tile = {row, column, u32(least<u64>(tiles.tile_rows, end - row)),
+                least(tiles.tile_columns, tiles.columns - column)};
         number += tiles.cores;
         return true;
     }
@@ -37,7 +38,9 @@ private:
     u64 number, start = 0, end;
 };
 
-OW_CORE u32 size_of(u32 dtype) { return dtype == I64 ? 8 : dtype == F32 || dtype == I32 ? 4 : dtype == I8 || dtype == U8 ? 1 : 2; }
+OW_CORE u32 size_of(u32 dtype) {
+    return dtype == I64 ? 8 : dtype == F32 || dtype == I32 ? 4 : dtype == I8 || dtype == U8 ? 1 : 2;
+}
 
 OW_CORE u64 address_of(const Rows& tensor, u64 row, u64 column) {
     u64 address = tensor.data + column * tensor.step;
