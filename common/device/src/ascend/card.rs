@@ -8,7 +8,9 @@ use std::sync::{Mutex, PoisonError};
 
 use libloading::Library;
 use opwright_core::npu::{LINE, MOST_CORES, Npu};
-use opwright_core::{Device, Error, ErrorKind, Result};
+use opwright_core::{DType, Device, Error, ErrorKind, Result, ensure};
+
+use super::VERSION;
 
 pub(super) type Raw = *mut c_void;
 
@@ -96,6 +98,8 @@ pub struct Card {
     pub npu: Npu,
     pub(super) acl: Acl,
     pub(super) kernels: Library,
+    /// A bit for each tiling key that they were built with.
+    keys: u32,
     /// The device address of the lines in which cores report a bad index.
     pub(super) report: usize,
 }
@@ -127,13 +131,25 @@ impl Card {
         let mut npu: Npu = name.parse()?;
         npu.device = Device::Ascend(current as u16);
         let path = folder.join(super::library_name(npu.soc));
-        // SAFETY: the caller's promise.
-        let kernels = unsafe { Library::new(&path) }.map_err(|error| {
-            missing(format!("kernels for this {name}, from `packaging --soc {}`", npu.soc), &error)
-        })?;
+        // SAFETY: the caller's promise. `Sources` gives both functions these types.
+        let load = || unsafe {
+            let kernels = Library::new(&path)?;
+            let version = text(kernels.get::<extern "C" fn() -> *const c_char>("ow_ascend_version")?());
+            let keys = kernels.get::<extern "C" fn() -> u32>("ow_ascend_keys")?();
+            Ok((kernels, version, keys))
+        };
+        let expected = format!("kernels for this {name}, from `packaging --soc {}` or `compile.sh`", npu.soc);
+        let (kernels, version, keys) = load().map_err(|error| missing(expected, &error))?;
+        ensure!(
+            version == VERSION,
+            Device,
+            path.display(),
+            format!("kernels of opwright {VERSION}"),
+            version
+        );
         // SAFETY: it writes one address.
         acl.check(unsafe { (acl.allocate)(&mut report, REPORT_BYTES, 0) }, "a device with free memory")?;
-        let card = Self { name, npu, acl, kernels, report: report.expose_provenance() };
+        let card = Self { name, npu, acl, kernels, keys, report: report.expose_provenance() };
         // SAFETY: the memory is new, and has this size.
         unsafe { card.upload(report.cast(), &[0; REPORT_BYTES]) }?;
         Ok(Box::leak(Box::new(card)))
@@ -155,6 +171,11 @@ impl Card {
         }
         // SAFETY: the caller's promise.
         unsafe { Self::open(None, folder) }.inspect(|card| open.push(card))
+    }
+
+    /// Whether its kernels were built with the tiling key of this dtype.
+    pub fn has_key(&self, dtype: DType) -> bool {
+        self.keys >> dtype as u32 & 1 == 1
     }
 
     /// A copy of `bytes` on the device.

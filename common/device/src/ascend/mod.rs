@@ -20,6 +20,9 @@ pub use stream::Stream;
 #[cfg(feature = "toolchain")]
 pub use toolkit::Cann;
 
+/// Kernels that were compiled where they are installed outlast an upgrade, so each library says whose it is.
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
 /// The file name of a SoC's kernels.
 pub fn library_name(soc: Soc) -> String {
     format!("libopwright_{soc}.so")

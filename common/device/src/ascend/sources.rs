@@ -9,8 +9,8 @@ use std::{fs, io};
 use opwright_core::DType;
 use opwright_core::npu::Soc;
 
-use super::library_name;
 use super::toolkit::COMPILERS;
+use super::{VERSION, library_name};
 use crate::toolchain::header;
 
 /// The one file that is compiled. It includes every kernel.
@@ -106,7 +106,9 @@ impl Sources {
         }
         let kernels =
             files.keys().filter(|path| path.extension().is_some_and(|extension| extension == "asc"));
-        let main = kernels.map(|path| format!("#include \"{}\"\n", path.display())).collect();
+        let mut main: String = kernels.map(|path| format!("#include \"{}\"\n", path.display())).collect();
+        _ = writeln!(main, "\nextern \"C\" const char* ow_ascend_version() {{ return {VERSION:?}; }}");
+        main += "extern \"C\" uint32_t ow_ascend_keys() { return OW_VECTOR_KEYS; }\n";
         let headers = params.iter().map(|rust| header(rust).map_err(io::Error::other));
         files.insert("tiling_data.h".into(), headers.collect::<io::Result<_>>()?);
         files.insert(MAIN.into(), main);

@@ -38,7 +38,7 @@ struct Outcome {
     name: &'static str,
     /// How many cases passed, if all did.
     cases: Option<usize>,
-    /// How many were left out, as the SoC lacks their dtype.
+    /// How many were left out, as the SoC or the build lacks their dtype.
     refused: usize,
     failure: Option<String>,
 }
@@ -57,7 +57,7 @@ pub fn check(args: &Args, machine: &Machine) -> Result<Checked> {
                 .map(|cases| [cases, 0]),
         };
         let failure = match &outcome {
-            Ok([0, 1..]) => Some("this SoC can take none of its cases".into()),
+            Ok([0, refused]) if *refused > 0 => Some("this SoC or build has none of its dtypes".into()),
             outcome => outcome.as_ref().err().map(ToString::to_string),
         };
         let (cases, refused) = outcome.map_or((None, 0), |[cases, refused]| (Some(cases), refused));
@@ -105,7 +105,7 @@ impl fmt::Display for Checked {
             Some(failure) => [outcome.name.into(), "FAILED".into(), failure.clone()],
             None if outcome.refused > 0 => {
                 let counts = format!(
-                    "{} cases, and {} that this SoC cannot take",
+                    "{} cases, and {} in dtypes that this SoC or build lacks",
                     outcome.cases.unwrap_or(0),
                     outcome.refused
                 );

@@ -10,7 +10,7 @@ use super::placed::POISON;
 use super::{Failure, Run, Target, Variant};
 
 /// As [`samples`](super::samples), on the stream's device. Returns how many cases passed, and how many
-/// were left out because the SoC has no plan for them, as for a dtype that it lacks.
+/// were left out because the SoC, or the build of its kernels, lacks their dtype.
 pub fn samples_on_npu(
     stream: &Stream,
     definition: &'static Definition,
@@ -20,8 +20,13 @@ pub fn samples_on_npu(
     for sample in DType::FLOATS.iter().flat_map(|&dtype| definition.samples(&mut Draw::new(dtype, seed))) {
         let layouts = sample.iter().map(|value| value.map(|tensor| tensor.on(stream.npu().device))).collect();
         let planned = Plan::new(definition, layouts, None, &stream.hardware());
-        let refused = definition.on_ascend() == Support::Kernels
-            && planned.is_err_and(|error| error.kind() == ErrorKind::Unsupported);
+        let refused = match planned {
+            _ if definition.on_ascend() != Support::Kernels => false,
+            Ok(plan) => {
+                plan.launches().iter().filter_map(|launch| launch.key).any(|key| !stream.card().has_key(key))
+            }
+            Err(error) => error.kind() == ErrorKind::Unsupported,
+        };
         if !refused {
             case_on_npu(
                 stream,

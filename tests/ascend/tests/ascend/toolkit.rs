@@ -91,12 +91,28 @@ fn kernels_that_were_not_built_are_named() {
     assert_eq!(run(&npu, add(&half, &half)).unwrap()[0].to_f64(), [2.0; 4]);
     assert!(run(&npu, add(&single, &single)).unwrap_err().to_string().contains("the tiling key 0, for f32"));
     assert!(run(&npu, linear(&half, &half)).unwrap_err().to_string().contains("the kernel product"));
+    // There are 24 in f16. A few others are empty, and need no kernel.
+    let [passed, left_out] = opwright::check::samples_on_npu(&npu, &opwright::ADD, 1).unwrap();
+    assert!((24..36).contains(&passed) && passed + left_out == 108, "{passed}");
     drop(npu);
     let error = open("Ascend310P3", &folder).err().unwrap();
     assert!(
         error.kind() == ErrorKind::Device && error.to_string().contains("packaging --soc ascend310p"),
         "{error}"
     );
+}
+
+#[test]
+fn kernels_of_another_version_are_refused() {
+    let mut sources = sources(&[], Soc::KirinX90);
+    let main = sources.0.get_mut(Path::new("opwright.asc")).unwrap();
+    *main = main.replace(env!("CARGO_PKG_VERSION"), "0.0.1");
+    let error = open("KirinX90", &build("old", &sources, Soc::KirinX90, Keys::ALL)).err().unwrap();
+    assert!(error.to_string().ends_with(concat!(
+        "kernels of opwright ",
+        env!("CARGO_PKG_VERSION"),
+        ", got 0.0.1"
+    )));
 }
 
 #[test]
