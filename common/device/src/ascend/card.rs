@@ -76,12 +76,11 @@ impl Acl {
 /// # Safety
 /// It must be null or a C string.
 unsafe fn text(pointer: *const c_char) -> String {
-    // SAFETY: the caller's promise.
     if pointer.is_null() {
-        String::new()
-    } else {
-        unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into()
+        return String::new();
     }
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into()
 }
 
 fn missing(expected: String, error: &libloading::Error) -> Error {
@@ -210,11 +209,11 @@ impl Card {
     }
 
     unsafe fn transfer(&self, to: *mut u8, from: *const u8, len: usize, kind: c_int) -> Result<()> {
+        if len == 0 {
+            return Ok(());
+        }
         // SAFETY: both callers have that many bytes at either end.
-        self.acl.check(
-            if len == 0 { 0 } else { unsafe { (self.acl.transfer)(to, len, from, len, kind) } },
-            "a copy",
-        )
+        self.acl.check(unsafe { (self.acl.transfer)(to, len, from, len, kind) }, "a copy")
     }
 }
 
