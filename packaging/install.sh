@@ -54,7 +54,7 @@ if [ "$join" ]; then
     root=${ASCEND_OPP_PATH-}
     [ -d "$root" ] || die "--join-cann needs ASCEND_OPP_PATH to be a folder, found '$root'"
     echo "warning: every process that uses this toolkit will load opwright's library ahead of CANN's." \
-        "It computes on host memory: given an NPU's addresses, it can crash or corrupt data." >&2
+        "Unless it was built with --soc, it computes on host memory: given an NPU's addresses, it can crash or corrupt data." >&2
 elif [ -z "${root+given}" ]; then
     if [ "$(id -u)" = 0 ]; then root=/opt/opwright; else root=${HOME:+$HOME/.local/opwright}; fi
 fi

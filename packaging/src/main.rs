@@ -34,8 +34,9 @@ fn package(options: &Options) -> Result<()> {
     // Beside a real CANN, these would replace its own operators.
     catalog.operators.retain(|operator| options.soc.is_empty() || operator.entry_point.is_none());
     if options.list {
+        let width = catalog.operators.iter().map(|operator| operator.name.len()).max().unwrap_or(0);
         for Operator { family, name, summary, .. } in &catalog.operators {
-            writeln!(std::io::stdout(), "{family:<13} {name:<17} {summary}")?;
+            writeln!(std::io::stdout(), "{family:<13} {name:<width$} {summary}")?;
         }
         return Ok(());
     }

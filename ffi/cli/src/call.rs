@@ -1,6 +1,7 @@
 //! A call as it is typed, `OPERATOR NAME=VALUE...`, matched against the operator's definition.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use opwright::{Context, DType, Definition, Draw, Kind, Layout, Param, Tensor, Value, View};
@@ -166,6 +167,11 @@ pub fn lend<'a>(param: &Param, value: &'a mut Value<Tensor>) -> Value<View<'a>> 
         (Kind::Updated(_), Value::Tensor(tensor)) => {
             // SAFETY: the tensor is borrowed exclusively for as long as the view lives.
             Value::Tensor(unsafe { tensor.view_mut().into_updated() })
+        }
+        (Kind::Updated(_), Value::Tensors(list)) => {
+            let list = Arc::get_mut(list).expect("a list that was loaded has one owner").iter_mut();
+            // SAFETY: as above.
+            Value::Tensors(list.map(|tensor| unsafe { tensor.view_mut().into_updated() }).collect())
         }
         (_, value) => Value::map(value, Tensor::view),
     }

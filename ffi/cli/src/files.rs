@@ -96,7 +96,7 @@ impl Input {
 }
 
 /// Writes beside `path` and then renames, so that a failure leaves whatever was there.
-pub fn save(path: &Path, tensors: &[(&str, Tensor)]) -> Result<()> {
+pub fn save(path: &Path, tensors: &[(String, &Tensor)]) -> Result<()> {
     let mut stored = Vec::new();
     for (name, tensor) in tensors {
         let dtype = DTYPES.iter().find(|(dtype, _)| *dtype == tensor.dtype());

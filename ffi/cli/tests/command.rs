@@ -144,6 +144,16 @@ fn weights_may_be_packed_for_a_plan_or_into_a_file() {
 }
 
 #[test]
+#[cfg(feature = "cann")]
+fn an_output_that_is_a_list_is_saved_member_by_member() {
+    let shell = Shell::new();
+    let tensors = "x=f32[1,1]:2+f32[1,1]:3 weight=f32[1,1]:5+f32[1,1]:7 out=f32[1,1]+f32[1,1]";
+    let options = "splitItem=0 groupType=-1 groupListType=0 actType=0";
+    shell.text(&format!("run aclnnGroupedMatmulV5 {tensors} {options} -o out"));
+    assert_eq!([shell.load::<f32>("out", "out.0"), shell.load("out", "out.1")], [[10.0], [21.0]]);
+}
+
+#[test]
 fn arguments_may_be_typed_loosely() {
     let shell = Shell::new();
     assert_eq!(

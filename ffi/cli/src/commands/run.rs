@@ -15,7 +15,7 @@ use crate::report::{Report, layout_json, table, value_json};
 pub struct Args {
     #[command(flatten)]
     call: Typed,
-    /// The .safetensors file to write: each output under its name, and each argument that was updated
+    /// The .safetensors file to write: each output under its name, and each argument that was updated (NAME.0, NAME.1 and so on for a list)
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
 }
@@ -24,7 +24,7 @@ pub struct Ran {
     operator: &'static str,
     args: Vec<(&'static str, Value<Layout>)>,
     file: PathBuf,
-    outputs: Vec<(&'static str, Layout)>,
+    outputs: Vec<(String, Layout)>,
 }
 
 pub fn run(Args { call, output }: &Args, machine: &Machine) -> Result<Ran> {
@@ -40,18 +40,20 @@ pub fn run(Args { call, output }: &Args, machine: &Machine) -> Result<Ran> {
         _ => definition.call(&context, &views),
     }?;
 
-    let mut results: Vec<_> = definition.outputs_for(&args).map(|output| output.name).zip(outputs).collect();
-    for (param, value) in params.iter().zip(args) {
-        if let (Kind::Updated(_), Value::Tensor(tensor)) = (param.kind, value) {
-            results.push((param.name, tensor));
-        }
+    let names = definition.outputs_for(&args).map(|output| output.name.to_owned());
+    let mut results: Vec<_> = names.zip(&outputs).collect();
+    for (param, value) in params.iter().zip(&args).filter(|(param, _)| matches!(param.kind, Kind::Updated(_)))
+    {
+        let name =
+            |index| if param.kind.is_list() { format!("{}.{index}", param.name) } else { param.name.into() };
+        results.extend(value.tensors().iter().enumerate().map(|(index, tensor)| (name(index), tensor)));
     }
     save(output, &results).with_context(|| format!("cannot write {}", output.display()))?;
     Ok(Ran {
         operator: definition.name,
         args: params.iter().map(|param| param.name).zip(call.layouts()).collect(),
         file: output.clone(),
-        outputs: results.iter().map(|(name, tensor)| (*name, *tensor.layout())).collect(),
+        outputs: results.iter().map(|(name, tensor)| (name.clone(), *tensor.layout())).collect(),
     })
 }
 
