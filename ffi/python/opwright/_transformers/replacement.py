@@ -72,10 +72,10 @@ class Replacement:
     summary: str
     """What runs, for the report."""
 
-    def __init__(self, module: Any, dtype: torch.dtype) -> None:
+    def __init__(self, module: Any, dtype: torch.dtype, device_type: str | None = None) -> None:
         self.module = module
         self.dtype = dtype
-        self.device_type = next((weight.device.type for weight in module.parameters()), "cpu")
+        self.device_type: str = device_type or next(module.parameters()).device.type
         self.guard = Guard()
 
     @staticmethod
