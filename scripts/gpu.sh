@@ -27,21 +27,21 @@ stage() {
     du -sh "$staged"
 }
 
-conformance() {
+step_conformance() {
     "$staged/opwright" info
     "$staged/opwright" check --device cuda
     "$staged/cuda" --skip conformance::
 }
 
-sanitizer() {
+step_sanitizer() {
     compute-sanitizer --error-exitcode 1 --tool memcheck "$staged/cuda" --include-ignored --skip every_operator
     # Only our own kernels, whose names all start so.
     compute-sanitizer --error-exitcode 1 --tool racecheck --kernel-name kns=_Z2ow "$staged/cuda" --ignored
 }
 
-python() { python3 -m pytest -q -m gpu -o pythonpath= tests/python/test_cuda.py; }
+step_python() { python3 -m pytest -q -m gpu -o pythonpath= tests/python/test_cuda.py; }
 
-bench() {
+step_bench() {
     "$staged/opwright" bench --device cuda --seconds 0.05
     python3 scripts/bench_cuda.py
 }
@@ -65,6 +65,6 @@ run() {
 case "${1-} ${2-}" in
 "stage ") stage ;;
 "run "*) run "${@:2}" ;;
-"step conformance" | "step sanitizer" | "step python" | "step bench") "$2" ;;
+"step conformance" | "step sanitizer" | "step python" | "step bench") "step_$2" ;;
 *) sed -n '2,7s/^# \?//p' "$0" >&2 && exit 2 ;;
 esac
