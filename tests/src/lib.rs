@@ -1,13 +1,23 @@
 //! What the tests that cross crates share.
 
+pub mod cases;
+pub mod guarded;
 pub mod ranks;
 
 use std::sync::LazyLock;
 
-use opwright::{Context, DType, Pool, Tensor, Token};
+use opwright::{Context, DType, Definition, Pool, Tensor, Token};
 
 /// A pool with more threads than most test machines have cores.
 pub static POOL: LazyLock<Pool> = LazyLock::new(|| Pool::new(3));
+
+/// Every operator, or those that `OPWRIGHT_ONLY=rope,add` names.
+pub fn chosen_operators() -> impl Iterator<Item = &'static Definition> {
+    let only = std::env::var("OPWRIGHT_ONLY").ok();
+    opwright::definitions().filter(move |definition| {
+        only.as_ref().is_none_or(|only| only.split(',').any(|listed| listed.trim() == definition.name))
+    })
+}
 
 /// Calls `test` with each floating type, on each instruction set of this processor.
 pub fn everywhere(test: impl Fn(&Context, DType)) {

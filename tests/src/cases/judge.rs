@@ -1,0 +1,175 @@
+//! Runs a case, and decides whether what happened was allowed.
+
+use opwright::reference::{Array, Expected};
+use opwright::{
+    Context, DType, Error, Hardware, Kind, Layout, Plan, Result, Value, View, ViewMut, check, pack,
+};
+
+use super::{Case, Dice, MOST_ELEMENTS, Operand, Placed, Strides};
+use crate::guarded::{Flush, Guarded};
+
+/// A call that needs more is planned, and not run.
+const MOST_WORKSPACE: usize = 64 << 20;
+
+/// The things that may become of a call. Anything else is a panic.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    /// It has its reference's results.
+    Matched,
+    /// It gave this error, and wrote nothing.
+    Refused(Error),
+    /// It is valid, but too large to be compared.
+    Vast,
+}
+
+impl Case {
+    /// Runs it once, on tensors with random strides against guard pages. `tell` is given the call first.
+    pub fn judge(&self, context: &Context, dice: &mut Dice, tell: impl FnOnce(String)) -> Outcome {
+        self.try_judge(context, dice, tell).unwrap_or_else(Outcome::Refused)
+    }
+
+    fn try_judge(&self, context: &Context, dice: &mut Dice, tell: impl FnOnce(String)) -> Result<Outcome> {
+        let definition = self.definition;
+        let plain = self.args.iter().map(|value| value.try_map(|operand| place(operand, dice)));
+        let mut inputs = plain.collect::<Result<Vec<_>>>()?;
+        let views: Vec<_> = inputs.iter().map(|value| value.map(Placed::view)).collect();
+        let given = definition.params.iter().zip(&views).filter(|(_, value)| !matches!(value, Value::Absent));
+        let given: Vec<_> = given.map(|(param, value)| format!("{}={value}", param.name)).collect();
+        tell(format!("{}({}) on {}", definition.name, given.join(", "), context.token().isa()));
+
+        let mut hardware = Hardware::new(context.token().isa(), dice.pick(&[1, 3]));
+        (hardware.cache, hardware.grain) = dice.pick(&[(hardware.cache, hardware.grain), (16 << 10, 1)]);
+        let plan = Plan::for_views(definition, &views, None, &hardware).map_err(|error| self.named(error))?;
+        let layouts = || plan.args().iter().flat_map(Value::tensors).chain(plan.outputs());
+        if plan.workspace_size() > MOST_WORKSPACE || layouts().any(|layout| layout.len() > MOST_ELEMENTS) {
+            return Ok(Outcome::Vast);
+        }
+        // An empty tensor may still have more rows than a reference can count.
+        let is_countable =
+            |layout: &Layout| layout.shape().iter().map(|&n| n.max(1)).product::<usize>() <= MOST_ELEMENTS;
+        let arrays: Vec<_> = views.iter().map(|value| value.map(Array::new)).collect();
+
+        let mut outputs = Vec::new();
+        for (output, layout) in definition.outputs_for(&views).zip(plan.outputs()) {
+            let (blank, strides) =
+                (Operand::blank(layout), if output.dense { Strides::Dense } else { Strides::Any });
+            outputs.push(Placed::new(&blank.tensor()?, &blank.shape, strides, dice)?);
+        }
+        let has_packed = self.pack_some(&mut inputs, context, dice)?;
+        let mut call = Run { case: self, inputs, outputs };
+        call.run(context, &hardware)?;
+        if !layouts().all(is_countable) {
+            return Ok(Outcome::Vast);
+        }
+        let is_finite = self.operands().all(Operand::is_finite);
+        call.compare(&definition.reference_of(&arrays).expect("the kernel took the call"), is_finite);
+
+        // Conformance adds quantised weights, results in place, and the same bits on any number of threads.
+        let takes_bytes = self.operands().any(|operand| operand.stored.dtype == DType::U8);
+        if is_finite && !has_packed && !takes_bytes && dice.one_in(8) && call.updated().next().is_none() {
+            let views: Vec<_> = call.inputs.iter().map(|value| value.map(Placed::view)).collect();
+            check::case(definition, &views, &[context.token()], context.executor()).unwrap();
+        }
+        Ok(Outcome::Matched)
+    }
+
+    /// Returns whether any weight was packed.
+    fn pack_some(&self, inputs: &mut [Value<Placed>], context: &Context, dice: &mut Dice) -> Result<bool> {
+        let mut any = false;
+        for (param, value) in self.definition.params.iter().zip(inputs) {
+            if let Value::Tensor(weight) = value
+                && param.kind.accepts().is_some_and(|accepts| accepts.packable)
+                && weight.view().dtype().is_float()
+                && dice.one_in(3)
+            {
+                let packed = pack(weight.view()).run(context)?;
+                (*weight, any) = (Placed::new(&packed, packed.shape(), Strides::Dense, dice)?, true);
+            }
+        }
+        Ok(any)
+    }
+
+    fn named(&self, error: Error) -> Error {
+        assert_eq!(error.operator(), Some(self.definition.name), "{error}");
+        assert!(!error.argument().is_empty(), "{error}");
+        error
+    }
+}
+
+/// Bytes may be a packed weight, which has to be dense.
+fn place(operand: &Operand, dice: &mut Dice) -> Result<Placed> {
+    let strides =
+        if operand.stored.dtype == DType::U8 && !dice.one_in(4) { Strides::Dense } else { Strides::Any };
+    Placed::new(&operand.tensor()?, &operand.shape, strides, dice)
+}
+
+/// The tensors of a case, in memory.
+struct Run<'a> {
+    case: &'a Case,
+    inputs: Vec<Value<Placed>>,
+    outputs: Vec<Placed>,
+}
+
+impl Run<'_> {
+    /// Each tensor, and whether the call writes it.
+    fn tensors(&self) -> impl Iterator<Item = (&Placed, bool)> {
+        let inputs = self.case.definition.params.iter().zip(&self.inputs).flat_map(|(param, value)| {
+            value.tensors().iter().map(|placed| (placed, matches!(param.kind, Kind::Updated(_))))
+        });
+        self.outputs.iter().map(|placed| (placed, true)).chain(inputs)
+    }
+
+    fn updated(&self) -> impl Iterator<Item = &Placed> {
+        self.tensors().skip(self.outputs.len()).filter_map(|(placed, written)| written.then_some(placed))
+    }
+
+    fn run(&mut self, context: &Context, hardware: &Hardware) -> Result<()> {
+        let (definition, before) =
+            (self.case.definition, self.tensors().map(|(placed, _)| placed.snapshot()));
+        let before: Vec<_> = before.collect();
+        let mut args: Vec<Value<View>> = Vec::new();
+        for (param, value) in definition.params.iter().zip(&self.inputs) {
+            args.push(value.try_map(|placed| {
+                let view = placed.view();
+                if !matches!(param.kind, Kind::Updated(_)) {
+                    return Ok(view);
+                }
+                // SAFETY: the memory is writable, and this view goes to the one call below.
+                unsafe { Ok(ViewMut::from_raw(view.as_ptr().cast_mut(), *view.layout())?.into_updated()) }
+            })?);
+        }
+        let mut outputs = self.outputs.iter_mut().map(Placed::view_mut).collect::<Result<Vec<_>>>()?;
+        let result = Plan::for_views(definition, &args, Some(&outputs), hardware).and_then(|plan| {
+            let mut workspace = Guarded::new(plan.workspace_size(), Flush::End);
+            plan.run_values(context, &args, &mut outputs, workspace.bytes_mut())
+        });
+        for (index, ((placed, written), before)) in self.tensors().zip(before).enumerate() {
+            let is_intact = if written && result.is_ok() {
+                placed.has_gaps_of(before)
+            } else {
+                placed.snapshot() == before
+            };
+            assert!(
+                is_intact,
+                "tensor {index}, counting outputs first, was written; the call gave {result:?}"
+            );
+        }
+        result.map_err(|error| self.case.named(error))
+    }
+
+    /// After an input that is not finite, NaN and the infinities stand for each other. What does not
+    /// depend on that input must still be right.
+    fn compare(&self, expected: &[Vec<Expected>], is_finite: bool) {
+        let results: Vec<_> = self.outputs.iter().chain(self.updated()).map(Placed::view).collect();
+        assert_eq!(results.len(), expected.len());
+        for (index, (result, expected)) in results.iter().zip(expected).enumerate() {
+            assert_eq!(result.len(), expected.len());
+            for (at, (got, expected)) in result.to_f64().into_iter().zip(expected).enumerate() {
+                let is_spoilt =
+                    if expected.value.is_finite() { !expected.slack.is_finite() } else { !got.is_finite() };
+                let is_right = expected.admits(got, result.dtype()) || (!is_finite && is_spoilt);
+                assert!(is_right, "element {at} of result {index} is {got}, not {expected:?}");
+            }
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! Every operator on calls that nobody wrote. Each must match the reference or return an error.
+//!
+//! `OPWRIGHT_SEEDS=0..100000` runs other cases, and `OPWRIGHT_ONLY=rope,add` fewer operators. After a
+//! crash, `--nocapture` shows the call.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use opwright::{Context, DType, Token};
+use opwright_tests::cases::{Case, Dice, Outcome};
+use opwright_tests::{POOL, chosen_operators};
+
+#[test]
+fn a_changed_sample_matches_its_reference_or_is_refused() {
+    let seeds = std::env::var("OPWRIGHT_SEEDS").unwrap_or("0..200".into());
+    let (first, end) = seeds.split_once("..").expect("OPWRIGHT_SEEDS is FIRST..END");
+    let (tokens, mut failures) = (Token::available().collect::<Vec<_>>(), Vec::new());
+    for definition in chosen_operators() {
+        let (mut matched, mut refused) = (0, 0);
+        for seed in first.parse().unwrap()..end.parse().unwrap() {
+            let bytes = Dice::seeded(seed);
+            let dice = &mut Dice::new(&bytes);
+            let case = Case::draw(definition, 20_000, dice);
+            let context = Context::with_token(&*POOL, dice.pick(&tokens));
+            match catch_unwind(AssertUnwindSafe(|| {
+                case.judge(&context, dice, |call| println!("{seed}: {call}"))
+            })) {
+                Ok(Outcome::Matched) => matched += 1,
+                Ok(Outcome::Refused(_)) => refused += 1,
+                Ok(Outcome::Vast) => {}
+                Err(_) => failures.push(format!("{} with seed {seed}", definition.name)),
+            }
+        }
+        println!("{}: {matched} matched, {refused} refused", definition.name);
+        // Refusing everything would keep the property too.
+        if matched + refused >= 100 && (matched < refused / 10 || refused == 0) {
+            failures.push(format!("{}: {matched} matched and {refused} refused", definition.name));
+        }
+    }
+    assert!(failures.is_empty(), "{failures:#?}");
+}
+
+#[test]
+fn no_sample_touches_the_page_after_a_tensor_or_the_one_before() {
+    for definition in chosen_operators() {
+        let samples = DType::FLOATS.iter().flat_map(|&dtype| Case::samples(definition, dtype));
+        for (seed, sample) in samples.enumerate() {
+            for token in Token::available() {
+                // With no bytes, every tensor is dense and ends at its guard page.
+                for bytes in [Vec::new(), Dice::seeded(seed as u64)] {
+                    let context = Context::with_token(&*POOL, token);
+                    let outcome = sample.judge(&context, &mut Dice::new(&bytes), |call| println!("{call}"));
+                    assert!(outcome == Outcome::Matched || !bytes.is_empty(), "{outcome:?}");
+                }
+            }
+        }
+    }
+}
