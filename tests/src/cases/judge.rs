@@ -61,12 +61,16 @@ impl Case {
         if !layouts().all(is_countable) {
             return Ok(Outcome::Vast);
         }
-        let is_finite = self.operands().all(Operand::is_finite);
+        if call.results().all(|result| result.is_empty()) {
+            return Ok(Outcome::Matched);
+        }
+        let is_finite =
+            arrays.iter().flat_map(Value::tensors).flat_map(|array| &array.data).all(|x| x.is_finite());
         call.compare(&definition.reference_of(&arrays).expect("the kernel took the call"), is_finite);
 
         // Conformance adds quantised weights, results in place, and the same bits on any number of threads.
         let takes_bytes = self.operands().any(|operand| operand.stored.dtype == DType::U8);
-        if is_finite && !has_packed && !takes_bytes && dice.one_in(8) && call.updated().next().is_none() {
+        if is_finite && !has_packed && !takes_bytes && dice.one_in(8) && !definition.outputs.is_empty() {
             let views: Vec<_> = call.inputs.iter().map(|value| value.map(Placed::view)).collect();
             check::case(definition, &views, &[context.token()], context.executor()).unwrap();
         }
@@ -119,8 +123,9 @@ impl Run<'_> {
         self.outputs.iter().map(|placed| (placed, true)).chain(inputs)
     }
 
-    fn updated(&self) -> impl Iterator<Item = &Placed> {
-        self.tensors().skip(self.outputs.len()).filter_map(|(placed, written)| written.then_some(placed))
+    /// The outputs, and then the arguments that are updated in place.
+    fn results(&self) -> impl Iterator<Item = View<'_>> {
+        self.tensors().filter(|(_, written)| *written).map(|(placed, _)| placed.view())
     }
 
     fn run(&mut self, context: &Context, hardware: &Hardware) -> Result<()> {
@@ -160,7 +165,7 @@ impl Run<'_> {
     /// After an input that is not finite, NaN and the infinities stand for each other. What does not
     /// depend on that input must still be right.
     fn compare(&self, expected: &[Vec<Expected>], is_finite: bool) {
-        let results: Vec<_> = self.outputs.iter().chain(self.updated()).map(Placed::view).collect();
+        let results: Vec<_> = self.results().collect();
         assert_eq!(results.len(), expected.len());
         for (index, (result, expected)) in results.iter().zip(expected).enumerate() {
             assert_eq!(result.len(), expected.len());

@@ -45,12 +45,14 @@ impl Case {
 
     /// A sample of at most `elements` in all, if there is one, after a few changes.
     pub fn draw(definition: &'static Definition, elements: usize, dice: &mut Dice) -> Self {
-        let samples = Self::samples(definition, dice.pick(DType::FLOATS));
+        let dtypes = DType::FLOATS.iter().cycle().skip(dice.below(3)).take(3);
+        let mut by_dtype = dtypes.map(|&dtype| Self::samples(definition, dtype));
+        let samples = by_dtype.find(|samples| !samples.is_empty()).expect("every operator has samples");
         let from_any = samples.iter().cycle().skip(dice.below(samples.len())).take(samples.len());
         let size = |case: &&Self| {
             case.operands().map(|operand| operand.stored.data.len()).sum::<usize>().max(elements)
         };
-        let mut case = from_any.min_by_key(size).expect("every operator has samples").clone();
+        let mut case = from_any.min_by_key(size).unwrap().clone();
         for _ in 0..dice.pick(&[1, 1, 1, 2, 2, 3, 5]) {
             case.change(samples, dice);
         }

@@ -1,7 +1,7 @@
 //! A tensor's values while a case is being changed, and then its place in memory.
 
 use opwright::reference::{Array, indices};
-use opwright::{Layout, Result, Tensor, View, ViewMut};
+use opwright::{DType, Draw, Layout, Result, Tensor, View, ViewMut};
 
 use super::{Dice, MOST_ELEMENTS};
 use crate::guarded::{Flush, Guarded};
@@ -28,7 +28,8 @@ impl Operand {
         Self::new(&scalar).resized(layout.shape().to_vec())
     }
 
-    /// Floats wrap around along an axis that grows. Integers repeat the last, so that ends stay in order.
+    /// Values wrap around along an axis that grows, and floats vary a little, as the bounds assume
+    /// roundings that do not conspire. A list of integers repeats its last, so that ends stay in order.
     #[must_use]
     pub fn resized(&self, shape: Vec<usize>) -> Self {
         let is_small = shape.iter().fold(1usize, |len, &n| len.saturating_mul(n.max(1))) <= MOST_ELEMENTS;
@@ -47,18 +48,18 @@ impl Operand {
     }
 
     fn stored_as(&self, kept: Vec<usize>, shape: Vec<usize>) -> Self {
-        let old = &self.stored;
+        let (old, mut draw) = (&self.stored, Draw::new(DType::F32, 5));
+        let is_list = !old.dtype.is_float() && old.shape.len() == 1;
         let element = |index: Vec<usize>| {
             if old.data.is_empty() {
                 return 1.0;
             }
-            let mut padded = index.into_iter().rev().chain(std::iter::repeat(0));
-            let fit = |(&extent, i): (&usize, usize)| {
-                if old.dtype.is_float() { i % extent } else { i.min(extent - 1) }
-            };
-            let mut index: Vec<_> = old.shape.iter().rev().zip(&mut padded).map(fit).collect();
-            index.reverse();
-            old.at(&index)
+            let index = [vec![0; old.shape.len()], index].concat();
+            let own = || index[index.len() - old.shape.len()..].iter().zip(&old.shape);
+            let fit = |(&i, &extent): (&usize, &usize)| if is_list { i.min(extent - 1) } else { i % extent };
+            let is_new = old.dtype.is_float() && own().any(|(i, extent)| i >= extent);
+            old.at(&own().map(fit).collect::<Vec<_>>())
+                * if is_new { 0.75 + draw.number() / 4.0 } else { 1.0 }
         };
         let data = indices(&kept).map(element).collect();
         Self { shape, stored: Array { dtype: old.dtype, shape: kept, data, quantised: None } }
@@ -67,11 +68,6 @@ impl Operand {
     /// The stored values.
     pub fn tensor(&self) -> Result<Tensor> {
         Tensor::from_fn(self.stored.dtype, &self.stored.shape, |i| self.stored.data[i])
-    }
-
-    /// Whether it has nothing but finite numbers.
-    pub fn is_finite(&self) -> bool {
-        self.stored.data.iter().all(|value| value.is_finite())
     }
 }
 
