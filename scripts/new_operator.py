@@ -24,10 +24,10 @@ class Refusal(Exception):
 
 
 class Edits:
-    """New texts for files, which are written together and can be undone."""
+    """New texts for files, or None to delete one. They are written together and can be undone."""
 
     def __init__(self) -> None:
-        self.texts: dict[Path, str] = {}
+        self.texts: dict[Path, str | None] = {}
 
     def exists(self, path: Path) -> bool:
         return path in self.texts or path.exists()
@@ -37,9 +37,14 @@ class Edits:
             raise Refusal(f"{path.relative_to(ROOT)} exists already")
         self.texts[path] = Template(template.read_text()).substitute(names)
 
+    def read(self, path: Path) -> str:
+        return self.texts.get(path) or path.read_text()
+
+    def move(self, source: Path, target: Path) -> None:
+        self.texts[target], self.texts[source] = self.read(source), None
+
     def replace(self, path: Path, pattern: str, replacement: str) -> None:
-        text = self.texts[path] if path in self.texts else path.read_text()
-        self.texts[path], count = re.subn(pattern, replacement, text, count=1, flags=re.MULTILINE)
+        self.texts[path], count = re.subn(pattern, replacement, self.read(path), count=1, flags=re.MULTILINE)
         if not count:
             raise Refusal(f"{path.relative_to(ROOT)} has nothing like {pattern!r} to add to")
 
@@ -51,7 +56,10 @@ class Edits:
         try:
             for path, text in self.texts.items():
                 path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(text)
+                if text is None:
+                    path.unlink()
+                else:
+                    path.write_text(text)
             for command in commands:
                 subprocess.run(command, cwd=ROOT, check=True)
         except BaseException:
@@ -100,11 +108,12 @@ def add_operator(edits: Edits, family: str, name: str) -> list[Path]:
     for module, file in zip(MODULES, files, strict=True):
         edits.create(file, TEMPLATES / "operator" / f"{Path(module).name}.rs.in", names)
         parent = source / module / "mod.rs"
-        parent = parent if edits.exists(parent) else source / f"{module}.rs"
+        if not edits.exists(parent):
+            edits.move(source / f"{module}.rs", parent)
         edits.replace(parent, r"\A((?://!.*\n)*)\n?", rf"\1\npub(crate) mod {name};\n")
     library = source / "lib.rs"
     edits.replace(library, r"^(mod tiling;\n)\n", rf"\1\npub use host::{name}::*;\n")
-    separator = "" if "= &[];" in edits.texts[library] else ", "
+    separator = "" if "= &[];" in edits.read(library) else ", "
     edits.replace(library, r"(DEFINITIONS\b[^=]*=\s*&\[[^]]*?),?\s*\];", rf"\1{separator}&{names['NAME']}];")
     return files
 

@@ -32,8 +32,6 @@ pub mod ascend;
 pub mod cuda;
 #[forbid(unsafe_code)]
 pub mod format;
-#[forbid(unsafe_code)]
-mod input_tiling;
 pub mod micro;
 #[forbid(unsafe_code)]
 mod quant;
@@ -44,17 +42,15 @@ mod run;
 mod shape;
 #[forbid(unsafe_code)]
 mod tiling;
-#[forbid(unsafe_code)]
-mod transposed_tiling;
 
 // The kernels call the runtime that it links.
 #[cfg(feature = "cuda")]
 use opwright_device as _;
 
 pub use activation::Activation;
-pub use input_tiling::{InputBuffer, InputTiling};
 pub use quant::{Coding, Quant};
 pub use run::{Codes, Combine, Input, Operands, Pairs, Source, Stored, Weight};
 pub use shape::{Form, WeightShape};
+pub use tiling::input::{InputBuffer, InputTiling};
+pub use tiling::transposed::Transposed;
 pub use tiling::{Problem, Product};
-pub use transposed_tiling::Transposed;

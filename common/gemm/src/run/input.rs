@@ -3,8 +3,8 @@
 use opwright_core::{Arena, Context, DType, Result, View, ViewMut, bf16, with_float};
 use opwright_simd::{LANES, Number, Simd, Span, SpanMut, Vector, dispatch, math};
 
-use crate::input_tiling::{InputBuffer, InputTiling, ROW_FOOT, Rows};
 use crate::shape::WeightShape;
+use crate::tiling::input::{InputBuffer, InputTiling, ROW_FOOT, Rows};
 
 /// Rows in the form that kernels read, perhaps picked by index.
 #[derive(Clone, Copy)]

@@ -9,7 +9,7 @@ use opwright_simd::{Float, Simd, Span, SpanMut, Vector, dispatch};
 use super::sweep::chunks;
 use crate::format::{LINE, PANEL};
 use crate::micro::{Kernels, Panels, STRIP, STRIP_PANELS, Start, input_dtype};
-use crate::transposed_tiling::{SLAB, Transposed};
+use crate::tiling::transposed::{SLAB, Transposed};
 
 /// Lines from one panel to the next: an odd number, to spread them over the cache's sets.
 const LINES: usize = SLAB + 1;

@@ -4,6 +4,9 @@
 //! strips at a time, and for those walks K in blocks. The weights of one strip and one block of K
 //! are a *piece*: every tile of rows uses it while the next piece is being prefetched.
 
+pub(crate) mod input;
+pub(crate) mod transposed;
+
 use opwright_core::{Hardware, Isa, Phase, Region, SlotsRegion, Split, Work, WorkspaceLayout};
 
 use crate::format::{self, LINE, PANEL};
