@@ -141,6 +141,9 @@ fn impossible_requests_are_errors() {
         Plan::new(&opwright::ADD, args, None, &cpu.hardware()).unwrap_err().kind(),
         ErrorKind::Unsupported
     );
+    let mut both = opwright::Hardware::from(opwright::cuda::Gpu::H100);
+    both.npu = Some(opwright::ascend::Soc::Ascend910b.into());
+    assert_eq!(add(&one, &one).plan(&both, None).unwrap_err().argument(), "hardware");
 }
 
 /// Calls that are large enough to be cut up differently for each number of threads.

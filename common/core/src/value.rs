@@ -4,8 +4,8 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::definition::Kind;
 use crate::layout::Layout;
+use crate::param::Kind;
 use crate::reference::Array;
 use crate::tensor::Tensor;
 use crate::view::{View, ViewMut};

@@ -13,26 +13,26 @@ use crate::view::{View, ViewMut};
 use crate::workspace::{Arena, Region, WorkspaceLayout};
 
 /// Where a call runs, with its workspace.
-pub(crate) enum Place<'a> {
+pub(super) enum Place<'a> {
     Cpu(&'a Context<'a>, Arena<'a>),
     Gpu(Launcher<'a>),
     Npu(npu::Launcher<'a>),
 }
 
 /// The dense stand-in for one argument or output.
-pub(crate) struct Stage {
+pub(super) struct Stage {
     /// Which argument or output it stands for.
-    pub(crate) index: usize,
+    pub(super) index: usize,
     /// The tensor's shape without its repeats: a broadcast mask is copied once, not once a head.
     stored: Layout,
     /// What the kernel sees.
-    pub(crate) layout: Layout,
+    pub(super) layout: Layout,
     region: Region<u8>,
     split: Split,
 }
 
 impl Stage {
-    pub(crate) fn new(
+    pub(super) fn new(
         index: usize,
         tensor: &Layout,
         hardware: &Hardware,
@@ -53,7 +53,7 @@ impl Stage {
         })
     }
 
-    pub(crate) fn take<'a>(&self, place: &mut Place<'a>) -> Result<ViewMut<'a>> {
+    pub(super) fn take<'a>(&self, place: &mut Place<'a>) -> Result<ViewMut<'a>> {
         match place {
             Place::Cpu(_, workspace) => ViewMut::from_bytes(workspace.take(self.region), self.stored),
             Place::Gpu(launcher) => Ok(launcher.tensor(self.region, self.stored)),
@@ -62,7 +62,7 @@ impl Stage {
     }
 
     /// Copies into or out of the stand-in.
-    pub(crate) fn copy(&self, to: &mut ViewMut, mut from: View, place: &Place) -> Result<()> {
+    pub(super) fn copy(&self, to: &mut ViewMut, mut from: View, place: &Place) -> Result<()> {
         for (axis, &extent) in self.stored.shape().iter().enumerate() {
             from = from.slice(axis, 0..extent)?;
         }
@@ -80,7 +80,7 @@ impl Stage {
         Ok(())
     }
 
-    pub(crate) fn phase(&self, name: &'static str) -> Phase {
+    pub(super) fn phase(&self, name: &'static str) -> Phase {
         Phase::new(name, "strided_copy", self.split)
     }
 }

@@ -1,15 +1,14 @@
 //! Planning for an NPU, and running such a plan.
 
-use opwright_simd::CACHE_LINE;
-
-use super::{Plan, check_device, planned};
+use super::Plan;
+use super::checks::{lacking, planned};
+use super::staging::Place;
 use crate::definition::Definition;
 use crate::ensure;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 use crate::layout::Layout;
-use crate::npu::{Launch, Launcher, Queue, Schedule, Scheduled, Support};
-use crate::staging::Place;
-use crate::tiling::{Hardware, Tiling};
+use crate::npu::{Launch, Launcher, Npu, Queue, Schedule, Scheduled, Support};
+use crate::tiling::Tiling;
 use crate::value::Value;
 use crate::view::{View, ViewMut};
 
@@ -17,19 +16,12 @@ pub(super) fn tile(
     definition: &Definition,
     args: &[Value<Layout>],
     outputs: &[Layout],
-    hardware: &Hardware,
+    npu: Npu,
 ) -> Result<Box<dyn Tiling>> {
-    let (Some(npu), Some((tile, _))) = (hardware.npu, definition.steps.ascend) else {
-        return Err(lacking("tiling", hardware));
-    };
+    let (tile, _) = definition.steps.ascend.ok_or_else(|| lacking("Ascend tiling", npu.device))?;
     let mut schedule = Schedule::new(npu);
     let tiling = tile(args, outputs, &mut schedule)?;
     Ok(Box::new(Scheduled(schedule, tiling)))
-}
-
-fn lacking(what: &str, hardware: &Hardware) -> Error {
-    let expected = format!("tensors on the cpu, as this operator has no Ascend {what}");
-    Error::new(ErrorKind::Unsupported, "device", expected, hardware.device())
 }
 
 impl Plan {
@@ -53,14 +45,9 @@ impl Plan {
             let (npu, device, definition) = (queue.npu(), self.hardware.device(), self.definition);
             ensure!(self.hardware.npu == Some(npu), Value, "queue", planned(&device), npu);
             if definition.on_ascend() != Support::Kernels {
-                return Err(lacking("kernel", &self.hardware));
+                return Err(lacking("Ascend kernel", device));
             }
-            ensure!(workspace.is_dense(), Shape, "workspace", "dense memory", format!("{workspace:?}"));
-            check_device("workspace", &workspace, device)?;
-            self.check_layouts(args, outputs, workspace.bytes())?;
-            self.check_alignment(args, outputs)?;
-            self.check_overlap(args, outputs, workspace.view())?;
-            let workspace = workspace.as_mut_ptr().map_addr(|address| address.next_multiple_of(CACHE_LINE));
+            let workspace = self.check_on_device(args, outputs, &workspace)?;
             self.execute(args, outputs, Place::Npu(Launcher { queue, definition, workspace }))
         };
         run().map_err(|error| error.in_operator(self.definition.name))

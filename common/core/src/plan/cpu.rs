@@ -1,0 +1,97 @@
+//! Running a plan on this processor, and the calls that plan, allocate and run in one.
+
+use super::Plan;
+use super::checks::planned;
+use super::staging::Place;
+use crate::context::Context;
+use crate::definition::Definition;
+use crate::dtype::Device;
+use crate::ensure;
+use crate::error::Result;
+use crate::tensor::Tensor;
+use crate::value::Value;
+use crate::view::{View, ViewMut};
+use crate::workspace::{Arena, Workspace};
+
+/// The typed arguments of one call, as [`operator!`](crate::operator) declares them.
+pub trait Call<'a> {
+    /// The operator.
+    fn definition(&self) -> &'static Definition;
+
+    /// Lends the arguments to `with`, one for each parameter.
+    #[doc(hidden)]
+    fn with_values<R>(self, with: impl FnOnce(&[Value<View<'a>>]) -> R) -> R;
+}
+
+impl Plan {
+    /// Runs a typed call. It allocates nothing, and after an error the outputs are as they were.
+    pub fn run<'a, const N: usize>(
+        &self,
+        context: &Context,
+        call: impl Call<'a>,
+        mut outputs: [ViewMut; N],
+        workspace: &mut [u8],
+    ) -> Result<()> {
+        let (planned, given) = (self.definition, call.definition());
+        ensure!(
+            std::ptr::eq(planned, given),
+            Type,
+            "call",
+            format!("one of {planned:?}"),
+            format!("one of {given:?}")
+        );
+        call.with_values(|args| self.run_values(context, args, &mut outputs, workspace))
+    }
+
+    /// As [`Plan::run`], with one value for each parameter.
+    pub fn run_values(
+        &self,
+        context: &Context,
+        args: &[Value<View>],
+        outputs: &mut [ViewMut],
+        workspace: &mut [u8],
+    ) -> Result<()> {
+        let mut run = || {
+            let (isa, device) = (context.token().isa(), self.hardware.device());
+            ensure!(
+                device == Device::Cpu,
+                Value,
+                "context",
+                planned(&format!("a queue of {device}")),
+                "the cpu"
+            );
+            ensure!(isa == self.hardware.isa, Value, "context", planned(&self.hardware.isa), isa);
+            self.check_layouts(args, outputs, workspace.len())?;
+            self.check_overlap(
+                args,
+                outputs,
+                View::new(&workspace[..self.workspace_size], &[self.workspace_size])?,
+            )?;
+            self.execute(args, outputs, Place::Cpu(context, Arena::new(workspace)))
+        };
+        run().map_err(|error| error.in_operator(self.definition.name))
+    }
+}
+
+impl Definition {
+    /// Plans, allocates the outputs and a workspace, and runs.
+    pub fn call(&'static self, context: &Context, args: &[Value<View>]) -> Result<Vec<Tensor>> {
+        let plan = Plan::for_views(self, args, None, &context.hardware())?;
+        let mut outputs = plan.allocate_outputs()?;
+        let mut views: Vec<ViewMut> = outputs.iter_mut().map(Tensor::view_mut).collect();
+        plan.run_values(context, args, &mut views, Workspace::new().fit(&plan)?)?;
+        Ok(outputs)
+    }
+
+    /// Plans and runs into the caller's outputs, growing `workspace` if it has to.
+    pub fn call_into(
+        &'static self,
+        context: &Context,
+        args: &[Value<View>],
+        outputs: &mut [ViewMut],
+        workspace: &mut Workspace,
+    ) -> Result<()> {
+        let plan = Plan::for_views(self, args, Some(outputs), &context.hardware())?;
+        plan.run_values(context, args, outputs, workspace.fit(&plan)?)
+    }
+}
