@@ -82,7 +82,7 @@ fn holds(definition: &'static Definition, args: Vec<Value<Layout>>, npu: Npu) ->
         assert_eq!((end.0.end, end.1), (tiles.rows, tiles.columns), "{plan}");
     }
     // The last launch writes the first output.
-    if definition.on_ascend() == Support::Kernels
+    if definition.ascend_support() == Support::Kernels
         && !["route", "rope", "rope_in_place"].contains(&definition.name)
     {
         let (out, last) = (plan.outputs()[0], plan.launches().last().map(|launch| launch.tiles));
@@ -98,7 +98,7 @@ fn holds(definition: &'static Definition, args: Vec<Value<Layout>>, npu: Npu) ->
 fn every_sample_has_a_sound_plan() {
     let mut unplanned = BTreeSet::new();
     for definition in opwright::definitions().filter(|definition| definition.entry_point.is_none()) {
-        if definition.on_ascend() == Support::None {
+        if definition.ascend_support() == Support::None {
             unplanned.insert(definition.name);
             continue;
         }
@@ -229,5 +229,16 @@ fn a_soc_is_named_in_any_case_or_by_a_variant() {
         "h100",
     ] {
         assert!(text.parse::<Npu>().unwrap_err().to_string().contains(&format!("{text:?}")), "{text}");
+    }
+}
+
+#[test]
+fn a_launch_has_at_least_one_core_and_no_more_than_can_report() {
+    let matrix = Value::Tensor(Layout::new(DType::F16, &[4096, 4096]).unwrap());
+    for (described, used) in [(0, 1), (1000, 128)] {
+        let mut npu = Npu::from(Soc::Ascend910b);
+        (npu.cube_cores, npu.vector_cores) = (described, described);
+        let plan = plan(&opwright::LINEAR, vec![matrix.clone(); 2], npu).unwrap();
+        assert_eq!(plan.launches().iter().map(|launch| launch.tiles.cores).collect::<Vec<_>>(), [used; 2]);
     }
 }
