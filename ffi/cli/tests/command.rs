@@ -89,6 +89,7 @@ fn list_and_info_describe_this_build() {
         (&info["isa"], &info["threads"], &info["devices"]),
         (&json!("scalar"), &json!(3), &json!(["cpu"]))
     );
+    assert!(info["gpus"] == json!([]) && info["gpu_problem"].is_string(), "{info}");
     shell.fails("info --isa sse9", "unknown instruction set");
 }
 

@@ -12,8 +12,10 @@ pub struct Info {
     devices: Vec<String>,
     /// The back end that this build has GPU kernels for.
     backend: Option<&'static str>,
-    /// A line about each GPU, or about why there is none.
+    /// A line about each GPU.
     gpus: Vec<String>,
+    /// Why there is none, or why one cannot be used.
+    gpu_problem: Option<String>,
     processor: String,
     isa: &'static str,
     available_isas: Vec<&'static str>,
@@ -27,7 +29,7 @@ pub fn info(context: &Context) -> Info {
     let mut families: Vec<_> = opwright::definitions().map(|definition| definition.family).collect();
     families.dedup();
     let count = Runtime::linked().map_or(0, Runtime::count) as u16;
-    let describe = |ordinal| {
+    let describe = |ordinal| -> opwright::Result<String> {
         let card = Runtime::linked()?.card(ordinal)?;
         let products = if card.gpu.blas { "cuBLASLt" } else { "our own kernel, as cuBLASLt was not found" };
         let (memory, multiprocessors) = (card.memory >> 20, card.gpu.multiprocessors);
@@ -36,11 +38,11 @@ pub fn info(context: &Context) -> Info {
             card.name
         ))
     };
-    let gpus = (0..count.max(1))
-        .map(|ordinal| describe(ordinal).unwrap_or_else(|error: opwright::Error| format!("none ({error})")));
+    let cards: Vec<_> = (0..count.max(1)).map(describe).collect();
     Info {
         backend: Runtime::BACKEND,
-        gpus: gpus.collect(),
+        gpu_problem: cards.iter().find_map(|card| Some(card.as_ref().err()?.to_string())),
+        gpus: cards.into_iter().flatten().collect(),
         version: env!("CARGO_PKG_VERSION"),
         devices: [Device::Cpu]
             .into_iter()
@@ -67,11 +69,13 @@ impl Report for Info {}
 
 impl fmt::Display for Info {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let problem = self.gpu_problem.iter().map(|problem| format!("none ({problem})"));
+        let gpus: Vec<_> = self.gpus.iter().cloned().chain(problem).collect();
         let rows = [
             ("version", self.version.into()),
             ("devices", self.devices.join(", ")),
             ("GPU back end", self.backend.unwrap_or("none").into()),
-            ("GPUs", self.gpus.join("; ")),
+            ("GPUs", gpus.join("; ")),
             ("processor", self.processor.clone()),
             ("instruction set", format!("{} (of {})", self.isa, self.available_isas.join(", "))),
             ("threads", self.threads.to_string()),
