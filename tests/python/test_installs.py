@@ -1,14 +1,13 @@
 """The package as users get it: in a new environment, outside the checkout."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT
+from products import ROOT, repository
 
 pytestmark = pytest.mark.installs
 
@@ -61,13 +60,4 @@ def test_a_wheel(tmp_path):
 
 
 def test_from_git(tmp_path):
-    # A repository of the working tree, so that what is tested is what would be committed.
-    repository = tmp_path / "repository"
-    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
-        if (ROOT / name).is_file():
-            (repository / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(ROOT / name, repository / name)
-    identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
-    for command in (("init",), ("add", "--all"), (*identity, "commit", "--message", "Test")):
-        run("git", *command, cwd=repository)
-    check_install(f"git+{repository.as_uri()}", tmp_path)
+    check_install(f"git+{repository()}", tmp_path)

@@ -6,7 +6,26 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Stdio;
 
-use crate::support::{NEW, OLD, Run, Site, clients, names_in};
+use opwright_codegen::workspace_root;
+
+use crate::support::{NEW, OLD, Run, Site, clients, names_in, write};
+
+/// Each stored tree is a real one, cut down to three files.
+#[test]
+fn trees_of_earlier_releases_are_verified_and_upgraded() {
+    let (stored, today) = (workspace_root().join("tests/surface/stored/trees"), Site::with(&NEW));
+    for version in names_in(&stored) {
+        let site = Site::new();
+        write(&site.tree().join("notes.txt"), "mine", 0o644);
+        site.command("cp").arg("-RT").arg(stored.join(&version)).arg(site.tree()).ok();
+        let report = today.opwright("verify").arg(site.tree()).ok();
+        assert!(report.contains(&format!("opwright {version} in")), "{report}");
+
+        site.install(&NEW).ok();
+        fs::remove_file(site.tree().join("notes.txt")).unwrap();
+        assert_eq!(site.whole_version(), "1.10.0");
+    }
+}
 
 #[test]
 fn a_downgrade_needs_force() {

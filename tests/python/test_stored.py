@@ -1,0 +1,35 @@
+"""Packed weights as releases wrote them. A new version of the format adds a file, and changes none."""
+
+import pytest
+import torch
+from products import ROOT
+from safetensors.torch import load_file
+
+import opwright as ow
+
+FILES = {path.stem: load_file(path) for path in (ROOT / "tests/surface/stored").glob("packed-*.safetensors")}
+STORED = {
+    f"{file}/{name}": (packed, tensors[f"{name}.values"])
+    for file, tensors in FILES.items()
+    for name, packed in tensors.items()
+    if not name.endswith(".values")
+}
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_a_stored_weight_keeps_its_values(name):
+    packed, values = STORED[name]
+    torch.testing.assert_close(ow.unpack(packed), values, rtol=0, atol=0)
+
+    inner = values.shape[-1]
+    eye = torch.eye(inner, dtype=values.dtype)
+    if values.ndim == 2:
+        product = ow.linear(eye, packed)
+    else:
+        product = ow.grouped_linear(eye.repeat(2, 1), packed, torch.tensor([inner, 2 * inner]))
+    torch.testing.assert_close(product, values.mT.flatten(0, -2))
+
+
+def test_the_version_that_is_written_now_is_stored():
+    version = ow.pack(torch.ones(1, 1)).flatten()[8:16].view(torch.int64).item()
+    assert f"packed-{version}" in FILES
