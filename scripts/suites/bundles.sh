@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Build variants (static, debug, aarch64, old glibc, NVIDIA, Ascend, without cann), the scaffold, and pip installs.
+# Build variants (static, debug, aarch64, old glibc, NVIDIA, Ascend, without cann), the scaffold, and installs by pip and cargo.
 need cc c++ cmake pkg-config aarch64-linux-gnu-g++ qemu-aarch64
 cuda_toolkit
 
@@ -10,5 +10,6 @@ cargo test --locked --workspace --test ascend -- --ignored
 
 python_packages numpy pytest torch
 python -m pytest -m installs
+python -m pytest tests/manual/test_checkout.py
 
 cargo test --locked --workspace --exclude cann --no-default-features

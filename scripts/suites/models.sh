@@ -4,3 +4,4 @@ python_packages numpy pytest safetensors torch transformers
 cargo build --locked --release --package opwright-python
 cp "${CARGO_TARGET_DIR:-target}/release/libopwright_python.so" ffi/python/opwright/_native.abi3.so
 python -m pytest -m checkpoints tests/models tests/python
+python -m pytest tests/manual/test_models.py

@@ -4,6 +4,12 @@ pub mod cases;
 pub mod guarded;
 pub mod ranks;
 
+/// The Rust examples of the manual. `tests/manual` has the rest, and sees to it that no page is missing here.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/rust.md")]
+mod manual {}
+
 use std::sync::LazyLock;
 
 use opwright::{Context, DType, Definition, Pool, Tensor, Token};

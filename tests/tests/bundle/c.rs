@@ -94,10 +94,3 @@ fn the_runtime_exports_what_its_headers_declare() {
     declared.insert("owrtServices".into());
     assert_eq!(exports(&site.tree().join(RUNTIME_LIBRARY)), declared);
 }
-
-#[test]
-fn the_example_in_the_manual_runs() {
-    let site = Site::with(&FULL);
-    let example = site.example("docs/c-api.md", "c");
-    assert_eq!(site.command(site.compile(C99, &example, &site.tree(), &["opwright"])).ok(), "21 42\n");
-}

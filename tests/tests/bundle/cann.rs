@@ -37,13 +37,6 @@ fn collectives_run_from_one_thread_or_from_one_for_each_rank() {
 }
 
 #[test]
-fn the_example_in_the_manual_runs() {
-    let site = Site::with(&FULL);
-    let example = site.example("docs/cann.md", "cpp");
-    assert_eq!(site.command(site.compile(CPP, &example, &site.tree(), &["opwright"])).ok(), "21 42\n");
-}
-
-#[test]
 fn nothing_can_be_mistaken_for_part_of_cann() {
     let site = Site::with(&FULL);
     let mut libraries = files_in(&site.tree().join("op_api/lib")).unwrap();

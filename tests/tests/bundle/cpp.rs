@@ -34,11 +34,3 @@ fn pkg_config_serves_cpp_too() {
     // The sanitiser would otherwise end the program at the allocation that is meant to fail.
     assert_eq!(site.command(program).env("ASAN_OPTIONS", "allocator_may_return_null=1").ok(), "passed\n");
 }
-
-#[test]
-fn the_example_in_the_manual_runs() {
-    let site = Site::with(&FULL);
-    let example = site.example("docs/cpp-api.md", "cpp");
-    let program = site.compile(&["c++", "-std=c++20"], &example, &site.tree(), &["opwright-static"]);
-    assert_eq!(site.command(program).ok(), "1 2 3 0 4 1 ");
-}

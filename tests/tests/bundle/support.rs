@@ -152,15 +152,6 @@ impl Site {
         result
     }
 
-    /// Saves a page's first block of code in this language, and returns the file's path.
-    pub fn example(&self, page: &str, language: &str) -> String {
-        let page = fs::read_to_string(workspace_root().join(page)).unwrap();
-        let block = page.split("```").find_map(|block| block.strip_prefix(&format!("{language}\n")));
-        let path = self.path("example").with_extension(language);
-        fs::write(&path, block.unwrap()).unwrap();
-        path.to_str().unwrap().into()
-    }
-
     /// Compiles a file, by default in `tests/clients`, with the flags that pkg-config gives, and returns the program.
     pub fn compile(&self, compiler: &[&str], client: &str, tree: &Path, pkg_config: &[&str]) -> PathBuf {
         let mut query = self.command("pkg-config");

@@ -1,0 +1,67 @@
+"""Every block of code in README.md and docs/*.md, by what runs it. A block is named by some of its text."""
+
+import re
+from typing import NamedTuple
+
+from products import ROOT
+
+
+class Block(NamedTuple):
+    page: str
+    language: str
+    code: str
+
+
+BLOCKS = [
+    Block(str(page.relative_to(ROOT)), language, code)
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for language, code in re.findall(r"^ *```(.*?)\n(.*?)^ *```$", page.read_text(), flags=re.M | re.S)
+]
+CLAIMED = set()
+
+
+def block(page, language, text=""):
+    page = page if page == "README.md" else f"docs/{page}"
+    found = [each for each in BLOCKS if each[:2] == (page, language) and text in each.code]
+    assert len(found) == 1, f"{page} has {len(found)} {language} blocks with {text!r}"
+    CLAIMED.update(found)
+    return found[0].code
+
+
+# test_package.py, in the suite `python`.
+PYTHON = block("python.md", "python", "opwright.linear")
+PYTHON_CANN = block("cann.md", "python")
+PYTHON_RANK = block("mc2.md", "python")
+
+# test_tree.py, in the suite `c`.
+INSTALL = block("installing.md", "sh")
+C, C_PACK = block("c-api.md", "c", "int main"), block("c-api.md", "c", "aclnnOwPack")
+C_BUILDS = block("c-api.md", "sh")
+CPP, CPP_BUILD, CPP_CMAKE = (block("cpp-api.md", language) for language in ["cpp", "sh", "cmake"])
+CANN, CANN_BUILD = block("cann.md", "cpp"), block("cann.md", "sh")
+PLAN, PLAN_ASCEND = block("cli.md", "sh", "opwright plan"), block("ascend.md", "sh", "opwright plan")
+RUN = block("cli.md", "sh", "opwright run")
+
+# test_checkout.py, in the suite `bundles`.
+PACKAGE = block("bundles.md", "sh")
+BENCH = block("cli.md", "sh", "opwright bench")
+DEPENDENCY, FIRST_PROGRAM = block("README.md", "toml"), block("README.md", "rust")
+ONE_FAMILY, PLANNED_PROGRAM = block("rust.md", "toml"), block("rust.md", "rust")
+
+# test_models.py, in the suite `models`.
+ACCELERATE = block("README.md", "python")
+REPORT, REPORTED = block("python.md", "python", "opwright.report"), block("python.md", "text")
+QUANTISE = block("python.md", "python", "quant=")
+INTERFACES = block("python.md", "python", "attn_implementation")
+GENERATE = block("README.md", "sh", "--example generate")
+
+NOT_RUN = {
+    block("README.md", "sh", "scripts/test.sh"): "it runs these tests; its first line is PACKAGE's",
+    block("python.md", "sh"): "tests/python/test_installs.py installs the package, and borrows torch",
+    block("mc2.md", "sh"): "it installs system packages; the suite `mpi` builds that feature and runs it",
+    block("writing-an-operator.md", "sh", "new_operator"): "tests/tests/bundle/scaffold.rs does it in a copy",
+    block("writing-an-operator.md", "sh", "codegen"): "it runs these tests",
+    block("gpu.md", "sh"): "it needs a GPU",
+    block("ascend.md", "sh", "npu.sh"): "it needs an NPU; the suite `ascend` runs the script on a mock",
+    block("performance.md", "sh", "peers.sh"): "it is the benchmark",
+}
