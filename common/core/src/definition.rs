@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::sync::Arc;
 
 use crate::context::Context;
 use crate::ensure;
@@ -9,7 +10,7 @@ use crate::error::Result;
 use crate::gpu::{Gpu, Launcher};
 use crate::layout::Layout;
 use crate::npu::{self, Schedule, Support};
-use crate::param::{Output, Param};
+use crate::param::{Kind, Output, Param};
 use crate::reference::{Array, Expected};
 use crate::sample::Draw;
 use crate::tensor::Tensor;
@@ -43,7 +44,7 @@ pub struct Definition {
 }
 
 /// What is left to say of an operator whose signature is CANN's. Its C function takes every parameter in
-/// order. The caller decides the outputs' dtypes, so they are among those, as [`Kind::Updated`](crate::Kind::Updated).
+/// order. The caller decides the outputs' dtypes, so they are among those, as [`Kind::Updated`].
 #[derive(Clone, Copy, Debug)]
 pub struct EntryPoint {
     /// Its name among CANN's operators alone, in any letter case.
@@ -126,6 +127,36 @@ impl Definition {
             args.push(param.default_value().map_err(|error| error.in_operator(self.name))?);
         }
         Ok(args)
+    }
+
+    /// Borrows owned arguments for a call, writably where the operator updates them in place.
+    /// A list that has other owners stays read-only, and a plan then refuses it.
+    ///
+    /// # Safety
+    /// The views and their copies may be used only as these arguments, of one call at a time.
+    pub unsafe fn lend<'a, T: 'a>(
+        &self,
+        args: impl IntoIterator<Item = &'a mut Value<T>>,
+    ) -> Vec<Value<View<'a>>>
+    where
+        &'a T: Into<View<'a>>,
+        &'a mut T: Into<ViewMut<'a>>,
+    {
+        // SAFETY: the caller's promise.
+        let writable = |tensor: &'a mut T| unsafe { ViewMut::into_updated(tensor.into()) };
+        let lend = |(index, value): (usize, &'a mut Value<T>)| {
+            let updated = self.params.get(index).is_some_and(|param| matches!(param.kind, Kind::Updated(_)));
+            let shared =
+                matches!(value, Value::Tensors(list) if Arc::strong_count(list) + Arc::weak_count(list) > 1);
+            match (updated && !shared, value) {
+                (true, Value::Tensor(tensor)) => Value::Tensor(writable(tensor)),
+                (true, Value::Tensors(list)) => {
+                    Value::Tensors(Arc::get_mut(list).into_iter().flatten().map(writable).collect())
+                }
+                (_, value) => Value::map(value, Into::into),
+            }
+        };
+        args.into_iter().enumerate().map(lend).collect()
     }
 
     /// Checks the arguments, one for each parameter, and returns the dense layouts of the outputs.

@@ -139,7 +139,8 @@ impl<'a> View<'a> {
         ViewMut(Self { updated: false, ..self }, PhantomData)
     }
 
-    pub(crate) fn is_updated(&self) -> bool {
+    /// Whether it came from [`ViewMut::into_updated`].
+    pub fn is_updated(&self) -> bool {
         self.updated
     }
 

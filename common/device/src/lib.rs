@@ -16,6 +16,7 @@
 
 pub mod ascend;
 mod blas;
+mod copies;
 mod memory;
 mod nccl;
 #[path = "cuda/params.rs"]

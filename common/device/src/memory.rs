@@ -4,9 +4,10 @@ use std::ops::Deref;
 use std::ptr::null_mut;
 
 use opwright_core::{
-    Definition, Device, Error, ErrorKind, Kind, Layout, Param, Result, Tensor, Value, View, ViewMut, ensure,
+    Definition, Device, Error, ErrorKind, Layout, Result, Tensor, Value, View, ViewMut, ensure,
 };
 
+use crate::copies::call_with_copies;
 use crate::runtime::Card;
 use crate::stream::Stream;
 
@@ -34,17 +35,6 @@ impl DeviceTensor {
         // SAFETY: as in `view`, and it is borrowed exclusively.
         unsafe { ViewMut::from_raw(self.data, self.layout) }.expect("dense elements are apart")
     }
-
-    /// Borrows it as the argument for `param`, which may be updated in place.
-    pub fn lend<'a>(param: &Param, value: &'a mut Value<Self>) -> Value<View<'a>> {
-        match (param.kind, value) {
-            (Kind::Updated(_), Value::Tensor(tensor)) => {
-                // SAFETY: the host never touches the memory, and queueing a call that does is itself unsafe or waits.
-                Value::Tensor(unsafe { tensor.view_mut().into_updated() })
-            }
-            (_, value) => Value::map(value, Self::view),
-        }
-    }
 }
 
 impl Deref for DeviceTensor {
@@ -52,6 +42,18 @@ impl Deref for DeviceTensor {
 
     fn deref(&self) -> &Layout {
         &self.layout
+    }
+}
+
+impl<'a> From<&'a DeviceTensor> for View<'a> {
+    fn from(tensor: &'a DeviceTensor) -> Self {
+        tensor.view()
+    }
+}
+
+impl<'a> From<&'a mut DeviceTensor> for ViewMut<'a> {
+    fn from(tensor: &'a mut DeviceTensor) -> Self {
+        tensor.view_mut()
     }
 }
 
@@ -117,25 +119,9 @@ impl Stream {
         definition: &'static Definition,
         args: &[Value<View>],
     ) -> Result<Vec<Tensor>> {
-        let mut copies =
-            args.iter().map(|value| value.try_map(|view| self.upload(*view))).collect::<Result<Vec<_>>>()?;
-        let is_updated = |param: &Param| matches!(param.kind, Kind::Updated(_));
-        let views: Vec<_> = definition
-            .params
-            .iter()
-            .zip(&mut copies)
-            .map(|(param, value)| DeviceTensor::lend(param, value))
-            .collect();
-        let outputs = self.call(definition, &views)?;
-        for ((_, given), copy) in
-            definition.params.iter().zip(args).zip(&copies).filter(|((param, _), _)| is_updated(param))
-        {
-            for (given, copy) in given.tensors().iter().zip(copy.tensors()) {
-                // SAFETY: this call was given the argument, and no kernel has had it.
-                unsafe { given.updated() }.copy_from(self.download(copy.view())?.view())?;
-            }
-        }
-        outputs.iter().map(|output| self.download(output.view())).collect()
+        let (upload, download) =
+            (|view: View| self.upload(view), |copy: &DeviceTensor| self.download(copy.view()));
+        call_with_copies(definition, args, upload, |args| self.call(definition, args), download)
     }
 
     /// Queues a copy of bytes between any two of host and device memory.

@@ -1,10 +1,9 @@
 //! A call as it is typed, `OPERATOR NAME=VALUE...`, matched against the operator's definition.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
-use opwright::{Context, DType, Definition, Draw, Kind, Layout, Param, Tensor, Value, View};
+use opwright::{Context, DType, Definition, Draw, Kind, Layout, Param, Tensor, Value};
 
 use crate::files::Inputs;
 use crate::source::{Source, list, number};
@@ -159,22 +158,6 @@ fn parse<'a>(param: &Param, text: &str, inputs: &'a Inputs) -> Result<Value<Sour
 
 pub fn is_weight(param: &Param) -> bool {
     param.kind.accepts().is_some_and(|accepts| accepts.packable)
-}
-
-/// Borrows an argument for one call, writably if the operator updates it in place.
-pub fn lend<'a>(param: &Param, value: &'a mut Value<Tensor>) -> Value<View<'a>> {
-    match (param.kind, value) {
-        (Kind::Updated(_), Value::Tensor(tensor)) => {
-            // SAFETY: the tensor is borrowed exclusively for as long as the view lives.
-            Value::Tensor(unsafe { tensor.view_mut().into_updated() })
-        }
-        (Kind::Updated(_), Value::Tensors(list)) => {
-            let list = Arc::get_mut(list).expect("a list that was loaded has one owner").iter_mut();
-            // SAFETY: as above.
-            Value::Tensors(list.map(|tensor| unsafe { tensor.view_mut().into_updated() }).collect())
-        }
-        (_, value) => Value::map(value, Tensor::view),
-    }
 }
 
 /// `pack`, with its options.

@@ -1,7 +1,7 @@
 //! The definitions' own samples. `OPWRIGHT_ONLY=rope,add` limits it to those operators.
 
 use opwright::reference::Expected;
-use opwright::{DType, Draw, Kind, Tensor, Value, check, grouped_linear};
+use opwright::{DType, Draw, check, grouped_linear};
 use opwright_tests::tensor;
 
 #[test]
@@ -27,16 +27,8 @@ fn each_sample_once() {
     for definition in opwright::definitions().filter(|definition| definition.has_cuda()) {
         // Every dtype has the same barriers.
         for mut sample in definition.samples(&mut Draw::new(DType::Bf16, 1)) {
-            let mut args = Vec::new();
-            for (param, value) in definition.params.iter().zip(&mut sample) {
-                args.push(match (param.kind, value) {
-                    // SAFETY: the view goes to the one call below.
-                    (Kind::Updated(_), Value::Tensor(tensor)) => {
-                        Value::Tensor(unsafe { tensor.view_mut().into_updated() })
-                    }
-                    (_, value) => Value::map(value, Tensor::view),
-                });
-            }
+            // SAFETY: the views go to the one call below.
+            let args = unsafe { definition.lend(&mut sample) };
             let expected = definition.reference(&args).unwrap();
             for (output, expected) in
                 crate::gpu().call_with_copies(definition, &args).unwrap().iter().zip(expected)

@@ -5,12 +5,12 @@ use std::ptr::{from_ref, null_mut, slice_from_raw_parts, with_exposed_provenance
 
 use opwright_core::npu::{LINE, Launch, Npu, Queue, Tiles, reported};
 use opwright_core::{
-    DType, Definition, Error, ErrorKind, Hardware, Kind, Layout, Plan, Result, Tensor, Value, View, ViewMut,
-    ensure,
+    DType, Definition, Error, ErrorKind, Hardware, Layout, Plan, Result, Tensor, Value, View, ViewMut, ensure,
 };
 
 use super::card::{Allocation, Card, REPORT_BYTES, Raw};
 use super::params::CopyParams;
+use crate::copies::call_with_copies;
 
 /// `Call` of `base.h`.
 #[repr(C)]
@@ -90,39 +90,45 @@ impl Stream {
         definition: &'static Definition,
         args: &[Value<View>],
     ) -> Result<Vec<Tensor>> {
-        let device = self.npu.device;
-        let layouts = args.iter().map(|value| value.map(|view| view.dense().on(device))).collect();
-        let plan = Plan::new(definition, layouts, None, &self.hardware())?;
-        let upload =
-            |view: &View| Ok((self.card.copy_of(view.to_tensor()?.as_bytes())?, view.dense().on(device)));
-        let allocate = |layout: &Layout| Ok((self.card.allocate(layout.bytes())?, *layout));
-        let inputs = args.iter().map(|value| value.try_map(upload)).collect::<Result<Vec<_>>>()?;
-        let outputs = plan.outputs().iter().map(allocate).collect::<Result<Vec<_>>>()?;
-        let workspace = allocate(&Layout::new(DType::U8, &[plan.workspace_size()])?.on(device))?;
-
-        // SAFETY: each allocation has its layout's size, goes to this call alone, and outlives the wait.
-        unsafe {
-            let view = |(memory, layout): &(Allocation, Layout)| ViewMut::from_raw(memory.as_ptr(), *layout);
-            let lent =
-                inputs.iter().map(|value| value.try_map(|copy| view(copy).map(|view| view.into_updated())));
-            let (lent, mut written) =
-                (lent.collect::<Result<Vec<_>>>()?, outputs.iter().map(view).collect::<Result<Vec<_>>>()?);
-            plan.enqueue_on_npu(self, &lent, &mut written, view(&workspace)?).and(self.synchronize())?;
-        }
-
-        let download = |(memory, layout): &(Allocation, Layout)| {
+        let upload = |view: View| {
+            Ok(Resident(self.card.copy_of(view.to_tensor()?.as_bytes())?, view.dense().on(self.npu.device)))
+        };
+        let download = |Resident(memory, layout): &Resident| {
             let mut tensor = Tensor::zeros(layout.dtype(), layout.shape())?;
             memory.read(tensor.bytes_mut()).map(|()| tensor)
         };
-        for ((param, given), copy) in definition.params.iter().zip(args).zip(&inputs) {
-            for (given, copy) in
-                given.tensors().iter().zip(copy.tensors()).filter(|_| matches!(param.kind, Kind::Updated(_)))
-            {
-                // SAFETY: this call was given the argument, and no kernel has had it.
-                unsafe { given.updated() }.copy_from(download(copy)?.view())?;
-            }
-        }
-        outputs.iter().map(download).collect()
+        call_with_copies(definition, args, upload, |args| self.call(definition, args), download)
+    }
+
+    /// Plans, allocates the outputs and a workspace, runs and waits.
+    fn call(&self, definition: &'static Definition, args: &[Value<View>]) -> Result<Vec<Resident>> {
+        let plan = Plan::for_views(definition, args, None, &self.hardware())?;
+        let allocate =
+            |layout: &Layout| Ok(Resident(self.card.allocate(layout.bytes())?, layout.on(self.npu.device)));
+        let mut outputs = plan.outputs().iter().map(allocate).collect::<Result<Vec<_>>>()?;
+        let mut workspace = allocate(&Layout::new(DType::U8, &[plan.workspace_size()])?)?;
+        let mut views: Vec<_> = outputs.iter_mut().map(ViewMut::from).collect();
+        // SAFETY: everything is borrowed until the wait below, which follows an error too.
+        let queued = unsafe { plan.enqueue_on_npu(self, args, &mut views, (&mut workspace).into()) };
+        queued.and(self.synchronize())?;
+        Ok(outputs)
+    }
+}
+
+/// A dense tensor on the device, whose memory has its layout's size.
+struct Resident(Allocation, Layout);
+
+impl<'a> From<&'a Resident> for View<'a> {
+    fn from(Resident(memory, layout): &'a Resident) -> Self {
+        // SAFETY: the memory has the layout's size, and is borrowed.
+        unsafe { Self::from_raw(memory.as_ptr(), *layout) }
+    }
+}
+
+impl<'a> From<&'a mut Resident> for ViewMut<'a> {
+    fn from(Resident(memory, layout): &'a mut Resident) -> Self {
+        // SAFETY: the memory has the layout's size, and is borrowed exclusively.
+        unsafe { Self::from_raw(memory.as_ptr(), *layout) }.expect("dense elements are apart")
     }
 }
 

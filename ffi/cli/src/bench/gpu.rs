@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use opwright::cuda::{DeviceTensor, Stream};
-use opwright::{DType, Definition, Draw, Layout, Plan, Tensor, Value, View};
+use opwright::{DType, Definition, Draw, Layout, Plan, Tensor, Value};
 
 use super::ceiling::Ceilings;
-use super::timing::{COLD_BYTES, MIN_CALLS};
+use super::timing::{COLD_BYTES, MIN_CALLS, in_turn};
 
 /// Each time is the mean of a batch that lasts about this long, beside which the wait for it is nothing.
 const BATCH: f64 = 2e-3;
@@ -22,20 +22,24 @@ pub fn times(
     let upload = |value: &Value<Tensor>| value.try_map(|tensor| stream.upload(tensor.view()));
     let mut rotation: Vec<Vec<_>> =
         rotation.iter().map(|values| values.iter().map(upload).collect()).collect::<Result<_, _>>()?;
-    let views: Vec<Vec<Value<View>>> = (definition.params.iter().zip(&mut rotation))
-        .map(|(param, values)| values.iter_mut().map(|value| DeviceTensor::lend(param, value)).collect())
-        .collect();
-    let turn =
-        |turn: usize| views.iter().map(|values| values[turn % values.len()].clone()).collect::<Vec<_>>();
 
-    let plan = Plan::for_views(definition, &turn(0), None, &stream.hardware())?;
+    // SAFETY: planning reads only the layouts.
+    let plan = Plan::for_views(
+        definition,
+        &unsafe { definition.lend(in_turn(&mut rotation, 0)) },
+        None,
+        &stream.hardware(),
+    )?;
     let mut outputs =
         plan.outputs().iter().map(|layout| stream.allocate(layout)).collect::<Result<Vec<_>, _>>()?;
     let mut outputs: Vec<_> = outputs.iter_mut().map(DeviceTensor::view_mut).collect();
     let mut workspace = stream.allocate(&Layout::new(DType::U8, &[plan.workspace_size()])?)?;
     batches(stream, seconds, |call| {
-        // SAFETY: freeing any of this memory waits for the device first.
-        Ok(unsafe { plan.enqueue(stream, &turn(call), &mut outputs, workspace.view_mut()) }?)
+        // SAFETY: the stream does one call at a time, and freeing any of this memory waits for the device first.
+        unsafe {
+            let args = definition.lend(in_turn(&mut rotation, call));
+            Ok(plan.enqueue(stream, &args, &mut outputs, workspace.view_mut())?)
+        }
     })
 }
 

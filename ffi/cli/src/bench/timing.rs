@@ -9,7 +9,7 @@ use opwright::{Context, DType, Definition, Draw, Param, Plan, Tensor, Value, Vie
 use super::Args;
 use super::cost::{Cost, Named, cost};
 use super::probe::{self, Coverage};
-use crate::call::{Call, Packer, is_weight, lend};
+use crate::call::{Call, Packer, is_weight};
 use crate::source::{Fill, Source};
 
 /// Weights and caches take turns until they add up to this, so that none is still cached when its
@@ -38,13 +38,19 @@ fn is_cold(param: &Param) -> bool {
 /// For each parameter, the values that take turns.
 struct Rotation(Vec<Vec<Value<Tensor>>>);
 
+/// The value of each parameter whose turn it is.
+pub fn in_turn<T>(rotation: &mut [Vec<T>], turn: usize) -> impl Iterator<Item = &mut T> {
+    rotation.iter_mut().map(move |values| {
+        let index = turn % values.len();
+        &mut values[index]
+    })
+}
+
 impl Rotation {
-    fn turn<'a>(&'a mut self, params: &[Param], turn: usize) -> Vec<Value<View<'a>>> {
-        let pick = |(param, values): (&Param, &'a mut Vec<Value<Tensor>>)| {
-            let index = turn % values.len();
-            lend(param, &mut values[index])
-        };
-        params.iter().zip(&mut self.0).map(pick).collect()
+    /// The arguments of one call.
+    fn turn(&mut self, definition: &Definition, turn: usize) -> Vec<Value<View<'_>>> {
+        // SAFETY: the benchmark makes one call at a time.
+        unsafe { definition.lend(in_turn(&mut self.0, turn)) }
     }
 
     /// Adds copies of the weights and caches, and other draws of the random indices.
@@ -87,7 +93,7 @@ pub fn measure(
         }
     }
 
-    let mut first = rotation.turn(params, 0);
+    let mut first = rotation.turn(definition, 0);
     let outputs =
         gpu.map_or_else(|| definition.call(context, &first), |gpu| gpu.call_with_copies(definition, &first))?;
     let shapes: Vec<_> = outputs.iter().map(|output| *output.layout()).collect();
@@ -109,7 +115,8 @@ pub fn measure(
 
     let (turns, mut mean) = (times.len().min(INDEX_DRAWS), Cost::default());
     for turn in 1..=turns {
-        let Cost { flops, bytes } = cost(&Named(definition, &rotation.turn(params, turn)), &layouts, &shapes);
+        let Cost { flops, bytes } =
+            cost(&Named(definition, &rotation.turn(definition, turn)), &layouts, &shapes);
         mean = Cost { flops: mean.flops + flops, bytes: mean.bytes + bytes };
     }
     times.sort_by(f64::total_cmp);
@@ -130,12 +137,12 @@ fn times(
     options: &Args,
     context: &Context,
 ) -> Result<Vec<f64>> {
-    let plan = Plan::for_views(definition, &rotation.turn(definition.params, 0), None, &context.hardware())?;
+    let plan = Plan::for_views(definition, &rotation.turn(definition, 0), None, &context.hardware())?;
     let (mut outputs, mut workspace) =
         (outputs.iter_mut().map(Tensor::view_mut).collect::<Vec<_>>(), Workspace::new());
     let workspace = workspace.fit(&plan)?;
     let mut run = |turn: usize| -> Result<f64> {
-        let args = rotation.turn(definition.params, turn);
+        let args = rotation.turn(definition, turn);
         let start = Instant::now();
         plan.run_values(context, &args, &mut outputs, workspace)?;
         Ok(start.elapsed().as_secs_f64())

@@ -7,7 +7,7 @@ use serde::{Serialize, Serializer};
 use serde_json::{Map, json};
 
 use crate::Machine;
-use crate::call::{Call, Typed, lend};
+use crate::call::{Call, Typed};
 use crate::files::{Inputs, save};
 use crate::report::{Report, layout_json, table, value_json};
 
@@ -33,7 +33,8 @@ pub fn run(Args { call, output }: &Args, machine: &Machine) -> Result<Ran> {
     let call = Call::parse(&call.operator, &call.arguments, &inputs)?;
     let (definition, params) = (call.definition, call.definition.params);
     let mut args = call.load_all(&mut Draw::new(DType::F32, 1))?;
-    let views: Vec<_> = params.iter().zip(&mut args).map(|(param, value)| lend(param, value)).collect();
+    // SAFETY: the views go to the one call below.
+    let views = unsafe { definition.lend(&mut args) };
     let outputs = match (gpu, npu) {
         (Some(gpu), _) => gpu.call_with_copies(definition, &views),
         (_, Some(npu)) => npu.call_with_copies(definition, &views),

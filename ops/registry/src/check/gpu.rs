@@ -1,6 +1,6 @@
 //! The same checks on a GPU: each poisoned buffer is copied there whole, and back again after the call.
 
-use opwright_core::{DType, Definition, Kind, Layout, Plan, Result, Value, View, ViewMut};
+use opwright_core::{DType, Definition, Hardware, Layout, Plan, Result, Value, View, ViewMut};
 use opwright_device::Stream;
 
 use super::placed::{GUARD, POISON, Placed};
@@ -43,39 +43,24 @@ pub(super) fn run<'a>(
         Ok((placed.buffer(), stream.upload(View::new(bytes, &[bytes.len()])?)?))
     };
     let mirrors = buffers.map(mirror).collect::<Result<Vec<_>>>()?;
-    let moved = |view: &View| {
+    let address = |view: &View| {
         let offset = |host: *mut [u8]| {
             view.as_ptr().addr().checked_sub(host.addr()).filter(|&offset| offset < host.len())
         };
         let found = mirrors
             .iter()
             .find_map(|(host, mirror)| Some(mirror.view().as_ptr().wrapping_add(offset(*host)?)));
-        // SAFETY: the mirror has the size of the view's buffer, and only this call uses it.
-        unsafe {
-            ViewMut::from_raw(
-                found.expect("each view is in a buffer").cast_mut(),
-                view.on(stream.card().gpu.device),
-            )
-        }
+        Ok(found.expect("each view is in a buffer").cast_mut())
     };
-    let mut moved_args = Vec::new();
-    for (param, value) in definition.params.iter().zip(args) {
-        let updated = matches!(param.kind, Kind::Updated(_));
-        moved_args.push(value.try_map(|view| {
-            // SAFETY: the views go to the one call below.
-            moved(view).map(|view| if updated { unsafe { view.into_updated() } } else { view.into() })
-        })?);
-    }
-    let mut outputs = outputs.iter().map(|output| moved(&output.view())).collect::<Result<Vec<_>>>()?;
-
-    let plan = Plan::for_views(definition, &moved_args, Some(&outputs), &stream.hardware())?;
+    // SAFETY: each mirror has the size of its buffer, and only this call uses it.
+    let (plan, args, mut outputs) =
+        unsafe { plan_on_mirrors(definition, args, outputs, &stream.hardware(), address) }?;
     let inner = GUARD + 1..GUARD + 1 + plan.workspace_size();
     let mut workspace = stream.allocate(&Layout::new(DType::U8, &[inner.end + GUARD])?)?;
     // SAFETY: all the memory outlives the synchronisation, and each copy is of a whole buffer.
     unsafe {
         stream.fill(workspace.view_mut().as_mut_ptr(), POISON, workspace.len())?;
-        let queued =
-            plan.enqueue(stream, &moved_args, &mut outputs, workspace.view_mut().slice(0, inner.clone())?);
+        let queued = plan.enqueue(stream, &args, &mut outputs, workspace.view_mut().slice(0, inner.clone())?);
         let copied = mirrors
             .iter()
             .try_for_each(|(host, mirror)| stream.transfer(host.cast(), mirror.view().as_ptr(), host.len()));
@@ -85,4 +70,27 @@ pub(super) fn run<'a>(
         Ok(stream.download(workspace.view().slice(0, range)?)?.as_bytes().iter().all(|&byte| byte == POISON))
     };
     Ok(is_poison(0..inner.start)? && is_poison(inner.end..workspace.len())?)
+}
+
+/// Moves each view of a call to the `address` of its mirror on a GPU or an NPU, and plans for them.
+///
+/// # Safety
+/// For `'a`, each address must have the view's whole reach around it, which only this call uses.
+pub(super) unsafe fn plan_on_mirrors<'a>(
+    definition: &'static Definition,
+    args: &[Value<View>],
+    outputs: &[ViewMut],
+    hardware: &Hardware,
+    mut address: impl FnMut(&View) -> Result<*mut u8>,
+) -> Result<(Plan, Vec<Value<View<'a>>>, Vec<ViewMut<'a>>)> {
+    // SAFETY: the caller's promise.
+    let mut mirror = |view: &View| unsafe { ViewMut::from_raw(address(view)?, view.on(hardware.device())) };
+    let mut argument = |view: &View| {
+        let moved = mirror(view)?;
+        // SAFETY: likewise.
+        Ok(if view.is_updated() { unsafe { moved.into_updated() } } else { moved.into() })
+    };
+    let args = args.iter().map(|value| value.try_map(&mut argument)).collect::<Result<Vec<_>>>()?;
+    let outputs = outputs.iter().map(|output| mirror(&output.view())).collect::<Result<Vec<_>>>()?;
+    Ok((Plan::for_views(definition, &args, Some(&outputs), hardware)?, args, outputs))
 }

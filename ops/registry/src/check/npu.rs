@@ -6,6 +6,7 @@ use opwright_core::npu::{Queue, Support};
 use opwright_core::{DType, Definition, Draw, ErrorKind, Layout, Plan, Result, Tensor, Value, View, ViewMut};
 use opwright_device::ascend::Stream;
 
+use super::gpu::plan_on_mirrors;
 use super::placed::POISON;
 use super::{Failure, Run, Target, Variant};
 
@@ -67,7 +68,7 @@ pub(super) fn run(
     outputs: &[ViewMut],
 ) -> Result<()> {
     let (card, device, mut mirrors) = (stream.card(), stream.npu().device, BTreeMap::new());
-    let mut moved = |view: &View| {
+    let address = |view: &View| {
         let (reach, lowest) = (view.reach(), view.as_ptr().wrapping_offset(view.reach().start).cast_mut());
         if let Entry::Vacant(entry) = mirrors.entry(lowest) {
             // SAFETY: a placed tensor's buffer has all these bytes, and no call is running.
@@ -76,18 +77,11 @@ pub(super) fn run(
                 reach.len(),
             ));
         }
-        // SAFETY: the mirror has the view's reach, and only this call uses it.
-        unsafe {
-            ViewMut::from_raw(mirrors[&lowest].0.as_ptr().wrapping_offset(-reach.start), view.on(device))
-        }
+        Ok(mirrors[&lowest].0.as_ptr().wrapping_offset(-reach.start))
     };
-    // SAFETY: the views go to the one call below.
-    let args =
-        args.iter().map(|value| value.try_map(|view| moved(view).map(|view| unsafe { view.into_updated() })));
-    let args = args.collect::<Result<Vec<_>>>()?;
-    let mut outputs = outputs.iter().map(|output| moved(&output.view())).collect::<Result<Vec<_>>>()?;
-
-    let plan = Plan::for_views(definition, &args, Some(&outputs), &stream.hardware())?;
+    // SAFETY: each mirror has its view's reach, and only this call uses it.
+    let (plan, args, mut outputs) =
+        unsafe { plan_on_mirrors(definition, args, outputs, &stream.hardware(), address) }?;
     let workspace = card.copy_of(&vec![POISON; plan.workspace_size()])?;
     // SAFETY: all the memory outlives the synchronisation, and the host's buffers are cells that nothing else is using.
     unsafe {

@@ -147,3 +147,19 @@ fn what_has_no_kernel_is_refused_by_name() {
     refused(run(&npu, route(&tensor(F16, &[1, 9000], &[1.0]), 1)), "logits: expected rows of at most");
     refused(run(&npu, permute(&x, &tensor(I32, &[8, 1], &[0.0]), 1 << 20)), "experts: expected at most");
 }
+
+#[test]
+fn a_call_with_copies_updates_only_what_was_lent_for_writing() {
+    let (npu, definition) = (npu(Soc::Ascend910b), &opwright::ROPE_IN_PLACE);
+    // A quarter turn.
+    let given = [[1.0, 2.0], [3.0, 4.0], [0.0; 2], [1.0; 2]]
+        .map(|row| opwright::Value::Tensor(tensor(F32, &[1, 2], &row)));
+    let mut args = definition.with_defaults(given.into()).unwrap();
+    let read_only: Vec<_> = args.iter().map(|value| value.map(Tensor::view)).collect();
+    let error = npu.call_with_copies(definition, &read_only).unwrap_err();
+    assert_eq!((error.kind(), error.argument()), (ErrorKind::Type, "q"));
+
+    // SAFETY: the views go to this call alone.
+    npu.call_with_copies(definition, &unsafe { definition.lend(&mut args) }).unwrap();
+    assert_eq!([0, 1].map(|index| args[index].tensors()[0].to_f64()), [[-2.0, 1.0], [-4.0, 3.0]]);
+}

@@ -78,7 +78,7 @@ fn a_call_starts_the_device_copies_launches_waits_and_frees() {
     assert_eq!(
         calls(),
         "Malloc, Memcpy, Malloc, Memcpy, Malloc, Malloc, launch product, launch finish, SynchronizeStream, \
-         Memcpy, Memcpy, Free, Free, Free, Free, DestroyStream"
+         Memcpy, Free, Memcpy, Free, Free, Free, DestroyStream"
     );
     assert_eq!(allocations(), 1, "the lines for reports are all that stays");
 }
