@@ -35,6 +35,7 @@ mod overlap;
 mod param;
 mod plan;
 pub mod reference;
+mod report;
 mod sample;
 mod tensor;
 mod tiling;

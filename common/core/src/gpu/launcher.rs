@@ -7,7 +7,7 @@ use super::{Grid, Kernel, Queue, Report, Rows};
 use crate::definition::Definition;
 use crate::dtype::DType;
 use crate::ensure;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 use crate::layout::Layout;
 use crate::view::{View, ViewMut};
 use crate::workspace::Region;
@@ -59,11 +59,7 @@ impl<'a> Launcher<'a> {
 
     /// How to report a bad index, given the argument's name and what was expected of it.
     pub fn report(&self, expectation: &'static [&'static str; 2]) -> Report {
-        Report {
-            words: self.queue.report_address().expose_provenance() as u64,
-            definition: from_ref(self.definition).expose_provenance() as u64,
-            expectation: from_ref(expectation).expose_provenance() as u64,
-        }
+        Report::new(self.queue.report_address().expose_provenance() as u64, self.definition, expectation)
     }
 }
 
@@ -75,15 +71,10 @@ impl dyn Queue {
         if expectation.load(Ordering::Relaxed) == 0 {
             return Ok(());
         }
-        let tags = [expectation.swap(0, Ordering::Acquire), definition.load(Ordering::Relaxed)];
-        let [expectation, definition] = tags.map(|tag| std::ptr::with_exposed_provenance::<u8>(tag as usize));
-        // SAFETY: each is null or the address of a static that `Launcher::report` was given.
-        let found =
-            unsafe { (expectation.cast::<[&str; 2]>().as_ref(), definition.cast::<Definition>().as_ref()) };
-        let (Some([argument, expected]), Some(definition)) = found else { return Ok(()) };
-        let (index, device) = (index.load(Ordering::Relaxed) as i64, self.gpu().device);
-        let got = format!("{index}, which an earlier call on {device} has skipped");
-        Err(Error::new(ErrorKind::Index, argument, expected, got).in_operator(definition.name))
+        let expectation = expectation.swap(0, Ordering::Acquire);
+        let words = [index.load(Ordering::Relaxed), definition.load(Ordering::Relaxed), expectation];
+        // SAFETY: kernels store only the tags of `Launcher::report` there.
+        unsafe { Report::read(words, format_args!("an earlier call on {}", self.gpu().device)) }
     }
 }
 

@@ -1,10 +1,10 @@
 //! What the host side of an Ascend C kernel is handed.
 
-use std::ptr::{from_ref, slice_from_raw_parts, with_exposed_provenance};
+use std::ptr::{from_ref, slice_from_raw_parts};
 
 use super::{Launch, Npu, Temporary};
 use crate::definition::Definition;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 use crate::gpu::Report;
 use crate::layout::Layout;
 use crate::view::{View, ViewMut};
@@ -70,11 +70,7 @@ impl<'a> Launcher<'a> {
 
     /// How to report a bad index, given the argument's name and what was expected of it.
     pub fn report(&self, expectation: &'static [&'static str; 2]) -> Report {
-        Report {
-            words: self.queue.report_address(),
-            definition: from_ref(self.definition).expose_provenance() as u64,
-            expectation: from_ref(expectation).expose_provenance() as u64,
-        }
+        Report::new(self.queue.report_address(), self.definition, expectation)
     }
 }
 
@@ -82,15 +78,7 @@ impl<'a> Launcher<'a> {
 ///
 /// # Safety
 /// The words must be zeros, or what a kernel stored for a [`Launcher::report`] of this process.
-pub unsafe fn reported([index, definition, expectation]: [u64; 3]) -> Result<()> {
-    let definition = with_exposed_provenance::<Definition>(definition as usize);
-    let expectation = with_exposed_provenance::<[&str; 2]>(expectation as usize);
-    // SAFETY: each is null or the address of a static.
-    let (Some(definition), Some([argument, expected])) =
-        (unsafe { (definition.as_ref(), expectation.as_ref()) })
-    else {
-        return Ok(());
-    };
-    let got = format!("{}, which the NPU has skipped", index as i64);
-    Err(Error::new(ErrorKind::Index, argument, expected, got).in_operator(definition.name))
+pub unsafe fn reported(words: [u64; 3]) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { Report::read(words, "the NPU") }
 }
