@@ -48,6 +48,8 @@ struct Core {
     Clock issued = {};
     std::array<Clock, PIPES> clocks = {};
     std::optional<Clock> flags[PIPES][PIPES];
+    // Which instruction of its second pipe last lowered each flag.
+    u32 lowered[PIPES][PIPES] = {};
     Pipe pipe = S;
     // Of the scalar cache: whether it has been emptied in this launch, and holds writes.
     bool fresh = false, dirty = false;
@@ -186,6 +188,9 @@ void release(int number, Local tensor) {
 
 void set_flag(Pipe from, Pipe to) {
     expect(!core->flags[from][to], "queue", "a second SetFlag before the WaitFlag");
+    // The scalar unit has done its own waits before it issues anything more.
+    u32 seen = std::max(core->clocks[from][to], core->clocks[S][to]);
+    expect(to == S || seen >= core->lowered[from][to], "queue", "a SetFlag that may overtake the last WaitFlag");
     core->flags[from][to] = drained(from);
 }
 
@@ -193,6 +198,7 @@ void wait_flag(Pipe from, Pipe to) {
     expect(core->flags[from][to].has_value(), "queue", "a WaitFlag with no SetFlag, which would wait for ever");
     join(core->clocks[to], *core->flags[from][to]);
     core->flags[from][to].reset();
+    if (to != S) core->lowered[from][to] = ++core->issued[to];
 }
 
 void barrier(Pipe pipe) {

@@ -82,6 +82,7 @@ fn a_real_kernel_with_one_line_broken_is_caught() {
     let faults = [
         ("common/base.h", "        flush_scalar_cache();", "", "order"),
         ("add/norm.asc", "begin_scalar();", "", "order"),
+        ("common/lanes.h", ", wait<ac::HardEvent::V_S>()", "", "queue"),
         ("common/lanes.h", ": ac::RoundMode::CAST_RINT", ": ac::RoundMode::CAST_NONE", "dtype"),
         ("common/tensors.h", "least<u64>(tiles.tile_rows, end - row)", "tiles.tile_rows", "bounds"),
     ];

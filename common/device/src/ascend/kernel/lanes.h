@@ -65,7 +65,9 @@ using Floats = Lanes<f32>;
 
 // Around a stretch in which the scalar unit reads or writes UB.
 OW_CORE void begin_scalar() { wait<ac::HardEvent::V_S>(); }
-OW_CORE void end_scalar() { wait<ac::HardEvent::S_V>(); }
+// A flag is one bit, and the scalar unit runs ahead. If it raised this one again before the vector pipe had
+// lowered it, that pipe's second wait would never end. So it stays until the first has been seen.
+OW_CORE void end_scalar() { wait<ac::HardEvent::S_V>(), wait<ac::HardEvent::V_S>(); }
 
 // A number that the scalar unit has loaded, once the vector unit may use it.
 template <class T>
