@@ -1,7 +1,7 @@
 //! Cutting a product into tiles that fit L1 and L0 twice over.
 
 use opwright_core::npu::{
-    BLOCK, Buffers, Cut, FRACTAL, Launch, Memory, Npu, Schedule, Temporary, Tiles, VectorWork,
+    BLOCK, Buffers, Cut, FRACTAL, Launch, MOST_CORES, Memory, Npu, Schedule, Temporary, Tiles, VectorWork,
 };
 use opwright_core::{DType, Layout, Result, ensure};
 
@@ -121,7 +121,7 @@ impl Product {
         };
         // Each group but the first may start a row of tiles early.
         let most = tiles.count().saturating_add((busy - 1).saturating_mul(columns.div_ceil(tile.columns)));
-        tiles.cores = most.min(schedule.npu.cube_cores.into()) as u32;
+        tiles.cores = most.min(u32::from(schedule.npu.cube_cores).clamp(1, MOST_CORES) as usize) as u32;
         let sums = schedule.reserve(DType::F32, &[tiles.rows as usize, columns.next_multiple_of(SIDE)])?;
         Ok(Self {
             weight,

@@ -231,3 +231,14 @@ fn a_soc_is_named_in_any_case_or_by_a_variant() {
         assert!(text.parse::<Npu>().unwrap_err().to_string().contains(&format!("{text:?}")), "{text}");
     }
 }
+
+#[test]
+fn a_launch_has_at_least_one_core_and_no_more_than_can_report() {
+    let matrix = Value::Tensor(Layout::new(DType::F16, &[4096, 4096]).unwrap());
+    for (described, used) in [(0, 1), (1000, 128)] {
+        let mut npu = Npu::from(Soc::Ascend910b);
+        (npu.cube_cores, npu.vector_cores) = (described, described);
+        let plan = plan(&opwright::LINEAR, vec![matrix.clone(); 2], npu).unwrap();
+        assert_eq!(plan.launches().iter().map(|launch| launch.tiles.cores).collect::<Vec<_>>(), [used; 2]);
+    }
+}
