@@ -190,7 +190,9 @@ impl<'a> Steps<'a> {
         write: &(dyn Fn(usize, [Row; N]) + Sync),
     ) -> Result<()> {
         let work = Work::bytes(outputs[0].len().saturating_mul(8));
-        let tile = |hardware: &Hardware| Ok(Pass(name, Split::even(outputs[0].rows(), work, hardware)));
+        // Empty tensors may have any number of rows.
+        let count = if outputs.iter().all(|output| output.is_empty()) { 0 } else { outputs[0].rows() };
+        let tile = |hardware: &Hardware| Ok(Pass(name, Split::even(count, work, hardware)));
         self.kernel(outputs, tile, |&Pass(_, split), written, context, _| {
             context.for_rows(split, written.each_mut(), |rows, claimed| {
                 for row in rows {
