@@ -27,7 +27,7 @@ class DecoderLayer(Replacement):
         norm = replacement_of(module._modules[_SECOND_NORM])
         if not isinstance(norm, Norm):
             raise Unrecognised("its second norm stays on torch")
-        super().__init__(module, norm.dtype, norm.device_type)
+        super().__init__(module, norm.dtype, norm.on_cpu)
         self.norm, self.feed_forward, self.scaled = norm, feed_forward, scaled
         self.step: Step | None = None
         parameters = inspect.signature(type(module).forward).parameters.values()

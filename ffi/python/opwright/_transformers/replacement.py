@@ -72,10 +72,10 @@ class Replacement:
     summary: str
     """What runs, for the report."""
 
-    def __init__(self, module: Any, dtype: torch.dtype, device_type: str | None = None) -> None:
+    def __init__(self, module: Any, dtype: torch.dtype, on_cpu: bool | None = None) -> None:
         self.module = module
         self.dtype = dtype
-        self.device_type: str = device_type or next(module.parameters()).device.type
+        self.on_cpu: bool = next(module.parameters()).is_cpu if on_cpu is None else on_cpu
         self.guard = Guard()
 
     @staticmethod
@@ -97,7 +97,7 @@ class Replacement:
     def is_intact(self) -> bool:
         """Whether it would run, rather than the module's own ``forward``."""
         return self.guard.holds() and any(
-            weight.dtype is self.dtype and weight.device.type == self.device_type
+            weight.dtype is self.dtype and (weight.is_cpu if self.on_cpu else weight.is_cuda)
             for weight in self.module.parameters()
         )
 
@@ -106,7 +106,7 @@ class Replacement:
         return (
             isinstance(x, Tensor)
             and x.dtype is self.dtype
-            and x.device.type == self.device_type
+            and (x.is_cpu if self.on_cpu else x.is_cuda)
             and _may_run(self.guard, torch.is_grad_enabled() and not x.requires_grad)
         )
 

@@ -101,7 +101,7 @@ class Step:
             for norm in (self.first_norm, self.second_norm, *self.head_norms)
         ):
             raise Unrecognised("its norms have another dtype")
-        self.on_cpu = attention.device_type == "cpu"
+        self.on_cpu = attention.on_cpu
         self.config = vars(module.config)
         self.guard.keep(vars(module), "config")
         self.guard.keep(vars(module), "training")
