@@ -112,7 +112,7 @@ def add_operator(edits: Edits, family: str, name: str) -> list[Path]:
             edits.move(source / f"{module}.rs", parent)
         edits.replace(parent, r"\A((?://!.*\n)*)\n?", rf"\1\npub(crate) mod {name};\n")
     library = source / "lib.rs"
-    edits.replace(library, r"^(mod tiling;\n)\n", rf"\1\npub use host::{name}::*;\n")
+    edits.replace(library, r"^(mod tiling;\n(?:.+\n)*)\n", rf"\1\npub use host::{name}::*;\n")
     separator = "" if "= &[];" in edits.read(library) else ", "
     edits.replace(library, r"(DEFINITIONS\b[^=]*=\s*&\[[^]]*?),?\s*\];", rf"\1{separator}&{names['NAME']}];")
     return files

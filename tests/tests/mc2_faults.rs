@@ -174,7 +174,7 @@ fn bad_contents_on_one_rank_reach_all_and_write_nothing() {
         );
 
         let (mut packed, mut out) = (pack(&x).run(&cpu).unwrap(), tensor(F32, &[2, 2], &[7.0]));
-        packed.bytes_mut()[0] ^= u8::from(odd);
+        packed.as_bytes_mut()[0] ^= u8::from(odd);
         let error =
             matmul_all_reduce(&x, &packed, &group).run_into(&cpu, [out.view_mut()], &mut Workspace::new());
         refused(error.err(), ErrorKind::Value, "weight: ");

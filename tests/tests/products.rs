@@ -123,7 +123,7 @@ fn a_damaged_packed_weight_is_refused() {
     let (cpu, x) = (context().unwrap(), tensor(Bf16, &[1, 8], &[1.0]));
     for (byte, message) in [(0, "without its header"), (8, "version 3"), (40, "K = 10")] {
         let [mut packed, _] = plain_and_packed(tensor(Bf16, &[4, 8], &[1.0]));
-        packed.bytes_mut()[byte] ^= 2;
+        packed.as_bytes_mut()[byte] ^= 2;
         assert_refused(linear(&x, &packed).run(&cpu), ErrorKind::Value, message);
         assert_refused(unpack(&packed).run(&cpu), ErrorKind::Value, message);
     }

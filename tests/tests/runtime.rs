@@ -98,7 +98,8 @@ fn an_empty_tensor_may_have_a_null_address() {
 fn overlap_is_refused_unless_the_result_is_exact() {
     let (cpu, weight, mut memory) =
         (context().unwrap(), tensor(F32, &[4, 4], &[1.0]), tensor(F32, &[64], &[1.0]));
-    let (start, layout) = (memory.bytes_mut().as_mut_ptr(), Layout::strided(F32, &[3, 4], &[8, 1]).unwrap());
+    let (start, layout) =
+        (memory.as_bytes_mut().as_mut_ptr(), Layout::strided(F32, &[3, 4], &[8, 1]).unwrap());
     // SAFETY: the views lie within `memory`, and meet only as the arguments of one call.
     let (x, out) = unsafe {
         (View::from_raw(start, layout), |at: usize| [ViewMut::from_raw(start.add(4 * at), layout).unwrap()])

@@ -19,7 +19,7 @@ use crate::value::Value;
 use crate::view::{View, ViewMut};
 use crate::workspace::Arena;
 
-/// Everything that is known about one operator.
+/// Everything that is known about one operator. Only a macro makes one, so it may gain fields.
 pub struct Definition {
     /// Its name, in snake case, or the C name of an [`EntryPoint`].
     pub name: &'static str,
@@ -46,6 +46,7 @@ pub struct Definition {
 /// What is left to say of an operator whose signature is CANN's. Its C function takes every parameter in
 /// order. The caller decides the outputs' dtypes, so they are among those, as [`Kind::Updated`].
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct EntryPoint {
     /// Its name among CANN's operators alone, in any letter case.
     pub short_name: &'static str,
@@ -53,6 +54,13 @@ pub struct EntryPoint {
     pub header: &'static str,
     /// For each parameter, whether C declares it as a pointer without `const`.
     pub mutable: &'static [bool],
+}
+
+impl EntryPoint {
+    #[doc(hidden)]
+    pub const fn new(short_name: &'static str, header: &'static str, mutable: &'static [bool]) -> Self {
+        Self { short_name, header, mutable }
+    }
 }
 
 type Infer = fn(&[Value<Layout>]) -> Result<Vec<Layout>>;
@@ -105,7 +113,7 @@ impl Definition {
     }
 
     /// How far it has come on Ascend NPUs.
-    pub fn on_ascend(&self) -> Support {
+    pub fn ascend_support(&self) -> Support {
         match self.steps.ascend {
             None => Support::None,
             Some((_, None)) => Support::Tiling,

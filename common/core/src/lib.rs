@@ -52,7 +52,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use indices::Indices;
 pub use layout::{Layout, MAX_RANK};
 pub use memory::advise_huge_pages;
-pub use opwright_simd::{Isa, Token, bf16, f16};
+pub use opwright_simd::{Isa, IsaError, Token, bf16, f16};
 pub use param::{Accepts, FLOAT, INDEX, Kind, Output, Param, WEIGHT};
 pub use plan::{Call, Plan};
 pub use sample::Draw;

@@ -143,22 +143,22 @@ macro_rules! operator {
             doc: concat!($($doc, "\n"),+),
             formula: $formula,
             params: &[
-                $($crate::Param {
-                    name: stringify!($required),
-                    doc: concat!($($rdoc),+),
-                    kind: $crate::__parameter!(kind $rkind $rdetail),
-                    default: None,
-                },)+
-                $($crate::Param {
-                    name: stringify!($optional),
-                    doc: concat!($($odoc),+),
-                    kind: $crate::__parameter!(kind $okind $odetail),
-                    default: Some(|| {
+                $($crate::Param::new(
+                    stringify!($required),
+                    concat!($($rdoc),+),
+                    $crate::__parameter!(kind $rkind $rdetail),
+                    None,
+                ),)+
+                $($crate::Param::new(
+                    stringify!($optional),
+                    concat!($($odoc),+),
+                    $crate::__parameter!(kind $okind $odetail),
+                    Some(|| {
                         let default: $crate::__parameter!(optional $crate::Layout, $okind $odetail $($default)?) =
                             $crate::__parameter!(default $($default)?);
                         $crate::Field::into_value(default)
                     }),
-                },)*
+                ),)*
             ],
             outputs: &[
                 $($outspec.named(stringify!($output), concat!($($outdoc),+), None),)*

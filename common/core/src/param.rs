@@ -10,6 +10,7 @@ use crate::value::Value;
 
 /// One parameter.
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct Param {
     /// Its name in every language.
     pub name: &'static str,
@@ -161,6 +162,16 @@ impl Output {
 }
 
 impl Param {
+    #[doc(hidden)]
+    pub const fn new(
+        name: &'static str,
+        doc: &'static str,
+        kind: Kind,
+        default: Option<fn() -> Value<Layout>>,
+    ) -> Self {
+        Self { name, doc, kind, default }
+    }
+
     /// The value to pass when the caller gives none.
     pub fn default_value<T>(&self) -> Result<Value<T>> {
         let default =

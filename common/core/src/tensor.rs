@@ -32,7 +32,7 @@ impl Tensor {
     pub fn from_fn(dtype: DType, shape: &[usize], mut value: impl FnMut(usize) -> f64) -> Result<Self> {
         let mut tensor = Self::zeros(dtype, shape)?;
         with_element!(dtype, T => {
-            for (i, element) in bytemuck::cast_slice_mut::<u8, T>(tensor.bytes_mut()).iter_mut().enumerate() {
+            for (i, element) in bytemuck::cast_slice_mut::<u8, T>(tensor.as_bytes_mut()).iter_mut().enumerate() {
                 *element = T::from_f64(value(i));
             }
         });
@@ -42,11 +42,6 @@ impl Tensor {
     /// A copy in another dtype.
     pub fn cast(&self, dtype: DType) -> Result<Self> {
         self.view().cast(dtype)
-    }
-
-    /// The same memory under another shape with as many elements.
-    pub fn into_shape(self, shape: &[usize]) -> Result<Self> {
-        Ok(Self { layout: self.layout.reshape(shape)?, ..self })
     }
 
     /// Everything but the contents.
@@ -77,7 +72,7 @@ impl Tensor {
     }
 
     /// The elements' bytes, for writing.
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
+    pub fn as_bytes_mut(&mut self) -> &mut [u8] {
         self.buffer.bytes_mut()
     }
 

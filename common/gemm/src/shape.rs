@@ -164,7 +164,7 @@ impl WeightShape {
     }
 
     /// Where a panel starts in the packed bytes, counting panels through all groups.
-    pub fn panel_offset(&self, panel: usize) -> usize {
+    pub(crate) fn panel_offset(&self, panel: usize) -> usize {
         format::HEADER + panel * self.lines() * LINE
     }
 }

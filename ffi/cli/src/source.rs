@@ -67,7 +67,7 @@ impl Source<'_> {
 fn repeat(layout: &Layout, values: &[f64]) -> Result<Tensor> {
     let block = Tensor::from_fn(layout.dtype(), &[values.len()], |i| values[i])?;
     let mut tensor = Tensor::zeros(layout.dtype(), layout.shape())?;
-    for part in tensor.bytes_mut().chunks_mut(block.bytes().max(1)) {
+    for part in tensor.as_bytes_mut().chunks_mut(block.bytes().max(1)) {
         part.copy_from_slice(&block.as_bytes()[..part.len()]);
     }
     Ok(tensor)

@@ -29,7 +29,7 @@ unsafe impl Sync for Memory {}
 
 impl From<Tensor> for Array {
     fn from(mut tensor: Tensor) -> Self {
-        Self(Arc::new(Memory { data: tensor.bytes_mut().as_mut_ptr(), tensor }))
+        Self(Arc::new(Memory { data: tensor.as_bytes_mut().as_mut_ptr(), tensor }))
     }
 }
 

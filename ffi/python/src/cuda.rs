@@ -1,6 +1,6 @@
 //! Calls on torch's CUDA tensors: on its current stream, with memory from its allocator.
 
-use opwright::cuda::{Queue, Runtime, Stream};
+use opwright::cuda::{Runtime, Stream};
 use opwright::{DType, Device, Error, ErrorKind, Layout, Plan, Value, View, ViewMut};
 use pyo3::prelude::*;
 
@@ -34,7 +34,7 @@ pub(crate) fn enqueue(
     first: &Owner,
 ) -> Result<()> {
     let (layout, mut owner) =
-        (Layout::new(DType::U8, &[plan.workspace_size()])?.on(stream.gpu().device), Vec::new());
+        (Layout::new(DType::U8, &[plan.workspace_size()])?.on(stream.card().gpu.device), Vec::new());
     // SAFETY: the memory is torch's, as above, or there is none.
     unsafe {
         let workspace = match layout.is_empty() {

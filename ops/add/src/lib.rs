@@ -15,6 +15,8 @@ mod host;
 mod kernel;
 #[forbid(unsafe_code)]
 mod tiling;
+#[doc(hidden)]
+pub mod variants;
 
 // The kernels call the runtime that it links.
 #[cfg(feature = "cuda")]
@@ -24,8 +26,6 @@ pub use host::add::*;
 pub use host::add_rms_norm::*;
 pub use host::rms_norm::*;
 pub use host::rms_norm_backward::*;
-#[doc(hidden)]
-pub use tiling::ascend::norm as norm_on_npu;
 
 /// The operators of this family.
 pub static DEFINITIONS: &[&opwright_core::Definition] = &[&ADD, &RMS_NORM, &ADD_RMS_NORM, &RMS_NORM_BACKWARD];

@@ -71,12 +71,12 @@ macro_rules! entry_points {
             const FIELDS: &'static [$crate::signature::Field] = &[$($crate::signature::Field {
                 name: stringify!($field),
                 mutable: !stringify!($($mutable)?).is_empty(),
-                param: opwright_core::Param {
-                    name: $name,
-                    doc: concat!($($about),+),
-                    kind: parameter!(kind $kind $detail),
-                    default: parameter!(default $kind $detail $($default)?),
-                },
+                param: opwright_core::Param::new(
+                    $name,
+                    concat!($($about),+),
+                    parameter!(kind $kind $detail),
+                    parameter!(default $kind $detail $($default)?),
+                ),
             }),+];
         }
 
@@ -91,6 +91,7 @@ macro_rules! entry_points {
                 const HAS: u64 = VERSION.has($Args::FIELDS);
                 const FIELDS: [Field; HAS.count_ones() as usize] = VERSION.select($Args::FIELDS);
                 const PARAMS: [Param; FIELDS.len()] = Field::params(FIELDS);
+                const MUTABLE: [bool; FIELDS.len()] = Field::mutability(FIELDS);
                 const NOTE: &str = concat!($($note, "\n"),*);
                 const DOC: [u8; $Args::DOC.len() + NOTE.len()] = $crate::signature::join($Args::DOC, NOTE);
                 let Ok(doc) = str::from_utf8(&DOC) else { panic!("two strings make a string") };
@@ -103,11 +104,7 @@ macro_rules! entry_points {
                     outputs: &[],
                     needs: &[],
                     experimental: false,
-                    entry_point: Some(EntryPoint {
-                        short_name: stringify!($STATIC),
-                        header: $header,
-                        mutable: &const { Field::mutability(FIELDS) },
-                    }),
+                    entry_point: Some(EntryPoint::new(stringify!($STATIC), $header, &MUTABLE)),
                     steps: Steps::new(
                         // There are no outputs to infer, and the lowering checks the rest as it is planned.
                         |_| Ok(Vec::new()),

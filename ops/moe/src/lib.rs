@@ -39,8 +39,6 @@ pub use host::permute::*;
 pub use host::route::*;
 pub use host::unpermute::*;
 pub use host::unpermute_backward::*;
-#[doc(hidden)]
-pub use tiling::ascend::spread as spread_on_npu;
 
 /// The operators of this family.
 pub static DEFINITIONS: &[&opwright_core::Definition] =

@@ -23,34 +23,36 @@ pub mod check;
 
 pub use opwright_core::{
     Accepts, Call, Context, DType, Definition, Device, Draw, Element, EntryPoint, Error, ErrorKind, Executor,
-    Handle, Hardware, Isa, Kind, Layout, MAX_RANK, Output, Param, Phase, Plan, Result, Serial, Split, Tensor,
-    Token, Value, View, ViewMut, Workspace, bf16, f16, reference,
+    Handle, Hardware, Isa, IsaError, Kind, Layout, MAX_RANK, Output, Param, Phase, Plan, Result, Serial,
+    Split, Tensor, Token, Value, View, ViewMut, Workspace, bf16, f16, reference,
 };
 pub use opwright_pool::{Pool, context};
 
 /// Running on a GPU. It needs the feature `cuda`; planning for one does not.
 pub mod cuda {
-    pub use opwright_core::gpu::{Gpu, Queue};
+    pub use opwright_core::gpu::Gpu;
     pub use opwright_device::{Card, DeviceTensor, Runtime, Stream};
 }
 
 /// Planning for an Ascend NPU, and running on one with the kernels that `packaging --soc` builds.
 pub mod ascend {
-    pub use opwright_core::npu::{Launch, Memory, Npu, Queue, Soc, Support, Tiles};
-    pub use opwright_device::ascend::{Allocation, Card, Stream, library_name};
+    pub use opwright_core::npu::{Memory, Npu, Soc, Support};
+    pub use opwright_device::ascend::{Allocation, Card, Stream};
 }
+
+#[allow(hidden_glob_reexports, reason = "it shadows each family's own, which is only for other families")]
+mod variants {}
 
 macro_rules! families {
     ($($feature:literal => $family:ident),+ $(,)?) => {
         $(
             #[cfg(feature = $feature)]
-            #[allow(ambiguous_glob_reexports, reason = "each family's `variants` is hidden")]
             #[allow(unused_imports, reason = "`cann` has no typed calls")]
             pub use ::$family::*;
         )+
 
-        /// The definitions of each family in this build.
-        pub static DEFINITIONS: &[&[&Definition]] = &[$(#[cfg(feature = $feature)] ::$family::DEFINITIONS),+];
+        #[allow(hidden_glob_reexports, reason = "it shadows each family's own")]
+        static DEFINITIONS: &[&[&Definition]] = &[$(#[cfg(feature = $feature)] ::$family::DEFINITIONS),+];
     };
 }
 families! {

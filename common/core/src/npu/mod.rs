@@ -18,6 +18,7 @@ pub use vector::{Cut, REDUCTION_BYTES, VectorWork};
 
 /// How far an operator has come on Ascend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Support {
     /// It cannot be planned.
     None,

@@ -20,6 +20,7 @@ pub enum Soc {
 
 /// One of the buffers of a core.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Memory {
     /// The unified buffer, which the vector unit works in.
     Ub,

@@ -26,6 +26,7 @@ pub(super) fn tile(
 
 impl Plan {
     /// The operator's launches, in order, if the plan is for an NPU.
+    #[doc(hidden)]
     pub fn launches(&self) -> &[Launch] {
         Scheduled::of(&*self.tiling).map_or(&[], Scheduled::launches)
     }
@@ -44,7 +45,7 @@ impl Plan {
         let mut run = || {
             let (npu, device, definition) = (queue.npu(), self.hardware.device(), self.definition);
             ensure!(self.hardware.npu == Some(npu), Value, "queue", planned(&device), npu);
-            if definition.on_ascend() != Support::Kernels {
+            if definition.ascend_support() != Support::Kernels {
                 return Err(lacking("Ascend kernel", device));
             }
             let workspace = self.check_on_device(args, outputs, &workspace)?;

@@ -48,6 +48,7 @@ impl Stream {
     }
 
     /// Makes its plans for other counts of cores and sizes of buffers than the device has.
+    #[doc(hidden)]
     #[must_use]
     pub fn planning_for(mut self, npu: Npu) -> Self {
         (self.npu.cube_cores, self.npu.vector_cores) = (npu.cube_cores, npu.vector_cores);
@@ -95,7 +96,7 @@ impl Stream {
         };
         let download = |Resident(memory, layout): &Resident| {
             let mut tensor = Tensor::zeros(layout.dtype(), layout.shape())?;
-            memory.read(tensor.bytes_mut()).map(|()| tensor)
+            memory.read(tensor.as_bytes_mut()).map(|()| tensor)
         };
         call_with_copies(definition, args, upload, |args| self.call(definition, args), download)
     }

@@ -15,7 +15,7 @@ use crate::format::{LINE, PANEL};
 use crate::quant::{Coding, field_at};
 
 /// The most rows in a tile: the codes and their decoded values take registers too.
-pub const CODE_ROWS: usize = 4;
+pub(crate) const CODE_ROWS: usize = 4;
 
 /// A loop of at most eight turns, written out: only constants make shifts fast, and keep an array in registers.
 macro_rules! unrolled {

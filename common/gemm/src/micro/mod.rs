@@ -18,8 +18,7 @@ use std::ops::Range;
 use opwright_core::{DType, Element, Isa, Token, bf16, f16};
 use opwright_simd::{Float, Simd, select, select_exact};
 
-pub use self::codes::CODE_ROWS;
-pub(crate) use self::codes::{CodeKernels, CodePanels, load_head};
+pub(crate) use self::codes::{CODE_ROWS, CodeKernels, CodePanels, load_head};
 use self::dots::{Dots, DotsKernel};
 pub use self::pack::Matrix;
 use self::prefetch::Prefetch;

@@ -41,7 +41,7 @@ impl Walk {
 
     /// Over panels that lie in the rows of a plain `[K, N]` matrix, `depth` rows to a step. Two
     /// 16-bit panels share a line, so each takes one of the step's rows.
-    pub fn down_rows(mut starts: [*const u8; STRIP_PANELS], row_stride: isize, depth: usize) -> Self {
+    pub(crate) fn down_rows(mut starts: [*const u8; STRIP_PANELS], row_stride: isize, depth: usize) -> Self {
         for odd in starts.iter_mut().skip(1).step_by(2) {
             *odd = odd.wrapping_offset((depth as isize - 1) * row_stride);
         }

@@ -42,7 +42,7 @@ impl Gauge {
     pub fn new() -> Result<Self> {
         let mut memory = Tensor::zeros(DType::U8, &[COLD_BYTES])?;
         // Pages that were never written are all one page.
-        memory.bytes_mut().fill(0x30);
+        memory.as_bytes_mut().fill(0x30);
         Ok(Self(memory))
     }
 

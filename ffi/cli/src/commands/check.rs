@@ -67,7 +67,7 @@ pub fn check(args: &Args, machine: &Machine) -> Result<Checked> {
     let is_named = |definition: &Definition| args.operators.iter().any(|typed| names(typed, definition.name));
     let has_kernel = |definition: &Definition| {
         (gpu.is_none() || definition.has_cuda())
-            && (npu.is_none() || definition.on_ascend() == Support::Kernels)
+            && (npu.is_none() || definition.ascend_support() == Support::Kernels)
     };
     let (present, absent): (Vec<_>, Vec<_>) = select_operators(&args.operators)?
         .into_iter()

@@ -57,7 +57,7 @@ pub fn plan(Args { call, packed, soc }: &Args, machine: &Machine) -> Result<Plan
 
 impl Planned {
     fn runs(&self) -> bool {
-        self.0.hardware().npu.is_none() || self.0.definition().on_ascend() == Support::Kernels
+        self.0.hardware().npu.is_none() || self.0.definition().ascend_support() == Support::Kernels
     }
 }
 

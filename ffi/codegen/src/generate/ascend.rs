@@ -19,7 +19,8 @@ pub fn files(catalog: &Catalog) -> Vec<File> {
 
 /// The prefix of the name keeps it from overriding one of CANN's own.
 fn entry(operator: &Operator, soc: Soc) -> Option<(String, BTreeMap<String, serde_json::Value>)> {
-    let definition = opwright::find(&operator.name).filter(|found| found.on_ascend() == Support::Kernels)?;
+    let definition =
+        opwright::find(&operator.name).filter(|found| found.ascend_support() == Support::Kernels)?;
     let plans = plans(definition, soc.into());
     let tensor = |name: &str, required: bool, dtypes: Vec<DType>| {
         let formats = vec!["ND"; dtypes.len()].join(",");

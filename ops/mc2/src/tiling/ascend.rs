@@ -34,7 +34,7 @@ pub(crate) fn all_reduce_norm(
     schedule: &mut Schedule,
 ) -> Result<()> {
     reduce([&args.x, &args.weight, &outputs[0]], &args.group, schedule)?;
-    add::norm_on_npu(&outputs[0], schedule).map(drop)
+    add::variants::norm_on_npu(&outputs[0], schedule).map(drop)
 }
 
 /// A rank multiplies all its rows, and adds up every rank's `f32` products for its share of them.
@@ -71,7 +71,7 @@ pub(crate) fn dispatch(
     schedule: &mut Schedule,
 ) -> Result<()> {
     schedule.reserve(args.x.dtype(), &[args.ids.len(), args.x.width()])?;
-    moe::spread_on_npu([&args.x, &args.ids], args.experts, schedule)?;
+    moe::variants::spread_on_npu([&args.x, &args.ids], args.experts, schedule)?;
     schedule.vector(["place the rows that arrive", "place"], None, VectorWork::moving(&outputs[0])).map(drop)
 }
 

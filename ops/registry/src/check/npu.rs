@@ -22,7 +22,7 @@ pub fn samples_on_npu(
         let layouts = sample.iter().map(|value| value.map(|tensor| tensor.on(stream.npu().device))).collect();
         let planned = Plan::new(definition, layouts, None, &stream.hardware());
         let refused = match planned {
-            _ if definition.on_ascend() != Support::Kernels => false,
+            _ if definition.ascend_support() != Support::Kernels => false,
             Ok(plan) => {
                 plan.launches().iter().filter_map(|launch| launch.key).any(|key| !stream.card().has_key(key))
             }

@@ -1,7 +1,8 @@
 //! The definitions' own samples, on every SoC.
 
-use opwright::ascend::{Queue, Soc, Stream, Support};
+use opwright::ascend::{Soc, Stream, Support};
 use opwright::check;
+use opwright_core::npu::Queue;
 
 use crate::npu;
 
@@ -9,7 +10,8 @@ const ON_THE_CUBE: [&str; 5] = ["linear", "grouped_linear", "ffn", "gated_ffn", 
 
 fn every_operator_conforms(npu: &Stream, seed: u64) {
     let (soc, mut failures) = (npu.npu().soc, Vec::new());
-    for definition in opwright::definitions().filter(|definition| definition.on_ascend() == Support::Kernels)
+    for definition in
+        opwright::definitions().filter(|definition| definition.ascend_support() == Support::Kernels)
     {
         // A third of the samples are of each floating type, and some of `add`'s are integers.
         let thirds = match (soc, ON_THE_CUBE.contains(&definition.name)) {

@@ -82,7 +82,7 @@ fn holds(definition: &'static Definition, args: Vec<Value<Layout>>, npu: Npu) ->
         assert_eq!((end.0.end, end.1), (tiles.rows, tiles.columns), "{plan}");
     }
     // The last launch writes the first output.
-    if definition.on_ascend() == Support::Kernels
+    if definition.ascend_support() == Support::Kernels
         && !["route", "rope", "rope_in_place"].contains(&definition.name)
     {
         let (out, last) = (plan.outputs()[0], plan.launches().last().map(|launch| launch.tiles));
@@ -98,7 +98,7 @@ fn holds(definition: &'static Definition, args: Vec<Value<Layout>>, npu: Npu) ->
 fn every_sample_has_a_sound_plan() {
     let mut unplanned = BTreeSet::new();
     for definition in opwright::definitions().filter(|definition| definition.entry_point.is_none()) {
-        if definition.on_ascend() == Support::None {
+        if definition.ascend_support() == Support::None {
             unplanned.insert(definition.name);
             continue;
         }

@@ -4,9 +4,10 @@ use std::path::Path;
 use std::ptr::slice_from_raw_parts;
 
 use opwright::DType::{Bf16, F16, F32};
-use opwright::ascend::{Launch, Queue, Soc, Tiles};
+use opwright::ascend::Soc;
 use opwright::{Tensor, add, linear, rms_norm};
 use opwright_ascend_tests::last_fault;
+use opwright_core::npu::{Launch, Queue, Tiles};
 use opwright_device::ascend::Keys;
 use opwright_tests::tensor;
 
@@ -49,7 +50,7 @@ fn each_planted_fault_is_caught_and_named() {
     };
     attempt(0).unwrap();
     let mut doubled = Tensor::zeros(F32, &[128]).unwrap();
-    out.read(doubled.bytes_mut()).unwrap();
+    out.read(doubled.as_bytes_mut()).unwrap();
     assert_eq!(doubled.to_f64(), [2.0; 128]);
     for (index, [kind, words]) in FAULTS.into_iter().enumerate() {
         let error = attempt(index + 1).expect_err(words).to_string();

@@ -5,10 +5,11 @@ use std::path::Path;
 use std::process::Command;
 
 use opwright::DType::{F16, F32};
-use opwright::ascend::{Queue, Soc};
+use opwright::ascend::Soc;
 use opwright::{ErrorKind, add, linear};
 use opwright_ascend_tests::{TOOLKIT, allocations, take_calls};
 use opwright_codegen::workspace_root;
+use opwright_core::npu::Queue;
 use opwright_device::ascend::{Cann, Keys, Sources};
 use opwright_device::toolchain::Machine;
 use opwright_tests::tensor;
