@@ -1,4 +1,9 @@
 //! Selects operators, builds them, lays out a tree, verifies it and wraps it in one file.
+//!
+//! ```sh
+//! cargo run -p packaging -- --ops ffn,rope
+//! sh dist/*.run --install-path="$HOME/opt"
+//! ```
 
 mod ascend;
 mod build;

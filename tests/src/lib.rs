@@ -1,4 +1,13 @@
 //! What the tests that cross crates share.
+//!
+//! ```
+//! use opwright_tests::{assert_close, everywhere, tensor};
+//!
+//! everywhere(|cpu, dtype| {
+//!     let x = tensor(dtype, &[2], &[1.0, 2.0]);
+//!     assert_close(&opwright::add(&x, &x).run(cpu).unwrap(), &[2.0, 4.0], 0.0);
+//! });
+//! ```
 
 pub mod ranks;
 

@@ -1,4 +1,5 @@
-//! GPUs: finding them, compiling for them, and running plans on them.
+//! Accelerators: finding them, compiling for them, and running plans on them. NPUs are in [`ascend`], and
+//! the rest of this crate is for GPUs.
 //!
 //! Operators see only [`opwright_core::gpu::Queue`]. [`Stream`] is that trait over a vendor's runtime,
 //! which the feature `cuda` links in. The driver, cuBLASLt and NCCL are loaded when first needed, so the same

@@ -2,6 +2,15 @@
 //!
 //! Each library embeds its own copy of every Rust crate, so this one holds no state and exports
 //! nothing. The runtime owns all that a process has once, and lends it as [`Services`].
+//!
+//! ```
+//! use opwright_abi::{Failure, Status, catch, required};
+//!
+//! // The body of a C function. Neither a null pointer nor a panic gets past it.
+//! let double = |number: Option<&i32>| catch(|| Ok(2 * required("number", number)?));
+//! assert_eq!(double(Some(&21)).unwrap(), 42);
+//! assert!(matches!(double(None), Err(Failure { status: Status::PARAM_NULLPTR, .. })));
+//! ```
 
 mod failure;
 

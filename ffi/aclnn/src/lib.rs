@@ -1,7 +1,18 @@
 //! `libcust_opapi.so`: the C functions of each operator.
 //!
-//! `build.rs` writes them from `ops.json`. Each only gathers its arguments; [`arguments`] reads them
-//! by the operator's definition, and [`call`] plans and runs.
+//! `build.rs` writes them from `ops.json`. Each only gathers its arguments; `arguments` reads them
+//! by the operator's definition, and `call` plans and runs.
+//!
+//! ```c
+//! uint64_t size;
+//! aclOpExecutor* executor;
+//! aclnnOwAddOptions options = aclnnOwAddDefaults();
+//! if (aclnnOwAddGetWorkspaceSize(x, y, &options, out, &size, &executor) == ACLNN_SUCCESS) {
+//!     void* workspace = size ? malloc(size) : NULL;
+//!     aclnnOwAdd(workspace, size, executor, NULL);
+//!     free(workspace);
+//! }
+//! ```
 
 mod arguments;
 mod call;

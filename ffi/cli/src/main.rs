@@ -1,5 +1,10 @@
 //! The `opwright` command. It learns the operators from their definitions, so a new one needs no
 //! code here.
+//!
+//! ```sh
+//! opwright plan linear 'x=bf16[16,4096]' 'weight=bf16[4096,4096]'
+//! opwright check linear
+//! ```
 
 mod bench;
 mod call;

@@ -2,6 +2,14 @@
 //!
 //! `cargo run -p opwright-codegen` rewrites `ops.json` and every other generated file that is committed.
 //! Build scripts and `packaging` use this library, which reads `ops.json` and compiles no kernel.
+//!
+//! ```
+//! use opwright_codegen::{Catalog, c::Symbols, workspace_root};
+//!
+//! let catalog = Catalog::read(workspace_root())?;
+//! assert_eq!(Symbols::of(catalog.find("rms_norm").unwrap()).run, "aclnnOwRmsNorm");
+//! # anyhow::Ok(())
+//! ```
 
 pub mod c;
 pub mod cann;

@@ -2,6 +2,13 @@
 //!
 //! They share one archive because two Rust static libraries do not link together, and a shared
 //! library would not export the bridge's C++ symbols.
+//!
+//! ```cpp
+//! #include <opwright.hpp>
+//!
+//! const auto x = opwright::Tensor::from<float>({1, 2}, {2});
+//! const std::vector<float> doubled = opwright::add(x, x).to_vector<float>();
+//! ```
 
 #[cfg(feature = "bridge")]
 mod bridge;

@@ -2,6 +2,15 @@
 //!
 //! Nothing here names an operator. Arguments are read by their [`Kind`](opwright::Kind), tensors
 //! cross by DLPack, and torch is only ever found at run time.
+//!
+//! The package's generated functions are what call it:
+//!
+//! ```python
+//! import numpy, opwright
+//!
+//! x = numpy.ones((2, 8), numpy.float32)
+//! y = opwright.rms_norm(x, x[0])
+//! ```
 
 mod argument;
 mod array;

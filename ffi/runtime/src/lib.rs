@@ -2,6 +2,14 @@
 //!
 //! The headers are the documentation. Every function here trusts what they ask of its caller: that a
 //! pointer is null or valid, and that a handle came from this library and has not been destroyed.
+//!
+//! ```c
+//! float data[] = {1, 2};
+//! int64_t shape[] = {2};
+//! aclTensor* x = aclCreateTensor(shape, 1, ACL_FLOAT, NULL, 0, ACL_FORMAT_ND, NULL, 0, data);
+//! if (!x) puts(aclGetRecentErrMsg());
+//! aclDestroyTensor(x);
+//! ```
 
 #![allow(non_snake_case, reason = "the exported names are C's")]
 

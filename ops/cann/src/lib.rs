@@ -10,6 +10,19 @@
 //! | `reference` | the formulas in `f64`, and the sample cases |
 //!
 //! There are no typed Rust calls: the native operators are the ones to use from Rust.
+//! A [`Definition`](opwright_core::Definition) takes the C function's parameters in order, the outputs among them.
+//!
+//! ```
+//! use opwright_core::{Context, DType, Serial, Tensor, Value};
+//!
+//! let add = cann::DEFINITIONS.iter().find(|definition| definition.name == "aclnnAddExample").unwrap();
+//! let x = || Tensor::from_slice(&[1i32, 2], &[2]);
+//! let mut args = [x()?, x()?, Tensor::zeros(DType::I32, &[2])?].map(Value::Tensor);
+//! // SAFETY: the views go to this call alone.
+//! add.call(&Context::new(&Serial)?, &unsafe { add.lend(&mut args) })?;
+//! assert_eq!(args[2].tensors()[0].as_slice::<i32>()?, [2, 4]);
+//! # Ok::<(), opwright_core::Error>(())
+//! ```
 
 #[macro_use]
 mod signature;

@@ -1,4 +1,15 @@
 //! The manifest of a tree, which `packaging` writes and the installer and `opwright verify` hold it to.
+//!
+//! ```no_run
+//! use std::path::Path;
+//! use opwright_installer::Manifest;
+//!
+//! let tree = Path::new("/opt/vendors/opwright");
+//! for fault in Manifest::read(tree)?.faults(tree) {
+//!     println!("{fault}");
+//! }
+//! # anyhow::Ok(())
+//! ```
 
 use std::collections::BTreeMap;
 use std::fmt;

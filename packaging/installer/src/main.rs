@@ -1,6 +1,11 @@
 //! The part of installing and uninstalling that a shell script cannot do safely.
 //!
 //! It sits in the tree that it works on, and only that tree's `install.sh` and `uninstall.sh` call it.
+//!
+//! ```sh
+//! opwright-installer install TREE --force
+//! opwright-installer uninstall TREE
+//! ```
 
 mod config;
 mod install;

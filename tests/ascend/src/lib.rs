@@ -1,4 +1,10 @@
 //! A CPU model of the part of Ascend C that the kernels use. Each thread has an NPU of its own.
+//!
+//! It is also laid out as a [`TOOLKIT`], whose compiler builds the kernels for the model and whose runtime runs them.
+//!
+//! ```sh
+//! scripts/test.sh ascend
+//! ```
 
 pub use bridge::*;
 

@@ -1,4 +1,8 @@
 //! Rewrites the generated files that are committed.
+//!
+//! ```sh
+//! cargo run -p opwright-codegen
+//! ```
 
 mod ascend;
 mod describe;
