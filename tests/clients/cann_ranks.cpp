@@ -6,6 +6,8 @@
 #include <aclnnop/aclnn_matmul_reduce_scatter.h>
 #include <aclnnop/aclnn_moe_distribute_combine_v2.h>
 #include <aclnnop/aclnn_moe_distribute_dispatch_v2.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <array>
 #include <numeric>
@@ -251,12 +253,21 @@ static void errors_come_from_the_stream() {
         ACLNN_ERR_PARAM_INVALID, "HcclGetCommName");
 }
 
+// The streams have threads by now, which the child does not inherit.
+static void products_after_a_fork() {
+    const pid_t child = fork();
+    if (child == 0) products_from_one_thread(2), std::_Exit(0);
+    int status = -1;
+    require(waitpid(child, &status, 0) == child && status == 0, "the child's collectives finish");
+}
+
 int main() {
     for (int32_t device = 0; device < 16; ++device) {
         SUCCEEDS(aclrtSetDevice(device));
         SUCCEEDS(aclrtCreateStream(&streams[device]));
     }
     products_from_one_thread(2);
+    products_after_a_fork();
     products_from_one_thread(8);
     Experts{3, 1, 1, 0, 9, false}.run();
     Experts{6, 1, 2, 4, 6, true}.run();

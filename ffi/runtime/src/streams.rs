@@ -17,12 +17,20 @@ use crate::tensor::Out;
 
 type Work = Box<dyn FnOnce() -> Result<(), Failure> + Send>;
 
+/// The way to a stream's thread, and the process that has that thread.
+type Queue = (Sender<Work>, u32);
+
+/// The child of a `fork` inherits a queue without its thread, so it can neither use nor close it.
+fn forget_inherited(queue: &mut Option<Queue>) {
+    std::mem::forget(queue.take_if(|(_, process)| *process != std::process::id()));
+}
+
 pub(crate) struct Stream {
     pub(crate) device: usize,
     /// Where all its work goes instead, if the device is a GPU.
     gpu: OnceLock<opwright_device::Stream>,
     /// The stream's thread starts with its first collective, and ends when this is dropped.
-    queue: Mutex<Option<Sender<Work>>>,
+    queue: Mutex<Option<Queue>>,
     progress: Arc<(Mutex<Progress>, Condvar)>,
 }
 
@@ -85,9 +93,10 @@ impl Stream {
             return work();
         }
         let mut queue = lock(&self.queue);
-        let sender = match &mut *queue {
-            Some(sender) => sender,
-            none => none.insert(self.start()?),
+        forget_inherited(&mut queue);
+        let (sender, _) = match &mut *queue {
+            Some(queue) => queue,
+            none => none.insert((self.start()?, std::process::id())),
         };
         lock(&self.progress.0).unfinished += 1;
         sender.send(Box::new(work)).expect("the thread lasts as long as its queue");
@@ -127,6 +136,12 @@ impl Stream {
             return Err(Failure::new(Status::RT_STREAM_SYNC_TIMEOUT, message));
         }
         state.failure.take().map_or(Ok(()), Err)
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        forget_inherited(&mut lock(&self.queue));
     }
 }
 
