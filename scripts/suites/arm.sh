@@ -14,6 +14,7 @@ QEMU_CPU=max "${arm[@]}" --locked --package opwright-simd --tests
 QEMU_CPU=max conform scalar,neon,neondot,neonbf16 "${arm[@]}"
 QEMU_CPU=cortex-a72 conform scalar,neon "${arm[@]}"
 
-export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=qemu-x86_64
+# The suite `rust` checks these kernels' results. Here they only have to keep to their instructions, and qemu's AVX2 is slow.
+export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=qemu-x86_64 OPWRIGHT_SAMPLE_STEP=23
 QEMU_CPU=Nehalem conform scalar cargo test
 QEMU_CPU=Haswell conform scalar,avx2 cargo test

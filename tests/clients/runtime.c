@@ -1,4 +1,5 @@
 /* Descriptors, options, executors, error text and threads. It needs only the add family. */
+#include <malloc.h>
 #include <pthread.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -186,6 +187,21 @@ static void the_pool_serves_other_threads_and_forked_children(void) {
     free(big);
 }
 
+static void a_hundred_thousand_calls_leave_the_heap_as_it_was(void) {
+    const int64_t dims[] = {2, 3};
+    size_t settled = 0;
+    for (int call = 0; call < 101000; ++call) {
+        if (call == 1000) settled = mallinfo2().uordblks;
+        aclTensor* x = aclCreateTensor(dims, 2, ACL_FLOAT, NULL, 0, ACL_FORMAT_ND, dims, 2, out);
+        OK(aclnnOwAddGetWorkspaceSize(x, x, NULL, x, PLANNED));
+        OK(run(aclnnOwAdd));
+        /* Nobody reads this error's text. */
+        CHECK(aclnnOwAddGetWorkspaceSize(x, NULL, NULL, x, PLANNED) != ACLNN_SUCCESS);
+        OK(aclDestroyTensor(x));
+    }
+    CHECK(mallinfo2().uordblks < settled + 50000 && aclGetRecentErrMsg() != NULL);
+}
+
 int main(void) {
     descriptors_keep_what_they_were_given();
     impossible_descriptors_are_refused();
@@ -195,5 +211,6 @@ int main(void) {
     outputs_are_inferred_without_data();
     executors_run_once_unless_repeatable();
     the_pool_serves_other_threads_and_forked_children();
+    a_hundred_thousand_calls_leave_the_heap_as_it_was();
     return finish();
 }

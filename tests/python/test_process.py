@@ -80,6 +80,37 @@ def test_the_pool_works_after_a_fork(fresh_python):
     assert fresh_python(program, OPWRIGHT_NUM_THREADS="2") == "2"
 
 
+def test_a_hundred_thousand_calls_keep_memory_flat(fresh_python):
+    program = """
+        import contextlib, resource, numpy, torch, opwright
+        def peak_after(calls):
+            for call in calls:
+                # Ever new shapes and options, so that no cache of plans may grow without bound.
+                x = (numpy.ones((call % 97, 8), "float32"), torch.ones(call % 89, 8))[call % 2]
+                opwright.add(x, x, alpha=call)
+                with contextlib.suppress(ValueError):
+                    opwright.rms_norm(x, x)
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        print(-peak_after(range(10_000)) + peak_after(range(10_000, 110_000)))
+    """
+    assert int(fresh_python(program)) < 1500
+
+
+def test_an_impossible_request_under_a_memory_cap_is_an_error(fresh_python):
+    program = """
+        import resource, numpy, opwright
+        resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
+        one = numpy.ones((1, 1), "float32")
+        tall = numpy.broadcast_to(one, (1 << 31, 1))
+        for call in (opwright.add, opwright.linear, lambda x, _: opwright.pack(x)):
+            try:
+                call(tall, one)
+            except MemoryError:
+                print(opwright.add(one, one).item())
+    """
+    assert fresh_python(program, OPENBLAS_NUM_THREADS="1").split() == ["2.0"] * 3
+
+
 def test_info_follows_the_environment(fresh_python):
     program = "import opwright; i = opwright.info(); print(i.isa, i.threads, i.devices, i.torch[:2])"
     assert fresh_python(program, OPWRIGHT_ISA="scalar", OPWRIGHT_NUM_THREADS="3") == "scalar 3 ('cpu',) 2."

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 /// The largest page of any Linux port.
 const PAGE: usize = 64 << 10;
 /// NaN in every floating type, and -1 as an index.
-pub const POISON: u8 = 0xff;
+const POISON: u8 = 0xff;
 
 /// Which end of the bytes touches a guard page.
 #[derive(Clone, Copy, Debug)]
@@ -39,15 +39,23 @@ impl Guarded {
         };
         // SAFETY: a new mapping overlaps nothing, and the part that is opened lies within it.
         let mapping = unsafe {
-            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
             let mapping = libc::mmap(null_mut(), open + 2 * PAGE, libc::PROT_NONE, flags, -1, 0);
             assert_ne!(mapping, libc::MAP_FAILED);
             assert_eq!(libc::mprotect(mapping.byte_add(PAGE), open, libc::PROT_READ | libc::PROT_WRITE), 0);
+            libc::madvise(mapping, open + 2 * PAGE, libc::MADV_NOHUGEPAGE);
             mapping.cast()
         };
         let mut guarded = Self { mapping, open, offset, len };
-        guarded.bytes_mut().fill(POISON);
+        if guarded.is_poisoned() {
+            guarded.as_bytes_mut().fill(POISON);
+        }
         guarded
+    }
+
+    /// A larger mapping starts as zeros instead, and takes memory only where it is written.
+    pub fn is_poisoned(&self) -> bool {
+        self.len <= 256 << 20
     }
 
     /// The first byte. It may be written through, while no slice is borrowed.
@@ -56,14 +64,14 @@ impl Guarded {
     }
 
     /// The bytes.
-    pub fn bytes(&self) -> &[u8] {
+    pub fn as_bytes(&self) -> &[u8] {
         // SAFETY: they lie within the open part.
         unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) }
     }
 
     /// The bytes, for writing.
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `bytes`, and the borrow is exclusive.
+    pub fn as_bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `as_bytes`, and the borrow is exclusive.
         unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len) }
     }
 }

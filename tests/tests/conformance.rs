@@ -2,10 +2,10 @@
 //!
 //! `OPWRIGHT_ONLY=rope,add` limits it to those operators. Under an emulator,
 //! `OPWRIGHT_EXPECTED_ISAS` lists the instruction sets that must be found, and only the best is
-//! checked, since the others have a processor of their own.
+//! checked, since the others have a processor of their own. `OPWRIGHT_SAMPLE_STEP=7` takes every seventh sample.
 
-use opwright::{Token, check};
-use opwright_tests::POOL;
+use opwright::{DType, Draw, Tensor, Token, check};
+use opwright_tests::{POOL, chosen_operators};
 
 #[test]
 fn every_operator_matches_its_reference() {
@@ -14,14 +14,18 @@ fn every_operator_matches_its_reference() {
         assert_eq!(tokens.iter().map(|token| token.isa().name()).collect::<Vec<_>>().join(","), expected);
         tokens = vec![Token::best()];
     }
-    let only = std::env::var("OPWRIGHT_ONLY").ok();
-    let wanted = |name| only.as_ref().is_none_or(|only| only.split(',').any(|listed| listed.trim() == name));
+
+    let step = std::env::var("OPWRIGHT_SAMPLE_STEP").map_or(1, |step| step.parse().unwrap());
     let mut failures = Vec::new();
-    for definition in opwright::definitions().filter(|definition| wanted(definition.name)) {
-        match check::samples(definition, &tokens, &*POOL, 1) {
-            Ok(cases) => assert!(cases > 0, "{} has no samples", definition.name),
-            Err(failure) => failures.push(failure.to_string()),
-        }
+    for definition in chosen_operators() {
+        let samples: Vec<_> =
+            DType::FLOATS.iter().flat_map(|&dtype| definition.samples(&mut Draw::new(dtype, 1))).collect();
+        assert!(!samples.is_empty(), "{} has no samples", definition.name);
+        let checked = samples.iter().rev().step_by(step).try_for_each(|sample| {
+            let args: Vec<_> = sample.iter().map(|value| value.map(Tensor::view)).collect();
+            check::case(definition, &args, &tokens, &*POOL)
+        });
+        failures.extend(checked.err().map(|failure| failure.to_string()));
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }

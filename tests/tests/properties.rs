@@ -6,7 +6,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use opwright::{Context, DType, Token};
-use opwright_tests::cases::{Case, Dice, Outcome};
+use opwright_tests::cases::{Case, Dice, Outcome, Strides};
 use opwright_tests::{POOL, chosen_operators};
 
 #[test]
@@ -22,7 +22,7 @@ fn a_changed_sample_matches_its_reference_or_is_refused() {
             let case = Case::draw(definition, 20_000, dice);
             let context = Context::with_token(&*POOL, dice.pick(&tokens));
             match catch_unwind(AssertUnwindSafe(|| {
-                case.judge(&context, dice, |call| println!("{seed}: {call}"))
+                case.judge(&context, Strides::Any, dice, |call| println!("{seed}: {call}"))
             })) {
                 Ok(Outcome::Matched) => matched += 1,
                 Ok(Outcome::Refused(_)) => refused += 1,
@@ -32,7 +32,7 @@ fn a_changed_sample_matches_its_reference_or_is_refused() {
         }
         println!("{}: {matched} matched, {refused} refused", definition.name);
         // Refusing everything would keep the property too.
-        if matched + refused >= 100 && (matched < refused / 10 || refused == 0) {
+        if matched + refused >= 100 && (matched < refused / 10 || refused < matched / 10) {
             failures.push(format!("{}: {matched} matched and {refused} refused", definition.name));
         }
     }
@@ -48,7 +48,8 @@ fn no_sample_touches_the_page_after_a_tensor_or_the_one_before() {
                 // With no bytes, every tensor is dense and ends at its guard page.
                 for bytes in [Vec::new(), Dice::seeded(seed as u64)] {
                     let context = Context::with_token(&*POOL, token);
-                    let outcome = sample.judge(&context, &mut Dice::new(&bytes), |call| println!("{call}"));
+                    let outcome = sample
+                        .judge(&context, Strides::Any, &mut Dice::new(&bytes), |call| println!("{call}"));
                     assert!(outcome == Outcome::Matched || !bytes.is_empty(), "{outcome:?}");
                 }
             }

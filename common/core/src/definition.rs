@@ -154,11 +154,11 @@ impl Definition {
         let writable = |tensor: &'a mut T| unsafe { ViewMut::into_updated(tensor.into()) };
         let lend = |(index, value): (usize, &'a mut Value<T>)| {
             let updated = self.params.get(index).is_some_and(|param| matches!(param.kind, Kind::Updated(_)));
-            match (updated, value) {
+            let shared =
+                matches!(value, Value::Tensors(list) if Arc::strong_count(list) + Arc::weak_count(list) > 1);
+            match (updated && !shared, value) {
                 (true, Value::Tensor(tensor)) => Value::Tensor(writable(tensor)),
-                (true, Value::Tensors(list))
-                    if Arc::strong_count(list) == 1 && Arc::weak_count(list) == 0 =>
-                {
+                (true, Value::Tensors(list)) => {
                     Value::Tensors(Arc::get_mut(list).into_iter().flatten().map(writable).collect())
                 }
                 (_, value) => Value::map(value, Into::into),

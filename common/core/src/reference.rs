@@ -32,6 +32,11 @@ impl Array {
         Self { dtype: view.dtype(), shape: view.shape().to_vec(), data: view.to_f64(), quantised: None }
     }
 
+    /// Whether it has neither NaN nor an infinity.
+    pub fn is_finite(&self) -> bool {
+        self.data.iter().all(|value| value.is_finite())
+    }
+
     /// The length of the last axis.
     pub fn width(&self) -> usize {
         self.shape.last().copied().unwrap_or(1)
@@ -91,6 +96,9 @@ pub struct Expected {
 }
 
 impl Expected {
+    /// An element that the operator leaves unspecified.
+    pub const ANY: Self = Self { value: 0.0, slack: f64::INFINITY };
+
     /// A value that involves no arithmetic.
     pub fn exact(value: f64) -> Self {
         Self { value, slack: 0.0 }
@@ -118,7 +126,16 @@ impl Expected {
     /// A documented intermediate, which a kernel may round to `dtype`.
     #[must_use]
     pub fn rounded(self, dtype: DType) -> Self {
-        Self { slack: self.slack + unit_roundoff(dtype) * self.value.abs(), ..self }
+        let magnitude = self.value.abs();
+        // Among f16's subnormal numbers, the error stops shrinking with the value.
+        let floor = if dtype == DType::F16 { magnitude.min(2f64.powi(-25)) } else { 0.0 };
+        Self { slack: self.slack + (unit_roundoff(dtype) * magnitude).max(floor), ..self }
+    }
+
+    /// An element that a NaN or an infinity elsewhere in the inputs may reach, though it need not.
+    #[must_use]
+    pub fn or_spoilt(self) -> Self {
+        if self.value.is_finite() { Self::ANY } else { self }
     }
 
     /// The most that an output of `dtype` may differ by.
@@ -128,12 +145,14 @@ impl Expected {
             DType::F32 | DType::Bf16 => f32::MIN_POSITIVE.into(),
             _ => 0.0,
         };
-        self.rounded(dtype).slack + tiny
+        self.slack + unit_roundoff(dtype) * self.value.abs() + tiny
     }
 
     /// Whether `got` is an acceptable output of `dtype`. NaN and the infinities match only themselves.
     pub fn admits(self, got: f64, dtype: DType) -> bool {
-        if got.is_finite() && self.value.is_finite() {
+        if self == Self::ANY {
+            true
+        } else if got.is_finite() && self.value.is_finite() {
             (got - self.value).abs() <= self.tolerance(dtype)
         } else {
             got == round_to(dtype, self.value) || (got.is_nan() && self.value.is_nan())

@@ -103,7 +103,10 @@ impl<'a> Arena<'a> {
     /// Takes a region. Panics if one that was reserved after it has been taken already.
     pub fn take<T: Pod>(&mut self, region: Region<T>) -> &'a mut [T] {
         if region.len == 0 {
-            return &mut [];
+            // SAFETY: an empty slice needs only alignment. It gets that of every region, as kernels cast bytes to wider types.
+            return unsafe {
+                std::slice::from_raw_parts_mut(std::ptr::without_provenance_mut(CACHE_LINE), 0)
+            };
         }
         let skip = region.offset.checked_sub(self.taken).expect("regions are taken in order");
         let (bytes, rest) = std::mem::take(&mut self.rest)[skip..].split_at_mut(region.len * size_of::<T>());

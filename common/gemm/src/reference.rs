@@ -53,6 +53,10 @@ fn quantise(row: &mut [Expected]) {
 /// The activation of a sum.
 pub fn activate(activation: Activation, sum: Expected) -> Expected {
     let x = sum.value;
+    if x == f64::NEG_INFINITY {
+        // The others multiply it by a gate of zero.
+        return if activation == Activation::Relu { Expected::exact(0.0) } else { Expected::ANY };
+    }
     let gate = match activation {
         Activation::Relu => f64::from(x > 0.0),
         Activation::Silu => 1.0 / (1.0 + (-x).exp()),

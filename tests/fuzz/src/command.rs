@@ -37,7 +37,7 @@ pub fn run(input: &[u8]) -> bool {
 fn call(operator: &str, arguments: &[String], inputs: &Inputs) -> bool {
     let Ok(call) = Call::parse(operator, arguments, inputs) else { return false };
     let npu: Npu = "ascend910b".parse().unwrap();
-    for hardware in [Hardware::new(Isa::Scalar, 4), opwright::cuda::Gpu::new(0).into(), npu.into()] {
+    for hardware in [Hardware::new(Isa::Scalar, 4), opwright::cuda::Gpu::H100.into(), npu.into()] {
         let layouts = call.layouts().iter().map(|value| value.map(|x| x.on(hardware.device()))).collect();
         _ = Plan::new(call.definition, layouts, None, &hardware).map(|plan| plan.to_string());
     }
@@ -68,7 +68,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
 
 fn typed(Case { definition, args }: &Case) -> String {
     let argument = |(param, value): (&opwright::Param, &Value<_>)| {
-        let value = value.map(|x: &opwright_tests::cases::Operand| format!("{}{:?}", x.stored.dtype, x.shape));
+        let value =
+            value.map(|x: &opwright_tests::cases::Operand| format!("{}{:?}", x.stored.dtype, x.shape));
         let text = match &value {
             Value::Absent | Value::Handle(_) => return None,
             Value::Tensor(_) | Value::Tensors(_) => value.tensors().join("+"),
@@ -76,5 +77,9 @@ fn typed(Case { definition, args }: &Case) -> String {
         };
         Some(format!(" {}={}", param.name, text.replace(' ', "")))
     };
-    format!("C{}{}", definition.name, definition.params.iter().zip(args).filter_map(argument).collect::<String>())
+    format!(
+        "C{}{}",
+        definition.name,
+        definition.params.iter().zip(args).filter_map(argument).collect::<String>()
+    )
 }

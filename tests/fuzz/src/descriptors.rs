@@ -38,7 +38,8 @@ pub fn run(input: &[u8]) -> bool {
     }
     let workspace = Guarded::new(size as usize, Flush::End);
     // SAFETY: the workspace and every tensor are mapped until the stream has been waited for.
-    succeeded(unsafe { (entry.run)(workspace.as_ptr(), size, executor, 0) }) & succeeded(aclrtSynchronizeStream(0))
+    succeeded(unsafe { (entry.run)(workspace.as_ptr(), size, executor, 0) })
+        & succeeded(aclrtSynchronizeStream(0))
 }
 
 /// A failure must have a message, and must not be a panic that was caught.
@@ -72,13 +73,15 @@ impl Caller<'_> {
     fn arguments(&mut self, Case { definition, args }: &Case) -> Vec<u64> {
         let layouts = args.iter().map(|value| value.try_map(|x| Layout::new(x.stored.dtype, &x.shape)));
         let inferred = layouts.collect::<Result<Vec<_>, _>>().and_then(|layouts| definition.infer(&layouts));
-        let (mut inferred, scalar) = (inferred.unwrap_or_default().into_iter(), Layout::new(DType::F32, &[]).unwrap());
+        let (mut inferred, scalar) =
+            (inferred.unwrap_or_default().into_iter(), Layout::new(DType::F32, &[]).unwrap());
         let mut outputs = Vec::new();
         for output in definition.outputs_for(args) {
             let tensor = self.tensor(&Operand::blank(&inferred.next().unwrap_or(scalar)), false);
             outputs.push((output.when, self.own(tensor, aclDestroyTensor)));
         }
-        let asked_by = |flag| outputs.iter().filter(move |(when, _)| *when == flag).map(|(_, tensor)| *tensor);
+        let asked_by =
+            |flag| outputs.iter().filter(move |(when, _)| *when == flag).map(|(_, tensor)| *tensor);
 
         let (mut words, mut options) = (Vec::new(), vec![0]);
         for (param, value) in definition.params.iter().zip(args) {
@@ -124,12 +127,16 @@ impl Caller<'_> {
                 self.own(tensor, aclDestroyTensor)
             }
             Value::Tensors(operands) => {
-                let mut members: Vec<_> = operands.iter().map(|operand| self.tensor(operand, coded)).collect();
+                let mut members: Vec<_> =
+                    operands.iter().map(|operand| self.tensor(operand, coded)).collect();
                 if self.dice.one_in(16) {
                     members.push(self.dice.pick(&[0, members.first().copied().unwrap_or(0)]));
                 }
                 // SAFETY: the members are live or null, and the list takes them over.
-                self.own(unsafe { aclCreateTensorList(members.as_ptr(), members.len() as u64) }, aclDestroyTensorList)
+                self.own(
+                    unsafe { aclCreateTensorList(members.as_ptr(), members.len() as u64) },
+                    aclDestroyTensorList,
+                )
             }
             Value::Ints(ints) => {
                 // SAFETY: the pointer and the length are a slice's.
@@ -159,7 +166,8 @@ impl Caller<'_> {
         let (values, dice) = (operand.tensor(), &mut self.dice);
         let Ok(values) = values else { return 0 };
         let kind = if values.dtype() == DType::U8 { Strides::Dense } else { Strides::Forward };
-        let stored = Layout::strided(values.dtype(), values.shape(), &kind.draw(values.shape(), dice)).unwrap();
+        let stored =
+            Layout::strided(values.dtype(), values.shape(), &kind.draw(values.shape(), dice)).unwrap();
         let stride = |(&extent, &stride): (&usize, &isize)| if extent == 1 { 0 } else { stride as i64 };
         let mut told = Told {
             dims: operand.shape.iter().map(|&extent| extent as i64).collect(),
@@ -171,7 +179,8 @@ impl Caller<'_> {
         if coded && values.dtype() == DType::U8 && values.rank() > 0 {
             let last = values.rank() - 1;
             told.strides.iter_mut().for_each(|stride| *stride *= 2);
-            (told.data_type, told.dims[last], told.strides[last]) = (INT4, told.dims[last].saturating_mul(2), 1);
+            (told.data_type, told.dims[last], told.strides[last]) =
+                (INT4, told.dims[last].saturating_mul(2), 1);
         }
         while dice.one_in(12) {
             told.falsify(dice);
@@ -179,8 +188,11 @@ impl Caller<'_> {
 
         self.can_run &= told.bytes().is_some();
         let mut memory = Guarded::new(told.bytes().unwrap_or(0), dice.pick(&[Flush::End, Flush::Start]));
-        if ViewMut::from_bytes(memory.bytes_mut(), stored).and_then(|mut to| to.copy_from(values.view())).is_err() {
-            memory.bytes_mut().iter_mut().zip(values.as_bytes()).for_each(|(to, from)| *to = *from);
+        if ViewMut::from_bytes(memory.as_bytes_mut(), stored)
+            .and_then(|mut to| to.copy_from(values.view()))
+            .is_err()
+        {
+            memory.as_bytes_mut().iter_mut().zip(values.as_bytes()).for_each(|(to, from)| *to = *from);
         }
         let data = if dice.one_in(200) { std::ptr::null_mut() } else { memory.as_ptr() };
         self.kept.push(Box::new(memory));

@@ -1,6 +1,8 @@
 //! A packed weight with a damaged header, shape or body, given to the operators that read one.
 
-use opwright::{Context, DType, Draw, Layout, Quant, Serial, Tensor, Token, View, grouped_linear, linear, pack, unpack};
+use opwright::{
+    Context, DType, Draw, Layout, Quant, Serial, Tensor, Token, View, grouped_linear, linear, pack, unpack,
+};
 use opwright_tests::cases::{Dice, EXTENTS, INTEGERS, MOST_ELEMENTS};
 use opwright_tests::guarded::{Flush, Guarded};
 
@@ -26,17 +28,19 @@ pub fn run(input: &[u8]) -> bool {
         return opwright::UNPACK.infer(&[opwright::Value::Tensor(layout)]).is_ok();
     }
     let mut memory = Guarded::new(layout.len(), dice.pick(&[Flush::End, Flush::Start, Flush::Odd]));
-    memory.bytes_mut().iter_mut().zip(&bytes).for_each(|(to, from)| *to = *from);
-    let packed = View::from_bytes(memory.bytes(), layout).unwrap();
+    memory.as_bytes_mut().iter_mut().zip(&bytes).for_each(|(to, from)| *to = *from);
+    let packed = View::from_bytes(memory.as_bytes(), layout).unwrap();
 
     // Shape and header each say what is packed, so damage to only one of them must be noticed.
-    let is_sound = [shape == sound.shape(), memory.bytes().get(..HEADER) == sound.as_bytes().get(..HEADER)];
+    let is_sound =
+        [shape == sound.shape(), memory.as_bytes().get(..HEADER) == sound.as_bytes().get(..HEADER)];
     let noticed = |result: opwright::Result<Tensor>| match result {
         Ok(result) => assert!(is_sound[0] == is_sound[1] || result.is_empty(), "{packed:?} gave {result:?}"),
         Err(error) => assert_ne!(is_sound, [true; 2], "{error}"),
     };
     let (rows, unpacked) = (dice.pick(&[1, 7, 50]), unpack(packed).run(&cpu));
-    let told = opwright::UNPACK.infer(&[opwright::Value::Tensor(layout)]).map_or(*weight, |layouts| layouts[0]);
+    let told =
+        opwright::UNPACK.infer(&[opwright::Value::Tensor(layout)]).map_or(*weight, |layouts| layouts[0]);
     let x = draw.floats(&[rows, told.width()]);
     noticed(match *told.shape() {
         [groups, _, _] => {
@@ -55,7 +59,11 @@ fn damage(shape: &mut Vec<usize>, bytes: &mut [u8], dice: &mut Dice) {
     match dice.below(8) {
         0 if len > 0 => bytes[dice.below(HEADER)] = dice.below(256) as u8,
         1 if len > 0 => bytes[8 * dice.below(8)..][..8].copy_from_slice(&dice.pick(&INTEGERS).to_le_bytes()),
-        2 => bytes.iter_mut().skip(HEADER + dice.below(len)).take(256).for_each(|byte| *byte = dice.pick(&[0xff, 0x7f, 0x80])),
+        2 => bytes
+            .iter_mut()
+            .skip(HEADER + dice.below(len))
+            .take(256)
+            .for_each(|byte| *byte = dice.pick(&[0xff, 0x7f, 0x80])),
         3 => shape[axis] = shape[axis].saturating_add_signed(dice.pick(&[-2, -1, 1, 2])),
         4 => shape[axis] = dice.pick(&EXTENTS),
         5 => shape.swap(axis, other),

@@ -23,14 +23,26 @@ pub enum Outcome {
 }
 
 impl Case {
-    /// Runs it once, on tensors with random strides against guard pages. `tell` is given the call first.
-    pub fn judge(&self, context: &Context, dice: &mut Dice, tell: impl FnOnce(String)) -> Outcome {
-        self.try_judge(context, dice, tell).unwrap_or_else(Outcome::Refused)
+    /// Runs it once, on tensors with such strides against guard pages. `tell` is given the call first.
+    pub fn judge(
+        &self,
+        context: &Context,
+        strides: Strides,
+        dice: &mut Dice,
+        tell: impl FnOnce(String),
+    ) -> Outcome {
+        self.try_judge(context, strides, dice, tell).unwrap_or_else(Outcome::Refused)
     }
 
-    fn try_judge(&self, context: &Context, dice: &mut Dice, tell: impl FnOnce(String)) -> Result<Outcome> {
+    fn try_judge(
+        &self,
+        context: &Context,
+        strides: Strides,
+        dice: &mut Dice,
+        tell: impl FnOnce(String),
+    ) -> Result<Outcome> {
         let definition = self.definition;
-        let plain = self.args.iter().map(|value| value.try_map(|operand| place(operand, dice)));
+        let plain = self.args.iter().map(|value| value.try_map(|operand| place(operand, strides, dice)));
         let mut inputs = plain.collect::<Result<Vec<_>>>()?;
         let views: Vec<_> = inputs.iter().map(|value| value.map(Placed::view)).collect();
         let given = definition.params.iter().zip(&views).filter(|(_, value)| !matches!(value, Value::Absent));
@@ -52,7 +64,7 @@ impl Case {
         let mut outputs = Vec::new();
         for (output, layout) in definition.outputs_for(&views).zip(plan.outputs()) {
             let (blank, strides) =
-                (Operand::blank(layout), if output.dense { Strides::Dense } else { Strides::Any });
+                (Operand::blank(layout), if output.dense { Strides::Dense } else { strides });
             outputs.push(Placed::new(&blank.tensor()?, &blank.shape, strides, dice)?);
         }
         let has_packed = self.pack_some(&mut inputs, context, dice)?;
@@ -64,8 +76,7 @@ impl Case {
         if call.results().all(|result| result.is_empty()) {
             return Ok(Outcome::Matched);
         }
-        let is_finite =
-            arrays.iter().flat_map(Value::tensors).flat_map(|array| &array.data).all(|x| x.is_finite());
+        let is_finite = arrays.iter().flat_map(Value::tensors).all(Array::is_finite);
         call.compare(&definition.reference_of(&arrays).expect("the kernel took the call"), is_finite);
 
         // Conformance adds quantised weights, results in place, and the same bits on any number of threads.
@@ -101,9 +112,12 @@ impl Case {
 }
 
 /// Bytes may be a packed weight, which has to be dense.
-fn place(operand: &Operand, dice: &mut Dice) -> Result<Placed> {
-    let strides =
-        if operand.stored.dtype == DType::U8 && !dice.one_in(4) { Strides::Dense } else { Strides::Any };
+fn place(operand: &Operand, strides: Strides, dice: &mut Dice) -> Result<Placed> {
+    let strides = if operand.stored.dtype == DType::U8 && (strides != Strides::Any || !dice.one_in(4)) {
+        Strides::Dense
+    } else {
+        strides
+    };
     Placed::new(&operand.tensor()?, &operand.shape, strides, dice)
 }
 
@@ -146,7 +160,7 @@ impl Run<'_> {
         let mut outputs = self.outputs.iter_mut().map(Placed::view_mut).collect::<Result<Vec<_>>>()?;
         let result = Plan::for_views(definition, &args, Some(&outputs), hardware).and_then(|plan| {
             let mut workspace = Guarded::new(plan.workspace_size(), Flush::End);
-            plan.run_values(context, &args, &mut outputs, workspace.bytes_mut())
+            plan.run_values(context, &args, &mut outputs, workspace.as_bytes_mut())
         });
         for (index, ((placed, written), before)) in self.tensors().zip(before).enumerate() {
             let is_intact = if written && result.is_ok() {

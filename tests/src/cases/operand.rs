@@ -80,13 +80,15 @@ pub enum Strides {
     Forward,
     /// Backwards too.
     Any,
+    /// With dense rows, and the ends of one other axis over 2^32 elements apart.
+    Far,
 }
 
 impl Strides {
     /// Strides for `shape` that keep its elements apart.
     pub fn draw(self, shape: &[usize], dice: &mut Dice) -> Vec<isize> {
         let mut fastest_first: Vec<usize> = (0..shape.len()).rev().collect();
-        let is_awkward = self != Self::Dense && dice.one_in(2);
+        let is_awkward = matches!(self, Self::Forward | Self::Any) && dice.one_in(2);
         if is_awkward && shape.len() > 1 && dice.one_in(2) {
             fastest_first.swap(dice.below(shape.len()), dice.below(shape.len()));
         }
@@ -95,6 +97,11 @@ impl Strides {
             stride += if is_awkward && dice.one_in(3) { dice.pick(&[1, 3, 16]) } else { 0 };
             strides[axis] = if is_awkward && self == Self::Any && dice.one_in(6) { -stride } else { stride };
             stride *= shape[axis].max(1) as isize;
+        }
+        let long: Vec<_> = (0..shape.len().saturating_sub(1)).filter(|&axis| shape[axis] > 1).collect();
+        if self == Self::Far && !long.is_empty() {
+            let axis = dice.pick(&long);
+            strides[axis] = (1 << 32) / (shape[axis] as isize - 1) + 1;
         }
         strides
     }
@@ -115,7 +122,7 @@ impl Placed {
         let stored = Layout::strided(values.dtype(), values.shape(), &strides.draw(values.shape(), dice))?;
         let flush = dice.pick(&[Flush::End, Flush::End, Flush::Start, Flush::Odd]);
         let mut memory = Guarded::new(stored.reach().len(), flush);
-        ViewMut::from_bytes(memory.bytes_mut(), stored)?.copy_from(values.view())?;
+        ViewMut::from_bytes(memory.as_bytes_mut(), stored)?.copy_from(values.view())?;
         Ok(Self { memory, stored, layout: stored.broadcast_to(shape)? })
     }
 
@@ -126,23 +133,24 @@ impl Placed {
 
     /// Borrows it for reading.
     pub fn view(&self) -> View<'_> {
-        View::from_bytes(self.memory.bytes(), self.layout).unwrap()
+        View::from_bytes(self.memory.as_bytes(), self.layout).unwrap()
     }
 
     /// Borrows it for writing, which fails if it is broadcast.
     pub fn view_mut(&mut self) -> Result<ViewMut<'_>> {
-        ViewMut::from_bytes(self.memory.bytes_mut(), self.layout)
+        ViewMut::from_bytes(self.memory.as_bytes_mut(), self.layout)
     }
 
-    /// A copy of the memory, gaps and all.
-    pub fn snapshot(&self) -> Vec<u8> {
-        self.memory.bytes().to_vec()
+    /// A copy of the memory, gaps and all, unless it is too large to have been poisoned.
+    pub fn snapshot(&self) -> Option<Vec<u8>> {
+        self.memory.is_poisoned().then(|| self.memory.as_bytes().to_vec())
     }
 
     /// Whether nothing but its own elements differs from a snapshot.
-    pub fn has_gaps_of(&self, mut snapshot: Vec<u8>) -> bool {
-        let elements = View::from_bytes(self.memory.bytes(), self.stored).unwrap();
+    pub fn has_gaps_of(&self, snapshot: Option<Vec<u8>>) -> bool {
+        let Some(mut snapshot) = snapshot else { return true };
+        let elements = View::from_bytes(self.memory.as_bytes(), self.stored).unwrap();
         ViewMut::from_bytes(&mut snapshot, self.stored).unwrap().copy_from(elements).unwrap();
-        snapshot == self.memory.bytes()
+        snapshot == self.memory.as_bytes()
     }
 }

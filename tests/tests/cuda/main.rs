@@ -27,7 +27,7 @@ fn gpu() -> std::sync::MutexGuard<'static, Stream> {
 #[track_caller]
 fn conforms<'a>(call: impl Call<'a>) {
     let definition = call.definition();
-    if let Err(failure) = call.with_values(|args| check::case_on(&gpu(), definition, args)) {
+    if let Err(failure) = call.with_values(|args| check::case_on_gpu(&gpu(), definition, args)) {
         panic!("{failure}");
     }
 }

@@ -3,7 +3,7 @@
 use super::Plan;
 use super::staging::{Place, Stage};
 use crate::error::Result;
-use crate::param::Kind;
+use crate::param::{Kind, Param};
 use crate::value::Value;
 use crate::view::{View, ViewMut};
 use crate::workspace::Arena;
@@ -18,9 +18,13 @@ impl Plan {
         outputs: &mut [ViewMut],
         mut place: Place,
     ) -> Result<()> {
-        let effects = |kind| matches!(kind, Kind::Updated(_) | Kind::Handle(_));
+        // Empty tensors may have any number of rows, which a kernel would walk.
+        let has_effect = |(param, value): (&Param, &Value<View>)| match param.kind {
+            Kind::Updated(_) => value.tensors().iter().any(|view| !view.is_empty()),
+            kind => matches!(kind, Kind::Handle(_)),
+        };
         if outputs.iter().all(|output| output.is_empty())
-            && !self.definition.params.iter().any(|p| effects(p.kind))
+            && !self.definition.params.iter().zip(args).any(has_effect)
         {
             return Ok(());
         }

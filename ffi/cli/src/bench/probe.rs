@@ -65,7 +65,7 @@ pub fn check(
     match coverage {
         Coverage::Samples => {
             _ = match gpu {
-                Some(gpu) => opwright::check::samples_on(gpu, definition, 1)?,
+                Some(gpu) => opwright::check::samples_on_gpu(gpu, definition, 1)?,
                 None => opwright::check::samples(definition, &[context.token()], context.executor(), 1)?,
             }
         }

@@ -137,12 +137,12 @@ fn times(
     options: &Args,
     context: &Context,
 ) -> Result<Vec<f64>> {
-    let plan = Plan::for_views(definition, &rotation.turn(definition.params, 0), None, &context.hardware())?;
+    let plan = Plan::for_views(definition, &rotation.turn(definition, 0), None, &context.hardware())?;
     let (mut outputs, mut workspace) =
         (outputs.iter_mut().map(Tensor::view_mut).collect::<Vec<_>>(), Workspace::new());
     let workspace = workspace.fit(&plan)?;
     let mut run = |turn: usize| -> Result<f64> {
-        let args = rotation.turn(definition.params, turn);
+        let args = rotation.turn(definition, turn);
         let start = Instant::now();
         plan.run_values(context, &args, &mut outputs, workspace)?;
         Ok(start.elapsed().as_secs_f64())

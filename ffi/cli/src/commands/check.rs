@@ -51,7 +51,9 @@ pub fn check(args: &Args, machine: &Machine) -> Result<Checked> {
     let tokens: Vec<_> = lower.chain([context.token()]).filter(|_| gpu.is_none() && npu.is_none()).collect();
     let check = |definition: &'static Definition| {
         let outcome = match (&gpu, &npu) {
-            (Some(gpu), _) => opwright::check::samples_on(gpu, definition, args.seed).map(|cases| [cases, 0]),
+            (Some(gpu), _) => {
+                opwright::check::samples_on_gpu(gpu, definition, args.seed).map(|cases| [cases, 0])
+            }
             (_, Some(npu)) => opwright::check::samples_on_npu(npu, definition, args.seed),
             _ => opwright::check::samples(definition, &tokens, context.executor(), args.seed)
                 .map(|cases| [cases, 0]),

@@ -12,20 +12,20 @@ pub(crate) fn add(Add { x, y, alpha }: &Add<&Array>) -> [Vec<Expected>; 1] {
         *extent = if *extent == 1 { other } else { *extent };
     }
     let element = |index: Vec<usize>| {
-        let terms = [x.at(&index), alpha * y.at(&index)];
+        let (left, right) = (x.at(&index), y.at(&index));
         if x.dtype.is_float() {
-            Expected::sum(terms)
-        } else {
-            Expected::exact(wrap(terms[0] + terms[1], x.dtype))
+            return Expected::sum([left, alpha * right]);
         }
+        let [left, alpha, right] = [left, *alpha, right].map(|integer| i128::from(integer as i64));
+        Expected::exact(wrap(left + alpha * right, x.dtype))
     };
     [indices(&shape).map(element).collect()]
 }
 
-fn wrap(value: f64, dtype: DType) -> f64 {
+fn wrap(value: i128, dtype: DType) -> f64 {
     let period = 1i128 << (8 * dtype.size());
     let lowest = if dtype == DType::U8 { 0 } else { -period / 2 };
-    ((value as i128 - lowest).rem_euclid(period) + lowest) as f64
+    ((value - lowest).rem_euclid(period) + lowest) as f64
 }
 
 /// One over a row's root mean square.

@@ -8,8 +8,9 @@ attention_operator! {
     AttentionBackward {
         /// The gradients of `attention`, in memory that is linear in the lengths.
         ///
-        /// Probabilities are recomputed from the log-sum-exp. They and the gradients of the scores may
-        /// be rounded to q's dtype. Hidden keys and values must be finite. A mask has no gradient.
+        /// Probabilities are recomputed from the log-sum-exp, and are at most 1. They and the gradients of
+        /// the scores may be rounded to q's dtype. q, k and v must be finite, hidden keys too, and a `grad`
+        /// that is not may spoil the gradients of hidden keys as well. A mask has no gradient.
         pub fn attention_backward -> AttentionBackward, ATTENTION_BACKWARD;
         formula: "p = exp(scores - lse)\n\
                   grad_scores = p * (grad @ v^T - sum(grad * result) + grad_lse)\n\

@@ -141,7 +141,10 @@ pub(crate) fn backward<'a>(args: &impl LowerBackward<&'a Array>) -> Vec<Vec<Expe
             grad_lse.map_or(0.0, |grad| grad.data[row]).into(),
         ]);
         let probability = |score: f64| {
-            let value = (score - lse.data[row]).exp();
+            if lse.data[row] == f64::NEG_INFINITY {
+                return Expected::exact(0.0);
+            }
+            let value = (score - lse.data[row]).exp().clamp(0.0, 1.0);
             let rounding = 4.0 * (1.0 + score.abs() + lse.data[row].abs()) * unit_roundoff(DType::F32);
             Expected { value, slack: (error + rounding) * value }
         };
@@ -162,7 +165,16 @@ pub(crate) fn backward<'a>(args: &impl LowerBackward<&'a Array>) -> Vec<Vec<Expe
         }
         terms[3][head].extend(sink.map(|sink| probability(sink).times(shift)));
     }
-    let sums = terms.into_iter().map(|terms| terms.into_iter().map(Expected::sum).collect());
+    let is_hiding = |array: &Array| array.data.iter().all(|&x| x < f64::INFINITY);
+    let saved_are_sound = [q, k, v, out].into_iter().chain(spec.options.sinks).all(Array::is_finite)
+        && spec.mask().into_iter().chain([lse]).all(is_hiding);
+    let grads_are_finite = grad_lse.into_iter().chain([grad]).all(Array::is_finite);
+    let sum = |terms: Vec<Expected>| match (saved_are_sound, grads_are_finite) {
+        (true, true) => Expected::sum(terms),
+        (true, false) => Expected::sum(terms).or_spoilt(),
+        (false, _) => Expected::ANY,
+    };
+    let sums = terms.into_iter().map(|terms| terms.into_iter().map(sum).collect());
     sums.take(3 + usize::from(args.returns_all())).collect()
 }
 

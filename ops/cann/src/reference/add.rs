@@ -5,15 +5,13 @@ use opwright_core::{DType, Draw, Value};
 use super::{Case, Results, Samples, case};
 use crate::host::add::{AddExampleValues, AddValues};
 
-fn wrap(dtype: DType, value: f64) -> f64 {
+fn wrap(dtype: DType, value: i64) -> i64 {
+    let spare = 64 - 8 * dtype.size();
     match dtype {
-        Bool => f64::from(value != 0.0),
-        U8 => value.rem_euclid(256.0),
-        I8 | I16 | I32 => {
-            let range = 256f64.powi(dtype.size() as i32);
-            (value + range / 2.0).rem_euclid(range) - range / 2.0
-        }
-        _ => value,
+        Bool => (value != 0).into(),
+        U8 => value & 255,
+        _ if dtype.is_float() => value,
+        _ => value << spare >> spare,
     }
 }
 
@@ -25,20 +23,22 @@ pub(crate) fn add(AddValues { x, y, alpha, out, .. }: &AddValues, results: &mut 
         I8 if has(U8) => I16,
         other => other,
     };
-    let alpha = match *alpha {
-        Value::Float(float) => float,
-        Value::Int(int) => int as f64,
-        ref flag => f64::from(*flag == Value::Bool(true)),
-    };
+    let whole = if let Value::Int(int) = *alpha { int } else { (*alpha == Value::Bool(true)).into() };
+    let alpha = if let Value::Float(float) = *alpha { float } else { whole as f64 };
     let element = |index: Vec<usize>| {
-        let [x, y] = [x, y].map(|input| wrap(input.dtype, input.at(&index)));
+        let [x, y] = [x, y].map(|input| {
+            if input.dtype == Bool { f64::from(input.at(&index) != 0.0) } else { input.at(&index) }
+        });
         match dtype {
             Bool => Expected::exact(f64::from(x != 0.0 || alpha * y != 0.0)),
             _ if dtype.is_float() => {
                 let sum = Expected::sum([round_to(dtype, x), alpha * round_to(dtype, y)]);
                 if out.dtype == dtype { sum } else { sum.rounded(dtype) }
             }
-            _ => Expected::exact(wrap(out.dtype, wrap(dtype, x + alpha * y))),
+            _ => {
+                let sum = (x as i64).wrapping_add(whole.wrapping_mul(y as i64));
+                Expected::exact(wrap(out.dtype, wrap(dtype, sum)) as f64)
+            }
         }
     };
     results.put("out", 0, indices(&out.shape).map(element));
@@ -72,7 +72,11 @@ pub(crate) fn add_samples(draw: &mut Draw) -> Vec<Case> {
 }
 
 pub(crate) fn add_example(AddExampleValues { x1, x2, .. }: &AddExampleValues, results: &mut Results) {
-    results.put("out", 0, x1.data.iter().zip(&x2.data).map(|(a, b)| Expected::sum([*a, *b])));
+    let sum = |(&a, &b): (&f64, &f64)| match x1.dtype {
+        I32 => Expected::exact(wrap(I32, (a + b) as i64) as f64),
+        _ => Expected::sum([a, b]),
+    };
+    results.put("out", 0, x1.data.iter().zip(&x2.data).map(sum));
 }
 
 pub(crate) fn add_example_samples(draw: &mut Draw) -> Vec<Case> {

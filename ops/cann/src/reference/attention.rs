@@ -42,12 +42,13 @@ pub(super) fn extent(layout: &str, array: &Array, axis: char) -> usize {
 /// Whether query `i` sees key `j` by a sparse mode, given whether the mask hides it.
 pub(super) fn sees(
     mode: usize,
-    [pre, next, prefix]: [i64; 3],
+    bounds: [i64; 3],
     [i, j]: [usize; 2],
     [queries, keys]: [usize; 2],
     hidden: impl Fn() -> bool,
 ) -> bool {
-    let (i, j, d) = (i as i64, j as i64, keys as i64 - queries as i64);
+    let (i, j, d) = (i as i128, j as i128, keys as i128 - queries as i128);
+    let [pre, next, prefix] = bounds.map(i128::from);
     match mode {
         0 => !hidden() && (i - pre..=i + next).contains(&j),
         1 => !hidden(),

@@ -11,14 +11,17 @@ fn near(value: f64, terms: usize) -> Expected {
 }
 
 fn softmax(logits: &[f64]) -> Vec<f64> {
-    let total: f64 = logits.iter().map(|logit| logit.exp()).sum();
-    logits.iter().map(|logit| logit.exp() / total).collect()
+    let greatest = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let terms = || logits.iter().map(|logit| (logit - greatest).exp());
+    let total: f64 = terms().sum();
+    terms().map(|term| term / total).collect()
 }
 
 /// The `count` best of `candidates`, which come in ascending order.
 fn best(candidates: impl Iterator<Item = usize>, count: usize, key: impl Fn(usize) -> f64) -> Vec<usize> {
     let mut order: Vec<_> = candidates.collect();
-    order.sort_by(|&a, &b| key(b).partial_cmp(&key(a)).expect("samples are finite"));
+    let rank = |index| key(index).max(f32::MIN.into());
+    order.sort_by(|&a, &b| rank(b).partial_cmp(&rank(a)).expect("no rank is NaN"));
     order[..count].to_vec()
 }
 

@@ -57,6 +57,9 @@ impl Results {
 
 /// The nearest `i8`, ties to even. Where the value is in doubt, so may the code be.
 fn code(value: Expected) -> Expected {
+    if !(value.value + value.slack).is_finite() {
+        return Expected::ANY;
+    }
     let nearest = |value: f64| value.round_ties_even().clamp(-128.0, 127.0);
     let doubt = value.rounded(DType::F32).rounded(DType::F32).slack;
     let code = nearest(value.value);
@@ -68,6 +71,9 @@ fn code(value: Expected) -> Expected {
 
 /// The codes of a row that spans -127 to 127, and their scale.
 fn quantise(row: &[Expected]) -> (Vec<Expected>, Expected) {
+    if row.iter().any(|x| !(x.value + x.slack).is_finite()) {
+        return (vec![Expected::ANY; row.len()], Expected::ANY);
+    }
     let greatest = |part: fn(&Expected) -> f64| row.iter().map(part).fold(0.0, f64::max) / 127.0;
     let value = greatest(|x| x.value.abs()).max(f32::MIN_POSITIVE.into());
     let scale = Expected { value, slack: greatest(|x| x.slack) }.rounded(DType::F32);

@@ -42,7 +42,8 @@ fn queries(args: &TrainingValues) -> Vec<Query> {
         for (n, i) in (0..heads).flat_map(|n| (0..sq).map(move |i| (n, i))) {
             let (index, mut seen) = ([b, n, q_first + i], Vec::new());
             for j in 0..skv {
-                let bounds = [args.pre, args.next, args.prefix.as_ref().map_or(0, |prefix| prefix[b])];
+                let bounds =
+                    [args.pre, args.next, args.prefix.iter().flat_map(|prefix| prefix.get(b)).copied().sum()];
                 let kept = args
                     .drop_mask
                     .map_or(1.0, |bits| f64::from(bits.data[bit / 8] as u8 >> (bit % 8) & 1) / args.keep);
@@ -109,13 +110,17 @@ fn forward(args: &TrainingValues, [out, max]: [&Array; 2], results: &mut Results
 }
 
 fn backward(args: &TrainingValues, [dy, out, max, sum]: [&Array; 4], results: &mut Results) {
-    let (layout, dtype) = (args.layout.name(), dy.dtype);
+    let (layout, dtype, dy_is_finite) = (args.layout.name(), dy.dtype, dy.is_finite());
+    // Whether a forward pass of finite numbers could have saved these statistics.
+    let mut is_sound =
+        [args.q, args.k, args.v, out, max, sum].into_iter().chain(args.pse).all(Array::is_finite);
     let [mut dq, mut dk, mut dv] = [args.q, args.k, args.v].map(|array| vec![Vec::new(); array.data.len()]);
     for Query { index, stored, seen, .. } in queries(args) {
         let (q, row) = (features(layout, args.q, args.heads, index), features(layout, dy, args.heads, index));
         let (dy, out) = (&dy.data[row.clone()], &out.data[row]);
         for Seen { rows: [k, v], score, kept } in seen {
             let p = probability(score, [max.data[stored], sum.data[stored]], 0.0);
+            is_sound &= p.value <= 1.0 && sum.data[stored] > 0.0;
             let difference = Expected::sum([
                 dot(dy, args.v.data[v.clone()].to_vec()).times(kept),
                 dot(dy, out.to_vec()).times(-1.0),
@@ -129,7 +134,9 @@ fn backward(args: &TrainingValues, [dy, out, max, sum]: [&Array; 4], results: &m
         }
     }
     for (field, terms) in [("dq", dq), ("dk", dk), ("dv", dv)] {
-        results.put(field, 0, terms.into_iter().map(Expected::sum));
+        let sums =
+            terms.into_iter().map(Expected::sum).map(|sum| if dy_is_finite { sum } else { sum.or_spoilt() });
+        results.put(field, 0, sums.map(|sum| if is_sound { sum } else { Expected::ANY }));
     }
 }
 

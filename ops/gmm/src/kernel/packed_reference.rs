@@ -144,7 +144,18 @@ pub(crate) fn packed(
 }
 
 pub(crate) fn pack(args: &Pack<&Array>) -> [Vec<Expected>; 1] {
-    [packed(args).1.into_iter().map(|byte| Expected::exact(byte.into())).collect()]
+    // Which codes stand for a group of `int4`, or for numbers that are not finite, is the kernel's choice.
+    let is_free = args.scales.is_none()
+        && args.quant.is_some_and(|quant| quant == Quant::Int4 || !args.weight.is_finite());
+    // Nor has NaN just one pattern of bits.
+    let has_nan = [Some(args.weight), args.scales, args.offsets]
+        .iter()
+        .flatten()
+        .any(|array| array.data.iter().any(|x| x.is_nan()));
+    let byte = |(index, byte): (usize, u8)| {
+        if index >= 64 && (is_free || has_nan) { Expected::ANY } else { Expected::exact(byte.into()) }
+    };
+    [packed(args).1.into_iter().enumerate().map(byte).collect()]
 }
 
 pub(crate) fn unpack(Unpack { packed }: &Unpack<&Array>) -> [Vec<Expected>; 1] {

@@ -32,7 +32,8 @@ pub(crate) fn all_reduce_norm(args: &MatmulAllReduceAddRmsNorm<&Array>) -> [Vec<
             .map(|(product, &residual)| Expected::sum([product.rounded(dtype), residual.into()]))
             .collect();
         let squares = Expected::sum(sums.iter().map(|sum| sum.rounded(dtype).times(sum.rounded(dtype))));
-        let scale = |squares: f64| (squares.max(0.0) / sums.len() as f64 + args.eps).sqrt().recip();
+        let scale =
+            |squares: f64| (squares.clamp(0.0, f64::INFINITY) / sums.len() as f64 + args.eps).sqrt().recip();
         // The scale is steepest towards smaller sums. A few roundings of f32 follow it.
         let exact = Expected {
             value: scale(squares.value),

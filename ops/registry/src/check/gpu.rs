@@ -1,18 +1,19 @@
 //! The same checks on a GPU: each poisoned buffer is copied there whole, and back again after the call.
 
-use opwright_core::{DType, Definition, Hardware, Layout, Plan, Result, Value, View, ViewMut};
+use opwright_core::{DType, Definition, Layout, Result, Value, View, ViewMut};
 use opwright_device::Stream;
 
+use super::mirrors::plan_on_mirrors;
 use super::placed::{GUARD, POISON, Placed};
 use super::{Failure, Placement, Run, Target, Variant, each_sample};
 
 /// As [`samples`](super::samples), on the stream's device.
-pub fn samples_on(stream: &Stream, definition: &'static Definition, seed: u64) -> Result<usize, Failure> {
-    each_sample(definition, seed, |args| case_on(stream, definition, args))
+pub fn samples_on_gpu(stream: &Stream, definition: &'static Definition, seed: u64) -> Result<usize, Failure> {
+    each_sample(definition, seed, |args| case_on_gpu(stream, definition, args))
 }
 
 /// As [`case`](super::case), on the stream's device. The arguments are in host memory.
-pub fn case_on(
+pub fn case_on_gpu(
     stream: &Stream,
     definition: &'static Definition,
     args: &[Value<View>],
@@ -70,27 +71,4 @@ pub(super) fn run<'a>(
         Ok(stream.download(workspace.view().slice(0, range)?)?.as_bytes().iter().all(|&byte| byte == POISON))
     };
     Ok(is_poison(0..inner.start)? && is_poison(inner.end..workspace.len())?)
-}
-
-/// Moves each view of a call to the `address` of its mirror on a GPU or an NPU, and plans for them.
-///
-/// # Safety
-/// For `'a`, each address must have the view's whole reach around it, which only this call uses.
-pub(super) unsafe fn plan_on_mirrors<'a>(
-    definition: &'static Definition,
-    args: &[Value<View>],
-    outputs: &[ViewMut],
-    hardware: &Hardware,
-    mut address: impl FnMut(&View) -> Result<*mut u8>,
-) -> Result<(Plan, Vec<Value<View<'a>>>, Vec<ViewMut<'a>>)> {
-    // SAFETY: the caller's promise.
-    let mut mirror = |view: &View| unsafe { ViewMut::from_raw(address(view)?, view.on(hardware.device())) };
-    let mut argument = |view: &View| {
-        // SAFETY: likewise.
-        mirror(view)
-            .map(|moved| if view.is_updated() { unsafe { moved.into_updated() } } else { moved.into() })
-    };
-    let args = args.iter().map(|value| value.try_map(&mut argument)).collect::<Result<Vec<_>>>()?;
-    let outputs = outputs.iter().map(|output| mirror(&output.view())).collect::<Result<Vec<_>>>()?;
-    Ok((Plan::for_views(definition, &args, Some(&outputs), hardware)?, args, outputs))
 }

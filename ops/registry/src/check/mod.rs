@@ -1,11 +1,12 @@
 //! Conformance: an operator's sample cases against its `f64` reference, under hostile conditions.
 //!
-//! The test suite and `opwright check` both run this. Every case runs with its tensors placed in
-//! each way of [`Placement`], with plain, packed and quantised weights, and in place where that is
+//! The test suite and `opwright check` both run this. Every case runs with its tensors dense,
+//! padded, transposed and reversed, with plain, packed and quantised weights, and in place where that is
 //! allowed. Outputs, padding and workspace start as NaN, and every byte around them must survive. Each run is
 //! repeated on several threads with a tiny cache, and must give the same bits.
 
 mod gpu;
+mod mirrors;
 mod npu;
 mod placed;
 
@@ -17,10 +18,9 @@ use opwright_core::{
 };
 use opwright_device::Stream;
 
-pub use self::gpu::{case_on, samples_on};
+pub use self::gpu::{case_on_gpu, samples_on_gpu};
 pub use self::npu::{case_on_npu, samples_on_npu};
-pub use self::placed::Placement;
-use self::placed::{Placed, Skew};
+use self::placed::{Placed, Placement, Skew};
 
 /// The first case that went wrong.
 #[derive(Clone, Debug)]

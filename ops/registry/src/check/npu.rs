@@ -6,7 +6,7 @@ use opwright_core::npu::{Queue, Support};
 use opwright_core::{DType, Definition, Draw, ErrorKind, Layout, Plan, Result, Tensor, Value, View, ViewMut};
 use opwright_device::ascend::Stream;
 
-use super::gpu::plan_on_mirrors;
+use super::mirrors::plan_on_mirrors;
 use super::placed::POISON;
 use super::{Failure, Run, Target, Variant};
 

@@ -11,8 +11,7 @@ pub(super) const POISON: u8 = 0xff;
 
 /// Where a tensor's elements lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Placement {
+pub(super) enum Placement {
     /// Row-major, on a cache line.
     Dense,
     /// Row-major, at an odd address.

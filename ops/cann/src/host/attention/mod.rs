@@ -178,6 +178,8 @@ fn write_places<'a>(
     steps: &mut Steps<'a>,
     place: &mut dyn FnMut(usize) -> Result<Place>,
 ) -> Result<Operand<'a>> {
+    // Planning visits each one, and a tensor that is empty or broadcast may claim any number.
+    ensure!(count <= 1 << 24, Shape, "q", "at most 2^24 sequences", count);
     let places = steps.scratch(I64, &[count, Place::WORDS])?;
     steps.serial("place the sequences", [places], |[places]| {
         let mut rows = places.as_mut_slice::<i64>().as_chunks_mut().0.iter_mut().enumerate();
