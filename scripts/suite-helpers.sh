@@ -31,3 +31,16 @@ cuda_toolkit() {
 executables() {
     grep -o '"executable":"[^"]*' | cut -d'"' -f4
 }
+
+# Builds the test programs or binaries that the cargo arguments name, with a sanitizer, and prints their paths.
+# AddressSanitizer comes with the counters that libFuzzer needs, so that one build serves both.
+sanitized() {
+    local flags="-Zsanitizer=$1 -Cunsafe-allow-abi-mismatch=sanitizer -Cforce-frame-pointers"
+    if [[ $1 == address ]]; then
+        flags+=" -Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=3"
+        flags+=" -Cllvm-args=-sanitizer-coverage-inline-8bit-counters -Cllvm-args=-sanitizer-coverage-pc-table"
+    fi
+    # The variable unlocks -Z on stable Rust. With a target named, build scripts are left without the flags.
+    RUSTC_BOOTSTRAP=1 RUSTFLAGS=$flags cargo build --locked --target host-tuple --target-dir "target/$1" \
+        --message-format json-render-diagnostics "${@:2}" | executables
+}

@@ -8,6 +8,7 @@
 mod rendezvous;
 
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
@@ -47,7 +48,7 @@ type Count = fn(&Control) -> &AtomicU32;
 pub(crate) struct Local {
     rank: usize,
     timeout: Duration,
-    segments: Vec<MmapRaw>,
+    segments: Arc<[MmapRaw]>,
     /// To each rank but this one.
     sockets: Vec<Option<OwnedFd>>,
 }
@@ -86,12 +87,13 @@ impl Local {
             segments.push(map(file)?);
             sockets.push(peer.map(|peer| peer.socket));
         }
-        Ok(Self { rank, timeout, segments, sockets })
+        Ok(Self { rank, timeout, segments: segments.into(), sockets })
     }
 
     /// Every rank of a group within this process. They need no name, and nobody waits.
     pub(crate) fn all(size: usize, timeout: Duration) -> Result<Vec<Self>> {
-        let files = (0..size).map(|_| create_segment()).collect::<Result<Vec<_>>>()?;
+        // They share their mappings too, which is what lets ThreadSanitizer follow them.
+let segments = (0..size).map(|_| map(&create_segment()?)).collect::<Result<Arc<_>>>()?;
         let mut ranks: Vec<Self> = Vec::new();
         for rank in 0..size {
             let mut sockets = Vec::new();
@@ -105,7 +107,7 @@ impl Local {
             ranks.push(Self {
                 rank,
                 timeout,
-                segments: files.iter().map(map).collect::<Result<_>>()?,
+                segments: segments.clone(),
                 sockets,
             });
         }
