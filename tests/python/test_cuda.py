@@ -87,7 +87,7 @@ def test_nothing_falls_back_to_the_cpu():
     with pytest.raises(ValueError, match=r"pack: .* no GPU kernel"):
         opwright.pack(x)
     with pytest.raises(ValueError, match=r"linear_backward: .* no GPU kernel"):
-        opwright.linear(x.clone().requires_grad_(), x).sum().backward()
+        opwright.linear(x, x.clone().requires_grad_()).sum().backward()
     with pytest.raises(ValueError, match="quant: expected none for a model on a GPU"):
         opwright.accelerate(build("llama").cuda(), quant="int8")
 

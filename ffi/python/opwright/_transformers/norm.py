@@ -40,10 +40,7 @@ class Norm(Replacement):
             raise Unrecognised("it has no fixed epsilon")
         weight, probe = floating_parameter(module, "weight"), Probe()
         x = probe.random(2, 3, weight.shape[0])
-        if (
-            getattr(attempt(type(module).forward, module, x.to(weight.dtype)), "dtype", None)
-            is not weight.dtype
-        ):
+        if getattr(attempt(type(module).forward, module, x.to(weight)), "dtype", None) is not weight.dtype:
             raise Unrecognised("it changes the dtype")
 
         # In some rows epsilon outweighs the mean square.
