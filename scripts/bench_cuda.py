@@ -254,7 +254,9 @@ def main() -> None:
     torch.manual_seed(0)
 
     memory = torch.empty(2, 2 * COLD_BYTES, dtype=torch.uint8, device="cuda")
-    bandwidth = memory.numel() / race({"copy": Tensor.copy_}, [tuple(memory)])["copy"]
+    # In a graph, `copy_` goes to a copy engine, which reaches two thirds of what a kernel does.
+    copy: dict[str, Function] = {"copy": lambda to, source: torch.neg(source, out=to)}
+    bandwidth = memory.numel() / race(copy, [tuple(memory.view(torch.float32))])["copy"]
     print(
         "| Workload | µs | GB/s | Of a copy | TFLOP/s | Speed-up over each peer |\n|---|---|---|---|---|---|"
     )

@@ -34,7 +34,8 @@ step_conformance() {
 }
 
 step_sanitizer() {
-    compute-sanitizer --error-exitcode 1 --tool memcheck "$staged/cuda" --include-ignored --skip every_operator
+    # NCCL tries kernels for other GPUs when it starts, which would count as errors.
+    compute-sanitizer --error-exitcode 1 --tool memcheck --report-api-errors no "$staged/cuda" --include-ignored --skip every_operator
     # Only our own kernels, whose names all start so.
     compute-sanitizer --error-exitcode 1 --tool racecheck --kernel-name kns=_Z2ow "$staged/cuda" --ignored
 }

@@ -20,7 +20,7 @@ fn every_operator_matches_its_reference() {
 #[test]
 #[ignore = "for race detectors, which are too slow for every placement and find nothing new in them"]
 fn each_sample_once() {
-    for definition in opwright::definitions().filter(|definition| definition.has_cuda()) {
+    for definition in opwright_tests::chosen_operators().filter(|definition| definition.has_cuda()) {
         // Every dtype has the same barriers.
         for mut sample in definition.samples(&mut Draw::new(DType::Bf16, 1)) {
             // SAFETY: the views go to the one call below.
