@@ -30,7 +30,8 @@ impl GatherTiling {
     pub fn new([x, weight]: [&Layout; 2], ranks: usize, hardware: &Hardware) -> Result<Self> {
         let weight = WeightShape::new("weight", weight)?.times(x.dtype());
         let (row_bytes, mut workspace) = (weight.inner * x.dtype().size(), WorkspaceLayout::default());
-        let chunks = Chunks::new(x.rows(), ranks, row_bytes)?;
+        let has_elements = weight.inner > 0 || weight.columns > 0;
+        let chunks = Chunks::new(if has_elements { x.rows() } else { 0 }, ranks, row_bytes)?;
         let rows = ranks * chunks.longest();
         Ok(Self {
             chunks,

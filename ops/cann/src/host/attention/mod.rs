@@ -93,6 +93,8 @@ fn given(array: &Option<Arc<[i64]>>) -> Option<&[i64]> {
 impl<'l> Lengths<'l> {
     /// For `count` sequences that each have room for `most`.
     fn padded(name: &str, lengths: Option<&'l [i64]>, count: usize, most: usize) -> Result<Self> {
+        // Planning visits each one, and a tensor that is empty or broadcast may claim any number.
+        ensure!(count <= 1 << 24, Shape, "q", "at most 2^24 sequences", count);
         let Some(lengths) = lengths else { return Ok(Self::All(most)) };
         ensure!(
             lengths.len() == 1 || lengths.len() >= count,
@@ -178,8 +180,6 @@ fn write_places<'a>(
     steps: &mut Steps<'a>,
     place: &mut dyn FnMut(usize) -> Result<Place>,
 ) -> Result<Operand<'a>> {
-    // Planning visits each one, and a tensor that is empty or broadcast may claim any number.
-    ensure!(count <= 1 << 24, Shape, "q", "at most 2^24 sequences", count);
     let places = steps.scratch(I64, &[count, Place::WORDS])?;
     steps.serial("place the sequences", [places], |[places]| {
         let mut rows = places.as_mut_slice::<i64>().as_chunks_mut().0.iter_mut().enumerate();

@@ -242,7 +242,7 @@ impl<'a> Training<'a> {
                     ],
                 )
             }
-            _ => (batch, [queries, keys].map(Lengths::All)),
+            _ => (batch, [Lengths::padded("q", None, batch, queries)?, Lengths::All(keys)]),
         };
         let packed = self.axes().is_packed();
         selector("precision", self.precision, 2)?;

@@ -151,6 +151,13 @@ fn has_len(name: &str, list: List, len: usize) -> Result<()> {
     Ok(())
 }
 
+/// Adds the extents of a list's members.
+fn add_up(total: usize, extent: Result<usize>) -> Result<usize> {
+    let total = total + extent?;
+    ensure!(isize::try_from(total).is_ok(), Shape, "x", "sizes whose sum fits 63 bits", total);
+    Ok(total)
+}
+
 impl<'a> Call<'a> {
     fn new(args: &GroupedMatmul<'a>, out: DType, steps: &mut Steps<'a>) -> Result<Self> {
         let reserved = [
@@ -305,10 +312,8 @@ impl<'a> Call<'a> {
         steps: &mut Steps<'a>,
     ) -> Result<()> {
         has_len("x", x, self.weight.len())?;
-        let rows = x
-            .iter()
-            .map(|x| expect::axes("x", &x, ["M", "K"]).map(|[rows, _]| rows))
-            .sum::<Result<usize>>()?;
+        let rows =
+            x.iter().map(|x| expect::axes("x", &x, ["M", "K"]).map(|[rows, _]| rows)).try_fold(0, add_up)?;
         expect::shape("out", &out, &[rows, out.width()])?;
         self.check_rows(rows)?;
         let starts =
@@ -362,7 +367,7 @@ impl<'a> Call<'a> {
         has_len("out", out, self.weight.len())?;
         self.check_rows(rows)?;
         let depth = |weight: Operand| expect::axes("weight", &weight, ["K", "N"]).map(|[depth, _]| depth);
-        let total = self.weight.iter().map(depth).sum::<Result<usize>>()?;
+        let total = self.weight.iter().map(depth).try_fold(0, add_up)?;
         ensure!(total == inner, Shape, "weight", format!("{inner} rows in all, like x's columns"), total);
         let (x, mut first) = (steps.reshaped(x, x.shape())?, 0);
         for (group, weight) in self.weight.iter().enumerate() {
@@ -390,7 +395,7 @@ fn grouped_matmul<'a>(args: &GroupedMatmul<'a>, steps: &mut Steps<'a>) -> Result
         (-1, false, None) => {
             has_len("x", x, call.weight.len())?;
             has_len("out", out, x.len())?;
-            call.check_rows(x.iter().map(|x| x.rows()).sum())?;
+            call.check_rows(x.iter().map(|x| Ok(x.rows())).try_fold(0, add_up)?)?;
             let mut first = 0;
             for (group, x) in x.iter().enumerate() {
                 ensure!(x.rank() >= 2, Shape, "x", "at least two axes", x);

@@ -39,6 +39,8 @@ impl<'a> Groups<'a> {
     ) -> Result<Self> {
         let pairs = encoding == Encoding::Pairs;
         opwright_core::expect::shape(name, &list, &[count, 2][..1 + usize::from(pairs)])?;
+        // Each pair gets a tiling of its own, and a tensor that is empty or broadcast may claim any number.
+        ensure!(!pairs || count <= 1 << 16, Shape, name, "at most 2^16 pairs", count);
         let (bounds, of_row) = (steps.scratch(I64, &[count, 2])?, steps.scratch(I64, &[rows])?);
         steps.serial("read the groups", [bounds, of_row], |[bounds, of_row]| {
             let (bounds, of_row) =
