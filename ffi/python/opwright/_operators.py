@@ -580,8 +580,9 @@ def write_cache(k, v, k_cache, v_cache, slots, k_scales=None, v_scales=None, *, 
 def attention_backward(grad, q, k, v, result, lse, mask=None, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, grad_lse=None, return_grad_sinks=False, *, out=None):
     """The gradients of `attention`, in memory that is linear in the lengths.
 
-    Probabilities are recomputed from the log-sum-exp. They and the gradients of the scores may
-    be rounded to q's dtype. Hidden keys and values must be finite. A mask has no gradient.
+    Probabilities are recomputed from the log-sum-exp, and are at most 1. They and the gradients of
+    the scores may be rounded to q's dtype. q, k and v must be finite, hidden keys too, and a `grad`
+    that is not may spoil the gradients of hidden keys as well. A mask has no gradient.
 
         p = exp(scores - lse)
         grad_scores = p * (grad @ v^T - sum(grad * result) + grad_lse)

@@ -1195,8 +1195,9 @@ def attention_backward(
 ) -> tuple[_T, _T, _T]:
     """The gradients of `attention`, in memory that is linear in the lengths.
 
-    Probabilities are recomputed from the log-sum-exp. They and the gradients of the scores may
-    be rounded to q's dtype. Hidden keys and values must be finite. A mask has no gradient.
+    Probabilities are recomputed from the log-sum-exp, and are at most 1. They and the gradients of
+    the scores may be rounded to q's dtype. q, k and v must be finite, hidden keys too, and a `grad`
+    that is not may spoil the gradients of hidden keys as well. A mask has no gradient.
 
         p = exp(scores - lse)
         grad_scores = p * (grad @ v^T - sum(grad * result) + grad_lse)
@@ -1252,8 +1253,9 @@ def attention_backward(
 ) -> tuple[_T, _T, _T, _T]:
     """The gradients of `attention`, in memory that is linear in the lengths.
 
-    Probabilities are recomputed from the log-sum-exp. They and the gradients of the scores may
-    be rounded to q's dtype. Hidden keys and values must be finite. A mask has no gradient.
+    Probabilities are recomputed from the log-sum-exp, and are at most 1. They and the gradients of
+    the scores may be rounded to q's dtype. q, k and v must be finite, hidden keys too, and a `grad`
+    that is not may spoil the gradients of hidden keys as well. A mask has no gradient.
 
         p = exp(scores - lse)
         grad_scores = p * (grad @ v^T - sum(grad * result) + grad_lse)
@@ -1309,8 +1311,9 @@ def attention_backward(
 ) -> Any:
     """The gradients of `attention`, in memory that is linear in the lengths.
 
-    Probabilities are recomputed from the log-sum-exp. They and the gradients of the scores may
-    be rounded to q's dtype. Hidden keys and values must be finite. A mask has no gradient.
+    Probabilities are recomputed from the log-sum-exp, and are at most 1. They and the gradients of
+    the scores may be rounded to q's dtype. q, k and v must be finite, hidden keys too, and a `grad`
+    that is not may spoil the gradients of hidden keys as well. A mask has no gradient.
 
         p = exp(scores - lse)
         grad_scores = p * (grad @ v^T - sum(grad * result) + grad_lse)

@@ -32,6 +32,10 @@ fn wrap(value: i128, dtype: DType) -> f64 {
 fn scale_of(row: &[f64], eps: f64) -> Expected {
     let squares = Expected::sum(row.iter().map(|x| x * x));
     let mean = squares.value / row.len() as f64 + eps;
+    if mean < f32::MIN_POSITIVE.into() {
+        // Only with no eps: the squares vanish in f32.
+        return Expected::ANY;
+    }
     // The root halves the relative error of the sum. Six more roundings follow it.
     let relative = squares.slack / row.len() as f64 / mean / 2.0 + 6.0 * 2f64.powi(-24);
     Expected { value: mean.sqrt().recip(), slack: relative / mean.sqrt() }

@@ -83,7 +83,9 @@ fn queries<'a>(spec: &'a Spec<&Array>) -> impl Iterator<Item = Query> + 'a {
             if in_window && added != f64::NEG_INFINITY {
                 let products =
                     || query.iter().zip(k.row(row)).map(|(q, k)| scale * q * k * factor(spec, 0, row));
-                let score: f64 = products().sum();
+                let score = scale
+                    * factor(spec, 0, row)
+                    * query.iter().zip(k.row(row)).map(|(q, k)| q * k).sum::<f64>();
                 let capped = options.softcap.map_or(score, |cap| cap * (score / cap).tanh());
                 let slope = scale * options.softcap.map_or(1.0, |cap| 1.0 - (capped / cap).powi(2));
                 keys.push(Seen { row, score: capped + added, slope });
@@ -107,6 +109,13 @@ pub(crate) fn attend(spec: &Spec<&Array>) -> [Vec<Expected>; 2] {
             continue;
         }
         let total: f64 = all().map(|score| (score - top).exp()).sum();
+        if total.is_nan() {
+            // An infinite sink may also take all the weight.
+            let spoilt = if sink == Some(f64::INFINITY) { Expected::ANY } else { Expected::exact(total) };
+            out.extend(vec![spoilt; v.width()]);
+            lse.push(spoilt);
+            continue;
+        }
         let weight = |key: &Seen| {
             let value = (key.score - top).exp() / total;
             Expected { value, slack: error * value }.rounded(spec.q.dtype).times(factor(spec, 1, key.row))
@@ -133,6 +142,7 @@ pub(crate) fn backward<'a>(args: &impl LowerBackward<&'a Array>) -> Vec<Vec<Expe
     let scale = spec.options.scale.unwrap_or(1.0 / (q.width().max(1) as f64).sqrt());
     // The terms of each element of the four gradients.
     let mut terms = [q.data.len(), k.data.len(), v.data.len(), q.shape[1]].map(|len| vec![Vec::new(); len]);
+    let mut sinks_are_in_lse = true;
     let heads = indices(&q.shape[..q.shape.len() - 1]).map(|index| index[1]);
     for (row, (Query { keys, sink, error }, head)) in queries(&spec).zip(heads).enumerate() {
         let dot = |with: &[f64]| Expected::sum(grad.row(row).iter().zip(with).map(|(a, b)| a * b));
@@ -163,10 +173,12 @@ pub(crate) fn backward<'a>(args: &impl LowerBackward<&'a Array>) -> Vec<Vec<Expe
                 terms[2][key.row * v.width() + d].push(p.rounded(dtype).times(grad));
             }
         }
+        sinks_are_in_lse &= sink.is_none_or(|sink| sink <= lse.data[row]);
         terms[3][head].extend(sink.map(|sink| probability(sink).times(shift)));
     }
     let is_hiding = |array: &Array| array.data.iter().all(|&x| x < f64::INFINITY);
-    let saved_are_sound = [q, k, v, out].into_iter().chain(spec.options.sinks).all(Array::is_finite)
+    let saved_are_sound = sinks_are_in_lse
+        && [q, k, v, out].into_iter().chain(spec.options.sinks).all(Array::is_finite)
         && spec.mask().into_iter().chain([lse]).all(is_hiding);
     let grads_are_finite = grad_lse.into_iter().chain([grad]).all(Array::is_finite);
     let sum = |terms: Vec<Expected>| match (saved_are_sound, grads_are_finite) {
@@ -188,11 +200,12 @@ pub(crate) fn write_cache(args: &WriteCache<&Array>) -> Vec<Vec<Expected>> {
             let to = args.slots.data[row / heads] as usize * heads + row % heads;
             let step = (values.iter().fold(0.0, |top, value| value.abs().max(top)) / 127.0)
                 .max(f32::MIN_POSITIVE.into());
+            let step = if values.iter().all(|value| value.is_finite()) { step } else { f64::NAN };
             for (to, &value) in cache[to * values.len()..].iter_mut().zip(values) {
-                *to = if scales.is_some() {
-                    Expected { value: value / step, slack: 0.5001 }
-                } else {
-                    value.into()
+                *to = match scales {
+                    None => value.into(),
+                    Some(_) if step.is_nan() => Expected::ANY,
+                    Some(_) => Expected { value: value / step, slack: 0.5001 },
                 };
             }
             scales.iter_mut().for_each(|scales| scales[to] = step.into());

@@ -185,7 +185,9 @@ pub(crate) fn combine(
     let (slots, width) = (arrivals(ids, active), rows.width());
     for token in 0..ids.shape[0] {
         let own: Vec<_> = slots.iter().enumerate().filter(|(_, slot)| *slot / ids.width() == token).collect();
-        let shared = shared_x.filter(|_| !own.is_empty());
+        let is_active = |flags: &Array| flags.data.get(token).is_some_and(|&flag| flag != 0.0);
+        let shared = shared_x
+            .filter(|_| if ids.width() == 0 { active.is_none_or(is_active) } else { !own.is_empty() });
         let terms = |h: usize| {
             own.iter()
                 .map(move |&(row, &slot)| weights.data[slot] * rows.row(row)[h])

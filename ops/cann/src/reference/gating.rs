@@ -79,7 +79,16 @@ pub(crate) fn top_k(args: &TopKValues, results: &mut Results) {
         let divisor =
             if args.norm_type == 1 { ids.iter().map(|&e| scores[e]).sum::<f64>() + args.eps } else { 1.0 };
         results.put("y", t * k, ids.iter().map(|&e| near(scores[e] / divisor * args.factor, experts)));
-        results.put("expert_idx", t * k, ids.iter().map(|&e| e as f64));
+        // One NaN among the logits leaves a softmax no order, and f32 has none for keys that are very close.
+        let are_close =
+            |a: f64, b: f64| a != b && (a - b).abs() < 2.0 * near(a.abs().max(b.abs()), experts).slack;
+        let is_ordered = (args.norm_type == 1 || !scores[0].is_nan())
+            && !ids.iter().any(|&id| (0..experts).any(|other| are_close(key(id), key(other))));
+        results.put(
+            "expert_idx",
+            t * k,
+            ids.iter().map(|&e| if is_ordered { Expected::exact(e as f64) } else { Expected::ANY }),
+        );
         if args.returns_scores {
             results.put("scores", t * experts, scores.iter().map(|&score| near(score, experts)));
         }

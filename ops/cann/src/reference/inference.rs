@@ -22,7 +22,7 @@ fn span(
     b: usize,
     room: usize,
 ) -> (usize, usize) {
-    let Some(lengths) = lengths else { return (0, room) };
+    let Some(lengths) = lengths.filter(|lengths| !lengths.is_empty()) else { return (0, room) };
     let before = if cumulative && b > 0 { lengths[b - 1] as usize } else { 0 };
     let len = lengths[if lengths.len() == 1 { 0 } else { b }] as usize - before;
     (padding.map_or(before, |padding| room - padding.data[0].max(0.0) as usize - len), len)
@@ -92,7 +92,7 @@ impl Call<'_> {
     fn tokens(&self, b: usize, head: usize) -> Vec<(usize, [Vec<Expected>; 2])> {
         let (args, layout, mut tokens) = (self.args, self.layout, Vec::new());
         if let Some((keys, values)) = args.key_prefix.zip(args.value_prefix) {
-            for j in 0..args.prefix_len.as_ref().map_or(extent(layout, keys, 'S'), |len| len[0] as usize) {
+            for j in 0..span(args.prefix_len.as_deref(), false, None, 0, extent(layout, keys, 'S')).1 {
                 let row = |side, array: &Array| {
                     self.decode(
                         side,
@@ -171,6 +171,8 @@ pub(crate) fn inference(args: &InferenceValues, results: &mut Results) {
             };
             let Softmax { greatest, total, probabilities } =
                 Softmax::new(&Vec::from_iter(seen.iter().map(score)), args.sinks.map(|sinks| sinks.data[n]));
+            // Scores that are all -inf count as hidden, and a scale that is not finite may make them so.
+            let is_defined = seen.is_empty() || !total.value.is_nan() && greatest.value.is_finite();
             let out = features(out_layout, args.out, heads, index);
             let element = |d: usize| {
                 let sum = Expected::sum(
@@ -184,13 +186,17 @@ pub(crate) fn inference(args: &InferenceValues, results: &mut Results) {
                     code(Expected::sum([sum.times(own(scale)), args.out_offset.map_or(0.0, own).into()]))
                 })
             };
-            results.put("out", out.start, (0..out.len()).map(element));
-            if let Some(lse) = lse.filter(|_| total.value > 0.0) {
+            results.put(
+                "out",
+                out.start,
+                (0..out.len()).map(|d| if is_defined { element(d) } else { Expected::ANY }),
+            );
+            if let Some(lse) = lse.filter(|_| total.value > 0.0 || !is_defined) {
                 let logarithm = Expected { value: total.value.ln(), slack: total.slack / total.value };
                 results.put(
                     "lse",
                     features(if packed { "TND" } else { "BNSD" }, lse, heads, index).start,
-                    [Expected::sum([greatest, logarithm])],
+                    [if is_defined { Expected::sum([greatest, logarithm]) } else { Expected::ANY }],
                 );
             }
         }

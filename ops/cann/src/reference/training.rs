@@ -90,7 +90,9 @@ fn forward(args: &TrainingValues, [out, max]: [&Array; 2], results: &mut Results
     for (field, array) in [("out", out), ("max", max), ("sum", max)] {
         results.put(field, 0, vec![0.0; array.data.len()]);
     }
-    for Query { index, stored, has_keys, seen } in queries(args) {
+    for Query { index, stored, has_keys, mut seen } in queries(args) {
+        // A score of -inf hides its key.
+        seen.retain(|seen| seen.score.value != f64::NEG_INFINITY);
         let softmax = Softmax::new(&Vec::from_iter(seen.iter().map(|seen| seen.score)), None);
         let row = features(args.layout.name(), out, args.heads, index);
         let terms = |d: usize| {

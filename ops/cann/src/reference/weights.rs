@@ -32,7 +32,7 @@ fn element(weight: &Array, group: usize, [inner, columns]: [usize; 2], k: usize,
 
 /// The factor and the offset in a scale, which may be packed.
 pub(super) fn unpack(scales: &Array, index: usize) -> [f64; 2] {
-    let word = scales.data[index] as u64;
+    let word = scales.data[index] as i64 as u64;
     match scales.dtype {
         I64 => [f32::from_bits((word as u32) >> 13 << 13).into(), ((word >> 37 & 511) ^ 256) as f64 - 256.0],
         _ => [scales.data[index], 0.0],
@@ -73,6 +73,8 @@ impl Group<'_> {
                 value: sum.value + term.value,
                 slack: sum.slack + term.slack,
             });
+            // A bias near the limits of `i32` makes the sum wrap around.
+            let sum = Expected { value: (sum.value as i64 as i32).into(), ..sum };
             self.scale.map_or(sum, |scale| {
                 Expected::sum([
                     sum.times(unpack(scale, self.index * columns + n)[0] * row_scale),
