@@ -3,13 +3,14 @@
 need c++ setarch
 
 # The standard library is not instrumented, so ThreadSanitizer cannot see the order in the test runner's channel,
-# nor in the end of a scope of threads.
+# nor the fence before the last owner of an `Arc` frees it.
 mkdir -p target/thread
-printf '%s\n' race:mpmc race:ScopeData >target/thread/suppressions
+printf '%s\n' race:mpmc 'race:*free$' >target/thread/suppressions
 programs=$(sanitized thread --package opwright-pool --package opwright-comm --test pool --test rounds)
 for program in $programs; do
     # It needs addresses that are not randomised, and cannot follow a fork.
-    TSAN_OPTIONS=halt_on_error=1:suppressions=target/thread/suppressions setarch -R "$program" --test-threads 1 --skip fork
+    TSAN_OPTIONS=halt_on_error=1:suppressions=target/thread/suppressions setarch -R "$program" \
+        --test-threads 1 --nocapture --skip fork
 done
 
 scripts/fuzz.sh 20

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use opwright_core::{Context, Executor, Split};
+use opwright_core::{Context, DType, Executor, Split, Tensor};
 use opwright_pool::Pool;
 
 fn each_task_runs_once(pool: &Pool) -> bool {
@@ -25,11 +25,30 @@ fn all_threads_meet(pool: &Pool) {
 #[test]
 fn callers_on_many_threads_share_one_pool() {
     let pool = Pool::new(3);
+    // ThreadSanitizer cannot follow threads that race to a `OnceLock`.
+    assert!(each_task_runs_once(&pool));
     std::thread::scope(|scope| {
         for _ in 0..4 {
             scope.spawn(|| assert!((0..2000).all(|_| each_task_runs_once(&pool))));
         }
     });
+}
+
+/// Plain memory, so that ThreadSanitizer can judge how a job is handed over and back.
+#[test]
+fn each_job_sees_what_the_one_before_it_wrote() {
+    let (pool, mut rows) = (Pool::new(3), Tensor::zeros(DType::I32, &[3, 1]).unwrap());
+    let (cpu, barrier) = (Context::new(&pool).unwrap(), Barrier::new(3));
+    for job in 1..=200 {
+        cpu.for_rows(Split::each(3, 3), [&mut rows.view_mut()], |own, [out]| {
+            let row = out.row::<i32>(own.start);
+            let before = row.get(0);
+            // Between the read and the write, so that it orders neither with another job.
+            barrier.wait();
+            row.set(0, before + 1);
+        });
+        assert_eq!(rows.as_slice::<i32>().unwrap(), [job; 3]);
+    }
 }
 
 #[test]
