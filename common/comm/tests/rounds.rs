@@ -42,7 +42,9 @@ fn exchange(group: &Group, collective: usize, ahead: usize) {
 fn every_part_arrives_whole_while_outboxes_are_reused() {
     thread::scope(|scope| {
         for group in Group::in_process(RANKS, Duration::from_secs(120)).unwrap() {
-            scope.spawn(move || (0..60).for_each(|collective| exchange(&group, collective, collective % (DEPTH - 1))));
+            scope.spawn(move || {
+                (0..60).for_each(|collective| exchange(&group, collective, collective % (DEPTH - 1)))
+            });
         }
     });
 }

@@ -18,4 +18,6 @@ fn write_seeds() {
     }
 }
 
-libfuzzer_sys::fuzz_target!(init: write_seeds(), |input: &[u8]| _ = (TARGET.run)(input));
+libfuzzer_sys::fuzz_target!(init: write_seeds(), |input: &[u8]| {
+    (TARGET.run)(input);
+});

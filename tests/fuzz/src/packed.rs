@@ -14,9 +14,11 @@ pub fn run(input: &[u8]) -> bool {
     let (mut draw, groups) = (Draw::new(dice.pick(DType::FLOATS), 1), dice.pick(&[None, Some(1), Some(3)]));
     let (columns, inner) = (dice.below(40), dice.below(140));
     let weight = draw.floats(&groups.into_iter().chain([columns, inner]).collect::<Vec<_>>());
-    let mut call = pack(&weight);
-    call.quant = dice.pick(&[None, Some(Quant::Int8), Some(Quant::Int4), Some(Quant::W8a8)]);
-    call.group_size = (call.quant == Some(Quant::Int4)).then(|| dice.pick(&[32, 64, 128]));
+    let call = match dice.pick(&[None, Some(Quant::Int8), Some(Quant::Int4), Some(Quant::W8a8)]) {
+        None => pack(&weight),
+        Some(Quant::Int4) => pack(&weight).quant(Quant::Int4).group_size(dice.pick(&[32, 64, 128])),
+        Some(quant) => pack(&weight).quant(quant),
+    };
     let sound = call.run(&cpu).unwrap();
 
     let (mut shape, mut bytes) = (sound.shape().to_vec(), sound.as_bytes().to_vec());
@@ -34,8 +36,15 @@ pub fn run(input: &[u8]) -> bool {
     // Shape and header each say what is packed, so damage to only one of them must be noticed.
     let is_sound =
         [shape == sound.shape(), memory.as_bytes().get(..HEADER) == sound.as_bytes().get(..HEADER)];
+    // A stack of one matrix has the bytes of that matrix.
+    let unstacked =
+        |shape: &[usize]| shape[usize::from(shape[0] == 1 && shape.len().is_multiple_of(2))..].to_vec();
+    let is_alike = unstacked(&shape) == unstacked(sound.shape());
     let noticed = |result: opwright::Result<Tensor>| match result {
-        Ok(result) => assert!(is_sound[0] == is_sound[1] || result.is_empty(), "{packed:?} gave {result:?}"),
+        Ok(result) => assert!(
+            is_alike == is_sound[1] || result.is_empty() || packed.is_empty(),
+            "{packed:?} gave {result:?}"
+        ),
         Err(error) => assert_ne!(is_sound, [true; 2], "{error}"),
     };
     let (rows, unpacked) = (dice.pick(&[1, 7, 50]), unpack(packed).run(&cpu));

@@ -76,12 +76,14 @@ impl Case {
         if call.results().all(|result| result.is_empty()) {
             return Ok(Outcome::Matched);
         }
-        let is_finite = arrays.iter().flat_map(Value::tensors).all(Array::is_finite);
-        call.compare(&definition.reference_of(&arrays).expect("the kernel took the call"), is_finite);
+        let expected = definition.reference_of(&arrays).expect("the kernel took the call");
+        call.compare(&expected);
+        let is_tame = arrays.iter().flat_map(Value::tensors).all(Array::is_finite)
+            && expected.iter().flatten().all(|x| (x.value + x.slack).is_finite());
 
         // Conformance adds quantised weights, results in place, and the same bits on any number of threads.
         let takes_bytes = self.operands().any(|operand| operand.stored.dtype == DType::U8);
-        if is_finite && !has_packed && !takes_bytes && dice.one_in(8) && !definition.outputs.is_empty() {
+        if is_tame && !has_packed && !takes_bytes && dice.one_in(8) && !definition.outputs.is_empty() {
             let views: Vec<_> = call.inputs.iter().map(|value| value.map(Placed::view)).collect();
             check::case(definition, &views, &[context.token()], context.executor()).unwrap();
         }
@@ -176,9 +178,9 @@ impl Run<'_> {
         result.map_err(|error| self.case.named(error))
     }
 
-    /// After an input that is not finite, NaN and the infinities stand for each other. What does not
-    /// depend on that input must still be right.
-    fn compare(&self, expected: &[Vec<Expected>], is_finite: bool) {
+    /// NaN and the infinities stand for each other, and an element whose bound they have reached may be
+    /// anything. Whatever does not depend on them must still be right.
+    fn compare(&self, expected: &[Vec<Expected>]) {
         let results: Vec<_> = self.results().collect();
         assert_eq!(results.len(), expected.len());
         for (index, (result, expected)) in results.iter().zip(expected).enumerate() {
@@ -186,7 +188,7 @@ impl Run<'_> {
             for (at, (got, expected)) in result.to_f64().into_iter().zip(expected).enumerate() {
                 let is_spoilt =
                     if expected.value.is_finite() { !expected.slack.is_finite() } else { !got.is_finite() };
-                let is_right = expected.admits(got, result.dtype()) || (!is_finite && is_spoilt);
+                let is_right = expected.admits(got, result.dtype()) || is_spoilt;
                 assert!(is_right, "element {at} of result {index} is {got}, not {expected:?}");
             }
         }

@@ -1,6 +1,6 @@
 //! A tensor's values while a case is being changed, and then its place in memory.
 
-use opwright::reference::{Array, indices};
+use opwright::reference::Array;
 use opwright::{DType, Draw, Layout, Result, Tensor, View, ViewMut};
 
 use super::{Dice, MOST_ELEMENTS};
@@ -50,18 +50,17 @@ impl Operand {
     fn stored_as(&self, kept: Vec<usize>, shape: Vec<usize>) -> Self {
         let (old, mut draw) = (&self.stored, Draw::new(DType::F32, 5));
         let is_list = !old.dtype.is_float() && old.shape.len() == 1;
-        let element = |index: Vec<usize>| {
-            if old.data.is_empty() {
-                return 1.0;
+        let element = |mut flat: usize| {
+            let (mut at, mut stride, mut is_new) = (0, 1, false);
+            for (&new, &extent) in kept.iter().rev().zip(old.shape.iter().rev()) {
+                let i = flat % new;
+                at += stride * if is_list { i.min(extent - 1) } else { i % extent };
+                (flat, stride, is_new) = (flat / new, stride * extent, is_new || i >= extent);
             }
-            let index = [vec![0; old.shape.len()], index].concat();
-            let own = || index[index.len() - old.shape.len()..].iter().zip(&old.shape);
-            let fit = |(&i, &extent): (&usize, &usize)| if is_list { i.min(extent - 1) } else { i % extent };
-            let is_new = old.dtype.is_float() && own().any(|(i, extent)| i >= extent);
-            old.at(&own().map(fit).collect::<Vec<_>>())
-                * if is_new { 0.75 + draw.number() / 4.0 } else { 1.0 }
+            old.data[at] * if is_new && old.dtype.is_float() { 0.75 + draw.number() / 4.0 } else { 1.0 }
         };
-        let data = indices(&kept).map(element).collect();
+        let len = kept.iter().product();
+        let data = if old.data.is_empty() { vec![1.0; len] } else { (0..len).map(element).collect() };
         Self { shape, stored: Array { dtype: old.dtype, shape: kept, data, quantised: None } }
     }
 

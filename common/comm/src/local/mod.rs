@@ -93,7 +93,7 @@ impl Local {
     /// Every rank of a group within this process. They need no name, and nobody waits.
     pub(crate) fn all(size: usize, timeout: Duration) -> Result<Vec<Self>> {
         // They share their mappings too, which is what lets ThreadSanitizer follow them.
-let segments = (0..size).map(|_| map(&create_segment()?)).collect::<Result<Arc<_>>>()?;
+        let segments = (0..size).map(|_| map(&create_segment()?)).collect::<Result<Arc<_>>>()?;
         let mut ranks: Vec<Self> = Vec::new();
         for rank in 0..size {
             let mut sockets = Vec::new();
@@ -104,12 +104,7 @@ let segments = (0..size).map(|_| map(&create_segment()?)).collect::<Result<Arc<_
                 earlier.sockets.push(Some(other));
             }
             sockets.push(None);
-            ranks.push(Self {
-                rank,
-                timeout,
-                segments: segments.clone(),
-                sockets,
-            });
+            ranks.push(Self { rank, timeout, segments: segments.clone(), sockets });
         }
         Ok(ranks)
     }
