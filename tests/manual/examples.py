@@ -61,6 +61,8 @@ NOT_RUN = {
     block("mc2.md", "sh"): "it installs system packages; the suite `mpi` builds that feature and runs it",
     block("writing-an-operator.md", "sh", "new_operator"): "tests/tests/bundle/scaffold.rs does it in a copy",
     block("writing-an-operator.md", "sh", "codegen"): "it runs these tests",
+    block("promises.md", "sh", "properties"): "the suite `rust` runs fewer seeds",
+    block("promises.md", "sh", "fuzz.sh"): "the suite `sanitize` runs it for less time",
     block("gpu.md", "sh"): "it needs a GPU",
     block("ascend.md", "sh", "npu.sh"): "it needs an NPU; the suite `ascend` runs the script on a mock",
     block("performance.md", "sh", "peers.sh"): "it is the benchmark",

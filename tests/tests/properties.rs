@@ -3,6 +3,7 @@
 //! `OPWRIGHT_SEEDS=0..100000` runs other cases, and `OPWRIGHT_ONLY=rope,add` fewer operators. After a
 //! crash, `--nocapture` shows the call.
 
+use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use opwright::{Context, DType, Token};
@@ -37,6 +38,29 @@ fn a_changed_sample_matches_its_reference_or_is_refused() {
         }
     }
     assert!(failures.is_empty(), "{failures:#?}");
+}
+
+/// A vast size must cost nothing until the call runs, and nothing at all where the other sizes are zero.
+#[test]
+fn each_size_of_each_sample_may_be_zero_or_vast() {
+    const VAST: usize = 1 << 45;
+    let cpu = Context::new(&*POOL).unwrap();
+    for sample in chosen_operators().flat_map(|definition| Case::samples(definition, DType::Bf16)) {
+        let sizes: BTreeSet<usize> = sample.operands().flat_map(|operand| operand.shape.clone()).collect();
+        let is_small = sample.operands().all(|operand| operand.stored.data.len() < 2000);
+        for &size in sizes.iter().filter(|_| is_small) {
+            for (own, others) in [(0, None), (VAST, None), (VAST, Some(0))] {
+                let mut case = sample.clone();
+                case.replace(
+                    |extent| if extent == size { own } else { others.unwrap_or(extent) },
+                    |integer| integer,
+                );
+                let outcome =
+                    case.judge(&cpu, Strides::Dense, &mut Dice::new(&[]), |call| println!("{call}"));
+                assert!(own == 0 || outcome != Outcome::Matched);
+            }
+        }
+    }
 }
 
 #[test]

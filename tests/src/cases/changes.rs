@@ -76,6 +76,11 @@ impl Case {
             _ => n,
         };
         let integer = |n: i64| if with_values && n == old as i64 { new as i64 } else { n };
+        self.replace(extent, integer);
+    }
+
+    /// Replaces every extent, and every integer among the attributes and the indices.
+    pub fn replace(&mut self, extent: impl Fn(usize) -> usize + Copy, integer: impl Fn(i64) -> i64 + Copy) {
         for value in &mut self.args {
             *value = match &*value {
                 Value::Int(n) => Value::Int(integer(*n)),

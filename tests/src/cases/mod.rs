@@ -59,7 +59,8 @@ impl Case {
         case
     }
 
-    fn operands(&self) -> impl Iterator<Item = &Operand> {
+    /// Its tensors.
+    pub fn operands(&self) -> impl Iterator<Item = &Operand> {
         self.args.iter().flat_map(Value::tensors)
     }
 }
