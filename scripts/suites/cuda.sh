@@ -10,17 +10,17 @@ NVCC_APPEND_FLAGS='-Werror=all-warnings -Xptxas=-Werror' cargo clippy --locked -
 programs=$(cargo build --locked --workspace --test cuda --example emulator --message-format json-render-diagnostics | executables)
 emulator=$(grep /examples/ <<<"$programs") tests=$(grep /deps/cuda <<<"$programs")
 
-# Builds the kernels for a warp size, with a sanitizer, as for Hopper or not, and runs a command on them.
+# Builds the kernels for this warp size with these flags, and runs a command on them.
 emulate() {
     local folder=$PWD/target/emulator/$1-$2
-    "$emulator" "$1" "$folder" -Werror "-fsanitize=$2" -fsanitize-undefined-trap-on-error "-DOW_WARPGROUPS=$3"
-    OPWRIGHT_EMULATOR=$folder/libopwright_emulator.so "${@:4}"
+    "$emulator" "$1" "$folder" -Werror "-fsanitize=$2" -fsanitize-undefined-trap-on-error
+    OPWRIGHT_EMULATOR=$folder/libopwright_emulator.so "${@:3}"
 }
-emulate 64 alignment 0 "$tests" &
-emulate 32 alignment 0 "$tests"
+emulate 64 alignment "$tests" &
+emulate 32 alignment "$tests"
 
 # ThreadSanitizer needs addresses that are not randomised, and cannot see the order in the test runner's channel.
 echo race:mpmc >target/emulator/suppressions
-emulate 32 thread 1 setarch -R env "LD_PRELOAD=$(c++ -print-file-name=libtsan.so)" \
+emulate 32 thread setarch -R env "LD_PRELOAD=$(c++ -print-file-name=libtsan.so)" \
     TSAN_OPTIONS=halt_on_error=1:suppressions=target/emulator/suppressions "$tests" --test-threads 1 --ignored
 wait $!

@@ -83,29 +83,4 @@ __attribute__((no_sanitize("thread"))) void multiply_add(f32 (&sums)[4], const u
     }
 }
 
-inline u32 shared_address(const void* pointer) { return u32(reinterpret_cast<uintptr_t>(pointer)); }
-
-// A product is done when it starts, so there is nothing to order.
-inline void publish_to_tensor_cores() {}
-inline void begin_products() {}
-inline void commit_products() {}
-inline void await_products() {}
-inline void keep_after(f32 (&)[16][4]) {}
-
-// The swizzle is of addresses: bits 7 to 9 flip bits 4 to 6.
-template <bool BF16>
-void start_product(f32 (&sums)[16][4], const void* left, const void* right) {
-    auto line = [](const void* matrix, int row, int half) {
-        uintptr_t address = reinterpret_cast<uintptr_t>(matrix) + 128 * row + 16 * half;
-        return *reinterpret_cast<const Line*>(address ^ (address >> 3 & 0x70));
-    };
-    int row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, pair = threadIdx.x % 4;
-    u32 a[4];
-    for (int i = 0; i < 4; i++) a[i] = line(left, row + i % 2 * 8, i / 2).words[pair];
-    for (int j = 0; j < 16; j++) {
-        int column = 8 * j + threadIdx.x % 32 / 4;
-        multiply_add<BF16>(sums[j], a, line(right, column, 0).words[pair], line(right, column, 1).words[pair]);
-    }
-}
-
 }  // namespace ptx

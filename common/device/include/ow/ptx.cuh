@@ -78,41 +78,6 @@ OW_DEVICE void multiply_add(f32 (&sums)[4], const u32 (&a)[4], u32 b_low, u32 b_
     else OW_MMA("f16");
 }
 
-#if OW_WARPGROUPS
-// Shows what this thread has written to shared memory to the products that start after the next barrier.
-OW_DEVICE void publish_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-OW_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-OW_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-OW_DEVICE void await_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
-
-// In units of 16 bytes: the address, an unused stride and 1024 bytes from eight rows to the next. Then the swizzle.
-OW_DEVICE u64 describe(const void* matrix) { return shared_address(matrix) % (1 << 18) / 16 | 1 << 16 | 64ull << 32 | 1ull << 62; }
-
-#define OW_FOUR(j) "+f"(sums[j][0]), "+f"(sums[j][1]), "+f"(sums[j][2]), "+f"(sums[j][3])
-#define OW_SIXTEEN(j) OW_FOUR(j), OW_FOUR(j + 1), OW_FOUR(j + 2), OW_FOUR(j + 3)
-#define OW_SUMS OW_SIXTEEN(0), OW_SIXTEEN(4), OW_SIXTEEN(8), OW_SIXTEEN(12)
-#define OW_WGMMA(type) \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" \
-        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
-        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63" \
-        "}, %64, %65, 1, 1, 1, 0, 0;" \
-        : OW_SUMS : "l"(describe(left)), "l"(describe(right)))
-
-// Starts to add the product of 64 rows and 128 rows of 16 elements to `sums`. Both are in shared memory, as rows
-// of 128 bytes that are swizzled. Warp w of the four gets rows 16w on, laid out as by `multiply_add`.
-template <bool BF16>
-OW_DEVICE void start_product(f32 (&sums)[16][4], const void* left, const void* right) {
-    if constexpr (BF16) OW_WGMMA("bf16");
-    else OW_WGMMA("f16");
-}
-
-// Stops the compiler from reading sums before the wait that precedes this.
-OW_DEVICE void keep_after(f32 (&sums)[16][4]) { asm volatile("" : OW_SUMS::"memory"); }
-#endif
-
 // From Hopper on, a grid is scheduled while the one before it drains. It waits here for that one's
 // results, and lets the next be scheduled in turn.
 OW_DEVICE void follow_previous_grid() {

@@ -34,20 +34,6 @@ OW_DEVICE i64 index_at(const Rows& tensor, u64 index, i64 column) {
     return tensor.dtype == I32 ? *reinterpret_cast<const i32*>(element) : *reinterpret_cast<const i64*>(element);
 }
 
-// The same element, whose load a thread does not wait for until it asks for the value.
-struct PendingIndex {
-    u32 low = 0, high = 0;
-
-    OW_DEVICE PendingIndex() {}
-
-    OW_DEVICE PendingIndex(const Rows& tensor, u64 index, i64 column) {
-        auto* words = reinterpret_cast<const u32*>(row<u8>(tensor, index) + column * tensor.step);
-        low = words[0], high = words[tensor.dtype == I64];
-    }
-
-    OW_DEVICE i64 value(const Rows& tensor) const { return tensor.dtype == I32 ? i32(low) : i64(u64(high) << 32 | low); }
-};
-
 // An element of a bias, a table or the like, which has the type T or f32.
 template <class T>
 OW_DEVICE f32 parameter_at(const Rows& tensor, u64 index, i64 column) {

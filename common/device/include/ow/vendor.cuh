@@ -17,13 +17,6 @@
 #define OW_PTX 0
 #endif
 
-// Whether four warps can multiply as one. Only Hopper's own code has that, and not the PTX for later GPUs.
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && OW_PTX
-#define OW_WARPGROUPS 1
-#elif !defined(OW_WARPGROUPS)
-#define OW_WARPGROUPS 0
-#endif
-
 #define OW_JOIN_EXPANDED(a, b) a##b
 #define OW_JOIN(a, b) OW_JOIN_EXPANDED(a, b)
 #define OW_CALL(name) OW_JOIN(OW_API, name)

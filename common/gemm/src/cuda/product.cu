@@ -3,8 +3,9 @@
 // A block takes one tile of one group. Slices of K stream through a ring of stages in shared memory, so
 // the next ones load while the tensor cores work on this one. The sums then pass through the same memory
 // to the epilogue, which stores whole rows of the tile.
+#include <ow/matrices.cuh>
+
 #include "epilogue.cuh"
-#include "multipliers.cuh"
 
 namespace {
 
@@ -45,19 +46,20 @@ OW_DEVICE u64 slot_of(const ProductParams& p, i64 index) {
 template <class T, int VARIANT>
 struct Product {
     using Params = ProductParams;
-    using S = Shape<T, VARIANT>;
+    static constexpr ProductTile TILE = (ON_TENSOR_CORES<T> ? TENSOR_TILES : PLAIN_TILES)[VARIANT];
     static constexpr int THREADS = PRODUCT_THREADS, BLOCKS = 2, N = VECTOR<T>;
-    static constexpr int ROWS = S::ROWS, COLUMNS = S::COLUMNS, DEPTH = S::DEPTH, STAGES = S::STAGES;
-    // Each thread loads one vector of every STEP-th row of a stage.
+    static constexpr int ROWS = TILE.rows, COLUMNS = TILE.columns, DEPTH = TILE.depth / sizeof(T), STAGES = TILE.stages;
+    // A team's share, in blocks of 16.
+    static constexpr int TEAM_ROWS = TILE.team_rows, DOWN = ROWS / 16 / TEAM_ROWS;
+    static constexpr int ACROSS = COLUMNS / 16 / (THREADS / LANES / TEAM_ROWS);
+    // A stage is the input's rows and then the weight's. Each thread loads one vector of every STEP-th.
     static constexpr int STEP = THREADS / (DEPTH / N), LOADS = (ROWS + COLUMNS) / STEP;
-    static_assert(ROWS % STEP == 0 && ROWS <= THREADS);
+    using Stage = Tile<T, ROWS + COLUMNS, DEPTH>;
+    static_assert(ROWS % STEP == 0);
 
     union Shared {
-        typename S::Stage stages[STAGES];
-        struct {
-            alignas(16) f32 sums[ROWS][COLUMNS + 8];
-            u64 rows[ROWS];
-        } out;
+        Stage stages[STAGES];
+        alignas(16) f32 sums[ROWS][COLUMNS + 8];
     };
 
     // Where a row of a stage comes from, or null for zeros. A gated tile is half gate and half up.
@@ -74,22 +76,37 @@ struct Product {
         return reinterpret_cast<const T*>(p.weight) + work.group * p.weight_strides[0] + column * p.weight_strides[1];
     }
 
+    static OW_DEVICE void multiply(const Stage& stage, int rows, Sums (&sums)[DOWN][2 * ACROSS]) {
+        int top = team() % TEAM_ROWS * DOWN * 16, first = ROWS + team() / TEAM_ROWS * ACROSS * 16;
+        _Pragma("unroll(ON_TENSOR_CORES<T> ? 8 : 1)") for (int k = 0; k < DEPTH; k += 16) {
+            Left<T> left[DOWN];
+            OW_UNROLL
+            for (int i = 0; i < DOWN; i++) {
+                if (top + 16 * i < rows) left[i].template load<Stage::PITCH>(&stage.rows[top + 16 * i][k]);
+            }
+            OW_UNROLL
+            for (int j = 0; j < ACROSS; j++) {
+                Right<T, Stage::PITCH> right(&stage.rows[first + 16 * j][k]);
+                OW_UNROLL
+                for (int i = 0; i < DOWN; i++) {
+                    if (top + 16 * i < rows) right.multiply(left[i], sums[i][2 * j], sums[i][2 * j + 1]);
+                }
+            }
+        }
+    }
+
     // Runs the pipeline over all of K. `fill(stage, k)` starts the loads of one stage.
-    template <class Multiplier, class Fill>
-    static OW_DEVICE void sweep(Multiplier& core, i64 inner, int rows, bool overlaps, Fill fill) {
+    template <class Fill>
+    static OW_DEVICE void sweep(Shared& shared, i64 inner, int rows, Sums (&sums)[DOWN][2 * ACROSS], Fill fill) {
         int filled = 0, used = 0;
-        auto fill_next = [&](i64 k) {
-            if (k < inner) fill(filled, k);
+        _Pragma("unroll 1") for (i64 k = -(STAGES - 1) * DEPTH; k < inner; k += DEPTH) {
+            if (k >= 0) await_fetches<STAGES - 2>();
+            if (k + (STAGES - 1) * DEPTH < inner) fill(shared.stages[filled], k + (STAGES - 1) * DEPTH);
             commit_fetches();
             filled = filled + 1 == STAGES ? 0 : filled + 1;
-        };
-        _Pragma("unroll 1") for (int stage = 0; stage < STAGES - 1; stage++) fill_next(stage * DEPTH);
-        _Pragma("unroll 1") for (i64 k = 0; k < inner; k += DEPTH) {
-            core.template await_stage<STAGES - 2>();
-            if (!overlaps) fill_next(k + (STAGES - 1) * DEPTH);
-            core.multiply(used, rows);
-            if (overlaps) fill_next(k + (STAGES - 1) * DEPTH);
-            core.await_sums();
+            if (k < 0) continue;
+            // Where teams share rows, skipping would save nothing, and its branches would part loads from their uses.
+            multiply(shared.stages[used], TEAM_ROWS > 1 || DOWN == 1 ? ROWS : rows, sums);
             used = used + 1 == STAGES ? 0 : used + 1;
         }
     }
@@ -100,50 +117,45 @@ struct Product {
         if (work.rows <= 0) return;
         int width = e.gated ? COLUMNS / 2 : COLUMNS, own_row = threadIdx.x / (DEPTH / N), own_k = threadIdx.x % (DEPTH / N) * N;
         i64 first_column = i64(blockIdx.x % p.column_tiles) * width, inner = work.group < 0 ? 0 : p.inner;
-        // Read now, so that the epilogue waits for no load.
-        u64 destination = work.first + threadIdx.x;
-        if (p.scatters && int(threadIdx.x) < work.rows) destination = slot_of(p, destination);
 
-        auto core = multiplier<T, VARIANT>(shared.stages);
-        constexpr bool ALONE = decltype(core)::RUNS_ALONE;
+        Sums sums[DOWN][2 * ACROSS] = {};
         if (p.whole) {
             const T* sources[LOADS];
             OW_UNROLL
             for (int i = 0; i < LOADS; i++) sources[i] = source(p, work, first_column, own_row + i * STEP);
-            auto fill = [&](int stage, i64 k) {
+            sweep(shared, inner, work.rows, sums, [&](Stage& stage, i64 k) {
                 OW_UNROLL
                 for (int i = 0; i < LOADS; i++) {
-                    fetch(core.vector(stage, own_row + i * STEP, own_k), sources[i] + k + own_k, sources[i] && k + own_k < inner);
+                    fetch(&stage.rows[own_row + i * STEP][own_k], sources[i] + k + own_k, sources[i] && k + own_k < inner);
                 }
-            };
-            if (ALONE && ROWS > 64 && work.rows <= 64) sweep(core, inner, 64, true, fill);
-            else sweep(core, inner, ALONE ? ROWS : work.rows, ALONE, fill);
+            });
         } else {
-            sweep(core, inner, ALONE ? ROWS : work.rows, false, [&](int stage, i64 k) {
+            sweep(shared, inner, work.rows, sums, [&](Stage& stage, i64 k) {
                 _Pragma("unroll 2") for (int index = own_row; index < ROWS + COLUMNS; index += STEP) {
                     const T* from = source(p, work, first_column, index);
                     i64 stride = index < ROWS ? 1 : p.weight_strides[2], at = k + own_k;
-                    store<true>(core.vector(stage, index, own_k), N, Pack<T>::gather(from + at * stride, stride, from ? inner - at : 0));
+                    store<true>(&stage.rows[index][own_k], N, Pack<T>::gather(from + at * stride, stride, from ? inner - at : 0));
                 }
             });
         }
 
         __syncthreads();
-        if (threadIdx.x < ROWS) shared.out.rows[threadIdx.x] = destination;
+        int top = team() % TEAM_ROWS * DOWN * 16, left = team() / TEAM_ROWS * ACROSS * 16;
         OW_UNROLL
-        for (int i = 0; i < 2 * core.DOWN; i++) {
+        for (int i = 0; i < 2 * DOWN; i++) {
             OW_UNROLL
-            for (int j = 0; j < 2 * core.ACROSS; j++) {
-                f32* to = &shared.out.sums[core.top(i / 2) + sum_row(i % 2 * 2)][core.left() + 8 * j + sum_column(0)];
-                store<true>(to, 2, Pack<f32, 2>::of([&](int side) { return core.sums[i / 2][j][i % 2 * 2 + side]; }));
+            for (int j = 0; j < 2 * ACROSS; j++) {
+                f32* to = &shared.sums[top + i / 2 * 16 + sum_row(i % 2 * 2)][left + 8 * j + sum_column(0)];
+                store<true>(to, 2, Pack<f32, 2>::of([&](int side) { return sums[i / 2][j][i % 2 * 2 + side]; }));
             }
         }
         __syncthreads();
         int column = threadIdx.x % (width / 4) * 4;
         if (first_column + column >= e.columns) return;
         for (int index = threadIdx.x / (width / 4); index < work.rows; index += THREADS / (width / 4)) {
-            const f32* from = &shared.out.sums[index][column];
-            finish<T>(e, work.group, shared.out.rows[index], first_column + column, load<true>(from, 4), load<true>(from + COLUMNS - width, 4));
+            const f32* from = &shared.sums[index][column];
+            u64 to = p.scatters ? slot_of(p, work.first + index) : work.first + index;
+            finish<T>(e, work.group, to, first_column + column, load<true>(from, 4), load<true>(from + COLUMNS - width, 4));
         }
     }
 };

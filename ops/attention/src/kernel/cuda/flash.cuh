@@ -98,14 +98,9 @@ struct Flash {
         return Pack<T>::of([&](int i) { return widen(codes.at[i]); });
     }
 
-    OW_DEVICE PendingIndex ask_for_page(Keys keys, int tile, int row) const {
+    OW_DEVICE Place look_up(Keys keys, int tile, int row) const {
         int offset = tile * KEYS + row;
-        return offset < keys.end - keys.start ? unit.page_of(p, keys.start + offset) : PendingIndex();
-    }
-
-    OW_DEVICE Place look_up(Keys keys, int tile, int row, PendingIndex page) const {
-        int offset = tile * KEYS + row;
-        return offset < keys.end - keys.start ? unit.place(p, keys.start + offset, page) : Place{-1, 0};
+        return offset < keys.end - keys.start ? unit.place(p, keys.start + offset) : Place{-1, 0};
     }
 
     // Fetches one tile of the keys or of the values, if there is such a tile, as one batch.
@@ -238,13 +233,8 @@ struct Flash {
         fill<T>(tiles.queries, p.size, [&](int row) {
             return first_column + row < columns ? unit.template of_column<const T>(p, p.q, first_column + row) : nullptr;
         });
-        // While decoding, a read of the table queues behind the keys that stream in, so it is started a tile early.
-        PendingIndex page;
         if (p.batch == PAGED) {
-            if (NARROW && threadIdx.x < KEYS) page = ask_for_page(keys, STAGES, threadIdx.x);
-            for (int i = threadIdx.x; i < STAGES * KEYS; i += THREADS) {
-                tiles.places[i / KEYS][i % KEYS] = look_up(keys, 0, i, ask_for_page(keys, 0, i));
-            }
+            for (int i = threadIdx.x; i < STAGES * KEYS; i += THREADS) tiles.places[i / KEYS][i % KEYS] = look_up(keys, 0, i);
         }
         __syncthreads();
         _Pragma("unroll 1") for (int tile = 0; tile < STAGES; tile++) {
@@ -263,11 +253,7 @@ struct Flash {
             bool looks_up = p.batch == PAGED && threadIdx.x < KEYS;
             await_fetches<2 * STAGES - 2>();
             fetch_values(tiles.run, tile + STAGES - 1);
-            if (looks_up) {
-                if (!NARROW) page = ask_for_page(tiles.run, tile + STAGES, threadIdx.x);
-                tiles.places[(tile + STAGES) % (STAGES + 1)][threadIdx.x] = look_up(tiles.run, tile + STAGES, threadIdx.x, page);
-                if (NARROW) page = ask_for_page(tiles.run, tile + STAGES + 1, threadIdx.x);
-            }
+            if (looks_up) tiles.places[(tile + STAGES) % (STAGES + 1)][threadIdx.x] = look_up(tiles.run, tile + STAGES, threadIdx.x);
             Scores scores = {};
             multiply_keys(tile, scores);
 

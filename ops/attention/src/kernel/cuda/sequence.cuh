@@ -73,17 +73,11 @@ struct Unit {
         return {visible(p, first).start, visible(p, last).end};
     }
 
-    OW_DEVICE PendingIndex page_of(const AttentionParams& p, int key) const { return {p.table, sequence, u32(key) / p.page_size}; }
-
-    // Where a key of a paged batch is, given its entry of the table.
-    OW_DEVICE Place place(const AttentionParams& p, int key, PendingIndex entry) const {
-        i64 page = entry.value(p.table);
+    OW_DEVICE Place place(const AttentionParams& p, int key) const {
+        if (p.batch != PAGED) return {int(sequence), first_key + key};
+        i64 page = index_at(p.table, sequence, u32(key) / p.page_size);
         if (u64(page) >= p.pages) report(p.bad_page, page), page = -1;
         return {int(page), int(u32(key) % p.page_size)};
-    }
-
-    OW_DEVICE Place place(const AttentionParams& p, int key) const {
-        return p.batch == PAGED ? place(p, key, page_of(p, key)) : Place{int(sequence), first_key + key};
     }
 
     // The factor of a row of a cache of codes, or 1.

@@ -2,11 +2,9 @@
 
 use opwright_core::gpu::{Report, Rows};
 
-pub(crate) const ROPE_THREADS: u32 = 128;
-/// How many heads a thread rotates.
-pub(crate) const ROPE_HEADS: u32 = 4;
+pub(crate) const ROPE_THREADS: u32 = 256;
 
-/// One tensor to rotate, as the rows of its first head. Its tables, or else its positions, have a row for each.
+/// One tensor to rotate. Its tables, or else its positions, have a row for each of its own.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Rotation {
@@ -17,10 +15,6 @@ pub(crate) struct Rotation {
     pub(crate) positions: Rows,
     pub(crate) rows: u64,
     pub(crate) width: i64,
-    pub(crate) heads: u64,
-    /// Elements from one head to the next.
-    pub(crate) x_head: i64,
-    pub(crate) out_head: i64,
     /// The threads of a row. Each has two vectors.
     pub(crate) threads: u64,
 }
