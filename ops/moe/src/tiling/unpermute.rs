@@ -20,7 +20,7 @@ impl UnpermuteTiling {
     /// For these slots and this output.
     pub fn new(slots: &Layout, out: &Layout, hardware: &Hardware) -> Self {
         let work = Work::bytes(out.bytes().saturating_mul(slots.width() + 1));
-        Self { split: Split::even(slots.rows(), work, hardware) }
+        Self { split: Split::even(if out.is_empty() { 0 } else { slots.rows() }, work, hardware) }
     }
 }
 
