@@ -19,13 +19,12 @@ impl Plan {
         mut place: Place,
     ) -> Result<()> {
         // Empty tensors may have any number of rows, which a kernel would walk.
-        let has_effect = |(param, value): (&Param, &Value<View>)| match param.kind {
-            Kind::Updated(_) => value.tensors().iter().any(|view| !view.is_empty()),
+        let has_elements = || args.iter().flat_map(Value::tensors).any(|view| !view.is_empty());
+        let has_effect = |param: &Param| match param.kind {
+            Kind::Updated(_) => has_elements(),
             kind => matches!(kind, Kind::Handle(_)),
         };
-        if outputs.iter().all(|output| output.is_empty())
-            && !self.definition.params.iter().zip(args).any(has_effect)
-        {
+        if outputs.iter().all(|output| output.is_empty()) && !self.definition.params.iter().any(has_effect) {
             return Ok(());
         }
         if self.staged_args.is_empty() && self.staged_outputs.is_empty() {
