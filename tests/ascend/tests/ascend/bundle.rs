@@ -8,6 +8,8 @@ use opwright_ascend_tests::TOOLKIT;
 use opwright_codegen::workspace_root;
 
 fn output(command: &mut Command) -> String {
+    // cargo's own folders have libraries of the same names, built for the CPU.
+    command.env_remove("LD_LIBRARY_PATH");
     let output =
         command.env("ASCEND_HOME_PATH", TOOLKIT).env("OPWRIGHT_MODEL", "Ascend910B3").output().unwrap();
     let text = String::from_utf8_lossy(&output.stdout).into_owned();
