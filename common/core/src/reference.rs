@@ -126,10 +126,7 @@ impl Expected {
     /// A documented intermediate, which a kernel may round to `dtype`.
     #[must_use]
     pub fn rounded(self, dtype: DType) -> Self {
-        let magnitude = self.value.abs();
-        // Among f16's subnormal numbers, the error stops shrinking with the value.
-        let floor = if dtype == DType::F16 { magnitude.min(2f64.powi(-25)) } else { 0.0 };
-        Self { slack: self.slack + (unit_roundoff(dtype) * magnitude).max(floor), ..self }
+        Self { slack: self.slack + unit_roundoff(dtype) * self.value.abs(), ..self }
     }
 
     /// An element that a NaN or an infinity elsewhere in the inputs may reach, though it need not.
@@ -145,7 +142,7 @@ impl Expected {
             DType::F32 | DType::Bf16 => f32::MIN_POSITIVE.into(),
             _ => 0.0,
         };
-        self.slack + unit_roundoff(dtype) * self.value.abs() + tiny
+        self.rounded(dtype).slack + tiny
     }
 
     /// Whether `got` is an acceptable output of `dtype`. NaN and the infinities match only themselves.

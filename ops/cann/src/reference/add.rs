@@ -33,7 +33,8 @@ pub(crate) fn add(AddValues { x, y, alpha, out, .. }: &AddValues, results: &mut 
             Bool => Expected::exact(f64::from(x != 0.0 || alpha * y != 0.0)),
             _ if dtype.is_float() => {
                 let sum = Expected::sum([round_to(dtype, x), alpha * round_to(dtype, y)]);
-                if out.dtype == dtype { sum } else { sum.rounded(dtype) }
+                // The sum is stored in its own type first, as an output of that type would be.
+                if out.dtype == dtype { sum } else { Expected { slack: sum.tolerance(dtype), ..sum } }
             }
             _ => {
                 let sum = (x as i64).wrapping_add(whole.wrapping_mul(y as i64));
