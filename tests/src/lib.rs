@@ -53,9 +53,8 @@ pub fn tensor(dtype: DType, shape: &[usize], values: &[f64]) -> Tensor {
 /// Asserts that each element is within `tolerance` of the expected one, plus its own rounding.
 #[track_caller]
 pub fn assert_close(got: &Tensor, expected: &[f64], tolerance: f64) {
-    let admits = |(&got_value, &value)| {
-        opwright::reference::Expected { value, slack: tolerance }.admits(got_value, got.dtype())
-    };
+    let admits =
+        |(&got_value, &value)| opwright::Expected { value, slack: tolerance }.admits(got_value, got.dtype());
     let values = got.to_f64();
     assert!(
         values.len() == expected.len() && values.iter().zip(expected).all(admits),

@@ -40,7 +40,7 @@ fn a_changed_sample_matches_its_reference_or_is_refused() {
     assert!(failures.is_empty(), "{failures:#?}");
 }
 
-/// A vast size must cost nothing until the call runs, and nothing at all where the other sizes are zero.
+/// A vast size must cost nothing until the call runs, and nothing at all where another size is zero.
 #[test]
 fn each_size_of_each_sample_may_be_zero_or_vast() {
     const VAST: usize = 1 << 45;
@@ -49,10 +49,18 @@ fn each_size_of_each_sample_may_be_zero_or_vast() {
         let sizes: BTreeSet<usize> = sample.operands().flat_map(|operand| operand.shape.clone()).collect();
         let is_small = sample.operands().all(|operand| operand.stored.data.len() < 2000);
         for &size in sizes.iter().filter(|_| is_small) {
-            for (own, others) in [(0, None), (VAST, None), (VAST, Some(0))] {
+            let others = sizes.iter().copied().filter(|&other| other != size);
+            let each_other = others.clone().map(|other| (VAST, vec![other]));
+            for (own, zeroed) in
+                [(0, vec![]), (VAST, vec![]), (VAST, others.collect())].into_iter().chain(each_other)
+            {
                 let mut case = sample.clone();
                 case.replace(
-                    |extent| if extent == size { own } else { others.unwrap_or(extent) },
+                    |extent| match extent {
+                        _ if extent == size => own,
+                        _ if zeroed.contains(&extent) => 0,
+                        _ => extent,
+                    },
                     |integer| integer,
                 );
                 let outcome =

@@ -78,12 +78,6 @@ impl Group {
         Self::over(Nobody, 0, 1, Self::DEFAULT_TIMEOUT)
     }
 
-    /// A timeout as other languages give it. Infinity waits for ever.
-    pub fn timeout_from_seconds(seconds: f64) -> Result<Duration> {
-        ensure!(seconds > 0.0, Value, "timeout", "more than 0 seconds", seconds);
-        Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
-    }
-
     fn new(name: &'static str, rank: usize, size: usize, transport: impl Transport + 'static) -> Self {
         let link = Mutex::new(Link::new(Box::new(transport), rank, size));
         Self(Arc::new(Member {
@@ -94,12 +88,6 @@ impl Group {
             link,
             attachment: OnceLock::new(),
         }))
-    }
-
-    /// The group behind an operator's argument.
-    pub fn from_handle(handle: &Handle) -> Result<Self> {
-        let other = |_| Error::new(ErrorKind::Type, "group", "a Group", "another kind of handle");
-        handle.0.clone().downcast().map(Self).map_err(other)
     }
 
     /// This rank's number, from 0.
@@ -116,6 +104,38 @@ impl Group {
     pub fn close(&self) -> Result<()> {
         self.lock()?.close("it was closed");
         Ok(())
+    }
+
+    fn lock(&self) -> Result<MutexGuard<'_, Link>> {
+        let expected = "one that this process joined";
+        ensure!(std::process::id() == self.0.process, Value, "group", expected, "one inherited through fork");
+        match self.0.link.try_lock() {
+            Ok(link) => Ok(link),
+            // The session that panicked has closed the link.
+            Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => Err(Error::new(
+                ErrorKind::Value,
+                "group",
+                "one call at a time",
+                "a call from another thread too",
+            )),
+        }
+    }
+}
+
+// For kernels, and for the bindings to other languages.
+#[doc(hidden)]
+impl Group {
+    /// A timeout as other languages give it. Infinity waits for ever.
+    pub fn timeout_from_seconds(seconds: f64) -> Result<Duration> {
+        ensure!(seconds > 0.0, Value, "timeout", "more than 0 seconds", seconds);
+        Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+    }
+
+    /// The group behind an operator's argument.
+    pub fn from_handle(handle: &Handle) -> Result<Self> {
+        let other = |_| Error::new(ErrorKind::Type, "group", "a Group", "another kind of handle");
+        handle.0.clone().downcast().map(Self).map_err(other)
     }
 
     /// What a device keeps for as long as the group lasts, such as its own communicator. `make` is called
@@ -145,22 +165,6 @@ impl Group {
             // Whatever the others make of it, this rank's own error is the one to report here.
             _ = self.lock().and_then(|link| Session::begin(link, Err(error), 0)?.finish());
         })
-    }
-
-    fn lock(&self) -> Result<MutexGuard<'_, Link>> {
-        let expected = "one that this process joined";
-        ensure!(std::process::id() == self.0.process, Value, "group", expected, "one inherited through fork");
-        match self.0.link.try_lock() {
-            Ok(link) => Ok(link),
-            // The session that panicked has closed the link.
-            Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => Err(Error::new(
-                ErrorKind::Value,
-                "group",
-                "one call at a time",
-                "a call from another thread too",
-            )),
-        }
     }
 }
 

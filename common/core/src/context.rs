@@ -79,7 +79,11 @@ impl<'a> Context<'a> {
     pub fn hardware(&self) -> Hardware {
         Hardware::new(self.token.isa(), self.executor.threads())
     }
+}
 
+// For kernels.
+#[doc(hidden)]
+impl<'a> Context<'a> {
     /// Calls `task` once with the items of each task of `split`.
     pub fn for_each(&self, split: Split, task: impl Fn(Range<usize>) + Sync) {
         self.run(split, &mut Slots::default(), &|items, _| task(items));

@@ -187,6 +187,7 @@ impl Definition {
     }
 
     /// As [`Definition::reference`], for the values of a call that is known to be valid.
+    #[doc(hidden)]
     pub fn reference_of(&self, arrays: &[Value<Array>]) -> Result<Vec<Vec<Expected>>> {
         (self.steps.reference)(&arrays.iter().map(|value| value.map(|array| array)).collect::<Vec<_>>())
     }

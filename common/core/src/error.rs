@@ -55,6 +55,7 @@ impl Error {
     }
 
     /// Names the operator that was called. Plans do this for the errors that pass through them.
+    #[doc(hidden)]
     #[must_use]
     pub fn in_operator(mut self, name: &'static str) -> Self {
         self.0.operator = Some(name);
@@ -62,6 +63,7 @@ impl Error {
     }
 
     /// Names the argument, for an error from code that could not know it.
+    #[doc(hidden)]
     #[must_use]
     pub fn of_argument(mut self, name: impl Display) -> Self {
         self.0.argument = name.to_string();

@@ -157,6 +157,7 @@ impl Layout {
     }
 
     /// The dense layout with these rows, each `width` long.
+    #[doc(hidden)]
     pub fn with_width(&self, width: usize) -> Result<Self> {
         let mut shape = self.shape;
         shape[self.rank().max(1) - 1] = width;
@@ -164,6 +165,7 @@ impl Layout {
     }
 
     /// The offset of a row's first element. Panics if there is no such row.
+    #[doc(hidden)]
     #[inline]
     pub fn row_offset(&self, row: usize) -> isize {
         let (mut rest, mut offset) = (row, 0);

@@ -82,6 +82,8 @@ pub const WEIGHT: Accepts = Accepts {
     ..Accepts::dtypes(&[DType::F32, DType::F16, DType::Bf16, DType::U8]).any_strides()
 };
 
+// For definitions.
+#[doc(hidden)]
 impl Accepts {
     /// A tensor of one of these types.
     pub const fn dtypes(dtypes: &'static [DType]) -> Self {
@@ -139,6 +141,8 @@ pub struct Output {
     pub when: Option<&'static str>,
 }
 
+// For definitions.
+#[doc(hidden)]
 impl Output {
     /// An output with this [`dtype`](#structfield.dtype) and [`shape`](#structfield.shape).
     pub const fn new(dtype: &'static str, shape: &'static str) -> Self {
@@ -155,7 +159,6 @@ impl Output {
         Self { dense: true, ..self }
     }
 
-    #[doc(hidden)]
     pub const fn named(self, name: &'static str, doc: &'static str, when: Option<&'static str>) -> Self {
         Self { name, doc, when, ..self }
     }

@@ -96,6 +96,31 @@ pub struct Expected {
 }
 
 impl Expected {
+    /// The most that an output of `dtype` may differ by.
+    pub fn tolerance(self, dtype: DType) -> f64 {
+        let tiny = match dtype {
+            DType::F16 => 2f64.powi(-24),
+            DType::F32 | DType::Bf16 => f32::MIN_POSITIVE.into(),
+            _ => 0.0,
+        };
+        self.rounded(dtype).slack + tiny
+    }
+
+    /// Whether `got` is an acceptable output of `dtype`. NaN and the infinities match only themselves.
+    pub fn admits(self, got: f64, dtype: DType) -> bool {
+        if self == Self::ANY {
+            true
+        } else if got.is_finite() && self.value.is_finite() {
+            (got - self.value).abs() <= self.tolerance(dtype)
+        } else {
+            got == round_to(dtype, self.value) || (got.is_nan() && self.value.is_nan())
+        }
+    }
+}
+
+// For references.
+#[doc(hidden)]
+impl Expected {
     /// An element that the operator leaves unspecified.
     pub const ANY: Self = Self { value: 0.0, slack: f64::INFINITY };
 
@@ -133,27 +158,6 @@ impl Expected {
     #[must_use]
     pub fn or_spoilt(self) -> Self {
         if self.value.is_finite() { Self::ANY } else { self }
-    }
-
-    /// The most that an output of `dtype` may differ by.
-    pub fn tolerance(self, dtype: DType) -> f64 {
-        let tiny = match dtype {
-            DType::F16 => 2f64.powi(-24),
-            DType::F32 | DType::Bf16 => f32::MIN_POSITIVE.into(),
-            _ => 0.0,
-        };
-        self.rounded(dtype).slack + tiny
-    }
-
-    /// Whether `got` is an acceptable output of `dtype`. NaN and the infinities match only themselves.
-    pub fn admits(self, got: f64, dtype: DType) -> bool {
-        if self == Self::ANY {
-            true
-        } else if got.is_finite() && self.value.is_finite() {
-            (got - self.value).abs() <= self.tolerance(dtype)
-        } else {
-            got == round_to(dtype, self.value) || (got.is_nan() && self.value.is_nan())
-        }
     }
 }
 

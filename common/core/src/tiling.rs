@@ -55,11 +55,13 @@ impl Hardware {
     }
 
     /// Whether `work` passes over so much memory that its results would leave the caches unread.
+    #[doc(hidden)]
     pub fn streams(&self, work: Work) -> bool {
         work.bytes > self.shared_cache as f64
     }
 
     /// How many threads `work` can keep usefully busy.
+    #[doc(hidden)]
     pub fn workers(&self, work: Work) -> usize {
         // One core's rough rates for each cycle. They only have to tell small jobs from large ones.
         let cycles = (work.bytes / 8.0).max(work.flops / 64.0);
@@ -106,6 +108,8 @@ pub struct Split {
     pub workers: usize,
 }
 
+// For tilings and kernels.
+#[doc(hidden)]
 impl Split {
     /// Tasks for each worker: enough that one which is slowed or late leaves little undone.
     pub const TASKS_PER_WORKER: usize = 8;
@@ -154,6 +158,8 @@ pub struct Phase {
     pub blocks: Vec<(&'static str, usize)>,
 }
 
+// For tilings.
+#[doc(hidden)]
 impl Phase {
     /// A phase with no block sizes.
     pub fn new(name: &'static str, kernel: &'static str, split: Split) -> Self {

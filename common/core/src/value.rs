@@ -120,7 +120,7 @@ impl<T: fmt::Debug> fmt::Display for Value<T> {
 
 /// A shared object that an operator takes without knowing its bytes, such as a communicator.
 #[derive(Clone, Debug)]
-pub struct Handle(pub Arc<dyn Any + Send + Sync>);
+pub struct Handle(#[doc(hidden)] pub Arc<dyn Any + Send + Sync>);
 
 impl PartialEq for Handle {
     fn eq(&self, other: &Self) -> bool {

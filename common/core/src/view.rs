@@ -91,6 +91,36 @@ impl<'a> View<'a> {
         Ok(Self { data: self.address(offset), layout, ..self })
     }
 
+    /// One element of a row, whatever the strides. Panics if there is none in host memory, or if `T`
+    /// has another size.
+    #[inline]
+    pub fn get<T: Element>(&self, row: usize, column: usize) -> T {
+        assert!(size_of::<T>() == self.dtype().size());
+        // SAFETY: `element` checks that it exists.
+        unsafe { self.element(self.row_offset(row), column).cast::<T>().read_unaligned() }
+    }
+
+    /// The elements in row-major order. Panics unless they are in host memory.
+    pub fn to_f64(&self) -> Vec<f64> {
+        let width = self.width();
+        with_element!(self.dtype(), T => (0..self.len()).map(|i| self.get::<T>(i / width, i % width).to_f64()).collect())
+    }
+
+    #[inline]
+    fn address(&self, offset: isize) -> *const u8 {
+        self.data.wrapping_offset(offset * self.dtype().size() as isize)
+    }
+
+    #[inline]
+    fn element(&self, row_offset: isize, column: usize) -> *const u8 {
+        assert!(column < self.width() && self.device() == Device::Cpu);
+        self.address(row_offset + column as isize * self.strides().last().unwrap_or(&0))
+    }
+}
+
+// For kernels.
+#[doc(hidden)]
+impl<'a> View<'a> {
     /// The last two axes at one index of all the others. Panics if there is no such index.
     pub fn matrix(self, index: &[usize]) -> Self {
         let (layout, offset) = self.layout.matrix(index);
@@ -115,21 +145,6 @@ impl<'a> View<'a> {
         if self.dtype() == DType::I32 { Indices::I32(self.row(row)) } else { Indices::I64(self.row(row)) }
     }
 
-    /// One element of a row, whatever the strides. Panics if there is none in host memory, or if `T`
-    /// has another size.
-    #[inline]
-    pub fn get<T: Element>(&self, row: usize, column: usize) -> T {
-        assert!(size_of::<T>() == self.dtype().size());
-        // SAFETY: `element` checks that it exists.
-        unsafe { self.element(self.row_offset(row), column).cast::<T>().read_unaligned() }
-    }
-
-    /// The elements in row-major order. Panics unless they are in host memory.
-    pub fn to_f64(&self) -> Vec<f64> {
-        let width = self.width();
-        with_element!(self.dtype(), T => (0..self.len()).map(|i| self.get::<T>(i / width, i % width).to_f64()).collect())
-    }
-
     /// Writable access to an argument that the operator updates in place. Panics on any other view.
     ///
     /// # Safety
@@ -142,17 +157,6 @@ impl<'a> View<'a> {
     /// Whether it came from [`ViewMut::into_updated`].
     pub fn is_updated(&self) -> bool {
         self.updated
-    }
-
-    #[inline]
-    fn address(&self, offset: isize) -> *const u8 {
-        self.data.wrapping_offset(offset * self.dtype().size() as isize)
-    }
-
-    #[inline]
-    fn element(&self, row_offset: isize, column: usize) -> *const u8 {
-        assert!(column < self.width() && self.device() == Device::Cpu);
-        self.address(row_offset + column as isize * self.strides().last().unwrap_or(&0))
     }
 }
 
@@ -238,6 +242,37 @@ impl<'a> ViewMut<'a> {
         Ok(Self(self.0.slice(axis, range)?, PhantomData))
     }
 
+    /// Copies a tensor of the same shape and dtype in host memory, whatever the strides of either.
+    pub fn copy_from(&mut self, source: View) -> Result<()> {
+        let alike = source.dense() == self.dense() && self.device() == Device::Cpu;
+        ensure!(alike, Shape, "source", format!("{} in host memory", **self), format!("{:?}", *source));
+        // SAFETY: the exclusive borrow keeps other threads out.
+        unsafe { self.copy_rows(&source, 0..if self.is_empty() { 0 } else { self.rows() }) };
+        Ok(())
+    }
+
+    /// # Safety
+    /// `source` must have this dtype and shape, and no other thread may touch `rows` of `self`.
+    pub(crate) unsafe fn copy_rows(&self, source: &View, rows: Range<usize>) {
+        with_element!(self.dtype(), T => for row in rows {
+            if self.has_dense_rows() && source.has_dense_rows() {
+                // SAFETY: the caller has given these rows to this thread.
+                unsafe { self.claim_row::<T>(row) }.copy_from(source.row(row));
+                continue;
+            }
+            let (to, from) = (self.row_offset(row), source.row_offset(row));
+            for column in 0..self.width() {
+                let (to, from) = (self.0.element(to, column).cast_mut(), source.element(from, column));
+                // SAFETY: `element` checks both addresses, and the row is this thread's.
+                unsafe { to.copy_from(from, size_of::<T>()) };
+            }
+        })
+    }
+}
+
+// For kernels.
+#[doc(hidden)]
+impl<'a> ViewMut<'a> {
     /// One row. Panics as [`View::row`] does.
     #[inline]
     pub fn row<T: Element>(&mut self, row: usize) -> SpanMut<'_, T> {
@@ -269,33 +304,6 @@ impl<'a> ViewMut<'a> {
         let row = self.0.row::<T>(row);
         // SAFETY: the view is writable, and the caller rules out races.
         unsafe { SpanMut::from_raw(row.as_ptr().cast_mut(), row.len()) }
-    }
-
-    /// Copies a tensor of the same shape and dtype in host memory, whatever the strides of either.
-    pub fn copy_from(&mut self, source: View) -> Result<()> {
-        let alike = source.dense() == self.dense() && self.device() == Device::Cpu;
-        ensure!(alike, Shape, "source", format!("{} in host memory", **self), format!("{:?}", *source));
-        // SAFETY: the exclusive borrow keeps other threads out.
-        unsafe { self.copy_rows(&source, 0..if self.is_empty() { 0 } else { self.rows() }) };
-        Ok(())
-    }
-
-    /// # Safety
-    /// `source` must have this dtype and shape, and no other thread may touch `rows` of `self`.
-    pub(crate) unsafe fn copy_rows(&self, source: &View, rows: Range<usize>) {
-        with_element!(self.dtype(), T => for row in rows {
-            if self.has_dense_rows() && source.has_dense_rows() {
-                // SAFETY: the caller has given these rows to this thread.
-                unsafe { self.claim_row::<T>(row) }.copy_from(source.row(row));
-                continue;
-            }
-            let (to, from) = (self.row_offset(row), source.row_offset(row));
-            for column in 0..self.width() {
-                let (to, from) = (self.0.element(to, column).cast_mut(), source.element(from, column));
-                // SAFETY: `element` checks both addresses, and the row is this thread's.
-                unsafe { to.copy_from(from, size_of::<T>()) };
-            }
-        })
     }
 }
 

@@ -128,6 +128,7 @@ impl Stream {
     ///
     /// # Safety
     /// Both ranges must stay valid, and free of other writers, until it is done.
+    #[doc(hidden)]
     pub unsafe fn transfer(&self, to: *mut u8, from: *const u8, bytes: usize) -> Result<()> {
         if bytes == 0 {
             return Ok(());
@@ -140,6 +141,7 @@ impl Stream {
     ///
     /// # Safety
     /// As for [`Stream::transfer`].
+    #[doc(hidden)]
     pub unsafe fn fill(&self, to: *mut u8, byte: u8, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         self.try_to("a fill", |api, device| unsafe { (api.fill)(device, self.raw, to, byte.into(), bytes) })

@@ -117,6 +117,7 @@ impl Runtime {
     ///
     /// # Safety
     /// The library must have been built from these sources, by `toolchain::build_emulator`.
+    #[doc(hidden)]
     pub unsafe fn load(path: &Path) -> Result<&'static Self> {
         let unusable = |error: libloading::Error| {
             Error::new(ErrorKind::Value, path.display(), "a library of kernels", error)
@@ -220,6 +221,8 @@ impl Runtime {
     }
 }
 
+// For the back end.
+#[doc(hidden)]
 impl Card {
     /// Runs `work` with this as the thread's current device, which vendors' libraries take for theirs.
     pub fn enter<R>(&self, work: impl FnOnce() -> R) -> Result<R> {

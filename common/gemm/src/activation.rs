@@ -18,6 +18,8 @@ opwright_core::choice! {
     }
 }
 
+// For kernels and tilings. It is no part of the public surface.
+#[doc(hidden)]
 impl Activation {
     /// The function of each lane.
     #[inline(always)]

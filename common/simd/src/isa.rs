@@ -95,7 +95,11 @@ impl Isa {
             Self::NeonBf16 => "neonbf16",
         }
     }
+}
 
+// For tilings and kernels.
+#[doc(hidden)]
+impl Isa {
     /// [`Simd::REGISTERS`] of this instruction set.
     pub const fn registers(self) -> usize {
         match self {

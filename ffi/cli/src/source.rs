@@ -109,7 +109,8 @@ impl FromStr for Source<'_> {
 
 /// Floats may be rounded, but an index that was cut or saturated would be another index.
 fn fits(dtype: DType, values: &[f64]) -> Result<()> {
-    let changed = |&&value: &&f64| !dtype.is_float() && opwright::reference::round_to(dtype, value) != value;
+    let changed =
+        |&&value: &&f64| !dtype.is_float() && opwright_core::reference::round_to(dtype, value) != value;
     values.iter().find(changed).map_or(Ok(()), |value| Err(anyhow!("{dtype} cannot hold {value}")))
 }
 

@@ -21,10 +21,11 @@
 
 pub mod check;
 
+pub use opwright_core::reference::Expected;
 pub use opwright_core::{
     Accepts, Call, Context, DType, Definition, Device, Draw, Element, EntryPoint, Error, ErrorKind, Executor,
     Handle, Hardware, Isa, IsaError, Kind, Layout, MAX_RANK, Output, Param, Phase, Plan, Result, Serial,
-    Split, Tensor, Token, Value, View, ViewMut, Workspace, bf16, f16, reference,
+    Split, Tensor, Token, Value, View, ViewMut, Workspace, bf16, f16,
 };
 pub use opwright_pool::{Pool, context};
 
@@ -36,7 +37,7 @@ pub mod cuda {
 
 /// Planning for an Ascend NPU, and running on one with the kernels that `packaging --soc` builds.
 pub mod ascend {
-    pub use opwright_core::npu::{Memory, Npu, Soc, Support};
+    pub use opwright_core::npu::{Npu, Soc, Support};
     pub use opwright_device::ascend::{Allocation, Card, Stream};
 }
 

@@ -1,9 +1,9 @@
 //! Runs a case, and decides whether what happened was allowed.
 
-use opwright::reference::{Array, Expected};
 use opwright::{
-    Context, DType, Error, Hardware, Kind, Layout, Plan, Result, Value, View, ViewMut, check, pack,
+    Context, DType, Error, Expected, Hardware, Kind, Layout, Plan, Result, Value, View, ViewMut, check, pack,
 };
+use opwright_core::reference::Array;
 
 use super::{Case, Dice, MOST_ELEMENTS, Operand, Placed, Strides};
 use crate::guarded::{Flush, Guarded};

@@ -1,7 +1,7 @@
 //! A tensor's values while a case is being changed, and then its place in memory.
 
-use opwright::reference::Array;
 use opwright::{DType, Draw, Layout, Result, Tensor, View, ViewMut};
+use opwright_core::reference::Array;
 
 use super::{Dice, MOST_ELEMENTS};
 use crate::guarded::{Flush, Guarded};

@@ -1,6 +1,6 @@
 //! The definitions' own samples. `OPWRIGHT_ONLY=rope,add` limits it to those operators.
 
-use opwright::reference::Expected;
+use opwright::Expected;
 use opwright::{DType, Draw, check, grouped_linear};
 use opwright_tests::tensor;
 

@@ -46,14 +46,18 @@ impl Memory {
 
 impl Soc {
     /// All of them.
-    pub const ALL: [Self; 5] =
-        [Self::Ascend310p, Self::Ascend910b, Self::Ascend910_93, Self::Ascend950, Self::KirinX90];
+    pub const ALL: &[Self] =
+        &[Self::Ascend310p, Self::Ascend910b, Self::Ascend910_93, Self::Ascend950, Self::KirinX90];
 
     /// Its name in options and paths.
     pub fn name(self) -> &'static str {
         ["ascend310p", "ascend910b", "ascend910_93", "ascend950", "kirinx90"][self as usize]
     }
+}
 
+// For tilings and the packager.
+#[doc(hidden)]
+impl Soc {
     /// Its known variants, with their cube and vector cores. Kernels are compiled for the first.
     ///
     /// On the 310P one core is both, and we leave its separate vector cores, which lack most calls, alone.
@@ -137,11 +141,13 @@ pub struct Npu {
     /// How many work on vectors.
     pub vector_cores: u16,
     /// The size of each [`Memory`] of one core, in KiB.
+    #[doc(hidden)]
     pub kibibytes: [u16; 5],
 }
 
 impl Npu {
     /// The bytes of a buffer that kernels may use. Some of CANN's calls take 8 KiB of UB for themselves.
+    #[doc(hidden)]
     pub fn room(&self, memory: Memory) -> usize {
         let reserved = if memory == Memory::Ub { 8 } else { 0 };
         usize::from(self.kibibytes[memory as usize].saturating_sub(reserved)) << 10
@@ -184,7 +190,7 @@ impl FromStr for Npu {
             let got = "\"Ascend910B\", which with no digit is a first-generation chip";
             return Err(Error::new(ErrorKind::Value, "soc", expected, got));
         }
-        for soc in Soc::ALL {
+        for &soc in Soc::ALL {
             if let Some(&(_, [cube_cores, vector_cores])) =
                 soc.variants().iter().find(|(name, _)| plain(name) == typed)
             {
@@ -194,7 +200,7 @@ impl FromStr for Npu {
                 return Ok(soc.into());
             }
         }
-        let expected = format!("{}, or a variant such as Ascend910B3", alternatives(&Soc::ALL));
+        let expected = format!("{}, or a variant such as Ascend910B3", alternatives(Soc::ALL));
         Err(Error::new(ErrorKind::Value, "soc", expected, format!("{text:?}")))
     }
 }

@@ -173,6 +173,7 @@ impl Card {
     }
 
     /// Whether its kernels were built with the tiling key of this dtype.
+    #[doc(hidden)]
     pub fn has_key(&self, dtype: DType) -> bool {
         self.keys >> dtype as u32 & 1 == 1
     }

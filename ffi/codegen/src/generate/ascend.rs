@@ -14,7 +14,7 @@ pub fn files(catalog: &Catalog) -> Vec<File> {
         let text = serde_json::to_string_pretty(&entries).expect("its keys are strings");
         File::new(format!("{OPS_INFO}/{}", ops_info_name(soc.name())), text + "\n")
     };
-    Soc::ALL.map(file).into()
+    Soc::ALL.iter().copied().map(file).collect()
 }
 
 /// The prefix of the name keeps it from overriding one of CANN's own.

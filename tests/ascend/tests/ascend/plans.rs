@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use opwright::ascend::{Memory, Npu, Soc, Support};
+use opwright::ascend::{Npu, Soc, Support};
 use opwright::{DType, Definition, Draw, ErrorKind, Layout, Plan, Result, Value};
+use opwright_core::npu::Memory;
 
 fn plan(definition: &'static Definition, args: Vec<Value<Layout>>, npu: Npu) -> Result<Plan> {
     let args = definition
@@ -15,7 +16,7 @@ fn plan(definition: &'static Definition, args: Vec<Value<Layout>>, npu: Npu) -> 
 }
 
 fn variants() -> impl Iterator<Item = Npu> {
-    let all = Soc::ALL.into_iter().flat_map(Soc::variants).map(|(name, _)| name.parse::<Npu>().unwrap());
+    let all = Soc::ALL.iter().copied().flat_map(Soc::variants).map(|(name, _)| name.parse::<Npu>().unwrap());
     all.fold(Vec::new(), |mut distinct, npu| {
         distinct.extend((!distinct.contains(&npu)).then_some(npu));
         distinct

@@ -1,13 +1,13 @@
 //! Calls that the samples are too small or too tame for, and what only a kernel can refuse.
 
 use opwright::DType::{F16, F32, I32};
-use opwright::ascend::{Memory, Soc};
+use opwright::ascend::Soc;
 use opwright::{
     Activation, Call, Draw, ErrorKind, Plan, Result, Tensor, add, add_rms_norm, attention, fused_moe,
     gated_ffn, grouped_linear, linear, pack, permute, rms_norm_backward, rope, route, unpermute,
 };
 use opwright_ascend_tests::take_launches;
-use opwright_core::npu::Queue;
+use opwright_core::npu::{Memory, Queue};
 use opwright_tests::tensor;
 
 use crate::{conforms, npu, run};
