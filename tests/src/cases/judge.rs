@@ -69,11 +69,17 @@ impl Case {
         }
         let has_packed = self.pack_some(&mut inputs, context, dice)?;
         let mut call = Run { case: self, inputs, outputs };
+        let has_results = call.results().any(|result| !result.is_empty());
+        // Attention owes each key a score, even where heads have no elements.
+        let scores_keys = has_results && definition.name.to_lowercase().contains("attention");
+        if scores_keys && !layouts().all(is_countable) {
+            return Ok(Outcome::Vast);
+        }
         call.run(context, &hardware)?;
         if !layouts().all(is_countable) {
             return Ok(Outcome::Vast);
         }
-        if call.results().all(|result| result.is_empty()) {
+        if !has_results {
             return Ok(Outcome::Matched);
         }
         let expected = definition.reference_of(&arrays).expect("the kernel took the call");

@@ -250,7 +250,7 @@ fn attend<'a>(
     steps: &mut Steps<'a>,
 ) -> Result<()> {
     expect::finite("scale", call.scale)?;
-    if call.batch.total[0] == 0 {
+    if call.batch.total[0] == 0 || (out.is_empty() && statistics.is_none()) {
         return Ok(());
     }
     let second = statistics.map_or_else(|| steps.scratch(F32, &[0]), Ok)?;

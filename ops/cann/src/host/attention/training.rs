@@ -405,6 +405,9 @@ fn backward<'a>(
         .into_iter()
         .zip([0, 1, 1])
         .try_for_each(|(gradient, side)| clear_unless_covered(gradient, call.batch.total[side], steps))?;
+    if gradients.iter().all(|gradient| gradient.is_empty()) {
+        return Ok(());
+    }
     let upstream = [dy, out, lse];
     let tile =
         |hardware: &_| call.map(|tensor| *tensor).tile_backward(upstream.map(|tensor| *tensor), hardware);
