@@ -21,6 +21,13 @@ bundle_tests() {
     cargo test --locked --workspace --test bundle -- "$@"
 }
 
+# Builds the extension module, with any further cargo arguments, into this folder of the Python package.
+# With --workspace and a test, features resolve as they did for the suite `rust`, whose build cargo then reuses.
+python_extension() {
+    cargo build --locked --workspace --lib --test conformance "${@:2}"
+    cp "${CARGO_TARGET_DIR:-target}/debug/libopwright_python.so" "$1/_native.abi3.so"
+}
+
 # Points CUDA_HOME at nvcc from PyPI, unless it is set. It is 13.0, so that any driver from 580 on runs its code.
 cuda_toolkit() {
     export CUDA_HOME=${CUDA_HOME:-$PWD/target/cuda/nvidia/cu13}

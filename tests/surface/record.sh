@@ -12,7 +12,6 @@ if [[ $parts =~ \ (c|cpp|commands|tree)\  ]]; then
 fi
 if [[ $parts == *" python "* ]]; then
     python_packages numpy torch
-    cargo build --locked --package opwright-python
-    cp "$target/debug/libopwright_python.so" ffi/python/opwright/_native.abi3.so
+    python_extension ffi/python/opwright
 fi
 python3 tests/surface --record "$@"
