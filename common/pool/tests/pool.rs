@@ -1,4 +1,7 @@
 //! The pool under ordinary and awkward use.
+//!
+//! The suite `sanitize` runs this under ThreadSanitizer, which cannot see into the precompiled
+//! standard library. So no test leans on the order that a `LazyLock` or the end of a scope gives.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Barrier;
@@ -6,6 +9,13 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use opwright_core::{Context, DType, Executor, Split, Tensor};
 use opwright_pool::Pool;
+
+/// Makes the first context too, so that no two threads race to detect the instruction set.
+fn pool_of(threads: usize) -> Pool {
+    let pool = Pool::new(threads);
+    Context::new(&pool).unwrap();
+    pool
+}
 
 fn each_task_runs_once(pool: &Pool) -> bool {
     let counts: Vec<AtomicUsize> = (0..97).map(|_| AtomicUsize::new(0)).collect();
@@ -24,20 +34,17 @@ fn all_threads_meet(pool: &Pool) {
 
 #[test]
 fn callers_on_many_threads_share_one_pool() {
-    let pool = Pool::new(3);
-    // ThreadSanitizer cannot follow threads that race to a `OnceLock`.
-    assert!(each_task_runs_once(&pool));
+    let pool = pool_of(3);
     std::thread::scope(|scope| {
-        for _ in 0..4 {
-            scope.spawn(|| assert!((0..2000).all(|_| each_task_runs_once(&pool))));
-        }
+        let callers = [(); 4].map(|()| scope.spawn(|| (0..2000).all(|_| each_task_runs_once(&pool))));
+        assert_eq!(callers.map(|caller| caller.join().unwrap()), [true; 4]);
     });
 }
 
 /// Plain memory, so that ThreadSanitizer can judge how a job is handed over and back.
 #[test]
 fn each_job_sees_what_the_one_before_it_wrote() {
-    let (pool, mut rows) = (Pool::new(3), Tensor::zeros(DType::I32, &[3, 1]).unwrap());
+    let (pool, mut rows) = (pool_of(3), Tensor::zeros(DType::I32, &[3, 1]).unwrap());
     let (cpu, barrier) = (Context::new(&pool).unwrap(), Barrier::new(3));
     for job in 1..=200 {
         cpu.for_rows(Split::each(3, 3), [&mut rows.view_mut()], |own, [out]| {
@@ -53,13 +60,13 @@ fn each_job_sees_what_the_one_before_it_wrote() {
 
 #[test]
 fn a_job_may_use_the_pool_again() {
-    let pool = Pool::new(2);
+    let pool = pool_of(2);
     pool.run(2, &|| assert!(each_task_runs_once(&pool)));
 }
 
 #[test]
 fn parked_workers_wake_and_a_panic_on_one_reaches_the_caller() {
-    let (pool, barrier, caller) = (Pool::new(4), Barrier::new(4), std::thread::current().id());
+    let (pool, barrier, caller) = (pool_of(4), Barrier::new(4), std::thread::current().id());
     all_threads_meet(&pool);
     std::thread::sleep(std::time::Duration::from_millis(20));
     let job = || {
@@ -72,7 +79,7 @@ fn parked_workers_wake_and_a_panic_on_one_reaches_the_caller() {
 
 #[test]
 fn the_child_of_a_fork_gets_threads_of_its_own() {
-    let pool = Pool::new(3);
+    let pool = pool_of(3);
     all_threads_meet(&pool);
     let mut status = -1;
     // SAFETY: the child leaves by `_exit`, and the alarm ends it if it hangs.
