@@ -1,4 +1,3 @@
 # shellcheck shell=bash
-# Every crate's tests: conformance with the references, the command, stale generated files, and the Rust surface.
+# Every crate's tests: conformance with the references, on the model of AMX too; the command; and stale generated files.
 cargo test --locked --workspace --no-fail-fast
-python3 tests/surface rust

@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from checkout import ROOT, bundle
 from examples import INSTALL
-from products import ROOT, bundle
 
 
 class User:

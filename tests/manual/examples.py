@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from products import ROOT
+from checkout import ROOT
 
 
 class Block(NamedTuple):

@@ -4,7 +4,7 @@ import json
 
 import examples
 import pytest
-from products import ROOT, TARGET, repository
+from checkout import ROOT, TARGET, repository
 
 
 def test_bundles(user_in_checkout):

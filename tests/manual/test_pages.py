@@ -2,8 +2,8 @@
 
 import re
 
+from checkout import ROOT
 from examples import BLOCKS, CLAIMED
-from products import ROOT
 
 
 def test_every_block_is_run_or_listed_as_not_run():
@@ -20,7 +20,7 @@ def test_every_block_that_has_a_name_is_used():
 
 
 def test_links_lead_to_files_and_headings():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
         prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / (file or page.name)

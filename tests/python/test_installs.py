@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from products import ROOT, repository
+from checkout import ROOT, repository
 
 pytestmark = pytest.mark.installs
 

@@ -1,13 +1,14 @@
-"""Packed weights as releases wrote them. A new version of the format adds a file, and changes none."""
+"""Weights, models and caches as releases stored them. A new format adds a file, and changes none."""
 
 import pytest
 import torch
-from products import ROOT
+from checkout import ROOT
 from safetensors.torch import load_file
 
 import opwright as ow
 
-FILES = {path.stem: load_file(path) for path in (ROOT / "tests/surface/stored").glob("packed-*.safetensors")}
+RELEASES = ROOT / "tests/releases"
+FILES = {path.stem: load_file(path) for path in RELEASES.glob("packed-*.safetensors")}
 STORED = {
     f"{file}/{name}": (packed, tensors[f"{name}.values"])
     for file, tensors in FILES.items()
@@ -33,3 +34,13 @@ def test_a_stored_weight_keeps_its_values(name):
 def test_the_version_that_is_written_now_is_stored():
     version = ow.pack(torch.ones(1, 1)).flatten()[8:16].view(torch.int64).item()
     assert f"packed-{version}" in FILES
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral_int8"])
+@torch.no_grad()
+def test_a_pickled_model_keeps_its_weights_and_decodes_from_its_pickled_cache(name):
+    stored = torch.load(RELEASES / "pickled-0.1.0.pt", weights_only=False)[name]
+    model = stored["model"]
+    torch.testing.assert_close(dict(model.state_dict()), stored["weights"], rtol=0, atol=0)
+    logits = model(stored["token"], cache=stored["cache"]).logits
+    torch.testing.assert_close(logits, stored["logits"], rtol=1e-4, atol=1e-4)

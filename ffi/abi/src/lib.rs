@@ -26,12 +26,17 @@ pub const RUNTIME_LIBRARY: &str = "libopwright_runtime.so";
 /// A C handle whose contents only the runtime knows.
 pub type Opaque = *const c_void;
 
+/// Names everything in this file. Change it with any of them: two libraries work together only if theirs are equal.
+///
+/// It takes the place where the first release put the table's size, 96, so it must stay below that.
+pub const VERSION: usize = 2;
+
 /// The table that the runtime's `owrtServices` returns. Bundles of different versions can meet in one
-/// process, where the first runtime loaded serves them all: add members at the end and change none.
+/// process, where the first runtime loaded serves them all. Only the first two members are the same in all.
 #[repr(C)]
 pub struct Services {
-    /// The size of this table in the runtime that made it.
-    pub size: usize,
+    /// [`VERSION`] in the runtime that made it.
+    pub version: usize,
     /// Adds UTF-8 text to the calling thread's pending errors.
     pub report: unsafe extern "C" fn(text: *const u8, len: usize),
     /// Reads an `aclTensor`.

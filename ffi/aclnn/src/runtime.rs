@@ -6,7 +6,7 @@ use std::sync::{Mutex, OnceLock};
 
 use opwright::cuda::{Card, Runtime};
 use opwright::{Context, Executor};
-use opwright_abi::{Failure, Opaque, RUNTIME_LIBRARY, Services, Status, catch};
+use opwright_abi::{Failure, Opaque, RUNTIME_LIBRARY, Services, Status, VERSION, catch};
 
 unsafe extern "C" {
     safe fn owrtServices() -> *const Services;
@@ -16,11 +16,12 @@ unsafe extern "C" {
 pub(crate) fn status(body: impl FnOnce(&'static Services) -> Result<(), Failure>) -> Status {
     let table = owrtServices();
     // SAFETY: the table is static, and every version of it starts with these two members.
-    let (size, report) = unsafe { ((*table).size, (*table).report) };
-    let result = if size < size_of::<Services>() {
-        Err(Failure::new(Status::INNER, format!("this process has loaded an older {RUNTIME_LIBRARY}")))
+    let (version, report) = unsafe { ((*table).version, (*table).report) };
+    let result = if version != VERSION {
+        let message = format!("this process has loaded the {RUNTIME_LIBRARY} of another release of opwright");
+        Err(Failure::new(Status::INNER, message))
     } else {
-        // SAFETY: the table has every member.
+        // SAFETY: the table is of this version.
         catch(|| body(unsafe { &*table }))
     };
     let Err(Failure { status, message }) = result else { return Status::SUCCESS };

@@ -216,3 +216,18 @@ impl fmt::Display for Constant {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The stored file is a real one, cut down to five operators.
+    #[test]
+    fn a_file_of_format_1_opens_whole() {
+        let text =
+            std::fs::read_to_string(crate::workspace_root().join("tests/releases/ops-1.json")).unwrap();
+        let written = Catalog::parse(&text).unwrap().to_json();
+        let [stored, written] = [text, written].map(|text| text.parse::<serde_json::Value>().unwrap());
+        assert_eq!(written["operators"], stored["operators"]);
+    }
+}

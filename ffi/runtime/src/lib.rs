@@ -29,7 +29,7 @@ mod tensor;
 use opwright_abi::{Opaque, Services, Status};
 
 static SERVICES: Services = Services {
-    size: size_of::<Services>(),
+    version: opwright_abi::VERSION,
     report: errors::report_text,
     tensor: tensor::describe,
     tensor_list: arrays::lend,

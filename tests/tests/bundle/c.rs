@@ -94,3 +94,29 @@ fn the_runtime_exports_what_its_headers_declare() {
     declared.insert("owrtServices".into());
     assert_eq!(exports(&site.tree().join(RUNTIME_LIBRARY)), declared);
 }
+
+#[test]
+fn the_libraries_export_the_listed_symbols() {
+    let site = Site::with(&FULL);
+    let exported: BTreeSet<String> = [OPERATOR_LIBRARY, RUNTIME_LIBRARY]
+        .map(|library| site.tree().join(library))
+        .iter()
+        .flat_map(|library| {
+            let name = library.file_name().unwrap().display().to_string();
+            exports(library).into_iter().map(move |symbol| format!("{name}: {symbol}"))
+        })
+        .collect();
+    let list = fs::read_to_string(workspace_root().join("tests/releases/c_symbols.txt")).unwrap();
+    let listed: BTreeSet<String> = list.lines().map(String::from).collect();
+    let gone: Vec<_> = listed.difference(&exported).collect();
+    assert!(gone.is_empty(), "programs that were linked to these would no longer start: {gone:#?}");
+    let new: Vec<_> = exported.difference(&listed).collect();
+    assert!(new.is_empty(), "add these to tests/releases/c_symbols.txt: {new:#?}");
+}
+
+#[test]
+fn the_runtime_of_another_release_is_refused() {
+    let site = Site::with(&FULL);
+    let program = site.compile(C99, "other_runtime.c", &site.tree(), &["opwright"]);
+    assert!(site.command(program).ok().contains("the libopwright_runtime.so of another release"));
+}

@@ -13,7 +13,7 @@ use crate::support::{NEW, OLD, Run, Site, clients, names_in, write};
 /// Each stored tree is a real one, cut down to three files.
 #[test]
 fn trees_of_earlier_releases_are_verified_and_upgraded() {
-    let (stored, today) = (workspace_root().join("tests/surface/stored/trees"), Site::with(&NEW));
+    let (stored, today) = (workspace_root().join("tests/releases/trees"), Site::with(&NEW));
     for version in names_in(&stored) {
         let site = Site::new();
         write(&site.tree().join("notes.txt"), "mine", 0o644);

@@ -23,13 +23,6 @@ def bundle():
 
 
 @functools.cache
-def tree():
-    """That bundle's tree, which lasts as long as this process."""
-    output("sh", bundle(), "--noexec", f"--extract={_scratch.name}/bundle")
-    return Path(_scratch.name, "bundle/packages/vendors/opwright")
-
-
-@functools.cache
 def repository():
     """The URL of a repository of the working tree, so that what is tested is what would be committed."""
     folder = Path(_scratch.name, "repository")
