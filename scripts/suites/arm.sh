@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Conformance under qemu: on Arm with and without BF16, and on x86 as Nehalem and Haswell.
+# Conformance under qemu: on Arm with and without BF16 and the matrix instructions, and on x86 as Nehalem and Haswell.
 need qemu-aarch64 qemu-x86_64
 
 # Fails unless the emulated processor gives exactly these instruction sets, and all of them conform.
@@ -11,7 +11,10 @@ conform() {
 
 arm=(scripts/aarch64.sh cargo test --target aarch64-unknown-linux-gnu)
 QEMU_CPU=max "${arm[@]}" --locked --package opwright-simd --tests
-QEMU_CPU=max conform scalar,neon,neondot,neonbf16 "${arm[@]}"
+QEMU_CPU=max "${arm[@]}" --locked --package opwright-tests --test matrix_units
+for isa in neoni8mm neonbf16; do
+    QEMU_CPU=max OPWRIGHT_ISA=$isa conform scalar,neon,neondot,neonbf16,neoni8mm "${arm[@]}"
+done
 QEMU_CPU=cortex-a72 conform scalar,neon "${arm[@]}"
 
 # The suite `rust` checks these kernels' results. Here they only have to keep to their instructions, and qemu's AVX2 is slow.

@@ -21,7 +21,7 @@ mod manual {}
 
 use std::sync::LazyLock;
 
-use opwright::{Context, DType, Definition, Pool, Tensor, Token};
+use opwright::{Context, DType, Definition, Isa, Pool, Tensor, Token};
 
 /// A pool with more threads than most test machines have cores.
 pub static POOL: LazyLock<Pool> = LazyLock::new(|| Pool::new(3));
@@ -34,9 +34,14 @@ pub fn chosen_operators() -> impl Iterator<Item = &'static Definition> {
     })
 }
 
-/// Calls `test` with each floating type, on each instruction set of this processor.
+/// Each instruction set of this processor, and then the model of AMX.
+pub fn tokens() -> Vec<Token> {
+    Token::available().chain([Token::new(Isa::AmxModel).unwrap()]).collect()
+}
+
+/// Calls `test` with each floating type, on each of [`tokens`].
 pub fn everywhere(test: impl Fn(&Context, DType)) {
-    for token in Token::available() {
+    for token in tokens() {
         for &dtype in DType::FLOATS {
             // The test runner shows this only after a failure.
             println!("{dtype} on {}", token.isa());

@@ -1,11 +1,11 @@
 //! `attention` on inputs that have broken other libraries, and on bad ones.
 
 use opwright::DType::{Bool, F16, F32};
-use opwright::{Draw, ErrorKind, Tensor, Token, Value, attention, check, context};
+use opwright::{Draw, ErrorKind, Tensor, Value, attention, check, context};
 use opwright_tests::{POOL, assert_close, everywhere, tensor};
 
 const NAN: f64 = f64::NAN;
-/// With this many heads on one key head, two or more queries take the wide kernel.
+/// With this many heads on one key head, two or more queries take the prefill kernel.
 const GROUPS: [usize; 2] = [1, 9];
 
 #[test]
@@ -72,7 +72,7 @@ fn the_default_scale_comes_from_the_true_head_size() {
 
 #[test]
 fn hidden_keys_may_hold_anything_and_visible_nan_spreads() {
-    let tokens: Vec<Token> = Token::available().collect();
+    let tokens = opwright_tests::tokens();
     for (dtype, queries, keys) in
         [(F32, 3, 700), (F16, 40, 900), (opwright::DType::Bf16, 3, 21), (opwright::DType::Bf16, 70, 201)]
     {
@@ -118,7 +118,7 @@ fn a_decoded_sequence_does_not_depend_on_its_batch() {
     let mask = draw.tensor(Bool, &[64, 1, 1, 4096], |_, i| f64::from(i % 4096 < 4096 - 61 * (i / 4096)));
     for &dtype in opwright::DType::FLOATS {
         let (q, kv) = (q.cast(dtype).unwrap(), kv.cast(dtype).unwrap());
-        for token in Token::available() {
+        for token in opwright_tests::tokens() {
             let first = |batch: usize| {
                 let [q, kv, mask] = [&q, &kv, &mask].map(|tensor| tensor.view().slice(0, 0..batch).unwrap());
                 let out = attention(q, kv, kv)

@@ -1,18 +1,21 @@
-//! Every operator against its reference, at every instruction set of this processor.
+//! Every operator against its reference, at every instruction set of this processor and on the model of AMX.
 //!
 //! `OPWRIGHT_ONLY=rope,add` limits it to those operators. Under an emulator,
-//! `OPWRIGHT_EXPECTED_ISAS` lists the instruction sets that must be found, and only the best is
-//! checked, since the others have a processor of their own. `OPWRIGHT_SAMPLE_STEP=7` takes every seventh sample.
+//! `OPWRIGHT_EXPECTED_ISAS` lists the instruction sets that must be found, and only the one in use is
+//! checked: the best, or that of `OPWRIGHT_ISA`. `OPWRIGHT_SAMPLE_STEP=7` takes every seventh sample.
 
 use opwright::{DType, Draw, Tensor, Token, check};
 use opwright_tests::{POOL, chosen_operators};
 
 #[test]
 fn every_operator_matches_its_reference() {
-    let mut tokens: Vec<Token> = Token::available().collect();
+    let mut tokens = opwright_tests::tokens();
     if let Ok(expected) = std::env::var("OPWRIGHT_EXPECTED_ISAS") {
-        assert_eq!(tokens.iter().map(|token| token.isa().name()).collect::<Vec<_>>().join(","), expected);
-        tokens = vec![Token::best()];
+        assert_eq!(
+            Token::available().map(|token| token.isa().name()).collect::<Vec<_>>().join(","),
+            expected
+        );
+        tokens = vec![opwright::context().unwrap().token()];
     }
 
     let step = std::env::var("OPWRIGHT_SAMPLE_STEP").map_or(1, |step| step.parse().unwrap());

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use opwright::DType::{Bf16, F16, F32, I32};
 use opwright::{
-    Context, DType, Draw, Group, Hardware, Serial, Tensor, Token, View, add_rms_norm, all_gather_matmul,
+    Context, DType, Draw, Group, Hardware, Serial, Tensor, View, add_rms_norm, all_gather_matmul,
     grouped_linear, linear, matmul_all_reduce, matmul_all_reduce_add_rms_norm, matmul_reduce_scatter,
     moe_combine, moe_dispatch, pack, permute, unpermute,
 };
@@ -16,7 +16,7 @@ const SIZES: [usize; 5] = [1, 2, 3, 4, 8];
 
 /// Ranks differ in instruction set and in threads, which must not change how they cut a call.
 fn context(group: &Group) -> Context<'static> {
-    let tokens: Vec<_> = Token::available().collect();
+    let tokens = opwright_tests::tokens();
     let token = tokens[tokens.len() - 1 - group.rank() % tokens.len()];
     if group.rank() == 1 { Context::with_token(&*POOL, token) } else { Context::with_token(&Serial, token) }
 }

@@ -5,9 +5,13 @@ use opwright::{DType, Hardware, Isa, Layout, Plan, Value};
 
 /// Plans a call from its first arguments, with defaults for the rest.
 fn plan(name: &str, threads: usize, args: Vec<Value<Layout>>) -> Plan {
+    plan_for(Isa::Avx512Bf16, name, threads, args)
+}
+
+fn plan_for(isa: Isa, name: &str, threads: usize, args: Vec<Value<Layout>>) -> Plan {
     let definition = opwright::find(name).unwrap();
     let args = definition.with_defaults(args).unwrap();
-    let mut hardware = Hardware::new(Isa::Avx512Bf16, threads);
+    let mut hardware = Hardware::new(isa, threads);
     hardware.cache = 1 << 20;
     Plan::new(definition, args, None, &hardware).unwrap()
 }
@@ -51,14 +55,40 @@ fn model_shapes_keep_64_threads_evenly_busy() {
         calls.push(("fused_moe", [&experts[..], &choices].concat()));
     }
 
-    for (name, args) in calls {
-        let plan = plan(name, 64, args);
+    let plans = [Isa::Avx512Bf16, Isa::Amx, Isa::NeonI8mm]
+        .map(|isa| calls.iter().map(move |(name, args)| plan_for(isa, name, 64, args.clone())));
+    for plan in plans.into_iter().flatten() {
         // These phases touch only the rows or the partial results, and are sized by their own small cost.
-        let minor = ["sort the slots", "convert the input", "merge the chunks"];
+        let minor = ["sort the slots", "convert the input", "pack the rows", "merge the chunks"];
         for phase in plan.phases().iter().filter(|phase| !minor.contains(&phase.name)) {
             let (tasks, rounds) = (phase.split.tasks, phase.split.tasks.div_ceil(64));
             // Three quarters of the threads take part, and three quarters of all their turns have a task.
             assert!(phase.split.workers >= 48 && 4 * tasks >= 3 * 64 * rounds, "{plan}");
+        }
+    }
+}
+
+#[test]
+fn a_matrix_unit_takes_the_products_that_it_can() {
+    let quantised = |quant| {
+        let args = opwright::PACK.with_defaults(vec![of(Bf16, &[256, 256]), Value::Choice(quant)]).unwrap();
+        Value::Tensor(opwright::PACK.infer(&args).unwrap()[0])
+    };
+    for (dtype, rows, weight, on_amx, on_arm) in [
+        (Bf16, 1, packed(Bf16, &[256, 256]), "amx_bf16", "dot_bf16"),
+        (Bf16, 64, packed(Bf16, &[256, 256]), "amx_bf16", "bfmmla"),
+        (Bf16, 1, of(Bf16, &[256, 256]), "inner_products", "inner_products"),
+        (Bf16, 64, of(Bf16, &[256, 256]), "amx_bf16", "bfmmla"),
+        (F32, 1, quantised("w8a8"), "amx_int8", "dot_int8"),
+        (F16, 64, quantised("w8a8"), "amx_int8", "usmmla"),
+        (Bf16, 1, quantised("int4"), "decoding_tiles", "decoding_tiles"),
+        (Bf16, 64, quantised("int4"), "amx_bf16", "bfmmla"),
+        (Bf16, 64, quantised("int8"), "amx_bf16", "bfmmla"),
+        (F16, 64, packed(F16, &[256, 256]), "fma", "fma"),
+    ] {
+        for (isa, kernel) in [(Isa::Amx, on_amx), (Isa::NeonI8mm, on_arm)] {
+            let plan = plan_for(isa, "linear", 2, vec![of(dtype, &[rows, 256]), weight.clone()]);
+            assert_eq!(plan.phases().last().unwrap().kernel, kernel, "{plan}");
         }
     }
 }

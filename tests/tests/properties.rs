@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use opwright::{Context, DType, Token};
+use opwright::{Context, DType};
 use opwright_tests::cases::{Case, Dice, Outcome, Strides};
 use opwright_tests::{POOL, chosen_operators};
 
@@ -14,7 +14,7 @@ use opwright_tests::{POOL, chosen_operators};
 fn a_changed_sample_matches_its_reference_or_is_refused() {
     let seeds = std::env::var("OPWRIGHT_SEEDS").unwrap_or("0..200".into());
     let (first, end) = seeds.split_once("..").expect("OPWRIGHT_SEEDS is FIRST..END");
-    let (tokens, mut failures) = (Token::available().collect::<Vec<_>>(), Vec::new());
+    let (tokens, mut failures) = (opwright_tests::tokens(), Vec::new());
     for definition in chosen_operators() {
         let (mut matched, mut refused) = (0, 0);
         for seed in first.parse().unwrap()..end.parse().unwrap() {
@@ -76,7 +76,7 @@ fn no_sample_touches_the_page_after_a_tensor_or_the_one_before() {
     for definition in chosen_operators() {
         let samples = DType::FLOATS.iter().flat_map(|&dtype| Case::samples(definition, dtype));
         for (seed, sample) in samples.enumerate() {
-            for token in Token::available() {
+            for token in opwright_tests::tokens() {
                 // With no bytes, every tensor is dense and ends at its guard page.
                 for bytes in [Vec::new(), Dice::seeded(seed as u64)] {
                     let context = Context::with_token(&*POOL, token);

@@ -1,7 +1,7 @@
 //! Quantised weights on inputs that have broken other libraries, and on bad ones.
 
 use opwright::DType::{F32, I8, U8};
-use opwright::{Draw, ErrorKind, Quant, Tensor, Token, context, linear, pack, unpack};
+use opwright::{Draw, ErrorKind, Quant, Tensor, context, linear, pack, unpack};
 use opwright_tests::{POOL, assert_close, everywhere, tensor};
 
 #[test]
@@ -97,8 +97,10 @@ fn the_search_of_int4_beats_rounding_to_the_range() {
 #[test]
 fn a_weight_quantised_on_one_instruction_set_opens_on_all() {
     let weight = Draw::new(F32, 1).floats(&[19, 70]);
-    let contexts: Vec<_> =
-        Token::available().map(|token| opwright::Context::with_token(&*POOL, token)).collect();
+    let contexts: Vec<_> = opwright_tests::tokens()
+        .into_iter()
+        .map(|token| opwright::Context::with_token(&*POOL, token))
+        .collect();
     let identity = Tensor::from_fn(F32, &[70, 70], |i| f64::from(i % 71 == 0)).unwrap();
     for (&quant, writer) in
         Quant::ALL.iter().flat_map(|quant| contexts.iter().map(move |writer| (quant, writer)))

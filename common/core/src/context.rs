@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use opwright_simd::Token;
+use opwright_simd::{IsaError, Token};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::tiling::{Hardware, Split};
@@ -50,11 +50,12 @@ impl<'a> Context<'a> {
         let name = name.to_string_lossy();
         let token =
             if name.trim().is_empty() { Ok(Token::best()) } else { name.parse().and_then(Token::new) };
-        let token = token.map_err(|_| {
+        let token = token.map_err(|error| {
             let names: Vec<_> = Token::available().map(Token::isa).collect();
             let expected =
                 format!("an instruction set of this processor ({})", crate::error::alternatives(&names));
-            Error::new(ErrorKind::Value, "OPWRIGHT_ISA", expected, format!("{name:?}"))
+            let cause = if let IsaError::Refused(_) = error { format!(": {error}") } else { String::new() };
+            Error::new(ErrorKind::Value, "OPWRIGHT_ISA", expected, format!("{name:?}{cause}"))
         })?;
         Ok(Self::with_token(executor, token))
     }

@@ -18,7 +18,7 @@ opwright_core::choice! {
     }
 }
 
-// For kernels and tilings. It is no part of the public surface.
+// For kernels.
 #[doc(hidden)]
 impl Activation {
     /// The function of each lane.

@@ -15,8 +15,8 @@
 //! | w8a8 | 9 | 4 | as int8, with 128 added to each code |
 //! | int4 | 10, or 11 with given scales | 8 | as int8, in nibbles |
 //!
-//! Codes are two's complement, and stand for `scale * (code - offset)`. A *head* precedes the lines
-//! that it serves: a whole panel, or one group of int4. It is a line of `f32` scales and a line of
+//! Codes are two's complement, and stand for `scale * (code - offset)`. Scales and offsets precede the
+//! lines that they serve: a whole panel, or one group of int4. They are a line of `f32` scales and a line of
 //! `f32` offsets, except for code 10, whose one line has a bf16 scale and offset for each channel.
 //!
 //! Channels past N and a k past K are zero. The header is the text `opwright`, then little-endian
@@ -53,14 +53,14 @@ const MAGIC: [u8; 8] = *b"opwright";
 const CODES: [(DType, usize); 3] = [(DType::Bf16, 1), (DType::F16, 2), (DType::F32, 4)];
 /// Each coding, with the axes in its tail and the place of `length` among them.
 const CODINGS: [(Coding, usize, usize); 8] = [
-    (Coding { quant: Quant::Int8, group: 0, wide: true }, 4, 0),
-    (Coding { quant: Quant::W8a8, group: 0, wide: true }, 4, 1),
-    (Coding { quant: Quant::Int4, group: 32, wide: false }, 6, 0),
-    (Coding { quant: Quant::Int4, group: 64, wide: false }, 6, 1),
-    (Coding { quant: Quant::Int4, group: 128, wide: false }, 6, 2),
-    (Coding { quant: Quant::Int4, group: 32, wide: true }, 6, 3),
-    (Coding { quant: Quant::Int4, group: 64, wide: true }, 6, 4),
-    (Coding { quant: Quant::Int4, group: 128, wide: true }, 6, 5),
+    (Coding { quant: Quant::Int8, group: 0, f32_scales: true }, 4, 0),
+    (Coding { quant: Quant::W8a8, group: 0, f32_scales: true }, 4, 1),
+    (Coding { quant: Quant::Int4, group: 32, f32_scales: false }, 6, 0),
+    (Coding { quant: Quant::Int4, group: 64, f32_scales: false }, 6, 1),
+    (Coding { quant: Quant::Int4, group: 128, f32_scales: false }, 6, 2),
+    (Coding { quant: Quant::Int4, group: 32, f32_scales: true }, 6, 3),
+    (Coding { quant: Quant::Int4, group: 64, f32_scales: true }, 6, 4),
+    (Coding { quant: Quant::Int4, group: 128, f32_scales: true }, 6, 5),
 ];
 
 /// How many values of k a line of floats holds.
@@ -78,7 +78,7 @@ fn code(shape: &WeightShape) -> usize {
         None => CODES.iter().find(|(coded, _)| *coded == shape.dtype).expect("weights are floating").1,
         Some(Coding { quant: Quant::Int8, .. }) => 8,
         Some(Coding { quant: Quant::W8a8, .. }) => 9,
-        Some(Coding { quant: Quant::Int4, wide, .. }) => 10 + usize::from(wide),
+        Some(Coding { quant: Quant::Int4, f32_scales, .. }) => 10 + usize::from(f32_scales),
     }
 }
 
@@ -100,8 +100,8 @@ impl Room {
         let (fixed, per_k, unit) = match shape.coding {
             None => (32 * shape.dtype.size(), 32 * shape.dtype.size(), code(shape)),
             Some(coding) => {
-                let head = 128 * coding.head_lines();
-                (128 + head, 128 / coding.depth() + head.checked_div(coding.group).unwrap_or(0), 1)
+                let scales = 128 * coding.scale_lines();
+                (128 + scales, 128 / coding.depth() + scales.checked_div(coding.group).unwrap_or(0), 1)
             }
         };
         let channels = groups * columns.next_multiple_of(PANEL as u128);

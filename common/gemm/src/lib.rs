@@ -8,7 +8,8 @@
 //! | [`WeightShape`] | what `host` learns about a plain or packed weight |
 //! | [`Product`], [`InputTiling`] | blocks, tasks and workspace; then the loops that follow them |
 //! | [`Transposed`] | the product that sums over rows instead: a weight's gradient |
-//! | [`micro`] | the register tiles and the packing routines, for each instruction set |
+//! | [`tile`] | products of small matrices in scratch memory, as attention needs them |
+//! | `micro` | the microkernels, their descriptors and the packing routines |
 //! | [`cuda`] | the same product on a GPU |
 //! | [`ascend`] | and on an NPU |
 //! | [`mod@reference`] | the same product in `f64` |
@@ -23,7 +24,7 @@
 //! let weight = WeightShape::new("weight", &Layout::new(DType::Bf16, &[4096, 4096])?)?;
 //! let hardware = Hardware::new(Isa::Avx2, 64);
 //! let product = Product::new(Problem::new(1, weight), &hardware, &mut WorkspaceLayout::default());
-//! assert_eq!(product.phase("decode").split.workers, 64);
+//! assert_eq!(product.phases("decode").last().unwrap().split.workers, 64);
 //! # Ok::<(), opwright_core::Error>(())
 //! ```
 
@@ -32,7 +33,7 @@ pub mod ascend;
 pub mod cuda;
 #[forbid(unsafe_code)]
 pub mod format;
-pub mod micro;
+mod micro;
 #[forbid(unsafe_code)]
 mod quant;
 #[forbid(unsafe_code)]
@@ -40,6 +41,7 @@ pub mod reference;
 mod run;
 #[forbid(unsafe_code)]
 mod shape;
+pub mod tile;
 #[forbid(unsafe_code)]
 mod tiling;
 

@@ -16,14 +16,14 @@ choice! {
     }
 }
 
-/// All that decides where a quantised weight keeps its codes and its *heads*: the scales and offsets.
+/// All that decides where a quantised weight keeps its codes, its scales and its offsets (zero points).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Coding {
     pub(crate) quant: Quant,
-    /// Values of k that share a head, or 0 for all of them.
+    /// Values of k that share a scale, or 0 for all of them.
     pub(crate) group: usize,
-    /// Whether heads are `f32`. Otherwise they are bf16.
-    pub(crate) wide: bool,
+    /// Whether scales and offsets are `f32`. Otherwise they are bf16.
+    pub(crate) f32_scales: bool,
 }
 
 impl Coding {
@@ -38,9 +38,9 @@ impl Coding {
         match quant {
             Quant::Int4 => {
                 let group = group.unwrap_or(Self::GROUPS[0]);
-                Self::GROUPS.contains(&group).then_some(Self { quant, group, wide: given })
+                Self::GROUPS.contains(&group).then_some(Self { quant, group, f32_scales: given })
             }
-            _ => group.is_none().then_some(Self { quant, group: 0, wide: true }),
+            _ => group.is_none().then_some(Self { quant, group: 0, f32_scales: true }),
         }
     }
 
@@ -54,8 +54,8 @@ impl Coding {
         if self.quant == Quant::Int4 { 4 } else { 8 }
     }
 
-    /// How many heads a channel of `inner` elements has.
-    pub fn heads(self, inner: usize) -> usize {
+    /// How many scales a channel of `inner` elements has.
+    pub fn scales(self, inner: usize) -> usize {
         if self.group == 0 { 1 } else { inner.div_ceil(self.group) }
     }
 
@@ -64,28 +64,29 @@ impl Coding {
         32 / self.bits() as usize
     }
 
-    pub(crate) fn head_lines(self) -> usize {
-        1 + usize::from(self.wide)
+    /// The lines of scales and offsets before each group of a panel.
+    pub(crate) fn scale_lines(self) -> usize {
+        1 + usize::from(self.f32_scales)
     }
 
-    /// Lines of codes that share a head. No panel has as many as a channel's own head serves.
+    /// Lines of codes in a group. With per-channel scales, one group spans all of K.
     pub(crate) fn group_steps(self) -> usize {
         if self.group == 0 { 1 << 60 } else { self.group / self.depth() }
     }
 
-    /// The line in a panel at which the head of a step starts.
-    pub(crate) fn head_line(self, step: usize) -> usize {
-        step / self.group_steps() * (self.group_steps() + self.head_lines())
+    /// The line in a panel at which the scales of a step's group start.
+    pub(crate) fn scale_line(self, step: usize) -> usize {
+        step / self.group_steps() * (self.group_steps() + self.scale_lines())
     }
 
     /// The line in a panel that holds the codes of a step.
     pub(crate) fn code_line(self, step: usize) -> usize {
-        step + (step / self.group_steps() + 1) * self.head_lines()
+        step + (step / self.group_steps() + 1) * self.scale_lines()
     }
 
-    /// How many lines the steps before this one take, with their heads.
+    /// How many lines the steps before this one take, with their scales.
     pub(crate) fn lines_before(self, step: usize) -> usize {
-        step + step.div_ceil(self.group_steps()) * self.head_lines()
+        step + step.div_ceil(self.group_steps()) * self.scale_lines()
     }
 }
 

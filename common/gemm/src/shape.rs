@@ -5,7 +5,7 @@ use std::fmt;
 use opwright_core::{DType, Error, ErrorKind, Isa, Layout, Result, ensure, expect};
 
 use crate::format::{self, LINE, PANEL};
-use crate::micro::input_dtype;
+use crate::micro::Microkernel;
 use crate::quant::{Coding, Quant};
 
 /// How a weight's elements lie, which decides the kernels that can read it in place.
@@ -72,7 +72,7 @@ impl WeightShape {
     pub fn sourced([groups, columns, inner]: [usize; 3], dtype: DType, isa: Isa) -> Self {
         let coding = Coding::new(Quant::W8a8, None, false).filter(|_| dtype == DType::I8);
         Self {
-            dtype: input_dtype(isa, dtype),
+            dtype: Microkernel::best(isa, dtype).left,
             coding,
             grouped: true,
             groups,
@@ -140,22 +140,23 @@ impl WeightShape {
         self.coding.map_or(format::depth(self.dtype), Coding::depth)
     }
 
-    /// Lines in a panel, with those of its heads.
+    /// Lines in a panel, with those of its scales.
     pub(crate) fn lines(&self) -> usize {
-        self.steps() + self.coding.map_or(0, |coding| coding.heads(self.inner) * coding.head_lines())
+        self.steps() + self.coding.map_or(0, |coding| coding.scales(self.inner) * coding.scale_lines())
     }
 
     pub(crate) fn quantises_input(&self) -> bool {
         self.coding.is_some_and(|coding| coding.quant == Quant::W8a8)
     }
 
+    /// The type of the panels that a [`Microkernel`] is given. Codes that multiply floats are expanded to it.
+    pub(crate) fn panel_dtype(&self) -> DType {
+        if self.quantises_input() { DType::U8 } else { self.dtype }
+    }
+
     /// The type in which kernels read the rows that it multiplies.
     pub(crate) fn input_dtype(&self, isa: Isa) -> DType {
-        match (self.quantises_input(), isa.has_byte_dot()) {
-            (false, _) => input_dtype(isa, self.dtype),
-            (true, true) => DType::I8,
-            (true, false) => DType::I16,
-        }
+        Microkernel::best(isa, self.panel_dtype()).left
     }
 
     /// Panels in one group.

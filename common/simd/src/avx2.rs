@@ -4,8 +4,9 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 use std::ops::{Add, Div, Mul, Sub};
 
-use crate::isa::{Isa, features};
+use crate::isa::Isa;
 use crate::number::{Float, FloatKind};
+use crate::token::features;
 use crate::vector::{LANES, Simd, Vector};
 
 /// The token of [`Isa::Avx2`].

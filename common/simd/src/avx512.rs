@@ -4,8 +4,9 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 use std::ops::{Add, Div, Mul, Sub};
 
-use crate::isa::{Isa, features};
+use crate::isa::Isa;
 use crate::number::{Float, FloatKind};
+use crate::token::features;
 use crate::vector::{LANES, Simd, Vector, dot_by_widening};
 
 /// The token of [`Isa::Avx512`], [`Isa::Avx512Vnni`] and [`Isa::Avx512Bf16`].
@@ -114,7 +115,7 @@ impl<const BF16: bool> Zmm<BF16> {
 
 impl<const BF16: bool, const VNNI: bool> Simd for Avx512<BF16, VNNI>
 where
-    Self: crate::isa::Features,
+    Self: crate::token::Features,
 {
     type Vector = Zmm<BF16>;
     type Base = Avx512<false>;

@@ -4,6 +4,8 @@
 //! AVX2, four with NEON. Kernels and packed weights therefore have one shape everywhere, and differ
 //! only in how many vectors they keep live ([`Simd::REGISTERS`]).
 //!
+//! Matrix instructions do not fit that shape. A [`Token`] carries them beside its vectors, as a [`MatrixUnit`].
+//!
 //! A kernel is written once, generic over [`Simd`], and entered through [`dispatch!`]. Everything it
 //! calls must be `#[inline(always)]`, closures included: code that is left out of line is compiled
 //! without the instruction set, and each vector operation in it becomes a call.
@@ -26,6 +28,7 @@
 //! assert_eq!(sum, 76.0);
 //! ```
 
+pub mod amx;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -34,17 +37,21 @@ mod cache;
 mod isa;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
+pub mod mmla;
+#[cfg(target_arch = "aarch64")]
 mod neon;
 mod number;
 mod scalar;
 mod span;
 mod stream;
+mod token;
 mod vector;
 
 pub use cache::{CACHE_LINE, prefetch, prefetch_far};
 pub use half::{bf16, f16};
-pub use isa::{Isa, IsaError, Token};
+pub use isa::{Feature, Isa, IsaError};
 pub use number::{Float, FloatKind, Number};
 pub use span::{Span, SpanMut};
 pub use stream::Traffic;
+pub use token::{MatrixUnit, Token, Vectors};
 pub use vector::{LANES, Simd, Vector};

@@ -5,8 +5,9 @@ use std::arch::asm;
 use std::mem::transmute;
 use std::ops::{Add, Div, Mul, Sub};
 
-use crate::isa::{Features, Isa, features};
+use crate::isa::Isa;
 use crate::number::{Float, FloatKind};
+use crate::token::{Features, features};
 use crate::vector::{LANES, Simd, Vector, dot_by_widening};
 
 /// The token of [`Isa::Neon`], [`Isa::NeonDot`] and [`Isa::NeonBf16`].

@@ -4,8 +4,9 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use half::bf16;
 
-use crate::isa::{Features, Isa};
+use crate::isa::Isa;
 use crate::number::Float;
+use crate::token::Features;
 use crate::vector::{LANES, Simd, Vector};
 
 /// The token of [`Isa::Scalar`].

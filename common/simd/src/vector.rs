@@ -2,8 +2,9 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use crate::isa::{Features, Isa};
+use crate::isa::Isa;
 use crate::number::{Float, FloatKind};
+use crate::token::Features;
 
 /// Lanes in a [`Vector`], on every instruction set.
 pub const LANES: usize = 16;
@@ -19,7 +20,7 @@ pub trait Simd: Features + Copy + Send + Sync + 'static {
     /// Which instruction set this is.
     const ISA: Isa;
     /// How many vectors fit in the registers.
-    const REGISTERS: usize = Self::ISA.registers();
+    const REGISTERS: usize = Self::ISA.vector_registers();
     /// Whether [`Vector::dot_bf16`] is an instruction, and so faster than two multiply-adds.
     const BF16_DOT: bool = Self::ISA.has_bf16_dot();
     /// Whether there is [`Simd::dot_bytes`].

@@ -25,11 +25,13 @@ class Info:
     """The threads of a call on torch tensors, once torch is imported."""
     torch_problem: str | None
     """Why the torch that is imported cannot be used, if it cannot."""
+    amx_problem: str | None
+    """Why AMX is not in use, if the processor has it and Linux has refused it."""
 
 
 def info() -> Info:
     """Reports the instruction set, the threads, the devices and the torch found, without importing it."""
-    isa, threads = _native.hardware()
+    isa, amx_problem, threads = _native.hardware()
     gpus, gpu_problem = _native.gpus()
     torch = sys.modules.get("torch")
     return Info(
@@ -41,6 +43,7 @@ def info() -> Info:
         torch=str(torch.__version__) if torch else _installed_version("torch"),
         torch_threads=torch.get_num_threads() if torch else None,
         torch_problem=_dispatch.torch_problem,
+        amx_problem=amx_problem,
     )
 
 

@@ -25,11 +25,12 @@ mod torch;
 
 use pyo3::prelude::*;
 
-/// The instruction set in use, and the size of the pool that serves calls without torch tensors.
+/// The instruction set in use, why it is not AMX if that was refused, and the size of the pool that serves calls without torch tensors.
 #[pyfunction]
-fn hardware() -> error::Result<(String, usize)> {
+fn hardware() -> error::Result<(String, Option<String>, usize)> {
     let hardware = opwright::context()?.hardware();
-    Ok((hardware.isa.to_string(), hardware.threads))
+    let refusal = opwright::Token::amx_refusal().map(|refusal| refusal.to_string());
+    Ok((hardware.isa.to_string(), refusal, hardware.threads))
 }
 
 /// Returns freed memory to the system. glibc keeps it for the thread that allocated it.

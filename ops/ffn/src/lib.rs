@@ -16,6 +16,8 @@
 mod host;
 mod kernel;
 mod tiling;
+#[doc(hidden)]
+pub mod variants;
 
 pub use host::ffn::*;
 pub use host::gated_ffn::*;

@@ -18,6 +18,8 @@
 mod host;
 mod kernel;
 mod tiling;
+#[doc(hidden)]
+pub mod variants;
 
 pub use host::grouped_linear::*;
 pub use host::grouped_linear_backward::*;

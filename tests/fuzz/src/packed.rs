@@ -1,7 +1,7 @@
 //! A packed weight with a damaged header, shape or body, given to the operators that read one.
 
 use opwright::{
-    Context, DType, Draw, Layout, Quant, Serial, Tensor, Token, View, grouped_linear, linear, pack, unpack,
+    Context, DType, Draw, Layout, Quant, Serial, Tensor, View, grouped_linear, linear, pack, unpack,
 };
 use opwright_tests::cases::{Dice, EXTENTS, INTEGERS, MOST_ELEMENTS};
 use opwright_tests::guarded::{Flush, Guarded};
@@ -10,7 +10,7 @@ const HEADER: usize = 64;
 
 pub fn run(input: &[u8]) -> bool {
     let dice = &mut Dice::new(input);
-    let cpu = Context::with_token(&Serial, dice.pick(&Token::available().collect::<Vec<_>>()));
+    let cpu = Context::with_token(&Serial, dice.pick(&opwright_tests::tokens()));
     let (mut draw, groups) = (Draw::new(dice.pick(DType::FLOATS), 1), dice.pick(&[None, Some(1), Some(3)]));
     let (columns, inner) = (dice.below(40), dice.below(140));
     let weight = draw.floats(&groups.into_iter().chain([columns, inner]).collect::<Vec<_>>());

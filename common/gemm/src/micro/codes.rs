@@ -2,20 +2,24 @@
 //!
 //! For a few rows, codes are decoded in the registers and multiplied as they are, and each group's
 //! scale and offset are applied to its sums: `scale * (sum(x * code) - offset * sum(x))`. For more
-//! rows, a piece is expanded to floats once, for the ordinary tiles.
+//! rows, a block is expanded to floats once, for the other kernels.
 
 use std::ops::Range;
 
 use opwright_core::{DType, Token};
 use opwright_simd::{LANES, Simd, Span, Vector, select};
 
-use super::step::{Accumulators, Cursor, each_panel};
-use super::{Prefetch, STRIP, STRIP_PANELS, Sums, Walk, tiles};
+use super::prefetch::Prefetch;
+use super::step::{Cursor, Registers, each_panel};
+use super::vector::even_tiles;
+use super::{Accumulators, MAX_PANELS, Walk};
 use crate::format::{LINE, PANEL};
 use crate::quant::{Coding, field_at};
 
 /// The most rows in a tile: the codes and their decoded values take registers too.
-pub(crate) const CODE_ROWS: usize = 4;
+const MAX_ROWS: usize = 4;
+/// The sums from a row to the next. They are updated after every group, and a constant spares a register there.
+const STRIDE: usize = MAX_PANELS * PANEL;
 
 /// A loop of at most eight turns, written out: only constants make shifts fast, and keep an array in registers.
 macro_rules! unrolled {
@@ -44,7 +48,7 @@ const fn fits(registers: usize, rows: usize, panels: usize) -> bool {
 #[derive(Clone, Copy)]
 pub(crate) struct CodePanels {
     pub(crate) coding: Coding,
-    pub(crate) starts: [*const u8; STRIP_PANELS],
+    pub(crate) starts: [*const u8; MAX_PANELS],
     pub(crate) count: usize,
     pub(crate) steps: usize,
     /// The memory that will be needed next.
@@ -52,25 +56,28 @@ pub(crate) struct CodePanels {
 }
 
 struct CodeTile {
-    left: [*const u8; CODE_ROWS],
+    left: [*const u8; MAX_ROWS],
     right: CodePanels,
-    /// Rows are [`STRIP`] apart.
     sums: *mut f32,
     prefetch: Prefetch,
 }
 
 type TileKernel = unsafe fn(&mut CodeTile);
+type Expand = unsafe fn(Coding, *const u8, Range<usize>, *mut u8);
 
 /// The kernels of one instruction set, for one width of code and one type of input.
 pub(crate) struct CodeKernels {
     registers: usize,
     /// By rows less one, then for 1, 2 and 4 panels.
-    tiles: [[TileKernel; 3]; CODE_ROWS],
-    expand: unsafe fn(Coding, *const u8, Range<usize>, *mut u8),
+    tiles: [[TileKernel; 3]; MAX_ROWS],
+    expand: Expand,
 }
 
 impl CodeKernels {
-    /// `input` is `f32`, or bf16 where that has a dot product.
+    /// The most rows in a tile.
+    pub(crate) const MR: usize = MAX_ROWS;
+
+    /// `input` is `f32` or bf16. The tiles take bf16 only where that has a dot product.
     #[inline(never)]
     pub(crate) fn new(token: Token, coding: Coding, input: DType) -> &'static Self {
         select!(token, |simd| if coding.bits() == 4 {
@@ -81,21 +88,23 @@ impl CodeKernels {
     }
 
     fn of<S: Simd, const BITS: u32>(_: S, input: DType) -> &'static Self {
-        if const { S::BF16_DOT } && input == DType::Bf16 {
-            &const { Self::table::<S, BITS>() }
-        } else {
-            &const { Self::table::<S::Base, BITS>() }
+        match input {
+            DType::Bf16 if const { S::BF16_DOT } => {
+                &const { Self::table::<S, BITS>(expand::<S, BITS, true>) }
+            }
+            DType::Bf16 => &const { Self::table::<S::Base, BITS>(expand::<S::Base, BITS, true>) },
+            _ => &const { Self::table::<S::Base, BITS>(expand::<S::Base, BITS, false>) },
         }
     }
 
-    const fn table<S: Simd, const BITS: u32>() -> Self {
+    const fn table<S: Simd, const BITS: u32>(expand: Expand) -> Self {
         const fn row<S: Simd, const BITS: u32, const R: usize>() -> [TileKernel; 3] {
             [kernel::<S, BITS, R, 1>, kernel::<S, BITS, R, 2>, kernel::<S, BITS, R, 4>]
         }
         Self {
             registers: S::REGISTERS,
             tiles: [row::<S, BITS, 1>(), row::<S, BITS, 2>(), row::<S, BITS, 3>(), row::<S, BITS, 4>()],
-            expand: expand::<S, BITS>,
+            expand,
         }
     }
 
@@ -107,10 +116,12 @@ impl CodeKernels {
         &self,
         left: impl Fn(usize) -> *const u8,
         right: &CodePanels,
-        sums: &mut [Sums],
+        sums: &mut Accumulators,
     ) {
-        let most = CODE_ROWS.min(self.registers - 3);
-        let (tiles, height) = (tiles(sums.len(), most), sums.len().min(most));
+        assert!(sums.stride == STRIDE);
+        let most = MAX_ROWS.min(self.registers - 3);
+        let tiles = even_tiles(sums.rows, most);
+        let height = sums.rows.min(most);
         let widest = [4, 2].into_iter().find(|&panels| fits(self.registers, height, panels)).unwrap_or(1);
         let calls = tiles.len() * (right.count / widest + (right.count % widest).count_ones() as usize);
         let prefetch = if calls == 1 {
@@ -120,22 +131,23 @@ impl CodeKernels {
             Prefetch::spread(right.next, calls)
         };
         let mut tile = CodeTile {
-            left: [std::ptr::null(); CODE_ROWS],
+            left: [std::ptr::null(); MAX_ROWS],
             right: *right,
             sums: std::ptr::null_mut(),
             prefetch,
         };
         for rows in tiles {
             tile.left.iter_mut().zip(rows.clone()).for_each(|(start, row)| *start = left(row));
-            let (sums, mut first) = (&mut sums[rows], 0);
-            sums.fill([0.0; STRIP]);
+            let mut sums = sums.slice(rows);
+            sums.sums.fill(0.0);
+            let mut first = 0;
             while first < right.count {
                 let size = widest.min(right.count - first).ilog2() as usize;
-                tile.right.starts = std::array::from_fn(|panel| right.starts[(first + panel) % STRIP_PANELS]);
-                tile.sums = sums.as_mut_ptr().cast::<f32>().wrapping_add(first * PANEL);
+                tile.right.starts = std::array::from_fn(|panel| right.starts[(first + panel) % MAX_PANELS]);
+                tile.sums = sums.column(first * PANEL);
                 // SAFETY: the table exists only for a detected instruction set, `sums` has a row
                 // for each of the tile's, and the caller vouches for the operands.
-                unsafe { self.tiles[sums.len() - 1][size](&mut tile) };
+                unsafe { self.tiles[sums.rows - 1][size](&mut tile) };
                 first += 1 << size;
             }
         }
@@ -151,16 +163,20 @@ impl CodeKernels {
     }
 }
 
-/// The scales and the offsets of a head.
+/// The scales and the offsets of a group, from its lines of them.
 ///
 /// # Safety
-/// The head must be readable.
+/// Those lines must be readable.
 #[inline(always)]
-pub(crate) unsafe fn load_head<S: Simd>(simd: S, coding: Coding, head: *const u8) -> (S::Vector, S::Vector) {
-    // SAFETY: a wide head has a second line.
+pub(crate) unsafe fn load_scales<S: Simd>(
+    simd: S,
+    coding: Coding,
+    lines: *const u8,
+) -> (S::Vector, S::Vector) {
+    // SAFETY: scales of `f32` have a second line.
     unsafe {
-        let first = simd.load::<f32>(head.cast());
-        if coding.wide { (first, simd.load::<f32>(head.add(LINE).cast())) } else { first.unzip_bf16() }
+        let first = simd.load::<f32>(lines.cast());
+        if coding.f32_scales { (first, simd.load::<f32>(lines.add(LINE).cast())) } else { first.unzip_bf16() }
     }
 }
 
@@ -184,7 +200,7 @@ unsafe fn kernel<S: Simd, const BITS: u32, const R: usize, const P: usize>(tile:
 unsafe fn multiply<S: Simd, const BITS: u32, const R: usize, const P: usize>(simd: S, tile: &mut CodeTile) {
     let CodeTile {
         right: CodePanels { coding, steps: mut remaining, starts, .. },
-        sums: strip,
+        sums: homes,
         mut prefetch,
         ..
     } = *tile;
@@ -194,11 +210,12 @@ unsafe fn multiply<S: Simd, const BITS: u32, const R: usize, const P: usize>(sim
     let (words, group_steps) = (fields::<S, BITS>(), coding.group_steps());
 
     while remaining > 0 {
-        let (head, first, steps) = (at.right_at, at.left_at, group_steps.min(remaining));
-        at.right_at += (coding.head_lines() * LINE) as isize;
-        prefetch.during(coding.head_lines(), || ());
-        let mut sums: Accumulators<S, R, P> = [[simd.zero(); P]; R];
-        prefetch.during(
+        let (scales, first) = (at.right_at, at.left_at);
+        let steps = group_steps.min(remaining);
+        at.right_at += (coding.scale_lines() * LINE) as isize;
+        prefetch.advance::<MAX_PANELS>(coding.scale_lines());
+        let mut sums: Registers<S, R, P> = [[simd.zero(); P]; R];
+        prefetch.during::<MAX_PANELS>(
             steps,
             #[inline(always)]
             || {
@@ -228,12 +245,12 @@ unsafe fn multiply<S: Simd, const BITS: u32, const R: usize, const P: usize>(sim
                 -total(simd, unsafe { Span::from_raw(row.offset(first).cast::<f32>(), steps * words) });
         }
         unrolled!(P, |panel| {
-            // SAFETY: this is the head that was just passed, and these are the tile's own sums.
+            // SAFETY: these are the scales that were just passed, and these are the tile's own sums.
             unsafe {
-                let (scale, offset) = load_head(simd, coding, right[panel].offset(head));
+                let (scale, offset) = load_scales(simd, coding, right[panel].offset(scales));
                 unrolled!(R, |row| {
                     let (home, sum) = (
-                        strip.add(row * STRIP + panel * PANEL),
+                        homes.add(row * STRIDE + panel * PANEL),
                         offset.mul_add(simd.splat(minus_totals[row]), sums[row][panel]),
                     );
                     simd.store(home, sum.mul_add(scale, simd.load(home)));
@@ -257,13 +274,13 @@ fn total<S: Simd>(simd: S, words: Span<f32>) -> f32 {
 
 /// # Safety
 /// The processor must have `S`; the rest is as for [`CodeKernels::expand`].
-unsafe fn expand<S: Simd, const BITS: u32>(
+unsafe fn expand<S: Simd, const BITS: u32, const TO_BF16: bool>(
     coding: Coding,
     panel: *const u8,
     mut steps: Range<usize>,
     to: *mut u8,
 ) {
-    // SAFETY: only the lines of these steps and of their heads are read, and their values written.
+    // SAFETY: only the lines of these steps and of their scales are read, and their values written.
     unsafe {
         let (simd, mut to) = (S::assume(), to.cast::<f32>());
         simd.vectorize(
@@ -271,7 +288,7 @@ unsafe fn expand<S: Simd, const BITS: u32>(
             || {
                 while !steps.is_empty() {
                     let (scale, offset) =
-                        load_head(simd, coding, panel.add(coding.head_line(steps.start) * LINE));
+                        load_scales(simd, coding, panel.add(coding.scale_line(steps.start) * LINE));
                     let run = steps.len().min(coding.group_steps() - steps.start % coding.group_steps());
                     let (first, base) = (coding.code_line(steps.start), simd.zero() - offset * scale);
                     for line in first..first + run {
@@ -279,7 +296,7 @@ unsafe fn expand<S: Simd, const BITS: u32>(
                         unrolled!(16 / BITS as usize, |pair| {
                             let even = codes.field::<BITS>(field_at(BITS, 2 * pair)).mul_add(scale, base);
                             let odd = codes.field::<BITS>(field_at(BITS, 2 * pair + 1)).mul_add(scale, base);
-                            if S::BF16_DOT {
+                            if TO_BF16 {
                                 simd.store(to, S::Vector::zip_bf16(even, odd));
                                 to = to.add(PANEL);
                             } else {

@@ -2,7 +2,9 @@
 
 use opwright_simd::{LANES, Number, Simd, Vector};
 
-use super::{Prefetch, STRIP, TILE_ROWS, accumulators};
+use super::MAX_PANELS;
+use super::prefetch::Prefetch;
+use super::vector::{MAX_ROWS, accumulators};
 use crate::format::LINE;
 
 /// The most columns in flight, each a stream from memory.
@@ -12,19 +14,20 @@ pub(super) const COLUMNS: usize = 4;
 const SHORT: usize = 2048;
 
 pub(super) struct Dots<'a> {
-    pub(super) left: [*const u8; TILE_ROWS],
+    pub(super) left: [*const u8; MAX_ROWS],
     pub(super) right: *const u8,
     /// Where each column is, from `right`.
     pub(super) offsets: &'a [isize],
     pub(super) inner: usize,
-    /// Rows are [`STRIP`] apart.
     pub(super) sums: *mut f32,
+    /// The sums from a row to the next.
+    pub(super) stride: usize,
     pub(super) prefetch: Prefetch,
 }
 
 pub(super) type DotsKernel = unsafe fn(&mut Dots);
 
-pub(super) const fn table<S: Simd, T: Number>() -> [DotsKernel; TILE_ROWS] {
+pub(super) const fn table<S: Simd, T: Number>() -> [DotsKernel; MAX_ROWS] {
     [
         kernel::<S, T, 1>,
         kernel::<S, T, 2>,
@@ -38,7 +41,7 @@ pub(super) const fn table<S: Simd, T: Number>() -> [DotsKernel; TILE_ROWS] {
 /// # Safety
 /// The processor must have `S`, and `dots` must describe `R` rows of valid memory.
 unsafe fn kernel<S: Simd, T: Number, const R: usize>(dots: &mut Dots) {
-    if const { R * 2 > accumulators::<S>() } {
+    if const { R * 2 > accumulators(S::REGISTERS) } {
         unreachable!("a tile that does not fit the registers");
     }
     // SAFETY: both are the caller's promise.
@@ -47,7 +50,7 @@ unsafe fn kernel<S: Simd, T: Number, const R: usize>(dots: &mut Dots) {
         simd.vectorize(
             #[inline(always)]
             || {
-                if const { R * COLUMNS <= accumulators::<S>() } {
+                if const { R * COLUMNS <= accumulators(S::REGISTERS) } {
                     all_columns::<S, T, R, COLUMNS>(simd, dots);
                 } else {
                     all_columns::<S, T, R, 2>(simd, dots);
@@ -65,7 +68,7 @@ const fn paired<S: Simd, T: Number>() -> bool {
 #[inline(always)]
 unsafe fn all_columns<S: Simd, T: Number, const R: usize, const C: usize>(simd: S, dots: &mut Dots) {
     let left: [*const u8; R] = std::array::from_fn(|row| dots.left[row]);
-    let Dots { right: start, offsets: all, inner, sums: strip, mut prefetch, .. } = *dots;
+    let Dots { right: start, offsets: all, inner, sums: homes, stride, mut prefetch, .. } = *dots;
     for (offsets, first) in all.chunks(C).zip((0..).step_by(C)) {
         // Columns past the last repeat it. Storing them too keeps the loop free of calls and spills.
         let mut right = [start; C];
@@ -82,8 +85,8 @@ unsafe fn all_columns<S: Simd, T: Number, const R: usize, const C: usize>(simd: 
         for (row, sums) in sums.iter().enumerate() {
             let mut four = [simd.zero(); 4];
             four[..C].copy_from_slice(sums);
-            let (totals, home) = (Vector::reduce_sums(four), strip.wrapping_add(row * STRIP + first));
-            // SAFETY: the strip has room for a whole number of `COLUMNS`, which `C` divides.
+            let (totals, home) = (Vector::reduce_sums(four), homes.wrapping_add(row * stride + first));
+            // SAFETY: a row of sums has room for a whole number of `COLUMNS`, which `C` divides.
             unsafe { home.copy_from_nonoverlapping(totals.as_ptr(), C) };
         }
     }
@@ -105,7 +108,7 @@ unsafe fn some_columns<S: Simd, T: Number, const R: usize, const C: usize>(
     let mut k = 0;
     // SAFETY: each step covers elements from `k` up to at most `inner`.
     unsafe {
-        prefetch.during(
+        prefetch.during::<MAX_PANELS>(
             inner / per_line,
             #[inline(always)]
             || {

@@ -7,17 +7,17 @@ use crate::format::{self, PANEL};
 
 /// Part of a plain weight.
 #[derive(Clone, Copy)]
-pub struct Matrix {
+pub(crate) struct Matrix {
     /// The first element of the first column.
-    pub start: *const u8,
+    pub(crate) start: *const u8,
     /// How many columns there are.
-    pub columns: usize,
+    pub(crate) columns: usize,
     /// The bytes from a column to the next.
-    pub column_stride: isize,
+    pub(crate) column_stride: isize,
     /// How many values of k there are.
-    pub inner: usize,
+    pub(crate) inner: usize,
     /// The bytes from a k to the next.
-    pub inner_stride: isize,
+    pub(crate) inner_stride: isize,
 }
 
 impl Matrix {
@@ -30,7 +30,7 @@ impl Matrix {
 }
 
 /// # Safety
-/// The processor must have `S`; the rest is as for [`Kernels::pack`](super::Kernels::pack).
+/// The processor must have `S`; the rest is as for [`VectorKernel::pack`](super::VectorKernel::pack).
 pub(super) unsafe fn panel<S: Simd, T: Float + Element>(source: &Matrix, panel: *mut u8) {
     let size = size_of::<T>() as isize;
     // SAFETY: every routine keeps to the elements of `source` and to their lines of `panel`.
@@ -59,7 +59,7 @@ pub(super) unsafe fn panel<S: Simd, T: Float + Element>(source: &Matrix, panel: 
 }
 
 /// # Safety
-/// The processor must have `S`; the rest is as for [`Kernels::widen`](super::Kernels::widen).
+/// The processor must have `S`; the rest is as for [`VectorKernel::widen`](super::VectorKernel::widen).
 pub(super) unsafe fn widen<S: Simd, T: Float>(panel: *const u8, steps: usize, to: *mut u8) {
     // SAFETY: a step reads one line, and writes two.
     unsafe {

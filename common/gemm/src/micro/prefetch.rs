@@ -1,18 +1,20 @@
-//! Fetching the next piece of the weight while this one is multiplied.
+//! Fetching the next block of the weight while this one is multiplied.
+
+use std::ops::Range;
 
 use opwright_simd::prefetch_far;
 
-use super::STRIP_PANELS;
+use super::MAX_PANELS;
 use crate::format::LINE;
 
 /// Lines that a lone tile fetches ahead of itself. On Zen 4, 16 to 64 do equally well.
 const LEAD: usize = 32;
 
-/// A walk over the memory of a piece: four streams that advance together, a line for each step.
+/// A walk over the memory of a block: streams that advance together, a line for each step.
 #[derive(Clone, Copy)]
 pub struct Walk {
     /// Where each stream starts. They need not be valid addresses.
-    pub starts: [*const u8; STRIP_PANELS],
+    pub starts: [*const u8; Self::STREAMS],
     /// The bytes from each line to the next.
     pub step: isize,
     /// After this many lines, and again after each as many, the streams also move by `jump` bytes.
@@ -24,14 +26,17 @@ pub struct Walk {
 }
 
 impl Walk {
+    /// One for each panel that a kernel can take.
+    pub const STREAMS: usize = MAX_PANELS;
+
     /// Streams that never jump.
-    pub fn straight(starts: [*const u8; STRIP_PANELS], step: isize) -> Self {
+    pub fn straight(starts: [*const u8; Self::STREAMS], step: isize) -> Self {
         Self { starts, step, run: usize::MAX, jump: 0, pace: 1 }
     }
 
     /// Streams that each pass along a row of a matrix, and then along those below it.
     #[inline]
-    pub fn along_rows(starts: [*const u8; STRIP_PANELS], row_bytes: usize, row_stride: isize) -> Self {
+    pub fn along_rows(starts: [*const u8; Self::STREAMS], row_bytes: usize, row_stride: isize) -> Self {
         let (straight, run) = (Self::straight(starts, LINE as isize), row_bytes.div_ceil(LINE).max(1));
         match row_stride == row_bytes as isize {
             true => straight,
@@ -41,7 +46,7 @@ impl Walk {
 
     /// Over panels that lie in the rows of a plain `[K, N]` matrix, `depth` rows to a step. Two
     /// 16-bit panels share a line, so each takes one of the step's rows.
-    pub(crate) fn down_rows(mut starts: [*const u8; STRIP_PANELS], row_stride: isize, depth: usize) -> Self {
+    pub(crate) fn down_rows(mut starts: [*const u8; Self::STREAMS], row_stride: isize, depth: usize) -> Self {
         for odd in starts.iter_mut().skip(1).step_by(2) {
             *odd = odd.wrapping_offset((depth as isize - 1) * row_stride);
         }
@@ -49,7 +54,7 @@ impl Walk {
     }
 }
 
-/// A [`Walk`] in progress. It is spread evenly over all the tiles that use the current piece, so
+/// A [`Walk`] in progress. It is spread evenly over all the tiles that use the current block, so
 /// that memory is busy all the time and never holds up the arithmetic.
 #[derive(Clone, Copy)]
 pub(super) struct Prefetch {
@@ -63,7 +68,7 @@ pub(super) struct Prefetch {
 
 impl Prefetch {
     pub(super) fn spread(next: Option<Walk>, tiles: usize) -> Self {
-        let walk = next.unwrap_or(Walk::straight([std::ptr::null(); STRIP_PANELS], 0));
+        let walk = next.unwrap_or(Walk::straight([std::ptr::null(); Walk::STREAMS], 0));
         Self {
             walk,
             offset: 0,
@@ -73,33 +78,39 @@ impl Prefetch {
         }
     }
 
-    /// For a piece that one tile streams through: a little ahead within it, and then on into the next.
+    /// For a block that one tile streams through: a little ahead within it, and then on into the next.
     pub(super) fn ahead(this: Walk, steps: usize, next: Option<Walk>) -> Self {
         if steps <= LEAD {
             return Self::spread(next, 1);
         }
-        // The last piece runs on into its own start, which is cached, and not into unknown memory.
+        // The last block runs on into its own start, which is cached, and not into unknown memory.
         let to_next =
             next.map_or(0, |next| next.starts[0].addr().wrapping_sub(this.starts[0].addr()) as isize);
         let walk = Walk { run: usize::MAX, jump: to_next.wrapping_sub(steps as isize * this.step), ..this };
         Self { walk, offset: LEAD as isize * this.step, until_jump: steps - LEAD, period: 1, until_line: 0 }
     }
 
-    /// Calls `step` that many times, and prefetches along the way.
+    /// Prefetches what is due in `steps` steps.
     #[inline(always)]
-    pub(super) fn during(&mut self, mut steps: usize, mut step: impl FnMut()) {
+    pub(super) fn advance<const STREAMS: usize>(&mut self, steps: usize) {
+        self.during::<STREAMS>(steps, || ());
+    }
+
+    /// Calls `step` that many times, and prefetches the first `STREAMS` streams along the way.
+    #[inline(always)]
+    pub(super) fn during<const STREAMS: usize>(&mut self, mut steps: usize, mut step: impl FnMut()) {
         while steps > 0 {
             // Each inner loop keeps only what it needs in registers.
             if self.period == 1 {
                 let lines = self.until_jump.min(steps);
                 for _ in 0..lines {
-                    self.fetch_line();
+                    self.fetch_line::<STREAMS>();
                     step();
                 }
                 (steps, self.until_jump) = (steps - lines, self.until_jump - lines);
             } else {
                 if self.until_line == 0 {
-                    self.fetch_line();
+                    self.fetch_line::<STREAMS>();
                     (self.until_line, self.until_jump) = (self.period, self.until_jump - 1);
                 }
                 let run = self.until_line.min(steps);
@@ -115,10 +126,35 @@ impl Prefetch {
     }
 
     #[inline(always)]
-    fn fetch_line(&mut self) {
-        for start in self.walk.starts {
+    fn fetch_line<const STREAMS: usize>(&mut self) {
+        for start in &self.walk.starts[..STREAMS] {
             prefetch_far(start.wrapping_offset(self.offset));
         }
         self.offset = self.offset.wrapping_add(self.walk.step);
+    }
+}
+
+/// One run of memory, fetched in equal shares.
+#[derive(Clone, Copy)]
+pub(super) struct LinearPrefetch {
+    at: *const u8,
+    lines_in_share: usize,
+}
+
+impl LinearPrefetch {
+    pub(super) const NONE: Self = Self { at: std::ptr::null(), lines_in_share: 0 };
+
+    pub(super) fn spread(run: Range<*const u8>, shares: usize) -> Self {
+        let lines = (run.end.addr() - run.start.addr()).div_ceil(LINE);
+        Self { at: run.start, lines_in_share: lines.div_ceil(shares.max(1)) }
+    }
+
+    /// Fetches the next share.
+    #[inline(always)]
+    pub(super) fn advance(&mut self) {
+        for _ in 0..self.lines_in_share {
+            prefetch_far(self.at);
+            self.at = self.at.wrapping_add(LINE);
+        }
     }
 }

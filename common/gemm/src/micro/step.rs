@@ -7,7 +7,7 @@ use opwright_simd::{Number, Simd, Vector};
 use crate::format::LINE;
 
 /// `R` rows of `P` vectors.
-pub(super) type Accumulators<S, const R: usize, const P: usize> = [[<S as Simd>::Vector; P]; R];
+pub(super) type Registers<S, const R: usize, const P: usize> = [[<S as Simd>::Vector; P]; R];
 
 /// Where the operands of one step are.
 #[derive(Clone, Copy)]
@@ -38,7 +38,7 @@ impl<const R: usize, const P: usize> Cursor<R, P> {
     pub(super) unsafe fn update<S: Simd, const DOT: bool>(
         &self,
         simd: S,
-        sums: &mut Accumulators<S, R, P>,
+        sums: &mut Registers<S, R, P>,
         index: usize,
         right: [S::Vector; P],
     ) {
@@ -70,7 +70,7 @@ pub(super) trait Step {
     unsafe fn step<S: Simd, const R: usize, const P: usize>(
         simd: S,
         at: &Cursor<R, P>,
-        sums: &mut Accumulators<S, R, P>,
+        sums: &mut Registers<S, R, P>,
     );
 }
 
@@ -82,7 +82,7 @@ impl Step for Single {
     unsafe fn step<S: Simd, const R: usize, const P: usize>(
         simd: S,
         at: &Cursor<R, P>,
-        sums: &mut Accumulators<S, R, P>,
+        sums: &mut Registers<S, R, P>,
     ) {
         // SAFETY: the caller vouches for the step.
         unsafe {
@@ -104,7 +104,7 @@ impl<T: Number> Step for Halves<T> {
     unsafe fn step<S: Simd, const R: usize, const P: usize>(
         simd: S,
         at: &Cursor<R, P>,
-        sums: &mut Accumulators<S, R, P>,
+        sums: &mut Registers<S, R, P>,
     ) {
         for k in 0..2 {
             // SAFETY: the caller vouches for the step.
@@ -128,7 +128,7 @@ impl Step for Pairs {
     unsafe fn step<S: Simd, const R: usize, const P: usize>(
         simd: S,
         at: &Cursor<R, P>,
-        sums: &mut Accumulators<S, R, P>,
+        sums: &mut Registers<S, R, P>,
     ) {
         // SAFETY: the caller vouches for the step.
         unsafe {
@@ -156,7 +156,7 @@ impl Step for ZippedRows {
     unsafe fn step<S: Simd, const R: usize, const P: usize>(
         simd: S,
         at: &Cursor<R, P>,
-        sums: &mut Accumulators<S, R, P>,
+        sums: &mut Registers<S, R, P>,
     ) {
         // SAFETY: the caller vouches for the step.
         unsafe {
@@ -181,7 +181,7 @@ impl Step for Bytes {
     unsafe fn step<S: Simd, const R: usize, const P: usize>(
         simd: S,
         at: &Cursor<R, P>,
-        sums: &mut Accumulators<S, R, P>,
+        sums: &mut Registers<S, R, P>,
     ) {
         // Without the instruction, a row holds words and a line goes in two halves, loaded as in `Pairs`.
         for half in 0..if S::BYTE_DOT { 1 } else { 2 } {

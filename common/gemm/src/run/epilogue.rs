@@ -5,11 +5,64 @@ use std::ops::Range;
 use opwright_core::{Context, Element, Token, View, ViewMut, with_float};
 use opwright_simd::{Float, LANES, Simd, Span, SpanMut, Vector, dispatch};
 
-use super::sweep::Finished;
-use super::{Combine, Operands};
+use super::{Combine, Input, Operands};
 use crate::Activation;
-use crate::micro::{STRIP, Sums};
+use crate::format::PANEL;
+use crate::micro::{Accumulators, CodePanels, MAX_PANELS, Microkernel, load_scales};
 use crate::tiling::Product;
+
+/// Sums that are complete.
+pub(super) struct Finished<'a> {
+    pub(super) group: usize,
+    pub(super) rows: Range<usize>,
+    /// Output columns. Their sums start each row of `sums`.
+    pub(super) columns: Range<usize>,
+    /// Where in each row the sums of the matching up columns start, if the product is gated.
+    pub(super) up_at: usize,
+    pub(super) sums: &'a Accumulators<'a>,
+}
+
+impl Finished<'_> {
+    /// Each row of the product, with its sums.
+    #[inline(always)]
+    fn rows(&self) -> impl Iterator<Item = (usize, Span<'_, f32>)> {
+        self.rows.clone().zip(0..self.sums.rows()).map(
+            #[inline(always)]
+            |(row, index)| (row, Span::from(self.sums.row(index))),
+        )
+    }
+}
+
+/// Takes the codes' excess off the `i32` sums of a product of bytes. Sums may have wrapped, and come right again
+/// without it. With `panels` they are then scaled into floats; those of a [`Source`](super::Source) stay exact.
+pub(super) fn correct_integers(
+    token: Token,
+    kernel: &Microkernel,
+    panels: Option<&CodePanels>,
+    input: &Input,
+    rows: Range<usize>,
+    sums: &mut Accumulators,
+) {
+    dispatch!(token, |simd| for (index, row) in rows.enumerate() {
+        let row_scale = input.row_scale(row);
+        let excess = row_scale.sum.wrapping_mul(kernel.code_excess);
+        let exact = |sum: f32| (sum.to_bits() as i32).wrapping_sub(excess);
+        let sums = sums.row_mut(index);
+        let Some(panels) = panels else {
+            sums.iter_mut().for_each(|sum| *sum = f32::from_bits(exact(*sum) as u32));
+            continue;
+        };
+        for (sums, &panel) in sums.as_chunks_mut::<PANEL>().0.iter_mut().zip(&panels.starts[..panels.count]) {
+            for sum in &mut *sums {
+                *sum = exact(*sum) as f32;
+            }
+            // SAFETY: every panel of this coding starts with its scales.
+            let (scale, offset) = unsafe { load_scales(simd, panels.coding, panel) };
+            let centred = offset.mul_add(simd.splat(-(row_scale.sum as f32)), simd.vector(*sums));
+            *sums = (centred * scale * simd.splat(row_scale.scale)).to_array();
+        }
+    })
+}
 
 /// Bias, activation, gating and the one rounding.
 pub(super) struct Epilogue<'a> {
@@ -37,8 +90,8 @@ impl<'a> Epilogue<'a> {
         // SAFETY: the caller's promise.
         unsafe {
             with_float!(out.dtype(), T => dispatch!(self.token, |simd| self.store_as::<_, T>(simd, tile, out)), _ => {
-                for (row, sums) in tile.rows.clone().zip(tile.sums) {
-                    let integers = Span::from(&sums[..tile.columns.len()]).cast();
+                for (row, sums) in tile.rows() {
+                    let integers = sums.slice(0..tile.columns.len()).cast();
                     out.claim_row::<i32>(row).slice(tile.columns.clone()).copy_from(integers);
                 }
             })
@@ -48,7 +101,7 @@ impl<'a> Epilogue<'a> {
     #[inline(always)]
     unsafe fn store_as<S: Simd, T: Float + Element>(&self, simd: S, tile: &Finished, out: &ViewMut) {
         // Adding -0 changes no sum, not even a zero's sign.
-        let mut bias: Sums = [-0.0; STRIP];
+        let mut bias = [-0.0; MAX_PANELS * PANEL];
         if let Some(view) = &self.bias {
             for (at, first) in
                 [(0, 0), (tile.up_at, out.width())].into_iter().take(1 + usize::from(self.gated))
@@ -60,10 +113,9 @@ impl<'a> Epilogue<'a> {
         }
         let (gate, up) = if self.gated && self.gate_last { (tile.up_at, 0) } else { (0, tile.up_at) };
         let bias = Span::from(&bias[..]);
-        for (row, sums) in tile.rows.clone().zip(tile.sums) {
+        for (row, sums) in tile.rows() {
             // SAFETY: the caller has given the tile's elements to this thread.
-            let (out, sums) =
-                (unsafe { out.claim_row::<T>(row) }.slice(tile.columns.clone()), Span::from(&sums[..]));
+            let out = unsafe { out.claim_row::<T>(row) }.slice(tile.columns.clone());
             for at in (0..out.len()).step_by(LANES) {
                 let mut value = sums.load(simd, gate + at) + bias.load(simd, gate + at);
                 if let Some(activation) = self.activation {
@@ -80,10 +132,10 @@ impl<'a> Epilogue<'a> {
 
 /// Adds each row of `tile`, scaled, to its target among `totals`, whose rows are `stride` apart.
 pub(super) fn accumulate(token: Token, tile: &Finished, combine: Combine, totals: &mut [f32], stride: usize) {
-    dispatch!(token, |simd| for (row, sums) in tile.rows.clone().zip(tile.sums) {
+    dispatch!(token, |simd| for (row, sums) in tile.rows() {
         let total =
             SpanMut::from(&mut totals[combine.targets[row] as usize * stride..][..tile.columns.len()]);
-        let (sums, scale) = (Span::from(&sums[..]), simd.splat(combine.scales[row]));
+        let scale = simd.splat(combine.scales[row]);
         for at in (0..total.len()).step_by(LANES) {
             total.store(simd, at, sums.load(simd, at).mul_add(scale, total.load(simd, at)));
         }

@@ -4,23 +4,23 @@ use opwright_core::{Arena, Context, DType, Result, View, ViewMut, bf16, with_flo
 use opwright_simd::{LANES, Number, Simd, Span, SpanMut, Vector, dispatch, math};
 
 use crate::shape::WeightShape;
-use crate::tiling::input::{InputBuffer, InputTiling, ROW_FOOT, Rows};
+use crate::tiling::input::{InputBuffer, InputTiling, ROW_SCALE_BYTES, Rows};
 
 /// Rows in the form that kernels read, perhaps picked by index.
 #[derive(Clone, Copy)]
 pub struct Input<'a> {
     /// Two axes, with dense rows in host memory. Elements past K are zero, to the end of a step.
-    /// A quantised row ends in its [`Foot`].
+    /// A quantised row ends in its [`RowScale`].
     view: View<'a>,
     picks: Option<&'a [u32]>,
 }
 
 /// What a quantised row needs beside its codes.
 #[derive(Clone, Copy)]
-pub(super) struct Foot {
+pub(super) struct RowScale {
     pub(super) scale: f32,
     /// The sum of the codes, with which the weight's offsets are multiplied.
-    pub(super) total: i32,
+    pub(super) sum: i32,
 }
 
 impl<'a> Input<'a> {
@@ -67,14 +67,21 @@ impl<'a> Input<'a> {
             .wrapping_offset(self.view.row_offset(self.pick(row)) * self.dtype().size() as isize)
     }
 
+    /// Some bytes of a row. Panics if it lacks them.
+    #[inline]
+    pub(super) fn bytes(&self, row: usize, bytes: std::ops::Range<usize>) -> Span<'a, u8> {
+        // SAFETY: `row` checks that the row exists, and it is dense.
+        unsafe { Span::from_raw(self.row(row), self.view.width() * self.dtype().size()) }.slice(bytes)
+    }
+
     /// Panics unless the rows are quantised.
     #[inline]
-    pub(super) fn foot(&self, row: usize) -> Foot {
+    pub(super) fn row_scale(&self, row: usize) -> RowScale {
         let words: Span<i32> = match self.dtype() {
             DType::I8 => self.view.row::<i8>(self.pick(row)).cast(),
             _ => self.view.row::<i16>(self.pick(row)).cast(),
         };
-        Foot { scale: f32::from_bits(words.get(words.len() - 2) as u32), total: words.get(words.len() - 1) }
+        RowScale { scale: f32::from_bits(words.get(words.len() - 2) as u32), sum: words.get(words.len() - 1) }
     }
 }
 
@@ -110,7 +117,7 @@ impl Rows {
     }
 }
 
-/// Writes `x / scale` as words or as bytes, and the [`Foot`]. Bytes go in the order of a weight's.
+/// Writes `x / scale` as words or as bytes, and the [`RowScale`]. Bytes go in the order of a weight's.
 #[inline(always)]
 fn quantise_row<S: Simd, T: Number>(simd: S, x: Span<T>, scale: f32, to: SpanMut<u8>, words: bool) {
     let (inverse, mut totals) = (simd.splat(scale.recip()), simd.zero());
@@ -125,7 +132,8 @@ fn quantise_row<S: Simd, T: Number>(simd: S, x: Span<T>, scale: f32, to: SpanMut
         if words { to.cast().set(at / LANES, wide) } else { to.cast().set(at / LANES, narrow) }
     }
     // Codes that are summed here stay below 2^24, and so exact.
-    to.cast::<[i32; 2]>().set(to.len() / ROW_FOOT - 1, [scale.to_bits() as i32, totals.reduce_sum() as i32]);
+    to.cast::<[i32; 2]>()
+        .set(to.len() / ROW_SCALE_BYTES - 1, [scale.to_bits() as i32, totals.reduce_sum() as i32]);
 }
 
 impl InputBuffer {

@@ -2,11 +2,12 @@
 
 mod epilogue;
 mod input;
+mod macrokernel;
+mod packed_left;
 mod packing;
 mod quantise;
 mod source;
 mod stored;
-mod sweep;
 mod transposed;
 mod weight;
 
@@ -16,13 +17,13 @@ use opwright_core::{Arena, Context, DType, Split, View, ViewMut};
 
 use self::epilogue::Epilogue;
 pub use self::input::Input;
+use self::macrokernel::Macrokernel;
 pub use self::packing::Codes;
 pub use self::source::Source;
 pub use self::stored::{Pairs, Stored};
-use self::sweep::{Block, Sweep};
 pub use self::weight::Weight;
 use crate::Activation;
-use crate::tiling::Product;
+use crate::tiling::{Blocking, Product};
 
 /// What a product reads.
 #[derive(Clone, Copy)]
@@ -89,37 +90,49 @@ pub struct Combine<'a> {
     pub scales: &'a [f32],
 }
 
+/// At most MC rows of one group, and output columns.
+struct OutputBlock {
+    group: usize,
+    rows: Range<usize>,
+    columns: Range<usize>,
+    blocking: Blocking,
+}
+
 impl Product {
     /// Computes the rows of every group. Rows of `out` past the last group are left alone.
     ///
     /// Panics if the operands, the output or the instruction set are not those that were tiled.
     pub fn run(&self, context: &Context, operands: &Operands, out: &mut ViewMut, workspace: &mut Arena) {
         self.check(context, operands, out);
-        let (block_ends, mut slots) = (workspace.take(self.block_ends), workspace.take_slots(self.slots));
+        let block_ends = workspace.take(self.block_ends);
+        let packed_left = workspace.take(self.packed_left);
+        let mut slots = workspace.take_slots(self.slots);
         let mut blocks = 0;
         for (group, end) in block_ends.iter_mut().enumerate() {
             blocks += self.row_blocks(operands, group);
             *end = blocks;
         }
+        self.pack_left(context, operands, packed_left);
 
-        let (column_tasks, epilogue, out) =
-            (self.column_tasks(), Epilogue::new(context, self, operands), &*out);
+        let column_tasks = self.column_tasks();
         let block_of = |task: Range<usize>| {
-            let (block, columns) = (task.start / column_tasks, self.columns_of(task.start % column_tasks));
+            let block = task.start / column_tasks;
             let group = block_ends.partition_point(|&end| end <= block);
             let first = group.checked_sub(1).map_or(0, |before| block_ends[before]);
-            self.block(operands, group, block - first, columns)
+            self.block(operands, group, block - first, self.columns_of(task.start % column_tasks))
         };
-        context.for_each_worker(
-            Split::each(blocks * column_tasks, self.workers),
-            &mut slots,
-            &|tasks, mut slot| {
-                Sweep::new(context, self, operands, &mut slot).run(tasks.map(block_of), &mut |tile| {
+        let epilogue = Epilogue::new(context, self, operands);
+        let out = &*out;
+        let split = Split::each(blocks * column_tasks, self.tasks.workers);
+        context.for_each_worker(split, &mut slots, &|tasks, mut slot| {
+            Macrokernel::new(context, self, operands, packed_left, &mut slot).run(
+                tasks.map(block_of),
+                &mut |tile| {
                     // SAFETY: groups do not overlap, so these rows and columns are this task's alone.
                     unsafe { epilogue.store(&tile, out) }
-                });
-            },
-        );
+                },
+            );
+        });
     }
 
     /// Computes a product that was tiled with [`combined_into`](crate::Problem::combined_into), and
@@ -141,24 +154,25 @@ impl Product {
                 && operands.bias.is_none()
                 && operands.activation.is_none()
         );
-        let (mut slots, out) = (workspace.take_slots(self.slots), &*out);
-        context.for_each_with(
-            Split::each(self.column_tasks(), self.workers),
-            &mut slots,
-            |task, mut slot| {
-                let (columns, totals) = (self.columns_of(task.start), slot.take(self.combined));
-                totals.fill(0.0);
-                let blocks = (0..self.problem.weight.groups)
-                    .flat_map(|group| (0..self.row_blocks(operands, group)).map(move |index| (group, index)))
-                    .map(|(group, index)| self.block(operands, group, index, columns.clone()));
-                Sweep::new(context, self, operands, &mut slot).run(blocks, &mut |tile| {
-                    let totals = &mut totals[tile.columns.start - columns.start..];
-                    epilogue::accumulate(context.token(), &tile, combine, totals, self.task_columns);
-                });
-                // SAFETY: these columns are this task's alone.
-                unsafe { epilogue::store_totals(context.token(), totals, self.task_columns, out, columns) };
-            },
-        );
+        let packed_left = workspace.take(self.packed_left);
+        let mut slots = workspace.take_slots(self.slots);
+        self.pack_left(context, operands, packed_left);
+
+        let out = &*out;
+        let split = Split::each(self.column_tasks(), self.tasks.workers);
+        context.for_each_with(split, &mut slots, |task, mut slot| {
+            let columns = self.columns_of(task.start);
+            let totals = slot.take(self.scratch.combined);
+            totals.fill(0.0);
+            let groups = 0..self.problem.weight.groups;
+            let blocks = groups.flat_map(|group| self.blocks_of(operands, group, columns.clone()));
+            Macrokernel::new(context, self, operands, packed_left, &mut slot).run(blocks, &mut |tile| {
+                let totals = &mut totals[tile.columns.start - columns.start..];
+                epilogue::accumulate(context.token(), &tile, combine, totals, self.tasks.columns);
+            });
+            // SAFETY: these columns are this task's alone.
+            unsafe { epilogue::store_totals(context.token(), totals, self.tasks.columns, out, columns) };
+        });
     }
 
     /// Establishes what the microkernels' pointers rely on.
@@ -176,22 +190,33 @@ impl Product {
     }
 
     fn columns_of(&self, column_task: usize) -> Range<usize> {
-        column_task * self.task_columns..self.problem.columns().min((column_task + 1) * self.task_columns)
+        column_task * self.tasks.columns..self.problem.columns().min((column_task + 1) * self.tasks.columns)
     }
 
     fn row_blocks(&self, operands: &Operands, group: usize) -> usize {
         match operands.group_rows(group).len() {
-            rows if rows <= self.row_block => rows.min(1),
-            rows => rows.div_ceil(self.row_block),
+            rows if rows <= self.tasks.mc => rows.min(1),
+            rows => rows.div_ceil(self.tasks.mc),
         }
     }
 
+    /// All the blocks that a group's rows are cut into.
+    fn blocks_of(
+        &self,
+        operands: &Operands,
+        group: usize,
+        columns: Range<usize>,
+    ) -> impl Iterator<Item = OutputBlock> {
+        (0..self.row_blocks(operands, group))
+            .map(move |index| self.block(operands, group, index, columns.clone()))
+    }
+
     /// One of the blocks, of nearly equal size, that a group's rows are cut into.
-    fn block(&self, operands: &Operands, group: usize, index: usize, columns: Range<usize>) -> Block {
+    fn block(&self, operands: &Operands, group: usize, index: usize, columns: Range<usize>) -> OutputBlock {
         let all = operands.group_rows(group);
         let rows =
             Split { items: all.len(), tasks: self.row_blocks(operands, group), workers: 1 }.range(index);
         let blocking = self.blocking(all.len(), rows.len());
-        Block { group, rows: all.start + rows.start..all.start + rows.end, columns, blocking }
+        OutputBlock { group, rows: all.start + rows.start..all.start + rows.end, columns, blocking }
     }
 }

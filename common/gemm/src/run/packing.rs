@@ -6,9 +6,9 @@ use opwright_core::{
 use opwright_simd::{Float, Span, SpanMut, dispatch};
 
 use super::Weight;
-use super::quantise::{BLOCK, Block, Head, PanelWriter};
+use super::quantise::{BLOCK, Block, PanelWriter, Scales};
 use crate::format::{self, HEADER, LINE, PANEL};
-use crate::micro::Kernels;
+use crate::micro::VectorKernel;
 use crate::quant::{Coding, Quant, field_at};
 use crate::shape::WeightShape;
 
@@ -51,12 +51,12 @@ impl Weight<'_> {
         out: &mut ViewMut,
     ) -> Result<()> {
         let (shape, token) = (self.shape(), context.token());
-        let kernels = Kernels::new(token, shape.dtype);
+        let kernel = VectorKernel::new(token, shape.dtype);
         write_panels(&shape.packed(coding), context, split, out, |group, columns, to| {
             let Some(coding) = coding else {
                 // SAFETY: `matrix` keeps within the weight, and `to` has a line for each step.
                 return unsafe {
-                    kernels.pack(&self.matrix(group, columns, 0..shape.steps()), to.as_mut_ptr())
+                    kernel.pack(&self.matrix(group, columns, 0..shape.steps()), to.as_mut_ptr())
                 };
             };
             let load = |first: usize, block: &mut Block| {
@@ -64,7 +64,7 @@ impl Weight<'_> {
                 let mut lines: Block = [[0.0; PANEL]; BLOCK];
                 // SAFETY: `matrix` keeps within the weight, and a block has a line for each of its k.
                 unsafe {
-                    kernels.pack(&self.matrix(group, columns.clone(), steps), lines.as_mut_ptr().cast())
+                    kernel.pack(&self.matrix(group, columns.clone(), steps), lines.as_mut_ptr().cast())
                 };
                 dispatch!(token, |simd| super::quantise::widen(simd, shape.dtype, &lines, block));
             };
@@ -97,11 +97,11 @@ fn dequantise(coding: Coding, panel: Span<u32>, channel: usize, to: SpanMut<f32>
     let (word, bits, depth) =
         (|line: usize| panel.get(line * LINE / 4 + channel), coding.bits(), coding.depth());
     for (step, first) in (0..to.len()).step_by(depth).enumerate() {
-        let head = coding.head_line(step);
-        let [scale, offset] = if coding.wide {
-            [word(head), word(head + 1)].map(f32::from_bits)
+        let scales = coding.scale_line(step);
+        let [scale, offset] = if coding.f32_scales {
+            [word(scales), word(scales + 1)].map(f32::from_bits)
         } else {
-            bytemuck::cast::<u32, [bf16; 2]>(word(head)).map(bf16::to_f32)
+            bytemuck::cast::<u32, [bf16; 2]>(word(scales)).map(bf16::to_f32)
         };
         let codes = word(coding.code_line(step)) ^ if coding.quant == Quant::W8a8 { 0x8080_8080 } else { 0 };
         for k in 0..depth.min(to.len() - first) {
@@ -116,7 +116,7 @@ fn dequantise(coding: Coding, panel: Span<u32>, channel: usize, to: SpanMut<f32>
 pub struct Codes<'a> {
     /// `[N, K]` or `[E, N, K]` of `i8`, or of `u8`, whose range starts at zero.
     pub codes: View<'a>,
-    /// For each channel, a row with one for each head.
+    /// For each channel, a row with one for each group along K.
     pub scales: View<'a>,
     /// As `scales`. Without them, each is zero.
     pub offsets: Option<View<'a>>,
@@ -149,17 +149,17 @@ impl Codes<'_> {
                     rows().for_each(|(lane, row)| lanes[lane] = (code(row, k) - middle) as f32);
                 }
             };
-            let head = |index: usize| {
-                let mut head: Head<[f32; PANEL]> = Head { scale: [0.0; PANEL], offset: [0.0; PANEL] };
-                for (lane, at) in rows().map(|(lane, row)| (lane, row * coding.heads(shape.inner) + index)) {
-                    head.scale[lane] = number(&self.scales, at);
-                    head.offset[lane] =
+            let scales = |index: usize| {
+                let mut scales: Scales<[f32; PANEL]> = Scales { scale: [0.0; PANEL], offset: [0.0; PANEL] };
+                for (lane, at) in rows().map(|(lane, row)| (lane, row * coding.scales(shape.inner) + index)) {
+                    scales.scale[lane] = number(&self.scales, at);
+                    scales.offset[lane] =
                         self.offsets.map_or(0.0, |offsets| number(&offsets, at)) - middle as f32;
                 }
-                head
+                scales
             };
             dispatch!(context.token(), |simd| PanelWriter { simd, coding, inner: shape.inner, to }
-                .copy(&load, &head));
+                .copy(&load, &scales));
         })
     }
 }

@@ -13,7 +13,7 @@ pub(super) type Block = [[f32; PANEL]; BLOCK];
 type Load<'a> = &'a dyn Fn(usize, &mut Block);
 
 #[derive(Clone, Copy)]
-pub(super) struct Head<V> {
+pub(super) struct Scales<V> {
     pub(super) scale: V,
     pub(super) offset: V,
 }
@@ -44,15 +44,15 @@ impl<S: Simd> PanelWriter<'_, S> {
     #[inline(always)]
     pub(super) fn quantise(&self, load: Load) {
         let (simd, coding, mut block) = (self.simd, self.coding, [[0.0; PANEL]; BLOCK]);
-        let mut head = Head { scale: simd.zero(), offset: simd.zero() };
+        let mut scales = Scales { scale: simd.zero(), offset: simd.zero() };
         if coding.group == 0 {
             let mut range = Range::new(simd);
             for first in (0..self.inner).step_by(BLOCK) {
                 load(first, &mut block);
                 range.include(simd, &block);
             }
-            head.scale = range.high.max(simd.zero() - range.low) / simd.splat(127.0) + range.probe;
-            self.write_head(0, head);
+            scales.scale = range.high.max(simd.zero() - range.low) / simd.splat(127.0) + range.probe;
+            self.write_scales(0, scales);
         }
         let half = (1 << (coding.bits() - 1)) as f32;
         let (lowest, highest) = (simd.splat(-half), simd.splat(half - 1.0));
@@ -62,27 +62,27 @@ impl<S: Simd> PanelWriter<'_, S> {
             let size = if coding.group == 0 { BLOCK } else { coding.group };
             for (group, first) in values.chunks_mut(size).zip((first..).step_by(size)) {
                 if coding.group > 0 {
-                    head = search(simd, group);
-                    self.write_head(first, head);
+                    scales = search(simd, group);
+                    self.write_scales(first, scales);
                 }
                 let divisor =
-                    Vector::select(simd.zero().less(head.scale), head.scale, simd.splat(f32::INFINITY));
+                    Vector::select(simd.zero().less(scales.scale), scales.scale, simd.splat(f32::INFINITY));
                 for value in &mut *group {
                     *value =
-                        (simd.vector(*value) / divisor + head.offset).max(lowest).min(highest).to_array();
+                        (simd.vector(*value) / divisor + scales.offset).max(lowest).min(highest).to_array();
                 }
                 self.write_codes(first, group);
             }
         }
     }
 
-    /// Writes codes and heads that are given.
+    /// Writes codes and scales that are given.
     #[inline(always)]
-    pub(super) fn copy(&self, load: Load, head: &dyn Fn(usize) -> Head<[f32; PANEL]>) {
-        for index in 0..self.coding.heads(self.inner) {
-            let Head { scale, offset } = head(index);
-            let head = Head { scale: self.simd.vector(scale), offset: self.simd.vector(offset) };
-            self.write_head(index * self.coding.group, head);
+    pub(super) fn copy(&self, load: Load, scales: &dyn Fn(usize) -> Scales<[f32; PANEL]>) {
+        for index in 0..self.coding.scales(self.inner) {
+            let Scales { scale, offset } = scales(index);
+            let scales = Scales { scale: self.simd.vector(scale), offset: self.simd.vector(offset) };
+            self.write_scales(index * self.coding.group, scales);
         }
         let mut block = [[0.0; PANEL]; BLOCK];
         for first in (0..self.inner).step_by(BLOCK) {
@@ -92,9 +92,9 @@ impl<S: Simd> PanelWriter<'_, S> {
     }
 
     #[inline(always)]
-    fn write_head(&self, k: usize, Head { scale, offset }: Head<S::Vector>) {
-        let (lines, line) = (self.to.cast::<[f32; PANEL]>(), self.coding.head_line(k / self.coding.depth()));
-        if self.coding.wide {
+    fn write_scales(&self, k: usize, Scales { scale, offset }: Scales<S::Vector>) {
+        let (lines, line) = (self.to.cast::<[f32; PANEL]>(), self.coding.scale_line(k / self.coding.depth()));
+        if self.coding.f32_scales {
             lines.set(line, scale.to_array());
             lines.set(line + 1, offset.to_array());
         } else {
@@ -152,7 +152,7 @@ const SHIFTS: [f32; 3] = [-0.3, 0.0, 0.3];
 /// The bf16 scale and offset with which 4-bit codes have about the least squared error. Each trial
 /// rounds to a grid of its own, and then fits a line through the codes that it got.
 #[inline(always)]
-fn search<S: Simd>(simd: S, values: &[[f32; PANEL]]) -> Head<S::Vector> {
+fn search<S: Simd>(simd: S, values: &[[f32; PANEL]]) -> Scales<S::Vector> {
     let mut range = Range::new(simd);
     range.include(simd, values);
     let (zero, half, count) = (simd.zero(), simd.splat(0.5), simd.splat(values.len() as f32));
@@ -195,5 +195,5 @@ fn search<S: Simd>(simd: S, values: &[[f32; PANEL]]) -> Head<S::Vector> {
     }
     let offset = simd.round::<bf16>(zero - (base + centre / radius) / slope);
     let scale = Vector::select(range.low.less(range.high), slope * radius, zero);
-    Head { scale: simd.round::<bf16>(scale + range.probe), offset }
+    Scales { scale: simd.round::<bf16>(scale + range.probe), offset }
 }

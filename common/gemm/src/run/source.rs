@@ -1,4 +1,4 @@
-//! Codes that lie in someone else's format, decoded piece by piece into scratch memory.
+//! Codes that lie in someone else's format, decoded block by block into scratch memory.
 
 use std::ops::Range;
 
@@ -6,8 +6,8 @@ use opwright_core::{DType, Token};
 use opwright_simd::{Simd, Span, Vector, dispatch};
 
 use super::stored::{Lanes, Stored};
-use super::sweep::chunks;
 use crate::format::PANEL;
+use crate::micro::chunks;
 use crate::quant::field_at;
 use crate::shape::WeightShape;
 
@@ -20,7 +20,7 @@ pub trait Source: Sync {
     fn codes(&self, group: usize, k: usize, column: usize) -> Stored<'_>;
 
     /// The scales and the offsets at a k, and the first k that has others.
-    fn head(&self, group: usize, columns: Range<usize>, k: usize) -> ([[f32; PANEL]; 2], usize);
+    fn scales(&self, group: usize, columns: Range<usize>, k: usize) -> ([[f32; PANEL]; 2], usize);
 }
 
 /// Some steps of one panel.
@@ -65,7 +65,7 @@ impl Panel<'_> {
     ) {
         let (mut first, mut even) = (block.start, simd.zero());
         while first < block.end {
-            let ([scale, offset], end) = source.head(self.group, self.columns.clone(), first);
+            let ([scale, offset], end) = source.scales(self.group, self.columns.clone(), first);
             let (scale, offset, end) = (simd.vector(scale), simd.vector(offset), end.min(block.end));
             for k in first - block.start..end - block.start {
                 let value = (Span::from(&codes[k][..]).load(simd, 0) + offset) * scale;

@@ -88,7 +88,7 @@ impl Stored<'_> {
 #[inline(always)]
 unsafe fn along_rows<T>(mut row: *const u8, stride: isize, to: &mut [Lanes], spread: impl Fn(T) -> Lanes) {
     for lanes in to {
-        // The next strip is needed soon, and nothing else would fetch it across such strides.
+        // The next block of columns is needed soon, and nothing else would fetch it across such strides.
         prefetch_far(row.wrapping_add(CACHE_LINE));
         // SAFETY: the caller's promise.
         *lanes = spread(unsafe { row.cast::<T>().read_unaligned() });

@@ -6,7 +6,7 @@ use opwright_core::{Device, Result, View};
 
 use super::Source;
 use crate::format::{self, HEADER, PANEL};
-use crate::micro::{Matrix, STRIP_PANELS, Walk};
+use crate::micro::{MAX_PANELS, Matrix, Walk};
 use crate::shape::{Form, WeightShape};
 
 /// A plain weight, or a packed one whose header has been checked.
@@ -51,8 +51,8 @@ impl<'a> Weight<'a> {
         &self.shape
     }
 
-    /// Where a step of a column is, or of its panel if the weight is packed. A head counts as part of
-    /// the first step that it serves.
+    /// Where a step of a column is, or of its panel if the weight is packed. Scales count as part of
+    /// the first step that they serve.
     pub(super) fn address(&self, group: usize, column: usize, step: usize) -> *const u8 {
         let shape = &self.shape;
         assert!(group < shape.groups && column < shape.columns && step <= shape.steps());
@@ -68,7 +68,7 @@ impl<'a> Weight<'a> {
     }
 
     /// The walk over `steps` of the panels at `starts`.
-    pub(super) fn walk(&self, starts: [*const u8; STRIP_PANELS], steps: usize) -> Option<Walk> {
+    pub(super) fn walk(&self, starts: [*const u8; MAX_PANELS], steps: usize) -> Option<Walk> {
         let straight = Walk::straight(starts, format::LINE as isize);
         match self.shape.form {
             Form::Packed => Some(straight),
@@ -85,6 +85,28 @@ impl<'a> Weight<'a> {
             }
             Form::Scattered => None,
         }
+    }
+
+    /// The walk over the columns that follow `source` in memory, which are nearly always those that inner
+    /// products need next.
+    pub(super) fn walk_after(&self, source: &Matrix) -> Walk {
+        /// The bytes that each stream should cover at least, for the hardware's prefetcher to join in.
+        const LONG_RUN: usize = 8 << 10;
+        let stride = source.column_stride;
+        let column_bytes = source.inner * self.shape.dtype.size();
+        // A stream takes this many columns in one run.
+        let run = if stride == column_bytes as isize {
+            LONG_RUN
+                .div_ceil(column_bytes.max(1))
+                .next_power_of_two()
+                .min(source.columns.div_ceil(Walk::STREAMS))
+        } else {
+            1
+        };
+        let after = |runs: usize| stride.wrapping_mul((run * runs) as isize);
+        let starts =
+            std::array::from_fn(|stream| source.start.wrapping_offset(after(Walk::STREAMS + stream)));
+        Walk::along_rows(starts, run * column_bytes, after(Walk::STREAMS))
     }
 
     pub(super) fn inner_stride(&self) -> isize {

@@ -6,7 +6,7 @@ use crate::format::LINE;
 use crate::shape::WeightShape;
 
 /// Bytes that follow the codes of a quantised row: its scale, and the sum of its codes.
-pub(crate) const ROW_FOOT: usize = 8;
+pub(crate) const ROW_SCALE_BYTES: usize = 8;
 
 /// Rows in the workspace.
 #[derive(Clone, Copy, Debug)]
@@ -28,10 +28,10 @@ impl Rows {
         workspace: &mut WorkspaceLayout,
     ) -> Result<Self> {
         let padded = weight.steps().saturating_mul(weight.depth());
-        let foot = if dtype.is_float() { 0 } else { ROW_FOOT / dtype.size() };
+        let scale = if dtype.is_float() { 0 } else { ROW_SCALE_BYTES / dtype.size() };
         // An odd number of lines, so that the rows of a tile fall in different cache sets.
         let per_line = LINE / dtype.size();
-        let stride = (padded.saturating_add(foot).div_ceil(per_line) | 1).saturating_mul(per_line);
+        let stride = (padded.saturating_add(scale).div_ceil(per_line) | 1).saturating_mul(per_line);
         let layout = Layout::new(dtype, &[rows, stride]).map_err(|error| error.of_argument("workspace"))?;
         let split = Split::even(rows, Work::bytes(layout.len().saturating_mul(6)), hardware);
         Ok(Self { layout, region: workspace.reserve(&[layout.bytes()]), padded, split })

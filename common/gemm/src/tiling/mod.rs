@@ -1,17 +1,27 @@
-//! How a product is cut into tasks and blocks.
+//! How a product is cut into tasks and blocks, after Goto and van de Geijn (2008).
 //!
-//! A *task* is a block of rows of one group, times a range of columns. It walks its columns a few
-//! strips at a time, and for those walks K in blocks. The weights of one strip and one block of K
-//! are a *piece*: every tile of rows uses it while the next piece is being prefetched.
+//! A *task* is at most MC rows of one group, times a range of columns. It takes NC columns at a time, whose sums
+//! stay in the second-level cache, and for those walks K in blocks of KC. Each KC by NR *block* of the weight
+//! serves every tile of rows while the next one is being prefetched. NR here is a block's width, which may be
+//! several times that of a register tile.
 
 pub(crate) mod input;
+mod tasks;
 pub(crate) mod transposed;
 
 use opwright_core::{Hardware, Isa, Phase, Region, SlotsRegion, Split, Work, WorkspaceLayout};
 
+use self::tasks::TaskShape;
 use crate::format::{self, LINE, PANEL};
-use crate::micro::{CODE_ROWS, STRIP, STRIP_PANELS, Sums, TILE_ROWS};
+use crate::micro::{CodeKernels, MAX_PANELS, Microkernel};
 use crate::shape::{Form, WeightShape};
+
+/// Up to here, a block of rows is bound by reading the weights more than by arithmetic.
+const MEMORY_BOUND_ROWS: usize = 48;
+/// The sums that each row of a task keeps at once, counting both halves of a gated product.
+const NC: usize = 256;
+/// The same for a few rows and a weight that lies along N, so that each of its rows is read in long runs.
+const IN_PLACE_NC: usize = 1024;
 
 /// A product to be tiled.
 #[derive(Clone, Copy, Debug)]
@@ -55,26 +65,46 @@ impl Problem {
         self.weight.groups.min(self.rows).max(1)
     }
 
-    fn work(&self) -> Work {
-        let elements = self.weight.columns as f64 * self.weight.inner.max(1) as f64;
-        // Decoding a code costs about as much as reading a byte.
-        let size = if self.weight.coding.is_some() { 1 } else { self.weight.dtype.size() };
-        let bytes = elements * (size * self.busy_groups()) as f64;
-        Work { bytes, flops: 2.0 * elements * self.rows as f64 }
+    /// The rows of a group, if they are shared evenly.
+    fn typical_rows(&self) -> usize {
+        self.rows.div_ceil(self.busy_groups())
     }
 
-    /// The most output columns whose sums fit a strip.
-    fn widest_strip(&self) -> usize {
-        match (self.gated, self.weight.form) {
-            (false, _) => STRIP,
-            // The up columns start inside a panel, so they need one more.
-            (true, Form::Packed) if !self.columns().is_multiple_of(PANEL) => PANEL,
-            (true, _) => STRIP / 2,
+    /// Whether the up columns of a gated product start inside a packed panel, and so straddle two.
+    fn up_straddles_panels(&self) -> bool {
+        self.gated && self.weight.form == Form::Packed && !self.columns().is_multiple_of(PANEL)
+    }
+
+    /// The most output columns in a block for `kernel`, and the sums that each row needs for them.
+    fn widest_block(&self, kernel: &Microkernel) -> (usize, usize) {
+        match kernel.block_panels * PANEL {
+            _ if self.up_straddles_panels() => (PANEL, MAX_PANELS * PANEL),
+            sums => (sums >> usize::from(self.gated), sums),
+        }
+    }
+
+    /// The most rows of a group that `vector` multiplies by the weight as it lies. More rows are worth packing or
+    /// expanding it, or a matrix unit.
+    fn few_rows(&self, vector: &Microkernel, matrix: Option<&Microkernel>) -> usize {
+        let weight = &self.weight;
+        let decodes = weight.coding.is_some() && !weight.quantises_input();
+        match (weight.form, matrix) {
+            (Form::Scattered, _) => 0,
+            // One register tile keeps up with memory, and a second would not. These are estimates.
+            (Form::InnerDense | Form::ColumnsDense, Some(_)) => vector.mr,
+            (Form::Packed, Some(_)) if decodes => CodeKernels::MR,
+            (Form::Packed, Some(matrix)) => matrix.min_rows - 1,
+            // Where packing on the way overtakes reading in place, on Zen 4 with K from 2048 to 4096.
+            (Form::InnerDense, None) => 3 * vector.mr,
+            (Form::ColumnsDense, None) => 2 * vector.mr,
+            (Form::Packed, None) if decodes => 3 * CodeKernels::MR,
+            // Widening in the registers takes a seventh of the ports that multiply, on Intel.
+            (Form::Packed, None) => MEMORY_BOUND_ROWS,
         }
     }
 }
 
-/// How the weights of a block of rows reach the registers.
+/// How a block of the weight reaches a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Route {
     /// From packed panels.
@@ -83,22 +113,26 @@ pub(crate) enum Route {
     Dots,
     /// From a plain weight along N, as if it were panels.
     InPlace,
-    /// Packed piece by piece into scratch memory.
+    /// Packed into scratch memory.
     Repacked,
     /// From quantised panels, decoded in the registers.
     Codes,
-    /// From panels that are quantised or narrower than the input, expanded piece by piece into scratch memory.
+    /// From panels that are quantised or narrower than the input, expanded into scratch memory.
     Expanded,
 }
 
-/// The blocking of one block of rows.
+/// How one block of rows is multiplied.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Blocking {
     pub(crate) route: Route,
-    /// Steps in a piece.
-    pub(crate) steps: usize,
-    /// Strips that take turns on each block of K.
-    pub(crate) strips: usize,
+    pub(crate) on_matrix_unit: bool,
+    /// The weight's steps in a block.
+    pub(crate) kc: usize,
+    /// Output columns in a block, and the sums that each row keeps for them.
+    pub(crate) nr: usize,
+    pub(crate) stride: usize,
+    /// The blocks that take turns on each range of K: NC over NR.
+    pub(crate) turns: usize,
 }
 
 /// The tiling of one product.
@@ -106,181 +140,157 @@ pub(crate) struct Blocking {
 pub struct Product {
     pub(crate) problem: Problem,
     pub(crate) isa: Isa,
-    /// Output columns in a strip.
-    pub(crate) strip: usize,
-    /// The most rows in a task.
-    pub(crate) row_block: usize,
-    /// Output columns in a task.
-    pub(crate) task_columns: usize,
-    /// Steps in a piece that many rows share.
-    deep_steps: usize,
-    /// Strips that share a block of many rows.
-    deep_strips: usize,
+    pub(crate) vector: Microkernel,
+    /// For the groups of more than a few rows, if there is a matrix unit and there can be any.
+    pub(crate) matrix: Option<Microkernel>,
+    few_rows: usize,
     /// Lines of the input's type that a line of the weight expands to.
     pub(crate) growth: usize,
-    /// The most rows for which a plain or quantised weight is read where it lies.
-    few_rows: usize,
-    pub(crate) workers: usize,
+    /// The weight's steps in a block that many rows share.
+    pub(crate) kc: usize,
+    pub(crate) tasks: TaskShape,
     /// For each group, how many blocks of rows it and those before it have.
     pub(crate) block_ends: Region<usize>,
+    /// The left operand of the matrix unit, and how the packing is shared.
+    pub(crate) packed_left: Region<u8>,
+    pub(crate) packing: Split,
     pub(crate) slots: SlotsRegion,
-    pub(crate) sums: Region<Sums>,
-    pub(crate) piece: Region<u8>,
+    pub(crate) scratch: Scratch,
+}
+
+/// What each worker has to itself.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Scratch {
     pub(crate) combined: Region<f32>,
+    pub(crate) sums: Region<f32>,
+    /// A block of the weight that has been packed or expanded.
+    pub(crate) block: Region<u8>,
+    /// A few rows as `f32`, where the input is in the matrix unit's type and the vector kernel cannot read that.
+    pub(crate) widened: Region<f32>,
+    pub(crate) widened_stride: usize,
 }
 
 impl Product {
-    /// Strips that are swept across a weight that lies along N, so that each of its rows is read in long runs.
-    const SWEPT_STRIPS: usize = 16;
-
     /// Tiles `problem`, and reserves its scratch memory.
     pub fn new(problem: Problem, hardware: &Hardware, workspace: &mut WorkspaceLayout) -> Self {
         let Problem { rows, weight, .. } = problem;
-        let (columns, work) = (problem.columns().max(1), problem.work());
-        let workers = hardware.workers(work);
+        let vector = Microkernel::vector(hardware.isa, weight.panel_dtype());
+        let matrix = Microkernel::matrix(hardware.isa, weight.panel_dtype());
+        let few_rows = problem.few_rows(&vector, matrix.as_ref());
+        let input = weight.input_dtype(hardware.isa);
+        let matrix = matrix.filter(|_| rows > few_rows);
+        let kernel = matrix.as_ref().unwrap_or(&vector);
 
-        // The cache holds this piece and the next, the rows that they multiply, and the sums.
-        // With 1 MiB on Zen 4, pieces of 64 to 256 KiB are within 3% of each other from 16 to 1024 rows.
-        let expands = weight.coding.is_some() && !weight.quantises_input();
-        let growth = if weight.quantises_input() {
-            1
-        } else {
-            weight.depth() / format::depth(weight.input_dtype(hardware.isa))
-        };
-        let deep_steps = (hardware.cache / 8 / (STRIP_PANELS * LINE) / growth).max(2);
-        let deep_strips = 4;
-        let mut row_block =
-            (hardware.cache / 4 / (deep_strips * size_of::<Sums>())).max(FEW_ROWS_MOST).min(rows.max(1));
+        // The cache holds this block and the next, the rows that they multiply, and the sums.
+        // With 1 MiB on Zen 4, blocks of 64 to 256 KiB are within 3% of each other from 16 to 1024 rows.
+        let growth = if weight.quantises_input() { 1 } else { weight.depth() / format::depth(input) };
+        let lines = (hardware.cache / 8 / (kernel.block_panels * LINE)).min(kernel.max_kc);
+        // K is cut only between instructions, or the cache size would change how sums are rounded.
+        let kc = (lines - lines % kernel.kr.max(growth)).max(kernel.kr).div_ceil(growth).max(2);
+        let tasks = TaskShape::new(&problem, &vector, matrix.as_ref(), hardware);
 
-        let cycles = (work.bytes / 8.0).max(work.flops / 64.0) / workers as f64;
-        let wanted = if workers == 1 { 1 } else { workers * ((cycles / 1e5) as usize).clamp(4, 32) };
-        let row_tasks = |row_block: usize| match problem.combined_rows {
-            Some(_) => 1,
-            None => rows.div_ceil(row_block).max(problem.busy_groups()),
-        };
-        let mut strip = problem.widest_strip();
-        // Narrow strips and short blocks cost speed, so they come only once threads would sit idle.
-        let starved = |strip: usize, row_block: usize| {
-            row_tasks(row_block).saturating_mul(columns.div_ceil(strip)) < 2 * workers
-        };
-        while workers > 1 && starved(strip, row_block) && row_block >= 2 * FEW_ROWS_MOST {
-            row_block = row_block.div_ceil(2);
-        }
-        while workers > 1 && starved(strip, row_block) && strip > PANEL {
-            strip /= 2;
-        }
-        let strips = columns.div_ceil(strip);
-        let mut task_strips = (strips / wanted.div_ceil(row_tasks(row_block))).max(1);
-        if let Some(combined_rows) = problem.combined_rows {
-            task_strips =
-                task_strips.min(hardware.cache / 4 / size_of::<Sums>() / combined_rows.max(1)).max(1);
-        }
-        if task_strips > deep_strips && task_strips < strips {
-            task_strips -= task_strips % deep_strips;
-        }
-        let task_columns = task_strips * strip;
-        let workers = workers.min(row_tasks(row_block).saturating_mul(columns.div_ceil(task_columns)));
-
-        // Where packing on the way overtakes reading in place, on Zen 4 with K from 2048 to 4096.
-        let few_rows = match weight.form {
-            Form::InnerDense => 3 * TILE_ROWS,
-            Form::ColumnsDense => 2 * TILE_ROWS,
-            Form::Packed if expands => 3 * CODE_ROWS,
-            // Widening in the registers takes a seventh of the ports that multiply, on Intel.
-            Form::Packed if growth > 1 => FEW_ROWS_MOST,
-            Form::Packed | Form::Scattered => 0,
-        };
-        let swept =
-            if weight.form == Form::ColumnsDense { Self::SWEPT_STRIPS * few_rows.min(rows) } else { 0 };
         let mut slot = WorkspaceLayout::default();
-        let combined = slot.reserve(&[problem.combined_rows.unwrap_or(0), task_columns]);
-        let sums = slot.reserve(&[swept.max(deep_strips.min(task_strips) * row_block)]);
-        let repacks = match weight.form {
+        let (nr, stride) = problem.widest_block(kernel);
+        let shared_sums = NC.min(tasks.columns.div_ceil(nr.min(tasks.nr)) * stride) * tasks.mc;
+        let few_sums = if weight.form == Form::ColumnsDense { IN_PLACE_NC } else { MAX_PANELS * PANEL };
+        let copies_blocks = match weight.form {
             Form::Packed => growth > 1 && rows > few_rows,
             Form::InnerDense => rows > few_rows,
             Form::ColumnsDense | Form::Scattered => true,
         };
-        let piece = slot.reserve(&[
-            usize::from(repacks),
-            STRIP_PANELS * LINE,
-            growth,
-            deep_steps.min(weight.steps()),
-        ]);
+        let widened_rows = if input == vector.left { 0 } else { few_rows.min(rows) };
+        let widened_stride = (weight.inner.div_ceil(PANEL) | 1).saturating_mul(PANEL);
+        let scratch = Scratch {
+            combined: slot.reserve(&[problem.combined_rows.unwrap_or(0), tasks.columns]),
+            sums: slot.reserve(&[shared_sums.max(few_sums * few_rows.min(rows))]),
+            block: slot.reserve(&[
+                usize::from(copies_blocks),
+                MAX_PANELS * LINE,
+                growth,
+                kc.min(weight.steps()),
+            ]),
+            widened: slot.reserve(&[widened_rows, widened_stride]),
+            widened_stride,
+        };
+
+        let (packed_bytes, packing) = matrix.map_or((0, Split::each(0, 1)), |matrix| {
+            let bytes = matrix.packed_row_bytes(weight.steps().saturating_mul(growth)).saturating_mul(rows);
+            let parts = rows.div_ceil(matrix.mr).saturating_mul(weight.steps().div_ceil(kc));
+            let split = Split::even(parts, Work::bytes(bytes.saturating_mul(2)), hardware);
+            (bytes.saturating_add(matrix.packed_overrun()), split)
+        });
         Self {
             problem,
             isa: hardware.isa,
-            strip,
-            row_block,
-            task_columns,
-            deep_steps,
-            deep_strips,
-            growth,
+            vector,
+            matrix,
             few_rows,
-            workers,
+            growth,
+            kc,
+            tasks,
             block_ends: workspace.reserve(&[weight.groups]),
-            slots: workspace.reserve_slots(workers, slot),
-            sums,
-            piece,
-            combined,
+            packed_left: workspace.reserve(&[packed_bytes]),
+            packing,
+            slots: workspace.reserve_slots(tasks.workers, slot),
+            scratch,
         }
     }
 
     /// The route for a group of `group_rows`, and the blocks for `rows` of them. Routes sum in
     /// different orders, so the choice rests on the whole group and never on the blocks.
     pub(crate) fn blocking(&self, group_rows: usize, rows: usize) -> Blocking {
+        let weight = &self.problem.weight;
         let few = group_rows <= self.few_rows;
-        let deep = |route| Blocking { route, steps: self.deep_steps, strips: self.deep_strips };
-        match self.problem.weight.form {
-            Form::Packed if self.growth > 1 && few && self.problem.weight.coding.is_some() => {
-                Blocking { route: Route::Codes, steps: usize::MAX, strips: 1 }
-            }
-            Form::Packed if self.growth > 1 && !few => deep(Route::Expanded),
-            // One tile streams through a strip and needs no cache. A few keep their rows cached anyway.
-            Form::Packed if rows <= TILE_ROWS => {
-                Blocking { route: Route::Packed, steps: usize::MAX, strips: 1 }
-            }
-            Form::Packed if rows <= FEW_ROWS_MOST => Blocking { strips: 1, ..deep(Route::Packed) },
-            Form::Packed => deep(Route::Packed),
-            Form::InnerDense if few => Blocking { route: Route::Dots, steps: usize::MAX, strips: 1 },
-            Form::ColumnsDense if few => {
-                Blocking { route: Route::InPlace, steps: self.deep_steps.min(64), strips: Self::SWEPT_STRIPS }
-            }
-            _ => deep(Route::Repacked),
+        let matrix = self.matrix.as_ref().filter(|_| !few);
+        let kernel = matrix.unwrap_or(&self.vector);
+        let (nr, stride) = self.problem.widest_block(kernel);
+        let (route, kc, nc) = match weight.form {
+            Form::Packed if self.growth > 1 && !few => (Route::Expanded, self.kc, NC),
+            Form::Packed if self.growth > 1 && weight.coding.is_some() => (Route::Codes, usize::MAX, stride),
+            // One tile streams through its panels and needs no cache. A few keep their rows cached anyway.
+            Form::Packed if matrix.is_none() && rows <= kernel.mr => (Route::Packed, usize::MAX, stride),
+            Form::Packed if rows <= MEMORY_BOUND_ROWS => (Route::Packed, self.kc, stride),
+            Form::Packed => (Route::Packed, self.kc, NC),
+            Form::InnerDense if few => (Route::Dots, usize::MAX, stride),
+            Form::ColumnsDense if few => (Route::InPlace, self.kc.min(64), IN_PLACE_NC),
+            _ => (Route::Repacked, self.kc, NC),
+        };
+        Blocking {
+            route,
+            on_matrix_unit: matrix.is_some(),
+            kc,
+            nr: nr.min(self.tasks.nr),
+            stride,
+            turns: nc / stride,
         }
     }
 
     pub(crate) fn column_tasks(&self) -> usize {
-        self.problem.columns().div_ceil(self.task_columns)
+        self.problem.columns().div_ceil(self.tasks.columns)
     }
 
-    /// Describes it. For groups, it assumes that rows are shared evenly.
-    pub fn phase(&self, name: &'static str) -> Phase {
-        let groups = self.problem.busy_groups();
-        let group_rows = self.problem.rows.div_ceil(groups);
-        let row_tasks = if self.problem.combined_rows.is_some() {
-            1
-        } else {
-            groups * group_rows.div_ceil(self.row_block)
+    /// Describes it, with `name` for the product itself. For groups, it assumes that rows are shared evenly.
+    pub fn phases(&self, name: &'static str) -> impl Iterator<Item = Phase> + use<> {
+        let Problem { weight, combined_rows, .. } = self.problem;
+        let group_rows = self.problem.typical_rows();
+        let rows = group_rows.min(self.tasks.mc);
+        let row_tasks = match combined_rows {
+            Some(_) => 1,
+            None => self.problem.busy_groups() * group_rows.div_ceil(self.tasks.mc),
         };
-        let rows = group_rows.min(self.row_block);
-        let Blocking { route, steps, .. } = self.blocking(group_rows, rows);
-        let kernel = match route {
-            Route::Packed if self.problem.weight.quantises_input() => "integer_tiles",
-            Route::Packed => "packed_tiles",
+        let blocking = self.blocking(group_rows, rows);
+        let matrix = self.matrix.filter(|_| blocking.on_matrix_unit);
+        let kernel = match blocking.route {
             Route::Codes => "decoding_tiles",
-            Route::Expanded => "expanded_tiles",
             Route::Dots => "inner_products",
-            Route::InPlace => "in_place_tiles",
-            Route::Repacked => "repacked_tiles",
+            _ => matrix.unwrap_or(self.vector).name,
         };
-        let weight = &self.problem.weight;
-        Phase::new(name, kernel, Split::each(row_tasks.saturating_mul(self.column_tasks()), self.workers))
-            .block("rows", rows)
-            .block("columns", self.task_columns)
-            .block("strip", self.strip)
-            .block("inner", steps.saturating_mul(weight.depth()).min(weight.inner))
+        let split = Split::each(row_tasks.saturating_mul(self.column_tasks()), self.tasks.workers);
+        let product = Phase::new(name, kernel, split)
+            .block("mc", rows)
+            .block("columns", self.tasks.columns)
+            .block("nr", blocking.nr)
+            .block("kc", blocking.kc.saturating_mul(weight.depth()).min(weight.inner));
+        matrix.map(|_| Phase::new("pack the rows", "micro_panels", self.packing)).into_iter().chain([product])
     }
 }
-
-/// Up to here, a block of rows is bound by reading the weights more than by arithmetic.
-const FEW_ROWS_MOST: usize = 48;

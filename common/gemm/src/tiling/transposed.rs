@@ -1,25 +1,27 @@
 //! How `left^T * right` is cut up. A task owns a block of one group's result, and passes down the
-//! group's rows a *slab* at a time.
+//! group's rows KC at a time.
 
 use opwright_core::{Hardware, Layout, Phase, Region, SlotsRegion, Split, Work, WorkspaceLayout};
 
-use crate::format::PANEL;
-use crate::micro::{STRIP, Sums};
+use crate::tile::{Format, PanelsRegion, TransposedRegion};
 
-/// Steps in a slab. A strip of it then fits the first-level cache.
-pub(crate) const SLAB: usize = 96;
+/// The columns that are multiplied at once.
+pub(crate) const NR: usize = 64;
 
 /// The tiling of `out[g] = left[rows of g]^T * right[rows of g]`.
 #[derive(Clone, Debug)]
 pub struct Transposed {
-    /// The side of a block, in whole strips, and how many blocks there are down and across a result.
+    /// The side of a block, a multiple of [`NR`], and how many blocks there are down and across a result.
     pub(crate) side: usize,
     pub(crate) blocks: [usize; 2],
     pub(crate) split: Split,
     pub(crate) slots: SlotsRegion,
-    /// A slab of each operand, as panels.
-    pub(crate) slabs: [Region<[f32; PANEL]>; 2],
-    pub(crate) sums: Region<Sums>,
+    pub(crate) format: Format,
+    /// The rows that are copied at once, and their copies.
+    pub(crate) kc: usize,
+    pub(crate) left: TransposedRegion,
+    pub(crate) right: PanelsRegion,
+    pub(crate) sums: Region<[f32; NR]>,
     pub(crate) totals: Region<f32>,
     pub(crate) accumulates: bool,
 }
@@ -40,19 +42,28 @@ impl Transposed {
         let blocks = |side: usize| [extents[0].div_ceil(side), extents[1].div_ceil(side).max(1)];
         let tasks = |side| blocks(side).into_iter().fold(groups, usize::saturating_mul);
         // The sums take a quarter of the cache.
-        let mut side = ((hardware.cache / 4 / size_of::<f32>()).isqrt() / STRIP).max(1) * STRIP;
-        while side > STRIP && tasks(side) < 4 * (workers - 1) {
-            side -= STRIP;
+        let mut side = ((hardware.cache / 4 / size_of::<f32>()).isqrt() / NR).max(1) * NR;
+        while side > NR && tasks(side) < 4 * (workers - 1) {
+            side -= NR;
         }
-        let (split, mut slot) = (Split::each(tasks(side), workers), WorkspaceLayout::default());
-        let slabs = [(); 2].map(|()| slot.reserve(&[side / PANEL, SLAB + 1]));
-        let (sums, totals) = (slot.reserve(&[side / STRIP, side]), slot.reserve(&[side]));
+        let split = Split::each(tasks(side), workers);
+        let format = Format::new(hardware.isa, left.dtype());
+        // NR columns of 96 steps fit the first-level cache. A matrix unit takes half as many columns at a time.
+        let kc = format.depth() * if format.is_on_matrix_unit() { 256 } else { 96 };
+        let mut slot = WorkspaceLayout::default();
+        let left = format.reserve_transposed(&mut slot, side, kc);
+        // An odd number of lines from one panel to the next spreads them over the cache's sets.
+        let right = format.reserve_panels(&mut slot, side, kc + format.depth());
+        let (sums, totals) = (slot.reserve(&[side / NR, side]), slot.reserve(&[side]));
         Self {
             side,
             blocks: blocks(side),
             split,
             slots: workspace.reserve_slots(split.workers, slot),
-            slabs,
+            format,
+            kc,
+            left,
+            right,
             sums,
             totals,
             accumulates: false,
@@ -67,6 +78,6 @@ impl Transposed {
 
     /// Describes it.
     pub fn phase(&self, name: &'static str) -> Phase {
-        Phase::new(name, "transposed_tiles", self.split).block("side", self.side).block("steps", SLAB)
+        Phase::new(name, "transposed_tiles", self.split).block("side", self.side).block("kc", self.kc)
     }
 }

@@ -1,13 +1,14 @@
-//! What the threads of a context can do at best: multiply-adds in registers, and reads from memory.
+//! What the threads of a context can do at best: multiply-adds in vector or tile registers, and reads from memory.
 
 use std::hint::black_box;
 use std::time::Instant;
 
 use anyhow::Result;
 use opwright::{Context, DType, Split, Tensor};
-use opwright_simd::{LANES, Simd, Span, Vector, dispatch, prefetch_far, select_exact};
+use opwright_simd::{Feature, LANES, Simd, Span, Vector, dispatch, prefetch_far, select_exact};
 use serde::Serialize;
 
+use super::matrix_unit;
 use super::timing::COLD_BYTES;
 
 /// Each ceiling is the best of this many trials of a few milliseconds.
@@ -18,7 +19,7 @@ pub struct Ceilings {
     pub f32_gflops: f64,
     /// The same as `f32_gflops` where bf16 has no instruction of its own.
     pub bf16_gflops: f64,
-    /// By dot products of bytes, or else of words. A GPU has no integer kernel.
+    /// On the matrix unit, by dot products of bytes, or else of words. A GPU has no integer kernel.
     pub int8_gflops: Option<f64>,
     /// On a GPU, the reads and writes of a copy.
     pub read_gbps: f64,
@@ -48,14 +49,23 @@ impl Gauge {
 
     pub fn measure(&self, context: &Context) -> Ceilings {
         let f32_gflops = arithmetic::<4>(context);
-        let bf16_gflops =
-            if context.token().isa().has_bf16_dot() { arithmetic::<2>(context) } else { f32_gflops };
+        let [bf16_gflops, int8_gflops] = match context.token().matrix_unit() {
+            Some(unit) => [false, true].map(|bytes| {
+                best_rate(context, matrix_unit::multiply_add(unit, bytes), |_| {
+                    black_box(matrix_unit::multiply_add(unit, bytes));
+                })
+            }),
+            None if context.token().isa().has(Feature::Bf16Dot) => {
+                [arithmetic::<2>(context), arithmetic::<1>(context)]
+            }
+            None => [f32_gflops, arithmetic::<1>(context)],
+        };
         // How many streams keep the most lines in flight differs from one processor to the next.
         let reads = [self.read::<1>(context), self.read::<4>(context), self.read::<8>(context)];
         Ceilings {
             f32_gflops,
             bf16_gflops,
-            int8_gflops: Some(arithmetic::<1>(context)),
+            int8_gflops: Some(int8_gflops),
             read_gbps: reads.into_iter().fold(0.0, f64::max),
         }
     }
@@ -87,7 +97,7 @@ fn sum_streams<S: Simd, const STREAMS: usize>(simd: S, floats: &[f32], length: u
 fn arithmetic<const SIZE: usize>(context: &Context) -> f64 {
     const STEPS: usize = 1 << 17;
     let (token, chains) = (context.token(), dispatch!(context.token(), |simd| chains(simd)));
-    let per_lane = if SIZE == 1 && !token.isa().has_byte_dot() { 2 } else { 4 / SIZE };
+    let per_lane = if SIZE == 1 && !token.isa().has(Feature::ByteDot) { 2 } else { 4 / SIZE };
     best_rate(context, (2 * STEPS * chains * LANES * per_lane) as f64, |_| {
         black_box(select_exact!(token, |simd| simd.vectorize(
             #[inline(always)]

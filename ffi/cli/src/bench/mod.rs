@@ -4,6 +4,7 @@
 mod ceiling;
 mod cost;
 mod gpu;
+mod matrix_unit;
 mod probe;
 mod results;
 mod timing;

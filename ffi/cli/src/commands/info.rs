@@ -19,6 +19,8 @@ pub struct Info {
     processor: String,
     isa: &'static str,
     available_isas: Vec<&'static str>,
+    /// Why AMX is not among them, on a processor that has it.
+    amx_problem: Option<String>,
     threads: usize,
     cache_bytes: usize,
     families: Vec<&'static str>,
@@ -52,6 +54,7 @@ pub fn info(context: &Context) -> Info {
         processor: processor(),
         isa: hardware.isa.name(),
         available_isas: Token::available().map(|token| token.isa().name()).collect(),
+        amx_problem: Token::amx_refusal().map(|refusal| refusal.to_string()),
         threads: hardware.threads,
         cache_bytes: hardware.cache,
         families,
@@ -71,13 +74,17 @@ impl fmt::Display for Info {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let problem = self.gpu_problem.iter().map(|problem| format!("none ({problem})"));
         let gpus: Vec<_> = self.gpus.iter().cloned().chain(problem).collect();
+        let mut isa = format!("{} (of {})", self.isa, self.available_isas.join(", "));
+        if let Some(problem) = &self.amx_problem {
+            isa = format!("{isa}; {problem}");
+        }
         let rows = [
             ("version", self.version.into()),
             ("devices", self.devices.join(", ")),
             ("GPU back end", self.backend.unwrap_or("none").into()),
             ("GPUs", gpus.join("; ")),
             ("processor", self.processor.clone()),
-            ("instruction set", format!("{} (of {})", self.isa, self.available_isas.join(", "))),
+            ("instruction set", isa),
             ("threads", self.threads.to_string()),
             ("cache per core", format!("{} KiB", self.cache_bytes >> 10)),
             ("families", self.families.join(", ")),

@@ -1,42 +1,41 @@
-//! The backward pass. A *tile* is a block of keys and a strip of columns. A key's gradient sums its
-//! tiles by ascending strip, and a query's by ascending block, however they are shared out.
+//! The backward pass. A tile is a block of keys by [`TILE_WIDTH`] query rows. A key's gradient sums its tiles by
+//! ascending query rows, and a query's by ascending keys, however they are shared out.
 //!
-//! With units enough for the threads, a task is a unit, and each tile is visited once, for five
-//! products. Otherwise each block and each strip is a task, and a tile is visited twice, for seven.
+//! With KV heads enough for the threads, each is a task, and each tile is visited once, for five products. Otherwise
+//! each block of keys and each tile's query rows are a task, and a tile is visited twice, for seven.
 
 use opwright_core::{
-    Hardware, Layout, Phase, Region, Result, SlotsRegion, Split, Tiling, Work, WorkspaceLayout,
+    DType, Hardware, Layout, Phase, Region, Result, SlotsRegion, Split, Tiling, Work, WorkspaceLayout,
 };
-use opwright_gemm::format::{self, LINE, PANEL};
-use opwright_gemm::micro::{STRIP, STRIP_PANELS, Sums, input_dtype};
+use opwright_gemm::tile::{Format, PanelsRegion, RowsRegion, TransposedRegion};
 
 use super::geometry::{Extents, Geometry};
-use super::scratch::{Rows, WIDE_KEYS};
+use super::scratch::{PREFILL_KEYS, TILE_WIDTH, TileRow};
 use crate::host::spec::LowerBackward;
 
-/// One of the two products of the forward pass: the scores (0), or the values' (1).
-#[derive(Clone, Copy)]
+/// One of the two products of the forward pass: keys with queries, or values with the output's gradient.
 pub(crate) struct SideScratch {
     /// The block's keys or values.
-    pub(crate) block: Rows,
-    /// The strip's queries or gradients: with a column in each lane, and with a feature in each lane.
-    pub(crate) by_column: Region<u8>,
-    pub(crate) by_feature: Region<u8>,
+    pub(crate) block: RowsRegion,
+    /// The tile's queries or gradients: with a query row in each lane, and with a feature in each lane.
+    pub(crate) by_query: PanelsRegion,
+    pub(crate) by_feature: PanelsRegion,
     /// A row for each key of the tile.
-    pub(crate) products: Region<Sums>,
-    /// For each strip of features, the gradient of each key or value in the block.
-    pub(crate) sums: Region<Sums>,
+    pub(crate) products: Region<TileRow>,
+    /// For each tile's width of features, the gradient of each key or value in the block.
+    pub(crate) sums: Region<TileRow>,
 }
 
-#[derive(Clone, Copy)]
 pub(crate) struct BackwardScratch {
-    pub(crate) sides: [SideScratch; 2],
-    pub(crate) staging: Rows,
+    pub(crate) format: Format,
+    pub(crate) keys: SideScratch,
+    pub(crate) values: SideScratch,
+    pub(crate) staging: RowsRegion,
     /// The block's keys, with a feature in each lane.
-    pub(crate) key_panels: Region<u8>,
-    pub(crate) mask: Region<Sums>,
-    /// The gradients of the scores, with two keys in each lane, for bf16.
-    pub(crate) paired: Region<Sums>,
+    pub(crate) key_panels: PanelsRegion,
+    pub(crate) mask: Region<TileRow>,
+    /// For bf16, the gradients of the scores with two keys in each word.
+    pub(crate) paired: Option<TransposedRegion>,
 }
 
 /// The tiling of a backward pass.
@@ -49,7 +48,7 @@ pub struct BackwardTiling {
     pub(crate) shifts: Region<f32>,
     /// For each sequence, its tasks and those of all before it.
     pub(crate) task_ends: Region<usize>,
-    /// For each strip of features, the gradient of each column of each unit.
+    /// For each tile's width of features, the gradient of each query row of each KV head.
     pub(crate) query_sums: Region<f32>,
     pub(crate) slots: SlotsRegion,
     pub(crate) scratch: BackwardScratch,
@@ -65,22 +64,25 @@ pub(crate) fn backward(
     let (extents, rows) = (Extents::new(&spec), spec.q.rows());
     let Work { bytes, flops } = extents.work();
     let workers = hardware.workers(Work { bytes: 2.0 * bytes, flops: 2.5 * flops });
-    let depth = format::depth(input_dtype(hardware.isa, extents.stored));
+    let format = Format::new(hardware.isa, extents.stored);
 
     let (mut workspace, mut slot) = (WorkspaceLayout::default(), WorkspaceLayout::default());
-    let sides = [extents.size, extents.value_size].map(|size| SideScratch {
-        block: Rows::reserve(&mut slot, WIDE_KEYS, size.div_ceil(depth)),
-        by_column: slot.reserve(&[STRIP_PANELS * LINE, size.div_ceil(depth)]),
-        by_feature: slot.reserve(&[size.div_ceil(PANEL), STRIP / depth, LINE]),
-        products: slot.reserve(&[WIDE_KEYS]),
-        sums: slot.reserve(&[size.div_ceil(STRIP), WIDE_KEYS]),
+    let [keys, values] = [extents.size, extents.value_size].map(|size| SideScratch {
+        block: format.reserve_rows(&mut slot, PREFILL_KEYS, size),
+        by_query: format.reserve_panels(&mut slot, TILE_WIDTH, format.padded(size)),
+        by_feature: format.reserve_panels(&mut slot, size, TILE_WIDTH),
+        products: slot.reserve(&[PREFILL_KEYS]),
+        sums: slot.reserve(&[size.div_ceil(TILE_WIDTH), PREFILL_KEYS]),
     });
     let scratch = BackwardScratch {
-        sides,
-        staging: Rows::reserve(&mut slot, STRIP, extents.size.max(extents.value_size)),
-        key_panels: slot.reserve(&[extents.size.div_ceil(PANEL), WIDE_KEYS / depth, LINE]),
-        mask: slot.reserve(&[usize::from(spec.is_masked()), WIDE_KEYS]),
-        paired: slot.reserve(&[depth - 1, WIDE_KEYS / 2]),
+        format,
+        keys,
+        values,
+        staging: format.reserve_rows(&mut slot, TILE_WIDTH, extents.size.max(extents.value_size)),
+        key_panels: format.reserve_panels(&mut slot, extents.size, PREFILL_KEYS),
+        mask: slot.reserve(&[usize::from(spec.is_masked()), PREFILL_KEYS]),
+        paired: (format.dtype() == DType::Bf16)
+            .then(|| format.reserve_transposed(&mut slot, TILE_WIDTH, PREFILL_KEYS)),
     };
     Ok(BackwardTiling {
         extents,
@@ -88,7 +90,7 @@ pub(crate) fn backward(
         rows: Split::even(rows, Work::bytes(args.upstream().grad.bytes().saturating_mul(2)), hardware),
         shifts: workspace.reserve(&[rows]),
         task_ends: workspace.reserve(&[extents.sequences]),
-        query_sums: workspace.reserve(&[extents.size.div_ceil(STRIP), rows, STRIP]),
+        query_sums: workspace.reserve(&[extents.size.div_ceil(TILE_WIDTH), rows, TILE_WIDTH]),
         slots: workspace.reserve_slots(workers, slot),
         scratch,
         workspace,
@@ -96,15 +98,19 @@ pub(crate) fn backward(
 }
 
 impl BackwardTiling {
-    /// Whether whole units make the better tasks, given the cost of all of them and of the dearest.
+    /// Whether whole KV heads make the better tasks, given the cost of all of them and of the dearest.
     pub(crate) fn fuses(&self, total: f64, dearest: f64) -> bool {
         let share = total / self.workers as f64;
         self.workers == 1 || total == 0.0 || (share / dearest).ceil() * dearest <= 7.0 / 5.0 * share
     }
 
-    /// The tasks of one unit.
+    /// The tasks of one KV head.
     pub(crate) fn tasks(geometry: &Geometry, fused: bool) -> usize {
-        if fused { 1 } else { geometry.keys.div_ceil(WIDE_KEYS) + geometry.columns().div_ceil(STRIP) }
+        if fused {
+            1
+        } else {
+            geometry.keys.div_ceil(PREFILL_KEYS) + geometry.query_rows().div_ceil(TILE_WIDTH)
+        }
     }
 }
 
@@ -114,13 +120,15 @@ impl Tiling for BackwardTiling {
     }
 
     fn phases(&self) -> Vec<Phase> {
-        let (units, fused) = (self.extents.units(), self.fuses(self.extents.units() as f64, 1.0));
+        let (all_kv_heads, fused) =
+            (self.extents.all_kv_heads(), self.fuses(self.extents.all_kv_heads() as f64, 1.0));
         let split =
-            Split::each(units.saturating_mul(Self::tasks(&self.extents.typical, fused)), self.workers);
-        let tiles = Phase::new("differentiate", if fused { "units" } else { "blocks_and_strips" }, split);
+            Split::each(all_kv_heads.saturating_mul(Self::tasks(&self.extents.typical, fused)), self.workers);
+        let tiles =
+            Phase::new("differentiate", if fused { "whole_heads" } else { "keys_then_queries" }, split);
         vec![
             Phase::new("weigh the results", "rows", self.rows),
-            tiles.block("columns", STRIP).block("keys", WIDE_KEYS),
+            tiles.block("query_rows", TILE_WIDTH).block("keys", PREFILL_KEYS),
         ]
     }
 }

@@ -1,5 +1,5 @@
-//! The forward pass. A unit with few columns is also cut along its keys into *chunks*, whose partial
-//! results are merged. The kernel and the chunks depend on nothing but the unit's own shape, which
+//! The forward pass. A KV head with few query rows is also cut along its keys into *chunks*, whose partial
+//! results are merged. The kernel and the chunks depend on nothing but the KV head's own shape, which
 //! is why neither the batch nor the number of threads can change a result.
 
 use std::ops::Range;
@@ -7,31 +7,33 @@ use std::ops::Range;
 use opwright_core::{
     Hardware, Layout, Phase, Region, Result, SlotsRegion, Split, Tiling, Work, WorkspaceLayout,
 };
-use opwright_gemm::micro::{STRIP, Sums, input_dtype};
+use opwright_gemm::tile::Format;
 
 use super::geometry::{Extents, Geometry};
-use super::scratch::{NARROW_COLUMNS, NARROW_KEYS, NarrowScratch, WIDE_KEYS, WideScratch};
+use super::scratch::{
+    DECODE_KEYS, DECODE_ROWS, DecodeScratch, PREFILL_KEYS, PrefillScratch, TILE_WIDTH, TileRow,
+};
 use crate::host::spec::{Batch, Lower};
 
 /// The fewest keys in a chunk of each kernel. Partial results then add a few percent to the memory traffic.
-const NARROW_CHUNK: usize = 4 * NARROW_KEYS;
-const WIDE_CHUNK: usize = 4 * WIDE_KEYS;
-/// Chunks grow so that a unit has at most about this many.
+const DECODE_CHUNK: usize = 4 * DECODE_KEYS;
+const PREFILL_CHUNK: usize = 4 * PREFILL_KEYS;
+/// Chunks grow so that a KV head has at most about this many.
 const MOST_CHUNKS: usize = 64;
-/// The most columns of a unit that is cut into chunks: the heads of latent attention.
-const CHUNKED_COLUMNS: usize = 2 * STRIP;
-/// The most strips of columns that share one copy of each block of keys.
-const MOST_STRIPS: usize = 8;
+/// The most query rows of a KV head that is cut into chunks: the heads of latent attention.
+const CHUNKED_ROWS: usize = 2 * TILE_WIDTH;
+/// The most tiles of query rows that share one copy of each block of keys.
+const MOST_TILES: usize = 8;
 /// Sequences are taken in *waves* whose partial results fit this many bytes, or one by one.
 const WAVE_BYTES: usize = 16 << 20;
 
-/// How one sequence is cut into *items*: by heads, then blocks of columns, then chunks.
+/// How one sequence is cut into *items*: by heads, then blocks of query rows, then chunks.
 pub(crate) struct Cut {
-    pub(crate) narrow: bool,
-    /// Key heads in an item.
+    pub(crate) decode: bool,
+    /// KV heads in an item.
     pub(crate) heads: usize,
     pub(crate) blocks: usize,
-    /// Keys in a chunk, and the chunks that any column can see.
+    /// Keys in a chunk, and the chunks that any query row can see.
     pub(crate) chunk: usize,
     pub(crate) chunks: Range<usize>,
     pub(crate) items: usize,
@@ -45,20 +47,20 @@ pub(crate) type Totals = [usize; 3];
 /// The tiling of a forward pass.
 pub struct ForwardTiling {
     pub(crate) extents: Extents,
-    /// Columns in a block.
+    /// Query rows in a block.
     pub(crate) block: usize,
-    /// Key heads that the narrow kernel takes together.
+    /// KV heads that the decode kernel takes together.
     heads: usize,
     workers: usize,
     hardware: Hardware,
     pub(crate) totals: Region<Totals>,
     pub(crate) partials: Region<f32>,
     pub(crate) slots: SlotsRegion,
-    /// One row of merged sums, and the scratch for recomputing one column.
+    /// One row of merged sums, and the scratch for recomputing one query row.
     pub(crate) merged: Region<f32>,
-    pub(crate) repair: NarrowScratch,
-    pub(crate) narrow: Option<NarrowScratch>,
-    pub(crate) wide: Option<WideScratch>,
+    pub(crate) repair: DecodeScratch,
+    pub(crate) decode: Option<DecodeScratch>,
+    pub(crate) prefill: Option<PrefillScratch>,
     workspace: WorkspaceLayout,
 }
 
@@ -68,11 +70,12 @@ pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], hardware: &Hardwa
     let (workers, features) = (hardware.workers(extents.work()), extents.size + extents.value_size);
     let wanted = workers * Split::TASKS_PER_WORKER;
 
-    // A strip keeps its queries and sums in the second-level cache while the keys pass.
-    let by_cache = hardware.cache / 2 / size_of::<Sums>() / features.max(1);
-    let by_threads = extents.units().saturating_mul(typical.columns().div_ceil(STRIP)) / wanted;
-    let strips = if workers == 1 { by_cache } else { by_cache.min(by_threads) };
-    let strips = strips.min(longest.columns().div_ceil(STRIP)).clamp(1, MOST_STRIPS);
+    // A tile keeps its queries and sums in the second-level cache while the keys pass.
+    let by_cache = hardware.cache / 2 / size_of::<TileRow>() / features.max(1);
+    let by_threads =
+        extents.all_kv_heads().saturating_mul(typical.query_rows().div_ceil(TILE_WIDTH)) / wanted;
+    let tiles = if workers == 1 { by_cache } else { by_cache.min(by_threads) };
+    let tiles = tiles.min(longest.query_rows().div_ceil(TILE_WIDTH)).clamp(1, MOST_TILES);
 
     // Where a token's heads lie side by side, one head alone is a few lines here and there. Taken
     // together they are read in order, with a block of keys and one of values in the cache.
@@ -80,19 +83,19 @@ pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], hardware: &Hardwa
         || spec.ragged().is_some_and(|ragged| ragged.table.is_some());
     let head_axis = if paged { 2 } else { 1 };
     let adjacent = [spec.k, spec.v].iter().all(|cache| cache.strides()[head_axis] == cache.width() as isize);
-    let by_cache = hardware.cache / 2 / NARROW_KEYS / (features * extents.stored.size()).max(1);
-    let chunks = typical.keys.div_ceil(NARROW_CHUNK).min(MOST_CHUNKS);
+    let by_cache = hardware.cache / 2 / DECODE_KEYS / (features * extents.stored.size()).max(1);
+    let chunks = typical.keys.div_ceil(DECODE_CHUNK).min(MOST_CHUNKS);
     let by_threads =
-        if workers == 1 { kv_heads } else { extents.units().saturating_mul(chunks) / (2 * workers) };
+        if workers == 1 { kv_heads } else { extents.all_kv_heads().saturating_mul(chunks) / (2 * workers) };
     let most = if adjacent { by_cache.min(by_threads).min(kv_heads).max(1) } else { 1 };
     let heads = kv_heads.div_ceil(kv_heads.div_ceil(most).max(1)).max(1);
 
-    let chunked_queries = match longest.queries.min(CHUNKED_COLUMNS / group.max(1)) {
-        queries if longest.keys <= NARROW_CHUNK || (extents.uniform && queries < longest.queries) => 0,
+    let chunked_queries = match longest.queries.min(CHUNKED_ROWS / group.max(1)) {
+        queries if longest.keys <= DECODE_CHUNK || (extents.uniform && queries < longest.queries) => 0,
         queries => queries,
     };
     let width = extents.value_size + 2;
-    let per_query = extents.heads().saturating_mul(longest.keys.div_ceil(NARROW_CHUNK).min(MOST_CHUNKS + 1));
+    let per_query = extents.heads().saturating_mul(longest.keys.div_ceil(DECODE_CHUNK).min(MOST_CHUNKS + 1));
     let all =
         extents.queries.min(chunked_queries.saturating_mul(extents.sequences)).saturating_mul(per_query);
     let partials =
@@ -100,16 +103,16 @@ pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], hardware: &Hardwa
 
     let (mut workspace, mut slot) = (WorkspaceLayout::default(), WorkspaceLayout::default());
     let (merged, repair) =
-        (slot.reserve(&[extents.value_size]), NarrowScratch::reserve(&mut slot, &extents, 1, 1));
-    let fewest_columns = if extents.uniform { longest.columns() } else { group };
-    let narrow = (fewest_columns <= NARROW_COLUMNS)
-        .then(|| NarrowScratch::reserve(&mut slot, &extents, heads, longest.columns().min(NARROW_COLUMNS)));
-    let compute = input_dtype(hardware.isa, extents.stored);
-    let wide = (longest.columns() > NARROW_COLUMNS)
-        .then(|| WideScratch::reserve(&mut slot, &extents, strips, compute, spec.is_masked()));
+        (slot.reserve(&[extents.value_size]), DecodeScratch::reserve(&mut slot, &extents, 1, 1));
+    let fewest_rows = if extents.uniform { longest.query_rows() } else { group };
+    let decode = (fewest_rows <= DECODE_ROWS)
+        .then(|| DecodeScratch::reserve(&mut slot, &extents, heads, longest.query_rows().min(DECODE_ROWS)));
+    let format = Format::new(hardware.isa, extents.stored);
+    let prefill = (longest.query_rows() > DECODE_ROWS)
+        .then(|| PrefillScratch::reserve(&mut slot, &extents, tiles, format, spec.is_masked()));
     Ok(ForwardTiling {
         extents,
-        block: strips * STRIP,
+        block: tiles * TILE_WIDTH,
         heads,
         workers,
         hardware: *hardware,
@@ -118,32 +121,32 @@ pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], hardware: &Hardwa
         slots: workspace.reserve_slots(workers, slot),
         merged,
         repair,
-        narrow,
-        wide,
+        decode,
+        prefill,
         workspace,
     })
 }
 
 impl ForwardTiling {
     pub(crate) fn cut(&self, geometry: &Geometry) -> Cut {
-        let columns = geometry.columns();
-        let (seen, narrow) = (geometry.visible_to_any(&(0..columns)), columns <= NARROW_COLUMNS);
-        let least = if narrow { NARROW_CHUNK } else { WIDE_CHUNK };
-        let chunk = if columns <= CHUNKED_COLUMNS {
+        let query_rows = geometry.query_rows();
+        let (seen, decode) = (geometry.visible_to_any(&(0..query_rows)), query_rows <= DECODE_ROWS);
+        let least = if decode { DECODE_CHUNK } else { PREFILL_CHUNK };
+        let chunk = if query_rows <= CHUNKED_ROWS {
             seen.len().div_ceil(MOST_CHUNKS * least).max(1) * least
         } else {
             usize::MAX
         };
         let chunks = seen.start / chunk..seen.end.div_ceil(chunk).max(seen.start / chunk + 1);
-        let (heads, blocks) = (if narrow { self.heads } else { 1 }, columns.div_ceil(self.block));
+        let (heads, blocks) = (if decode { self.heads } else { 1 }, query_rows.div_ceil(self.block));
         let items = self.extents.kv_heads.div_ceil(heads) * blocks * chunks.len();
-        let merged_rows = if chunks.len() > 1 { self.extents.kv_heads * columns } else { 0 };
-        Cut { narrow, heads, blocks, chunk, chunks, items, merged_rows }
+        let merged_rows = if chunks.len() > 1 { self.extents.kv_heads * query_rows } else { 0 };
+        Cut { decode, heads, blocks, chunk, chunks, items, merged_rows }
     }
 
-    /// If all items are narrow, consecutive ones make one task, so that prefetching runs on from each into the next.
-    pub(crate) fn attend_split(&self, items: usize, narrow: bool) -> Split {
-        let tasks = if narrow { items.min(self.workers * 4 * Split::TASKS_PER_WORKER) } else { items };
+    /// If all items are decode, consecutive ones make one task, so that prefetching runs on from each into the next.
+    pub(crate) fn attend_split(&self, items: usize, decode: bool) -> Split {
+        let tasks = if decode { items.min(self.workers * 4 * Split::TASKS_PER_WORKER) } else { items };
         Split { tasks, ..Split::each(items, self.workers) }
     }
 
@@ -162,11 +165,11 @@ impl Tiling for ForwardTiling {
     /// Where lengths are inside tensors, it describes sequences that are all alike.
     fn phases(&self) -> Vec<Phase> {
         let (Extents { typical, sequences, .. }, cut) = (self.extents, self.cut(&self.extents.typical));
-        let (kernel, keys) = if cut.narrow { ("narrow", NARROW_KEYS) } else { ("wide", WIDE_KEYS) };
+        let (kernel, keys) = if cut.decode { ("decode", DECODE_KEYS) } else { ("prefill", PREFILL_KEYS) };
         let attend =
-            Phase::new("attend", kernel, self.attend_split(cut.items.saturating_mul(sequences), cut.narrow))
+            Phase::new("attend", kernel, self.attend_split(cut.items.saturating_mul(sequences), cut.decode))
                 .block("heads", cut.heads)
-                .block("columns", self.block.min(typical.columns()))
+                .block("query_rows", self.block.min(typical.query_rows()))
                 .block("keys", keys)
                 .block("chunks", cut.chunks.len());
         let rows = cut.merged_rows.saturating_mul(sequences);

@@ -94,16 +94,16 @@ impl Extents {
         self.kv_heads * self.group
     }
 
-    pub(crate) fn units(&self) -> usize {
+    pub(crate) fn all_kv_heads(&self) -> usize {
         self.sequences.saturating_mul(self.kv_heads)
     }
 
     /// That of the forward pass, if the sequences are alike.
     pub(crate) fn work(&self) -> Work {
-        let (columns, features) = (self.typical.columns(), self.size + self.value_size);
-        let keys = self.typical.visible_to_any(&(0..columns)).len() + 1;
-        let elements = self.units() as f64 * keys as f64 * features as f64;
-        Work { bytes: elements * self.stored.size() as f64, flops: 2.0 * elements * columns as f64 }
+        let (query_rows, features) = (self.typical.query_rows(), self.size + self.value_size);
+        let keys = self.typical.visible_to_any(&(0..query_rows)).len() + 1;
+        let elements = self.all_kv_heads() as f64 * keys as f64 * features as f64;
+        Work { bytes: elements * self.stored.size() as f64, flops: 2.0 * elements * query_rows as f64 }
     }
 }
 
@@ -118,29 +118,29 @@ impl Geometry {
         Self { prefix: prefix.min(self.keys), ..self }
     }
 
-    pub(crate) fn columns(&self) -> usize {
+    pub(crate) fn query_rows(&self) -> usize {
         self.queries * self.group
     }
 
-    /// The keys that a column can see. Both ends only grow with the column.
+    /// The keys that a query row can see. Both ends only grow with the query row.
     #[inline]
-    pub(crate) fn visible(&self, column: usize) -> Range<usize> {
+    pub(crate) fn visible(&self, query_row: usize) -> Range<usize> {
         if !self.causal {
             return 0..self.keys;
         }
-        // Wide enough not to overflow.
+        // Prefill enough not to overflow.
         let offset = self.offset.map_or(self.keys as i128 - self.queries as i128, i128::from);
-        let end = offset + i128::from(self.shift) + 1 + (column / self.group) as i128;
+        let end = offset + i128::from(self.shift) + 1 + (query_row / self.group) as i128;
         let clamp = |key: i128| key.clamp(0, self.keys as i128) as usize;
         self.window.map_or(0, |window| clamp(end - window as i128))..clamp(end).max(self.prefix)
     }
 
-    /// The keys that any of some columns can see.
-    pub(crate) fn visible_to_any(&self, columns: &Range<usize>) -> Range<usize> {
-        if columns.is_empty() {
+    /// The keys that any of some query rows can see.
+    pub(crate) fn visible_to_any(&self, query_rows: &Range<usize>) -> Range<usize> {
+        if query_rows.is_empty() {
             0..0
         } else {
-            self.visible(columns.start).start..self.visible(columns.end - 1).end
+            self.visible(query_rows.start).start..self.visible(query_rows.end - 1).end
         }
     }
 }

@@ -1,9 +1,8 @@
 //! How attention is cut up.
 //!
-//! A *unit* is one key head of one sequence. Its *columns* are all the queries that read that head,
-//! position by position and within a position head by head, so its keys are loaded once for the
-//! whole group. Lengths may be inside tensors, so a plan holds bounds, and the rules by which each
-//! sequence is cut when it runs.
+//! The work is shared by KV heads, each of one sequence. The *query rows* of one are all the queries that read it,
+//! position by position and within a position head by head, so its keys are loaded once for the whole group.
+//! Lengths may be inside tensors, so a plan holds bounds, and the rules by which each sequence is cut when it runs.
 
 pub(crate) mod ascend;
 pub(crate) mod backward;

@@ -1,96 +1,89 @@
-//! The memory that each kernel takes from its worker's slot.
+//! The sizes of the tiles, and the memory that each kernel takes from its worker's slot.
 
-use opwright_core::{DType, Region, WorkspaceLayout};
-use opwright_gemm::format::{self, LINE, PANEL};
-use opwright_gemm::micro::{STRIP, STRIP_PANELS, Sums};
+use opwright_core::{Region, WorkspaceLayout};
+use opwright_gemm::tile::{Format, PanelsRegion, RowsRegion, TransposedRegion};
+use opwright_simd::LANES;
 
 use super::geometry::Extents;
 
-/// The most columns of the narrow kernel. One more, and the wide kernel has a panel to fill.
-pub(crate) const NARROW_COLUMNS: usize = PANEL;
-/// Keys in a block of the narrow kernel. A longer one would start a short sequence's prefetching too late.
-pub(crate) const NARROW_KEYS: usize = 2 * STRIP;
-/// Keys in a block of the wide kernel: whole tiles of rows. The sums are reloaded once for each block.
-pub(crate) const WIDE_KEYS: usize = 192;
+/// The query rows of a prefill tile. Keys in decoding, and features, are also taken this many at a time.
+pub(crate) const TILE_WIDTH: usize = 64;
+pub(crate) const TILE_VECTORS: usize = TILE_WIDTH / LANES;
+/// One row of a tile of scores or of sums.
+pub(crate) type TileRow = [f32; TILE_WIDTH];
 
-/// Rows that a kernel has converted, an odd number of lines apart so that they spread over the cache's sets.
+/// The most query rows of the decode kernel. One more, and the prefill kernel has a vector to fill.
+pub(crate) const DECODE_ROWS: usize = LANES;
+/// Keys in a block of the decode kernel. A longer one would start a short sequence's prefetching too late.
+pub(crate) const DECODE_KEYS: usize = 128;
+/// Keys in a block of the prefill kernel: a multiple of every microkernel's rows, and of every
+/// [`Format::k_multiple`]. The sums are reloaded once for each block.
+pub(crate) const PREFILL_KEYS: usize = 192;
+
+/// It has a row of each kind for every query row of the heads that are taken together.
 #[derive(Clone, Copy)]
-pub(crate) struct Rows {
-    pub(crate) region: Region<u8>,
-    pub(crate) stride: usize,
-}
-
-impl Rows {
-    /// Each has room for `width` of `f32`.
-    pub(super) fn reserve(slot: &mut WorkspaceLayout, rows: usize, width: usize) -> Self {
-        let stride = (width.div_ceil(PANEL) | 1).saturating_mul(LINE);
-        Self { region: slot.reserve(&[rows, stride]), stride }
-    }
-}
-
-/// A *row* here is one column of one of the heads that are taken together.
-#[derive(Clone, Copy)]
-pub(crate) struct NarrowScratch {
-    pub(crate) queries: Rows,
-    pub(crate) states: Region<[[f32; PANEL]; 2]>,
-    pub(crate) scores: Region<Sums>,
-    pub(crate) weights: Region<[f32; NARROW_KEYS]>,
+pub(crate) struct DecodeScratch {
+    pub(crate) queries: RowsRegion,
+    pub(crate) states: Region<[[f32; LANES]; 2]>,
+    pub(crate) scores: Region<TileRow>,
+    pub(crate) weights: Region<[f32; DECODE_KEYS]>,
     pub(crate) values: Region<u8>,
-    pub(crate) sums: Region<Sums>,
+    pub(crate) sums: Region<TileRow>,
     pub(crate) row: Region<f32>,
 }
 
-impl NarrowScratch {
+impl DecodeScratch {
     pub(super) fn reserve(
         slot: &mut WorkspaceLayout,
         extents: &Extents,
         heads: usize,
-        columns: usize,
+        query_rows: usize,
     ) -> Self {
-        let rows = heads * columns;
+        let rows = heads * query_rows;
         Self {
-            queries: Rows::reserve(slot, rows, extents.size),
+            queries: RowsRegion::reserve(slot, rows, extents.size),
             states: slot.reserve(&[rows]),
-            scores: slot.reserve(&[NARROW_KEYS / STRIP, columns]),
+            scores: slot.reserve(&[DECODE_KEYS / TILE_WIDTH, query_rows]),
             weights: slot.reserve(&[rows]),
-            values: slot.reserve(&[NARROW_KEYS, STRIP, extents.stored.size()]),
-            sums: slot.reserve(&[extents.value_size.div_ceil(STRIP), rows]),
+            values: slot.reserve(&[DECODE_KEYS, TILE_WIDTH, extents.stored.size()]),
+            sums: slot.reserve(&[extents.value_size.div_ceil(TILE_WIDTH), rows]),
             row: slot.reserve(&[extents.value_size]),
         }
     }
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct WideScratch {
-    /// For each strip: its queries as panels, and its running maxima and totals above its sums.
-    pub(crate) queries: Region<u8>,
-    pub(crate) states: Region<Sums>,
-    pub(crate) keys: Rows,
-    pub(crate) values: Rows,
-    pub(crate) mask: Region<Sums>,
-    pub(crate) scores: Region<Sums>,
-    pub(crate) weights: Region<f32>,
-    pub(crate) rows: Rows,
+pub(crate) struct PrefillScratch {
+    pub(crate) format: Format,
+    pub(crate) queries: PanelsRegion,
+    /// For each tile of query rows, its running maxima and totals above its sums.
+    pub(crate) states: Region<TileRow>,
+    pub(crate) keys: RowsRegion,
+    pub(crate) values: TransposedRegion,
+    pub(crate) mask: Region<TileRow>,
+    pub(crate) scores: Region<TileRow>,
+    pub(crate) weights: PanelsRegion,
+    pub(crate) results: RowsRegion,
 }
 
-impl WideScratch {
+impl PrefillScratch {
     pub(super) fn reserve(
         slot: &mut WorkspaceLayout,
         extents: &Extents,
-        strips: usize,
-        compute: DType,
+        tiles: usize,
+        format: Format,
         masked: bool,
     ) -> Self {
-        let steps = extents.size.div_ceil(format::depth(compute));
         Self {
-            queries: slot.reserve(&[strips, STRIP_PANELS * LINE, steps]),
-            states: slot.reserve(&[strips, extents.value_size + 2]),
-            keys: Rows::reserve(slot, WIDE_KEYS, steps),
-            values: Rows::reserve(slot, WIDE_KEYS / format::depth(compute), extents.value_size),
-            mask: slot.reserve(&[usize::from(masked), WIDE_KEYS]),
-            scores: slot.reserve(&[WIDE_KEYS]),
-            weights: slot.reserve(&[WIDE_KEYS, STRIP]),
-            rows: Rows::reserve(slot, PANEL, extents.value_size),
+            format,
+            queries: format.reserve_panels(slot, tiles * TILE_WIDTH, format.padded(extents.size)),
+            states: slot.reserve(&[tiles, extents.value_size + 2]),
+            keys: format.reserve_rows(slot, PREFILL_KEYS, extents.size),
+            values: format.reserve_transposed(slot, extents.value_size, PREFILL_KEYS),
+            mask: slot.reserve(&[usize::from(masked), PREFILL_KEYS]),
+            scores: slot.reserve(&[PREFILL_KEYS]),
+            weights: format.reserve_panels(slot, TILE_WIDTH, PREFILL_KEYS),
+            results: RowsRegion::reserve(slot, LANES, extents.value_size),
         }
     }
 }

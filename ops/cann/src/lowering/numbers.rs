@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use gmm::Activation;
 use opwright_core::{DType, RowsMut, Token, with_element, with_float, with_integer};
-use opwright_gemm::Activation;
 use opwright_simd::{Float, LANES, Span, SpanMut, dispatch, math};
 
 use super::Operand;

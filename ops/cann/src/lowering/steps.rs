@@ -4,8 +4,8 @@ use std::any::Any;
 use std::slice;
 
 use opwright_core::{
-    Arena, Context, DType, Definition, Hardware, Isa, Layout, Phase, Plan, Region, Result, Split, Tiling,
-    Value, ViewMut, Work, WorkspaceLayout, ensure,
+    Arena, Context, DType, Definition, Hardware, Layout, Phase, Plan, Region, Result, Split, Tiling, Value,
+    ViewMut, Work, WorkspaceLayout, ensure,
 };
 
 use super::{List, Operand, Row};
@@ -96,13 +96,6 @@ impl<'a> Steps<'a> {
 
     pub(crate) fn is_running(&self) -> bool {
         matches!(self.0, Mode::Running { .. })
-    }
-
-    pub(crate) fn isa(&self) -> Isa {
-        match &self.0 {
-            Mode::Planning(hardware, _) => hardware.isa,
-            Mode::Running { context, .. } => context.token().isa(),
-        }
     }
 
     /// A dense tensor with arbitrary contents, which lasts to the end of the call.

@@ -1,8 +1,8 @@
+use gmm::Activation;
+use gmm::variants::activate;
 use opwright_core::DType::{Bf16, F32, I8, I64, U8};
 use opwright_core::Draw;
 use opwright_core::reference::{Array, Expected};
-use opwright_gemm::Activation;
-use opwright_gemm::reference::activate;
 
 use super::weights::{self, Group, Mode, exact};
 use super::{Case, Results, Samples, case, code};

@@ -1,10 +1,10 @@
 use std::ops::Range;
 
+use gmm::Activation::{Gelu, GeluTanh, QuickGelu, Relu, Silu};
+use gmm::variants::activate;
 use opwright_core::DType::{Bf16, F16, F32, I8, I32, I64, U8};
 use opwright_core::reference::{Array, Expected};
 use opwright_core::{DType, Draw, Tensor};
-use opwright_gemm::Activation::{Gelu, GeluTanh, QuickGelu, Relu, Silu};
-use opwright_gemm::reference::activate;
 
 use super::weights::{self, Group, Mode, exact, unpack};
 use super::{Case, Results, Samples, case, code, quantise};

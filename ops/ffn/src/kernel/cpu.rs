@@ -7,11 +7,19 @@ use crate::tiling::FfnTiling;
 use crate::{Ffn, GatedFfn};
 
 /// What the two operators have in common.
-struct Network<'a> {
-    x: View<'a>,
-    up: (Weight<'a>, Option<View<'a>>),
-    down: (Weight<'a>, Option<View<'a>>),
-    activation: Activation,
+pub struct Network<'a> {
+    /// The rows.
+    pub x: View<'a>,
+    /// The first weight, and its bias.
+    pub up: (Weight<'a>, Option<View<'a>>),
+    /// The second.
+    pub down: (Weight<'a>, Option<View<'a>>),
+    /// What follows the first.
+    pub activation: Activation,
+    /// Whether a gated network activates the second half of its hidden row instead of the first.
+    pub gate_last: bool,
+    /// For weights with an axis of experts, where the rows of each end. Every row must have one.
+    pub end_of: Option<&'a dyn Fn(usize) -> usize>,
 }
 
 pub(crate) fn ffn(
@@ -23,12 +31,9 @@ pub(crate) fn ffn(
 ) -> Result<()> {
     let up = (Weight::new("up", args.up)?, args.up_bias);
     let down = (Weight::new("down", args.down)?, args.down_bias);
-    Network { x: args.x, up, down, activation: args.activation }.run(
-        &mut outputs[0],
-        tiling,
-        context,
-        workspace,
-    )
+    let network =
+        Network { x: args.x, up, down, activation: args.activation, gate_last: false, end_of: None };
+    network.run(&mut outputs[0], tiling, context, workspace)
 }
 
 pub(crate) fn gated_ffn(
@@ -40,31 +45,39 @@ pub(crate) fn gated_ffn(
 ) -> Result<()> {
     let up = (Weight::new("gate_up", args.gate_up)?, None);
     let down = (Weight::new("down", args.down)?, None);
-    Network { x: args.x, up, down, activation: args.activation }.run(
-        &mut outputs[0],
-        tiling,
-        context,
-        workspace,
-    )
+    let network =
+        Network { x: args.x, up, down, activation: args.activation, gate_last: false, end_of: None };
+    network.run(&mut outputs[0], tiling, context, workspace)
 }
 
-impl<'a> Network<'a> {
+impl Network<'_> {
     /// `x` has been read in full before `out` is written, so the two may be the same memory.
-    fn run(
+    pub fn run(
         self,
         out: &mut ViewMut,
         tiling: &FfnTiling,
         context: &Context,
-        mut workspace: Arena<'a>,
+        mut workspace: Arena,
     ) -> Result<()> {
-        let Self { x, up: (up, up_bias), down: (down, down_bias), activation } = self;
+        let Self { x, up: (up, up_bias), down: (down, down_bias), activation, gate_last, end_of } = self;
+        let mut workspace = workspace.reborrow();
+        let ends = workspace.take(tiling.ends);
+        let ends = end_of.map(|end_of| {
+            ends.iter_mut().enumerate().for_each(|(expert, end)| *end = end_of(expert));
+            &*ends
+        });
+
         let input = tiling.input.prepare(context, x, &mut workspace)?;
+        let mut first =
+            Operands::new(input, up).bias(up_bias).activation(Some(activation)).gate_last(gate_last);
+        first.ends = ends;
         let hidden =
             tiling.hidden.fill(context, down.shape().inner, &mut workspace, |mut hidden, workspace| {
-                let operands = Operands::new(input, up).bias(up_bias).activation(Some(activation));
-                tiling.up.run(context, &operands, &mut hidden, workspace);
+                tiling.up.run(context, &first, &mut hidden, workspace);
             })?;
-        tiling.down.run(context, &Operands::new(hidden, down).bias(down_bias), out, &mut workspace);
+        let mut second = Operands::new(hidden, down).bias(down_bias);
+        second.ends = ends;
+        tiling.down.run(context, &second, out, &mut workspace);
         Ok(())
     }
 }

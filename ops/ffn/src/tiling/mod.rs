@@ -3,12 +3,15 @@
 pub(crate) mod ascend;
 pub(crate) mod cuda;
 
-use opwright_core::{Hardware, Layout, Phase, Result, Tiling, WorkspaceLayout};
+use opwright_core::{Hardware, Layout, Phase, Region, Result, Tiling, WorkspaceLayout};
 use opwright_gemm::{InputBuffer, InputTiling, Problem, Product, WeightShape};
 
 use crate::{Ffn, GatedFfn};
 
-pub(crate) struct FfnTiling {
+/// The tiling of a feed-forward network.
+pub struct FfnTiling {
+    /// Where the rows of each expert end, if there are experts.
+    pub(crate) ends: Region<usize>,
     pub(crate) input: InputTiling,
     pub(crate) hidden: InputBuffer,
     pub(crate) up: Product,
@@ -27,14 +30,22 @@ pub(crate) fn gated_ffn(args: &GatedFfn<Layout>, _: &[Layout], hardware: &Hardwa
 fn tile(x: &Layout, [up, down]: [&Layout; 2], gated: bool, hardware: &Hardware) -> Result<FfnTiling> {
     let (up, down) =
         (WeightShape::new("up", up)?.times(x.dtype()), WeightShape::new("down", down)?.times(x.dtype()));
-    let mut workspace = WorkspaceLayout::default();
-    Ok(FfnTiling {
-        input: InputTiling::new(x, &up, hardware, &mut workspace)?,
-        hidden: InputBuffer::new(x.rows(), &down, hardware, &mut workspace)?,
-        up: Product::new(Problem::new(x.rows(), up).gated(gated), hardware, &mut workspace),
-        down: Product::new(Problem::new(x.rows(), down), hardware, &mut workspace),
-        workspace,
-    })
+    FfnTiling::new(x, [up, down], gated, hardware)
+}
+
+impl FfnTiling {
+    /// For the weights that project up and down. Both may have an axis of experts.
+    pub fn new(x: &Layout, [up, down]: [WeightShape; 2], gated: bool, hardware: &Hardware) -> Result<Self> {
+        let mut workspace = WorkspaceLayout::default();
+        Ok(Self {
+            ends: workspace.reserve(&[if up.grouped { up.groups } else { 0 }]),
+            input: InputTiling::new(x, &up, hardware, &mut workspace)?,
+            hidden: InputBuffer::new(x.rows(), &down, hardware, &mut workspace)?,
+            up: Product::new(Problem::new(x.rows(), up).gated(gated), hardware, &mut workspace),
+            down: Product::new(Problem::new(x.rows(), down), hardware, &mut workspace),
+            workspace,
+        })
+    }
 }
 
 impl Tiling for FfnTiling {
@@ -46,9 +57,9 @@ impl Tiling for FfnTiling {
         self.input
             .phase()
             .into_iter()
-            .chain([self.up.phase("project up")])
+            .chain(self.up.phases("project up"))
             .chain(self.hidden.phase())
-            .chain([self.down.phase("project down")])
+            .chain(self.down.phases("project down"))
             .collect()
     }
 }

@@ -44,8 +44,8 @@ fn infer(Linear { x, weight, bias, .. }: &Linear<Layout>) -> Result<[Layout; 1]>
 }
 
 fn samples(draw: &mut Draw) -> Vec<Linear<Tensor>> {
-    // Rows around a tile of 6 and the changes of route; columns around a panel and a strip; K around
-    // a step, a vector and a block.
+    // Rows around the tiles of 6, 12, 16 and 32 and the changes of route; columns around a panel and a block; K
+    // around a step, a vector and a block.
     let shapes = [
         (0, 5, 4),
         (2, 0, 4),
@@ -61,8 +61,11 @@ fn samples(draw: &mut Draw) -> Vec<Linear<Tensor>> {
         (7, 65, 258),
         (12, 32, 17),
         (13, 130, 16),
+        (16, 35, 130),
         (18, 21, 40),
         (19, 33, 96),
+        (32, 17, 70),
+        (33, 18, 550),
         (48, 20, 66),
         (49, 81, 47),
         (107, 300, 19),

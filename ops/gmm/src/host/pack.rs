@@ -89,7 +89,7 @@ fn infer(args: &Pack<Layout>) -> Result<[Layout; 1]> {
     if let (Some(scales), Some(coding)) = (scales, coding) {
         let channels = &weight.shape()[..weight.rank() - 1];
         if coding.quant() == Quant::Int4 || scales.rank() == weight.rank() {
-            expect::shape("scales", scales, weight.with_width(coding.heads(shape.inner))?.shape())?;
+            expect::shape("scales", scales, weight.with_width(coding.scales(shape.inner))?.shape())?;
         } else {
             expect::shape("scales", scales, channels)?;
         }

@@ -1,9 +1,11 @@
 //! Calls into the matrix engine.
 
-use opwright_core::{Arena, Context, Result, View, ViewMut, with_float};
-use opwright_gemm::{Codes, Operands, Weight};
+use std::ops::Range;
 
-use crate::tiling::{BackwardTiling, CopyTiling, LinearTiling};
+use opwright_core::{Arena, Context, Result, View, ViewMut, with_float};
+use opwright_gemm::{Activation, Codes, Operands, Weight};
+
+use crate::tiling::{BackwardTiling, CopyTiling, LinearTiling, SumTiling};
 use crate::{GroupedLinear, GroupedLinearBackward, Linear, LinearBackward, Pack, Unpack};
 
 pub(crate) fn pack(
@@ -32,18 +34,67 @@ pub(crate) fn unpack(
     Weight::new("packed", args.packed)?.unpack(context, tiling.split, &mut outputs[0])
 }
 
+/// A weight, and what follows its sums.
+#[allow(missing_docs, reason = "as in `linear`")]
+pub struct Layer<'a> {
+    pub weight: Weight<'a>,
+    pub bias: Option<View<'a>>,
+    pub activation: Option<Activation>,
+    /// The rows that it multiplies. Those of the output that are not among them are left alone.
+    pub rows: Rows<'a>,
+}
+
+/// See [`Layer::rows`].
+pub enum Rows<'a> {
+    /// Every row, for a weight of one group.
+    All,
+    /// Some rows, for a weight of one group.
+    Range(Range<usize>),
+    /// Where the rows of each of the weight's groups end. They follow those of the group before.
+    Ends(&'a dyn Fn(usize) -> usize),
+}
+
+/// Multiplies `x` by each weight that was tiled. `layers` is given a function to call with each, in that order.
+pub fn product(
+    x: View,
+    out: &mut ViewMut,
+    tiling: &LinearTiling,
+    context: &Context,
+    mut workspace: Arena,
+    layers: impl FnOnce(&mut dyn FnMut(Layer) -> Result<()>) -> Result<()>,
+) -> Result<()> {
+    let mut workspace = workspace.reborrow();
+    let ends = workspace.take(tiling.ends);
+    let input = tiling.input.prepare(context, x, &mut workspace)?;
+    let mut products = tiling.products.iter();
+    layers(&mut |layer| {
+        let product = products.next().expect("a layer for each weight that was tiled");
+        let mut operands = Operands::new(input, layer.weight).bias(layer.bias).activation(layer.activation);
+        let mut out = out.reborrow();
+        match layer.rows {
+            Rows::All => {}
+            Rows::Range(rows) if rows.is_empty() => return Ok(()),
+            Rows::Range(rows) => (operands.input, out) = (input.slice(rows.clone())?, out.slice(0, rows)?),
+            Rows::Ends(end_of) => {
+                ends.iter_mut().enumerate().for_each(|(group, end)| *end = end_of(group));
+                operands = operands.ends(ends);
+            }
+        }
+        product.run(context, &operands, &mut out, &mut workspace.reborrow());
+        Ok(())
+    })
+}
+
 pub(crate) fn linear(
     args: &Linear<View>,
     outputs: &mut [ViewMut],
     tiling: &LinearTiling,
     context: &Context,
-    mut workspace: Arena,
+    workspace: Arena,
 ) -> Result<()> {
-    let (weight, mut workspace) = (Weight::new("weight", args.weight)?, workspace.reborrow());
-    let input = tiling.input.prepare(context, args.x, &mut workspace)?;
-    let operands = Operands::new(input, weight).bias(args.bias).activation(args.activation);
-    tiling.product.run(context, &operands, &mut outputs[0], &mut workspace);
-    Ok(())
+    let weight = Weight::new("weight", args.weight)?;
+    let layer = Layer { weight, bias: args.bias, activation: args.activation, rows: Rows::All };
+    product(args.x, &mut outputs[0], tiling, context, workspace, |multiply| multiply(layer))
 }
 
 pub(crate) fn grouped_linear(
@@ -51,23 +102,30 @@ pub(crate) fn grouped_linear(
     outputs: &mut [ViewMut],
     tiling: &LinearTiling,
     context: &Context,
-    mut workspace: Arena,
+    workspace: Arena,
 ) -> Result<()> {
-    let (weight, mut workspace, out) =
-        (Weight::new("weight", args.weight)?, workspace.reborrow(), &mut outputs[0]);
-    let (ends, rows) = (workspace.take(tiling.ends), args.x.rows());
-    let covered = args.ends.indices(0).check_ends("ends", rows)?;
-    ends.iter_mut().zip(args.ends.indices(0).iter()).for_each(|(end, given)| *end = given as usize);
-
-    let input = tiling.input.prepare(context, args.x, &mut workspace)?;
-    tiling.product.run(
-        context,
-        &Operands::new(input, weight).ends(ends).bias(args.bias),
-        out,
-        &mut workspace,
-    );
-    with_float!(out.dtype(), T => (covered..rows).for_each(|row| out.row::<T>(row).clear()));
+    let weight = Weight::new("weight", args.weight)?;
+    let ends = args.ends.indices(0);
+    let covered = ends.check_ends("ends", args.x.rows())?;
+    let rows = Rows::Ends(&|group| ends.get(group) as usize);
+    let layer = Layer { weight, bias: args.bias, activation: None, rows };
+    let out = &mut outputs[0];
+    product(args.x, out, tiling, context, workspace, |multiply| multiply(layer))?;
+    with_float!(out.dtype(), T => (covered..args.x.rows()).for_each(|row| out.row::<T>(row).clear()));
     Ok(())
+}
+
+/// `out[g] = left[rows_of(g)]^T * right[rows_of(g)]`. A second output gets the sum of each group's rows of `left`.
+pub fn sum_over_rows(
+    operands: [&View; 2],
+    rows_of: &(dyn Fn(usize) -> Range<usize> + Sync),
+    outputs: &mut [ViewMut],
+    tiling: &SumTiling,
+    context: &Context,
+    mut workspace: Arena,
+) {
+    let [out, totals @ ..] = outputs else { unreachable!("there is one output or two") };
+    tiling.product.run(context, operands, rows_of, (out, totals.first_mut()), &mut workspace);
 }
 
 pub(crate) fn linear_backward(
@@ -84,17 +142,8 @@ pub(crate) fn linear_backward(
         context,
         workspace.reborrow(),
     )?;
-    let [_, grad_weight, grad_bias @ ..] = outputs else {
-        unreachable!("the definition has two outputs or more")
-    };
     let rows_of = |_| 0..args.x.rows();
-    tiling.of_weight.run(
-        context,
-        [&args.grad, &args.x],
-        &rows_of,
-        (grad_weight, grad_bias.first_mut()),
-        &mut workspace,
-    );
+    sum_over_rows([&args.grad, &args.x], &rows_of, &mut outputs[1..], &tiling.of_weight, context, workspace);
     Ok(())
 }
 
@@ -107,16 +156,7 @@ pub(crate) fn grouped_linear_backward(
 ) -> Result<()> {
     let forward = GroupedLinear::new(args.grad, args.weight.transpose(1, 2)?, args.ends);
     grouped_linear(&forward, outputs, &tiling.of_input, context, workspace.reborrow())?;
-    let [_, grad_weight, grad_bias @ ..] = outputs else {
-        unreachable!("the definition has two outputs or more")
-    };
     let rows_of = |group| args.ends.indices(0).run(group);
-    tiling.of_weight.run(
-        context,
-        [&args.grad, &args.x],
-        &rows_of,
-        (grad_weight, grad_bias.first_mut()),
-        &mut workspace,
-    );
+    sum_over_rows([&args.grad, &args.x], &rows_of, &mut outputs[1..], &tiling.of_weight, context, workspace);
     Ok(())
 }

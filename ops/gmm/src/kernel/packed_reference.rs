@@ -25,7 +25,7 @@ impl Header {
         self.float().map_or(if self.code < 10 { 8 } else { 4 }, |dtype| 8 * dtype.size())
     }
 
-    fn head_lines(&self) -> usize {
+    fn scale_lines(&self) -> usize {
         match self.code {
             8 | 9 | 11 => 2,
             10 => 1,
@@ -33,26 +33,26 @@ impl Header {
         }
     }
 
-    fn heads(&self) -> usize {
+    fn scale_groups(&self) -> usize {
         if self.group == 0 { 1 } else { self.extents[2].div_ceil(self.group) }
     }
 
     /// The byte at which a channel's 32 bits start, in a line of its panel.
     fn word(&self, index: &[usize], line: usize) -> usize {
         let [_, columns, inner] = self.extents;
-        let lines = inner.div_ceil(32 / self.bits()) + self.heads() * self.head_lines();
+        let lines = inner.div_ceil(32 / self.bits()) + self.scale_groups() * self.scale_lines();
         64 + 64 * ((index[0] * columns.div_ceil(16) + index[1] / 16) * lines + line) + 4 * (index[1] % 16)
     }
 
-    /// Where the scale of a channel's head starts.
-    fn head(&self, index: &[usize], head: usize) -> usize {
-        self.word(index, head * (self.group / 8 + self.head_lines()))
+    /// Where the scale of a channel's scale_group starts.
+    fn scale_group(&self, index: &[usize], scale_group: usize) -> usize {
+        self.word(index, scale_group * (self.group / 8 + self.scale_lines()))
     }
 
     /// The bit at which the element `[group, column, k]` starts.
     fn element(&self, index: &[usize]) -> usize {
         let (k, bits) = (index[2], self.bits());
-        let line = k * bits / 32 + (1 + k.checked_div(self.group).unwrap_or(0)) * self.head_lines();
+        let line = k * bits / 32 + (1 + k.checked_div(self.group).unwrap_or(0)) * self.scale_lines();
         let word = 8 * self.word(index, line);
         match self.float() {
             Some(DType::F16) => word - 16 * (index[1] % 16) + k % 2 * 256,
@@ -72,9 +72,9 @@ impl Header {
                 (64 + padded * (inner + 1) * dtype.size()).div_ceil(channels * self.code),
             ];
         }
-        let (even, head) = (inner.next_multiple_of(8 / self.bits()), 4.0 * self.head_lines() as f64);
-        let heads = if self.group == 0 { 0.0 } else { even as f64 / self.group as f64 };
-        let channel = (even * self.bits() / 8 + 4) as f64 + head * (1.0 + heads);
+        let (even, scale_group) = (inner.next_multiple_of(8 / self.bits()), 4.0 * self.scale_lines() as f64);
+        let scale_groups = if self.group == 0 { 0.0 } else { even as f64 / self.group as f64 };
+        let channel = (even * self.bits() / 8 + 4) as f64 + scale_group * (1.0 + scale_groups);
         let (axes, place) = match self.code {
             8 | 9 => (4, self.code - 8),
             _ => (6, 3 * (self.code - 10) + self.group / 64),
@@ -122,12 +122,13 @@ pub(crate) fn packed(
     let middle = if weight.dtype == DType::U8 { f64::from(1 << (header.bits() - 1)) } else { 0.0 };
     for (row, (channel, values)) in indices(&[groups, columns]).zip(weight.rows()).enumerate() {
         let own_scale = values.iter().fold(0.0, |greatest, value| value.abs().max(greatest)) as f32 / 127.0;
-        for head in 0..header.heads() {
-            let given = |array: &Array| array.data[row * header.heads() + head] as f32;
+        for scale_group in 0..header.scale_groups() {
+            let given = |array: &Array| array.data[row * header.scale_groups() + scale_group] as f32;
             let (scale, offset) =
                 (scales.map_or(own_scale, given), offsets.map_or(0.0, given) - middle as f32);
             for (line, number) in [scale, offset].into_iter().enumerate() {
-                bytes[header.head(&channel, head) + 64 * line..][..4].copy_from_slice(&number.to_le_bytes());
+                bytes[header.scale_group(&channel, scale_group) + 64 * line..][..4]
+                    .copy_from_slice(&number.to_le_bytes());
             }
         }
         for (k, &value) in values.iter().enumerate() {
@@ -171,14 +172,14 @@ pub(crate) fn unpack(Unpack { packed }: &Unpack<&Array>) -> [Vec<Expected>; 1] {
         if let Some(dtype) = header.float() {
             return Expected::exact(float(dtype, bit / 8));
         }
-        let head = header.head(&index, index[2].checked_div(header.group).unwrap_or(0));
+        let scale_group = header.scale_group(&index, index[2].checked_div(header.group).unwrap_or(0));
         let (dtype, apart) = if header.code == 10 { (DType::Bf16, 2) } else { (DType::F32, 64) };
         let spare = 8 - header.bits();
         let code =
             ((bytes[bit / 8] >> (bit % 8) << spare) ^ if header.code == 9 { 128 } else { 0 }) as i8 >> spare;
-        Expected::exact(f64::from(code) - float(dtype, head + apart))
+        Expected::exact(f64::from(code) - float(dtype, scale_group + apart))
             .rounded(DType::F32)
-            .times(float(dtype, head))
+            .times(float(dtype, scale_group))
     };
     [indices(&header.extents).map(element).collect()]
 }

@@ -8,12 +8,31 @@ use opwright_gemm::{InputTiling, Problem, Product, Quant, Transposed, WeightShap
 
 use crate::{GroupedLinear, GroupedLinearBackward, Linear, LinearBackward, Pack, Unpack};
 
-pub(crate) struct LinearTiling {
+/// The tiling of rows that are multiplied by one weight, or by several in turn.
+pub struct LinearTiling {
     /// The checked copy of a grouped product's `ends`.
     pub(crate) ends: Region<usize>,
     pub(crate) input: InputTiling,
-    pub(crate) product: Product,
+    /// They take turns with the rest of the workspace.
+    pub(crate) products: Vec<Product>,
     workspace: WorkspaceLayout,
+}
+
+impl LinearTiling {
+    /// For at least one weight. All have the first one's K, type and number of groups.
+    pub fn new(x: &Layout, weights: &[WeightShape], hardware: &Hardware) -> Result<Self> {
+        let mut common = WorkspaceLayout::default();
+        let ends = common.reserve(&[if weights[0].grouped { weights[0].groups } else { 0 }]);
+        let input = InputTiling::new(x, &weights[0], hardware, &mut common)?;
+        let mut workspace = common;
+        let tile = |&weight| {
+            let mut own = common;
+            let product = Product::new(Problem::new(x.rows(), weight), hardware, &mut own);
+            workspace = workspace.max(own);
+            product
+        };
+        Ok(Self { ends, input, products: weights.iter().map(tile).collect(), workspace })
+    }
 }
 
 pub(crate) fn linear(args: &Linear<Layout>, _: &[Layout], hardware: &Hardware) -> Result<LinearTiling> {
@@ -29,14 +48,7 @@ pub(crate) fn grouped_linear(
 }
 
 fn product(x: &Layout, weight: &Layout, hardware: &Hardware) -> Result<LinearTiling> {
-    let (weight, mut workspace) =
-        (WeightShape::new("weight", weight)?.times(x.dtype()), WorkspaceLayout::default());
-    Ok(LinearTiling {
-        ends: workspace.reserve(&[if weight.grouped { weight.groups } else { 0 }]),
-        input: InputTiling::new(x, &weight, hardware, &mut workspace)?,
-        product: Product::new(Problem::new(x.rows(), weight), hardware, &mut workspace),
-        workspace,
-    })
+    LinearTiling::new(x, &[WeightShape::new("weight", weight)?.times(x.dtype())], hardware)
 }
 
 impl Tiling for LinearTiling {
@@ -45,15 +57,41 @@ impl Tiling for LinearTiling {
     }
 
     fn phases(&self) -> Vec<Phase> {
-        self.input.phase().into_iter().chain([self.product.phase("multiply")]).collect()
+        let products = self.products.iter().flat_map(|product| product.phases("multiply"));
+        self.input.phase().into_iter().chain(products).collect()
+    }
+}
+
+/// The tiling of the product that sums over rows: a weight's gradient.
+pub struct SumTiling {
+    pub(crate) product: Transposed,
+    workspace: WorkspaceLayout,
+}
+
+impl SumTiling {
+    /// For `[M, N]` and `[M, K]` in `groups`. If it `accumulates`, it adds to an output of `f32`.
+    pub fn new([left, right]: [&Layout; 2], groups: usize, accumulates: bool, hardware: &Hardware) -> Self {
+        let mut workspace = WorkspaceLayout::default();
+        let product =
+            Transposed::new(left, right, groups, hardware, &mut workspace).accumulating(accumulates);
+        Self { product, workspace }
+    }
+}
+
+impl Tiling for SumTiling {
+    fn workspace(&self) -> usize {
+        self.workspace.size()
+    }
+
+    fn phases(&self) -> Vec<Phase> {
+        vec![self.product.phase("sum over the rows")]
     }
 }
 
 /// The two products take turns with the workspace.
 pub(crate) struct BackwardTiling {
     pub(crate) of_input: LinearTiling,
-    pub(crate) of_weight: Transposed,
-    workspace: WorkspaceLayout,
+    pub(crate) of_weight: SumTiling,
 }
 
 pub(crate) fn linear_backward(
@@ -79,18 +117,17 @@ fn backward(
     groups: usize,
     hardware: &Hardware,
 ) -> Result<BackwardTiling> {
-    let (of_input, mut workspace) = (product(grad, transposed, hardware)?, WorkspaceLayout::default());
-    let of_weight = Transposed::new(grad, x, groups, hardware, &mut workspace);
-    Ok(BackwardTiling { workspace: workspace.max(of_input.workspace), of_input, of_weight })
+    let of_input = product(grad, transposed, hardware)?;
+    Ok(BackwardTiling { of_input, of_weight: SumTiling::new([grad, x], groups, false, hardware) })
 }
 
 impl Tiling for BackwardTiling {
     fn workspace(&self) -> usize {
-        self.workspace.size()
+        self.of_input.workspace().max(self.of_weight.workspace())
     }
 
     fn phases(&self) -> Vec<Phase> {
-        [self.of_input.phases(), vec![self.of_weight.phase("sum over the rows")]].concat()
+        [self.of_input.phases(), self.of_weight.phases()].concat()
     }
 }
 

@@ -57,10 +57,10 @@ impl Tiling for GatherTiling {
 
     fn phases(&self) -> Vec<Phase> {
         let rows = self.chunks.longest();
-        vec![
+        let copies = [
             self.chunks.phase("send the next chunk", "rows", self.split(rows)),
             Phase::new("stack a chunk", "rows", self.split(self.ranks * rows)),
-            self.product.phase("multiply it"),
-        ]
+        ];
+        copies.into_iter().chain(self.product.phases("multiply it")).collect()
     }
 }

@@ -129,11 +129,8 @@ impl Tiling for ReduceTiling {
             Scheme::Scattered => ("own_rows", 1),
         };
         let split = self.split((self.chunks.longest() * self.columns).div_ceil(summers), self.ranks);
-        let each = [
-            self.product.phase("multiply a chunk"),
-            self.chunks.phase("sum the chunk before", kernel, split),
-        ];
-        self.input.phase().into_iter().chain(each).collect()
+        let sum = self.chunks.phase("sum the chunk before", kernel, split);
+        self.input.phase().into_iter().chain(self.product.phases("multiply a chunk")).chain([sum]).collect()
     }
 }
 

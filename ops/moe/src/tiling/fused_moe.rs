@@ -46,11 +46,11 @@ impl Tiling for FusedMoeTiling {
     }
 
     fn phases(&self) -> Vec<Phase> {
-        let (up, down) =
-            (self.gate_up.phase("gather and project up"), self.down.phase("project down and combine"));
-        [Some(self.sort.phase()), self.input.phase(), Some(up), self.hidden.phase(), Some(down)]
-            .into_iter()
-            .flatten()
+        std::iter::once(self.sort.phase())
+            .chain(self.input.phase())
+            .chain(self.gate_up.phases("gather and project up"))
+            .chain(self.hidden.phase())
+            .chain(self.down.phases("project down and combine"))
             .collect()
     }
 }

@@ -1,14 +1,13 @@
 //! Sharing out the backward pass.
 
 use opwright_core::{Arena, Context, Result, Split, View, ViewMut, with_float};
-use opwright_gemm::micro::STRIP;
 use opwright_simd::{LANES, Simd, Vector, dispatch};
 
-use super::gradients::{Gradients, Shared};
-use super::problem::{Problem, Unit};
+use super::gradients::{Gradients, Shared, Wanted};
+use super::problem::{KvHead, Problem};
 use crate::host::spec::{LowerBackward, Upstream};
 use crate::tiling::backward::BackwardTiling;
-use crate::tiling::scratch::WIDE_KEYS;
+use crate::tiling::scratch::{PREFILL_KEYS, TILE_WIDTH};
 
 pub(crate) fn backward<'a>(
     args: &impl LowerBackward<View<'a>>,
@@ -47,7 +46,7 @@ fn run(
     }
 
     let geometries = || (0..tiling.extents.sequences).map(|index| problem.geometry(index));
-    let costs = || geometries().map(|geometry| geometry.columns() as f64 * geometry.keys as f64);
+    let costs = || geometries().map(|geometry| geometry.query_rows() as f64 * geometry.keys as f64);
     let (fused, mut tasks) =
         (tiling.fuses(costs().sum::<f64>() * kv_heads as f64, costs().fold(0.0, f64::max)), 0);
     for (end, geometry) in task_ends.iter_mut().zip(geometries()) {
@@ -55,9 +54,9 @@ fn run(
         *end = tasks;
     }
 
-    // A row for each strip of features, so that a strip of columns is one slice of it.
-    let strips = tiling.extents.size.div_ceil(STRIP);
-    let query_sums = ViewMut::new(query_sums, &[strips, shifts.len() * STRIP])?;
+    // A row for each tile's width of features, so that a tile's query rows are one slice of it.
+    let widths = tiling.extents.size.div_ceil(TILE_WIDTH);
+    let query_sums = ViewMut::new(query_sums, &[widths, shifts.len() * TILE_WIDTH])?;
     let (shared, task_ends) = (Shared { problem, upstream, shifts, query_sums, outputs }, &*task_ends);
     context.for_each_with(
         Split::each(tasks, tiling.workers),
@@ -68,22 +67,22 @@ fn run(
                 task.start - index.checked_sub(1).map_or(0, |before| task_ends[before]),
                 &problem.sequence(index),
             );
-            let (keys, columns) = (0..sequence.geometry.keys, 0..sequence.geometry.columns());
-            let (unit, part) = (Unit { sequence, head: task % kv_heads }, task / kv_heads);
-            let mut gradients = Gradients::new(&shared, unit, tiling.scratch, &mut slot);
-            // SAFETY: the keys' gradients of a block go to one task, and so do the queries' of a strip.
+            let (keys, query_rows) = (0..sequence.geometry.keys, 0..sequence.geometry.query_rows());
+            let (kv, part) = (KvHead { sequence, head: task % kv_heads }, task / kv_heads);
+            let mut gradients = Gradients::new(&shared, kv, &tiling.scratch, &mut slot);
+            // SAFETY: the keys' gradients of a block go to one task, and so do the queries' of a tile's rows.
             unsafe {
-                match part.checked_sub(keys.end.div_ceil(WIDE_KEYS)) {
-                    _ if fused => gradients.run(keys, columns, [true, true]),
+                match part.checked_sub(keys.end.div_ceil(PREFILL_KEYS)) {
+                    _ if fused => gradients.run(keys, query_rows, Wanted::All),
                     None => gradients.run(
-                        part * WIDE_KEYS..keys.end.min((part + 1) * WIDE_KEYS),
-                        columns,
-                        [true, false],
+                        part * PREFILL_KEYS..keys.end.min((part + 1) * PREFILL_KEYS),
+                        query_rows,
+                        Wanted::KeysAndValues,
                     ),
                     Some(back) => {
-                        // Later strips see more keys, so they go first.
-                        let first = (columns.end.div_ceil(STRIP) - 1 - back) * STRIP;
-                        gradients.run(keys, first..columns.end.min(first + STRIP), [false, true]);
+                        // Later query rows see more keys, so they go first.
+                        let first = (query_rows.end.div_ceil(TILE_WIDTH) - 1 - back) * TILE_WIDTH;
+                        gradients.run(keys, first..query_rows.end.min(first + TILE_WIDTH), Wanted::Queries);
                     }
                 }
             }

@@ -4,8 +4,15 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use opwright_core::{DType, Indices, View};
-use opwright_gemm::micro::{Run, STRIP_PANELS, Walk};
+use opwright_gemm::tile::{Run, Walk};
 use opwright_simd::Span;
+
+/// Which of a sequence's two caches.
+#[derive(Clone, Copy)]
+pub(super) enum Side {
+    Keys,
+    Values,
+}
 
 /// A row for each key and head. Strides are in bytes.
 #[derive(Clone, Copy)]
@@ -151,9 +158,9 @@ impl<'a> Cache<'a> {
         })
     }
 
-    /// A walk from each of four keys on, which need not exist, for heads that lie side by side. Each stream
+    /// A walk from each of these keys on, which need not exist, for heads that lie side by side. Each stream
     /// engages the hardware's prefetcher anew, and one alone leaves a quarter of the bandwidth unused.
-    pub(super) fn walk(&self, heads: &Range<usize>, firsts: [usize; STRIP_PANELS]) -> Walk {
+    pub(super) fn walk(&self, heads: &Range<usize>, firsts: [usize; Walk::STREAMS]) -> Walk {
         let offset = |key: usize| match self.pages {
             Some(_) => self.locate(key.min(self.keys - 1)).0,
             None => self.key_stride.wrapping_mul(key as isize),

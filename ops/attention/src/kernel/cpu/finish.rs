@@ -5,11 +5,11 @@ use std::ops::Range;
 use opwright_core::{Arena, ViewMut, with_float};
 use opwright_simd::{LANES, Simd, Span, SpanMut, Vector, dispatch};
 
-use super::narrow::Narrow;
-use super::problem::{Problem, Unit};
+use super::decode::Decode;
+use super::problem::{KvHead, Problem};
 use crate::tiling::forward::ForwardTiling;
 
-/// One column's softmax over some keys, not yet divided.
+/// One query row's softmax over some keys, not yet divided.
 #[derive(Clone, Copy)]
 pub(super) struct Partial<'a> {
     /// The greatest score, which weighs 1. It is -inf if no key was visible.
@@ -58,7 +58,7 @@ impl<'a> Results<'a> {
 
 pub(super) struct Finisher<'a> {
     writer: Writer<'a>,
-    repair: Narrow<'a>,
+    repair: Decode<'a>,
 }
 
 impl<'a> Finisher<'a> {
@@ -70,41 +70,41 @@ impl<'a> Finisher<'a> {
     ) -> Self {
         Self {
             writer: Writer { problem, results, merged: slot.take(tiling.merged) },
-            repair: Narrow::new(problem, tiling.repair, slot),
+            repair: Decode::new(problem, tiling.repair, slot),
         }
     }
 
-    /// Writes a column's row of the outputs.
+    /// Writes a query row's row of the outputs.
     ///
     /// # Safety
-    /// No other thread may finish the same column of the same unit.
+    /// No other thread may finish the same query row of the same KV head.
     pub(super) unsafe fn finish<'p>(
         &mut self,
-        unit: Unit,
-        column: usize,
+        kv: KvHead,
+        query_row: usize,
         partials: impl Iterator<Item = Partial<'p>> + Clone,
     ) {
         let problem = self.writer.problem;
         // SAFETY: the caller's promise.
-        if unsafe { self.writer.write(unit, column, partials) } || !problem.hides_keys {
+        if unsafe { self.writer.write(kv, query_row, partials) } || !problem.hides_keys {
             return;
         }
         // A zero weight does not cancel a NaN or an infinity among the hidden values of a tile.
         // That is rare, so the row is simply computed again from its visible keys alone.
-        let (mut keys, mask) = (unit.sequence.geometry.visible(column), problem.mask(unit, column));
+        let (mut keys, mask) = (kv.sequence.geometry.visible(query_row), problem.mask(kv, query_row));
         let hidden = |key: &usize| mask.is_some_and(|mask| mask.get(*key) == f32::NEG_INFINITY);
         let runs = std::iter::from_fn(|| {
             let (start, end) = (keys.find(|key| !hidden(key))?, keys.end);
             Some(start..keys.find(hidden).unwrap_or(end))
         });
         self.repair.attend(
-            unit.sequence,
-            unit.head..unit.head + 1,
-            column..column + 1,
+            kv.sequence,
+            kv.head..kv.head + 1,
+            query_row..query_row + 1,
             runs,
             &mut |_, _, partial| {
                 // SAFETY: the caller's promise.
-                unsafe { self.writer.write(unit, column, [partial].into_iter()) };
+                unsafe { self.writer.write(kv, query_row, [partial].into_iter()) };
             },
         );
     }
@@ -120,12 +120,12 @@ impl Writer<'_> {
     /// Returns whether the row is finite. Its safety is that of [`Finisher::finish`].
     unsafe fn write<'p>(
         &mut self,
-        unit: Unit,
-        column: usize,
+        kv: KvHead,
+        query_row: usize,
         partials: impl Iterator<Item = Partial<'p>> + Clone,
     ) -> bool {
         let (problem, merged) = (self.problem, SpanMut::from(&mut *self.merged));
-        let (row, sink) = (unit.row(column), problem.sink(unit.query_head(column)));
+        let (row, sink) = (kv.row(query_row), problem.sink(kv.query_head(query_row)));
         let greatest = partials.clone().map(|partial| partial.greatest).fold(sink, f32::max);
         let origin = if greatest == f32::NEG_INFINITY { 0.0 } else { greatest };
         let weight = |score: f32| {
@@ -147,16 +147,16 @@ impl Writer<'_> {
         }
         match self.results.lse {
             Some(both) if problem.spec.ragged().is_some() => {
-                // SAFETY: this row stands for this column alone.
+                // SAFETY: this row stands for this query row alone.
                 unsafe { both.claim_row(row) }.copy_from(Span::from(&[greatest, total][..]));
             }
             Some(lse) => {
-                // SAFETY: this element stands for this column alone.
+                // SAFETY: this element stands for this query row alone.
                 unsafe { lse.claim_row(row / lse.width()) }.set(row % lse.width(), origin + total.ln())
             }
             None => {}
         }
-        // SAFETY: this row stands for this column alone.
+        // SAFETY: this row stands for this query row alone.
         unsafe {
             store_divided(
                 problem,

@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use opwright_core::{Arena, Context, Result, Slots, View, ViewMut};
 
+use super::decode::Decode;
 use super::finish::{Finisher, Partial, Results};
-use super::narrow::Narrow;
 use super::overlap;
-use super::problem::{Problem, Unit};
-use super::wide::Wide;
+use super::prefill::Prefill;
+use super::problem::{KvHead, Problem};
 use crate::host::spec::Lower;
 use crate::tiling::forward::{ForwardTiling, Totals};
 
@@ -39,7 +39,7 @@ fn run(
 
     let mut first = 0;
     while first < totals.len() {
-        let (mut end, mut so_far, mut narrow) = (first, [0; 3], true);
+        let (mut end, mut so_far, mut decode) = (first, [0; 3], true);
         while end < totals.len() {
             let cut = tiling.cut(&problem.geometry(end));
             let own = [cut.items, cut.merged_rows, cut.merged_rows * cut.chunks.len()];
@@ -47,10 +47,10 @@ fn run(
                 break;
             }
             so_far = std::array::from_fn(|index| so_far[index] + own[index]);
-            (totals[end], narrow, end) = (so_far, narrow && cut.narrow, end + 1);
+            (totals[end], decode, end) = (so_far, decode && cut.decode, end + 1);
         }
         let wave = Wave { problem, results: &results, tiling, first, totals: &totals[first..end] };
-        wave.attend(context, narrow, partials, &mut slots)?;
+        wave.attend(context, decode, partials, &mut slots)?;
         wave.merge(context, partials, &mut slots);
         first = end;
     }
@@ -88,49 +88,50 @@ impl Wave<'_> {
         })
     }
 
-    fn attend(&self, context: &Context, narrow: bool, partials: &mut [f32], slots: &mut Slots) -> Result<()> {
+    fn attend(&self, context: &Context, decode: bool, partials: &mut [f32], slots: &mut Slots) -> Result<()> {
         let Self { problem, results, tiling, .. } = *self;
         let stored =
             ViewMut::new(partials, &[partials.len() / Partial::width(problem), Partial::width(problem)])?;
-        context.for_each_with(tiling.attend_split(self.total(ITEMS), narrow), slots, |items, mut slot| {
+        context.for_each_with(tiling.attend_split(self.total(ITEMS), decode), slots, |items, mut slot| {
             let mut finisher = Finisher::new(problem, results, tiling, &mut slot);
             for (index, first_partial, items) in self.by_sequence(ITEMS, items) {
                 let sequence = &problem.sequence(index);
-                let (cut, all) = (tiling.cut(&sequence.geometry), sequence.geometry.columns());
+                let (cut, all) = (tiling.cut(&sequence.geometry), sequence.geometry.query_rows());
                 for item in items {
                     let (chunk, block) = (item % cut.chunks.len(), item / cut.chunks.len());
                     let (head, start) =
                         (block / cut.blocks * cut.heads, (cut.chunks.start + chunk) * cut.chunk);
                     // Later positions see more keys, so they go first and the last tasks to finish are short.
                     let first = (cut.blocks - 1 - block % cut.blocks) * tiling.block;
-                    let columns = first..all.min(first + tiling.block);
+                    let query_rows = first..all.min(first + tiling.block);
                     let keys = overlap(
-                        sequence.geometry.visible_to_any(&columns),
+                        sequence.geometry.visible_to_any(&query_rows),
                         start..start.saturating_add(cut.chunk),
                     );
-                    // SAFETY: no other item has this chunk of these columns; with one chunk, these columns at all.
-                    let emit = &mut |unit: Unit, column: usize, partial: Partial| unsafe {
+                    // SAFETY: no other item has this chunk of these query rows; with one chunk, these query rows at all.
+                    let emit = &mut |kv: KvHead, query_row: usize, partial: Partial| unsafe {
                         match cut.chunks.len() {
-                            1 => finisher.finish(unit, column, [partial].into_iter()),
+                            1 => finisher.finish(kv, query_row, [partial].into_iter()),
                             chunks => partial.save(
-                                stored.claim_row(first_partial + (unit.head * all + column) * chunks + chunk),
+                                stored
+                                    .claim_row(first_partial + (kv.head * all + query_row) * chunks + chunk),
                             ),
                         }
                     };
-                    match (tiling.narrow.filter(|_| cut.narrow), tiling.wide) {
+                    match (tiling.decode.filter(|_| cut.decode), &tiling.prefill) {
                         (Some(scratch), _) => {
                             let heads = head..tiling.extents.kv_heads.min(head + cut.heads);
-                            Narrow::new(problem, scratch, &mut slot.reborrow()).attend(
+                            Decode::new(problem, scratch, &mut slot.reborrow()).attend(
                                 sequence,
                                 heads,
-                                columns,
+                                query_rows,
                                 [keys].into_iter(),
                                 emit,
                             );
                         }
-                        (_, Some(scratch)) => Wide::new(problem, scratch, &mut slot.reborrow()).attend(
-                            Unit { sequence, head },
-                            columns,
+                        (_, Some(scratch)) => Prefill::new(problem, scratch, &mut slot.reborrow()).attend(
+                            KvHead { sequence, head },
+                            query_rows,
                             keys,
                             emit,
                         ),
@@ -154,16 +155,16 @@ impl Wave<'_> {
                 let mut finisher = Finisher::new(problem, results, tiling, &mut slot);
                 for (index, first_partial, rows) in self.by_sequence(MERGED_ROWS, rows) {
                     let sequence = &problem.sequence(index);
-                    let (chunks, columns) =
-                        (tiling.cut(&sequence.geometry).chunks.len(), sequence.geometry.columns());
+                    let (chunks, query_rows) =
+                        (tiling.cut(&sequence.geometry).chunks.len(), sequence.geometry.query_rows());
                     for row in rows {
                         let saved = partials[(first_partial + row * chunks) * width..][..chunks * width]
                             .chunks_exact(width);
-                        // SAFETY: each row is one column of one unit.
+                        // SAFETY: each row is one query row of one KV head.
                         unsafe {
                             finisher.finish(
-                                Unit { sequence, head: row / columns },
-                                row % columns,
+                                KvHead { sequence, head: row / query_rows },
+                                row % query_rows,
                                 saved.map(Partial::load),
                             )
                         };

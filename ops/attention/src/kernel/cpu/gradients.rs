@@ -1,9 +1,9 @@
-//! The tiles of the backward pass. With a key in each row and a column in each lane:
+//! The tiles of the backward pass. With a key in each row and a query row in each lane:
 //!
 //! ```text
-//! p      = exp(keys . queries - lse)        grad_v[key, :]    += p[key, :] . grad
-//! d      = p * (values . grad + shift)      grad_k[key, :]    += d[key, :] . queries
-//!                                           grad_q[column, :] += d[:, column] . keys
+//! p      = exp(keys . queries - lse)        grad_v[key, :]   += p[key, :] . grad
+//! d      = p * (values . grad + shift)      grad_k[key, :]   += d[key, :] . queries
+//!                                           grad_q[query, :] += d[:, query] . keys
 //! ```
 //!
 //! With dropout, all three are summed times the share that is kept, and divided by it when they are stored.
@@ -11,18 +11,18 @@
 use std::ops::Range;
 
 use opwright_core::{Arena, DType, View, ViewMut, bf16, with_float};
-use opwright_gemm::format::{LINE, PANEL};
-use opwright_gemm::micro::{Kernels, Panels, STRIP, STRIP_PANELS, Start, Sums};
+use opwright_gemm::tile::{Format, Kernel, Left, PanelBuffer, RowBuffer, Start, TransposedBuffer};
 use opwright_simd::{LANES, Simd, Span, SpanMut, Vector, dispatch};
 
 use super::backward::of_query;
 use super::blocks;
+use super::cache::Side;
 use super::mask::clear;
-use super::problem::{Problem, Unit};
-use super::tile::{Staged, Tile, lanes, set_lanes};
+use super::problem::{KvHead, Problem};
+use super::tile::{Tile, lanes, set_lanes};
 use crate::host::spec::Upstream;
-use crate::tiling::backward::BackwardScratch;
-use crate::tiling::scratch::WIDE_KEYS;
+use crate::tiling::backward::{BackwardScratch, SideScratch};
+use crate::tiling::scratch::{PREFILL_KEYS, TILE_VECTORS, TILE_WIDTH, TileRow};
 
 /// What all the tasks of a call see.
 pub(super) struct Shared<'a> {
@@ -34,164 +34,182 @@ pub(super) struct Shared<'a> {
     pub(super) outputs: &'a [ViewMut<'a>],
 }
 
-/// See [`SideScratch`](crate::tiling::backward::SideScratch).
-struct Side<'a> {
+/// Which gradients a task writes. Those of the keys need every query row, and the reverse.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Wanted {
+    KeysAndValues,
+    Queries,
+    All,
+}
+
+/// See [`SideScratch`].
+struct SideBuffers<'a> {
     size: usize,
-    block: Staged<'a>,
-    by_column: &'a mut [u8],
-    by_feature: &'a mut [u8],
-    products: &'a mut [Sums],
-    sums: &'a mut [Sums],
+    block: RowBuffer<'a>,
+    by_query: PanelBuffer<'a>,
+    by_feature: PanelBuffer<'a>,
+    products: &'a mut [TileRow],
+    sums: &'a mut [TileRow],
+}
+
+impl<'a> SideBuffers<'a> {
+    fn take(scratch: &SideScratch, size: usize, slot: &mut Arena<'a>) -> Self {
+        Self {
+            size,
+            block: scratch.block.take(slot),
+            by_query: scratch.by_query.take(slot),
+            by_feature: scratch.by_feature.take(slot),
+            products: slot.take(scratch.products),
+            sums: slot.take(scratch.sums),
+        }
+    }
 }
 
 pub(super) struct Gradients<'a> {
     shared: &'a Shared<'a>,
-    unit: Unit<'a>,
-    kernels: &'static Kernels,
-    sides: [Side<'a>; 2],
-    staging: Staged<'a>,
-    key_panels: &'a mut [u8],
-    mask: &'a mut [Sums],
-    paired: &'a mut [Sums],
-    /// The strip that is loaded, with its columns' negated log-sum-exp and shifts.
-    strip: Range<usize>,
-    minus_lse: Sums,
-    shifts: Sums,
+    kv: KvHead<'a>,
+    format: Format,
+    kernel: Kernel,
+    keys: SideBuffers<'a>,
+    values: SideBuffers<'a>,
+    staging: RowBuffer<'a>,
+    key_panels: PanelBuffer<'a>,
+    mask: &'a mut [TileRow],
+    paired: Option<TransposedBuffer<'a>>,
+    /// The query rows that are loaded, with their negated log-sum-exp and their shifts.
+    loaded: Range<usize>,
+    minus_lse: TileRow,
+    shifts: TileRow,
 }
 
 impl<'a> Gradients<'a> {
     pub(super) fn new<'s: 'a>(
         shared: &'a Shared,
-        unit: Unit<'a>,
-        scratch: BackwardScratch,
+        kv: KvHead<'a>,
+        scratch: &BackwardScratch,
         slot: &mut Arena<'s>,
     ) -> Self {
-        let Problem { extents, token, compute, .. } = *shared.problem;
-        let sides = [0, 1].map(|which| Side {
-            size: [extents.size, extents.value_size][which],
-            block: Staged::new(scratch.sides[which].block, slot),
-            by_column: slot.take(scratch.sides[which].by_column),
-            by_feature: slot.take(scratch.sides[which].by_feature),
-            products: slot.take(scratch.sides[which].products),
-            sums: slot.take(scratch.sides[which].sums),
-        });
+        let Problem { extents, token, .. } = *shared.problem;
         Self {
             shared,
-            unit,
-            kernels: Kernels::new(token, compute),
-            sides,
-            staging: Staged::new(scratch.staging, slot),
-            key_panels: slot.take(scratch.key_panels),
+            kv,
+            format: scratch.format,
+            kernel: Kernel::new(token, &scratch.format),
+            keys: SideBuffers::take(&scratch.keys, extents.size, slot),
+            values: SideBuffers::take(&scratch.values, extents.value_size, slot),
+            staging: scratch.staging.take(slot),
+            key_panels: scratch.key_panels.take(slot),
             mask: slot.take(scratch.mask),
-            paired: slot.take(scratch.paired),
-            strip: 0..0,
-            minus_lse: [0.0; STRIP],
-            shifts: [0.0; STRIP],
+            paired: scratch.paired.map(|paired| paired.take(slot)),
+            loaded: 0..0,
+            minus_lse: [0.0; TILE_WIDTH],
+            shifts: [0.0; TILE_WIDTH],
         }
     }
 
-    /// Visits the tiles of these keys and columns, and writes the gradients of the keys and values,
-    /// of the queries, or both. Those of one need all of the other.
+    /// Visits the tiles of these keys and query rows, and writes the gradients that are wanted.
     ///
     /// # Safety
     /// No other thread may write the same gradients.
-    pub(super) unsafe fn run(
-        &mut self,
-        keys: Range<usize>,
-        columns: Range<usize>,
-        [of_keys, of_queries]: [bool; 2],
-    ) {
-        let (Shared { problem, outputs, .. }, unit) = (self.shared, self.unit);
-        let feature_strips = if of_queries { self.sides[0].size.div_ceil(STRIP) } else { 0 };
-        // SAFETY: the caller has given these columns to this thread.
-        (0..feature_strips).for_each(|strip| unsafe { self.query_sums(strip, &columns) }.fill([0.0; STRIP]));
+    pub(super) unsafe fn run(&mut self, keys: Range<usize>, query_rows: Range<usize>, wanted: Wanted) {
+        let Shared { problem, outputs, .. } = self.shared;
+        let kv = self.kv;
+        let (of_keys, of_queries) = (wanted != Wanted::Queries, wanted != Wanted::KeysAndValues);
+        let size = if of_queries { self.keys.size } else { 0 };
+        let query_features = || blocks(0..size, TILE_WIDTH);
+        for features in query_features() {
+            // SAFETY: the caller has given these query rows to this thread.
+            unsafe { self.query_sums(&features, &query_rows) }.fill([0.0; TILE_WIDTH]);
+        }
 
-        for block in blocks(keys, WIDE_KEYS) {
-            let mut copied = false;
-            self.sides.iter_mut().filter(|_| of_keys).for_each(|side| side.sums.fill([0.0; STRIP]));
-            for strip in blocks(columns.clone(), STRIP) {
-                let Some(tile) = Tile::new(problem, unit, strip, block.clone(), self.mask) else { continue };
-                if !std::mem::replace(&mut copied, true) {
+        for block in blocks(keys, PREFILL_KEYS) {
+            let mut staged = false;
+            if of_keys {
+                self.keys.sums.fill([0.0; TILE_WIDTH]);
+                self.values.sums.fill([0.0; TILE_WIDTH]);
+            }
+            for query_rows in blocks(query_rows.clone(), TILE_WIDTH) {
+                let Some(tile) = Tile::new(problem, &self.format, kv, query_rows, block.clone(), self.mask)
+                else {
+                    continue;
+                };
+                if !std::mem::replace(&mut staged, true) {
                     self.load_block(block.clone(), of_queries);
                 }
                 let skip = tile.keys.start - block.start;
-                self.load_strip(&tile.columns, of_keys);
+                self.load_queries(&tile.query_rows, of_keys);
                 self.differentiate(&tile, skip);
                 if of_keys {
                     self.add_to_keys(&tile, skip);
                 }
-                // SAFETY: as above.
-                (0..feature_strips).for_each(|strip| unsafe { self.add_to_queries(&tile, skip, strip) });
+                if of_queries {
+                    // SAFETY: as above.
+                    unsafe { self.add_to_queries(&tile, skip) };
+                }
             }
-            for (which, side) in self.sides.iter().enumerate().filter(|_| of_keys) {
-                let factor = if which == 0 { problem.scoring.scale } else { 1.0 } / problem.kept;
-                for (strip, sums) in side.sums.chunks_exact(WIDE_KEYS).enumerate() {
-                    let rows = block.clone().map(|key| unit.key_row(key));
+            let sides = [(&self.keys, &outputs[1], problem.scoring.scale), (&self.values, &outputs[2], 1.0)];
+            for (side, out, factor) in sides.into_iter().filter(|_| of_keys) {
+                for (features, sums) in
+                    blocks(0..side.size, TILE_WIDTH).zip(side.sums.chunks_exact(PREFILL_KEYS))
+                {
+                    let rows = block.clone().map(|key| kv.key_row(key));
                     // SAFETY: the caller has given these keys to this thread.
-                    unsafe { store(problem, &outputs[1 + which], rows, strip, sums, factor) };
+                    unsafe { store(problem, out, rows, features, sums, factor / problem.kept) };
                 }
             }
         }
-        for strip in 0..feature_strips {
-            let rows = columns.clone().map(|column| unit.row(column));
-            // SAFETY: the caller has given these columns to this thread.
+        for features in query_features() {
+            let rows = query_rows.clone().map(|row| kv.row(row));
+            // SAFETY: the caller has given these query rows to this thread.
             unsafe {
-                store(
-                    problem,
-                    &outputs[0],
-                    rows,
-                    strip,
-                    self.query_sums(strip, &columns),
-                    problem.scoring.scale / problem.kept,
-                )
-            };
+                let sums = self.query_sums(&features, &query_rows);
+                store(problem, &outputs[0], rows, features, sums, problem.scoring.scale / problem.kept);
+            }
         }
     }
 
-    /// One strip of features of some columns' gradients.
+    /// One tile's width of features of some query rows' gradients.
     ///
     /// # Safety
-    /// The columns must be this thread's, and no other slice of them may be in use.
-    unsafe fn query_sums(&self, strip: usize, columns: &Range<usize>) -> &'a mut [Sums] {
-        let first = self.unit.columns_before() + columns.start;
+    /// The query rows must be this thread's, and no other slice of them may be in use.
+    unsafe fn query_sums(&self, features: &Range<usize>, query_rows: &Range<usize>) -> &'a mut [TileRow] {
+        let first = self.kv.query_rows_before() + query_rows.start;
         // SAFETY: the span lies in the workspace, which is aligned, and the caller vouches for the rest.
         unsafe {
-            let span = self
-                .shared
-                .query_sums
-                .claim_row::<f32>(strip)
-                .slice(first * STRIP..(first + columns.len()) * STRIP);
-            std::slice::from_raw_parts_mut(span.as_mut_ptr().cast(), columns.len())
+            let all = self.shared.query_sums.claim_row::<f32>(features.start / TILE_WIDTH);
+            let span = all.slice(first * TILE_WIDTH..(first + query_rows.len()) * TILE_WIDTH);
+            std::slice::from_raw_parts_mut(span.as_mut_ptr().cast(), query_rows.len())
         }
     }
 
     fn load_block(&mut self, block: Range<usize>, of_queries: bool) {
         let problem = self.shared.problem;
-        for (which, side) in self.sides.iter_mut().enumerate() {
-            side.block.load_block(problem, self.unit, which, block.clone());
-        }
+        let dtype = self.format.dtype();
+        problem.stage_block(self.kv, Side::Keys, block.clone(), dtype, &mut self.keys.block);
+        problem.stage_block(self.kv, Side::Values, block.clone(), dtype, &mut self.values.block);
         if of_queries {
-            let (keys, lines) = (&self.sides[0], WIDE_KEYS / self.kernels.depth());
-            keys.block.pack(problem, [block.len(), keys.size], true, self.key_panels, lines);
+            self.key_panels.pack_rows_as_k(&self.kernel, &self.keys.block, self.keys.size, block.len());
         }
     }
 
-    fn load_strip(&mut self, columns: &Range<usize>, of_keys: bool) {
-        let (Shared { problem, upstream, shifts, .. }, depth) = (self.shared, self.kernels.depth());
-        if std::mem::replace(&mut self.strip, columns.clone()) == *columns {
+    fn load_queries(&mut self, query_rows: &Range<usize>, of_keys: bool) {
+        let Shared { problem, upstream, shifts, .. } = self.shared;
+        if std::mem::replace(&mut self.loaded, query_rows.clone()) == *query_rows {
             return;
         }
-        for (side, from) in self.sides.iter_mut().zip([&problem.spec.q, &upstream.grad]) {
-            let extents = [columns.len(), side.size];
-            self.staging.load_columns(problem, from, self.unit, columns.clone());
-            self.staging.pack(problem, extents, false, side.by_column, side.size.div_ceil(depth));
+        let rows = query_rows.clone().map(|row| self.kv.row(row));
+        for (side, from) in [(&mut self.keys, &problem.spec.q), (&mut self.values, &upstream.grad)] {
+            problem.stage_rows(from, rows.clone(), self.format.dtype(), &mut self.staging);
+            let features = self.format.padded(side.size);
+            side.by_query.pack_rows_as_columns(&self.kernel, &self.staging, 0..rows.len(), features);
             if of_keys {
-                self.staging.pack(problem, extents, true, side.by_feature, STRIP / depth);
+                side.by_feature.pack_rows_as_k(&self.kernel, &self.staging, side.size, rows.len());
             }
         }
-        // Lanes past the last column, and queries that saw nothing, get probabilities of zero.
-        (self.minus_lse, self.shifts) = ([f32::NEG_INFINITY; STRIP], [0.0; STRIP]);
-        for (lane, row) in columns.clone().map(|column| self.unit.row(column)).enumerate() {
+        // Lanes past the last query row, and queries that saw nothing, get probabilities of zero.
+        self.minus_lse = [f32::NEG_INFINITY; TILE_WIDTH];
+        self.shifts = [0.0; TILE_WIDTH];
+        for (lane, row) in rows.enumerate() {
             let lse = of_query(&upstream.lse, row);
             if lse != f32::NEG_INFINITY {
                 (self.minus_lse[lane], self.shifts[lane]) = (-lse, shifts[row] * problem.kept);
@@ -199,152 +217,121 @@ impl<'a> Gradients<'a> {
         }
     }
 
-    /// Leaves `d` in the products of the first side and `p` in those of the second, in the type
-    /// [`Problem::compute`]. The tile's keys start `skip` rows into the copied block.
+    /// Leaves `d` in the products of the keys and `p` in those of the values, in the format's type. The tile's
+    /// keys start `skip` rows into the staged block.
     fn differentiate(&mut self, tile: &Tile, skip: usize) {
-        let (problem, count) = (self.shared.problem, tile.keys.len());
-        for Side { size, block, by_column, products, .. } in &mut self.sides {
-            let steps = size.div_ceil(self.kernels.depth());
-            let right = Panels::consecutive(by_column.as_ptr(), tile.panels(), steps, steps);
-            // SAFETY: `load_strip` packed these panels, and `load_block` padded these rows to whole steps.
-            unsafe {
-                self.kernels.multiply(
-                    (|row| block.row(skip + row), 4),
-                    &right,
-                    &mut products[..count],
-                    Start::Zero,
-                    |_, _| (),
-                )
-            };
+        let problem = self.shared.problem;
+        for side in [&mut self.keys, &mut self.values] {
+            let right = side.by_query.right(0..tile.query_rows.len(), 0..self.format.padded(side.size));
+            self.kernel.multiply(
+                side.block.left(skip),
+                right,
+                &mut side.products[..tile.keys.len()],
+                Start::Zero,
+            );
         }
         // A dropped probability adds nothing to `values . grad`, nor to the gradient of its value.
-        let drop = |products: &mut [Sums], size| {
-            problem.for_each_dropped(tile.unit, &tile.columns, &tile.keys, |column, key| {
-                clear(&mut products[key], column, size)
+        let drop = |products: &mut [TileRow], size| {
+            problem.for_each_dropped(tile.kv, &tile.query_rows, &tile.keys, |query_row, key| {
+                clear(&mut products[key], query_row, size)
             });
         };
-        drop(self.sides[1].products, size_of::<f32>());
-        dispatch!(problem.token, |simd| self.weigh(simd, tile));
-        drop(self.sides[1].products, problem.compute.size());
+        drop(self.values.products, size_of::<f32>());
+        dispatch!(problem.token, |simd| {
+            let shifts = self.adjust(simd, tile);
+            match self.format.dtype() {
+                DType::Bf16 => self.weigh::<_, true>(simd, tile, &shifts),
+                _ => self.weigh::<_, false>(simd, tile, &shifts),
+            }
+        });
+        drop(self.values.products, self.format.dtype().size());
+    }
+
+    /// Caps and masks the scores. It returns the shifts that are still to be added to `values . grad`.
+    #[inline(always)]
+    fn adjust<S: Simd>(&mut self, simd: S, tile: &Tile) -> TileRow {
+        let problem = self.shared.problem;
+        let (scores, dots) = (&mut *self.keys.products, &mut *self.values.products);
+        for vector in 0..tile.vectors() {
+            if problem.scoring.is_capped() {
+                for (scores, dots) in scores[..tile.keys.len()].iter().zip(&mut *dots) {
+                    let shifted = lanes(simd, dots, vector) + lanes(simd, &self.shifts, vector);
+                    let slope = problem.scoring.cap_slope(simd, lanes(simd, scores, vector));
+                    set_lanes(simd, dots, vector, shifted * slope);
+                }
+            }
+            tile.adjust(simd, problem, vector, scores, self.mask);
+        }
+        if problem.scoring.is_capped() { [0.0; TILE_WIDTH] } else { self.shifts }
     }
 
     #[inline(always)]
-    fn weigh<S: Simd>(&mut self, simd: S, tile: &Tile) {
-        let (problem, count, mut shifts) = (self.shared.problem, tile.keys.len(), self.shifts);
-        let ([Side { products: scores, .. }, Side { products: dots, .. }], scoring) =
-            (&mut self.sides, problem.scoring);
-        for panel in 0..tile.panels() {
-            if scoring.is_capped() {
-                for (scores, dots) in scores[..count].iter().zip(&mut **dots) {
-                    let shifted = lanes(simd, dots, panel) + lanes(simd, &shifts, panel);
-                    set_lanes(
-                        simd,
-                        dots,
-                        panel,
-                        shifted * scoring.cap_slope(simd, lanes(simd, scores, panel)),
-                    );
-                }
-                set_lanes(simd, &mut shifts, panel, simd.zero());
-            }
-            tile.adjust(simd, problem, panel, scores, self.mask);
-        }
-
+    fn weigh<S: Simd, const BF16: bool>(&mut self, simd: S, tile: &Tile, shifts: &TileRow) {
+        let scoring = self.shared.problem.scoring;
         // An odd last key is paired with a hidden one.
-        let (even, paired) = (count.next_multiple_of(2), S::BF16_DOT && problem.compute == DType::Bf16);
-        scores[count..even].fill([f32::NEG_INFINITY; STRIP]);
-        dots[count..even].fill([0.0; STRIP]);
-        for (pair, (scores, dots)) in
-            scores[..even].as_chunks_mut::<2>().0.iter_mut().zip(dots.as_chunks_mut::<2>().0).enumerate()
-        {
-            for panel in 0..tile.panels() {
+        let count = tile.keys.len();
+        let even = count.next_multiple_of(2);
+        let (scores, dots) = (&mut self.keys.products[..even], &mut self.values.products[..even]);
+        scores[count..].fill([f32::NEG_INFINITY; TILE_WIDTH]);
+        dots[count..].fill([0.0; TILE_WIDTH]);
+        let pairs = scores.as_chunks_mut::<2>().0.iter_mut().zip(dots.as_chunks_mut::<2>().0);
+        for (pair, (scores, dots)) in pairs.enumerate() {
+            let paired = match &mut self.paired {
+                Some(paired) if BF16 => paired.steps.row_mut(pair),
+                _ => &mut [],
+            };
+            for vector in 0..tile.vectors() {
                 let mut both = [simd.zero(); 2];
                 for ((d, scores), dots) in both.iter_mut().zip(&mut *scores).zip(&mut *dots) {
-                    let p = scoring.probability(
-                        simd,
-                        lanes(simd, scores, panel),
-                        lanes(simd, &self.minus_lse, panel),
-                    );
-                    *d = p * (lanes(simd, dots, panel) + lanes(simd, &shifts, panel));
-                    // A panel of bf16 covers only floats that have been read already.
+                    let minus_lse = lanes(simd, &self.minus_lse, vector);
+                    let p = scoring.probability(simd, lanes(simd, scores, vector), minus_lse);
+                    *d = p * (lanes(simd, dots, vector) + lanes(simd, shifts, vector));
                     for (row, value) in [(scores, *d), (dots, p)] {
-                        match paired {
-                            true => SpanMut::from(&mut row[..]).cast::<bf16>().store(
-                                simd,
-                                panel % STRIP_PANELS * PANEL,
-                                value,
-                            ),
-                            false => set_lanes(simd, row, panel, value),
+                        if BF16 {
+                            // It covers only floats that have been read already.
+                            let row = SpanMut::from(&mut row[..]).cast::<bf16>();
+                            row.store(simd, vector % TILE_VECTORS * LANES, value);
+                        } else {
+                            set_lanes(simd, row, vector, value);
                         }
                     }
                 }
-                if paired {
-                    set_lanes(simd, &mut self.paired[pair], panel, S::Vector::zip_bf16(both[0], both[1]));
+                if BF16 {
+                    paired[vector] = S::Vector::zip_bf16(both[0], both[1]).to_array();
                 }
             }
         }
     }
 
     fn add_to_keys(&mut self, tile: &Tile, skip: usize) {
-        let (depth, count) = (self.kernels.depth(), tile.keys.len());
-        for Side { size, by_feature, products, sums, .. } in &mut self.sides {
-            for (strip, sums) in sums.chunks_exact_mut(WIDE_KEYS).enumerate() {
-                let right = feature_panels(
-                    by_feature,
-                    *size,
-                    strip,
-                    STRIP / depth,
-                    0..tile.columns.len().div_ceil(depth),
-                );
-                let left = (|row: usize| products[row].as_ptr().cast(), 4);
-                // SAFETY: `load_strip` packed these panels, and `weigh` wrote a whole panel of each row for them.
-                unsafe {
-                    self.kernels.multiply(
-                        left,
-                        &right,
-                        &mut sums[skip..skip + count],
-                        Start::Resume,
-                        |_, _| (),
-                    )
-                };
+        for side in [&mut self.keys, &mut self.values] {
+            for (features, sums) in
+                blocks(0..side.size, TILE_WIDTH).zip(side.sums.chunks_exact_mut(PREFILL_KEYS))
+            {
+                let right = side.by_feature.right(features, 0..tile.query_rows.len());
+                let sums = &mut sums[skip..][..tile.keys.len()];
+                self.kernel.multiply(Left::from_rows(side.products), right, sums, Start::Resume);
             }
         }
     }
 
     /// # Safety
-    /// The tile's columns must be this thread's.
-    unsafe fn add_to_queries(&mut self, tile: &Tile, skip: usize, strip: usize) {
-        let (depth, keys) = (self.kernels.depth(), &self.sides[0]);
-        let steps = skip / depth..(skip + tile.keys.len()).div_ceil(depth);
-        let right = feature_panels(self.key_panels, keys.size, strip, WIDE_KEYS / depth, steps);
-        let rows = if depth == 1 { &*keys.products } else { &*self.paired }.as_ptr().cast::<f32>();
-        let left = (|column: usize| rows.wrapping_add(column).cast(), size_of::<Sums>() as isize);
-        // SAFETY: `load_block` packed these panels, `weigh` wrote a row for each step, and the caller
-        // vouches for the columns.
-        unsafe {
-            self.kernels.multiply(
-                left,
-                &right,
-                self.query_sums(strip, &tile.columns),
-                Start::Resume,
-                |_, _| (),
-            )
-        };
+    /// The tile's query rows must be this thread's.
+    unsafe fn add_to_queries(&mut self, tile: &Tile, skip: usize) {
+        if let Some(paired) = &mut self.paired {
+            paired.prepare(&self.kernel, tile.query_rows.len(), tile.keys.len());
+        }
+        let left = self.paired.as_ref().map_or(Left::from_steps(self.keys.products), |paired| paired.left(0));
+        for features in blocks(0..self.keys.size, TILE_WIDTH) {
+            // SAFETY: the caller's promise.
+            let sums = unsafe { self.query_sums(&features, &tile.query_rows) };
+            let right = self.key_panels.right(features, skip..skip + tile.keys.len());
+            self.kernel.multiply(left, right, sums, Start::Resume);
+        }
     }
 }
 
-/// Some steps of one strip of `size` features, among panels that are `lines` apart.
-fn feature_panels(
-    panels: &[u8],
-    size: usize,
-    strip: usize,
-    lines: usize,
-    steps: Range<usize>,
-) -> Panels<'static> {
-    let start = panels[(strip * STRIP_PANELS * lines + steps.start) * LINE..].as_ptr();
-    Panels::consecutive(start, STRIP.min(size - strip * STRIP).div_ceil(PANEL), lines, steps.len())
-}
-
-/// Writes one strip of features of some rows of a gradient.
+/// Writes some features of some rows of a gradient.
 ///
 /// # Safety
 /// No other thread may touch these rows.
@@ -352,11 +339,10 @@ unsafe fn store(
     problem: &Problem,
     out: &ViewMut,
     rows: impl Iterator<Item = usize>,
-    strip: usize,
-    sums: &[Sums],
+    features: Range<usize>,
+    sums: &[TileRow],
     factor: f32,
 ) {
-    let features = strip * STRIP..out.width().min((strip + 1) * STRIP);
     with_float!(out.dtype(), T => dispatch!(problem.token, |simd| for (row, sums) in rows.zip(sums) {
         // SAFETY: the caller's promise.
         let to = unsafe { out.claim_row::<T>(row) }.slice(features.clone());

@@ -1,11 +1,11 @@
-//! One column's mask, and the bits of dropout.
+//! One query row's mask, and the bits of dropout.
 
 use std::ops::Range;
 
 use opwright_core::{DType, View, with_float};
 use opwright_simd::{Float, Simd, Span, Vector};
 
-/// One column's mask.
+/// One query row's mask.
 #[derive(Clone, Copy)]
 pub(super) struct MaskRow<'a> {
     /// Floats to add, or flags that are true where a key is visible.

@@ -1,30 +1,32 @@
-//! Attention on the host processor: an online softmax between two calls of the matrix microkernels.
+//! Attention on the host processor: an online softmax between two products of tiles.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | [`problem`] | finding a sequence, a column's query and its mask |
+//! | [`problem`] | finding a sequence, a query row's query and its mask |
 //! | [`mask`] | reading that mask, and the bits of dropout |
 //! | [`cache`] | finding keys and values, in one piece or in pages |
 //! | [`scoring`] | what is done to a score |
 //! | [`mod@forward`] | sharing the sequences out |
-//! | [`narrow`] | up to 16 columns, as in decoding: keys lie along the lanes and are read in place |
-//! | [`wide`] | more columns: queries lie along the lanes, and blocks of keys are copied once for many |
-//! | [`tile`] | the operands and the masking of such a tile |
+//! | [`decode`] | up to 16 query rows: keys lie along the lanes and are read in place |
+//! | [`prefill`] | more query rows: queries lie along the lanes, and blocks of keys are copied once for many |
+//! | [`tile`] | the extent and the masking of a tile of scores |
+//! | [`staging`] | copying its operands |
 //! | [`finish`] | merging partial results with the sink, and writing a row |
 //! | [`mod@backward`], [`gradients`] | sharing the backward pass out, and its tiles |
 //! | [`mod@write_cache`] | storing new keys and values |
 
 mod backward;
 mod cache;
+mod decode;
 mod finish;
 mod forward;
 mod gradients;
 mod mask;
-mod narrow;
+mod prefill;
 mod problem;
 mod scoring;
+mod staging;
 mod tile;
-mod wide;
 mod write_cache;
 
 use std::ops::Range;

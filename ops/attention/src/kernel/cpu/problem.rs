@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use opwright_core::{DType, Result, Token, View, bf16, ensure, with_float};
-use opwright_gemm::micro::input_dtype;
-use opwright_simd::{Float, Simd, SpanMut};
+use opwright_core::{DType, Result, Token, View, ensure, with_float};
+use opwright_simd::Float;
 
-use super::cache::Cache;
+use super::cache::{Cache, Side};
 use super::mask::{MaskRow, for_each_zero};
 use super::scoring::Scoring;
 use crate::host::spec::{Batch, Spec};
@@ -17,10 +16,8 @@ pub(super) struct Problem<'a> {
     pub(super) extents: &'a Extents,
     pub(super) spec: &'a Spec<View<'a>>,
     pub(super) token: Token,
-    /// The type in which queries and probabilities reach the microkernels.
-    pub(super) compute: DType,
     pub(super) scoring: Scoring,
-    /// Whether some key may be hidden from one column and not from its neighbour.
+    /// Whether some key may be hidden from one query row and not from its neighbour.
     pub(super) hides_keys: bool,
     /// The rows of `q` and of `k` that lie past the last sequence.
     pub(super) spare_rows: [Range<usize>; 2],
@@ -44,19 +41,19 @@ struct RowMap {
 pub(super) struct Sequence<'a> {
     pub(super) geometry: Geometry,
     /// Its keys and its values.
-    pub(super) caches: [Cache<'a>; 2],
+    caches: [Cache<'a>; 2],
     /// Their factors, if they are codes.
-    pub(super) scales: Option<[Cache<'a>; 2]>,
-    query_rows: RowMap,
-    key_rows: RowMap,
+    scales: Option<[Cache<'a>; 2]>,
+    query_map: RowMap,
+    key_map: RowMap,
     index: usize,
     /// Zeros, unless the batch is ragged.
     place: Place,
 }
 
-/// One key head of one sequence.
+/// One KV head of one sequence.
 #[derive(Clone, Copy)]
-pub(super) struct Unit<'a> {
+pub(super) struct KvHead<'a> {
     pub(super) sequence: &'a Sequence<'a>,
     pub(super) head: usize,
 }
@@ -84,7 +81,6 @@ impl<'a> Problem<'a> {
             extents,
             spec,
             token,
-            compute: input_dtype(token.isa(), extents.stored),
             scoring: Scoring::new(scale as f32, options.softcap.map(|cap| cap as f32), adds),
             hides_keys: options.causal || spec.is_masked(),
             spare_rows,
@@ -142,33 +138,22 @@ impl<'a> Problem<'a> {
                 Batch::Ragged(Ragged { scales: Some(scales), .. }) => Some(scales.each_ref().map(part)),
                 _ => None,
             },
-            query_rows: map(q, &queries, self.extents.heads()),
-            key_rows: map(k, &keys, self.extents.kv_heads),
+            query_map: map(q, &queries, self.extents.heads()),
+            key_map: map(k, &keys, self.extents.kv_heads),
             index,
             place: self.spec.ragged().map_or_else(Place::default, |ragged| ragged.place(index)),
         }
     }
 
-    /// Writes a row of `q`, or of a tensor like it, in the type [`Problem::compute`], with zeros up to a whole line.
-    #[inline(always)]
-    pub(super) fn load_row<S: Simd>(&self, simd: S, from: &View, row: usize, to: &mut [u8]) {
-        let to = SpanMut::from(to);
-        if S::BF16_DOT && self.compute == DType::Bf16 {
-            to.copy_lines(simd, from.row::<bf16>(row).cast());
-        } else {
-            with_float!(from.dtype(), T => to.cast::<f32>().convert_from(simd, from.row::<T>(row)));
-        }
-    }
-
-    pub(super) fn mask(&self, unit: Unit, column: usize) -> Option<MaskRow<'a>> {
+    pub(super) fn mask(&self, kv: KvHead, query_row: usize) -> Option<MaskRow<'a>> {
         let Some(Ragged { added, hidden, .. }) = self.spec.ragged().filter(|_| self.masked) else {
-            return self.mask.as_ref().map(|mask| MaskRow::new(mask, unit.row(column)));
+            return self.mask.as_ref().map(|mask| MaskRow::new(mask, kv.row(query_row)));
         };
-        let Sequence { index, place, geometry, .. } = unit.sequence;
+        let Sequence { index, place, geometry, .. } = kv.sequence;
         let row = |mask: &View| {
             let rows = mask.shape()[2];
-            (index * self.extents.heads() + unit.query_head(column)) * rows
-                + (place.mask_row + column / geometry.group) % rows
+            (index * self.extents.heads() + kv.query_head(query_row)) * rows
+                + (place.mask_row + query_row / geometry.group) % rows
         };
         let added = added.as_ref().map(|(mask, factor)| (mask, row(mask), *factor));
         Some(MaskRow::combined(added, hidden.as_ref().map(|mask| (mask, row(mask))), place.mask_column))
@@ -178,20 +163,20 @@ impl<'a> Problem<'a> {
         self.masked
     }
 
-    /// Calls `dropped` with each column and key, counted from the first of these, whose probability is dropped.
+    /// Calls `dropped` with each query row and key, counted from the first of these, whose probability is dropped.
     #[inline]
     pub(super) fn for_each_dropped(
         &self,
-        unit: Unit,
-        columns: &Range<usize>,
+        kv: KvHead,
+        query_rows: &Range<usize>,
         keys: &Range<usize>,
         mut dropped: impl FnMut(usize, usize),
     ) {
         let Some((bits, _)) = self.spec.ragged().and_then(|ragged| ragged.dropout.as_ref()) else { return };
-        let Sequence { place, geometry, .. } = unit.sequence;
-        for (index, column) in columns.clone().enumerate() {
+        let Sequence { place, geometry, .. } = kv.sequence;
+        for (index, query_row) in query_rows.clone().enumerate() {
             let first = place.first_bit
-                + (unit.query_head(column) * geometry.queries + column / geometry.group) * geometry.keys;
+                + (kv.query_head(query_row) * geometry.queries + query_row / geometry.group) * geometry.keys;
             for_each_zero(bits.row(0), first + keys.start..first + keys.end, |key| dropped(index, key));
         }
     }
@@ -247,28 +232,43 @@ fn check_pages(table: &View, lengths: impl Iterator<Item = i64>, cache: &View) -
     Ok(())
 }
 
-impl Unit<'_> {
-    /// The query head of a column.
+impl<'a> Sequence<'a> {
     #[inline]
-    pub(super) fn query_head(&self, column: usize) -> usize {
-        self.head * self.sequence.geometry.group + column % self.sequence.geometry.group
+    pub(super) fn cache(&self, side: Side) -> &Cache<'a> {
+        &self.caches[side as usize]
     }
 
-    /// The row of `q` and of the output that a column stands for.
+    /// The factors of the keys or of the values, if they are codes.
     #[inline]
-    pub(super) fn row(&self, column: usize) -> usize {
-        let RowMap { first, per_head, per_position, .. } = self.sequence.query_rows;
-        first + self.query_head(column) * per_head + column / self.sequence.geometry.group * per_position
+    pub(super) fn scales(&self, side: Side) -> Option<&Cache<'a>> {
+        self.scales.as_ref().map(|scales| &scales[side as usize])
+    }
+}
+
+impl KvHead<'_> {
+    /// The query head of a query row.
+    #[inline]
+    pub(super) fn query_head(&self, query_row: usize) -> usize {
+        self.head * self.sequence.geometry.group + query_row % self.sequence.geometry.group
     }
 
-    /// How many columns all the units before this one have.
-    pub(super) fn columns_before(&self) -> usize {
-        self.sequence.query_rows.earlier + self.head * self.sequence.geometry.columns()
+    /// The row of `q` and of the output that a query row stands for.
+    #[inline]
+    pub(super) fn row(&self, query_row: usize) -> usize {
+        let RowMap { first, per_head, per_position, .. } = self.sequence.query_map;
+        first
+            + self.query_head(query_row) * per_head
+            + query_row / self.sequence.geometry.group * per_position
+    }
+
+    /// How many query rows all the KV heads before this one have.
+    pub(super) fn query_rows_before(&self) -> usize {
+        self.sequence.query_map.earlier + self.head * self.sequence.geometry.query_rows()
     }
 
     /// The row of `k` and `v` that holds a key, unless they are paged.
     pub(super) fn key_row(&self, key: usize) -> usize {
-        let RowMap { first, per_head, per_position, .. } = self.sequence.key_rows;
+        let RowMap { first, per_head, per_position, .. } = self.sequence.key_map;
         first + self.head * per_head + key * per_position
     }
 }

@@ -1,14 +1,13 @@
 use std::sync::Arc;
 
+use ffn::variants::{FfnTiling, Network};
+use gmm::Activation;
 use opwright_core::DType::{Bf16, F16, F32, I8, I32, I64, U8};
-use opwright_core::{Accepts, DType, Result, choice, ensure};
-use opwright_gemm::Activation;
-use opwright_gemm::format::LINE;
-use opwright_gemm::micro::input_dtype;
+use opwright_core::{Accepts, Hardware, Result, choice, ensure};
 
 use super::groups::{Encoding, Groups};
 use super::layer::{Layer, Parts};
-use super::product::{Epilogue, Product, Weights};
+use super::product::{Product, Weights};
 use super::{BIAS, SCALE};
 use crate::host::{FLOAT32, HALVES, HALVES_OR_I8, INT64, absent, present, selector, typed};
 use crate::lowering::{Numbers, Operand, Steps};
@@ -93,23 +92,23 @@ entry_points! {
 }
 
 impl Function {
-    fn epilogue(self) -> Epilogue {
-        let activation = match self {
+    fn activation(self) -> Activation {
+        match self {
             Self::Relu | Self::Reglu => Activation::Relu,
             Self::Silu | Self::Swiglu => Activation::Silu,
             Self::Gelu | Self::Geglu => Activation::GeluTanh,
             Self::FastGelu => Activation::QuickGelu,
-        };
-        Epilogue {
-            activation: Some(activation),
-            gated: matches!(self, Self::Geglu | Self::Swiglu | Self::Reglu),
         }
+    }
+
+    fn is_gated(self) -> bool {
+        matches!(self, Self::Geglu | Self::Swiglu | Self::Reglu)
     }
 }
 
 impl<'a> Ffn<'a> {
     fn layers(&self, stacked: bool) -> Result<[Layer<'a>; 2]> {
-        let (x, gated) = (self.x, self.function.epilogue().gated);
+        let (x, gated) = (self.x, self.function.is_gated());
         let up = Parts {
             stacked,
             weight: ("weight1", self.weight1),
@@ -205,8 +204,8 @@ fn ffn<'a>(args: &Ffn<'a>, steps: &mut Steps<'a>) -> Result<()> {
     typed("y", &y, &[if quantised { y.dtype() } else { x.dtype() }], x.shape())?;
     let [up, down] = args.layers(args.token_array.is_some() || args.token_tensor.is_some())?;
     let groups = args.experts(up.groups(), steps)?;
-    let first = Product { x, weights: Weights::Stack(&up), groups };
     if quantised {
+        let first = Product { x, weights: Weights::Stack(&up), groups };
         let second = Product {
             x: requantise(args, first, [up, down], steps)?,
             weights: Weights::Stack(&down),
@@ -218,16 +217,26 @@ fn ffn<'a>(args: &Ffn<'a>, steps: &mut Steps<'a>) -> Result<()> {
     absent("scale", &args.scale, " unless x is i8")?;
     absent("offset", &args.offset, " unless x is i8")?;
 
-    let hidden = padded_rows(input_dtype(steps.isa(), x.dtype()), [x.rows(), down.inner], steps)?;
-    first.lower(args.function.epilogue(), hidden, steps)?;
-    let second = Product { x: hidden, weights: Weights::Stack(&down), groups };
-    second.lower(Epilogue::default(), y, steps)
-}
-
-/// Rows that are an odd number of lines apart, so that those of a tile fall in different sets of the cache.
-fn padded_rows<'a>(dtype: DType, [rows, width]: [usize; 2], steps: &mut Steps<'a>) -> Result<Operand<'a>> {
-    let per_line = LINE / dtype.size();
-    steps.scratch(dtype, &[rows, (width.div_ceil(per_line) | 1) * per_line])?.slice(1, 0..width)
+    if y.is_empty() || up.groups() == 0 {
+        return Ok(());
+    }
+    let tile = |hardware: &Hardware| {
+        let shapes = [up.shape(x.dtype(), hardware.isa)?, down.shape(x.dtype(), hardware.isa)?];
+        FfnTiling::new(&x, shapes, args.function.is_gated(), hardware)
+    };
+    steps.kernel([y], tile, |tiling, [y], context, workspace| {
+        let isa = context.token().isa();
+        let end_of = groups.map(|groups| move |expert| groups.rows(expert).end);
+        let network = Network {
+            x: *x.view(),
+            up: (up.open(x.dtype(), isa)?, up.bias.as_ref().map(|bias| *bias.view())),
+            down: (down.open(x.dtype(), isa)?, down.bias.as_ref().map(|bias| *bias.view())),
+            activation: args.function.activation(),
+            gate_last: true,
+            end_of: end_of.as_ref().map(|end_of| end_of as _),
+        };
+        network.run(y, tiling, context, workspace)
+    })
 }
 
 /// The hidden rows as `i8`.
@@ -237,8 +246,7 @@ fn requantise<'a>(
     [up, down]: [Layer; 2],
     steps: &mut Steps<'a>,
 ) -> Result<Operand<'a>> {
-    let (Epilogue { activation, gated }, scale, offset) =
-        (args.function.epilogue(), present("scale", args.scale, "for x of i8")?, args.offset);
+    let (scale, offset) = (present("scale", args.scale, "for x of i8")?, args.offset);
     let (experts, inner) = (up.groups(), down.inner);
     let per_expert = |tensor: &Operand| matches!(*tensor.shape(), [len] if len == 1 || len == experts);
     let per_column = scale.shape() == &[experts, inner][usize::from(first.groups.is_none())..];
@@ -257,8 +265,8 @@ fn requantise<'a>(
         (first.scaled(up.columns, None, steps)?, steps.scratch(I8, &[args.x.rows(), inner])?);
     first.for_rows("activate and quantise", [values, codes], steps, |_, _, expert, [values, codes]| {
         let gates = values.slice(values.len() - inner..values.len());
-        activation.into_iter().for_each(|activation| gates.activate(activation));
-        let ups = if gated { values.numbers() } else { Numbers::all(1.0) };
+        gates.activate(args.function.activation());
+        let ups = if args.function.is_gated() { values.numbers() } else { Numbers::all(1.0) };
         let own = |tensor: &Operand| tensor.float(expert % tensor.len());
         let (scale, offset) = (
             if per_column { scale.row(expert) } else { Numbers::all(own(&scale)) },

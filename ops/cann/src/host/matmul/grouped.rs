@@ -1,12 +1,12 @@
 use std::sync::Arc;
 
+use gmm::Activation;
 use opwright_core::DType::{Bf16, F16, F32, I8, I32, I64, U8};
 use opwright_core::{Accepts, DType, Result, ensure, expect};
-use opwright_gemm::Activation;
 
 use super::groups::{Encoding, Groups};
 use super::layer::{Layer, Parts};
-use super::product::{Epilogue, Product, Weights, sum_over_rows};
+use super::product::{Product, Weights, sum_over_rows};
 use super::{BIAS, SCALE};
 use crate::host::{ANY, FLOAT32, HALVES, INT64, absent, only, present, selector, typed, unsupported};
 use crate::lowering::{List, Numbers, Operand, Steps};
@@ -233,7 +233,7 @@ impl<'a> Call<'a> {
         steps: &mut Steps<'a>,
     ) -> Result<()> {
         if self.dtype != I8 {
-            return product.lower(Epilogue::default(), out, steps);
+            return product.lower(out, steps);
         }
         if out.dtype() == I32 {
             return product.exact(out, steps);

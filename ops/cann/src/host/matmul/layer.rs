@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
+use gmm::variants::{Coding, PANEL, Pairs, Source, Stored, Weight, WeightShape};
 use opwright_core::DType::{Bf16, F32, I8, I32, I64, U8};
-use opwright_core::{DType, Result, ensure};
-use opwright_gemm::format::PANEL;
-use opwright_gemm::{Pairs, Source, Stored};
+use opwright_core::{DType, Isa, Result, ensure};
 
 use crate::host::{absent, like, present, typed, unsupported};
 use crate::lowering::Operand;
@@ -94,7 +93,7 @@ impl<'a> Parts<'a> {
                 ));
             }
             ensure!(
-                inner <= opwright_gemm::Coding::MOST_BYTE_PRODUCTS,
+                inner <= Coding::MOST_BYTE_PRODUCTS,
                 Shape,
                 name,
                 "a K of at most 2^17, whose sums fit i32",
@@ -144,6 +143,22 @@ impl Layer<'_> {
         self.weight.shape()[0]
     }
 
+    /// What the products make of the weight, for rows of `dtype`.
+    pub(super) fn shape(&self, dtype: DType, isa: Isa) -> Result<WeightShape> {
+        match self.weight.dtype().is_float() {
+            true => WeightShape::new("weight", &*self.weight.transpose(1, 2)?),
+            false => Ok(WeightShape::sourced([self.groups(), self.columns, self.inner], dtype, isa)),
+        }
+    }
+
+    /// The weight itself, while a call runs.
+    pub(super) fn open(&self, dtype: DType, isa: Isa) -> Result<Weight<'_>> {
+        match self.weight.dtype().is_float() {
+            true => Weight::new("weight", self.weight.view().transpose(1, 2)?),
+            false => Weight::sourced(self.shape(dtype, isa)?, self),
+        }
+    }
+
     /// One of its groups alone.
     pub(super) fn group(self, group: usize) -> Result<Self> {
         let [weight, bias, scale, scales, offsets] =
@@ -171,14 +186,14 @@ impl Source for Layer<'_> {
         Stored { bytes, pairs: self.pairs, first }
     }
 
-    fn head(&self, group: usize, columns: Range<usize>, k: usize) -> ([[f32; PANEL]; 2], usize) {
+    fn scales(&self, group: usize, columns: Range<usize>, k: usize) -> ([[f32; PANEL]; 2], usize) {
         let runs = self.antiquant[0].map_or(1, |scales| scales.shape()[1]);
-        let (run, mut head) = (self.inner / runs, [[0.0; PANEL]; 2]);
-        for (lanes, tensor) in head.iter_mut().zip(&self.antiquant) {
+        let (run, mut both) = (self.inner / runs, [[0.0; PANEL]; 2]);
+        for (lanes, tensor) in both.iter_mut().zip(&self.antiquant) {
             if let Some(numbers) = tensor.as_ref().map(|tensor| tensor.row(group * runs + k / run)) {
                 lanes.iter_mut().zip(columns.clone()).for_each(|(lane, column)| *lane = numbers.get(column));
             }
         }
-        (head, (k / run + 1) * run)
+        (both, (k / run + 1) * run)
     }
 }

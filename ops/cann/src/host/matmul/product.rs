@@ -1,8 +1,8 @@
-//! One product on the matrix engine, tiled and run as the native operators do it.
+//! A product with CANN's weights, on the kernels of `gmm`.
 
+use gmm::variants::{self, LinearTiling, Rows, SumTiling};
 use opwright_core::DType::{F32, I8, I32};
-use opwright_core::{Hardware, Isa, Phase, Region, Result, Tiling, WorkspaceLayout, ensure};
-use opwright_gemm::{Activation, InputTiling, Operands, Problem, Transposed, Weight, WeightShape};
+use opwright_core::{Hardware, Result, ensure};
 
 use super::groups::Groups;
 use super::layer::Layer;
@@ -25,36 +25,6 @@ pub(super) struct Product<'a, 'f> {
     pub(super) groups: Option<Groups<'a>>,
 }
 
-/// What follows the sums.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Epilogue {
-    pub(super) activation: Option<Activation>,
-    /// Whether the activated second half of the columns multiplies the first.
-    pub(super) gated: bool,
-}
-
-struct ProductTiling {
-    ends: Region<usize>,
-    input: InputTiling,
-    /// They take turns with the rest of the workspace.
-    products: Vec<opwright_gemm::Product>,
-    workspace: WorkspaceLayout,
-}
-
-impl Tiling for ProductTiling {
-    fn workspace(&self) -> usize {
-        self.workspace.size()
-    }
-
-    fn phases(&self) -> Vec<Phase> {
-        self.input
-            .phase()
-            .into_iter()
-            .chain(self.products.iter().map(|product| product.phase("multiply")))
-            .collect()
-    }
-}
-
 impl<'a> Product<'a, '_> {
     /// The layer that has a group, and the group's place in it.
     fn layer_of(&self, group: usize) -> Result<(Layer<'a>, usize)> {
@@ -64,7 +34,7 @@ impl<'a> Product<'a, '_> {
         }
     }
 
-    /// How many calls of the engine it takes, unless one does for all groups.
+    /// How many weights it takes, unless one does for all groups.
     fn turns(&self) -> Option<usize> {
         self.groups
             .filter(|groups| !groups.in_order || matches!(self.weights, Weights::Each(_)))
@@ -76,73 +46,35 @@ impl<'a> Product<'a, '_> {
         if self.turns().is_some() { layer.group(place) } else { Ok(layer) }
     }
 
-    fn shape(&self, layer: &Layer, isa: Isa) -> Result<WeightShape> {
-        match layer.weight.dtype().is_float() {
-            true => WeightShape::new("weight", &*layer.weight.transpose(1, 2)?),
-            false => {
-                Ok(WeightShape::sourced([layer.groups(), layer.columns, layer.inner], self.x.dtype(), isa))
-            }
-        }
-    }
-
-    fn tile(&self, gated: bool, hardware: &Hardware) -> Result<ProductTiling> {
-        let (mut common, first) =
-            (WorkspaceLayout::default(), self.shape(&self.layer_in_turn(0)?, hardware.isa)?);
-        let (ends, input) =
-            (common.reserve(&[first.groups]), InputTiling::new(&self.x, &first, hardware, &mut common)?);
-        let mut tiling = ProductTiling { ends, input, products: Vec::new(), workspace: common };
-        for turn in 0..self.turns().unwrap_or(1) {
-            let (problem, mut own) =
-                (Problem::new(self.x.rows(), self.shape(&self.layer_in_turn(turn)?, hardware.isa)?), common);
-            tiling.products.push(opwright_gemm::Product::new(problem.gated(gated), hardware, &mut own));
-            tiling.workspace = tiling.workspace.max(own);
-        }
-        Ok(tiling)
-    }
-
     /// For rows of floats, the whole product. For rows of `i8`, the bare sums, into `i32`.
-    pub(super) fn lower(
-        &self,
-        Epilogue { activation, gated }: Epilogue,
-        out: Operand,
-        steps: &mut Steps,
-    ) -> Result<()> {
+    pub(super) fn lower(&self, out: Operand, steps: &mut Steps) -> Result<()> {
         if out.is_empty() || self.groups.is_some_and(|groups| groups.count() == 0) {
             return Ok(());
         }
-        steps.kernel(
-            [out],
-            |hardware| self.tile(gated, hardware),
-            |tiling, [out], context, mut workspace| {
-                let mut workspace = workspace.reborrow();
-                let ends = workspace.take(tiling.ends);
-                let input = tiling.input.prepare(context, *self.x.view(), &mut workspace)?;
-                for (turn, product) in tiling.products.iter().enumerate() {
-                    let own = self.groups.filter(|_| self.turns().is_some()).map(|groups| groups.rows(turn));
-                    if own.as_ref().is_some_and(|rows| rows.is_empty()) {
-                        continue;
-                    }
+        let dtype = self.x.dtype();
+        let turns = || 0..self.turns().unwrap_or(1);
+        let tile = |hardware: &Hardware| {
+            let shapes = turns().map(|turn| self.layer_in_turn(turn)?.shape(dtype, hardware.isa));
+            LinearTiling::new(&self.x, &shapes.collect::<Result<Vec<_>>>()?, hardware)
+        };
+        steps.kernel([out], tile, |tiling, [out], context, workspace| {
+            variants::product(*self.x.view(), out, tiling, context, workspace, |multiply| {
+                turns().try_for_each(|turn| {
                     let layer = self.layer_in_turn(turn)?;
-                    let weight = match layer.weight.dtype().is_float() {
-                        true => Weight::new("weight", layer.weight.view().transpose(1, 2)?)?,
-                        false => Weight::sourced(self.shape(&layer, context.token().isa())?, &layer)?,
-                    };
-                    let bias = layer.bias.as_ref().filter(|_| self.x.dtype() != I8).map(|bias| *bias.view());
-                    let (mut operands, mut out) = (
-                        Operands::new(input, weight).bias(bias).activation(activation).gate_last(true),
-                        out.reborrow(),
-                    );
-                    if let Some(rows) = own {
-                        (operands.input, out) = (input.slice(rows.clone())?, out.slice(0, rows)?);
-                    } else if let Some(groups) = &self.groups {
-                        ends.iter_mut().enumerate().for_each(|(group, end)| *end = groups.rows(group).end);
-                        operands = operands.ends(ends);
-                    }
-                    product.run(context, &operands, &mut out, &mut workspace.reborrow());
-                }
-                Ok(())
-            },
-        )
+                    let end_of = self.groups.map(|groups| move |group| groups.rows(group).end);
+                    multiply(variants::Layer {
+                        weight: layer.open(dtype, context.token().isa())?,
+                        bias: layer.bias.as_ref().filter(|_| dtype != I8).map(|bias| *bias.view()),
+                        activation: None,
+                        rows: match (self.groups, &end_of) {
+                            (Some(groups), _) if self.turns().is_some() => Rows::Range(groups.rows(turn)),
+                            (_, Some(end_of)) => Rows::Ends(end_of),
+                            _ => Rows::All,
+                        },
+                    })
+                })
+            })
+        })
     }
 
     /// Calls `write` with each row that is in a group, its layer, and its group's place in that.
@@ -163,7 +95,7 @@ impl<'a> Product<'a, '_> {
 
     /// For rows of `i8`: the exact sums, with a bias of `i32`.
     pub(super) fn exact(&self, out: Operand, steps: &mut Steps) -> Result<()> {
-        self.lower(Epilogue::default(), out, steps)?;
+        self.lower(out, steps)?;
         self.for_rows("add the bias", [out], steps, |_, layer, place, [sums]| {
             if let Some(bias) =
                 layer.bias.as_ref().filter(|bias| bias.dtype() == I32).map(|bias| bias.row(place))
@@ -199,18 +131,6 @@ impl<'a> Product<'a, '_> {
     }
 }
 
-struct SumTiling(Transposed, WorkspaceLayout);
-
-impl Tiling for SumTiling {
-    fn workspace(&self) -> usize {
-        self.1.size()
-    }
-
-    fn phases(&self) -> Vec<Phase> {
-        vec![self.0.phase("sum over the rows")]
-    }
-}
-
 /// `out[g] = left[rows of g]^T * right[rows of g]`, or added to that: the product of a weight's gradient.
 pub(super) fn sum_over_rows(
     [left, right]: [Operand; 2],
@@ -223,22 +143,11 @@ pub(super) fn sum_over_rows(
     if out.is_empty() {
         return Ok(());
     }
-    let tile = |hardware: &Hardware| {
-        let mut workspace = WorkspaceLayout::default();
-        Ok(SumTiling(
-            Transposed::new(&left, &right, groups.count(), hardware, &mut workspace)
-                .accumulating(accumulates),
-            workspace,
-        ))
-    };
-    steps.kernel([out], tile, |SumTiling(product, _), [out], context, mut workspace| {
-        product.run(
-            context,
-            [left.view(), right.view()],
-            &|group| groups.rows(group),
-            (out, None),
-            &mut workspace,
-        );
+    let tile =
+        |hardware: &Hardware| Ok(SumTiling::new([&left, &right], groups.count(), accumulates, hardware));
+    steps.kernel([out], tile, |tiling, out, context, workspace| {
+        let rows_of = |group| groups.rows(group);
+        variants::sum_over_rows([left.view(), right.view()], &rows_of, out, tiling, context, workspace);
         Ok(())
     })
 }

@@ -1,6 +1,6 @@
+use gmm::Activation;
 use opwright_core::DType::I8;
 use opwright_core::{FLOAT, Result, ensure, expect};
-use opwright_gemm::Activation;
 
 use super::groups::{Encoding, Groups};
 use super::layer::Parts;

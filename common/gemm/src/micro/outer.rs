@@ -2,27 +2,30 @@
 
 use opwright_simd::Simd;
 
-use super::step::{Accumulators, Cursor, Step};
-use super::{Prefetch, Run, STRIP, STRIP_PANELS, TILE_ROWS, accumulators};
+use super::prefetch::Prefetch;
+use super::step::{Cursor, Registers, Step};
+use super::vector::{MAX_ROWS, accumulators};
+use super::{MAX_PANELS, Run};
 use crate::format::PANEL;
 
-pub(super) struct Tile<'a> {
-    pub(super) left: [*const u8; TILE_ROWS],
+pub(super) struct OuterTile<'a> {
+    pub(super) left: [*const u8; MAX_ROWS],
     pub(super) left_step: isize,
-    pub(super) right: [*const u8; STRIP_PANELS],
+    pub(super) right: [*const u8; MAX_PANELS],
     pub(super) runs: &'a [Run],
-    /// Rows are [`STRIP`] apart.
     pub(super) sums: *mut f32,
+    /// The sums from a row to the next.
+    pub(super) stride: usize,
     pub(super) resume: bool,
     /// Null, or a factor for each column of the resumed sums.
     pub(super) factors: *const f32,
     pub(super) prefetch: Prefetch,
 }
 
-pub(super) type TileKernel = unsafe fn(&mut Tile);
+pub(super) type OuterKernel = unsafe fn(&mut OuterTile);
 
-pub(super) const fn table<S: Simd, D: Step>() -> [[TileKernel; STRIP_PANELS]; TILE_ROWS] {
-    const fn row<S: Simd, D: Step, const R: usize>() -> [TileKernel; STRIP_PANELS] {
+pub(super) const fn table<S: Simd, D: Step>() -> [[OuterKernel; MAX_PANELS]; MAX_ROWS] {
+    const fn row<S: Simd, D: Step, const R: usize>() -> [OuterKernel; MAX_PANELS] {
         [kernel::<S, D, R, 1>, kernel::<S, D, R, 2>, kernel::<S, D, R, 3>, kernel::<S, D, R, 4>]
     }
     [
@@ -37,8 +40,8 @@ pub(super) const fn table<S: Simd, D: Step>() -> [[TileKernel; STRIP_PANELS]; TI
 
 /// # Safety
 /// The processor must have `S`, and `tile` must describe `R` rows and `P` panels of valid memory.
-unsafe fn kernel<S: Simd, D: Step, const R: usize, const P: usize>(tile: &mut Tile) {
-    if const { R * P > accumulators::<S>() } {
+unsafe fn kernel<S: Simd, D: Step, const R: usize, const P: usize>(tile: &mut OuterTile) {
+    if const { R * P > accumulators(S::REGISTERS) } {
         unreachable!("a tile that does not fit the registers");
     }
     // SAFETY: both are the caller's promise.
@@ -52,15 +55,16 @@ unsafe fn kernel<S: Simd, D: Step, const R: usize, const P: usize>(tile: &mut Ti
 }
 
 #[inline(always)]
-unsafe fn multiply<S: Simd, D: Step, const R: usize, const P: usize>(simd: S, tile: &mut Tile) {
-    let strip = tile.sums;
-    let home = |row: usize, panel: usize| strip.wrapping_add(row * STRIP + panel * PANEL);
-    let mut sums: Accumulators<S, R, P> = [[simd.zero(); P]; R];
+unsafe fn multiply<S: Simd, D: Step, const R: usize, const P: usize>(simd: S, tile: &mut OuterTile) {
+    let home = |tile: &OuterTile, row: usize, panel: usize| {
+        tile.sums.wrapping_add(row * tile.stride + panel * PANEL)
+    };
+    let mut sums: Registers<S, R, P> = [[simd.zero(); P]; R];
     if tile.resume {
         for (row, sums) in sums.iter_mut().enumerate() {
             for (panel, sum) in sums.iter_mut().enumerate() {
-                // SAFETY: the strip has these rows and panels.
-                *sum = unsafe { simd.load(home(row, panel)) };
+                // SAFETY: the caller vouches for these sums.
+                *sum = unsafe { simd.load(home(tile, row, panel)) };
             }
         }
     }
@@ -77,10 +81,10 @@ unsafe fn multiply<S: Simd, D: Step, const R: usize, const P: usize>(simd: S, ti
     let (left, right) =
         (std::array::from_fn(|row| tile.left[row]), std::array::from_fn(|panel| tile.right[panel]));
     let mut at = Cursor::<R, P> { left, left_at: 0, right, right_at: 0, half_step: 0 };
-    let Tile { left_step, runs, mut prefetch, .. } = *tile;
+    let OuterTile { left_step, runs, mut prefetch, .. } = *tile;
     for &Run { offset, step, steps } in runs {
         (at.right_at, at.half_step) = (offset, step / 2);
-        prefetch.during(
+        prefetch.during::<MAX_PANELS>(
             steps,
             #[inline(always)]
             || {
@@ -95,8 +99,8 @@ unsafe fn multiply<S: Simd, D: Step, const R: usize, const P: usize>(simd: S, ti
 
     for (row, sums) in sums.iter().enumerate() {
         for (panel, &sum) in sums.iter().enumerate() {
-            // SAFETY: the strip has these rows and panels.
-            unsafe { simd.store(home(row, panel), sum) };
+            // SAFETY: the caller vouches for these sums.
+            unsafe { simd.store(home(tile, row, panel), sum) };
         }
     }
 }

@@ -1,0 +1,284 @@
+//! The kernel for a few query rows, which is bound by reading the keys and values.
+//!
+//! Both are read once, where they lie, for all the query rows: keys by inner products, and values as
+//! the plain right operand of a tile. Reading a block's keys prefetches its values, and reading
+//! those the next keys. Several heads can take turns on each block, so that memory which holds them
+//! side by side is fetched in order.
+
+use std::ops::Range;
+
+use opwright_core::{Arena, DType, bf16};
+use opwright_gemm::tile::{Columns, InPlaceKernel, Left, PlainRows, RowBuffer, Run, Walk};
+use opwright_simd::{LANES, Simd, Span, SpanMut, Vector, dispatch};
+
+use super::blocks;
+use super::cache::{Cache, Side};
+use super::finish::Partial;
+use super::mask::clear;
+use super::problem::{KvHead, Problem, Sequence};
+use super::scoring::{Scoring, hide_outside};
+use crate::tiling::scratch::{DECODE_KEYS, DecodeScratch, TILE_WIDTH, TileRow};
+
+/// Its rows are the query rows of each head in turn.
+pub(super) struct Decode<'a> {
+    problem: &'a Problem<'a>,
+    kernel: InPlaceKernel,
+    /// The type of the queries and of the weights.
+    dtype: DType,
+    queries: RowBuffer<'a>,
+    /// Each row's running softmax: the greatest score in every lane, and the total spread over the lanes.
+    states: &'a mut [[[f32; LANES]; 2]],
+    /// For each tile's width of keys, one head's query rows.
+    scores: &'a mut [TileRow],
+    /// For each row.
+    weights: &'a mut [[f32; DECODE_KEYS]],
+    values: &'a mut [u8],
+    /// For each head and each tile's width of the values' features, the query rows.
+    sums: &'a mut [TileRow],
+    row: &'a mut [f32],
+}
+
+/// One head's turn on one block of keys.
+struct Turn<'a> {
+    kv: KvHead<'a>,
+    /// Which of the heads that take turns it is.
+    index: usize,
+    heads: &'a Range<usize>,
+    query_rows: &'a Range<usize>,
+    block: &'a Range<usize>,
+}
+
+impl Turn<'_> {
+    fn rows(&self) -> Range<usize> {
+        self.index * self.query_rows.len()..(self.index + 1) * self.query_rows.len()
+    }
+
+    /// The walk over this head's share of a whole block from `first` on, for one of its `calls`.
+    fn walk(&self, cache: &Cache, first: usize, call: usize, calls: usize) -> Walk {
+        let share = DECODE_KEYS / Walk::STREAMS;
+        let first = first + (self.index * calls + call) * share / (self.heads.len() * calls);
+        cache.walk(self.heads, std::array::from_fn(|stream| first + stream * share))
+    }
+
+    /// The factors of the block's keys or values, if they are codes.
+    fn scales(&self, side: Side) -> Option<[f32; DECODE_KEYS]> {
+        let (scales, mut factors) = (self.kv.sequence.scales(side)?, [0.0; DECODE_KEYS]);
+        factors
+            .iter_mut()
+            .zip(scales.bytes(self.kv.head, self.block.clone()))
+            .for_each(|(to, row)| *to = row.cast().get(0));
+        Some(factors)
+    }
+}
+
+impl<'a> Decode<'a> {
+    pub(super) fn new<'s: 'a>(problem: &'a Problem, scratch: DecodeScratch, slot: &mut Arena<'s>) -> Self {
+        Self {
+            problem,
+            kernel: InPlaceKernel::new(problem.token, problem.extents.stored),
+            dtype: InPlaceKernel::left_dtype(problem.token.isa(), problem.extents.stored),
+            queries: scratch.queries.take(slot),
+            states: slot.take(scratch.states),
+            scores: slot.take(scratch.scores),
+            weights: slot.take(scratch.weights),
+            values: slot.take(scratch.values),
+            sums: slot.take(scratch.sums),
+            row: slot.take(scratch.row),
+        }
+    }
+
+    /// Emits the softmax over `runs` of keys for each query row of each head.
+    pub(super) fn attend(
+        &mut self,
+        sequence: &Sequence,
+        heads: Range<usize>,
+        query_rows: Range<usize>,
+        runs: impl Iterator<Item = Range<usize>>,
+        emit: &mut dyn FnMut(KvHead, usize, Partial),
+    ) {
+        let (problem, count, tiles) = (self.problem, query_rows.len(), self.row.len().div_ceil(TILE_WIDTH));
+        let rows = || {
+            heads.clone().flat_map(|head| {
+                query_rows.clone().map(move |query_row| (KvHead { sequence, head }, query_row))
+            })
+        };
+        problem.stage_rows(
+            &problem.spec.q,
+            rows().map(|(kv, row)| kv.row(row)),
+            self.dtype,
+            &mut self.queries,
+        );
+        self.sums[..heads.len() * count * tiles].fill([0.0; TILE_WIDTH]);
+        self.states[..heads.len() * count].fill([[f32::NEG_INFINITY; LANES], [0.0; LANES]]);
+
+        let (mut offsets, mut found) = ([0; DECODE_KEYS], [Run::default(); DECODE_KEYS]);
+        for block in runs.flat_map(|run| blocks(run, DECODE_KEYS)) {
+            let (heads, query_rows, block) = (&heads, &query_rows, &block);
+            let turns = || {
+                heads.clone().enumerate().map(|(index, head)| Turn {
+                    kv: KvHead { sequence, head },
+                    index,
+                    heads,
+                    query_rows,
+                    block,
+                })
+            };
+            let keys = sequence.cache(Side::Keys).offsets(block.clone(), &mut offsets);
+            for turn in turns() {
+                self.score(&turn, keys);
+                self.weigh(&turn);
+            }
+            let runs = sequence.cache(Side::Values).runs(block.clone(), self.kernel.depth(), &mut found);
+            turns().for_each(|turn| self.add_values(&turn, runs));
+        }
+
+        for (row, (kv, query_row)) in rows().enumerate() {
+            for (tile, part) in self.row.chunks_mut(TILE_WIDTH).enumerate() {
+                part.copy_from_slice(
+                    &self.sums[(row / count * tiles + tile) * count + row % count][..part.len()],
+                );
+            }
+            let [greatest, totals] = self.states[row];
+            emit(
+                kv,
+                query_row,
+                Partial {
+                    greatest: greatest[0] * problem.scoring.late,
+                    total: totals.iter().sum(),
+                    sums: self.row,
+                },
+            );
+        }
+    }
+
+    /// Multiplies the queries by the block's keys, which lie at `offsets`.
+    fn score(&mut self, turn: &Turn, offsets: &[isize]) {
+        let keys = turn.kv.sequence.cache(Side::Keys);
+        let values = turn.kv.sequence.cache(Side::Values);
+        let queries = self.queries.left(turn.rows().start);
+        for (tile, (offsets, scores)) in
+            offsets.chunks(TILE_WIDTH).zip(self.scores.chunks_exact_mut(turn.query_rows.len())).enumerate()
+        {
+            let next = turn.walk(values, turn.block.start, tile, DECODE_KEYS / TILE_WIDTH);
+            let right = Columns { start: keys.start(turn.kv.head), offsets, inner: keys.width, next };
+            // SAFETY: these keys exist.
+            unsafe { self.kernel.dots(queries, &right, scores) };
+        }
+    }
+
+    /// Turns a block's products into weights, and rescales the sums where the greatest has grown.
+    fn weigh(&mut self, turn: &Turn) {
+        let scales = turn.scales(Side::Keys).and_then(|keys| Some((keys, turn.scales(Side::Values)?)));
+        dispatch!(self.problem.token, |simd| for index in 0..turn.query_rows.len() {
+            self.weigh_column(simd, turn, index, scales.as_ref());
+        });
+        let (size, weights) = (self.dtype.size(), &mut self.weights[turn.rows()]);
+        self.problem.for_each_dropped(turn.kv, turn.query_rows, turn.block, |row, key| {
+            clear(&mut weights[row], key, size);
+        });
+    }
+
+    #[inline(always)]
+    fn weigh_column<S: Simd>(
+        &mut self,
+        simd: S,
+        turn: &Turn,
+        index: usize,
+        scales: Option<&([f32; DECODE_KEYS], [f32; DECODE_KEYS])>,
+    ) {
+        let (problem, block, count) = (self.problem, turn.block, turn.query_rows.len());
+        let (query_row, row) = (turn.query_rows.start + index, turn.rows().start + index);
+        let (scoring, mask) = (problem.scoring, problem.mask(turn.kv, query_row));
+        let visible = super::overlap(turn.kv.sequence.geometry.visible(query_row), block.clone());
+        let bounds = [
+            simd.splat((visible.start - block.start) as f32),
+            simd.splat((visible.end - block.start) as f32),
+        ];
+
+        let mut scores = [simd.zero(); DECODE_KEYS / LANES];
+        for (score, at) in scores.iter_mut().zip((0..).step_by(LANES)) {
+            *score =
+                Span::from(&self.scores[at / TILE_WIDTH * count + index][..]).load(simd, at % TILE_WIDTH);
+            if let Some((key_scales, _)) = scales {
+                *score = *score * Span::from(&key_scales[..]).load(simd, at);
+            }
+        }
+        if mask.is_some() || scoring.adjusts() || visible.len() < DECODE_KEYS {
+            for (score, at) in scores.iter_mut().zip((0..).step_by(LANES)) {
+                let mut added = None;
+                if let Some(mask) = mask {
+                    added = Some(mask.load(simd, block.start + at));
+                }
+                let keys = simd.lane_numbers() + simd.splat(at as f32);
+                *score = hide_outside(simd, scoring.adjust(simd, *score, added), keys, bounds);
+            }
+        }
+        let [before, totals] = self.states[row];
+        let mut greatest = simd.vector(before);
+        for score in scores {
+            greatest = score.max(greatest);
+        }
+        let greatest = greatest.reduce_max();
+        let (origin, mut totals) = (Scoring::origin(simd, simd.splat(greatest)), simd.vector(totals));
+        if greatest > before[0] {
+            let (factor, tiles) =
+                (scoring.weight(simd, simd.vector(before), origin), self.row.len().div_ceil(TILE_WIDTH));
+            totals = totals * factor;
+            for tile in 0..tiles {
+                let sums = SpanMut::from(&mut self.sums[(turn.index * tiles + tile) * count + index][..]);
+                for at in (0..TILE_WIDTH).step_by(LANES) {
+                    sums.store(simd, at, sums.load(simd, at) * factor);
+                }
+            }
+        }
+
+        let weights = SpanMut::from(&mut self.weights[row][..]);
+        for (&score, at) in scores.iter().zip((0..).step_by(LANES)) {
+            let weight = scoring.weight(simd, score, origin);
+            totals = totals + weight;
+            match scales {
+                Some((_, value_scales)) => {
+                    weights.store(simd, at, weight * Span::from(&value_scales[..]).load(simd, at))
+                }
+                None if self.dtype == DType::Bf16 => weights.cast::<bf16>().store(simd, at, weight),
+                None => weights.store(simd, at, weight),
+            }
+        }
+        self.states[row] = [[greatest; LANES], totals.to_array()];
+    }
+
+    /// Adds the block's weighted values, which lie in `runs`, to the sums.
+    fn add_values(&mut self, turn: &Turn, runs: &[Run]) {
+        let keys = turn.kv.sequence.cache(Side::Keys);
+        let values = turn.kv.sequence.cache(Side::Values);
+        let size = values.dtype.size();
+        let depth = self.kernel.depth();
+        let tiles = values.width.div_ceil(TILE_WIDTH);
+        let weights = Left::from_rows(&self.weights[turn.rows()]);
+        let steps = turn.block.len().div_ceil(depth);
+        let padded_run = [Run { offset: 0, step: (depth * TILE_WIDTH * size) as isize, steps }];
+        for (tile, features) in blocks(0..values.width, TILE_WIDTH).enumerate() {
+            let mut right = PlainRows {
+                start: values.start(turn.kv.head).wrapping_add(features.start * size),
+                columns: features.len().next_multiple_of(LANES),
+                runs,
+                next: turn.walk(keys, turn.block.end, tile, tiles),
+            };
+            if right.columns != features.len() || steps * depth != turn.block.len() {
+                // Reading in place would run past the last key or feature.
+                let padded = &mut self.values[..steps * depth * TILE_WIDTH * size];
+                padded.fill(0);
+                let rows = values.bytes(turn.kv.head, turn.block.clone());
+                for (to, row) in padded.chunks_exact_mut(TILE_WIDTH * size).zip(rows) {
+                    SpanMut::from(&mut to[..features.len() * size])
+                        .copy_from(row.slice(features.start * size..features.end * size));
+                }
+                right = PlainRows { start: padded.as_ptr(), runs: &padded_run, ..right };
+            }
+            let count = turn.query_rows.len();
+            let sums = &mut self.sums[(turn.index * tiles + tile) * count..][..count];
+            // SAFETY: every step of the runs is whole, in the cache or in the padded copy.
+            unsafe { self.kernel.accumulate(weights, &right, sums) };
+        }
+    }
+}
