@@ -2,7 +2,8 @@
 """Times stock and accelerated transformers models by turns in one process, and compares their logits.
 
 Prefill is one forward pass over the prompt that keeps the last position's logits, as ``generate`` does.
-Decode is ``generate`` itself, timed from each token to the next.
+Decode is ``generate`` itself, timed from each token to the next. An encoder is timed on a batch
+of 8 texts of 256 tokens, or of 4 images.
 """
 
 import argparse
@@ -17,11 +18,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import opwright
 
 CHECKPOINTS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+ENCODERS = ["sentence-transformers/all-MiniLM-L6-v2", "google/vit-base-patch16-224"]
 #: The arguments of `accelerate`.
 MODES: dict[str, tuple[Any, ...]] = {
     "opwright": (),
@@ -120,6 +122,30 @@ def compare(checkpoint: str, options: argparse.Namespace) -> dict[str, dict[str,
     }
 
 
+@torch.no_grad()
+def compare_encoder(checkpoint: str, options: argparse.Namespace) -> dict[str, dict[str, float]]:
+    def load_encoder(dtype: torch.dtype) -> Any:
+        return AutoModel.from_pretrained(checkpoint, dtype=dtype, add_pooling_layer=False).eval()
+
+    exact, dtype = load_encoder(torch.float32), getattr(torch, options.dtype)
+    if exact.main_input_name == "pixel_values":
+        side = exact.config.image_size
+        batch = torch.randn(4, 3, side, side, generator=torch.Generator().manual_seed(0))
+    else:
+        batch = english(checkpoint, 8 * 256).view(8, 256)
+    expected = exact(batch).last_hidden_state
+    models = {"stock": load_encoder(dtype), "opwright": opwright.accelerate(load_encoder(dtype))}
+    return {
+        "error from f32": {
+            name: float((model(batch).last_hidden_state - expected).norm() / expected.norm())
+            for name, model in models.items()
+        },
+        "inputs/s": by_turns(
+            lambda model: len(batch) / timeit.timeit(lambda: model(batch), number=1), models, options.rounds
+        ),
+    }
+
+
 def call_costs() -> dict[str, float]:
     """Microseconds for a call on tensors so small that only the call is timed."""
     x, row, heads, weight = (
@@ -150,18 +176,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("checkpoints", nargs="*", default=CHECKPOINTS, help="names on the hub, or folders")
+    parser.add_argument("checkpoints", nargs="*", help="names on the hub, or folders")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--prompt", type=int, default=512, help="tokens in the prompt")
     parser.add_argument("--decode", type=int, default=32, help="tokens to generate in each round")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--quant", action="store_true", help="add each mode of quantisation")
+    parser.add_argument("--encoders", action="store_true", help="the checkpoints encode texts or images")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if min(options.prompt, options.decode, options.rounds) < 1:
         parser.error("--prompt, --decode and --rounds must be 1 or more")
 
-    costs, results = call_costs(), {name: compare(name, options) for name in options.checkpoints}
+    measure, defaults = (compare_encoder, ENCODERS) if options.encoders else (compare, CHECKPOINTS)
+    costs, results = call_costs(), {name: measure(name, options) for name in options.checkpoints or defaults}
     if options.json:
         print(
             json.dumps(
@@ -173,7 +201,7 @@ def main() -> None:
     print("µs a call:", ", ".join(f"{name} {cost:.1f}" for name, cost in costs.items()))
     for checkpoint, columns in results.items():
         print(f"\n{checkpoint}\n{'':12}" + "".join(f"{title:>20}" for title in columns))
-        for name in columns["mean KL from f32"]:
+        for name in max(columns.values(), key=len):
             cells = (
                 f"{c[name]:.4g} ({c[name] / (c['stock'] or math.nan):.2f}x)" if name in c else ""
                 for c in columns.values()

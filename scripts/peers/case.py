@@ -15,6 +15,7 @@ OURS_BASE = "opwright, base"
 EAGER = "torch"
 COMPILED = "torch.compile"
 ONEDNN = "oneDNN"
+ONEDNN_PLAIN = "oneDNN, plain weights"
 GGML = "ggml"
 
 #: Weights and caches take turns until they add up to this, so that decoding reads memory.

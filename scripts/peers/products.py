@@ -10,14 +10,10 @@ from torch.nn import functional
 import opwright
 
 from . import ggml
-from .case import EAGER, GGML, ONEDNN, OURS, OURS_PLAIN, Case, random, weight
+from .case import EAGER, GGML, ONEDNN, ONEDNN_PLAIN, OURS, OURS_PLAIN, Case, random, weight
 
 Layer = Callable[[Tensor], Tensor]
-
-
-def has_onednn(dtype: torch.dtype) -> bool:
-    checks = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}
-    return dtype not in checks or bool(getattr(torch.ops.mkldnn, checks[dtype])())
+Prepare = Callable[[Tensor, int], Tensor]
 
 
 def prepack(matrix: Tensor, rows: int) -> Tensor:
@@ -25,14 +21,22 @@ def prepack(matrix: Tensor, rows: int) -> Tensor:
     return packed
 
 
-def onednn(packed: Tensor, x: Tensor, activation: str = "none") -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, packed, None, activation, [], "")
+def onednn_forms(dtype: torch.dtype) -> dict[str, Prepare]:
+    """The ways to hand oneDNN a weight for so many rows. With AMX, the plain one is sometimes faster."""
+    checks = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}
+    if dtype in checks and not getattr(torch.ops.mkldnn, checks[dtype])():
+        return {}
+    return {ONEDNN: prepack, ONEDNN_PLAIN: lambda matrix, _: matrix}
+
+
+def onednn(weight: Tensor, x: Tensor, activation: str = "none") -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, activation, [], "")
     return product
 
 
-def onednn_ffn(gate_up: Tensor, down: Tensor, rows: int) -> Layer:
+def onednn_ffn(prepare: Prepare, gate_up: Tensor, down: Tensor, rows: int) -> Layer:
     """With the activation and the gating as oneDNN's own epilogues."""
-    gate, up, down = (prepack(matrix, rows) for matrix in (*gate_up.chunk(2), down))
+    gate, up, down = (prepare(matrix, rows) for matrix in (*gate_up.chunk(2), down))
     times = torch.ops.mkldnn._linear_pointwise.binary
     return lambda x: onednn(down, times(x, onednn(gate, x, "swish"), up, None, "mul"))
 
@@ -55,8 +59,8 @@ def linear(dtype: torch.dtype, rows: int, inner: int, columns: int) -> Case:
         case.add(OURS, partial(opwright.linear, x, opwright.pack(matrix)))
         case.add(OURS_PLAIN, partial(opwright.linear, x, matrix))
         case.add(EAGER, partial(functional.linear, x, matrix))
-        if has_onednn(dtype):
-            case.add(ONEDNN, partial(onednn, prepack(matrix, rows), x))
+        for name, prepare in onednn_forms(dtype).items():
+            case.add(name, partial(onednn, prepare(matrix, rows), x))
         if ggml.available():
             graph = ggml.Graph()
             case.add(GGML, graph.finish(graph.op("mul_mat", graph.input(matrix), graph.input(x))))
@@ -73,8 +77,8 @@ def ffn(dtype: torch.dtype, rows: int, hidden: int, intermediate: int) -> Case:
         case.add(OURS, partial(opwright.gated_ffn, x, opwright.pack(gate_up), opwright.pack(down)))
         case.add(OURS_PLAIN, partial(opwright.gated_ffn, x, gate_up, down))
         case.add(EAGER, partial(eager_ffn, gate_up, down, x))
-        if has_onednn(dtype):
-            case.add(ONEDNN, partial(onednn_ffn(gate_up, down, rows), x))
+        for name, prepare in onednn_forms(dtype).items():
+            case.add(name, partial(onednn_ffn(prepare, gate_up, down, rows), x))
         if ggml.available():
             graph = ggml.Graph()
             gated = graph.op("swiglu", graph.op("mul_mat", graph.input(gate_up), graph.input(x)))
@@ -104,9 +108,9 @@ def grouped(dtype: torch.dtype, rows: int, inner: int, columns: int, experts: in
         case.add(OURS, partial(opwright.grouped_linear, x, opwright.pack(stack), ends))
         case.add(OURS_PLAIN, partial(opwright.grouped_linear, x, stack, ends))
         case.add(EAGER, partial(torch._grouped_mm, x, stack.mT, ends))
-        if has_onednn(dtype):
-            packed = (prepack(matrix, max(size, 1)) for matrix, size in zip(stack, sizes, strict=True))
-            case.add(ONEDNN, partial(each_group, [partial(onednn, matrix) for matrix in packed], x))
+        for name, prepare in onednn_forms(dtype).items():
+            packed = (prepare(matrix, max(size, 1)) for matrix, size in zip(stack, sizes, strict=True))
+            case.add(name, partial(each_group, [partial(onednn, matrix) for matrix in packed], x))
         if ggml.available():
             graph, ids = ggml.Graph(), torch.repeat_interleave(counts).int()[:, None]
             inputs = map(graph.input, (stack, x.float()[:, None], ids))
@@ -127,7 +131,10 @@ def moe(dtype: torch.dtype, rows: int, hidden: int, intermediate: int, experts: 
     packed = opwright.pack(gate_up), opwright.pack(down)
     eager: list[Layer] = [partial(eager_ffn, *pair) for pair in zip(gate_up, down, strict=True)]
     share = max(rows * top_k // experts, 1)
-    prepacked = [onednn_ffn(*pair, share) for pair in zip(gate_up, down, strict=True) if has_onednn(dtype)]
+    on_onednn = {
+        name: [onednn_ffn(prepare, *pair, share) for pair in zip(gate_up, down, strict=True)]
+        for name, prepare in onednn_forms(dtype).items()
+    }
 
     def sorted_layer(layers: list[Layer], x: Tensor, ids: Tensor) -> Tensor:
         order = ids.flatten().argsort()
@@ -141,8 +148,8 @@ def moe(dtype: torch.dtype, rows: int, hidden: int, intermediate: int, experts: 
         case.add(OURS, partial(opwright.fused_moe, x, *packed, ids, scales))
         case.add(OURS_PLAIN, partial(opwright.fused_moe, x, gate_up, down, ids, scales))
         case.add(EAGER, partial(sorted_layer, eager, x, ids))
-        if prepacked:
-            case.add(ONEDNN, partial(sorted_layer, prepacked, x, ids))
+        for name, layers in on_onednn.items():
+            case.add(name, partial(sorted_layer, layers, x, ids))
         if ggml.available():
             graph = ggml.Graph()
             case.add(GGML, ggml_moe(graph, x, graph.input(gate_up), graph.input(down), ids, scales))
