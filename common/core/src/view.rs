@@ -305,6 +305,28 @@ impl<'a> ViewMut<'a> {
         // SAFETY: the view is writable, and the caller rules out races.
         unsafe { SpanMut::from_raw(row.as_ptr().cast_mut(), row.len()) }
     }
+
+    /// [`ViewMut::claim_row`] as a function that is cheap to call for many rows of a matrix.
+    ///
+    /// # Safety
+    /// While the spans live, no other thread may touch the elements that are read or written through them.
+    #[inline(always)]
+    pub unsafe fn row_claimer<'s, T: Element>(&'s self) -> impl Fn(usize) -> SpanMut<'s, T> {
+        // SAFETY: the caller's promise.
+        let claim = move |row| unsafe { self.claim_row::<T>(row) };
+        let (first, rows, stride) = match (self.shape(), self.strides()) {
+            (&[rows, _], &[stride, _]) if rows > 0 => (claim(0), rows, stride),
+            _ => (SpanMut::from(&mut [][..]), 0, 0),
+        };
+        #[inline(always)]
+        move |row| match row < rows {
+            // SAFETY: the matrix has this row, which is as long as the first.
+            true => unsafe {
+                SpanMut::from_raw(first.as_mut_ptr().wrapping_offset(row as isize * stride), first.len())
+            },
+            false => claim(row),
+        }
+    }
 }
 
 /// Some rows of an output, which belong to one task.

@@ -99,8 +99,8 @@ unsafe fn whole_rows<U: Amx, const BYTES: bool, const R: usize, const P: usize>(
         }
         for _ in 0..steps / TILE_ROWS {
             step::<U, BYTES, R, P>(unit, left, row_stride, right);
-            next_right.advance::<P>(TILE_ROWS);
-            next_left.advance();
+            next_right.fetch::<P>();
+            next_left.fetch::<1>();
             left = left.wrapping_add(chunk_stride);
             right = right.map(|panel| panel.wrapping_add(TILE_ROWS * LINE));
         }

@@ -213,9 +213,9 @@ unsafe fn multiply<S: Simd, const BITS: u32, const R: usize, const P: usize>(sim
         let (scales, first) = (at.right_at, at.left_at);
         let steps = group_steps.min(remaining);
         at.right_at += (coding.scale_lines() * LINE) as isize;
-        prefetch.advance::<MAX_PANELS>(coding.scale_lines());
+        prefetch.during(coding.scale_lines(), || ());
         let mut sums: Registers<S, R, P> = [[simd.zero(); P]; R];
-        prefetch.during::<MAX_PANELS>(
+        prefetch.during(
             steps,
             #[inline(always)]
             || {

@@ -2,7 +2,6 @@
 
 use opwright_simd::{LANES, Number, Simd, Vector};
 
-use super::MAX_PANELS;
 use super::prefetch::Prefetch;
 use super::vector::{MAX_ROWS, accumulators};
 use crate::format::LINE;
@@ -108,7 +107,7 @@ unsafe fn some_columns<S: Simd, T: Number, const R: usize, const C: usize>(
     let mut k = 0;
     // SAFETY: each step covers elements from `k` up to at most `inner`.
     unsafe {
-        prefetch.during::<MAX_PANELS>(
+        prefetch.during(
             inner / per_line,
             #[inline(always)]
             || {

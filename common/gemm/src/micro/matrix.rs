@@ -7,9 +7,9 @@ use opwright_simd::amx::{self, TileGuard};
 use opwright_simd::{MatrixUnit, Simd, Span, SpanMut, Vector, dispatch};
 
 use super::descriptor::Setup;
-use super::prefetch::{LinearPrefetch, Prefetch};
-use super::{Accumulators, LeftLayout, MAX_PANELS, Microkernel, Panels, Start, Steps, chunks};
-use crate::format::PANEL;
+use super::prefetch::BurstPrefetch;
+use super::{Accumulators, LeftLayout, MAX_PANELS, Microkernel, Panels, Start, Steps, Walk, chunks};
+use crate::format::{LINE, PANEL};
 
 /// The left operand of a matrix unit.
 pub(crate) enum MatrixLeft {
@@ -33,8 +33,8 @@ pub(super) struct MatrixTile {
     /// The sums from a row to the next.
     pub(super) stride: usize,
     pub(super) resume: bool,
-    pub(super) next_right: Prefetch,
-    pub(super) next_left: LinearPrefetch,
+    pub(super) next_right: BurstPrefetch,
+    pub(super) next_left: BurstPrefetch,
 }
 
 /// What undoes a kernel's set-up when it is dropped.
@@ -85,7 +85,9 @@ impl MatrixKernel {
         let Steps::Lines(steps) = right.steps else { panic!("a matrix unit multiplies packed panels") };
         assert!(right.count * PANEL <= sums.stride);
         let at_once = kernel.nr.div_ceil(PANEL);
-        let calls = sums.rows.div_ceil(kernel.mr) * right.count.div_ceil(at_once);
+        // The kernel prefetches after each chunk of each register tile.
+        let bursts =
+            sums.rows.div_ceil(kernel.mr) * (right.count * PANEL).div_ceil(kernel.nr) * (steps / kernel.kr);
         let mut tile = MatrixTile {
             left: std::ptr::null(),
             row_stride: kernel.chunk_bytes(),
@@ -97,8 +99,12 @@ impl MatrixKernel {
             sums: std::ptr::null_mut(),
             stride: sums.stride,
             resume: !matches!(start, Start::Zero),
-            next_right: Prefetch::spread(right.next, calls),
-            next_left: LinearPrefetch::NONE,
+            next_right: BurstPrefetch::new(
+                right.next,
+                right.next.map_or(0, |next| steps / next.pace),
+                bursts,
+            ),
+            next_left: BurstPrefetch::new(None, 0, 0),
         };
         // From a row to the next, for a micro-panel's first row.
         let (first, row_bytes) = match &left {
@@ -108,7 +114,9 @@ impl MatrixKernel {
                 (*start, *stride)
             }
             MatrixLeft::Packed { start, next } => {
-                tile.next_left = LinearPrefetch::spread(next.clone(), calls * (steps / kernel.kr));
+                let walk = Walk::straight([next.start; Walk::STREAMS], LINE as isize);
+                tile.next_left =
+                    BurstPrefetch::new(Some(walk), (next.end.addr() - next.start.addr()) / LINE, bursts);
                 (*start, kernel.packed_row_bytes(steps))
             }
         };

@@ -72,15 +72,12 @@ unsafe fn pass<const BYTES: bool, const PAIRS: usize>(unit: Mmla, tile: &mut Mat
                 }
             }
         }
-        next_right.during::<MAX_PANELS>(
-            steps / 2,
-            #[inline(always)]
-            || {
-                step::<BYTES, PAIRS, true>(unit, left, right, &mut sums);
-                left = left.wrapping_add(chunk_stride);
-                right = right.wrapping_add(2 * LINE);
-            },
-        );
+        for _ in 0..steps / 2 {
+            step::<BYTES, PAIRS, true>(unit, left, right, &mut sums);
+            next_right.fetch::<MAX_PANELS>();
+            left = left.wrapping_add(chunk_stride);
+            right = right.wrapping_add(2 * LINE);
+        }
         if steps % 2 == 1 {
             step::<BYTES, PAIRS, false>(unit, left, right, &mut sums);
         }

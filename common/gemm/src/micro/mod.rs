@@ -58,12 +58,12 @@ impl<'a> Accumulators<'a> {
         self.rows
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn row(&self, row: usize) -> &[f32] {
         &self.sums[row * self.stride..][..self.stride]
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn row_mut(&mut self, row: usize) -> &mut [f32] {
         &mut self.sums[row * self.stride..][..self.stride]
     }

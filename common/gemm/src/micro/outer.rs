@@ -84,7 +84,7 @@ unsafe fn multiply<S: Simd, D: Step, const R: usize, const P: usize>(simd: S, ti
     let OuterTile { left_step, runs, mut prefetch, .. } = *tile;
     for &Run { offset, step, steps } in runs {
         (at.right_at, at.half_step) = (offset, step / 2);
-        prefetch.during::<MAX_PANELS>(
+        prefetch.during(
             steps,
             #[inline(always)]
             || {

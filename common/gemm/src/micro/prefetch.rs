@@ -1,7 +1,5 @@
 //! Fetching the next block of the weight while this one is multiplied.
 
-use std::ops::Range;
-
 use opwright_simd::prefetch_far;
 
 use super::MAX_PANELS;
@@ -28,6 +26,9 @@ pub struct Walk {
 impl Walk {
     /// One for each panel that a kernel can take.
     pub const STREAMS: usize = MAX_PANELS;
+
+    const NOWHERE: Self =
+        Self { starts: [std::ptr::null(); Self::STREAMS], step: 0, run: usize::MAX, jump: 0, pace: 1 };
 
     /// Streams that never jump.
     pub fn straight(starts: [*const u8; Self::STREAMS], step: isize) -> Self {
@@ -68,7 +69,7 @@ pub(super) struct Prefetch {
 
 impl Prefetch {
     pub(super) fn spread(next: Option<Walk>, tiles: usize) -> Self {
-        let walk = next.unwrap_or(Walk::straight([std::ptr::null(); Walk::STREAMS], 0));
+        let walk = next.unwrap_or(Walk::NOWHERE);
         Self {
             walk,
             offset: 0,
@@ -90,27 +91,21 @@ impl Prefetch {
         Self { walk, offset: LEAD as isize * this.step, until_jump: steps - LEAD, period: 1, until_line: 0 }
     }
 
-    /// Prefetches what is due in `steps` steps.
+    /// Calls `step` that many times, and prefetches along the way.
     #[inline(always)]
-    pub(super) fn advance<const STREAMS: usize>(&mut self, steps: usize) {
-        self.during::<STREAMS>(steps, || ());
-    }
-
-    /// Calls `step` that many times, and prefetches the first `STREAMS` streams along the way.
-    #[inline(always)]
-    pub(super) fn during<const STREAMS: usize>(&mut self, mut steps: usize, mut step: impl FnMut()) {
+    pub(super) fn during(&mut self, mut steps: usize, mut step: impl FnMut()) {
         while steps > 0 {
             // Each inner loop keeps only what it needs in registers.
             if self.period == 1 {
                 let lines = self.until_jump.min(steps);
                 for _ in 0..lines {
-                    self.fetch_line::<STREAMS>();
+                    self.fetch_line();
                     step();
                 }
                 (steps, self.until_jump) = (steps - lines, self.until_jump - lines);
             } else {
                 if self.until_line == 0 {
-                    self.fetch_line::<STREAMS>();
+                    self.fetch_line();
                     (self.until_line, self.until_jump) = (self.period, self.until_jump - 1);
                 }
                 let run = self.until_line.min(steps);
@@ -126,35 +121,46 @@ impl Prefetch {
     }
 
     #[inline(always)]
-    fn fetch_line<const STREAMS: usize>(&mut self) {
-        for start in &self.walk.starts[..STREAMS] {
+    fn fetch_line(&mut self) {
+        for start in self.walk.starts {
             prefetch_far(start.wrapping_offset(self.offset));
         }
         self.offset = self.offset.wrapping_add(self.walk.step);
     }
 }
 
-/// One run of memory, fetched in equal shares.
+/// A [`Walk`] for a kernel whose steps are long: after each, it fetches a burst of lines.
 #[derive(Clone, Copy)]
-pub(super) struct LinearPrefetch {
-    at: *const u8,
-    lines_in_share: usize,
+pub(super) struct BurstPrefetch {
+    walk: Walk,
+    offset: isize,
+    until_jump: usize,
+    burst: usize,
+    remaining: usize,
 }
 
-impl LinearPrefetch {
-    pub(super) const NONE: Self = Self { at: std::ptr::null(), lines_in_share: 0 };
-
-    pub(super) fn spread(run: Range<*const u8>, shares: usize) -> Self {
-        let lines = (run.end.addr() - run.start.addr()).div_ceil(LINE);
-        Self { at: run.start, lines_in_share: lines.div_ceil(shares.max(1)) }
+impl BurstPrefetch {
+    /// Shares `lines` of each stream among so many `bursts`.
+    pub(super) fn new(walk: Option<Walk>, lines: usize, bursts: usize) -> Self {
+        let remaining = if walk.is_some() { lines } else { 0 };
+        let walk = walk.unwrap_or(Walk::NOWHERE);
+        Self { walk, offset: 0, until_jump: walk.run, burst: remaining.div_ceil(bursts.max(1)), remaining }
     }
 
-    /// Fetches the next share.
+    /// Fetches the next burst of the first `STREAMS` streams.
     #[inline(always)]
-    pub(super) fn advance(&mut self) {
-        for _ in 0..self.lines_in_share {
-            prefetch_far(self.at);
-            self.at = self.at.wrapping_add(LINE);
+    pub(super) fn fetch<const STREAMS: usize>(&mut self) {
+        let lines = self.burst.min(self.remaining);
+        self.remaining -= lines;
+        for _ in 0..lines {
+            for start in &self.walk.starts[..STREAMS] {
+                prefetch_far(start.wrapping_offset(self.offset));
+            }
+            self.offset = self.offset.wrapping_add(self.walk.step);
+            self.until_jump -= 1;
+            if self.until_jump == 0 {
+                (self.offset, self.until_jump) = (self.offset.wrapping_add(self.walk.jump), self.walk.run);
+            }
         }
     }
 }

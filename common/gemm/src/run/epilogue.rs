@@ -22,17 +22,6 @@ pub(super) struct Finished<'a> {
     pub(super) sums: &'a Accumulators<'a>,
 }
 
-impl Finished<'_> {
-    /// Each row of the product, with its sums.
-    #[inline(always)]
-    fn rows(&self) -> impl Iterator<Item = (usize, Span<'_, f32>)> {
-        self.rows.clone().zip(0..self.sums.rows()).map(
-            #[inline(always)]
-            |(row, index)| (row, Span::from(self.sums.row(index))),
-        )
-    }
-}
-
 /// Takes the codes' excess off the `i32` sums of a product of bytes. Sums may have wrapped, and come right again
 /// without it. With `panels` they are then scaled into floats; those of a [`Source`](super::Source) stay exact.
 pub(super) fn correct_integers(
@@ -90,8 +79,8 @@ impl<'a> Epilogue<'a> {
         // SAFETY: the caller's promise.
         unsafe {
             with_float!(out.dtype(), T => dispatch!(self.token, |simd| self.store_as::<_, T>(simd, tile, out)), _ => {
-                for (row, sums) in tile.rows() {
-                    let integers = sums.slice(0..tile.columns.len()).cast();
+                for (index, row) in tile.rows.clone().enumerate() {
+                    let integers = Span::from(&tile.sums.row(index)[..tile.columns.len()]).cast();
                     out.claim_row::<i32>(row).slice(tile.columns.clone()).copy_from(integers);
                 }
             })
@@ -112,10 +101,23 @@ impl<'a> Epilogue<'a> {
             }
         }
         let (gate, up) = if self.gated && self.gate_last { (tile.up_at, 0) } else { (0, tile.up_at) };
+        // SAFETY: the caller has given the tile's elements to this thread.
+        let out_row = unsafe { out.row_claimer::<T>() };
+        if self.activation.is_none() && !self.gated {
+            // After a matrix unit, a short K leaves little more time for a row than its stores take.
+            for index in 0..tile.rows.len() {
+                let out = out_row(tile.rows.start + index).slice(tile.columns.clone());
+                let (sums, bias) = (tile.sums.row(index).as_chunks().0, bias.as_chunks().0);
+                for panel in 0..out.len().div_ceil(PANEL) {
+                    out.store(simd, panel * PANEL, simd.vector(sums[panel]) + simd.vector(bias[panel]));
+                }
+            }
+            return;
+        }
         let bias = Span::from(&bias[..]);
-        for (row, sums) in tile.rows() {
-            // SAFETY: the caller has given the tile's elements to this thread.
-            let out = unsafe { out.claim_row::<T>(row) }.slice(tile.columns.clone());
+        for index in 0..tile.rows.len() {
+            let out = out_row(tile.rows.start + index).slice(tile.columns.clone());
+            let sums = Span::from(tile.sums.row(index));
             for at in (0..out.len()).step_by(LANES) {
                 let mut value = sums.load(simd, gate + at) + bias.load(simd, gate + at);
                 if let Some(activation) = self.activation {
@@ -132,9 +134,10 @@ impl<'a> Epilogue<'a> {
 
 /// Adds each row of `tile`, scaled, to its target among `totals`, whose rows are `stride` apart.
 pub(super) fn accumulate(token: Token, tile: &Finished, combine: Combine, totals: &mut [f32], stride: usize) {
-    dispatch!(token, |simd| for (row, sums) in tile.rows() {
+    dispatch!(token, |simd| for (index, row) in tile.rows.clone().enumerate() {
         let total =
             SpanMut::from(&mut totals[combine.targets[row] as usize * stride..][..tile.columns.len()]);
+        let sums = Span::from(tile.sums.row(index));
         let scale = simd.splat(combine.scales[row]);
         for at in (0..total.len()).step_by(LANES) {
             total.store(simd, at, sums.load(simd, at).mul_add(scale, total.load(simd, at)));

@@ -62,26 +62,27 @@ impl<'a> Input<'a> {
     /// Panics if there is no such row.
     #[inline]
     pub(super) fn row(&self, row: usize) -> *const u8 {
+        let row = self.pick(row);
+        assert!(row < self.view.shape()[0], "row outside the input");
         self.view
             .as_ptr()
-            .wrapping_offset(self.view.row_offset(self.pick(row)) * self.dtype().size() as isize)
+            .wrapping_offset(row as isize * self.view.strides()[0] * self.dtype().size() as isize)
     }
 
     /// Some bytes of a row. Panics if it lacks them.
-    #[inline]
+    #[inline(always)]
     pub(super) fn bytes(&self, row: usize, bytes: std::ops::Range<usize>) -> Span<'a, u8> {
         // SAFETY: `row` checks that the row exists, and it is dense.
         unsafe { Span::from_raw(self.row(row), self.view.width() * self.dtype().size()) }.slice(bytes)
     }
 
     /// Panics unless the rows are quantised.
-    #[inline]
+    #[inline(always)]
     pub(super) fn row_scale(&self, row: usize) -> RowScale {
-        let words: Span<i32> = match self.dtype() {
-            DType::I8 => self.view.row::<i8>(self.pick(row)).cast(),
-            _ => self.view.row::<i16>(self.pick(row)).cast(),
-        };
-        RowScale { scale: f32::from_bits(words.get(words.len() - 2) as u32), sum: words.get(words.len() - 1) }
+        assert!(!self.dtype().is_float());
+        let end = self.view.width() * self.dtype().size();
+        let [scale, sum] = self.bytes(row, end - ROW_SCALE_BYTES..end).cast::<[i32; 2]>().get(0);
+        RowScale { scale: f32::from_bits(scale as u32), sum }
     }
 }
 

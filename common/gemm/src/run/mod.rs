@@ -122,7 +122,12 @@ impl Product {
             self.block(operands, group, block - first, self.columns_of(task.start % column_tasks))
         };
         let epilogue = Epilogue::new(context, self, operands);
-        let out = &*out;
+        // Finding a row among several axes takes divisions, which would cost more than storing it.
+        let matrix = [out.rows(), out.width()];
+        let out = &match out.rank() > 2 && out.view().reshape(&matrix).is_ok() {
+            true => out.reborrow().reshape(&matrix).expect("its layout allows it"),
+            false => out.reborrow(),
+        };
         let split = Split::each(blocks * column_tasks, self.tasks.workers);
         context.for_each_worker(split, &mut slots, &|tasks, mut slot| {
             Macrokernel::new(context, self, operands, packed_left, &mut slot).run(
