@@ -86,6 +86,7 @@ impl Isa {
 #[doc(hidden)]
 impl Isa {
     /// Whether microkernels should use `feature`.
+    #[inline]
     pub fn has(self, feature: Feature) -> bool {
         match (self, feature) {
             // AMX is Intel's, where a BF16 dot product is no faster than widening to `f32`.
@@ -98,12 +99,14 @@ impl Isa {
     }
 
     /// How many vectors fit in the registers.
+    #[inline]
     pub fn registers(self) -> usize {
         self.vectors().vector_registers()
     }
 
     /// What [`Simd::dot_bytes`](crate::Simd::dot_bytes) takes off each unsigned byte. Arm multiplies only
     /// like with like.
+    #[inline]
     pub fn byte_dot_bias(self) -> i32 {
         if matches!(self.vectors(), Self::NeonDot | Self::NeonBf16) { 128 } else { 0 }
     }
@@ -111,6 +114,7 @@ impl Isa {
 
 impl Isa {
     /// This set less its matrix instructions. The functions below take only such a one.
+    #[inline]
     pub(crate) fn vectors(self) -> Self {
         match self {
             Self::Amx => Self::Avx512Bf16,

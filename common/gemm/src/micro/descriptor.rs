@@ -124,6 +124,7 @@ const USMMLA: Microkernel = Microkernel {
 
 impl Microkernel {
     /// The kernel on the matrix unit of `isa` for panels of `right`, if there is one.
+    #[inline]
     pub(crate) fn matrix(isa: Isa, right: DType) -> Option<Self> {
         [&AMX_BF16, &AMX_INT8, &BFMMLA, &USMMLA]
             .into_iter()
@@ -132,6 +133,7 @@ impl Microkernel {
     }
 
     /// The kernel in vector registers for `right`. Every instruction set has one for every type.
+    #[inline]
     pub(crate) fn vector(isa: Isa, right: DType) -> Self {
         let (name, needs, left) = match right {
             DType::Bf16 if isa.has(Feature::Bf16Dot) => ("dot_bf16", Some(Feature::Bf16Dot), DType::Bf16),
@@ -161,10 +163,12 @@ impl Microkernel {
     }
 
     /// The fastest kernel for many rows.
+    #[inline]
     pub(crate) fn best(isa: Isa, right: DType) -> Self {
         Self::matrix(isa, right).unwrap_or_else(|| Self::vector(isa, right))
     }
 
+    #[inline]
     pub(crate) fn runs_on(&self, isa: Isa) -> bool {
         self.needs.is_none_or(|feature| isa.has(feature))
     }

@@ -123,10 +123,14 @@ impl Product {
         };
         let epilogue = Epilogue::new(context, self, operands);
         // Finding a row among several axes takes divisions, which would cost more than storing it.
-        let matrix = [out.rows(), out.width()];
-        let out = &match out.rank() > 2 && out.view().reshape(&matrix).is_ok() {
-            true => out.reborrow().reshape(&matrix).expect("its layout allows it"),
-            false => out.reborrow(),
+        let (rows, columns) = (out.rows(), out.width());
+        let flattens = rows > 1 && out.rank() > 2 && out.view().reshape(&[rows, columns]).is_ok();
+        let matrix;
+        let out: &ViewMut = if flattens {
+            matrix = out.reborrow().reshape(&[rows, columns]).expect("its layout allows it");
+            &matrix
+        } else {
+            out
         };
         let split = Split::each(blocks * column_tasks, self.tasks.workers);
         context.for_each_worker(split, &mut slots, &|tasks, mut slot| {

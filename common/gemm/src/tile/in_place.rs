@@ -1,9 +1,9 @@
 //! A few rows times a plain matrix that is too large to cache, such as the keys or the values in decoding.
 
-use opwright_core::{DType, Isa, Token};
+use opwright_core::{DType, Token};
 
 use super::{Columns, Left, Run, Start, Walk};
-use crate::format::{self, PANEL};
+use crate::format::PANEL;
 use crate::micro::{Accumulators, MAX_PANELS, Microkernel, Panels, Steps, VectorKernel};
 
 /// A right operand that lies as `[K, N]`, perhaps in pages.
@@ -29,14 +29,20 @@ pub struct InPlaceKernel {
 
 impl InPlaceKernel {
     /// The kernels for `right`.
+    #[inline]
     pub fn new(token: Token, right: DType) -> Self {
         assert!(right.is_float() || right == DType::I8);
-        Self { vector: VectorKernel::new(token, right), left: Self::left_dtype(token.isa(), right), right }
+        Self {
+            vector: VectorKernel::new(token, right),
+            left: Microkernel::vector(token.isa(), right).left,
+            right,
+        }
     }
 
     /// The type of the left operand: `f32` or bf16.
-    pub fn left_dtype(isa: Isa, right: DType) -> DType {
-        Microkernel::vector(isa, right).left
+    #[inline]
+    pub fn left_dtype(&self) -> DType {
+        self.left
     }
 
     /// The rows of [`PlainRows`] in a step.
@@ -84,6 +90,6 @@ impl InPlaceKernel {
     #[inline]
     fn expect(&self, left: &Left, rows: usize, k: usize) {
         assert!(left.step_bytes() == size_of::<f32>());
-        left.expect(rows, k.div_ceil(format::depth(self.left)));
+        left.expect(rows, (k * self.left.size()).div_ceil(size_of::<f32>()));
     }
 }

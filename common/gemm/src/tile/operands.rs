@@ -163,7 +163,7 @@ impl TransposedBuffer<'_> {
                     *vector = simd.vector(from.lines[step * from.stride + across]);
                 }
                 Vector::transpose(&mut square);
-                for (row, vector) in (across * LANES..).zip(square) {
+                for (row, vector) in (across * LANES..).zip(&square) {
                     to.lines[row * to.stride + down] = vector.to_array();
                 }
             }

@@ -55,6 +55,7 @@ pub enum Rows<'a> {
 }
 
 /// Multiplies `x` by each weight that was tiled. `layers` is given a function to call with each, in that order.
+#[inline]
 pub fn product(
     x: View,
     out: &mut ViewMut,
@@ -70,17 +71,25 @@ pub fn product(
     layers(&mut |layer| {
         let product = products.next().expect("a layer for each weight that was tiled");
         let mut operands = Operands::new(input, layer.weight).bias(layer.bias).activation(layer.activation);
-        let mut out = out.reborrow();
         match layer.rows {
             Rows::All => {}
             Rows::Range(rows) if rows.is_empty() => return Ok(()),
-            Rows::Range(rows) => (operands.input, out) = (input.slice(rows.clone())?, out.slice(0, rows)?),
+            Rows::Range(rows) => {
+                operands.input = input.slice(rows.clone())?;
+                product.run(
+                    context,
+                    &operands,
+                    &mut out.reborrow().slice(0, rows)?,
+                    &mut workspace.reborrow(),
+                );
+                return Ok(());
+            }
             Rows::Ends(end_of) => {
                 ends.iter_mut().enumerate().for_each(|(group, end)| *end = end_of(group));
                 operands = operands.ends(ends);
             }
         }
-        product.run(context, &operands, &mut out, &mut workspace.reborrow());
+        product.run(context, &operands, out, &mut workspace.reborrow());
         Ok(())
     })
 }

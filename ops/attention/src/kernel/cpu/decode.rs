@@ -23,14 +23,12 @@ use crate::tiling::scratch::{DECODE_KEYS, DecodeScratch, TILE_WIDTH, TileRow};
 pub(super) struct Decode<'a> {
     problem: &'a Problem<'a>,
     kernel: InPlaceKernel,
-    /// The type of the queries and of the weights.
-    dtype: DType,
     queries: RowBuffer<'a>,
     /// Each row's running softmax: the greatest score in every lane, and the total spread over the lanes.
     states: &'a mut [[[f32; LANES]; 2]],
     /// For each tile's width of keys, one head's query rows.
     scores: &'a mut [TileRow],
-    /// For each row.
+    /// For each row, in the type that the kernel reads.
     weights: &'a mut [[f32; DECODE_KEYS]],
     values: &'a mut [u8],
     /// For each head and each tile's width of the values' features, the query rows.
@@ -76,7 +74,6 @@ impl<'a> Decode<'a> {
         Self {
             problem,
             kernel: InPlaceKernel::new(problem.token, problem.extents.stored),
-            dtype: InPlaceKernel::left_dtype(problem.token.isa(), problem.extents.stored),
             queries: scratch.queries.take(slot),
             states: slot.take(scratch.states),
             scores: slot.take(scratch.scores),
@@ -105,7 +102,7 @@ impl<'a> Decode<'a> {
         problem.stage_rows(
             &problem.spec.q,
             rows().map(|(kv, row)| kv.row(row)),
-            self.dtype,
+            self.kernel.left_dtype(),
             &mut self.queries,
         );
         self.sums[..heads.len() * count * tiles].fill([0.0; TILE_WIDTH]);
@@ -172,7 +169,7 @@ impl<'a> Decode<'a> {
         dispatch!(self.problem.token, |simd| for index in 0..turn.query_rows.len() {
             self.weigh_column(simd, turn, index, scales.as_ref());
         });
-        let (size, weights) = (self.dtype.size(), &mut self.weights[turn.rows()]);
+        let (size, weights) = (self.kernel.left_dtype().size(), &mut self.weights[turn.rows()]);
         self.problem.for_each_dropped(turn.kv, turn.query_rows, turn.block, |row, key| {
             clear(&mut weights[row], key, size);
         });
@@ -240,7 +237,9 @@ impl<'a> Decode<'a> {
                 Some((_, value_scales)) => {
                     weights.store(simd, at, weight * Span::from(&value_scales[..]).load(simd, at))
                 }
-                None if self.dtype == DType::Bf16 => weights.cast::<bf16>().store(simd, at, weight),
+                None if self.kernel.left_dtype() == DType::Bf16 => {
+                    weights.cast::<bf16>().store(simd, at, weight)
+                }
                 None => weights.store(simd, at, weight),
             }
         }

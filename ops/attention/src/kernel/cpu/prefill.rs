@@ -15,7 +15,7 @@ use std::ops::Range;
 
 use opwright_core::Arena;
 use opwright_gemm::tile::{Format, Kernel, PanelBuffer, RowBuffer, Start, TransposedBuffer};
-use opwright_simd::{LANES, Simd, Vector, dispatch};
+use opwright_simd::{LANES, Simd, SpanMut, Vector, dispatch};
 
 use super::blocks;
 use super::cache::Side;
@@ -253,8 +253,8 @@ impl<'a> Prefill<'a> {
                         *to = lanes(simd, feature, vector);
                     }
                     Vector::transpose(&mut square);
-                    for (row, sums) in square.into_iter().enumerate() {
-                        self.results.row_mut(row)[line] = sums.to_array();
+                    for (row, sums) in self.results.rows_mut().zip(&square) {
+                        SpanMut::from(row).store(simd, line * LANES, *sums);
                     }
                 }
             );
