@@ -35,6 +35,23 @@ fn products_conform_across_every_block_of_the_loop_nest() {
     // Groups for the vector kernels lie between groups for the matrix unit.
     let ends = tensor(I32, &[6], &[1.0, 34.0, 34.0, 38.0, 54.0, 56.0]);
     conforms(grouped_linear(&draw.floats(&[60, 530]), &draw.floats(&[6, 20, 530]), &ends));
+    // A weight's gradient sums over more rows than are copied at once.
+    conforms(linear_backward(&draw.floats(&[531, 20]), &draw.floats(&[531, 35]), &draw.floats(&[20, 35])));
+}
+
+#[test]
+fn attention_conforms_where_a_window_starts_inside_a_tile() {
+    let mut draw = Draw::new(Bf16, 6);
+    // Heads of two and a half tiles, and values of less than one.
+    let (q, k, v) =
+        (draw.floats(&[1, 3, 70, 80]), draw.floats(&[1, 1, 250, 80]), draw.floats(&[1, 1, 250, 24]));
+    let forward = || attention(&q, &k, &v).causal(true).window(101).return_lse(true);
+    conforms(forward());
+    let cpu = opwright::context().unwrap();
+    let [out, lse] = forward().run_all(&cpu).unwrap().try_into().unwrap();
+    conforms(
+        attention_backward(&draw.floats(&[1, 3, 70, 24]), &q, &k, &v, &out, &lse).causal(true).window(101),
+    );
 }
 
 #[test]

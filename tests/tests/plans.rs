@@ -94,6 +94,18 @@ fn a_matrix_unit_takes_the_products_that_it_can() {
 }
 
 #[test]
+fn amx_takes_prefill_attention_in_bf16_both_ways() {
+    for (dtype, kr) in [(Bf16, 32), (F32, 1)] {
+        let q = of(dtype, &[1, 4, 100, 64]);
+        let backward = [vec![q.clone(); 5], vec![of(F32, &[1, 4, 100])]].concat();
+        for (name, args) in [("attention", vec![q; 3]), ("attention_backward", backward)] {
+            let plan = plan_for(Isa::Amx, name, 2, args);
+            assert!(plan.phases().last().unwrap().blocks.contains(&("kr", kr)), "{plan}");
+        }
+    }
+}
+
+#[test]
 fn small_calls_stay_on_the_calling_thread() {
     let (x, weight) = (of(F32, &[2, 32]), of(F32, &[32, 32]));
     for plan in [plan("linear", 64, vec![x.clone(), weight]), plan("add", 64, vec![x; 2])] {

@@ -87,7 +87,10 @@ impl Mmla {
 fn usmmla(mut sums: uint32x4_t, a: uint32x4_t, b: uint32x4_t) -> uint32x4_t {
     // SAFETY: it touches only registers, and the function has its feature.
     unsafe {
-        asm!("usmmla {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack));
+        asm!(
+            "usmmla {:v}.4s, {:v}.16b, {:v}.16b",
+            inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack),
+        );
     }
     sums
 }
@@ -97,7 +100,10 @@ fn usmmla(mut sums: uint32x4_t, a: uint32x4_t, b: uint32x4_t) -> uint32x4_t {
 fn bfmmla(mut sums: uint32x4_t, a: uint32x4_t, b: uint32x4_t) -> uint32x4_t {
     // SAFETY: it touches only registers, and the function has its feature.
     unsafe {
-        asm!("bfmmla {:v}.4s, {:v}.8h, {:v}.8h", inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack));
+        asm!(
+            "bfmmla {:v}.4s, {:v}.8h, {:v}.8h",
+            inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack),
+        );
     }
     sums
 }

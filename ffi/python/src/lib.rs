@@ -25,7 +25,8 @@ mod torch;
 
 use pyo3::prelude::*;
 
-/// The instruction set in use, why it is not AMX if that was refused, and the size of the pool that serves calls without torch tensors.
+/// The instruction set in use, why it is not AMX if that was refused, and the size of the pool that serves
+/// calls without torch tensors.
 #[pyfunction]
 fn hardware() -> error::Result<(String, Option<String>, usize)> {
     let hardware = opwright::context()?.hardware();

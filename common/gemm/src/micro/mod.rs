@@ -3,7 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`descriptor`] | each kernel's tile sizes, operand types, set-up and features; the choice among them |
-//! | [`vector`] | the kernels in vector registers: [`outer`] products and their [`step`]s, and inner products ([`dots`]) |
+//! | [`vector`] | the kernels in vector registers: [`outer`] products, their [`step`]s, and [`dots`] |
 //! | [`codes`] | those that decode a quantised weight as they go |
 //! | [`matrix`] | the kernels on a matrix unit: [`amx`], and `mmla` on Arm |
 //! | [`pack`], [`left`] | packing the right operand into panels, and the left one for a matrix unit |

@@ -128,7 +128,10 @@ impl Tiling for BackwardTiling {
             Phase::new("differentiate", if fused { "whole_heads" } else { "keys_then_queries" }, split);
         vec![
             Phase::new("weigh the results", "rows", self.rows),
-            tiles.block("query_rows", TILE_WIDTH).block("keys", PREFILL_KEYS),
+            tiles
+                .block("query_rows", TILE_WIDTH)
+                .block("keys", PREFILL_KEYS)
+                .block("kr", self.scratch.format.k_multiple()),
         ]
     }
 }

@@ -144,7 +144,8 @@ impl ForwardTiling {
         Cut { decode, heads, blocks, chunk, chunks, items, merged_rows }
     }
 
-    /// If all items are decode, consecutive ones make one task, so that prefetching runs on from each into the next.
+    /// If all items are for the decode kernel, consecutive ones make one task, so that prefetching runs on from
+    /// each into the next.
     pub(crate) fn attend_split(&self, items: usize, decode: bool) -> Split {
         let tasks = if decode { items.min(self.workers * 4 * Split::TASKS_PER_WORKER) } else { items };
         Split { tasks, ..Split::each(items, self.workers) }
@@ -172,6 +173,10 @@ impl Tiling for ForwardTiling {
                 .block("query_rows", self.block.min(typical.query_rows()))
                 .block("keys", keys)
                 .block("chunks", cut.chunks.len());
+        let attend = match self.prefill.filter(|_| !cut.decode) {
+            Some(scratch) => attend.block("kr", scratch.format.k_multiple()),
+            None => attend,
+        };
         let rows = cut.merged_rows.saturating_mul(sequences);
         let merge = Phase::new(
             "merge the chunks",

@@ -128,7 +128,7 @@ impl Geometry {
         if !self.causal {
             return 0..self.keys;
         }
-        // Prefill enough not to overflow.
+        // Wide enough not to overflow.
         let offset = self.offset.map_or(self.keys as i128 - self.queries as i128, i128::from);
         let end = offset + i128::from(self.shift) + 1 + (query_row / self.group) as i128;
         let clamp = |key: i128| key.clamp(0, self.keys as i128) as usize;

@@ -55,7 +55,7 @@ pub(super) fn gradients(grad: &Layout, x: &Layout, weight: &Layout, of_bias: boo
 }
 
 fn samples(draw: &mut Draw) -> Vec<LinearBackward<Tensor>> {
-    // Rows around a step and a slab; N and K around a panel, a strip and a block.
+    // Rows around a step and KC; N and K around a panel, NR and a block.
     let shapes: [(&[usize], usize, usize); 9] = [
         (&[0], 5, 4),
         (&[2], 0, 4),

@@ -118,7 +118,7 @@ pub(super) fn samples(draw: &mut Draw) -> Vec<Pack<Tensor>> {
     for (index, shape) in SAMPLE_SHAPES.into_iter().enumerate() {
         let (channels, inner) = (&shape[..shape.len() - 1], shape[shape.len() - 1]);
         let (bytes, group) = ([Quant::Int8, Quant::W8a8][index % 2], Coding::GROUPS[index % 3]);
-        let (heads, (dtype, low)) =
+        let (per_group, (dtype, low)) =
             ([channels, &[inner.div_ceil(group)]].concat(), [(DType::I8, -1), (DType::U8, 0)][index / 2 % 2]);
         let nibbles = Pack::new(draw.integers(dtype, shape, 8 * low..8 * low + 16))
             .quant(Quant::Int4)
@@ -127,7 +127,7 @@ pub(super) fn samples(draw: &mut Draw) -> Vec<Pack<Tensor>> {
         cases.extend([
             Pack::new(draw.floats(shape)),
             Pack::new(draw.floats(shape)).quant(bytes),
-            nibbles.scales(draw.floats(&heads)).offsets(draw.scaled(&heads, 8.0)),
+            nibbles.scales(draw.floats(&per_group)).offsets(draw.scaled(&per_group, 8.0)),
             codes.scales(draw.parameter(channels)),
         ]);
     }

@@ -74,7 +74,7 @@ impl<'a> Finisher<'a> {
         }
     }
 
-    /// Writes a query row's row of the outputs.
+    /// Writes the outputs of one query row.
     ///
     /// # Safety
     /// No other thread may finish the same query row of the same KV head.

@@ -108,7 +108,7 @@ impl Wave<'_> {
                         sequence.geometry.visible_to_any(&query_rows),
                         start..start.saturating_add(cut.chunk),
                     );
-                    // SAFETY: no other item has this chunk of these query rows; with one chunk, these query rows at all.
+                    // SAFETY: no other item has this chunk of these query rows; with one chunk, the rows at all.
                     let emit = &mut |kv: KvHead, query_row: usize, partial: Partial| unsafe {
                         match cut.chunks.len() {
                             1 => finisher.finish(kv, query_row, [partial].into_iter()),

@@ -2,7 +2,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | [`problem`] | finding a sequence, a query row's query and its mask |
+//! | [`problem`] | finding a sequence, its query rows and their masks |
 //! | [`mask`] | reading that mask, and the bits of dropout |
 //! | [`cache`] | finding keys and values, in one piece or in pages |
 //! | [`scoring`] | what is done to a score |
