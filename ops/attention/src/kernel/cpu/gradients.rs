@@ -297,7 +297,7 @@ impl<'a> Gradients<'a> {
                     }
                 }
                 if BF16 {
-                    paired[vector] = S::Vector::zip_bf16(both[0], both[1]).to_array();
+                    paired[vector % TILE_VECTORS] = S::Vector::zip_bf16(both[0], both[1]).to_array();
                 }
             }
         }
