@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Checks and times the CUDA kernels on a machine that has a GPU and torch, but no cargo or network.
+# Checks and times the CUDA kernels on a machine that has a GPU, torch and a C compiler, but no cargo or network.
 #
-#     scripts/gpu.sh stage            builds the command, the tests and the wheel into target/gpu
+#     scripts/gpu.sh stage            builds the command, the tests, the C libraries and the Python package into target/gpu
 #     scripts/gpu.sh run [STEP]...    there, in a copy of the checkout with that folder
 #
 # The steps are conformance, sanitizer, python and bench, by default all four.
@@ -13,17 +13,22 @@ stage() {
     # shellcheck source=scripts/suite-helpers.sh
     source scripts/suite-helpers.sh
     cuda_toolkit
-    python_packages maturin
     rm -rf "$staged"
-    mkdir -p "$staged"
-    maturin build --locked --release --features cuda --auditwheel skip --out "$staged"
-    cargo build --locked --release --package opwright-cli --package opwright-tests --features cuda \
-        --bin opwright --test cuda --message-format json-render-diagnostics |
+    mkdir -p "$staged/python"
+    # In one call, so that features resolve once and the operators are compiled once.
+    cargo build --locked --release --package opwright-cli --package opwright-tests --package opwright-python \
+        --package opwright-aclnn --package opwright-runtime --features cuda \
+        --lib --bin opwright --test cuda --message-format json-render-diagnostics |
         executables |
         while read -r program; do
             name=$(basename "$program")
             strip "$program" -o "$staged/${name%-*}"
         done
+    local built=${CARGO_TARGET_DIR:-target}/release
+    strip "$built/libcust_opapi.so" -o "$staged/libcust_opapi.so"
+    strip "$built/libopwright_runtime.so" -o "$staged/libopwright_runtime.so"
+    cp -r ffi/python/opwright "$staged/python"
+    strip "$built/libopwright_python.so" -o "$staged/python/opwright/_native.abi3.so"
     du -sh "$staged"
 }
 
@@ -31,13 +36,15 @@ step_conformance() {
     "$staged/opwright" info
     "$staged/opwright" check --device cuda
     "$staged/cuda" --skip conformance::
+    "$staged/cuda" --ignored client::
 }
 
 step_sanitizer() {
     # NCCL tries kernels for other GPUs when it starts, which would count as errors.
-    compute-sanitizer --error-exitcode 1 --tool memcheck --report-api-errors no "$staged/cuda" --include-ignored --skip every_operator
+    compute-sanitizer --error-exitcode 1 --tool memcheck --report-api-errors no "$staged/cuda" \
+        --include-ignored --skip every_operator --skip client::
     # Only our own kernels, whose names all start so.
-    compute-sanitizer --error-exitcode 1 --tool racecheck --kernel-name kns=_Z2ow "$staged/cuda" --ignored
+    compute-sanitizer --error-exitcode 1 --tool racecheck --kernel-name kns=_Z2ow "$staged/cuda" --ignored conformance::
 }
 
 step_python() { python3 -m pytest -q -m gpu -o pythonpath= tests/python/test_cuda.py; }
@@ -48,18 +55,16 @@ step_bench() {
 }
 
 run() {
-    local site status=0 step
-    site=$(mktemp -d)
-    python3 -m pip install --quiet --disable-pip-version-check --no-index --no-deps --target "$site" "$staged"/*.whl
+    local libraries status=0 step
     # The programs use the cuBLASLt and NCCL that torch came with.
     libraries=$(python3 -c 'import glob, nvidia; print(*(d for p in nvidia.__path__ for d in glob.glob(p + "/*/lib")), sep=":")')
-    export PYTHONPATH=$site PYTHONUNBUFFERED=1 LD_LIBRARY_PATH=$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+    export PYTHONPATH=$staged/python${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+    export LD_LIBRARY_PATH=$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
     (($#)) || set -- conformance sanitizer python bench
     for step in "${@,,}"; do
         echo "=== $step, at $SECONDS s"
         "$0" step "$step" || { echo "=== $step FAILED" && status=1; }
     done
-    rm -rf "$site"
     return "$status"
 }
 

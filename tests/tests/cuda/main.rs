@@ -1,5 +1,6 @@
 //! The GPU kernels: in the emulator that `OPWRIGHT_EMULATOR` names, or else on the first GPU.
 
+mod client;
 mod conformance;
 mod faults;
 mod ranks;
