@@ -35,6 +35,15 @@ fn products_conform_across_every_block_of_the_loop_nest() {
     // Groups for the vector kernels lie between groups for the matrix unit.
     let ends = tensor(I32, &[6], &[1.0, 34.0, 34.0, 38.0, 54.0, 56.0]);
     conforms(grouped_linear(&draw.floats(&[60, 530]), &draw.floats(&[6, 20, 530]), &ends));
+    // Experts of over 48 rows, whose hidden rows span two ranges of K.
+    let (ids, scales) = (tensor(I32, &[60, 2], &[0.0, 2.0]), draw.floats(&[60, 2]));
+    conforms(fused_moe(
+        &draw.floats(&[60, 70]),
+        &draw.floats(&[3, 1060, 70]),
+        &draw.floats(&[3, 70, 530]),
+        &ids,
+        &scales,
+    ));
     // A weight's gradient sums over more rows than are copied at once.
     conforms(linear_backward(&draw.floats(&[531, 20]), &draw.floats(&[531, 35]), &draw.floats(&[20, 35])));
 }

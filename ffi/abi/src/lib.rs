@@ -26,7 +26,7 @@ pub const RUNTIME_LIBRARY: &str = "libopwright_runtime.so";
 /// A C handle whose contents only the runtime knows.
 pub type Opaque = *const c_void;
 
-/// Names everything in this file. Change it with any of them: two libraries work together only if theirs are equal.
+/// Raise this whenever anything in this file changes. Two libraries work together only if their versions are equal.
 ///
 /// It takes the place where the first release put the table's size, 96, so it must stay below that.
 pub const VERSION: usize = 2;

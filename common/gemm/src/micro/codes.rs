@@ -44,6 +44,16 @@ const fn fits(registers: usize, rows: usize, panels: usize) -> bool {
     panels * (rows + 2) < registers
 }
 
+/// The height of the tallest tile that fits.
+pub(super) fn rows(registers: usize) -> usize {
+    MAX_ROWS.min(registers - 3)
+}
+
+/// The most panels that fit beside so many rows.
+pub(super) fn panels(registers: usize, rows: usize) -> usize {
+    [4, 2].into_iter().find(|&panels| fits(registers, rows, panels)).unwrap_or(1)
+}
+
 /// Quantised panels, over all of K.
 #[derive(Clone, Copy)]
 pub(crate) struct CodePanels {
@@ -74,9 +84,6 @@ pub(crate) struct CodeKernels {
 }
 
 impl CodeKernels {
-    /// The most rows in a tile.
-    pub(crate) const MR: usize = MAX_ROWS;
-
     /// `input` is `f32` or bf16. The tiles take bf16 only where that has a dot product.
     #[inline(never)]
     pub(crate) fn new(token: Token, coding: Coding, input: DType) -> &'static Self {
@@ -119,10 +126,9 @@ impl CodeKernels {
         sums: &mut Accumulators,
     ) {
         assert!(sums.stride == STRIDE);
-        let most = MAX_ROWS.min(self.registers - 3);
+        let most = rows(self.registers);
         let tiles = even_tiles(sums.rows, most);
-        let height = sums.rows.min(most);
-        let widest = [4, 2].into_iter().find(|&panels| fits(self.registers, height, panels)).unwrap_or(1);
+        let widest = panels(self.registers, sums.rows.min(most));
         let calls = tiles.len() * (right.count / widest + (right.count % widest).count_ones() as usize);
         let prefetch = if calls == 1 {
             let lines = right.coding.lines_before(right.steps);

@@ -7,11 +7,11 @@ use opwright_core::{DType, Isa};
 use opwright_simd::Feature;
 use opwright_simd::amx::TILE_ROWS;
 
-use super::{MAX_PANELS, vector};
+use super::{MAX_PANELS, codes, dots, vector};
 use crate::format::PANEL;
 
-/// A microkernel, on any machine. [`VectorKernel`](super::VectorKernel) and
-/// [`MatrixKernel`](super::MatrixKernel) run one.
+/// A microkernel, on any machine. [`VectorKernel`](super::VectorKernel), [`CodeKernels`](super::CodeKernels) and
+/// [`MatrixKernel`](super::MatrixKernel) run them.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Microkernel {
     pub(crate) name: &'static str,
@@ -160,6 +160,22 @@ impl Microkernel {
             code_excess: 128 - isa.byte_dot_bias(),
             flops_per_cycle: 64.0,
         }
+    }
+
+    /// The vector kernel that decodes a quantised weight in the registers, for a few rows of `dtype`.
+    #[inline]
+    pub(crate) fn decoding(isa: Isa, dtype: DType) -> Self {
+        let mr = codes::rows(isa.registers());
+        let nr = codes::panels(isa.registers(), mr) * PANEL;
+        Self { name: "decoding_tiles", mr, nr, ..Self::vector(isa, dtype) }
+    }
+
+    /// The vector kernel for a few rows and a plain right operand along K. Its columns are not lanes but streams.
+    #[inline]
+    pub(crate) fn inner_products(isa: Isa, right: DType) -> Self {
+        let accumulators = vector::accumulators(isa.registers());
+        let mr = dots::rows(accumulators);
+        Self { name: "inner_products", mr, nr: dots::columns(accumulators, mr), ..Self::vector(isa, right) }
     }
 
     /// The fastest kernel for many rows.

@@ -12,6 +12,16 @@ pub(super) const COLUMNS: usize = 4;
 /// The bytes of a short column.
 const SHORT: usize = 2048;
 
+/// The height of the tallest tile, which has two columns.
+pub(super) fn rows(accumulators: usize) -> usize {
+    (accumulators / 2).clamp(1, MAX_ROWS)
+}
+
+/// The columns that a tile of so many rows takes at once.
+pub(super) const fn columns(accumulators: usize, rows: usize) -> usize {
+    if rows * COLUMNS <= accumulators { COLUMNS } else { 2 }
+}
+
 pub(super) struct Dots<'a> {
     pub(super) left: [*const u8; MAX_ROWS],
     pub(super) right: *const u8,
@@ -49,7 +59,7 @@ unsafe fn kernel<S: Simd, T: Number, const R: usize>(dots: &mut Dots) {
         simd.vectorize(
             #[inline(always)]
             || {
-                if const { R * COLUMNS <= accumulators(S::REGISTERS) } {
+                if const { columns(accumulators(S::REGISTERS), R) == COLUMNS } {
                     all_columns::<S, T, R, COLUMNS>(simd, dots);
                 } else {
                     all_columns::<S, T, R, 2>(simd, dots);

@@ -101,12 +101,12 @@ impl MatrixKernel {
             resume: !matches!(start, Start::Zero),
             next_right: BurstPrefetch::new(
                 right.next,
-                right.next.map_or(0, |next| steps / next.pace),
+                right.next.map_or(0, |next| steps * next.lines_in_step / next.pace),
                 bursts,
             ),
             next_left: BurstPrefetch::new(None, 0, 0),
         };
-        // From a row to the next, for a micro-panel's first row.
+        // Either way, the tile that begins at row `i` lies `i * row_bytes` after `first`.
         let (first, row_bytes) = match &left {
             MatrixLeft::Rows { start, stride } => {
                 assert!(kernel.left_layout == LeftLayout::RowsOrPacked);

@@ -21,18 +21,26 @@ pub struct Walk {
     pub jump: isize,
     /// How many steps of arithmetic a line stands for, where it is not one.
     pub pace: usize,
+    /// How many lines a step stands for. Only a matrix unit fetches more than one.
+    pub lines_in_step: usize,
 }
 
 impl Walk {
     /// One for each panel that a kernel can take.
     pub const STREAMS: usize = MAX_PANELS;
 
-    const NOWHERE: Self =
-        Self { starts: [std::ptr::null(); Self::STREAMS], step: 0, run: usize::MAX, jump: 0, pace: 1 };
+    const NOWHERE: Self = Self {
+        starts: [std::ptr::null(); Self::STREAMS],
+        step: 0,
+        run: usize::MAX,
+        jump: 0,
+        pace: 1,
+        lines_in_step: 1,
+    };
 
     /// Streams that never jump.
     pub fn straight(starts: [*const u8; Self::STREAMS], step: isize) -> Self {
-        Self { starts, step, run: usize::MAX, jump: 0, pace: 1 }
+        Self { starts, step, run: usize::MAX, jump: 0, pace: 1, lines_in_step: 1 }
     }
 
     /// Streams that each pass along a row of a matrix, and then along those below it.

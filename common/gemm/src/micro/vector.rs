@@ -207,13 +207,13 @@ impl VectorKernel {
         /// Columns are taken this many bytes at a time, to stay in the first-level cache for every tile.
         const CHUNK_BYTES: usize = 16 << 10;
         assert!(at + right.offsets.len().next_multiple_of(dots::COLUMNS) <= sums.stride);
-        let tiles = even_tiles(sums.rows, (self.accumulators / 2).clamp(1, self.mr));
+        let tiles = even_tiles(sums.rows, dots::rows(self.accumulators));
         let column_bytes = (right.inner * self.table.size).max(1);
         let fit = || (CHUNK_BYTES / column_bytes / dots::COLUMNS).max(1) * dots::COLUMNS;
         let chunk = if tiles.len() == 1 { usize::MAX } else { fit() };
         // A tile too tall for four columns at once takes two, and so twice the steps.
         let height = sums.rows.div_ceil(tiles.len().max(1));
-        let passes = if height * dots::COLUMNS <= self.accumulators { 1 } else { 2 };
+        let passes = dots::COLUMNS / dots::columns(self.accumulators, height);
         let mut dots = Dots {
             left: [std::ptr::null(); MAX_ROWS],
             right: right.start,

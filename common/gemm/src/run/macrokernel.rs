@@ -149,7 +149,11 @@ impl<'a> Macrokernel<'a> {
         let Blocking { route, on_matrix_unit, stride, .. } = block.blocking;
         let kernel = product.matrix.as_ref().filter(|_| on_matrix_unit).unwrap_or(&product.vector);
 
-        let next = next.and_then(|next| weight.walk(next.starts, next.steps.len()));
+        let next = next.and_then(|next| {
+            // On a matrix unit, a gated block is one panel of each half.
+            let paired = !(on_matrix_unit && product.problem.gated);
+            weight.walk(next.starts, next.steps.len(), paired)
+        });
         let codes = shape.coding.filter(|_| weight.source.is_none()).map(|coding| block.codes(coding, next));
         let panels =
             (!matches!(route, Route::Dots | Route::Codes)).then(|| self.lay_out(block, codes.as_ref(), next));
@@ -298,19 +302,28 @@ impl WeightBlock {
     }
 
     /// Its rows among those that have been packed. The blocks that take turns on them each prefetch a share of
-    /// the next range of K, or after the last, of the first.
+    /// the rows that are needed next.
     fn packed_left(&self, product: &Product, packed: &[u8]) -> MatrixLeft {
         let kernel = product.matrix.as_ref().expect("the block is on the matrix unit");
         let all_steps = product.problem.weight.steps();
-        let own = product.packed_bytes(kernel, &self.rows, &self.steps);
-        let start = packed[own.start..own.end + kernel.packed_overrun()].as_ptr();
-        if self.turns == 1 || self.steps.len() == all_steps {
-            return MatrixLeft::Packed { start, next: start..start };
-        }
-        let first = self.steps.end % all_steps;
-        let next =
-            product.packed_bytes(kernel, &self.rows, &(first..all_steps.min(first + self.blocking.kc)));
+        let bytes_from =
+            |step| product.packed_bytes(kernel, &self.rows, &(step..all_steps.min(step + self.blocking.kc)));
+        let own = bytes_from(self.steps.start);
+        let next = match () {
+            _ if self.turns == 1 => 0..0,
+            _ if self.steps.end < all_steps => bytes_from(self.steps.end),
+            // A task that combines goes on to the next group, whose rows follow.
+            _ if product.problem.combined_rows.is_some() => {
+                own.end..packed.len().min(own.end + bytes_from(0).len())
+            }
+            // Any other most likely has the same rows again.
+            _ if self.steps.start > 0 => bytes_from(0),
+            _ => 0..0,
+        };
         let share = |turn: usize| next.start + next.len() * turn / self.turns;
-        MatrixLeft::Packed { start, next: packed[share(self.turn)..share(self.turn + 1)].as_ptr_range() }
+        MatrixLeft::Packed {
+            start: packed[own.start..own.end + kernel.packed_overrun()].as_ptr(),
+            next: packed[share(self.turn)..share(self.turn + 1)].as_ptr_range(),
+        }
     }
 }

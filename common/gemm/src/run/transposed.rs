@@ -43,8 +43,7 @@ impl Transposed {
                 sums.fill([0.0; NR]);
             }
 
-            let kernel = Kernel::new(token, &self.format);
-            for (index, rows) in chunks(rows_of(group), self.kc).enumerate() {
+            Kernel::with(token, &self.format, |kernel| for (index, rows) in chunks(rows_of(group), self.kc).enumerate() {
                 with_float!(left.dtype(), T => dispatch!(token, |simd| {
                     copy_steps::<_, T>(simd, paired, left, [&rows, &channels], #[inline(always)] |step, panel, line| {
                         left_copy.steps.row_mut(step)[panel] = line;
@@ -59,13 +58,13 @@ impl Transposed {
                         }
                     }
                 }));
-                left_copy.prepare(&kernel, channels.len(), rows.len());
+                left_copy.prepare(kernel, channels.len(), rows.len());
                 let start = if index == 0 { Start::Zero } else { Start::Resume };
                 for (columns, sums) in chunks(0..columns.len(), NR).zip(sums.chunks_exact_mut(side)) {
                     let right = right_copy.right(columns, 0..rows.len());
                     kernel.multiply(left_copy.left(0), right, &mut sums[..channels.len()], start);
                 }
-            }
+            });
 
             with_float!(out.dtype(), T => dispatch!(token, |simd| for (index, channel) in channels.clone().enumerate() {
                 // SAFETY: only this task's block of the row is written.

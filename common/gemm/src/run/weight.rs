@@ -67,8 +67,8 @@ impl<'a> Weight<'a> {
             .wrapping_offset(index.iter().zip(self.strides).map(|(&i, stride)| i as isize * stride).sum())
     }
 
-    /// The walk over `steps` of the panels at `starts`.
-    pub(super) fn walk(&self, starts: [*const u8; MAX_PANELS], steps: usize) -> Option<Walk> {
+    /// The walk over `steps` of the panels at `starts`. They are `paired` if each odd one follows the one before.
+    pub(super) fn walk(&self, starts: [*const u8; MAX_PANELS], steps: usize, paired: bool) -> Option<Walk> {
         let straight = Walk::straight(starts, format::LINE as isize);
         match self.shape.form {
             Form::Packed => Some(straight),
@@ -80,6 +80,10 @@ impl<'a> Weight<'a> {
                     ..straight
                 })
             }
+            Form::ColumnsDense if !paired => Some(Walk {
+                lines_in_step: format::depth(self.shape.dtype),
+                ..Walk::straight(starts, self.strides[2])
+            }),
             Form::ColumnsDense => {
                 Some(Walk::down_rows(starts, self.strides[2], format::depth(self.shape.dtype)))
             }

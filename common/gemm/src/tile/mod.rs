@@ -62,7 +62,19 @@ impl Format {
         k.saturating_add(self.k_multiple() - 1) & !(self.k_multiple() - 1)
     }
 
-    pub(crate) fn is_on_matrix_unit(&self) -> bool {
+    /// The values of k for which so many columns of a right operand stay in the first-level cache.
+    pub(crate) fn kc(&self, columns: usize) -> usize {
+        /// A vector kernel's left operand passes through that cache too.
+        const VECTOR_LINES: usize = 384;
+        let lines = if self.is_on_matrix_unit() {
+            self.kernel.max_kc * self.kernel.block_panels
+        } else {
+            VECTOR_LINES
+        };
+        lines / columns.div_ceil(PANEL) * self.depth()
+    }
+
+    fn is_on_matrix_unit(&self) -> bool {
         self.kernel.left_layout != LeftLayout::Any
     }
 
@@ -83,7 +95,7 @@ impl Format {
     }
 }
 
-/// Multiplies tiles. It sets this thread up for its instructions, until it is dropped.
+/// Multiplies tiles, on a thread that has been set up for its instructions.
 pub struct Kernel {
     token: Token,
     vector: VectorKernel,
@@ -92,15 +104,16 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// Panics if `format` is for another instruction set.
-    pub fn new(token: Token, format: &Format) -> Self {
+    /// Sets this thread up, calls `work`, and undoes the set-up. Panics if `format` is for another instruction set.
+    #[inline]
+    pub fn with<R>(token: Token, format: &Format, work: impl FnOnce(&Self) -> R) -> R {
         assert!(format.kernel.runs_on(token.isa()));
-        Self {
+        work(&Self {
             token,
             vector: VectorKernel::new(token, format.dtype()),
             matrix: format.is_on_matrix_unit().then(|| MatrixKernel::new(token, format.kernel)),
             row_multiple: format.kernel.row_multiple,
-        }
+        })
     }
 
     /// Adds `left * right` to `sums`, beginning as `start` says. `sums` has a row for each one of the product.

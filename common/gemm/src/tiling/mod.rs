@@ -13,7 +13,7 @@ use opwright_core::{Hardware, Isa, Phase, Region, SlotsRegion, Split, Work, Work
 
 use self::tasks::TaskShape;
 use crate::format::{self, LINE, PANEL};
-use crate::micro::{CodeKernels, MAX_PANELS, Microkernel};
+use crate::micro::{MAX_PANELS, Microkernel};
 use crate::shape::{Form, WeightShape};
 
 /// Up to here, a block of rows is bound by reading the weights more than by arithmetic.
@@ -85,19 +85,20 @@ impl Problem {
 
     /// The most rows of a group that `vector` multiplies by the weight as it lies. More rows are worth packing or
     /// expanding it, or a matrix unit.
-    fn few_rows(&self, vector: &Microkernel, matrix: Option<&Microkernel>) -> usize {
+    fn few_rows(&self, isa: Isa, vector: &Microkernel, matrix: Option<&Microkernel>) -> usize {
         let weight = &self.weight;
         let decodes = weight.coding.is_some() && !weight.quantises_input();
+        let decoding = Microkernel::decoding(isa, weight.dtype);
         match (weight.form, matrix) {
             (Form::Scattered, _) => 0,
             // One register tile keeps up with memory, and a second would not. These are estimates.
             (Form::InnerDense | Form::ColumnsDense, Some(_)) => vector.mr,
-            (Form::Packed, Some(_)) if decodes => CodeKernels::MR,
+            (Form::Packed, Some(_)) if decodes => decoding.mr,
             (Form::Packed, Some(matrix)) => matrix.min_rows - 1,
             // Where packing on the way overtakes reading in place, on Zen 4 with K from 2048 to 4096.
             (Form::InnerDense, None) => 3 * vector.mr,
             (Form::ColumnsDense, None) => 2 * vector.mr,
-            (Form::Packed, None) if decodes => 3 * CodeKernels::MR,
+            (Form::Packed, None) if decodes => 3 * decoding.mr,
             // Widening in the registers takes a seventh of the ports that multiply, on Intel.
             (Form::Packed, None) => MEMORY_BOUND_ROWS,
         }
@@ -176,7 +177,7 @@ impl Product {
         let Problem { rows, weight, .. } = problem;
         let vector = Microkernel::vector(hardware.isa, weight.panel_dtype());
         let matrix = Microkernel::matrix(hardware.isa, weight.panel_dtype());
-        let few_rows = problem.few_rows(&vector, matrix.as_ref());
+        let few_rows = problem.few_rows(hardware.isa, &vector, matrix.as_ref());
         let input = weight.input_dtype(hardware.isa);
         let matrix = matrix.filter(|_| rows > few_rows);
         let kernel = matrix.as_ref().unwrap_or(&vector);
@@ -281,16 +282,17 @@ impl Product {
         let blocking = self.blocking(group_rows, rows);
         let matrix = self.matrix.filter(|_| blocking.on_matrix_unit);
         let kernel = match blocking.route {
-            Route::Codes => "decoding_tiles",
-            Route::Dots => "inner_products",
-            _ => matrix.unwrap_or(self.vector).name,
+            Route::Codes => Microkernel::decoding(self.isa, weight.dtype),
+            Route::Dots => Microkernel::inner_products(self.isa, weight.dtype),
+            _ => matrix.unwrap_or(self.vector),
         };
         let split = Split::each(row_tasks.saturating_mul(self.column_tasks()), self.tasks.workers);
-        let product = Phase::new(name, kernel, split)
+        let product = Phase::new(name, kernel.name, split)
             .block("mc", rows)
             .block("columns", self.tasks.columns)
-            .block("nr", blocking.nr)
-            .block("kc", blocking.kc.saturating_mul(weight.depth()).min(weight.inner));
+            .block("kc", blocking.kc.saturating_mul(weight.depth()).min(weight.inner))
+            .block("mr", kernel.mr)
+            .block("nr", kernel.nr);
         matrix.map(|_| Phase::new("pack the rows", "micro_panels", self.packing)).into_iter().chain([product])
     }
 }

@@ -55,7 +55,10 @@ impl TaskShape {
         let mut blocks =
             (all_blocks / wanted.div_ceil(shape.row_tasks(problem))).max(shape.columns / shape.nr);
         if let Some(combined_rows) = problem.combined_rows {
-            blocks = blocks.min(sums_in_cache / stride / combined_rows.max(1)).max(1);
+            // The totals take another quarter. A matrix unit loses more by reading its rows again than by finding
+            // the totals in the next cache, so its tasks may have twice that, and always two blocks.
+            let least = 1 + usize::from(matrix.is_some());
+            blocks = blocks.min(least * (sums_in_cache / stride / combined_rows.max(1)).max(1));
         }
         if blocks > NC / stride && blocks < all_blocks {
             blocks -= blocks % (NC / stride);
@@ -64,8 +67,9 @@ impl TaskShape {
         Self { workers: workers.min(shape.count(problem)), ..shape }
     }
 
-    /// Each task reads all its rows again, and a matrix unit would wait for them in a narrow one. So tasks start as
-    /// wide as NC, or as eight times their rows, and lose half of their longer side until there are enough.
+    /// Every task reads all its rows of the input, so narrow tasks would keep a matrix unit waiting for memory.
+    /// This starts from NC columns, or for a few rows eight columns a row. While there are too few tasks, it halves
+    /// their rows or their columns, whichever are more.
     fn widen_for(&mut self, matrix: &Microkernel, problem: &Problem) {
         let halves = 1 + usize::from(problem.gated);
         let rows = |mc: usize| problem.typical_rows().min(mc);

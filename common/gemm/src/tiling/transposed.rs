@@ -48,8 +48,7 @@ impl Transposed {
         }
         let split = Split::each(tasks(side), workers);
         let format = Format::new(hardware.isa, left.dtype());
-        // NR columns of 96 steps fit the first-level cache. A matrix unit takes half as many columns at a time.
-        let kc = format.depth() * if format.is_on_matrix_unit() { 256 } else { 96 };
+        let kc = format.kc(NR);
         let mut slot = WorkspaceLayout::default();
         let left = format.reserve_transposed(&mut slot, side, kc);
         // An odd number of lines from one panel to the next spreads them over the cache's sets.

@@ -131,7 +131,8 @@ pub trait Amx: Copy {
 ///
 /// Other libraries use the tiles on the same threads. torch releases them after each of its calls, so ours can
 /// never be assumed to last; ggml configures each thread once and trusts that, so its own must come back.
-/// What the tiles hold is not kept: the calling convention lets any call overwrite it.
+/// What the tiles hold is not kept: the calling convention lets any call overwrite it. Guards on one
+/// thread must be dropped in the reverse of the order in which they were made.
 pub struct TileGuard<U: Amx> {
     unit: U,
     found: TileConfig,

@@ -18,7 +18,7 @@ pub struct Network<'a> {
     pub activation: Activation,
     /// Whether a gated network activates the second half of its hidden row instead of the first.
     pub gate_last: bool,
-    /// For weights with an axis of experts, where the rows of each end. Every row must have one.
+    /// For weights with an axis of experts, where each expert's rows end. Every row must belong to an expert.
     pub end_of: Option<&'a dyn Fn(usize) -> usize>,
 }
 

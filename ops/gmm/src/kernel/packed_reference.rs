@@ -44,8 +44,8 @@ impl Header {
         64 + 64 * ((index[0] * columns.div_ceil(16) + index[1] / 16) * lines + line) + 4 * (index[1] % 16)
     }
 
-    /// Where the scale of a channel's scale_group starts.
-    fn scale_group(&self, index: &[usize], scale_group: usize) -> usize {
+    /// The byte at which a channel's scale for one group along K starts.
+    fn scale_at(&self, index: &[usize], scale_group: usize) -> usize {
         self.word(index, scale_group * (self.group / 8 + self.scale_lines()))
     }
 
@@ -72,9 +72,9 @@ impl Header {
                 (64 + padded * (inner + 1) * dtype.size()).div_ceil(channels * self.code),
             ];
         }
-        let (even, scale_group) = (inner.next_multiple_of(8 / self.bits()), 4.0 * self.scale_lines() as f64);
+        let (even, scale_bytes) = (inner.next_multiple_of(8 / self.bits()), 4.0 * self.scale_lines() as f64);
         let scale_groups = if self.group == 0 { 0.0 } else { even as f64 / self.group as f64 };
-        let channel = (even * self.bits() / 8 + 4) as f64 + scale_group * (1.0 + scale_groups);
+        let channel = (even * self.bits() / 8 + 4) as f64 + scale_bytes * (1.0 + scale_groups);
         let (axes, place) = match self.code {
             8 | 9 => (4, self.code - 8),
             _ => (6, 3 * (self.code - 10) + self.group / 64),
@@ -127,7 +127,7 @@ pub(crate) fn packed(
             let (scale, offset) =
                 (scales.map_or(own_scale, given), offsets.map_or(0.0, given) - middle as f32);
             for (line, number) in [scale, offset].into_iter().enumerate() {
-                bytes[header.scale_group(&channel, scale_group) + 64 * line..][..4]
+                bytes[header.scale_at(&channel, scale_group) + 64 * line..][..4]
                     .copy_from_slice(&number.to_le_bytes());
             }
         }
@@ -172,14 +172,14 @@ pub(crate) fn unpack(Unpack { packed }: &Unpack<&Array>) -> [Vec<Expected>; 1] {
         if let Some(dtype) = header.float() {
             return Expected::exact(float(dtype, bit / 8));
         }
-        let scale_group = header.scale_group(&index, index[2].checked_div(header.group).unwrap_or(0));
+        let scale = header.scale_at(&index, index[2].checked_div(header.group).unwrap_or(0));
         let (dtype, apart) = if header.code == 10 { (DType::Bf16, 2) } else { (DType::F32, 64) };
         let spare = 8 - header.bits();
         let code =
             ((bytes[bit / 8] >> (bit % 8) << spare) ^ if header.code == 9 { 128 } else { 0 }) as i8 >> spare;
-        Expected::exact(f64::from(code) - float(dtype, scale_group + apart))
+        Expected::exact(f64::from(code) - float(dtype, scale + apart))
             .rounded(DType::F32)
-            .times(float(dtype, scale_group))
+            .times(float(dtype, scale))
     };
     [indices(&header.extents).map(element).collect()]
 }

@@ -1,6 +1,7 @@
 //! Sharing out the backward pass.
 
 use opwright_core::{Arena, Context, Result, Split, View, ViewMut, with_float};
+use opwright_gemm::tile::Kernel;
 use opwright_simd::{LANES, Simd, Vector, dispatch};
 
 use super::gradients::{Gradients, Shared, Wanted};
@@ -69,23 +70,23 @@ fn run(
             );
             let (keys, query_rows) = (0..sequence.geometry.keys, 0..sequence.geometry.query_rows());
             let (kv, part) = (KvHead { sequence, head: task % kv_heads }, task / kv_heads);
-            let mut gradients = Gradients::new(&shared, kv, &tiling.scratch, &mut slot);
-            // SAFETY: the keys' gradients of a block go to one task, and so do the queries' of a tile's rows.
-            unsafe {
-                match part.checked_sub(keys.end.div_ceil(PREFILL_KEYS)) {
-                    _ if fused => gradients.run(keys, query_rows, Wanted::All),
-                    None => gradients.run(
-                        part * PREFILL_KEYS..keys.end.min((part + 1) * PREFILL_KEYS),
-                        query_rows,
-                        Wanted::KeysAndValues,
-                    ),
-                    Some(back) => {
-                        // Later query rows see more keys, so they go first.
-                        let first = (query_rows.end.div_ceil(TILE_WIDTH) - 1 - back) * TILE_WIDTH;
-                        gradients.run(keys, first..query_rows.end.min(first + TILE_WIDTH), Wanted::Queries);
-                    }
+            let (keys, query_rows, wanted) = match part.checked_sub(keys.end.div_ceil(PREFILL_KEYS)) {
+                _ if fused => (keys, query_rows, Wanted::All),
+                None => {
+                    let block = part * PREFILL_KEYS..keys.end.min((part + 1) * PREFILL_KEYS);
+                    (block, query_rows, Wanted::KeysAndValues)
                 }
-            }
+                Some(back) => {
+                    // Later query rows see more keys, so they go first.
+                    let first = (query_rows.end.div_ceil(TILE_WIDTH) - 1 - back) * TILE_WIDTH;
+                    (keys, first..query_rows.end.min(first + TILE_WIDTH), Wanted::Queries)
+                }
+            };
+            Kernel::with(problem.token, &tiling.scratch.format, |kernel| {
+                let mut gradients = Gradients::new(&shared, kv, kernel, &tiling.scratch, &mut slot);
+                // SAFETY: the keys' gradients of a block go to one task, and so do the queries' of a tile's rows.
+                unsafe { gradients.run(keys, query_rows, wanted) }
+            });
         },
     );
     Ok(())

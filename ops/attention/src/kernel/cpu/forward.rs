@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use opwright_core::{Arena, Context, Result, Slots, View, ViewMut};
+use opwright_gemm::tile::Kernel;
 
 use super::decode::Decode;
 use super::finish::{Finisher, Partial, Results};
@@ -129,12 +130,11 @@ impl Wave<'_> {
                                 emit,
                             );
                         }
-                        (_, Some(scratch)) => Prefill::new(problem, scratch, &mut slot.reborrow()).attend(
-                            KvHead { sequence, head },
-                            query_rows,
-                            keys,
-                            emit,
-                        ),
+                        (_, Some(scratch)) => Kernel::with(problem.token, &scratch.format, |kernel| {
+                            let mut slot = slot.reborrow();
+                            let mut prefill = Prefill::new(problem, kernel, scratch, &mut slot);
+                            prefill.attend(KvHead { sequence, head }, query_rows, keys, emit);
+                        }),
                         _ => unreachable!("the plan has the scratch of each kernel that a sequence can need"),
                     }
                 }

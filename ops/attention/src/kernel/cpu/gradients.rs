@@ -69,7 +69,7 @@ pub(super) struct Gradients<'a> {
     shared: &'a Shared<'a>,
     kv: KvHead<'a>,
     format: Format,
-    kernel: Kernel,
+    kernel: &'a Kernel,
     keys: SideBuffers<'a>,
     values: SideBuffers<'a>,
     staging: RowBuffer<'a>,
@@ -86,15 +86,16 @@ impl<'a> Gradients<'a> {
     pub(super) fn new<'s: 'a>(
         shared: &'a Shared,
         kv: KvHead<'a>,
+        kernel: &'a Kernel,
         scratch: &BackwardScratch,
         slot: &mut Arena<'s>,
     ) -> Self {
-        let Problem { extents, token, .. } = *shared.problem;
+        let extents = shared.problem.extents;
         Self {
             shared,
             kv,
             format: scratch.format,
-            kernel: Kernel::new(token, &scratch.format),
+            kernel,
             keys: SideBuffers::take(&scratch.keys, extents.size, slot),
             values: SideBuffers::take(&scratch.values, extents.value_size, slot),
             staging: scratch.staging.take(slot),
@@ -188,7 +189,7 @@ impl<'a> Gradients<'a> {
         problem.stage_block(self.kv, Side::Keys, block.clone(), dtype, &mut self.keys.block);
         problem.stage_block(self.kv, Side::Values, block.clone(), dtype, &mut self.values.block);
         if of_queries {
-            self.key_panels.pack_rows_as_k(&self.kernel, &self.keys.block, self.keys.size, block.len());
+            self.key_panels.pack_rows_as_k(self.kernel, &self.keys.block, self.keys.size, block.len());
         }
     }
 
@@ -201,9 +202,9 @@ impl<'a> Gradients<'a> {
         for (side, from) in [(&mut self.keys, &problem.spec.q), (&mut self.values, &upstream.grad)] {
             problem.stage_rows(from, rows.clone(), self.format.dtype(), &mut self.staging);
             let features = self.format.padded(side.size);
-            side.by_query.pack_rows_as_columns(&self.kernel, &self.staging, 0..rows.len(), features);
+            side.by_query.pack_rows_as_columns(self.kernel, &self.staging, 0..rows.len(), features);
             if of_keys {
-                side.by_feature.pack_rows_as_k(&self.kernel, &self.staging, side.size, rows.len());
+                side.by_feature.pack_rows_as_k(self.kernel, &self.staging, side.size, rows.len());
             }
         }
         // Lanes past the last query row, and queries that saw nothing, get probabilities of zero.
@@ -319,7 +320,7 @@ impl<'a> Gradients<'a> {
     /// The tile's query rows must be this thread's.
     unsafe fn add_to_queries(&mut self, tile: &Tile, skip: usize) {
         if let Some(paired) = &mut self.paired {
-            paired.prepare(&self.kernel, tile.query_rows.len(), tile.keys.len());
+            paired.prepare(self.kernel, tile.query_rows.len(), tile.keys.len());
         }
         let left = self.paired.as_ref().map_or(Left::from_steps(self.keys.products), |paired| paired.left(0));
         for features in blocks(0..self.keys.size, TILE_WIDTH) {

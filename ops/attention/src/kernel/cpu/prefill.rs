@@ -34,7 +34,7 @@ const SUMS: usize = 2;
 pub(super) struct Prefill<'a> {
     problem: &'a Problem<'a>,
     format: Format,
-    kernel: Kernel,
+    kernel: &'a Kernel,
     queries: PanelBuffer<'a>,
     states: &'a mut [TileRow],
     keys: RowBuffer<'a>,
@@ -46,11 +46,16 @@ pub(super) struct Prefill<'a> {
 }
 
 impl<'a> Prefill<'a> {
-    pub(super) fn new<'s: 'a>(problem: &'a Problem, scratch: &PrefillScratch, slot: &mut Arena<'s>) -> Self {
+    pub(super) fn new<'s: 'a>(
+        problem: &'a Problem,
+        kernel: &'a Kernel,
+        scratch: &PrefillScratch,
+        slot: &mut Arena<'s>,
+    ) -> Self {
         Self {
             problem,
             format: scratch.format,
-            kernel: Kernel::new(problem.token, &scratch.format),
+            kernel,
             queries: scratch.queries.take(slot),
             states: slot.take(scratch.states),
             keys: scratch.keys.take(slot),
@@ -109,7 +114,7 @@ impl<'a> Prefill<'a> {
             &mut self.keys,
         );
         self.queries.pack_rows_as_columns(
-            &self.kernel,
+            self.kernel,
             &self.keys,
             columns,
             self.format.padded(problem.extents.size),
@@ -124,7 +129,7 @@ impl<'a> Prefill<'a> {
         let dtype = self.format.dtype();
         self.problem.stage_block(kv, Side::Keys, block.clone(), dtype, &mut self.keys);
         self.problem.stage_value_steps(kv, block.clone(), dtype, &mut self.values.steps);
-        self.values.prepare(&self.kernel, self.problem.extents.value_size, block.len());
+        self.values.prepare(self.kernel, self.problem.extents.value_size, block.len());
     }
 
     /// One step of the online softmax. The tile's keys start `skip` rows into the staged block.
