@@ -72,8 +72,9 @@ def main() -> None:
     keep_freed_memory()
     torch.manual_seed(0)
     isa = opwright.info().isa
-    # The goals are for each side's best instructions. Held to fewer, the goal is to be level.
-    goals = {} if isa == "avx2" else json.loads(Path(__file__).with_name("goals.json").read_text())
+    # The goals were set for AVX-512. Held to AVX2, or with tiles on both sides, the goal is to be level.
+    is_level = isa in ("avx2", "amx")
+    goals = {} if is_level else json.loads(Path(__file__).with_name("goals.json").read_text())
     rows, readings = [], [timing.Ceilings.measure()]
     print(report.line(report.HEADINGS))
     for sizes in workloads:
