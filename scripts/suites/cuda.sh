@@ -22,5 +22,5 @@ emulate 32 alignment "$tests"
 # ThreadSanitizer needs addresses that are not randomised, and cannot see the order in the test runner's channel.
 echo race:mpmc >target/emulator/suppressions
 emulate 32 thread setarch -R env "LD_PRELOAD=$(c++ -print-file-name=libtsan.so)" \
-    TSAN_OPTIONS=halt_on_error=1:suppressions=target/emulator/suppressions "$tests" --test-threads 1 --ignored
+    TSAN_OPTIONS=halt_on_error=1:suppressions=target/emulator/suppressions "$tests" --test-threads 1 --ignored conformance::
 wait $!

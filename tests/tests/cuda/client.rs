@@ -8,9 +8,6 @@ use opwright_codegen::{Catalog, c};
 #[test]
 #[ignore = "for scripts/gpu.sh, which puts both C libraries beside this program and runs it from the checkout"]
 fn a_c_program_uses_device_memory_and_streams() {
-    if crate::is_emulated() {
-        return;
-    }
     let (tests, folder) = (std::env::current_exe().unwrap(), tempfile::tempdir().unwrap());
     let (libraries, program) = (tests.parent().unwrap(), folder.path().join("gpu"));
     for header in c::headers(&Catalog::read(Path::new(".")).unwrap()) {
