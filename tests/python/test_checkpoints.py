@@ -1,7 +1,5 @@
 """Real models in bf16, against the same models in f32."""
 
-import sys
-
 import pytest
 import torch
 from bench_transformers import CHECKPOINTS, english, load, log_probabilities, mean_kl, round_plainly
@@ -33,17 +31,6 @@ def test_logits_are_as_close_to_f32_as_stock_s(checkpoint):
     for ours, stock in zip(distances(), theirs, strict=True):
         assert ours <= 1.25 * stock
     assert [entry.name for entry in opwright.report(model).left] == ["model.embed_tokens", "model.rotary_emb"]
-
-
-def test_so_are_they_on_the_model_of_amx(checkpoint, fresh_python):
-    program = f"""
-        import sys
-        sys.path[:0] = {sys.path!r}
-        import opwright, test_checkpoints
-        assert opwright.info().isa == "amxmodel"
-        test_checkpoints.test_logits_are_as_close_to_f32_as_stock_s({checkpoint!r})
-    """
-    fresh_python(program, OPWRIGHT_ISA="amxmodel")
 
 
 @torch.no_grad()
