@@ -10,6 +10,7 @@ import argparse
 import json
 import math
 import pydoc_data.topics
+import re
 import statistics
 import time
 import timeit
@@ -172,12 +173,21 @@ def call_costs() -> dict[str, float]:
     return by_turns(lambda call: timeit.timeit(call, number=1000) * 1e3, calls, 25)
 
 
+def dtype_name(typed: str) -> str:
+    """torch's name for ``bf16``, ``FP16`` and the like."""
+    name = typed.strip().lower().removeprefix("torch.")
+    others = {"bf16": "bfloat16", "half": "float16", "float": "float32"}
+    return others.get(name, re.sub(r"^fp?(?=\d)", "float", name))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("checkpoints", nargs="*", help="names on the hub, or folders")
-    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument(
+        "--dtype", type=dtype_name, choices=["bfloat16", "float16", "float32"], default="bfloat16"
+    )
     parser.add_argument("--prompt", type=int, default=512, help="tokens in the prompt")
     parser.add_argument("--decode", type=int, default=32, help="tokens to generate in each round")
     parser.add_argument("--rounds", type=int, default=5)

@@ -57,17 +57,18 @@ impl DType {
         self.names()[1]
     }
 
-    fn names(self) -> [&'static str; 2] {
+    /// The short name, the long one, and then what else it is commonly called.
+    fn names(self) -> &'static [&'static str] {
         match self {
-            Self::F32 => ["f32", "float32"],
-            Self::F16 => ["f16", "float16"],
-            Self::Bf16 => ["bf16", "bfloat16"],
-            Self::I8 => ["i8", "int8"],
-            Self::U8 => ["u8", "uint8"],
-            Self::I16 => ["i16", "int16"],
-            Self::I32 => ["i32", "int32"],
-            Self::I64 => ["i64", "int64"],
-            Self::Bool => ["bool", "bool"],
+            Self::F32 => &["f32", "float32", "fp32", "float", "single"],
+            Self::F16 => &["f16", "float16", "fp16", "half"],
+            Self::Bf16 => &["bf16", "bfloat16"],
+            Self::I8 => &["i8", "int8", "s8"],
+            Self::U8 => &["u8", "uint8"],
+            Self::I16 => &["i16", "int16", "s16", "short"],
+            Self::I32 => &["i32", "int32", "s32", "int"],
+            Self::I64 => &["i64", "int64", "s64", "long"],
+            Self::Bool => &["bool", "bool", "boolean", "bool_"],
         }
     }
 }
@@ -81,10 +82,13 @@ impl fmt::Display for DType {
 impl FromStr for DType {
     type Err = Error;
 
-    /// Takes the short or the long name, in any letter case.
+    /// Takes the usual spellings in any letter case, such as `f16`, `float16`, `fp16`, `half` and
+    /// `torch.float16`. As in torch and C, `float` and `int` have 32 bits.
     fn from_str(text: &str) -> Result<Self, Error> {
-        let named = |dtype: &Self| dtype.names().iter().any(|name| name.eq_ignore_ascii_case(text.trim()));
-        let found = Self::ALL.iter().copied().find(named);
+        const PREFIXES: [&str; 7] = ["torch.", "numpy.", "np.", "jnp.", "tf.", "acl_", "dt_"];
+        let typed = text.trim().to_ascii_lowercase();
+        let name = PREFIXES.iter().find_map(|prefix| typed.strip_prefix(prefix)).unwrap_or(&typed);
+        let found = Self::ALL.iter().copied().find(|dtype| dtype.names().contains(&name));
         found
             .ok_or_else(|| Error::new(ErrorKind::Type, "dtype", alternatives(Self::ALL), format!("{text:?}")))
     }
