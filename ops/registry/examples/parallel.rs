@@ -6,21 +6,25 @@
 //!
 //! The ranks are threads here. As processes they would run the very same code.
 
+#[allow(dead_code, reason = "one layer needs little of the configuration")]
 mod checkpoint;
 
 use std::ops::Range;
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context as _, Result, anyhow, ensure};
 use clap::Parser;
 use opwright::DType::F32;
 use opwright::{
     Activation, Context, Group, Serial, Tensor, View, Workspace, fused_moe, gated_ffn, linear,
     matmul_all_reduce, moe_combine, moe_dispatch, pack, rms_norm, route,
 };
-use serde::Deserialize;
 
 use crate::checkpoint::Checkpoint;
+use crate::checkpoint::config::Config;
+
+/// How many tokens the layers get, from the middle of the vocabulary.
+const TOKENS: usize = 301;
 
 #[derive(Parser)]
 struct Args {
@@ -31,16 +35,12 @@ struct Args {
     ranks: u8,
 }
 
-#[derive(Deserialize)]
-struct Config {
-    num_experts_per_tok: usize,
-}
-
 /// The first MoE layer, and some tokens for it.
 struct Layer {
     x: Tensor,
     router: Tensor,
     k: usize,
+    activation: Activation,
     /// `[E, 2I, H]`.
     gate_up: Tensor,
     /// `[E, H, I]`.
@@ -65,7 +65,7 @@ fn tensor_parallel_ffn(layer: &Layer, group: &Group, cpu: &Context) -> Result<Te
     let up = pack(gate_up.slice(0, width + own.start..width + own.end)?).run(cpu)?;
     let down = pack(expert(&layer.down, 0)?.slice(1, own)?).run(cpu)?;
 
-    let gates = linear(&layer.x, &gate).activation(Activation::Silu).run(cpu)?;
+    let gates = linear(&layer.x, &gate).activation(layer.activation).run(cpu)?;
     let ups = linear(&layer.x, &up).run(cpu)?;
     let gated: Vec<f32> =
         gates.as_slice::<f32>()?.iter().zip(ups.as_slice::<f32>()?).map(|(a, b)| a * b).collect();
@@ -87,6 +87,7 @@ fn expert_parallel_moe(layer: &Layer, group: &Group, cpu: &Context) -> Result<Te
             expert(&layer.gate_up, index)?,
             expert(&layer.down, index)?,
         )
+        .activation(layer.activation)
         .run_into(cpu, [results.view_mut().slice(0, own)?], &mut workspace)?;
     }
     Ok(moe_combine(&results, &handle, &weights, group).run(cpu)?)
@@ -101,22 +102,30 @@ fn difference(got: &Tensor, expected: View) -> f64 {
 
 fn main() -> Result<()> {
     let (args, cpu) = (Args::parse(), Context::new(&Serial)?);
-    let (config, checkpoint): (Config, _) =
-        (checkpoint::config(&args.model_dir)?, Checkpoint::open(&args.model_dir)?);
+    let config = Config::read(&args.model_dir)?;
+    let checkpoint = Checkpoint::open(&args.model_dir)?;
     let weight = |name: &str| anyhow::Ok(checkpoint.weight(&format!("model.layers.0.{name}"))?.cast(F32)?);
-    let tokens = checkpoint.weight("model.embed_tokens")?.slice(0, 1000..1301)?.cast(F32)?;
+    let embedding = checkpoint.weight("model.embed_tokens")?;
+    let count = embedding.rows().min(TOKENS);
+    let first = (embedding.rows() - count) / 2;
+    let tokens = embedding.slice(0, first..first + count)?.cast(F32)?;
     let layer = Layer {
-        x: rms_norm(&tokens, &weight("post_attention_layernorm")?).run(&cpu)?,
+        x: rms_norm(&tokens, &weight("post_attention_layernorm")?).eps(config.eps).run(&cpu)?,
         router: weight("block_sparse_moe.router.layer")?,
-        k: config.num_experts_per_tok,
+        k: config.top_k.context("model_type: expected granitemoe, got llama")?,
+        activation: config.activation,
         gate_up: weight("block_sparse_moe.input_linear")?,
         down: weight("block_sparse_moe.output_linear")?,
     };
 
-    let ffn = gated_ffn(&layer.x, expert(&layer.gate_up, 0)?, expert(&layer.down, 0)?).run(&cpu)?;
+    let ffn = gated_ffn(&layer.x, expert(&layer.gate_up, 0)?, expert(&layer.down, 0)?)
+        .activation(layer.activation)
+        .run(&cpu)?;
     let (weights, ids) =
         route(&linear(&layer.x, &layer.router).run(&cpu)?, layer.k).renormalize(true).run(&cpu)?;
-    let moe = fused_moe(&layer.x, &layer.gate_up, &layer.down, &ids, &weights).run(&cpu)?;
+    let moe = fused_moe(&layer.x, &layer.gate_up, &layer.down, &ids, &weights)
+        .activation(layer.activation)
+        .run(&cpu)?;
 
     let (name, ranks) = (format!("parallel example {}", std::process::id()), args.ranks.into());
     let rank = |rank: usize| -> Result<()> {

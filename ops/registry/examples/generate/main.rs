@@ -4,10 +4,11 @@
 //! cargo run --release -p opwright --example generate -- MODEL_DIR "The capital of France is"
 //! ```
 //!
-//! `model.rs` is the tutorial: it loads the weights and runs the layers. This file picks the tokens.
+//! `model.rs` is the tutorial: it loads the weights and runs the layers. `decoding.rs` picks the tokens.
 
 #[path = "../checkpoint/mod.rs"]
 mod checkpoint;
+mod decoding;
 mod model;
 
 use std::path::PathBuf;
@@ -19,8 +20,11 @@ use opwright::DType;
 use tokenizers::Tokenizer;
 
 use crate::checkpoint::Checkpoint;
-use crate::model::{Config, Model};
+use crate::checkpoint::config::Config;
+use crate::decoding::Greedy;
+use crate::model::Model;
 
+/// Continues a text, always with the most likely token.
 #[derive(Parser)]
 struct Args {
     /// A folder with config.json, tokenizer.json and .safetensors files
@@ -41,27 +45,39 @@ struct Args {
 fn main() -> Result<()> {
     let args = Args::parse();
     ensure!(args.dtype.is_float(), "--dtype: expected f32, f16 or bf16, got {}", args.dtype);
-    let config: Config = checkpoint::config(&args.model_dir)?;
+    let config = Config::read(&args.model_dir)?;
+    let greedy = Greedy::read(&args.model_dir)?;
+    if greedy.asks_for_sampling {
+        eprintln!("note: the checkpoint sets do_sample, but this example always takes the most likely token");
+    }
     let checkpoint = Checkpoint::open(&args.model_dir)?;
     let path = args.model_dir.join("tokenizer.json");
     let failed = |error| anyhow!("{}: {error}", path.display());
-    let tokenizer = Tokenizer::from_file(&path).map_err(failed)?;
+    let mut tokenizer = Tokenizer::from_file(&path).map_err(failed)?;
+    // The file keeps the truncation and the padding of the last call before it was saved.
+    tokenizer.with_padding(None).with_truncation(None).map_err(failed)?;
     let prompt = tokenizer.encode(&args.prompt[..], true).map_err(failed)?.get_ids().to_vec();
     ensure!(!prompt.is_empty(), "the prompt is empty");
-    let mut model = Model::load(&config, &checkpoint, args.dtype, prompt.len() + args.tokens as usize)?;
+    let capacity = prompt.len() + args.tokens as usize;
+    let mut model = Model::load(&config, &checkpoint, args.dtype, capacity)?;
 
     let start = Instant::now();
-    let mut tokens = vec![model.next_token(&prompt)?];
+    let mut text = prompt.clone();
+    text.push(greedy.pick(model.forward(&prompt)?, &text)?);
     let prefill = start.elapsed();
-    while tokens.len() < args.tokens as usize && !config.ends_text(tokens[tokens.len() - 1]) {
-        tokens.push(model.next_token(&tokens[tokens.len() - 1..])?);
+    while text.len() < capacity && !greedy.stop_ids.contains(&text[text.len() - 1]) {
+        text.push(greedy.pick(model.forward(&text[text.len() - 1..])?, &text)?);
     }
     let decode = start.elapsed() - prefill;
 
+    let tokens = &text[prompt.len()..];
     if args.ids {
         println!("{tokens:?}");
     } else {
-        println!("{}{}", args.prompt, tokenizer.decode(&tokens, true).map_err(failed)?);
+        // Decoded without the prompt, the first new token could lose the space before it.
+        let [before, after, alone] =
+            [&prompt, &text, tokens].map(|ids| tokenizer.decode(ids, true).map_err(failed));
+        println!("{}{}", args.prompt, after?.strip_prefix(&before?).unwrap_or(&alone?));
     }
     for (phase, count, time) in [("prefill", prompt.len(), prefill), ("decode", tokens.len() - 1, decode)] {
         eprintln!("{phase}: {count} tokens, {:.1} tokens/s", count as f64 / time.as_secs_f64().max(1e-9));

@@ -9,40 +9,9 @@ use opwright::{
     Context, DType, Tensor, View, Workspace, add, attention, fused_moe, gated_ffn, linear, pack, rms_norm,
     rope, route,
 };
-use serde::Deserialize;
-use serde_json::Value;
 
 use crate::checkpoint::Checkpoint;
-
-#[derive(Deserialize)]
-pub struct Config {
-    model_type: String,
-    hidden_act: String,
-    hidden_size: usize,
-    head_dim: Option<usize>,
-    num_hidden_layers: usize,
-    num_attention_heads: usize,
-    num_key_value_heads: usize,
-    num_experts_per_tok: Option<usize>,
-    rms_norm_eps: f64,
-    rope_theta: f64,
-    rope_scaling: Option<Value>,
-    attention_bias: Option<bool>,
-    mlp_bias: Option<bool>,
-    tie_word_embeddings: bool,
-    eos_token_id: Value,
-    // Granite's factors. It also scales the logits, which cannot change the best token.
-    attention_multiplier: Option<f64>,
-    embedding_multiplier: Option<f64>,
-    residual_multiplier: Option<f64>,
-}
-
-impl Config {
-    pub fn ends_text(&self, token: u32) -> bool {
-        self.eos_token_id == token
-            || self.eos_token_id.as_array().is_some_and(|ids| ids.contains(&token.into()))
-    }
-}
+use crate::checkpoint::config::Config;
 
 struct Layer {
     attention_norm: Tensor,
@@ -62,6 +31,7 @@ pub struct Model<'a> {
     cpu: Context<'static>,
     workspace: Workspace,
     config: &'a Config,
+    dtype: DType,
     embedding: View<'a>,
     layers: Vec<Layer>,
     norm: Tensor,
@@ -80,18 +50,7 @@ impl<'a> Model<'a> {
         dtype: DType,
         capacity: usize,
     ) -> Result<Self> {
-        let (kind, biases) = (&config.model_type[..], [config.attention_bias, config.mlp_bias]);
-        ensure!(
-            ["llama", "granitemoe"].contains(&kind),
-            "model_type: expected llama or granitemoe, got {kind}"
-        );
-        ensure!(
-            config.rope_scaling.is_none() && !biases.contains(&Some(true)),
-            "this example has no rope_scaling or biases"
-        );
-        let head_size = config.head_dim.or(config.hidden_size.checked_div(config.num_attention_heads));
-        let head_size = head_size.filter(|&size| size > 1).context("config.json gives no head size")?;
-
+        let Config { heads, kv_heads, head_size, .. } = *config;
         let cpu = opwright::context()?;
         let layer = |index: usize| -> Result<Layer> {
             let weight = |name: &str| checkpoint.weight(&format!("model.layers.{index}.{name}"));
@@ -99,7 +58,14 @@ impl<'a> Model<'a> {
                 let parts = names.iter().map(|name| weight(name)).collect::<Result<Vec<_>>>()?;
                 Ok(pack(&stack(&parts, dtype)?).run(&cpu)?)
             };
-            let (router, gate_up, down) = match config.num_experts_per_tok {
+            for (name, heads) in [("q_proj", heads), ("k_proj", kv_heads), ("v_proj", kv_heads)] {
+                let rows = weight(&format!("self_attn.{name}"))?.rows();
+                ensure!(
+                    rows == heads * head_size,
+                    "{name} has {rows} rows, not config.json's {heads} heads of {head_size}"
+                );
+            }
+            let (router, gate_up, down) = match config.top_k {
                 Some(_) => (
                     Some(packed(&["block_sparse_moe.router.layer"])?),
                     packed(&["block_sparse_moe.input_linear"])?,
@@ -115,22 +81,28 @@ impl<'a> Model<'a> {
                 router,
                 gate_up,
                 down,
-                keys: Tensor::zeros(dtype, &[config.num_key_value_heads, capacity, head_size])?,
-                values: Tensor::zeros(dtype, &[config.num_key_value_heads, capacity, head_size])?,
+                keys: Tensor::zeros(dtype, &[kv_heads, capacity, head_size])?,
+                values: Tensor::zeros(dtype, &[kv_heads, capacity, head_size])?,
             })
         };
         let table = |of: fn(f64) -> f64| {
-            let frequency = |feature| {
-                config.rope_theta.powf(-2.0 * (feature % (head_size / 2)) as f64 / head_size as f64)
+            let angle = |position: usize, feature: usize| {
+                position as f64 * config.rope_frequencies[feature % (head_size / 2)]
             };
-            Tensor::from_fn(DType::F32, &[capacity, head_size], |i| {
-                of((i / head_size) as f64 * frequency(i % head_size))
-            })
+            Tensor::from_fn(DType::F32, &[capacity, head_size], |i| of(angle(i / head_size, i % head_size)))
         };
-        let embedding = checkpoint.weight("model.embed_tokens")?;
-        let head = if config.tie_word_embeddings { embedding } else { checkpoint.weight("lm_head")? };
+        // Tied weights are saved once, under either name. Where both are there, each is itself.
+        let tied = |own, other| if config.tied_embeddings && !checkpoint.has(own) { other } else { own };
+        let embedding = checkpoint.weight(tied("model.embed_tokens", "lm_head"))?;
+        let head = checkpoint.weight(tied("lm_head", "model.embed_tokens"))?;
+        ensure!(
+            head.shape() == embedding.shape(),
+            "lm_head is {}, but the embedding is {}",
+            *head,
+            *embedding
+        );
         Ok(Self {
-            layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
+            layers: (0..config.layers).map(layer).collect::<Result<_>>()?,
             norm: checkpoint.weight("model.norm")?.cast(DType::F32)?,
             head: pack(&head.cast(dtype)?).run(&cpu)?,
             cos: table(f64::cos)?,
@@ -138,20 +110,21 @@ impl<'a> Model<'a> {
             cpu,
             workspace: Workspace::new(),
             config,
+            dtype,
             embedding,
             length: 0,
         })
     }
 
-    /// Adds `tokens` to the cache, and returns the one most likely to follow them.
-    pub fn next_token(&mut self, tokens: &[u32]) -> Result<u32> {
-        let (cpu, eps) = (self.cpu, self.config.rms_norm_eps);
+    /// Adds `tokens` to the cache, and returns the logits of the one that follows them.
+    pub fn forward(&mut self, tokens: &[u32]) -> Result<Vec<f64>> {
+        let (cpu, eps) = (self.cpu, self.config.eps);
         let rows = tokens.iter().map(|&token| self.embedding.slice(0, token as usize..token as usize + 1));
-        let mut x = stack(&rows.collect::<Result<Vec<_>, _>>()?, self.layers[0].keys.dtype())?;
-        if let Some(factor) = self.config.embedding_multiplier {
+        let mut x = stack(&rows.collect::<Result<Vec<_>, _>>()?, self.dtype)?;
+        if let Some(factor) = self.config.embedding_scale {
             x = add(&x, &x).alpha(factor - 1.0).run(&cpu)?;
         }
-        let residual = self.config.residual_multiplier.unwrap_or(1.0);
+        let residual = self.config.residual_scale.unwrap_or(1.0);
         for layer in 0..self.layers.len() {
             let normed = rms_norm(&x, &self.layers[layer].attention_norm).eps(eps).run(&cpu)?;
             x = add(&x, &self.attend(layer, &normed)?).alpha(residual).run(&cpu)?;
@@ -162,15 +135,13 @@ impl<'a> Model<'a> {
 
         let last =
             rms_norm(x.view().slice(0, tokens.len() - 1..tokens.len())?, &self.norm).eps(eps).run(&cpu)?;
-        let logits = linear(&last, &self.head).run(&cpu)?.to_f64();
-        Ok((0..logits.len()).fold(0, |best, token| if logits[token] > logits[best] { token } else { best })
-            as u32)
+        Ok(linear(&last, &self.head).run(&cpu)?.to_f64())
     }
 
     fn attend(&mut self, layer: usize, x: &Tensor) -> Result<Tensor> {
         let Self { cpu, workspace, config, layers, cos, sin, length, .. } = self;
         let Layer { qkv, output, keys, values, .. } = &mut layers[layer];
-        let (heads, kv_heads, size) = (config.num_attention_heads, config.num_key_value_heads, keys.width());
+        let (heads, kv_heads, size) = (config.heads, config.kv_heads, keys.width());
         let (count, new) = (x.rows(), *length..*length + x.rows());
 
         let qkv = linear(x, &*qkv).run(cpu)?;
@@ -191,15 +162,16 @@ impl<'a> Model<'a> {
         let by_head = mixed.view_mut().reshape(&[1, count, heads, size])?.transpose(1, 2)?;
         attention(q.view().reshape(&[1, heads, count, size])?, k?, v?)
             .causal(true)
-            .scale(config.attention_multiplier)
+            .scale(config.attention_scale)
             .run_into(cpu, [by_head], workspace)?;
         Ok(linear(&mixed, &*output).run(cpu)?)
     }
 
     fn feed_forward(&mut self, layer: usize, x: &Tensor) -> Result<Tensor> {
         let (cpu, Layer { router, gate_up, down, .. }) = (&self.cpu, &self.layers[layer]);
-        let (mut out, activation) = (Tensor::zeros(x.dtype(), x.shape())?, self.config.hidden_act.parse()?);
-        if let (Some(router), Some(k)) = (router, self.config.num_experts_per_tok) {
+        let mut out = Tensor::zeros(x.dtype(), x.shape())?;
+        let activation = self.config.activation;
+        if let (Some(router), Some(k)) = (router, self.config.top_k) {
             let (weights, ids) = route(&linear(x, router).run(cpu)?, k).renormalize(true).run(cpu)?;
             let experts = fused_moe(x, gate_up, down, &ids, &weights).activation(activation);
             experts.run_into(cpu, [out.view_mut()], &mut self.workspace)?;
