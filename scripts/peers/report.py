@@ -1,7 +1,11 @@
 """The table and the chart."""
 
 import re
+import shutil
 import statistics
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -92,13 +96,25 @@ def table(rows: list[Row], conditions: str) -> str:
     return "\n".join([line(headings), "|---" * len(headings) + "|", *map(line, cells), "", conditions])
 
 
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes the place of ``path``. A failure leaves the old one."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        yield draft
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+
+
 def write(page: Path, section: str, text: str) -> None:
     """Replaces what stands between a section's two markers."""
     marked = re.compile(rf"(<!-- {section} -->\n).*?(<!-- /{section} -->)", re.DOTALL)
     updated, count = marked.subn(lambda match: f"{match[1]}{text}\n{match[2]}", page.read_text())
     if count != 1:
         raise SystemExit(f"{page} has no section marked <!-- {section} -->")
-    page.write_text(updated)
+    with _replacing(page) as draft:
+        draft.write_text(updated)
 
 
 def chart(rows: list[Row], path: Path) -> None:
@@ -113,4 +129,5 @@ def chart(rows: list[Row], path: Path) -> None:
     axes.invert_yaxis()
     axes.margins(y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, metadata={"Date": None, "Creator": None})
+    with _replacing(path) as draft:
+        figure.savefig(draft, metadata={"Date": None, "Creator": None})

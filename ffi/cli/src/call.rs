@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use opwright::{Context, DType, Definition, Draw, Kind, Layout, Param, Tensor, Value};
 
-use crate::files::Inputs;
+use crate::files::{Inputs, typed_path};
 use crate::source::{Source, list, number};
 
 /// The help on values, for every command that takes a call.
@@ -13,6 +13,7 @@ pub const SYNTAX: &str = "\
 A value is a number, true or false, a choice such as gelu, or a tensor:
   x=bf16[16,4096]           random numbers
   ids=i32[16,8]:0..128      random integers from 0 to 127
+  table=i32[4,8]:shuffled   each of 0 to 31 once
   ends=i32[3]:4,9,16        these values
   weight=lm_head.weight     the tensor of that name in an --input file
 A tensor in an input file that is named like a parameter needs no mention.
@@ -27,7 +28,7 @@ pub struct Typed {
     #[arg(value_name = "NAME=VALUE")]
     pub arguments: Vec<String>,
     /// A .safetensors file to take tensors from; may be repeated
-    #[arg(short, long, value_name = "FILE")]
+    #[arg(short, long, value_name = "FILE", value_parser = typed_path())]
     pub input: Vec<PathBuf>,
 }
 
@@ -131,7 +132,7 @@ fn sample_handle<'a>(definition: &Definition, param: &Param) -> Result<Value<Sou
 
 fn parse<'a>(param: &Param, text: &str, inputs: &'a Inputs) -> Result<Value<Source<'a>>> {
     let tensor = |text: &str| match inputs.find(text.trim())? {
-        Some(view) => Ok(Source::Stored(view)),
+        Some(stored) => Ok(Source::Stored(stored)),
         None if text.contains(['[', ']']) => text.parse(),
         None => {
             bail!("expected a tensor such as f32[2,3], or the name of one, got {text:?}{}", inputs.hint())

@@ -10,9 +10,14 @@ mod bench;
 mod call;
 mod commands;
 mod files;
+mod memory;
+mod output;
+mod replace;
 mod report;
+mod shuffle;
 mod source;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
@@ -83,7 +88,15 @@ impl Machine {
         Ok(Some(ascend::Stream::on(unsafe { ascend::Card::open(Some(ordinal), &folder) }?)?))
     }
 
+    /// The context for a command that computes.
     fn context(&self) -> Result<Context<'static>> {
+        let context = self.idle_context()?;
+        memory::start_threads(context.executor())?;
+        Ok(context)
+    }
+
+    /// One whose threads have not started.
+    fn idle_context(&self) -> Result<Context<'static>> {
         let default = opwright::context()?;
         let token = self.isa.map_or(Ok(default.token()), Token::new)?;
         Ok(match self.threads {
@@ -96,12 +109,12 @@ impl Machine {
 fn execute(Cli { command, json, machine }: Cli) -> Result<ExitCode> {
     match command {
         Command::List(args) => print(&list::list(&args)?, json),
-        Command::Info => print(&info::info(&machine.context()?), json),
+        Command::Info => print(&info::info(&machine.idle_context()?), json),
         Command::Plan(args) => print(&plan::plan(&args, &machine)?, json),
         Command::Check(args) => print(&check::check(&args, &machine)?, json),
         Command::Bench(args) => {
             ensure!(!matches!(machine.device, Device::Ascend(_)), "bench cannot time an NPU");
-            print(&bench::bench(&args, &machine.context()?, machine.stream()?.as_ref())?, json)
+            bench::bench(&args, &machine.context()?, machine.stream()?.as_ref(), json)
         }
         Command::Verify(args) => print(&verify::verify(args)?, json),
         Command::Run(args) => print(&run::run(&args, &machine)?, json),
@@ -110,7 +123,8 @@ fn execute(Cli { command, json, machine }: Cli) -> Result<ExitCode> {
 
 fn main() -> ExitCode {
     execute(Cli::parse()).unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+        // Unlike `eprintln`, this does not panic where standard error is closed or full.
+        _ = writeln!(std::io::stderr(), "error: {error:#}");
         ExitCode::FAILURE
     })
 }

@@ -18,12 +18,17 @@ pub trait Report: Display + Serialize {
 
 pub fn print(report: &impl Report, json: bool) -> Result<ExitCode> {
     let text = if json { serde_json::to_string_pretty(report)? } else { report.to_string() };
-    match writeln!(std::io::stdout(), "{}", text.trim_end()) {
-        // The reader, such as `head`, has seen all that it wants.
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
-        written => written.context("cannot write to standard output")?,
-    }
+    print_line(text.trim_end())?;
     Ok(if report.passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Returns false if the reader, such as `head`, has seen all that it wants.
+pub fn print_line(text: &str) -> Result<bool> {
+    let mut stdout = std::io::stdout();
+    match writeln!(stdout, "{text}").and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        written => written.map(|()| true).context("cannot write to standard output"),
+    }
 }
 
 /// Writes aligned columns. `alignment` has a `<` or a `>` for each.

@@ -1,18 +1,20 @@
 //! Where a tensor argument comes from: a file, or a description such as `bf16[16,4096]`.
 
-use std::collections::HashSet;
 use std::ops::Range;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use opwright::{DType, Draw, Layout, Tensor, View};
+use opwright::{DType, Draw, Layout, Tensor};
+
+use crate::files::Stored;
+use crate::shuffle::Shuffle;
 
 /// Large tensors repeat this many random elements. It is prime, so no two nearby rows are alike.
 const PERIOD: usize = 131_071;
 
 #[derive(Clone)]
 pub enum Source<'a> {
-    Stored(View<'a>),
+    Stored(Stored<'a>),
     Described(Layout, Fill),
 }
 
@@ -23,6 +25,8 @@ pub enum Fill {
     Default,
     /// `0..128`: random integers, which are distinct within a row if there are enough.
     Between(Range<i64>),
+    /// `shuffled`: each integer below the number of elements, in random order.
+    Shuffled,
     /// `1,5,9`: these values, repeated to fill the tensor.
     Values(Vec<f64>),
 }
@@ -30,7 +34,7 @@ pub enum Fill {
 impl Source<'_> {
     pub fn layout(&self) -> Layout {
         match self {
-            Self::Stored(view) => *view.layout(),
+            Self::Stored(stored) => *stored.view.layout(),
             Self::Described(layout, _) => *layout,
         }
     }
@@ -38,7 +42,7 @@ impl Source<'_> {
     /// The tensor itself. Random floats are smaller than `scale`.
     pub fn tensor(&self, draw: &mut Draw, scale: f64) -> Result<Tensor> {
         let (layout, fill) = match self {
-            Self::Stored(view) => return Ok(view.to_tensor()?),
+            Self::Stored(stored) => return Ok(stored.view.to_tensor()?),
             Self::Described(layout, fill) => (layout, fill),
         };
         match (fill, layout.dtype()) {
@@ -50,15 +54,25 @@ impl Source<'_> {
                 repeat(layout, &block)
             }
             (Fill::Between(range), dtype) => {
-                let (choices, mut taken) = (range.end.abs_diff(range.start) as usize, HashSet::new());
+                let choices = range.end.abs_diff(range.start) as usize;
+                let width = layout.width();
+                let mut row = Shuffle::new(choices, draw);
                 let mut next = |i: usize| {
-                    if i.is_multiple_of(layout.width()) || choices < layout.width() {
-                        taken.clear();
+                    if choices < width {
+                        return draw.below(choices) as u64;
                     }
-                    let fresh = std::iter::repeat_with(|| draw.below(choices)).find(|&n| taken.insert(n));
-                    range.start as f64 + fresh.unwrap_or_default() as f64
+                    if i.is_multiple_of(width) {
+                        row = Shuffle::new(choices, draw);
+                    }
+                    row.at(i % width)
                 };
-                Ok(Tensor::from_fn(dtype, layout.shape(), &mut next)?)
+                Ok(Tensor::from_fn(dtype, layout.shape(), |i| {
+                    range.start.wrapping_add_unsigned(next(i)) as f64
+                })?)
+            }
+            (Fill::Shuffled, dtype) => {
+                let order = Shuffle::new(layout.len().max(1), draw);
+                Ok(Tensor::from_fn(dtype, layout.shape(), |i| order.at(i) as f64)?)
             }
         }
     }
@@ -76,7 +90,7 @@ fn repeat(layout: &Layout, values: &[f64]) -> Result<Tensor> {
 impl FromStr for Source<'_> {
     type Err = anyhow::Error;
 
-    /// Takes `DTYPE[SHAPE]`, `DTYPE[SHAPE]:LOW..HIGH` or `DTYPE[SHAPE]:VALUES`.
+    /// Takes `DTYPE[SHAPE]`, `DTYPE[SHAPE]:LOW..HIGH`, `DTYPE[SHAPE]:shuffled` or `DTYPE[SHAPE]:VALUES`.
     fn from_str(text: &str) -> Result<Self> {
         let (dtype, rest) = text.split_once('[').context("the shape has no opening bracket")?;
         let (shape, fill) = rest.split_once(']').context("the shape has no closing bracket")?;
@@ -91,6 +105,11 @@ impl FromStr for Source<'_> {
                 ensure!(!range.is_empty(), "the range {range:?} is empty");
                 fits(layout.dtype(), &[range.start as f64, (range.end - 1) as f64])?;
                 Fill::Between(range)
+            }
+            Some((word, None)) if word.trim().eq_ignore_ascii_case("shuffled") => {
+                ensure!(!layout.dtype().is_float(), "only integers can be shuffled, not {layout}");
+                fits(layout.dtype(), &[layout.len().saturating_sub(1) as f64])?;
+                Fill::Shuffled
             }
             Some((values, None)) => {
                 let values: Vec<f64> = list(values, "a number")?;

@@ -53,6 +53,9 @@ pub(crate) fn enqueue(
 /// How many GPUs can be used, and why none can, if none can.
 #[pyfunction]
 pub(crate) fn gpus() -> (usize, Option<String>) {
+    if Runtime::BACKEND.is_none() {
+        return (0, Some("this build has no GPU code".into()));
+    }
     Runtime::linked().map_or_else(|error| (0, Some(error.to_string())), |runtime| (runtime.count(), None))
 }
 

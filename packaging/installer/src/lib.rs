@@ -96,7 +96,11 @@ impl Manifest {
     /// Reads the manifest of `tree`.
     pub fn read(tree: &Path) -> Result<Self> {
         let path = tree.join(MANIFEST);
-        let read = || Self::parse(&fs::read(&path)?);
+        let read = || {
+            // A FIFO would never open, and a device might never end.
+            ensure!(fs::metadata(&path)?.is_file(), "it is not a regular file");
+            Self::parse(&fs::read(&path)?)
+        };
         read().with_context(|| format!("cannot read {}", path.display()))
     }
 

@@ -21,11 +21,13 @@ mod call;
 #[path = "../../../packaging/installer/src/config.rs"]
 mod config;
 #[allow(dead_code, reason = "as above")]
-#[path = "../../../ffi/cli/src/files.rs"]
+#[path = "../../../ffi/cli/src/files/mod.rs"]
 mod files;
+#[path = "../../../ffi/cli/src/shuffle.rs"]
+mod shuffle;
 #[path = "../../../ffi/cli/src/source.rs"]
 mod source;
-#[path = "../../../ffi/cli/src/bench/workload.rs"]
+#[path = "../../../ffi/cli/src/bench/workload/mod.rs"]
 mod workload;
 
 use opwright_tests::cases::Dice;

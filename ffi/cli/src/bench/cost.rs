@@ -86,6 +86,11 @@ fn attention_flops(args: &Named<View>) -> Option<f64> {
     else {
         return None;
     };
+    let features = if args.tensor("grad").is_some() { 3 * depth + 2 * width } else { depth + width };
+    // Empty tensors may have more queries than can be counted one by one.
+    if [batch, heads, keys, features].contains(&0) {
+        return Some(0.0);
+    }
     let (queries, keys) = (queries as i64, keys as i64);
     let offset = args.int("causal_offset").unwrap_or(keys - queries);
     let visible = |query: i64| {
@@ -93,6 +98,5 @@ fn attention_flops(args: &Named<View>) -> Option<f64> {
         end.clamp(0, keys) - args.int("window").map_or(0, |window| end.saturating_sub(window).clamp(0, keys))
     };
     let pairs: f64 = (0..queries).map(|query| visible(query) as f64).sum();
-    let features = if args.tensor("grad").is_some() { 3 * depth + 2 * width } else { depth + width };
     Some(2.0 * (batch * heads) as f64 * pairs * features as f64)
 }

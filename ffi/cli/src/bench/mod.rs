@@ -10,7 +10,9 @@ mod results;
 mod timing;
 mod workload;
 
+use std::io::Write;
 use std::path::PathBuf;
+use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
@@ -18,10 +20,11 @@ use opwright::Context;
 use opwright::cuda::Stream;
 
 use self::ceiling::Gauge;
-use self::results::{Results, Row};
+use self::results::Results;
 use self::workload::Workload;
 use crate::call::{Call, Packer, SYNTAX, is_weight};
-use crate::files::Inputs;
+use crate::files::{Inputs, typed_path};
+use crate::report::{print, print_line};
 
 #[derive(clap::Args)]
 #[command(
@@ -33,10 +36,10 @@ pub struct Args {
     #[arg(value_name = "FILTER")]
     words: Vec<String>,
     /// Take the workloads from this JSON file, not the built-in ones
-    #[arg(long, value_name = "FILE", conflicts_with = "input")]
+    #[arg(long, value_name = "FILE", conflicts_with = "input", value_parser = typed_path())]
     workloads: Option<PathBuf>,
     /// A .safetensors file to take an operator's tensors from; may be repeated
-    #[arg(short, long, value_name = "FILE", requires = "words")]
+    #[arg(short, long, value_name = "FILE", requires = "words", value_parser = typed_path())]
     input: Vec<PathBuf>,
     /// Leave weights plain instead of packing them
     #[arg(long)]
@@ -89,7 +92,8 @@ impl Args {
     }
 }
 
-pub fn bench(args: &Args, context: &Context, gpu: Option<&Stream>) -> Result<Results> {
+/// Prints each row as it is measured: to standard error with `json`, whose one document comes at the end.
+pub fn bench(args: &Args, context: &Context, gpu: Option<&Stream>, json: bool) -> Result<ExitCode> {
     let (inputs, (mut workloads, skipped)) = (Inputs::open(&args.input)?, args.select(gpu.is_some())?);
     let within = |workload: &Workload| format!("cannot time {}", workload.name);
     // A mistake in the last workload should not take until then to show.
@@ -97,7 +101,7 @@ pub fn bench(args: &Args, context: &Context, gpu: Option<&Stream>) -> Result<Res
         let call = Call::parse(&workload.operator, &workload.arguments, &inputs)?;
         let has_weights = call.definition.params.iter().any(is_weight);
         ensure!(has_weights || workload.packing.is_empty(), "it has no weight to quantise");
-        if has_weights && workload.packing.is_empty() {
+        if has_weights && !workload.packing.iter().any(|option| option.starts_with("quant=")) {
             workload.packing.extend(args.quant.iter().map(|quant| format!("quant={quant}")));
         }
         let packs = has_weights && !((args.plain || gpu.is_some()) && workload.packing.is_empty());
@@ -110,12 +114,17 @@ pub fn bench(args: &Args, context: &Context, gpu: Option<&Stream>) -> Result<Res
 
     let gauge = Gauge::new()?;
     let ceilings = || gpu.map_or_else(|| Ok(gauge.measure(context)), gpu::ceilings);
-    let before = ceilings()?;
-    let mut rows = Vec::new();
+    let mut results = Results::new(context, gpu, args, ceilings()?, &workloads, skipped);
     for (workload, (call, packer)) in workloads.into_iter().zip(calls) {
         let timing =
             timing::measure(&call, packer.as_ref(), args, context, gpu).with_context(|| within(&workload))?;
-        rows.push(Row::new(workload, timing));
+        let lines = results.add(workload, timing);
+        if json {
+            _ = writeln!(std::io::stderr(), "{lines}");
+        } else if !print_line(&lines)? {
+            return Ok(ExitCode::SUCCESS);
+        }
     }
-    Ok(Results::new(context, gpu, args, [before, ceilings()?], rows, skipped))
+    results.finish(ceilings()?);
+    print(&results, json)
 }

@@ -54,11 +54,14 @@ pub fn check(
     };
     let tensors = || args.1.iter().flat_map(Value::tensors);
     let came_packed = tensors().any(|tensor| tensor.dtype() == DType::U8 && definition.name != "add");
-    let elements =
-        tensors().map(|tensor| tensor.len()).chain(outputs.iter().map(|output| output.len())).sum::<usize>();
+    // The reference visits every row, even an empty one.
+    let visits = |shape: &[usize]| shape.iter().map(|&extent| extent.max(1) as f64).product::<f64>();
+    let shapes = tensors().map(|tensor| tensor.shape()).chain(outputs.iter().map(|output| output.shape()));
+    let elements: f64 = shapes.map(visits).sum();
+    let is_vast_and_empty = |tensor: &View| tensor.is_empty() && visits(tensor.shape()) > 1e6;
     let coverage = match () {
-        _ if came_packed || outputs.is_empty() => Coverage::Samples,
-        _ if cost.flops + 100.0 * (elements as f64) < 1e8 => Coverage::All,
+        _ if came_packed || outputs.is_empty() || tensors().any(is_vast_and_empty) => Coverage::Samples,
+        _ if cost.flops + 100.0 * elements < 1e8 => Coverage::All,
         _ if probe.cut(args)? => Coverage::Rows,
         _ => Coverage::Samples,
     };

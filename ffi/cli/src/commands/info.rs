@@ -43,7 +43,10 @@ pub fn info(context: &Context) -> Info {
     let cards: Vec<_> = (0..count.max(1)).map(describe).collect();
     Info {
         backend: Runtime::BACKEND,
-        gpu_problem: cards.iter().find_map(|card| Some(card.as_ref().err()?.to_string())),
+        gpu_problem: match Runtime::BACKEND {
+            Some(_) => cards.iter().find_map(|card| Some(card.as_ref().err()?.to_string())),
+            None => Some("this build has no GPU code".into()),
+        },
         gpus: cards.into_iter().flatten().collect(),
         version: env!("CARGO_PKG_VERSION"),
         devices: [Device::Cpu]

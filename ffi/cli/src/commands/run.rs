@@ -8,16 +8,21 @@ use serde_json::{Map, json};
 
 use crate::Machine;
 use crate::call::{Call, Typed};
-use crate::files::{Inputs, save};
+use crate::files::{Inputs, typed_path};
+use crate::output::{Saved, save};
 use crate::report::{Report, layout_json, table, value_json};
+use crate::source::Source;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     call: Typed,
-    /// The .safetensors file to write: each output under its name, and each argument that was updated (NAME.0, NAME.1 and so on for a list)
-    #[arg(short, long, value_name = "FILE")]
+    /// The .safetensors file to create or add to: each output under its name, and each argument that was updated (NAME.0, NAME.1 and so on for a list)
+    #[arg(short, long, value_name = "FILE", value_parser = typed_path())]
     output: PathBuf,
+    /// Let a result replace the tensor of its name, even in a file that holds more than earlier results
+    #[arg(long)]
+    overwrite: bool,
 }
 
 pub struct Ran {
@@ -25,9 +30,11 @@ pub struct Ran {
     args: Vec<(&'static str, Value<Layout>)>,
     file: PathBuf,
     outputs: Vec<(String, Layout)>,
+    /// How many other tensors the file holds.
+    kept: usize,
 }
 
-pub fn run(Args { call, output }: &Args, machine: &Machine) -> Result<Ran> {
+pub fn run(Args { call, output, overwrite }: &Args, machine: &Machine) -> Result<Ran> {
     let (context, gpu, npu) = (machine.context()?, machine.stream()?, machine.npu()?);
     let inputs = Inputs::open(&call.input)?;
     let call = Call::parse(&call.operator, &call.arguments, &inputs)?;
@@ -41,20 +48,28 @@ pub fn run(Args { call, output }: &Args, machine: &Machine) -> Result<Ran> {
         _ => definition.call(&context, &views),
     }?;
 
-    let names = definition.outputs_for(&args).map(|output| output.name.to_owned());
-    let mut results: Vec<_> = names.zip(&outputs).collect();
-    for (param, value) in params.iter().zip(&args).filter(|(param, _)| matches!(param.kind, Kind::Updated(_)))
-    {
-        let name =
-            |index| if param.kind.is_list() { format!("{}.{index}", param.name) } else { param.name.into() };
-        results.extend(value.tensors().iter().enumerate().map(|(index, tensor)| (name(index), tensor)));
+    let named = definition.outputs_for(&args).zip(&outputs);
+    let mut results: Vec<_> =
+        named.map(|(output, tensor)| Saved { name: output.name.into(), tensor, origin: None }).collect();
+    for ((param, value), sources) in params.iter().zip(&args).zip(&call.args) {
+        if !matches!(param.kind, Kind::Updated(_)) {
+            continue;
+        }
+        for (index, (tensor, source)) in value.tensors().iter().zip(sources.tensors()).enumerate() {
+            let name =
+                if param.kind.is_list() { format!("{}.{index}", param.name) } else { param.name.into() };
+            let origin = if let Source::Stored(stored) = source { Some(*stored) } else { None };
+            results.push(Saved { name, tensor, origin });
+        }
     }
-    save(output, &results).with_context(|| format!("cannot write {}", output.display()))?;
+    let kept =
+        save(output, &results, *overwrite).with_context(|| format!("cannot write {}", output.display()))?;
     Ok(Ran {
         operator: definition.name,
         args: params.iter().map(|param| param.name).zip(call.layouts()).collect(),
         file: output.clone(),
-        outputs: results.iter().map(|(name, tensor)| (name.clone(), *tensor.layout())).collect(),
+        outputs: results.iter().map(|result| (result.name.clone(), *result.tensor.layout())).collect(),
+        kept,
     })
 }
 
@@ -62,7 +77,12 @@ impl Report for Ran {}
 
 impl fmt::Display for Ran {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        writeln!(f, "{} wrote {}", self.operator, self.file.display())?;
+        write!(f, "{} wrote {}", self.operator, self.file.display())?;
+        match self.kept {
+            0 => writeln!(f)?,
+            1 => writeln!(f, ", and kept its other tensor")?,
+            kept => writeln!(f, ", and kept its {kept} other tensors")?,
+        }
         let args = self.args.iter().map(|(name, value)| ["  in".into(), format!("{name}: {value}")]);
         let outputs = self.outputs.iter().map(|(name, layout)| ["  out".into(), format!("{name}: {layout}")]);
         table(f, b"<<", args.chain(outputs))
@@ -75,6 +95,7 @@ impl Serialize for Ran {
             "operator": self.operator,
             "arguments": Map::from_iter(self.args.iter().map(|(name, value)| (name.to_string(), value_json(value)))),
             "file": self.file.to_string_lossy(),
+            "kept": self.kept,
             "outputs": Map::from_iter(self.outputs.iter().map(|(name, layout)| (name.to_string(), layout_json(layout)))),
         })
         .serialize(serializer)
