@@ -1,8 +1,10 @@
 """The entry points for transformers models. Importing this imports neither transformers nor torch."""
 
 import sys
+from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from re import Pattern
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _dispatch, _imports
 from ._report import Report
@@ -10,43 +12,53 @@ from ._report import Report
 if TYPE_CHECKING:
     from torch import nn
 
-_Model = TypeVar("_Model", bound="nn.Module")
+_Model = TypeVar("_Model")
 
 OLDEST_TRANSFORMERS = (5, 27)
 
 
-def accelerate(model: _Model, quant: str | None = None, group_size: int | None = None) -> _Model:
-    """Moves a transformers model onto opwright for inference, in place, and returns it.
+def accelerate(
+    model: _Model,
+    quant: str | None = None,
+    group_size: int | None = None,
+    *,
+    skip: str | Pattern[str] | Iterable[str | Pattern[str]] | None = None,
+) -> _Model:
+    """Moves a transformers model, or a pipeline's, onto opwright for inference, in place, and returns it.
 
     Attention, experts, routers, linear layers, MLPs and norms that are recognised get a new ``forward``,
     and their weights are packed. The rest stays on torch; `report` tells which is which.
 
     ``quant`` ("int8", "int4" or "w8a8") and ``group_size`` go to `pack`. Quantising cannot be undone.
-    Routers and tied weights keep their precision. Weights on a GPU stay plain, and cannot be quantised.
+    Routers, tied weights and the model's ``_keep_in_fp32_modules`` keep their precision, and so do the
+    modules that ``skip`` names: ``"lm_head"``, ``"layers.0"``, ``"*.mlp.down_*"`` or a compiled regular
+    expression. Weights on a GPU stay plain, and cannot be quantised.
     """
-    _check(model)
+    module = _module_of(model)
     from ._transformers import accelerate
 
-    accelerate.accelerate(model, quant, group_size)
+    accelerate.accelerate(module, quant, group_size, skip)
     return model
 
 
-def report(model: "nn.Module") -> Report:
-    """Which modules of a model run on opwright, which stay on torch, and why."""
-    _check(model)
-    from ._transformers import accelerate
+def report(model: object) -> Report:
+    """Which modules of a model run on opwright, which stay on torch and why, and how its weights are held."""
+    module = _module_of(model)
+    from ._transformers import report
 
-    return accelerate.report(model)
+    return report.report(module)
 
 
-def _check(model: object) -> None:
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
+def _module_of(model: Any) -> "nn.Module":
+    pipelines, torch = sys.modules.get("transformers.pipelines.base"), sys.modules.get("torch")
+    module = model.model if pipelines is not None and isinstance(model, pipelines.Pipeline) else model
+    if torch is None or not isinstance(module, torch.nn.Module):
+        raise TypeError(f"model: expected a torch.nn.Module, got {type(module).__name__}")
     import transformers
 
     if problem := _dispatch.torch_problem or _imports.too_old(transformers, OLDEST_TRANSFORMERS):
         raise ImportError(problem)
+    return module  # type: ignore[no-any-return]
 
 
 def register_interfaces() -> None:

@@ -1,75 +1,150 @@
-"""Walks a model, replaces what is recognised, and says what it did."""
+"""Walks a model, and replaces what is recognised."""
 
+import copy
+import gc
 import inspect
 import re
 import sys
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from .._native import release_free_memory
-from .._report import Entry, Report
 from . import interfaces
 from .attention import Attention
 from .layer import DecoderLayer
 from .linear import Linear, Mlp
 from .moe import Experts, Router
 from .norm import Norm
+from .packer import TIED, AsTheyAre, Packer
+from .precision import Pattern, kept_in_floats
 from .recognition import Unrecognised, attempt
 from .replacement import Replacement, replacement_of
-from .weights import Packer, is_reachable
+from .weights import is_reachable, matrix_of
 
 # Parents claim their linear layers before `Linear` does, and a decoder layer builds on its norm.
-_REPLACEMENTS: tuple[type[Replacement], ...] = (Attention, Mlp, Experts, Router, Linear, Norm, DecoderLayer)
-_REASONS = "_opwright_left"
+REPLACEMENTS: tuple[type[Replacement], ...] = (Attention, Mlp, Experts, Router, Linear, Norm, DecoderLayer)
+# On a module: why it stays on torch.
+REASON = "_opwright_reason"
+# On a module: why each of its matrices that is not quantised was left so.
+WEIGHT_REASONS = "_opwright_weight_reasons"
+
 _KEEPS = "keeps its attention function: "
+# The attention functions that compute what ours does.
+_EXCHANGEABLE = re.compile(r"eager|sdpa|opwright|flex_attention|flash_attention_\d")
 
 
-def accelerate(model: nn.Module, quant: str | None, group_size: int | None) -> None:
-    packer = Packer(model, quant, group_size)
-    for module in model.modules():
-        if replacement_of(module):
-            del module.forward
+def accelerate(
+    model: nn.Module, quant: str | None, group_size: int | None, skip: Pattern | Iterable[Pattern] | None
+) -> None:
+    """Each step leaves the model right, and none is undone first, so a second call finishes the job."""
+    kept = kept_in_floats(model, skip)
+    packer = Packer(model, quant, group_size, kept)
+    owners = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    reasons = {owner: _KEEPS + obstacle for owner in owners if (obstacle := _attention_obstacle(owner))}
+    if any(owner not in reasons and owner.config._attn_implementation != interfaces.NAME for owner in owners):
+        _copy_configurations(model)
 
     # Models that share a configuration share its attention function.
-    owners = [(name, module) for name, module in model.named_modules() if isinstance(module, PreTrainedModel)]
-    reasons = {name: _KEEPS + obstacle for name, owner in owners if (obstacle := _attention_obstacle(owner))}
-    kept = {id(owner.config) for name, owner in owners if name in reasons}
-
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        for replacement in _REPLACEMENTS:
-            for name, module in model.named_modules():
-                if replacement_of(module) or not replacement.resembles(module):
-                    continue
-                try:
-                    if "forward" in vars(module):
-                        raise Unrecognised("something else has replaced its forward")
-                    if replacement is Attention and id(getattr(module, "config", None)) in kept:
-                        raise Unrecognised("the model keeps its attention function")
-                    module.forward = replacement.recognise(module, packer)
-                except Unrecognised as reason:
-                    reasons.setdefault(name, f"unrecognised {replacement.kind}: {reason}")
-
+    unswitched = {id(owner.config) for owner in reasons}
+    replaced: set[nn.Module] = set()
+    for replacement in REPLACEMENTS:
+        for module in model.modules():
+            if module in replaced or not replacement.resembles(module):
+                continue
+            if replacement is Attention and id(getattr(module, "config", None)) in unswitched:
+                _leave(module, reasons.setdefault(module, "unrecognised attention: the model " + _KEEPS[:-2]))
+            elif reason := _replace(module, replacement, packer):
+                _leave(module, reasons.setdefault(module, reason))
+            else:
+                # With the linear children that it has packed.
+                skipped = vars(module)["forward"].guard.skipped
+                replaced.update([module, *(child for child in skipped if replacement_of(child))])
     release_free_memory()
 
-    for name, owner in owners:
+    for owner in owners:
         if not _attends_as_we_do(owner):
-            reasons.setdefault(name, _KEEPS + "it has an attention of its own")
-            kept.add(id(owner.config))
-    for _, owner in owners:
-        if id(owner.config) not in kept:
-            owner.config._attn_implementation_internal = interfaces.NAME
-    setattr(model, _REASONS, reasons)
+            reasons.setdefault(owner, _KEEPS + "it has an attention of its own")
+            unswitched.add(id(owner.config))
+        if owner in reasons:
+            vars(owner)[REASON] = reasons[owner]
+        else:
+            vars(owner).pop(REASON, None)
+    for owner in owners:
+        if id(owner.config) not in unswitched:
+            _switch_attention(owner)
+    _explain_weights(model, packer, kept)
+
+
+def recognise_copy(module: nn.Module) -> None:
+    """Gives the copy of a replaced module a replacement of its own. Its children have theirs."""
+    for replacement in REPLACEMENTS:
+        # In a cycle of references, a child may not have its state yet.
+        if attempt(
+            lambda kind: kind.resembles(module) and not _replace(module, kind, AsTheyAre()), replacement
+        ):
+            return
+
+
+def _replace(module: nn.Module, replacement: type[Replacement], packer: Packer) -> str | None:
+    """Returns the reason, if the module cannot be replaced."""
+    try:
+        if "forward" in vars(module) and not replacement_of(module):
+            raise Unrecognised("something else has replaced its forward")
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            replacement.recognise(module, packer).install()
+    except Unrecognised as reason:
+        return f"unrecognised {replacement.kind}: {reason}"
+    vars(module).pop(REASON, None)
+    return None
+
+
+def _leave(module: nn.Module, reason: str) -> None:
+    vars(module)[REASON] = reason
+    if replacement_of(module):
+        del module.forward
+
+
+def _copy_configurations(model: nn.Module) -> None:
+    """Other models may have been built from the same objects, and must keep their attention function.
+
+    One that this is a part of gets the same copies, since it may make this one's masks.
+    """
+    others = [one for one in gc.get_objects() if issubclass(type(one), PreTrainedModel)]
+    wholes = [other for other in others if "_modules" in vars(other) and model in other.modules()]
+    memo: dict[int, Any] = {}
+    copies = [
+        (vars(module), name, copy.deepcopy(value, memo))
+        for whole in (model, *wholes)
+        for module in whole.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, PreTrainedConfig)
+    ]
+    # No bytecode runs between the assignments, so Ctrl-C cannot leave the modules with two configurations.
+    list(map(dict.__setitem__, *zip(*copies, strict=True)))
+
+
+def _switch_attention(model: Any) -> None:
+    config, previous = model.config, model.config._attn_implementation
+    if previous != interfaces.NAME:
+        for module in model.modules():
+            if vars(module).get("config") is config:
+                vars(module)[interfaces.REPLACED] = previous or "eager"
+        config._attn_implementation_internal = interfaces.NAME
 
 
 def _attention_obstacle(model: Any) -> str | None:
     """Why a ``PreTrainedModel`` cannot take ``attn_implementation="opwright"``, if it cannot."""
     if not model._can_set_attn_implementation():
         return "it does not use the attention interface"
+    if not _EXCHANGEABLE.fullmatch(name := model.config._attn_implementation or "eager"):
+        return f"{name!r} may compute something else; to replace it, set_attn_implementation('sdpa') first"
     if model.config.output_attentions:
-        return "it is configured to return attention weights"
+        return "it is configured to return attention weights; unset config.output_attentions"
     if any(not is_reachable(weight) or weight.dtype is torch.float64 for weight in model.parameters()):
         return "it has weights in f64, or on a device that this build has no kernels for"
     source = attempt(inspect.getsource, sys.modules[type(model).__module__])
@@ -86,30 +161,43 @@ def _attends_as_we_do(model: Any) -> bool:
     )
 
 
-def report(model: nn.Module) -> Report:
-    reasons: dict[str, str] = getattr(model, _REASONS, {})
-    replaced: list[Entry] = []
-    left: list[Entry] = []
-    absorbed: set[nn.Module] = set()
-    for name, module in model.named_modules():
-        own, kind = vars(module).get("forward"), type(module).__name__
-        switched = getattr(getattr(module, "config", None), "_attn_implementation", None) == interfaces.NAME
-        if module in absorbed:
-            continue
-        if isinstance(own, Replacement) and own.is_intact() and (switched or not isinstance(own, Attention)):
-            replaced.append(Entry(name, kind, own.summary))
-            absorbed.update(own.guard.skipped)
-        elif isinstance(own, Replacement):
-            left.append(
-                Entry(name, kind, "a hook, or a change of weight, dtype, child or attention, is in the way")
-            )
-        elif name in reasons:
-            note = (
-                "; only its attention function is opwright's"
-                if switched and Attention.resembles(module)
-                else ""
-            )
-            left.append(Entry(name, kind, reasons[name] + note))
-        elif not module._modules or module._parameters:
-            left.append(Entry(name, kind, "nothing replaces it"))
-    return Report(tuple(replaced), tuple(left))
+def _explain_weights(model: nn.Module, packer: Packer, kept: dict[int, str]) -> None:
+    """Notes why each matrix is not as asked, and warns of those that the manual does not exempt."""
+    missed: list[str] = []
+    for path, module in model.named_modules():
+        reasons = {}
+        for name, weight in matrices_of(module):
+            matrix = matrix_of(weight)
+            if matrix is not None and (packer.quantisation is None or matrix.quantisation):
+                continue
+            reason = kept.get(id(weight)) if packer.quantisation else None
+            reason = reason or ("a router" if Router.resembles(module) else None)
+            if reason is None:
+                obstacle = packer.obstacle([weight])
+                reason = obstacle or ("on a GPU" if weight.is_cuda else "its module is on torch")
+                if packer.quantisation and obstacle != TIED:
+                    missed.append(f"{path}.{name}".lstrip("."))
+            reasons[name] = reason
+        vars(module).pop(WEIGHT_REASONS, None)
+        if reasons:
+            vars(module)[WEIGHT_REASONS] = reasons
+    if missed:
+        # The layers repeat, so one of each is named.
+        kinds = {re.sub(r"(?<=\.)\d+(?=\.)", "N", name): name for name in reversed(missed)}
+        names = ", ".join(reversed(kinds.values())) + (" and their like" if len(kinds) < len(missed) else "")
+        warnings.warn(
+            f"accelerate could not quantise {len(missed)} of the matrices: {names}; opwright.report says why",
+            stacklevel=4,
+        )
+
+
+def matrices_of(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
+    """The module's own parameters that products may read, as opposed to tables, filters and vectors."""
+    if isinstance(module, nn.Embedding | nn.modules.conv._ConvNd):
+        return []
+    return [
+        (name, weight)
+        for name, weight in module._parameters.items()
+        if weight is not None
+        and (matrix_of(weight) or (weight.ndim > 1 and not re.search(r"bias|embed|token|scale|shape", name)))
+    ]

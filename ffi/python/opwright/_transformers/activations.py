@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .compiling import settled_when_compiling
+
 _FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "silu": functional.silu,
@@ -16,14 +18,25 @@ _FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
 
-_names: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
+# With the code and the settings that each was identified under.
+_names: WeakKeyDictionary[Any, tuple[Any, str | None]] = WeakKeyDictionary()
 
 
+@settled_when_compiling
 def activation_name(function: Any) -> str | None:
     """opwright's name for a module or function, if it is an activation that the kernels have."""
-    if function not in _names:
-        _names[function] = _identify(function)
-    return _names[function]
+    state = None
+    if isinstance(function, torch.nn.Module):
+        state = type(function).forward, [id(vars(function)[name]) for name in settings(function)]
+    known = _names.get(function)
+    if known is None or known[0] != state:
+        known = _names[function] = state, _identify(function)
+    return known[1]
+
+
+def settings(activation: torch.nn.Module) -> list[str]:
+    """The attributes that its result may depend on."""
+    return [name for name in vars(activation) if not name.startswith("_") and name != "training"]
 
 
 def _identify(function: Any) -> str | None:
@@ -33,6 +46,7 @@ def _identify(function: Any) -> str | None:
     # Out to 1e6, so that a clipped variant shows itself.
     magnitudes = torch.logspace(-3, 6, 256, dtype=torch.float64, device="cpu")
     x = torch.stack([-magnitudes, magnitudes])
-    y = function(x.clone())
+    # Its hooks are not for these numbers.
+    y = getattr(function, "forward", function)(x.clone())
     alike = (name for name, formula in _FORMULAS.items() if torch.allclose(y, formula(x), 1e-7, 1e-7))
     return next(alike, None) if (y.shape, y.dtype) == (x.shape, x.dtype) else None

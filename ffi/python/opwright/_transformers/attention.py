@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .. import _operators as ops
 from . import interfaces
 from .cache import update
 from .linear import Stack, check_stacks
-from .recognition import Probe, Unrecognised, attempt, check_vocabulary, require_agreement
+from .packer import Packer
+from .recognition import Probe, Unrecognised, attempt, check_vocabulary, helpers, require_agreement
 from .replacement import Replacement
-from .weights import Packer
 
 _SEPARATE, _JOINED = ("q_proj", "k_proj", "v_proj"), ("qkv_proj",)
 _WORDS = (
@@ -64,6 +65,7 @@ class Attention(Replacement):
     def __init__(self, module: Any, variant: _Variant, packer: Packer) -> None:
         super().__init__(module, check_stacks(module, [variant.projections, ["o_proj"]], packer))
         self.variant = variant
+        self.guard.keep_own(module, "config", "head_dim")
         self.guard.keep(vars(module.config), "clip_qkv")
         self.heads = module.o_proj.weight.shape[1] // module.head_dim
         outputs = sum(module._modules[name].weight.shape[0] for name in variant.projections)
@@ -82,7 +84,12 @@ class Attention(Replacement):
 
     @classmethod
     def recognise(cls, module: Any, packer: Packer) -> Replacement:
-        return cls(module, cls.examine(module, packer), packer)
+        variant = cls.examine(module, packer)
+        functions = _attention_functions(module)
+        replacement = cls(module, variant, packer)
+        for scope, name in functions:
+            replacement.guard.keep(scope, name)
+        return replacement
 
     @classmethod
     def examine(cls, module: Any, packer: Packer) -> _Variant:
@@ -128,6 +135,11 @@ class Attention(Replacement):
             require_agreement(half, attempt(converse, variant, width // 2))
         return variant
 
+    def obstacle(self) -> str | None:
+        if (name := self.module.config._attn_implementation) != interfaces.NAME:
+            return f"the model's attention function is {name!r}"
+        return super().obstacle()
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
         fits = (
@@ -150,7 +162,7 @@ class Attention(Replacement):
         module, variant, heads, kv_heads = self.module, self.variant, self.heads, self.kv_heads
         batch, length, _ = hidden_states.shape
         cos, sin = self.tables(*position_embeddings)
-        qkv = ops.linear(hidden_states, self.qkv.matrix.operand, self.qkv.bias())
+        qkv = ops.linear(hidden_states, self.qkv.weight(), self.qkv.bias())
         qkv = qkv.view(batch, length, heads + 2 * kv_heads, module.head_dim)
         if variant.norms:
             q, k, v = qkv.split_with_sizes((heads, kv_heads, kv_heads), 2)
@@ -161,17 +173,18 @@ class Attention(Replacement):
             qk, v = qkv.transpose(1, 2).split_with_sizes((heads + kv_heads, kv_heads), 1)
             q, k = ops.rope(qk, cos, sin).split_with_sizes((heads, kv_heads), 1)
         if cache is not None:
-            k, v = update(cache, k, v, module.layer_idx, kwargs)
+            recorded = q.requires_grad or (
+                variant.sinks and module.sinks.requires_grad and torch.is_grad_enabled()
+            )
+            k, v = update(cache, k, v, module.layer_idx, recorded, kwargs)
 
         if variant.softcap:
             kwargs["softcap"] = module.attn_logit_softcapping
         if variant.sinks:
             kwargs["s_aux"] = module.sinks
         dropout = getattr(module, "attention_dropout", 0.0) if module.training else 0.0
-        attended, _ = interfaces.attention(module, q, k, v, attention_mask, dropout, module.scaling, **kwargs)
-        return self.fenced(
-            ops.linear(attended.flatten(2), self.output.matrix.operand, self.output.bias())
-        ), None
+        attended = interfaces.attend(module, q, k, v, attention_mask, dropout, module.scaling, **kwargs)
+        return self.fenced(ops.linear(attended.flatten(2), self.output.weight(), self.output.bias())), None
 
     def tables(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         """The model's rotary tables as ``rope`` takes them for ``[batch, heads, length, width]``."""
@@ -181,3 +194,24 @@ class Attention(Replacement):
 
     def _normalise(self, norm: nn.Module, x: Tensor) -> Any:
         return norm(x) if self.norms_by_head else norm(x.flatten(2)).view(x.shape)
+
+
+def _attention_functions(module: Any) -> list[tuple[dict[str, Any], str]]:
+    """Where ours is registered, and where the one that it replaces lies. Raises if either is patched."""
+    if ALL_ATTENTION_FUNCTIONS[interfaces.NAME] is not interfaces.attention:
+        raise Unrecognised(f"another attention function is registered as {interfaces.NAME!r}")
+    registries = ALL_ATTENTION_FUNCTIONS._global_mapping, ALL_ATTENTION_FUNCTIONS._local_mapping
+    places = [(registry, interfaces.NAME) for registry in registries]
+
+    replaced = module.config._attn_implementation
+    if replaced == interfaces.NAME:
+        replaced = getattr(module, interfaces.REPLACED, None)
+    if replaced in ("eager", "sdpa"):
+        scope, name = interfaces.home_of(type(module), replaced)
+        if interfaces.is_patched(scope[name], scope.get("__file__")):
+            raise Unrecognised(
+                f"its {replaced} attention function is patched; undo that and call accelerate again"
+            )
+        places += [(scope, name), *((registry, replaced) for registry in registries)]
+        places += [(scope[name].__globals__, helper) for helper in helpers(scope[name])]
+    return places

@@ -3,6 +3,7 @@
 transformers may be only partly imported when this is, so nothing here imports it at the top.
 """
 
+import inspect
 import warnings
 from typing import Any
 
@@ -10,10 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from .. import _operators as ops
+from . import masks
 from .activations import activation_name
 from .compiling import settled_when_compiling
+from .masks import Terms
+from .recognition import helpers, is_patch
 
 NAME = "opwright"
+# On a module: the name of the attention function that `accelerate` has put ours in place of.
+REPLACED = "_opwright_replaced_attention"
 
 # Options that change the result and that no mask expresses.
 _UNSUPPORTED = ("block_indices", "head_mask", "sinks")
@@ -26,7 +32,51 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """transformers' attention interface. It stands aside for a patch of the function that it has replaced."""
+    replaced = getattr(module, REPLACED, None)
+    if replaced in ("eager", "sdpa"):
+        scope, name = home_of(type(module), replaced)
+        if name in scope and (query.dtype is torch.float64 or is_patched(scope[name], scope.get("__file__"))):
+            mask = attention_mask.exposed() if isinstance(attention_mask, masks.Mask) else attention_mask
+            if replaced == "eager" and mask is not None and mask.dtype is torch.bool:
+                mask = torch.where(mask, query.new_zeros(()), torch.finfo(query.dtype).min)
+            return scope[name](module, query, key, value, mask, *args, **kwargs)
+    return attend(module, query, key, value, attention_mask, *args, **kwargs), None
+
+
+def home_of(owner: type[nn.Module], implementation: str) -> tuple[dict[str, Any], str]:
+    """Where a class of attention finds its ``"eager"`` or ``"sdpa"`` function."""
+    if implementation == "eager":
+        return _scope_of(owner), "eager_attention_forward"
+    registry = _modeling.ALL_ATTENTION_FUNCTIONS
+    return (
+        registry._local_mapping if implementation in registry._local_mapping else registry._global_mapping,
+        implementation,
+    )
+
+
+def _scope_of(owner: type[nn.Module]) -> Any:
+    return getattr(inspect.unwrap(owner.forward), "__globals__", {})
+
+
+@settled_when_compiling
+def is_patched(function: Any, home: str | None) -> bool:
+    """Whether the function, or one that it calls, is somebody else's."""
+    return is_patch(function, home) or any(
+        is_patch(function.__globals__[name], home) for name in helpers(function)
+    )
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
     dropout: float = 0.0,
     scaling: float | None = None,
     *,
@@ -35,8 +85,8 @@ def attention(
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
     **others: Any,
-) -> tuple[Tensor, None]:
-    """Takes the masks that transformers makes for SDPA, which include any sliding window."""
+) -> Tensor:
+    """``[batch, queries, heads, width]``."""
     if dropout:
         raise ValueError("opwright's attention has no dropout; call model.eval()")
     for option in (*_UNSUPPORTED, "cache"):
@@ -47,34 +97,65 @@ def attention(
             "opwright keeps no attention weights; call model.set_attn_implementation('eager')", stacklevel=1
         )
 
+    device = query.device.type
+    if torch.is_autocast_enabled(device):
+        query, key, value = (one.to(torch.get_autocast_dtype(device)) for one in (query, key, value))
+    if s_aux is not None and s_aux.dtype is not query.dtype:
+        s_aux = s_aux.float()
+    batches = [
+        one.shape[0] for one in (query, key, value, mask, position_bias) if one is not None and one.ndim == 4
+    ]
+    if min(batches) != max(batches):
+        query, key, value = (one.expand(max(batches), -1, -1, -1) for one in (query, key, value))
+
     batch, heads, queries, _ = query.shape
-    if batch != key.shape[0]:
-        batch = key.shape[0]
-        query = query.expand(batch, -1, -1, -1)
-    causal = is_causal_call(module, attention_mask, queries, is_causal)
-    mask = attention_mask if position_bias is None else _with_bias(attention_mask, position_bias)
-    mask = usable_mask(mask, query.dtype)
+    terms = terms_of(module, mask, queries, key.shape[2], query.dtype, is_causal)
+    if terms is None:
+        blocks = []
+        for start in range(0, queries, mask.block()):
+            stop = min(start + mask.block(), queries)
+            bias = position_bias
+            if bias is not None and bias.shape[-2] > 1:
+                bias = bias[..., start:stop, :]
+            arguments = module, query[:, :, start:stop], key, value, mask.rows(start, stop), 0.0, scaling
+            blocks.append(attend(*arguments, softcap=softcap, s_aux=s_aux, position_bias=bias))
+        return torch.cat(blocks, 1)
+    visible = terms.mask
+    if position_bias is not None:
+        visible = masks.usable(_with_bias(visible, position_bias), query.dtype)
 
     # Written straight into the order of the next projection, where that differs.
     out = None
     if queries > 1 and not torch.compiler.is_compiling():
         out = query.new_empty(batch, queries, heads, value.shape[-1]).transpose(1, 2)
-    offset = 0 if causal else None
     result = ops.attention(
-        query, key, value, mask, causal, offset, scale=scaling, softcap=softcap, sinks=s_aux, out=out
+        query,
+        key,
+        value,
+        visible,
+        causal=terms.causal,
+        causal_offset=terms.causal_offset,
+        scale=scaling,
+        window=terms.window,
+        softcap=softcap,
+        sinks=s_aux,
+        out=out,
     )
-    return result.transpose(1, 2).contiguous(), None
+    return result.transpose(1, 2).contiguous()
 
 
-def is_causal_call(module: nn.Module, mask: Tensor | None, queries: int, asked: bool | None = None) -> bool:
-    """If so, the first query lines up with the first key: a static cache has unused keys at its end."""
-    if mask is not None or queries == 1:
-        return False
-    return bool(getattr(module, "is_causal", True) if asked is None else asked)
+def terms_of(
+    module: nn.Module, mask: Any, queries: int, keys: int, dtype: torch.dtype, is_causal: bool | None = None
+) -> Terms | None:
+    """Our mask function never leaves a causal mask out, so no mask means that every key is visible.
 
-
-def usable_mask(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return mask if mask is None or mask.dtype in (torch.bool, dtype, torch.float32) else mask.float()
+    A caller may ask for causality by name. In a model that ran on SDPA, so does a module's ``is_causal``.
+    """
+    if mask is not None:
+        return masks.terms_of(mask, queries, keys, dtype)
+    if is_causal is None and getattr(module, REPLACED, "eager") != "eager":
+        is_causal = getattr(module, "is_causal", False)
+    return Terms(None, True, 0) if is_causal and queries > 1 else Terms()
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
@@ -88,7 +169,8 @@ def experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     up, down = getattr(module, up_name(module)), module.down_proj
     if module.is_transposed:
         up, down = up.mT, down.mT
-    return run_experts(module, up, down, hidden_states, top_k_index, top_k_weights)
+    x = hidden_states.to(up.dtype) if torch.is_autocast_enabled(hidden_states.device.type) else hidden_states
+    return run_experts(module, up, down, x, top_k_index, top_k_weights).to(hidden_states.dtype)
 
 
 def up_name(module: Any) -> str:
@@ -118,25 +200,30 @@ def run_experts(module: Any, up: Tensor, down: Tensor, x: Tensor, ids: Tensor, w
     return ops.unpermute(rows, slots, weights)
 
 
-@settled_when_compiling
 def fused_activation(module: Any) -> str | None:
     """The activation with which ``fused_moe`` computes these experts, if it can."""
     gate = getattr(module._apply_gate, "__func__", None)
-    if gate is _default_gate and module.has_gate and not (module.has_bias or module.has_post_expert_norm):
-        return activation_name(module.act_fn)
-    return None
+    if gate is not _default_gate or not module.has_gate or module.has_bias or module.has_post_expert_norm:
+        return None
+    activation = module.act_fn
+    is_hooked = isinstance(activation, nn.Module) and (
+        activation._forward_hooks or activation._forward_pre_hooks or nn.modules.module._has_any_global_hook()
+    )
+    return None if is_hooked else activation_name(activation)
 
 
 _default_gate: Any = object()
+_modeling: Any = None
 
 
 def register(module: Any) -> None:
     """Adds ``"opwright"`` to whichever interface this module of transformers defines."""
-    global _default_gate
+    global _default_gate, _modeling
     if hasattr(module, "AttentionInterface"):
+        _modeling = module
         module.AttentionInterface.register(NAME, attention)
     if hasattr(module, "AttentionMaskInterface"):
-        module.AttentionMaskInterface.register(NAME, module.sdpa_mask)
+        module.AttentionMaskInterface.register(NAME, masks.make_mask)
     if hasattr(module, "ExpertsInterface") and hasattr(module, "_default_apply_gate"):
         _default_gate = module._default_apply_gate
         module.ExpertsInterface.register(NAME, experts)

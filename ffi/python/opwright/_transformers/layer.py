@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from .. import _operators as ops
 from .norm import Norm
+from .packer import Packer
 from .recognition import Probe, Unrecognised, attempt, check_vocabulary, require_agreement
 from .replacement import Replacement, replacement_of
 from .step import Step, branch_of
-from .weights import Packer
 
 _FEED_FORWARDS = ("mlp", "block_sparse_moe")
 _SECOND_NORM = "post_attention_layernorm"
@@ -32,9 +32,7 @@ class DecoderLayer(Replacement):
         self.step: Step | None = None
         parameters = inspect.signature(type(module).forward).parameters.values()
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        self.guard.skip(module, _SECOND_NORM)
-        self.guard.include([norm.guard])
-        self.summary = "add, rms_norm" if scaled else "add_rms_norm, add"
+        self.guard.include(norm.guard, self.guard.skip(module, _SECOND_NORM))
 
     @staticmethod
     def resembles(module: nn.Module) -> bool:
@@ -68,8 +66,13 @@ class DecoderLayer(Replacement):
         require_agreement(expected, cls(twin, feed_forward, replacement.scaled)(x, **keywords))
         with suppress(Unrecognised):
             replacement.step = Step(module, feed_forward)
-            replacement.summary = "one run of native calls"
         return replacement
+
+    @property
+    def summary(self) -> str:  # type: ignore[override]
+        if self.step is not None and self.step.holds(self.module):
+            return "one run of native calls"
+        return "add, rms_norm" if self.scaled else "add_rms_norm, add"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module
@@ -77,7 +80,7 @@ class DecoderLayer(Replacement):
         if len(args) != 1 or "past_key_values" in kwargs or module.training:
             return self.stock(*args, **kwargs)
         (x,), scale = args, module.residual_multiplier if self.scaled else 1.0
-        if self.step is not None and self.step.takes(x, kwargs):
+        if self.step is not None and self.step.takes(module, x, kwargs):
             return self.step(x, scale, kwargs)
         if not self.takes(x):
             return self.stock(x, **kwargs)

@@ -5,50 +5,84 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from .. import _operators as ops
-from .activations import activation_name
-from .recognition import Probe, Unrecognised, attempt, check_vocabulary, require_agreement
-from .replacement import Replacement
-from .weights import Matrix, Packer, floating_parameter
+from .activations import activation_name, settings
+from .guard import Guard
+from .packer import Packer
+from .recognition import Probe, Unrecognised, attempt, check_vocabulary, is_patch, require_agreement
+from .replacement import Replacement, replacement_of
+from .weights import FLOATS, PackedWeight, floating_parameter, matrix_of, operand_of
 
 
 class Linear(Replacement):
-    kind = "linear"
+    """``nn.Linear``, and GPT-2's ``Conv1D``, whose weight is transposed."""
 
-    def __init__(self, module: nn.Linear, matrix: Matrix, columns: slice | None = None) -> None:
-        """``columns`` are this layer's share of a matrix that a parent has stacked."""
-        super().__init__(module, matrix.dtype)
-        self.matrix, self.columns = matrix, columns
+    kind = "linear"
+    summary = "linear"
+
+    def __init__(self, module: Any) -> None:
+        weight = module.weight
+        super().__init__(module, weight.dtype)
+        matrix = matrix_of(weight)
+        self.columns: slice | None = None if matrix is None or matrix.is_all(weight.rows) else weight.rows
+        """This layer's share of a matrix that a parent has stacked."""
         self.guard.keep_parameter(module, "weight")
-        self.summary = (
-            "linear, packed" if matrix.is_packed else "linear, plain (tied, very large or on a GPU)"
-        )
+        self.guard.keep_parameter(module, "bias")
 
     @staticmethod
     def resembles(module: nn.Module) -> bool:
-        return isinstance(module, nn.Linear)
+        return isinstance(module, nn.Linear | Conv1D)
 
     @classmethod
     def recognise(cls, module: Any, packer: Packer) -> Replacement:
-        check_linear(module)
-        return cls(module, packer.matrix([(module, "weight")]))
+        transposed = isinstance(module, Conv1D)
+        check_linear(module, Conv1D if transposed else nn.Linear)
+        if transposed and (obstacle := packer.obstacle([module.weight])):
+            raise Unrecognised(f"its weight is transposed and {obstacle}")
+        packer.pack([(module, "weight")], transposed)
+        check_operand(module.weight, transposed)
+        return cls(module)
 
-    def __call__(self, input: Tensor) -> Any:
-        if not self.takes(input):
-            return self.stock(input)
-        bias = self.module._parameters["bias"]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if len(args) == 1 and not kwargs else None
+        if isinstance(x, Tensor) and self.reaches(x):
+            if not self.autocasts():
+                if x.dtype is self.dtype:
+                    return self.run(x)
+            elif self.dtype is torch.float32 and x.dtype in FLOATS:
+                return self.run(x.float()).to(torch.get_autocast_dtype(self.device_type))
+        return self.stock(*args, **kwargs)
+
+    def run(self, x: Tensor) -> Any:
+        parameters = self.module._parameters
+        weight, bias = operand_of(parameters["weight"]), parameters["bias"]
         if self.columns is None:
-            return self.fenced(ops.linear(input, self.matrix.operand, bias))
-        share = self.fenced(ops.linear(input, self.matrix.operand))[..., self.columns]
-        return share.contiguous() if bias is None else share + bias
+            return self.fenced(ops.linear(x, weight, bias))
+        share = self.fenced(ops.linear(x, weight))[..., self.columns]
+        return share.clone(memory_format=torch.contiguous_format) if bias is None else share + bias
 
 
-def check_linear(module: nn.Module) -> None:
-    if type(module).forward is not nn.Linear.forward or "forward" in vars(module):
+def check_linear(module: nn.Module, base: type[nn.Module] = nn.Linear) -> None:
+    forward = type(module).forward
+    if (
+        forward is not base.forward
+        or is_patch(forward)
+        or ("forward" in vars(module) and not replacement_of(module))
+    ):
         raise Unrecognised(f"{type(module).__name__} has a forward of its own")
-    if "bias" not in module._parameters or floating_parameter(module, "weight").dim() != 2:
+    if floating_parameter(module, "weight").dim() != 2 or "bias" not in module._parameters:
         raise Unrecognised("its weight and bias are no ordinary parameters")
+    if module.bias is not None and floating_parameter(module, "bias").dtype is not module.weight.dtype:
+        raise Unrecognised("its weight and bias differ in dtype")
+
+
+def check_operand(weight: Tensor, transposed: bool) -> None:
+    """For a weight that the packer may have left as it was: a view of another, or packed for another use."""
+    matrix = matrix_of(weight)
+    if matrix.transposed != transposed if matrix else isinstance(weight, PackedWeight):
+        raise Unrecognised("its weight is shared with another packed one")
 
 
 def check_stacks(parent: nn.Module, stacks: Sequence[Sequence[str]], packer: Packer) -> torch.dtype:
@@ -73,17 +107,33 @@ class Stack:
 
     def __init__(self, parent: Replacement, names: Sequence[str], packer: Packer) -> None:
         layers = [parent.module._modules[name] for name in names]
-        self.matrix = packer.matrix([(layer, "weight") for layer in layers])
+        packer.pack([(layer, "weight") for layer in layers])
         for name, layer in zip(names, layers, strict=True):
-            layer.forward = Linear(layer, self.matrix, layer.weight.rows if len(layers) > 1 else None)
+            check_operand(layer.weight, transposed=False)
+            # A shallow copy of the parent has the same children.
+            own = replacement_of(layer)
+            if not isinstance(own, Linear) or own.obstacle():
+                (own := Linear(layer)).install()
+            if len(layers) == 1 and own.columns is not None:
+                raise Unrecognised(f"its {name} is a part of another module's matrix")
             parent.guard.skip(parent.module, name)
-            parent.guard.keep_parameter(layer, "weight")
-            parent.guard.keep_parameter(layer, "bias")
-        self._biases = [layer.bias for layer in layers if layer.bias is not None]
+            parent.guard.include(own.guard, layer)
+        self._first = layers[0]._parameters
+        self._biased = [layer._parameters for layer in layers if layer.bias is not None]
+
+    def weight(self) -> Tensor:
+        return operand_of(self._first["weight"])
 
     def bias(self) -> Tensor | None:
         """Joined on each call, so that a change to one is seen."""
-        return torch.cat(self._biases) if len(self._biases) > 1 else self._biases[0] if self._biases else None
+        if len(self._biased) > 1:
+            return torch.cat([parameters["bias"] for parameters in self._biased])
+        return self._biased[0]["bias"] if self._biased else None
+
+
+def skip_activation(guard: Guard, parent: nn.Module, name: str) -> None:
+    activation = guard.skip(parent, name)
+    guard.keep(vars(activation), *settings(activation))
 
 
 class Mlp(Replacement):
@@ -103,7 +153,7 @@ class Mlp(Replacement):
         if self.gated and any(children[name].bias is not None for name in (*ups, down)):
             raise Unrecognised("it is gated and has biases")
         self.up, self.down = Stack(self, ups, packer), Stack(self, [down], packer)
-        self.guard.skip(module, activation)
+        skip_activation(self.guard, module, activation)
         self.summary = "gated_ffn" if self.gated else "ffn"
 
     @staticmethod
@@ -145,7 +195,7 @@ class Mlp(Replacement):
         )
 
     def run(self, x: Tensor) -> Tensor:
-        up, down = self.up.matrix.operand, self.down.matrix.operand
+        up, down = self.up.weight(), self.down.weight()
         if self.gated:
             return ops.gated_ffn(x, up, down, self.activation)
         return ops.ffn(x, up, down, self.up.bias(), self.down.bias(), self.activation)

@@ -1,15 +1,20 @@
 """The router and the experts of a mixture of experts."""
 
+import copy
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from .. import _operators as ops
 from . import interfaces
-from .recognition import Probe, Unrecognised, agree, attempt, check_vocabulary, require_agreement
+from .linear import check_operand, skip_activation
+from .packer import Packer
+from .recognition import Probe, Unrecognised, agree, attempt, check_vocabulary, is_patch, require_agreement
 from .replacement import Replacement, replacement_of
-from .weights import Packer, floating_parameter
+from .weights import floating_parameter, operand_of
 
 _SOFTMAX_WORDS = (
     *("F", "bias", "dtype", "float", "float32", "functional", "hidden_dim", "linear", "nn", "norm_topk_prob"),
@@ -34,6 +39,34 @@ _BLOCK_WORDS = (
     "training",
     "uniform_",
 )
+# Mixtral's loop over the experts, which other classes repeat.
+_EXPERTS_WORDS = (
+    *(
+        "act_fn",
+        "chunk",
+        "down_proj",
+        "dtype",
+        "functional",
+        "gate_up_proj",
+        "greater",
+        "index_add_",
+        "linear",
+    ),
+    *(
+        "nn",
+        "no_grad",
+        "nonzero",
+        "num_experts",
+        "one_hot",
+        "permute",
+        "sum",
+        "to",
+        "torch",
+        "where",
+        "zeros_like",
+    ),
+)
+_FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated", "_apply_gate")
 
 
 class Router(Replacement):
@@ -49,7 +82,7 @@ class Router(Replacement):
         if not isinstance(sample, tuple) or len(sample) != 3:
             raise Unrecognised("it does not return logits, weights and ids")
         self.logits_dtype, self.weights_dtype, self.ids_dtype = (tensor.dtype for tensor in sample)
-        self.guard.keep(module._parameters, "weight")
+        self.guard.keep_parameter(module, "weight")
         self.summary = "linear, route"
 
     @staticmethod
@@ -105,12 +138,19 @@ class Experts(Replacement):
         ):
             raise Unrecognised(f"its weights are transposed and {obstacle}")
         super().__init__(module, weights[0].dtype)
-        self.up, self.down = (packer.matrix([(module, name)], module.is_transposed) for name in names)
         for name in names:
+            packer.pack([(module, name)], module.is_transposed)
+            check_operand(module._parameters[name], module.is_transposed)
             self.guard.keep_parameter(module, name)
+        self._parameters, self._names = module._parameters, names
+        self.guard.keep_own(module, "config", "act_fn", *_FLAGS)
+        self.guard.keep_attribute(type(module), "_apply_gate")
+        self.guard.keep(vars(module.config), "_experts_implementation_internal")
+        for registry in (ALL_EXPERTS_FUNCTIONS._global_mapping, ALL_EXPERTS_FUNCTIONS._local_mapping):
+            self.guard.keep(registry, str(module.config._experts_implementation))
         fused = interfaces.fused_activation(module)
         if fused and "act_fn" in module._modules:
-            self.guard.skip(module, "act_fn")
+            skip_activation(self.guard, module, "act_fn")
         self.summary = "fused_moe" if fused else "permute, grouped_linear, unpermute (the gate on torch)"
 
     @staticmethod
@@ -120,14 +160,43 @@ class Experts(Replacement):
     @classmethod
     def recognise(cls, module: Any, packer: Packer) -> Replacement:
         # The outermost forward must be the decorator's, which hands every argument to the interface.
-        if "_experts_implementation" not in type(module).forward.__code__.co_names:
-            raise Unrecognised("it does not use the experts interface")
+        forward = type(module).forward
+        if is_patch(forward) or "_experts_implementation" not in forward.__code__.co_names:
+            raise Unrecognised("it has a forward of its own, outside the experts interface")
+        name = module.config._experts_implementation
+        function = ALL_EXPERTS_FUNCTIONS.get(name)
+        if function not in (None, interfaces.experts) and is_patch(function):
+            raise Unrecognised(f"it runs the experts function {name!r}, which is not transformers' own")
+        # The flags of transformers' own classes are true, and its tests hold them to that.
+        inner = forward
+        while not is_patch(inner) and hasattr(inner, "__wrapped__"):
+            inner = inner.__wrapped__
+        if is_patch(inner):
+            if inner is not inspect.unwrap(inner):
+                raise Unrecognised("its forward is wrapped in other code")
+            cls.examine(module)
         return cls(module, packer)
 
+    @classmethod
+    def examine(cls, module: Any) -> None:
+        check_vocabulary(module, _EXPERTS_WORDS)
+        probe, count = Probe(), floating_parameter(module, "down_proj").shape[0]
+        twin = probe.miniature(module, {"gate_up_proj": (count, 12, 8), "down_proj": (count, 8, 6)})
+        twin.config = copy.copy(module.config)
+        twin.config._experts_implementation_internal = "eager"
+        args = probe.random(5, 8), probe.random(5, count).argsort()[:, :2], probe.random(5, count)[:, :2]
+        require_agreement(attempt(twin, *args), attempt(interfaces.experts, twin, *args))
+
+    def operands(self) -> tuple[Tensor, Tensor]:
+        up, down = self._names
+        return operand_of(self._parameters[up]), operand_of(self._parameters[down])
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 3 or kwargs or not self.takes(args[0]):
+        x = args[0] if len(args) == 3 and not kwargs else None
+        if not (isinstance(x, Tensor) and (x.dtype is self.dtype or self.autocasts()) and self.reaches(x)):
             return self.stock(*args, **kwargs)
-        return self.fenced(interfaces.run_experts(self.module, self.up.operand, self.down.operand, *args))
+        result = interfaces.run_experts(self.module, *self.operands(), x.to(self.dtype), *args[1:])
+        return self.fenced(result).to(x.dtype)
 
 
 def mixture_parts(block: nn.Module, dtype: torch.dtype) -> tuple[str, str] | None:

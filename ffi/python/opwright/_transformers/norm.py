@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _operators as ops
+from .packer import Packer
 from .recognition import Probe, Unrecognised, agree, attempt, check_vocabulary, require_agreement
 from .replacement import Replacement
-from .weights import Packer, floating_parameter
+from .weights import floating_parameter
 
 _EPSILONS = ("variance_epsilon", "eps")
 _NORM_WORDS = (
@@ -24,7 +25,7 @@ class Norm(Replacement):
         """``epsilon`` names the attribute. A ``centred`` weight is stored less one, as Gemma's is."""
         super().__init__(module, floating_parameter(module, "weight").dtype)
         self.epsilon, self.centred = epsilon, centred
-        self.guard.keep(module._parameters, "weight")
+        self.guard.keep_parameter(module, "weight")
         self.summary = "rms_norm"
 
     @staticmethod
@@ -52,8 +53,9 @@ class Norm(Replacement):
 
     def operands(self) -> tuple[Tensor, float]:
         """The weight and epsilon, as they are now."""
-        weight = self.module._parameters["weight"]
-        return weight.float() + 1 if self.centred else weight, getattr(self.module, self.epsilon)
+        module = self.module
+        weight = module._parameters["weight"]
+        return weight.float() + 1 if self.centred else weight, getattr(module, self.epsilon)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not self.takes(args[0]):

@@ -6,14 +6,15 @@ f32 copy with random weights must give the replacement's results, which shows th
 those names in the expected way.
 """
 
-import copy
 import dis
 import inspect
+import os
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
-from types import CodeType, FunctionType
-from typing import Any
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ from torch import Tensor, nn
 _PLAIN_NUMBERS = frozenset({-2, -1, 0, 1, 2, 3})
 # The attention function is exchanged as a whole.
 _NOT_FOLLOWED = ("eager_attention_forward",)
+_LIBRARIES = ("torch", "transformers")
 
 
 class Unrecognised(Exception):
@@ -30,28 +32,82 @@ class Unrecognised(Exception):
 
 def check_vocabulary(module: nn.Module, known: Iterable[Any]) -> frozenset[Any]:
     """The names and numbers in the module's ``forward``, if all of them are known."""
-    used = _vocabulary(type(module))
-    if unknown := used.difference(known, _PLAIN_NUMBERS):
-        raise Unrecognised(f"its forward uses {', '.join(sorted(map(str, unknown))[:4])}")
-    return used
+    owner = type(module)
+    code = _read(owner)
+    if not code.functions:
+        raise Unrecognised("its forward is not written in Python")
+    if code.words.difference(known, _PLAIN_NUMBERS):
+        raise Unrecognised(_why_other(owner, code.functions))
+    return frozenset(code.words)
 
 
-def _vocabulary(owner: type[nn.Module]) -> frozenset[Any]:
+def _why_other(owner: type[nn.Module], functions: Iterable[FunctionType]) -> str:
+    home = getattr(sys.modules.get(owner.__module__), "__file__", None)
+    for function in functions:
+        if is_patch(function, home):
+            place = f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
+            return f"it runs {function.__name__} from {place}; undo that patch and call accelerate again"
+    return f"no one kernel does all that {owner.__name__} does, so its parts are accelerated one by one"
+
+
+def is_patch(function: Any, home: str | None = None) -> bool:
+    """Whether it was written neither in torch, nor in transformers, nor in the file ``home``."""
+    if (code := getattr(function, "__code__", None)) is None:
+        return str(getattr(function, "__module__", "")).partition(".")[0] not in (*_LIBRARIES, "kernels")
+    return not (code.co_filename == home or code.co_filename.startswith(_library_folders()))
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    return tuple(sys.modules[name].__path__[0] + os.sep for name in _LIBRARIES)
+
+
+def bindings(owner: type[nn.Module]) -> list[tuple[Any, str]]:
+    """Each place where a patch would change what ``forward`` runs: a scope or an object, and a name."""
+    return _read(owner).bindings
+
+
+def helpers(function: Any) -> list[str]:
+    """The globals that a function can call, but for classes."""
+    scope = function.__globals__
+    named = [word for word, is_global in _reads(function.__code__) if is_global]
+    return [name for name in named if callable(scope.get(name)) and not isinstance(scope[name], type)]
+
+
+class _Code(NamedTuple):
+    words: set[Any]
+    functions: list[FunctionType]
+    bindings: list[tuple[Any, str]]
+
+
+def _read(owner: type[nn.Module]) -> _Code:
     """Follows calls of the class's own methods, and of functions in the same file."""
     forward = _function_of(owner.forward)
-    if forward is None:
-        raise Unrecognised("its forward is not written in Python")
-    words: set[Any] = set()
-    functions = [forward]
-    for function in functions:
+    code = _Code(set(), [] if forward is None else [forward], [(owner, "forward")])
+    for function in code.functions:
         scope = function.__globals__
+        code.bindings.append((function, "__code__"))
+        enclosed = [attempt(getattr, cell, "cell_contents") for cell in function.__closure__ or ()]
+        code.words.update(
+            _numbers((function.__defaults__, *(function.__kwdefaults__ or {}).values(), *enclosed))
+        )
         for word, is_global in _reads(function.__code__):
-            helper = _function_of(scope.get(word) if is_global else getattr(owner, str(word), None))
+            named = scope.get(word) if is_global else getattr(owner, str(word), None)
+            helper = _function_of(named)
+            if (
+                is_global
+                and named is not None
+                and not isinstance(named, ModuleType)
+                and word not in _NOT_FOLLOWED
+            ):
+                code.bindings.append((scope, word))
+            elif not is_global and helper is not None and helper.__module__ != nn.Module.__module__:
+                code.bindings.append((owner, word))
             if helper is None or helper.__globals__ is not scope or word in _NOT_FOLLOWED:
-                words.add(word)
-            elif helper not in functions:
-                functions.append(helper)
-    return frozenset(words)
+                code.words.add(word)
+            elif helper not in code.functions:
+                code.functions.append(helper)
+    return code
 
 
 def _function_of(named: Any) -> FunctionType | None:
@@ -71,9 +127,18 @@ def _reads(code: CodeType) -> frozenset[tuple[Any, bool]]:
             reads |= _reads(word)
         elif instruction.opcode in dis.hasname:
             reads.add((word, operation == "LOAD_GLOBAL"))
-        elif operation in ("LOAD_CONST", "LOAD_SMALL_INT") and type(word) in (int, float):
-            reads.add((word, False))
+        elif instruction.opcode in dis.hasconst or operation == "LOAD_SMALL_INT":
+            reads |= {(number, False) for number in _numbers(word)}
     return frozenset(reads)
+
+
+def _numbers(constant: Any) -> list[Any]:
+    """The compiler folds tuples and sets into one constant, and from Python 3.14 slices too."""
+    if isinstance(constant, slice):
+        constant = constant.start, constant.stop, constant.step
+    if isinstance(constant, tuple | frozenset):
+        return [number for part in constant for number in _numbers(part)]
+    return [constant] if type(constant) in (int, float, complex) else []
 
 
 class Probe:
@@ -94,9 +159,11 @@ class Probe:
 
     def shell(self, module: nn.Module, shapes: Mapping[str, Sequence[int]] = {}, prefix: str = "") -> Any:
         """A stock copy in eval mode, with random f32 tensors and no children."""
-        twin = copy.copy(module)
+        twin = type(module).__new__(type(module))
         state = vars(twin)
-        state.pop("forward", None)
+        state.update(vars(module))
+        for own in ("forward", "__reduce_ex__", "_compiled_call_impl"):
+            state.pop(own, None)
         state.update(
             {key: OrderedDict() for key in state if "_hooks" in key and isinstance(state[key], dict)}
         )
@@ -118,7 +185,10 @@ def attempt(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The result of code that was never promised these arguments, or None if it refuses them."""
     try:
         return function(*args, **kwargs)
-    except Exception:
+    except Exception as error:
+        # That is no refusal, and a later call with more memory would decide otherwise.
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+            raise
         return None
 
 

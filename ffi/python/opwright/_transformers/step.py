@@ -5,6 +5,8 @@ kernels then runs several times slower than when warm, and module calls, views a
 to a third of decoding. So this calls the native operators in a row, on buffers whose views exist already.
 """
 
+import weakref
+from operator import itemgetter
 from threading import get_ident
 from typing import Any, NamedTuple
 
@@ -15,12 +17,13 @@ from .._native import OPERATORS
 from .._torch import is_watched
 from . import interfaces
 from .attention import Attention
-from .cache import extend
+from .cache import Form, append
+from .guard import Guard
 from .linear import Mlp
 from .moe import Experts, Router, mixture_parts
 from .norm import Norm
 from .recognition import Unrecognised
-from .replacement import Guard, Replacement, replacement_of
+from .replacement import Replacement, replacement_of
 
 _add, _add_rms_norm, _attention, _fused_moe, _gated_ffn, _linear, _rms_norm, _rope, _route = (
     OPERATORS[name].run_in_scratch
@@ -57,7 +60,7 @@ class _Buffers:
         def new(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
             return torch.empty(shape, dtype=dtype, device=device)
 
-        self.form, self.length = (batch, kv_heads, width, dtype, device), length
+        self.form, self.length = Form(batch, kv_heads, width, dtype, device), length
         self.normed, self.branch, self.residual = (new(batch, length, hidden) for _ in range(3))
         self.normed_rows, self.branch_rows = self.normed.flatten(0, 1), self.branch.flatten(0, 1)
         self.normed_and_residual = self.normed, self.residual
@@ -75,10 +78,18 @@ class _Buffers:
         self.logits = new(tokens, experts)
         self.routing = new(tokens, top_k, dtype=torch.float32), new(tokens, top_k, dtype=torch.int32)
 
+    def copy_keys_and_values(self, place: Tensor) -> None:
+        _add((self.kv, self.minus_zero, 1.0), place)
+
+
+# By the ``id`` of a rotary table, which all the layers of one pass share and which dies with the pass.
+_passes: dict[int, dict[Any, _Buffers]] = {}
+
 
 def _buffers(x: Tensor, sizes: _Sizes, cos: Tensor) -> _Buffers:
-    """They hang on the rotary table, which all the layers of one pass share and which dies with the pass."""
-    kept: dict[Any, _Buffers] = vars(cos).setdefault("_opwright_buffers", {})
+    if (kept := _passes.get(id(cos))) is None:
+        weakref.finalize(cos, _passes.pop, id(cos), None)
+        kept = _passes[id(cos)] = {}
     key = get_ident(), x.shape, x.device, sizes, torch.is_inference_mode_enabled()
     if (buffers := kept.get(key)) is None:
         buffers = kept[key] = _Buffers(x.shape[0], x.shape[1], sizes, x.device)
@@ -89,7 +100,8 @@ class Step:
     """Raises `Unrecognised` unless the layer's attention and norms are on opwright."""
 
     def __init__(self, layer: nn.Module, feed_forward: str) -> None:
-        self.guard, self.children, self.feed_forward = Guard(), layer._modules, feed_forward
+        self.guard = Guard(layer)
+        self.children, self.feed_forward = layer._modules, feed_forward
         self.first_norm: Norm = self._absorb(layer, "input_layernorm", Norm)
         self.second_norm: Norm = self._absorb(layer, "post_attention_layernorm", Norm)
         self.attention: Attention = self._absorb(layer, "self_attn", Attention)
@@ -103,8 +115,8 @@ class Step:
             raise Unrecognised("its norms have another dtype")
         self.on_cpu = attention.on_cpu
         self.config = vars(module.config)
-        self.guard.keep(vars(module), "config")
-        self.guard.keep(vars(module), "training")
+        # In training these would drop out or jitter.
+        self.evaluating = [vars(module)]
 
         self.mlp: Mlp | None = None
         self.mixture: tuple[Router, Experts, str] | None = None
@@ -113,12 +125,11 @@ class Step:
         if isinstance(mlp := replacement_of(block), Mlp) and mlp.gated and mlp.dtype is attention.dtype:
             self.mlp = self._absorb(layer, feed_forward, Mlp)
         elif block is not None and (parts := mixture_parts(block, attention.dtype)):
-            self.guard.keep(vars(self.guard.skip(layer, feed_forward)), "training")
+            self.evaluating.append(vars(self.guard.skip(layer, feed_forward)))
             router, bank = self._absorb(block, parts[0], Router), self._absorb(block, parts[1], Experts)
             self.mixture = router, bank, interfaces.fused_activation(bank.module) or ""
             self.guard.keep(vars(router.module), "top_k")
             self.guard.keep(vars(bank.module), "_is_expert_parallel")
-            self.guard.keep(vars(bank.module), "_apply_gate")
             experts, top_k = router.module.weight.shape[0], router.module.top_k
         hidden = module.o_proj.weight.shape[0]
         self.sizes = _Sizes(
@@ -129,11 +140,17 @@ class Step:
         child = replacement_of(parent._modules.get(name))
         if not isinstance(child, kind):
             raise Unrecognised(f"its {name} stays on torch")
-        self.guard.skip(parent, name)
-        self.guard.include([child.guard])
+        self.guard.include(child.guard, self.guard.skip(parent, name))
         return child
 
-    def takes(self, x: Any, kwargs: dict[str, Any]) -> bool:
+    def holds(self, layer: nn.Module) -> bool:
+        return (
+            self.config.get("_attn_implementation_internal") == interfaces.NAME
+            and not any(map(_is_training, self.evaluating))
+            and self.guard.holds(layer)
+        )
+
+    def takes(self, layer: nn.Module, x: Any, kwargs: dict[str, Any]) -> bool:
         return (
             not is_watched()
             and type(x) is Tensor
@@ -142,8 +159,8 @@ class Step:
             and not torch.is_grad_enabled()
             and kwargs.get("position_embeddings") is not None
             and interfaces.OPTIONS.isdisjoint(kwargs)
-            and self.config.get("_attn_implementation_internal") == interfaces.NAME
-            and self.guard.holds()
+            and not self.attention.autocasts()
+            and self.holds(layer)
         )
 
     def __call__(self, x: Tensor, scale: float, kwargs: dict[str, Any]) -> Any:
@@ -158,10 +175,7 @@ class Step:
             _rms_norm((buffers.residual, *self.second_norm.operands()), buffers.normed)
 
         if mlp := self.mlp:
-            _gated_ffn(
-                (buffers.normed, mlp.up.matrix.operand, mlp.down.matrix.operand, mlp.activation),
-                buffers.branch,
-            )
+            _gated_ffn((buffers.normed, mlp.up.weight(), mlp.down.weight(), mlp.activation), buffers.branch)
         elif self.mixture:
             self._mix(buffers, *self.mixture)
         else:
@@ -175,7 +189,7 @@ class Step:
     def _attend(self, buffers: _Buffers, kwargs: dict[str, Any]) -> None:
         attention = self.attention
         module, variant = attention.module, attention.variant
-        _linear((buffers.normed, attention.qkv.matrix.operand, attention.qkv.bias(), None), buffers.qkv)
+        _linear((buffers.normed, attention.qkv.weight(), attention.qkv.bias(), None), buffers.qkv)
         if self.head_norms:
             parts = (buffers.q, buffers.k) if attention.norms_by_head else (buffers.flat_q, buffers.flat_k)
             for norm, part in zip(self.head_norms, parts, strict=True):
@@ -183,22 +197,25 @@ class Step:
         _rope((buffers.qk, *attention.tables(*kwargs["position_embeddings"]), False, None), buffers.qk)
 
         cache, keys, values = kwargs.get("cache"), buffers.k, buffers.v
-        if extended := extend(cache, module.layer_idx, buffers.form, buffers.length):
-            place, keys, values = extended
-            _add((buffers.kv, buffers.minus_zero, 1.0), place)
+        if appended := append(
+            cache, module.layer_idx, buffers.form, buffers.length, buffers.copy_keys_and_values
+        ):
+            keys, values = appended
         elif cache is not None:
             others = {key: value for key, value in kwargs.items() if key not in _ATTENTION_PARAMETERS}
             keys, values = cache.update(keys.clone(), values.clone(), module.layer_idx, kwargs=others)
 
-        mask = interfaces.usable_mask(kwargs.get("attention_mask"), attention.dtype)
+        mask = kwargs.get("attention_mask")
         softcap = module.attn_logit_softcapping if variant.softcap else None
         sinks = module.sinks if variant.sinks else None
-        causal = interfaces.is_causal_call(module, mask, buffers.length)
-        options = (causal, 0 if causal else None, module.scaling, None, softcap, sinks, False)
-        _attention((buffers.q, keys, values, mask, *options), buffers.attended_heads)
-        _linear(
-            (buffers.attended, attention.output.matrix.operand, attention.output.bias(), None), buffers.branch
-        )
+        if terms := interfaces.terms_of(module, mask, buffers.length, keys.shape[2], attention.dtype):
+            mask, causal, offset, window = terms
+            options = (causal, offset, module.scaling, window, softcap, sinks, False)
+            _attention((buffers.q, keys, values, mask, *options), buffers.attended_heads)
+        else:
+            arguments = module, buffers.q, keys, values, mask, 0.0, module.scaling
+            buffers.attended.copy_(interfaces.attend(*arguments, softcap=softcap, s_aux=sinks).flatten(2))
+        _linear((buffers.attended, attention.output.weight(), attention.output.bias(), None), buffers.branch)
 
     def _mix(self, buffers: _Buffers, router: Router, experts: Experts, activation: str) -> None:
         parameters, (weights, ids) = router.module._parameters, buffers.routing
@@ -209,11 +226,12 @@ class Step:
             buffers.routing,
         )
         _fused_moe(
-            (buffers.normed_rows, experts.up.operand, experts.down.operand, ids, weights, activation),
+            (buffers.normed_rows, *experts.operands(), ids, weights, activation),
             buffers.branch_rows,
         )
 
 
+_is_training = itemgetter("training")
 _ATTENTION_PARAMETERS = ("position_embeddings", "attention_mask", "cache")
 
 

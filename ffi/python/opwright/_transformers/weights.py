@@ -1,20 +1,252 @@
 """Packed weights that still pass for the parameters that they were."""
 
 import copy
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .. import _operators as ops
-from .._native import gpus, release_free_memory
+from .._native import gpus
+from .matrix import Matrix
 from .recognition import Unrecognised
+from .standin import StandIn
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+_aten = torch.ops.aten
+_READS_A_PART = (_aten.select, _aten.slice, _aten.index, _aten.index_select, _aten.embedding)
+# The operators of other namespaces, such as the collectives, may write without saying so in their schemas.
+_DECLARE_WRITES = ("aten", "opwright", "prims")
+
+
+class PackedWeight(StandIn):
+    """A parameter whose elements are now some rows of a `Matrix`, or a view of such a parameter.
+
+    The parameter has its old shape and dtype, and no storage. Each operation on it runs on floats that the
+    matrix lends. A view holds that loan as its storage, and is of this class so that it announces writes.
+    """
+
+    matrix: Matrix
+    rows: slice
+    place: object | None = None
+    """Of a parameter: an object that stands for its rows, and that a guard can hold without holding them."""
+    borrowed: Tensor | None = None
+    """Of a view: its elements."""
+    pins_address = True
+
+    def __new__(cls, source: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """torch's utilities make a new parameter with ``type(old)(tensor, requires_grad)``."""
+        if isinstance(source, Matrix):
+            return cls._parameter(source, *args)
+        return nn.Parameter(source, *args, **kwargs)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @classmethod
+    def _parameter(cls, matrix: Matrix, rows: slice, shape: Sequence[int], trainable: bool) -> "PackedWeight":
+        with torch.inference_mode(False):
+            weight = cls.hollow(shape, matrix.dtype, matrix.device)
+            weight.requires_grad_(trainable)
+        vars(weight).update(matrix=matrix, rows=rows, place=object(), _is_param=True)
+        return weight
+
+    def _view(self, borrowed: Tensor) -> "PackedWeight":
+        with torch.inference_mode(False):
+            view: PackedWeight = Tensor._make_subclass(PackedWeight, borrowed)
+        vars(view).update(
+            matrix=self.matrix, rows=self.rows, borrowed=borrowed, pins_address=self.pins_address
+        )
+        return view
+
+    def floats(self) -> Tensor:
+        """The elements as an ordinary tensor, for reading."""
+        if self.borrowed is not None:
+            return self.borrowed
+        with torch.inference_mode(False):
+            return self.matrix.lend()[self.rows]
+
+    def exposed(self) -> Tensor:
+        return self.matrix.expose(self.floats())
+
+    def addressed(self) -> Tensor:
+        floats = self.floats()
+        if self.pins_address:
+            self.matrix.pin(floats)
+        return self.matrix.expose(floats)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        # `set_` gives the memory to an ordinary tensor.
+        if func.namespace not in _DECLARE_WRITES or (
+            func.overloadpacket is _aten.set_ and not _written(func, args, kwargs)
+        ):
+            args, kwargs = tree_map_only(cls, cls.exposed, (args, kwargs))
+            return func(*args, **kwargs)
+
+        weights = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)}
+        written = _written(func, args, kwargs)
+        floats = {key: weight.floats() for key, weight in weights.items()}
+        if written and torch.Tag.inplace_view in func.tags:
+            raise RuntimeError(f"{func} cannot change a packed weight in place; assign to its .data instead")
+        for weight in written:
+            if weight.rows in weight.matrix.moved:
+                raise RuntimeError("this tensor is from before the last opwright.accelerate; take it again")
+        loans = [weight.matrix.lend() for weight in written]
+        for weight in written:
+            weight.matrix.before_write()
+
+        plain_args, plain_kwargs = tree_map_only(cls, lambda weight: floats[id(weight)], (args, kwargs))
+        result = func(*plain_args, **plain_kwargs)
+
+        for weight, current in zip(written, loans, strict=True):
+            if not weight.matrix.is_current(own := floats[id(weight)]):
+                current = current.new_empty(0, dtype=own.dtype).set_(current.untyped_storage())
+                current.as_strided(own.shape, own.stride(), own.storage_offset()).copy_(own)
+            weight.matrix.after_write()
+        if func.overloadpacket in _READS_A_PART and isinstance(args[0], cls) and args[0].pins_address:
+            args[0].matrix.expect_more_reads(floats[id(args[0])])
+
+        def wrap(output: Tensor) -> Tensor:
+            for key, weight in weights.items():
+                if output is floats[key]:
+                    return weight
+                if torch._C._is_alias_of(output, floats[key]):  # type: ignore[attr-defined]
+                    return weight._view(output)
+            return output
+
+        return tree_map_only(Tensor, wrap, result)
+
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, tensor: Tensor) -> None:
+        """How ``Module.to`` converts a parameter. This one turns into whatever it is given."""
+        if tensor is self or self._is_all_of(tensor):
+            return
+        with torch.inference_mode(False):
+            other = tensor.data.requires_grad_(self.requires_grad)
+            if isinstance(self, nn.Parameter):
+                other = nn.Parameter(other, self.requires_grad)
+        exchange([(self, other)])
+
+    def set_(self, *args: Any, **kwargs: Any) -> "PackedWeight":
+        """How ``register_parametrization`` gives a parameter its new elements."""
+        with torch.inference_mode(False), torch.no_grad():
+            is_whole = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
+            self.data = args[0] if is_whole else torch.empty(0, dtype=self.dtype).set_(*args, **kwargs)
+        return self
+
+    def _is_all_of(self, view: Tensor) -> bool:
+        return (
+            isinstance(view, PackedWeight)
+            and view.dtype is self.dtype
+            and view.matrix is self.matrix
+            and view.floats().is_set_to(self.floats())
+        )
+
+    def share_memory_(self) -> "PackedWeight":
+        self.matrix.share_memory()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.matrix.is_shared()
+
+    def packed_reduction(self) -> tuple[Any, ...]:
+        """How the parameter is copied, and how it is pickled as part of a module."""
+        return (
+            PackedWeight,
+            (self.matrix, self.rows, tuple(self.shape), self.requires_grad),
+            _attributes(self),
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if self.place is None:
+            twin = super().__deepcopy__(memo)
+            return nn.Parameter(twin, self.requires_grad) if isinstance(self, nn.Parameter) else twin
+        _, args, state = self.packed_reduction()
+        twin = PackedWeight(*copy.deepcopy(args, memo))
+        vars(twin).update(state)
+        return twin
+
+
+_OWN_ATTRIBUTES = ("matrix", "rows", "place", "borrowed", "pins_address", "_is_param")
+
+
+def _attributes(tensor: Tensor) -> dict[str, Any]:
+    """Those that others have set."""
+    own = _OWN_ATTRIBUTES if isinstance(tensor, PackedWeight) else ()
+    return {name: value for name, value in vars(tensor).items() if name not in own}
+
+
+def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[PackedWeight]:
+    given = [
+        args[index] if index < len(args) else kwargs.get(parameter.name)
+        for index, parameter in enumerate(func._schema.arguments)
+        if parameter.alias_info is not None and parameter.alias_info.is_write
+    ]
+    return [leaf for leaf in tree_leaves(given) if isinstance(leaf, PackedWeight)]
+
+
+def exchange(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """Turns the first of each pair into the second, and the reverse.
+
+    Whoever holds the first, such as an optimiser, so has the new tensor. Its attributes, hooks and gradient
+    stay with it. ``torch.utils.swap_tensors`` would refuse one that has a view or a weak reference.
+    """
+    steps: list[partial[Any]] = []
+    for kept, other in pairs:
+        if kept.grad is not None and (kept.grad.shape, kept.grad.dtype) == (other.shape, other.dtype):
+            other.grad = kept.grad
+        if kept.requires_grad and kept._use_count() > 1:
+            torch.autograd.graph.get_gradient_edge(kept).node.register_prehook(_refuse_backward)
+        steps += [
+            partial(torch._C._swap_tensor_impl, kept, other),
+            partial(setattr, kept, "__class__", type(other)),
+            partial(setattr, kept, "__dict__", _attributes(kept) | vars(other)),
+            partial(setattr, other, "__class__", type(kept)),
+            partial(setattr, other, "__dict__", vars(kept)),
+        ]
+        for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            if getattr(kept, hooks):
+                steps.append(partial(setattr, kept, hooks, getattr(kept, hooks)))
+    # No bytecode runs between these steps, so Ctrl-C cannot leave a tensor, or a stack of them, half changed.
+    list(map(partial.__call__, steps))
+
+
+def _refuse_backward(gradients: Any) -> None:
+    raise RuntimeError("a weight was packed or replaced between this forward pass and its backward pass")
+
+
+def _unpack_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """A state dict's views outlive the addresses that a saver takes, and the floats should go with it."""
+    for name in module._parameters:
+        if isinstance(view := state.get(prefix + name), PackedWeight) and view.place is None:
+            view.pins_address = False
+
+
+def hook_state_dict(module: nn.Module) -> None:
+    if _unpack_state not in module._state_dict_hooks.values():
+        module.register_state_dict_post_hook(_unpack_state)
+
+
+def matrix_of(weight: Any) -> Matrix | None:
+    """The matrix that holds a parameter's elements, if one does."""
+    return weight.matrix if type(weight) is PackedWeight and weight.place is not None else None
+
+
+def operand_of(weight: Any) -> Tensor:
+    """What a kernel is given for a parameter that a guard has checked: it, or its whole matrix."""
+    return weight.matrix.operand if type(weight) is PackedWeight else weight
 
 
 def is_reachable(tensor: Tensor) -> bool:
@@ -22,180 +254,16 @@ def is_reachable(tensor: Tensor) -> bool:
     return tensor.is_cpu or (tensor.is_cuda and gpus()[0] > 0)
 
 
-class Matrix:
-    """The weight that a kernel is given: one parameter, or several stacked along their outputs."""
-
-    def __init__(self, operand: Tensor, dtype: torch.dtype, transposed: bool) -> None:
-        self.operand = operand
-        self.dtype = dtype
-        self.transposed = transposed
-        """Whether the parameters are ``[..., in, out]``."""
-        self.state = {"abandoned": False}
-        """Whether a parameter has been given other memory. A dictionary, for a guard to watch."""
-
-    @property
-    def is_packed(self) -> bool:
-        return self.operand.dtype is torch.uint8
-
-    def values(self) -> Tensor:
-        """The elements, as the parameters order them. It is a copy while the operand is packed."""
-        values = ops.unpack(self.operand).to(self.dtype) if self.is_packed else self.operand
-        return values.mT.contiguous() if self.transposed else values
-
-    def unpack(self) -> Tensor:
-        """As `values`, and the kernels read that very memory from now on."""
-        with torch.inference_mode(False):
-            values = self.values()
-            self.operand = values.mT if self.transposed else values
-        return values
-
-
-class PackedWeight(Tensor):
-    """Stands in for a parameter whose elements are now some rows of a `Matrix`.
-
-    It has the old shape and dtype. Any torch operation on it unpacks the matrix for good, so code
-    that reads or writes a weight behind its module's back stays right, and only loses some speed.
-    """
-
-    matrix: Matrix
-    rows: slice
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def __new__(cls, matrix: Matrix, rows: slice, shape: Sequence[int], trainable: bool) -> "PackedWeight":
-        with torch.inference_mode(False):
-            weight = Tensor._make_wrapper_subclass(
-                cls, shape, dtype=matrix.dtype, device=matrix.operand.device, requires_grad=trainable
-            )
-        weight.matrix, weight.rows = matrix, rows
-        return weight
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        plain_args, plain_kwargs = tree_map_only(cls, cls.plain, (args, kwargs or {}))
-        return func(*plain_args, **plain_kwargs)
-
-    def plain(self) -> Tensor:
-        return self.matrix.unpack()[self.rows]
-
-    def detach(self) -> "PackedWeight":
-        """Unpacks nothing, since ``state_dict`` and ``nn.Parameter`` call it."""
-        return PackedWeight(self.matrix, self.rows, self.shape, False)
-
-    @property
-    def data(self) -> Tensor:
-        return self.plain()
-
-    @data.setter
-    def data(self, tensor: Tensor) -> None:
-        """How ``Module.to`` converts a parameter. This one turns into an ordinary one."""
-        if tensor is not self:
-            self.matrix.state["abandoned"] = True
-            torch.utils.swap_tensors(self, nn.Parameter(tensor, self.requires_grad))
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        state = {key: value for key, value in vars(self).items() if key not in ("matrix", "rows")}
-        return PackedWeight, (self.matrix, self.rows, tuple(self.shape), self.requires_grad), state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        _, args, state = self.__reduce_ex__(None)
-        twin = PackedWeight(*copy.deepcopy(args, memo))
-        vars(twin).update(state)
-        return twin
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"PackedWeight(shape={tuple(self.shape)}, dtype={self.dtype})"
-
-
-def _unpack_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """A state dict holds ordinary tensors, and leaves the model packed."""
-    for name, weight in module._parameters.items():
-        if isinstance(weight, PackedWeight) and prefix + name in state:
-            state[prefix + name] = weight.matrix.values()[weight.rows].clone()
-
-
-class Packer:
-    """Packs the weights of one model, each taking the place of its original."""
-
-    # A weight exists twice while it is packed, so a very large one stays plain.
-    _SPARE_SHARE, _SPARE_BYTES = 0.15, 64 << 20
-    # The loader's threads allocated the originals, so packing cannot reuse their memory until it is released.
-    _RELEASE_BYTES = 4 << 20
-
-    def __init__(self, model: nn.Module, quant: str | None = None, group_size: int | None = None) -> None:
-        self._pack = partial(ops.pack, quant=quant, group_size=group_size)
-        # A bad option is an error before the model has changed.
-        self._pack(torch.zeros(1, 1, dtype=torch.float32, device="cpu"))
-        if quant is not None and any(parameter.is_cuda for parameter in model.parameters()):
-            raise ValueError(f"accelerate: quant: expected none for a model on a GPU, got {quant!r}")
-        self._copy_share = 1.0 if quant is None else 0.5
-        tensors = [
-            t
-            for m in model.modules()
-            for t in (*m._parameters.values(), *m._buffers.values())
-            if t is not None
-        ]
-        self._users = Counter(map(_identity, tensors))
-        size = sum(parameter.nbytes for parameter in model.parameters() if parameter.layout is torch.strided)
-        self._spare = max(self._SPARE_SHARE * size, self._SPARE_BYTES)
-        self._dropped = 0
-
-    def obstacle(self, weights: Sequence[Tensor]) -> str | None:
-        """Why these weights must stay as they are, if they must."""
-        if any(self._users[_identity(weight)] > 1 for weight in weights):
-            return "tied"
-        copies = self._copy_share + (len(weights) > 1)
-        return (
-            "too large to copy" if copies * sum(weight.nbytes for weight in weights) > self._spare else None
-        )
-
-    def matrix(self, places: Sequence[tuple[nn.Module, str]], transposed: bool = False) -> Matrix:
-        """Stacks these parameters and, on the cpu, packs them. One alone may be used where it lies."""
-        weights = [floating_parameter(module, name) for module, name in places]
-        first = weights[0]
-        if len(weights) == 1 and (self.obstacle(weights) or (first.is_cuda and not transposed)):
-            plain = first.plain() if isinstance(first, PackedWeight) else first
-            return Matrix(plain, first.dtype, False)
-
-        if self._dropped >= self._RELEASE_BYTES:
-            self._dropped = 0
-            release_free_memory()
-        self._dropped += sum(weight.nbytes for weight in weights)
-        with torch.inference_mode(False), torch.no_grad():
-            stacked = first.data if len(weights) == 1 else torch.cat([weight.data for weight in weights])
-            arrange = self._pack if first.is_cpu else Tensor.contiguous
-            matrix = Matrix(arrange(stacked.mT if transposed else stacked), first.dtype, transposed)
-        start = 0
-        for (module, name), weight in zip(places, weights, strict=True):
-            rows = slice(start, start := start + weight.shape[0])
-            module._parameters[name] = nn.Parameter(
-                PackedWeight(matrix, rows, weight.shape, False), weight.requires_grad
-            )
-            if _unpack_state not in module._state_dict_hooks.values():
-                module.register_state_dict_post_hook(_unpack_state)
-        return matrix
-
-
-def _identity(tensor: Tensor) -> int:
-    """Equal for tensors that start at the same address."""
-    ordinary = (
-        type(tensor) in (Tensor, nn.Parameter) and is_reachable(tensor) and tensor.layout is torch.strided
-    )
-    return tensor.data_ptr() if ordinary else id(tensor)
-
-
 def floating_parameter(module: nn.Module, name: str) -> Tensor:
     """The parameter, if it is one that the kernels take."""
     weight = module._parameters.get(name)
-    if (
-        weight is None
-        or type(weight) not in (nn.Parameter, PackedWeight)
-        or weight.layout is not torch.strided
-    ):
-        raise Unrecognised(f"its {name} is no ordinary parameter")
+    if weight is None or weight.layout is not torch.strided:
+        raise Unrecognised(f"it has no dense parameter named {name}")
+    if type(weight) not in (nn.Parameter, PackedWeight):
+        raise Unrecognised(f"its {name} is a {type(weight).__name__}, and no ordinary parameter")
     if not is_reachable(weight) or weight.dtype not in FLOATS or not weight.numel():
-        raise Unrecognised(f"its {name} is {weight.dtype}{list(weight.shape)} on {weight.device}")
+        raise Unrecognised(
+            f"its {name} is {weight.dtype}{list(weight.shape)} on {weight.device}, "
+            "and the kernels take f32, f16 and bf16 on this build's devices"
+        )
     return weight

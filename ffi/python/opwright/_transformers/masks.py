@@ -1,0 +1,228 @@
+"""Attention masks as numbers: causality, an offset, a window, and one row of padding for each sequence.
+
+transformers may be only partly imported when this is, so nothing here imports it at the top.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.utils._pytree import tree_map_only
+
+from .._torch import is_watched
+from .standin import StandIn
+
+# The most elements of a mask that numbers cannot express to be made at once.
+_BLOCK = 1 << 24
+_TERMS = "_opwright_terms"
+
+
+class Terms(NamedTuple):
+    """The arguments of ``attention`` that say which keys a query sees."""
+
+    mask: Tensor | None = None
+    causal: bool = False
+    causal_offset: int | None = None
+    window: int | None = None
+
+
+class _Pattern:
+    """What transformers has asked for."""
+
+    def __init__(self, arguments: dict[str, Any], terms: Terms | None) -> None:
+        self.arguments, self.terms = arguments, terms
+        self.dense: Tensor | None = None
+        """Once something has asked for the elements. It may have changed them, so they then decide."""
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        if self.dense is not None:
+            return self.dense[:, :, start:stop]
+        return _dense(
+            self.arguments | {"q_length": stop - start, "q_offset": self.arguments["q_offset"] + start}
+        )
+
+
+class Mask(StandIn):
+    """The boolean ``[batch, 1, queries, keys]`` that SDPA would be given, with no memory behind it.
+
+    A slice of its queries is another `Mask`. Any other operation makes the elements.
+    """
+
+    pattern: _Pattern
+    first: int
+    """The row of the pattern that is this mask's first."""
+    extents: tuple[int, int]
+    """Its queries and keys."""
+    terms: Terms | None
+
+    @classmethod
+    def of(cls, pattern: _Pattern, first: int, queries: int) -> "Mask":
+        arguments, terms = pattern.arguments, pattern.terms
+        keys = arguments["kv_length"]
+        mask = cls.hollow(
+            (arguments["batch_size"], 1, queries, keys), torch.bool, torch.device(arguments["device"])
+        )
+        if first and terms is not None and terms.causal_offset is not None:
+            terms = terms._replace(causal_offset=terms.causal_offset + first)
+        vars(mask).update(pattern=pattern, first=first, extents=(queries, keys), terms=terms)
+        return mask
+
+    def exposed(self) -> Tensor:
+        pattern = self.pattern
+        if pattern.dense is None:
+            with torch.inference_mode(False):
+                pattern.dense = _dense(pattern.arguments).contiguous()
+        return self.rows(0, self.extents[0])
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        return self.pattern.rows(self.first + start, self.first + stop)
+
+    def block(self) -> int:
+        """How many queries' rows to make at once."""
+        return max(_BLOCK // max(self.shape[0] * self.extents[1], 1), 16)
+
+    def _sliced(self, axis: int = 0, start: Any = None, stop: Any = None, step: int = 1) -> "Mask | None":
+        """If the slice keeps everything, or a run of the queries."""
+        whole = range(self.shape[axis])
+        kept = whole[start:stop:step]
+        if axis in (2, -2) and step == 1:
+            first, queries = kept.start, len(kept)
+        elif kept == whole:
+            first, queries = 0, self.extents[0]
+        else:
+            return None
+        with torch.inference_mode(self.is_inference()):
+            return self.of(self.pattern, self.first + first, queries)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func in (torch.ops.aten.slice.Tensor, torch.ops.aten.alias.default) and not kwargs:
+            if (sliced := args[0]._sliced(*args[1:])) is not None:
+                return sliced
+        args, kwargs = tree_map_only(cls, cls.exposed, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: Any = 0,
+    kv_offset: Any = 0,
+    mask_function: Any = None,
+    attention_mask: Tensor | None = None,
+    allow_is_causal_skip: bool = True,
+    allow_is_bidirectional_skip: bool = False,
+    device: Any = "cpu",
+    **others: Any,
+) -> Tensor | None:
+    """transformers' mask interface. Only a mask that hides nothing is ever left out."""
+    arguments = others | {
+        "batch_size": batch_size,
+        "q_length": q_length,
+        "kv_length": kv_length,
+        "q_offset": q_offset,
+        "kv_offset": kv_offset,
+        "mask_function": mask_function or _masking().causal_mask_function,
+        "attention_mask": attention_mask,
+        "device": device,
+    }
+    compiling = is_dynamo_compiling()
+    # A static cache's step gets an ordinary row, which a graph can take whatever the position.
+    is_static_step = q_length == 1 and not (allow_is_causal_skip or allow_is_bidirectional_skip)
+    if is_static_step or (is_watched() and not compiling) or (compiling and isinstance(q_offset, Tensor)):
+        return _dense(arguments)
+    if not compiling:
+        # A static cache goes on to change these in place.
+        arguments |= {"q_offset": int(q_offset), "kv_offset": int(kv_offset)}
+
+    terms = _as_terms(arguments)
+    if allow_is_bidirectional_skip and terms is not None and terms.mask is None and not terms.causal:
+        return None
+    if not compiling:
+        return Mask.of(_Pattern(arguments, terms), 0, q_length)
+    # The compiler drops the elements, unless the model's own code uses them.
+    dense = _dense(arguments)
+    if terms is not None:
+        setattr(dense, _TERMS, terms)
+    return dense
+
+
+def terms_of(mask: Tensor, queries: int, keys: int, dtype: torch.dtype) -> Terms | None:
+    """None if the mask has to be made in blocks of rows."""
+    if type(mask) is Mask:
+        is_whole = mask.pattern.dense is None and mask.extents == (queries, keys)
+        if is_whole and (mask.terms is not None or queries > mask.block()):
+            return mask.terms
+        return Terms(mask.exposed())
+    if is_dynamo_compiling() and hasattr(mask, _TERMS):
+        return getattr(mask, _TERMS)  # type: ignore[no-any-return]
+    return Terms(usable(mask, dtype))
+
+
+def usable(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    return mask if mask.dtype in (torch.bool, dtype, torch.float32) else mask.float()
+
+
+def _masking() -> Any:
+    return sys.modules["transformers.masking_utils"]
+
+
+def _dense(arguments: dict[str, Any]) -> Tensor:
+    mask: Tensor = _masking().sdpa_mask(**arguments, allow_is_causal_skip=False)
+    return mask
+
+
+def _as_terms(arguments: dict[str, Any]) -> Terms | None:
+    queries, keys, start = arguments["q_length"], arguments["kv_length"], arguments["kv_offset"]
+    padding = arguments["attention_mask"]
+    band = _band(arguments["mask_function"])
+    if band is None or (padding is not None and padding.ndim != 2):
+        return None
+
+    # The first query sees the keys from `lowest` to `highest`, counted from the first key that is given.
+    own = arguments["q_offset"] - start
+    behind, ahead = band
+    highest = keys - 1 if ahead is None else own + ahead
+    lowest = None if behind is None or own - behind + queries <= 1 else own - behind
+    if padding is not None:
+        padding = _masking().prepare_padding_mask(padding, keys, start)[:, start : start + keys].bool()
+        unpadded = not is_dynamo_compiling() and padding[:, : max(highest + queries, 0)].all()
+        padding = None if unpadded else padding[:, None, None]
+    if lowest is None:
+        return Terms(padding) if highest >= keys - 1 else Terms(padding, True, highest)
+    return Terms(padding, True, highest, highest - lowest + 1) if highest >= lowest else None
+
+
+def _band(function: Callable[..., Any]) -> tuple[int | None, int | None] | None:
+    """How many positions behind and ahead of its own a query sees, if that is all that the function says."""
+    masking = _masking()
+    code = getattr(function, "__code__", None)
+    if code is None or code.co_filename != masking.__file__:
+        return None
+    if code is masking.causal_mask_function.__code__:
+        return None, 0
+    if code is masking.bidirectional_mask_function.__code__:
+        return None, None
+    if len(code.co_freevars) != 1:
+        return None
+    enclosed = function.__closure__[0].cell_contents  # type: ignore[index]
+    if code is masking.sliding_window_overlay(0).__code__ and isinstance(enclosed, int):
+        return enclosed - 1, None
+    if code is masking.sliding_window_bidirectional_overlay(0).__code__ and isinstance(enclosed, int):
+        return enclosed, enclosed
+    if code is not masking.and_masks().__code__:
+        return None
+    behind = ahead = None
+    for part in enclosed:
+        if (band := _band(part)) is None:
+            return None
+        behind, ahead = _nearer(behind, band[0]), _nearer(ahead, band[1])
+    return behind, ahead
+
+
+def _nearer(first: int | None, second: int | None) -> int | None:
+    return second if first is None else first if second is None else min(first, second)

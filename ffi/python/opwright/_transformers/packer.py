@@ -1,0 +1,149 @@
+"""Packs the weights of a model."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from .. import _operators as ops
+from .._native import release_free_memory
+from .aliases import Alias, is_aliased
+from .matrix import Matrix, quantisation
+from .weights import PackedWeight, exchange, floating_parameter, hook_state_dict, is_reachable, matrix_of
+
+TIED, TOO_LARGE = "tied", "too large to copy"
+
+
+class Packer:
+    """Each weight is packed in place, and one that is already as it should be is left so."""
+
+    # A weight exists twice while it is packed, so a very large one stays plain.
+    _SPARE_SHARE, _SPARE_BYTES = 0.15, 64 << 20
+    # The loader's threads allocated the originals, so packing cannot reuse their memory until it is released.
+    _RELEASE_BYTES = 4 << 20
+
+    def __init__(
+        self,
+        model: nn.Module,
+        quant: str | None = None,
+        group_size: int | None = None,
+        kept_in_floats: Mapping[int, str] = {},
+    ) -> None:
+        self._quantise = partial(ops.pack, quant=quant, group_size=group_size)
+        # A bad option is an error before the model has changed.
+        self.quantisation = quantisation(self._quantise(torch.zeros(1, 1, dtype=torch.float32, device="cpu")))
+        if quant is not None and any(parameter.is_cuda for parameter in model.parameters()):
+            raise ValueError(f"accelerate: quant: expected none for a model on a GPU, got {quant!r}")
+        self._kept_in_floats = kept_in_floats
+        tables = [table for module in model.modules() for table in (module._parameters, module._buffers)]
+        self._users = Counter(_identity(one) for table in tables for one in table.values() if one is not None)
+        size = sum(parameter.nbytes for parameter in model.parameters() if parameter.layout is torch.strided)
+        self._spare = max(self._SPARE_SHARE * size, self._SPARE_BYTES)
+        self._dropped = 0
+
+    def wanted_quantisation(self, weight: Tensor) -> str | None:
+        return None if id(weight) in self._kept_in_floats else self.quantisation
+
+    def obstacle(self, weights: Sequence[Tensor]) -> str | None:
+        """Why these weights cannot be one matrix, if they cannot."""
+        wanted = {self.wanted_quantisation(weight) or _quantisation_of(weight) for weight in weights}
+        if len(wanted) > 1:
+            return "of different precisions"
+        if _whole_matrix(weights):
+            return None
+        if len(weights) > 1 and wanted != {self.wanted_quantisation(weights[0])}:
+            return "quantised apart"
+        if any(self._users[_identity(weight)] > 1 for weight in weights):
+            return TIED
+        copies = (1.0 if wanted == {None} else 0.5) + (len(weights) > 1)
+        return TOO_LARGE if copies * sum(weight.nbytes for weight in weights) > self._spare else None
+
+    def pack(self, places: Sequence[tuple[nn.Module, str]], transposed: bool = False) -> None:
+        """Stacks these parameters and, on the CPU, packs them. One alone may stay where it lies."""
+        weights = [floating_parameter(module, name) for module, name in places]
+        first, whole = weights[0], _whole_matrix(weights)
+        if whole is not None:
+            whole.review()
+        wanted, held = self.wanted_quantisation(first), _quantisation_of(first)
+        if whole is not None and (first.is_cuda or (whole.is_packed and wanted in (None, held))):
+            return
+        if len(weights) == 1 and whole is None:
+            # Quantised rows are not rounded again for the sake of a matrix of their own.
+            if (held and wanted in (None, held)) or self.obstacle(weights):
+                return
+            if first.is_cuda and not transposed:
+                return
+
+        if self._dropped >= self._RELEASE_BYTES:
+            self._dropped = 0
+            release_free_memory()
+        self._dropped += sum(weight.nbytes for weight in weights)
+        with torch.inference_mode(False), torch.no_grad():
+            floats = whole.lend() if whole is not None else _stacked(weights)
+            arrange = Tensor.contiguous if first.is_cuda else self._quantise if wanted else ops.pack
+            operand = arrange(floats.mT if transposed else floats)
+        del floats
+        if whole is not None:
+            whole.repack(operand.share_memory_() if whole.is_shared() else operand)
+            return
+        if first.is_shared():
+            operand.share_memory_()
+        for module, _ in places:
+            hook_state_dict(module)
+        _move(weights, Matrix(operand, first.dtype, transposed))
+
+
+class AsTheyAre(Packer):
+    """For the copy of an accelerated module, whose weights must stay what they were copied as."""
+
+    def __init__(self) -> None:
+        pass
+
+    def obstacle(self, weights: Sequence[Tensor]) -> str | None:
+        return None if _whole_matrix(weights) else "not packed together; call accelerate again"
+
+    def pack(self, places: Sequence[tuple[nn.Module, str]], transposed: bool = False) -> None:
+        pass
+
+
+def _stacked(weights: Sequence[Tensor]) -> Tensor:
+    parts = [weight.floats() if isinstance(weight, PackedWeight) else weight.detach() for weight in weights]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _move(weights: Sequence[Tensor], matrix: Matrix) -> None:
+    """Makes each weight stand for its rows of the matrix."""
+    pairs, left, start = [], [], 0
+    for weight in weights:
+        rows = slice(start, start := start + weight.shape[0])
+        pairs.append((weight, PackedWeight(matrix, rows, weight.shape, weight.requires_grad)))
+        if (earlier := matrix_of(weight)) is not None:
+            left.append((earlier, weight.rows))  # type: ignore[attr-defined]
+        elif is_aliased(memory := weight.floats() if isinstance(weight, PackedWeight) else weight):
+            matrix.watch(Alias(memory, rows))
+    exchange(pairs)
+    for earlier, rows in left:
+        earlier.moved.append(rows)
+
+
+def _whole_matrix(weights: Sequence[Tensor]) -> Matrix | None:
+    """The matrix whose rows are these weights in this order, and no others."""
+    matrix, start = matrix_of(weights[0]), 0
+    for weight in weights:
+        if matrix is None or matrix_of(weight) is not matrix or weight.rows.start != start:  # type: ignore[attr-defined]
+            return None
+        start += weight.shape[0]
+    return matrix if matrix is not None and matrix.is_all(slice(0, start)) else None
+
+
+def _quantisation_of(weight: Tensor) -> str | None:
+    matrix = matrix_of(weight)
+    return matrix.quantisation if matrix else None
+
+
+def _identity(tensor: Tensor) -> int:
+    """Equal for tensors that start at the same address."""
+    ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return tensor.data_ptr() if ordinary and is_reachable(tensor) else id(tensor)

@@ -1,0 +1,77 @@
+"""Reads off a model what runs on opwright, and how its weights are held."""
+
+from collections.abc import Iterable
+
+from torch import nn
+
+from .._report import Entry, Report, Weight, size_text
+from . import interfaces
+from .accelerate import REASON, REPLACEMENTS, WEIGHT_REASONS, matrices_of
+from .attention import Attention
+from .layer import DecoderLayer
+from .replacement import replacement_of
+from .weights import matrix_of
+
+_DTYPES = {"torch.float32": "f32", "torch.float16": "f16", "torch.bfloat16": "bf16"}
+
+
+def report(model: nn.Module) -> Report:
+    weights = _weights(model)
+    replaced: list[Entry] = []
+    left: list[Entry] = []
+    absorbed: set[nn.Module] = set()
+    for name, module in model.named_modules():
+        own, kind = replacement_of(module), type(module).__name__
+        if module in absorbed:
+            continue
+        if own is None:
+            if reason := _reason(module):
+                left.append(Entry(name, kind, reason))
+        elif obstacle := own.obstacle():
+            left.append(Entry(name, kind, f"{obstacle}; undo that, or call accelerate again"))
+        else:
+            absorbed.update(own.guard.skipped)
+            users = [] if isinstance(own, DecoderLayer) else [module, *own.guard.skipped]
+            held = [weights[id(weight)] for user in users for _, weight in matrices_of(user)]
+            replaced.append(Entry(name, kind, own.summary + _formats(held)))
+    return Report(tuple(replaced), tuple(left), tuple(weights.values()))
+
+
+def _reason(module: nn.Module) -> str | None:
+    """None for a module that only calls its children."""
+    if reason := vars(module).get(REASON):
+        switched = getattr(getattr(module, "config", None), "_attn_implementation", None) == interfaces.NAME
+        only = switched and Attention.resembles(module)
+        return f"{reason}; its attention function is opwright's" if only else str(reason)
+    if any(replacement.resembles(module) for replacement in REPLACEMENTS):
+        if "forward" in vars(module):
+            return "something else has replaced its forward"
+        return "it has not been examined; call accelerate"
+    return "nothing replaces it" if not module._modules or module._parameters else None
+
+
+def _weights(model: nn.Module) -> dict[int, Weight]:
+    found: dict[int, Weight] = {}
+    for path, module in model.named_modules():
+        for name, weight in matrices_of(module):
+            dtype = _DTYPES.get(str(weight.dtype), str(weight.dtype).removeprefix("torch."))
+            form, size = f"plain {dtype}", weight.numel() * weight.element_size()
+            reason = vars(module).get(WEIGHT_REASONS, {}).get(name)
+            if (matrix := matrix_of(weight)) is not None:
+                matrix.review()
+                if matrix.is_packed:
+                    form, size = matrix.quantisation or f"packed {dtype}", matrix.size_of(weight.rows)  # type: ignore[attr-defined]
+                elif weight.is_cpu:
+                    reason = "written to; call accelerate again"
+            found.setdefault(id(weight), Weight(f"{path}.{name}".lstrip("."), form, size, reason))
+    return found
+
+
+def _formats(weights: Iterable[Weight]) -> str:
+    """Nothing for weights that are packed without loss, as is the default."""
+    sizes: dict[str, int] = {}
+    for weight in weights:
+        sizes[weight.describe()] = sizes.get(weight.describe(), 0) + weight.nbytes
+    if all(form.startswith("packed") and "(" not in form for form in sizes):
+        return ""
+    return "".join(f"; {form}, {size_text(size)}" for form, size in sizes.items())

@@ -1,0 +1,36 @@
+"""What a model really holds and runs, found without asking `report`."""
+
+import gc
+from types import FunctionType, ModuleType
+from unittest.mock import patch
+
+import torch
+from tiny_models import padded_batch
+
+
+def held_bytes(root):
+    """Of the storages of all tensors that can be reached from it."""
+    seen, storages, pending = set(), {}, [root]
+    while pending:
+        one = pending.pop()
+        if id(one) in seen or isinstance(one, type | ModuleType | FunctionType):
+            continue
+        seen.add(id(one))
+        if type(one) in (torch.Tensor, torch.nn.Parameter):
+            storages[one.untyped_storage().data_ptr()] = one.untyped_storage().nbytes()
+        pending += gc.get_referents(one)
+    return sum(storages.values())
+
+
+def packed_names(model):
+    return {name for name, p in model.named_parameters() if hasattr(p, "matrix") and p.matrix.is_packed}
+
+
+def is_fused(model):
+    """Whether generation calls each decoder layer, and no module inside one."""
+    called, call = set(), torch.nn.Module.__call__
+    with patch.object(
+        torch.nn.Module, "__call__", lambda self, *a, **k: called.add(self) or call(self, *a, **k)
+    ):
+        model.generate(**padded_batch(), max_new_tokens=2)
+    return called & set(model.model.layers.modules()) == set(model.model.layers)
