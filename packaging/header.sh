@@ -1,12 +1,41 @@
 #!/bin/sh
-{ # An opwright bundle: this script, then a gzip tar. The braces keep a cut-off script from running.
+if [ -f "$0" ] && read -r line <"$0"; then case $line in '#!/bin/sh'?*) printf 'error: %s is damaged: its line ends were changed to CRLF; copy it again in binary mode\n' "$0" >&2; exit 2 ;; esac; fi; trap 'echo "error: the bundle is damaged or cut short" >&2; exit 2' EXIT #
 checksum='@CHECKSUM@'
-# That is the SHA-256 of this file without its third line.
+# An opwright bundle: this script, then a gzip tar. The checksum is the SHA-256 of the file without its third line.
+# The second line ends in a comment, so that a carriage return is harmless there. The braces keep a cut-off script from running.
+{
+trap - EXIT
 set -eu
 
 die() {
     printf 'error: %s\n' "$1" >&2
     exit "${2:-1}"
+}
+
+# Runs a command, and sets log to its output. If it fails, the one message is "$1: the cause$2".
+try() {
+    failure=$1 hint=$2
+    shift 2
+    log=$({ export LC_ALL=C && "$@"; } 2>&1) && return
+    case $log in
+    *'quota exceeded'*) log='Disk quota exceeded' ;;
+    *'No space left'* | *'Wrote only'* | *'short write'*) log='No space left on device' ;;
+    esac
+    log=${log%%'
+'*}
+    die "$failure${log:+: ${log##*: }}$hint"
+}
+
+# Sets folder to $1 with its leading ~ or ~user expanded, which a shell does not do after the = of an option.
+expand_tilde() {
+    folder=$1 name=${1%%/*}
+    case $name in
+    \~) home=${HOME-} ;;
+    \~*[!A-Za-z0-9._-]* | \~[0-9-]*) home= ;;
+    \~*) eval "home=$name" ;;
+    *) return ;;
+    esac
+    case $home in /*) folder=$home${1#"$name"} ;; *) die "cannot find the home folder $name" ;; esac
 }
 
 for tool in cat gzip head mkdir mktemp mv rm sh sha256sum tail tar; do
@@ -52,7 +81,7 @@ while [ "$left" -gt 0 ]; do
     --check | --info | --list) action=$option ;;
     --extract=) die "--extract needs a folder" ;;
     --extract=/*) extract=${option#*=} ;;
-    --extract=\~*) die "the shell did not expand the ~ in $option; give the full path" ;;
+    --extract=\~*) expand_tilde "${option#*=}" && extract=$folder ;;
     --extract=*) extract=./${option#*=} ;;
     --noexec) noexec=1 ;;
     --nox11) ;;
@@ -83,17 +112,20 @@ if [ "$extract" ]; then
     for name in help.info install.sh packages; do
         [ ! -e "$extract/$name" ] || die "$extract/$name exists already; extract into another folder"
     done
-    mkdir -p "$extract" || die "cannot create $extract"
+    try "cannot create $extract" '' mkdir -p "$extract"
 fi
-work=$(mktemp -d "$parent/opwright.XXXXXX") || work=
+try "cannot create a folder in $parent" "$advice" mktemp -d "$parent/opwright.XXXXXX"
+work=$log
 [ -d "$work" ] || die "cannot create a folder in $parent$advice"
 trap 'rm -rf -- "$work"' EXIT
 trap 'exit 15' HUP INT TERM
 
 [ "$quiet" ] || printf 'Unpacking in %s\n' "$parent"
 # Not by tar's -C, which takes a backslash in the name for an escape.
-payload | (cd -- "$work" && tar -xmo -f -) || die "cannot unpack in $parent$advice"
-[ -z "$extract" ] || mv "$work"/* "$extract"
+# shellcheck disable=SC2329 # try calls it.
+unpack() { payload 2>/dev/null | (cd -- "$work" && tar -xmo -f -); }
+try "cannot unpack in $parent" "$advice" unpack
+[ -z "$extract" ] || try "cannot unpack in $parent" '' mv "$work"/* "$extract"
 # Through sh, so that a temporary folder that is mounted noexec will do.
 [ "$noexec" ] || sh "${extract:-$work}/install.sh" "$@"
 exit

@@ -1,10 +1,37 @@
 #!/bin/sh
 # Installs the tree under packages/, from a bundle or from a folder that one was extracted into.
+if read -r line <"$0"; then case $line in '#!/bin/sh'?*) printf 'error: %s is damaged: its line ends were changed to CRLF\n' "$0" >&2; exit 2 ;; esac; fi # A carriage return is harmless here.
 set -eu
 
 die() {
     printf 'error: %s\n' "$1" >&2
     exit 1
+}
+
+# Runs a command, and sets log to its output. If it fails, the one message is "$1: the cause$2".
+try() {
+    failure=$1 hint=$2
+    shift 2
+    log=$({ export LC_ALL=C && "$@"; } 2>&1) && return
+    case $log in
+    *'quota exceeded'*) log='Disk quota exceeded' ;;
+    *'No space left'* | *'Wrote only'* | *'short write'*) log='No space left on device' ;;
+    esac
+    log=${log%%'
+'*}
+    die "$failure${log:+: ${log##*: }}$hint"
+}
+
+# Sets folder to $1 with its leading ~ or ~user expanded, which a shell does not do after the = of an option.
+expand_tilde() {
+    folder=$1 name=${1%%/*}
+    case $name in
+    \~) home=${HOME-} ;;
+    \~*[!A-Za-z0-9._-]* | \~[0-9-]*) home= ;;
+    \~*) eval "home=$name" ;;
+    *) return ;;
+    esac
+    case $home in /*) folder=$home${1#"$name"} ;; *) die "cannot find the home folder $name" ;; esac
 }
 
 for tool in chmod cp dirname id mkdir mktemp readlink rm uname cat; do
@@ -58,6 +85,8 @@ if [ "$join" ]; then
 elif [ -z "${root+given}" ]; then
     if [ "$(id -u)" = 0 ]; then root=/opt/opwright; else root=${HOME:+$HOME/.local/opwright}; fi
 fi
+expand_tilde "$root"
+root=$folder
 case $root in
 *:* | *'
 '*) die "--install-path must hold no colon or line break, which search paths cannot express, found '$root'" ;;
@@ -74,16 +103,20 @@ fi
 
 umask 022
 vendors=${root%/}/vendors
-mkdir -p -- "$vendors" || die "cannot create $vendors"
-staging=$(mktemp -d "$vendors/.opwright-staging.$$.XXXXXX") || staging=
-[ -d "$staging" ] || die "cannot create a folder in $vendors"
-trap 'rm -rf -- "$staging"' EXIT
+try "cannot create $vendors" '' mkdir -p -- "$vendors"
 trap 'exit 15' HUP INT TERM
-cp -R -- "$tree" "$staging/tree" || die "cannot copy the files to $vendors"
-installer=$staging/tree/scripts/opwright-installer
-chmod u+x -- "$installer"
-[ -x "$installer" ] || die "programs cannot run from $vendors; is it mounted noexec?"
-"$installer" install "$staging/tree" "$for_all" "$force" "$join" || exit 1
+installer=$tree/scripts/opwright-installer
+# Where the bundle was unpacked may be mounted noexec.
+if ! "$installer" probe 2>/dev/null; then
+    try "cannot copy the files to $vendors" '' mktemp "$vendors/.opwright-installer.XXXXXX"
+    copy=$log
+    trap 'rm -f -- "$copy"' EXIT
+    try "cannot copy the files to $vendors" '' cp -- "$installer" "$copy"
+    installer=$copy
+    chmod u+x -- "$installer"
+    try "programs cannot run from $vendors" '; is it mounted noexec?' "$installer" probe
+fi
+"$installer" install "$tree" "$vendors" "$for_all" "$force" "$join" || exit 1
 
 [ "$quiet" ] || printf '%s\n' "Installed $vendor $version in $vendors/$vendor" "Source its bin/set_env.bash to use it."
 echo SUCCESS

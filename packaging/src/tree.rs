@@ -87,8 +87,8 @@ pub fn lay_out(
     if !options.soc.is_empty() {
         crate::ascend::leave_out_stand_ins(&mut tree)?;
     }
-    let manifest = serde_json::to_string_pretty(&manifest(&tree, catalog, options))?;
-    tree.data(MANIFEST, manifest + "\n");
+    let manifest = manifest(&tree, catalog, options).to_json()?;
+    tree.data(MANIFEST, manifest);
     Ok(tree)
 }
 

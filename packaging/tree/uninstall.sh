@@ -1,5 +1,5 @@
 #!/bin/sh
-# Removes the files that were installed with this tree, wherever it is now.
+# Removes the files that were installed with this tree, wherever it is now. Edited ones are kept.
 set -eu
 
 case $* in
@@ -7,5 +7,5 @@ case $* in
 *) echo "Usage: uninstall.sh" >&2 && exit 1 ;;
 esac
 scripts=$(dirname -- "$(readlink -f -- "$0")")
-"$scripts/opwright-installer" uninstall "$scripts/.."
-echo SUCCESS
+# With exec, no shell holds this file open, which on NFS would keep its folder from going.
+exec "$scripts/opwright-installer" uninstall "$scripts/.."

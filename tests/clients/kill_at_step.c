@@ -1,7 +1,7 @@
 /*
- * Preloaded into an install, it kills the whole process group just before step KILL_AT_STEP.
+ * Preloaded into an install, it sends KILL_SIGNAL to the whole process group just before step KILL_AT_STEP.
  *
- * A step is a process's first or third call of one of the functions below, so each phase is stopped
+ * A step is one of a process's first three calls of one of the functions below, so each phase is stopped
  * both as it starts and part-way through. The processes count together, by the size of the file STEP_LOG.
  */
 #define _GNU_SOURCE
@@ -14,14 +14,15 @@
 
 static void step(void) {
     int log = open(getenv("STEP_LOG"), O_WRONLY | O_APPEND);
-    if (write(log, ".", 1) != 1 || lseek(log, 0, SEEK_CUR) >= atoi(getenv("KILL_AT_STEP"))) kill(0, SIGKILL);
+    if (write(log, ".", 1) != 1) abort();
+    if (lseek(log, 0, SEEK_CUR) == atoi(getenv("KILL_AT_STEP"))) kill(0, atoi(getenv("KILL_SIGNAL")));
     close(log);
 }
 
 #define WATCH(name, parameters, arguments)                          \
     int name parameters {                                           \
         static int calls;                                           \
-        if (++calls == 1 || calls == 3) step();                     \
+        if (++calls <= 3) step();                                   \
         return ((int(*) parameters)dlsym(RTLD_NEXT, #name))arguments; \
     }
 

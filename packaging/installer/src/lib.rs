@@ -11,7 +11,7 @@
 //! # anyhow::Ok(())
 //! ```
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -122,6 +122,27 @@ impl Manifest {
     /// Whether the file at this path from the top of the tree was installed with it.
     pub fn owns(&self, path: &Path) -> bool {
         path == Path::new(MANIFEST) || self.files.contains_key(path)
+    }
+
+    /// The folders that hold its files. The top of the tree is the empty path.
+    pub fn folders(&self) -> BTreeSet<&Path> {
+        self.files.keys().flat_map(|path| path.ancestors().skip(1)).collect()
+    }
+
+    /// What the file [`MANIFEST`] holds.
+    pub fn to_json(&self) -> Result<String> {
+        Ok(serde_json::to_string_pretty(self)? + "\n")
+    }
+
+    /// Whether the file at this path from the top of `tree` has the contents that it was installed with.
+    pub fn is_pristine(&self, tree: &Path, path: &Path) -> bool {
+        let expected = match self.files.get(path) {
+            Some(entry) => Some(entry.sha256.clone()),
+            None if path == Path::new(MANIFEST) => self.to_json().ok().map(|json| sha256(json.as_bytes())),
+            None => None,
+        };
+        let whatever_its_mode = expected.map(|sha256| Entry { sha256, executable: false });
+        whatever_its_mode.is_some_and(|entry| matches!(entry.problem(&tree.join(path)), Ok(None)))
     }
 
     /// Each listed file that `tree` lacks or has changed.

@@ -1,49 +1,42 @@
 //! The part of installing and uninstalling that a shell script cannot do safely.
 //!
-//! It sits in the tree that it works on, and only that tree's `install.sh` and `uninstall.sh` call it.
+//! It comes with the tree that it works on, and only that tree's `install.sh` and `uninstall.sh` call it.
 //!
 //! ```sh
-//! opwright-installer install TREE --force
+//! opwright-installer probe    # succeeds if it can run from where it is
+//! opwright-installer install TREE VENDORS --force
 //! opwright-installer uninstall TREE
 //! ```
 
 mod config;
 mod install;
+mod keep;
+mod lock;
+mod permissions;
+mod signals;
+mod staging;
 mod uninstall;
 
 use std::env;
-use std::fs::File;
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
-
-/// Waits until no other installer is at work in `folder`. The lock is on the folder itself, so it
-/// leaves no file behind, and it ends with the process however that ends.
-fn lock(folder: &Path) -> Result<File> {
-    let lock = || {
-        let file = File::open(folder)?;
-        if file.try_lock().is_err() {
-            eprintln!("Waiting for another installer in {}", folder.display());
-            file.lock()?;
-        }
-        anyhow::Ok(file)
-    };
-    lock().with_context(|| format!("cannot lock {}", folder.display()))
-}
+use anyhow::{Result, bail};
 
 fn run() -> Result<()> {
-    let mut args = env::args_os().skip(1);
-    let (command, tree) = (args.next().unwrap_or_default(), args.next().unwrap_or_default());
-    let flags: Vec<_> = args.collect();
-    let given = |flag| flags.iter().any(|given| given == flag);
-    match command.to_str() {
-        Some("install") => {
-            let (for_all, force, join_cann) =
-                (given("--install-for-all"), given("--force"), given("--join-cann"));
-            install::install(Path::new(&tree), &install::Options { for_all, force, join_cann })
+    let args: Vec<_> = env::args_os().skip(1).collect();
+    match &args[..] {
+        [command] if command == "probe" => Ok(()),
+        [command, tree, vendors, flags @ ..] if command == "install" => {
+            let given = |flag| flags.iter().any(|given| given == flag);
+            let options = install::Options {
+                for_all: given("--install-for-all"),
+                force: given("--force"),
+                join_cann: given("--join-cann"),
+            };
+            install::install(Path::new(tree), Path::new(vendors), &options)
         }
-        Some("uninstall") => uninstall::uninstall(Path::new(&tree)),
+        [command, tree] if command == "uninstall" => uninstall::uninstall(Path::new(tree)),
         _ => bail!("run install.sh or uninstall.sh instead of this program"),
     }
 }

@@ -11,3 +11,4 @@ mod cpp;
 mod installer;
 mod scaffold;
 mod support;
+mod system;

@@ -1,6 +1,7 @@
 //! Making bundles, running commands, and places to install in.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::env;
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -34,6 +35,13 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
+pub fn find_program(name: &str) -> PathBuf {
+    let found = env::split_paths(&env::var_os("PATH").unwrap())
+        .map(|folder| folder.join(name))
+        .find(|path| path.is_file());
+    found.unwrap_or_else(|| panic!("{name} is not on the PATH"))
+}
+
 pub const RUN_PACKAGING: [&str; 5] = ["run", "--quiet", "--package", "packaging", "--"];
 
 pub fn packaging() -> Command {
@@ -51,6 +59,8 @@ pub trait Run {
     fn ok(&mut self) -> String;
     /// Asserts that it fails with this text on its standard error, and returns its status.
     fn fails(&mut self, text: &str) -> i32;
+    /// Asserts that it fails with one line on its standard error, and returns what follows "error: ".
+    fn only_error(&mut self) -> String;
 }
 
 impl Run for Command {
@@ -68,6 +78,16 @@ impl Run for Command {
         let as_expected = !succeeded && err.contains(text) && !out.contains("SUCCESS");
         assert!(as_expected, "{self:?} was to fail with {text:?}:\n{out}{err}");
         output.status.code().unwrap()
+    }
+
+    #[track_caller]
+    fn only_error(&mut self) -> String {
+        let (succeeded, out, err) = texts(&self.output().unwrap());
+        let message = err.strip_prefix("error: ").filter(|_| !succeeded && err.lines().count() == 1);
+        message
+            .unwrap_or_else(|| panic!("{self:?} was to fail with one message:\n{out}{err}"))
+            .trim_end()
+            .into()
     }
 }
 

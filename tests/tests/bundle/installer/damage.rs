@@ -1,8 +1,9 @@
 //! Bundles and trees that are not what was built.
 
-use std::fs;
+use std::ffi::OsStr;
 use std::os::unix::fs::symlink;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -31,9 +32,31 @@ fn a_truncated_bundle_or_a_flipped_byte_changes_nothing() {
     for at in [20, header - 40, header + 4, end / 2, end - 1] {
         assert_eq!(try_out(&flipped(at), "checksum does not match"), 2);
     }
-    // Cut inside the script, it is a syntax error.
-    for cut in [40, header / 2, header - 3] {
-        try_out(&whole[..cut], "");
+    // Cut inside the script, it is a syntax error too.
+    try_out(&whole[..40], "");
+    let line_ends = whole.iter().enumerate().filter(|(_, byte)| **byte == b'\n').map(|(at, _)| at + 1);
+    for cut in line_ends.skip(1).take(3).chain([header / 2, header - 3]) {
+        assert_eq!(try_out(&whole[..cut], "cut short"), 2);
+    }
+}
+
+/// A copy of a file, as a transfer in text mode leaves it.
+pub fn with_crlf(site: &Site, file: &Path) -> PathBuf {
+    let bytes = fs::read(file).unwrap();
+    let lines: Vec<_> = bytes.split(|&byte| byte == b'\n').collect();
+    fs::write(site.path("crlf"), lines.join(&b"\r\n"[..])).unwrap();
+    site.path("crlf")
+}
+
+#[test]
+fn line_ends_that_became_crlf_are_named() {
+    let site = Site::with(&OLD);
+    for script in [NEW.clone(), extract(&site, &NEW).join("install.sh")] {
+        let crlf = with_crlf(&site, &script);
+        assert!(
+            site.unchanged_by(|| site.install(&crlf).only_error()).contains("line ends were changed to CRLF")
+        );
+        assert_eq!(site.install(&crlf).fails(""), 2);
     }
 }
 
@@ -59,10 +82,14 @@ fn rewrap(name: &str, kind: EntryType, link: &str) -> Vec<u8> {
 }
 
 #[test]
-fn an_entry_that_points_outside_is_refused_by_either_tar() {
-    let site = Site::with(&OLD);
-    let (bundle, outside, busybox) =
-        (site.path("bad.run"), site.path("outside"), super::machines::busybox(&site));
+fn an_entry_that_points_outside_is_refused() {
+    refuses_entries_that_point_outside(&Site::with(&OLD), &env::var_os("PATH").unwrap());
+}
+
+/// With the `tar` that is on this `PATH`.
+pub fn refuses_entries_that_point_outside(site: &Site, path: &OsStr) {
+    let bundle = site.path("bad.run");
+    let outside = site.path("outside");
     let outside = outside.to_str().unwrap();
     fs::write(&bundle, rewrap("harmless", EntryType::Regular, "")).unwrap();
     site.sh(&bundle).arg("--check").ok();
@@ -74,10 +101,7 @@ fn an_entry_that_points_outside_is_refused_by_either_tar() {
         ("packages", EntryType::Link, "install.sh"),
     ] {
         fs::write(&bundle, rewrap(name, kind, link)).unwrap();
-        site.unchanged_by(|| {
-            site.install(&bundle).fails("outside its folder");
-            site.install(&bundle).env("PATH", &busybox).fails("outside its folder");
-        });
+        site.unchanged_by(|| site.install(&bundle).env("PATH", path).fails("outside its folder"));
     }
 }
 
@@ -162,11 +186,14 @@ fn verify_names_each_fault_and_the_same_version_repairs_them() {
     let faults = ["libcust_opapi.so: changed", "version.info: missing", "uninstall.sh: not executable"];
     assert!(!passed && faults.iter().all(|fault| report.contains(fault)), "{report}");
     site.install(&OLD).ok();
+    // Damage cannot be told from an edit.
+    fs::remove_file(tree.join(OPERATOR_LIBRARY).with_added_extension("edited")).unwrap();
     assert_eq!(site.whole_version(), "1.9.0");
 
     fs::write(tree.join(MANIFEST), "{").unwrap();
     site.opwright("verify").fails("manifest.json");
     site.unchanged_by(|| site.uninstall().fails("install again"));
     site.install(&OLD).ok();
+    fs::remove_file(tree.join(MANIFEST).with_added_extension("edited")).unwrap();
     assert_eq!(site.whole_version(), "1.9.0");
 }

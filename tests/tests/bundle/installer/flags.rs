@@ -27,13 +27,28 @@ fn wrong_flags_and_paths_are_refused() {
         ("--install-path", "needs a folder"),
         ("--install-path=", "absolute"),
         ("--install-path=here", "absolute"),
-        ("--install-path=~/here", "absolute"),
+        ("--install-path=~no-such-user/here", "cannot find the home folder ~no-such-user"),
+        ("--install-path=~$(touch ran)/here", "cannot find the home folder"),
         (&format!("--install-path={}:b", site.root.display()), "colon"),
         ("--extract=", "needs a folder"),
-        ("--extract=~/here", "did not expand"),
+        ("--extract=~;touch ran", "cannot find the home folder"),
     ] {
         assert_eq!(site.unchanged_by(|| site.install(&OLD).arg(flag).fails(text)), 1);
     }
+}
+
+#[test]
+fn a_tilde_is_the_home_folder() {
+    let site = Site::with_root("home/my ops");
+    site.sh(&OLD).args(["--install-path=~/my ops", "--extract=~/unpacked"]).ok();
+    assert_eq!(site.whole_version(), "1.9.0");
+    let script = site.path("home/unpacked/install.sh");
+    site.sh(&script).args(["--install-path", "~"]).ok();
+    assert_eq!(names_in(&site.path("home")), ["my ops", "unpacked", "vendors"]);
+    site.sh(&script).env("HOME", "").arg("--install-path=~/ops").fails("cannot find the home folder ~");
+    // The colon stops it before it touches root's home.
+    let home = site.command("sh").args(["-c", "printf %s ~root"]).ok();
+    site.sh(&script).arg("--install-path=~root/a:b").fails(&format!("found '{home}/a:b'"));
 }
 
 #[test]

@@ -1,19 +1,18 @@
 //! Machines that are spare, old, full or strict.
 
-use std::fs;
-use std::os::unix::fs::{chown, symlink};
-use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
-use std::process::Command;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
 
-use crate::support::{NEW, OLD, Run, Site, names_in, snapshot, write};
+use super::{OrdinaryUser, extract};
+use crate::support::{NEW, OLD, Run, Site, find_program, names_in, snapshot, write};
 
-/// A folder to use as the whole `PATH`, with BusyBox under the name of each tool that installing needs.
-pub fn busybox(site: &Site) -> PathBuf {
-    let (folder, program) = (site.path("busybox"), site.command("which").arg("busybox").ok());
+/// A folder to use as the whole `PATH`, with the program that `find` gives for each tool that installing needs.
+pub fn toolbox(site: &Site, find: impl Fn(&str) -> PathBuf) -> PathBuf {
+    let folder = site.path("tools");
     fs::create_dir(&folder).unwrap();
     let tools = "cat chmod cp dirname gzip head id mkdir mktemp mv readlink rm sh sha256sum tail tar uname";
-    tools.split(' ').for_each(|tool| symlink(program.trim(), folder.join(tool)).unwrap());
+    tools.split(' ').for_each(|tool| symlink(find(tool), folder.join(tool)).unwrap());
     folder
 }
 
@@ -21,42 +20,42 @@ pub fn busybox(site: &Site) -> PathBuf {
 fn with_fake(site: &Site, tool: &str, script: &str) -> String {
     let folder = site.path("fakes");
     write(&folder.join(tool), format!("#!/bin/sh\n{script}\n"), 0o755);
-    format!("{}:/usr/bin:/bin", folder.display())
+    format!("{}:{}", folder.display(), env::var("PATH").unwrap())
+}
+
+/// With nothing but a [`toolbox`].
+pub fn installs_and_uninstalls(site: &Site, tools: &Path) {
+    let sh = |script: &Path| {
+        let mut sh = site.sh(script);
+        sh.env("PATH", tools);
+        sh
+    };
+    let crlf = super::damage::with_crlf(site, &OLD);
+    assert!(sh(&crlf).only_error().contains("CRLF"));
+    assert!(sh(&OLD).arg("--info").ok().contains("version=1.9.0"));
+    sh(&OLD).arg("--install-path=~/../root").ok();
+    assert_eq!(site.whole_version(), "1.9.0");
+    sh(&site.tree().join("scripts/uninstall.sh")).ok();
+    assert!(names_in(&site.root).is_empty() && names_in(&site.path("tmp")).is_empty());
 }
 
 #[test]
-fn dash_bash_and_busybox_alone_each_install_and_uninstall() {
+fn bash_installs_and_uninstalls() {
     let site = Site::new();
-    let busybox = busybox(&site);
-    for (shell, path) in
-        [("dash", "/usr/bin:/bin"), ("bash", "/usr/bin:/bin"), ("sh", busybox.to_str().unwrap())]
-    {
-        assert!(
-            site.command(shell).env("PATH", path).arg(&*OLD).arg("--info").ok().contains("version=1.9.0")
-        );
-        site.command(shell).env("PATH", path).args(site.install(&OLD).get_args()).ok();
-        assert_eq!(site.whole_version(), "1.9.0");
-        site.command(shell).env("PATH", path).arg(site.uninstall().get_program()).ok();
-        assert!(names_in(&site.root).is_empty() && names_in(&site.path("tmp")).is_empty());
-    }
+    let tools = toolbox(&site, |tool| find_program(if tool == "sh" { "bash" } else { tool }));
+    installs_and_uninstalls(&site, &tools);
 }
 
 #[test]
 fn a_missing_tool_is_reported_as_missing() {
     let site = Site::new();
-    let busybox = busybox(&site);
-    for tool in names_in(&busybox) {
-        fs::rename(busybox.join(&tool), site.path("hidden")).unwrap();
-        // Not BusyBox's shell, which may have the tools built in.
-        let mut dash = site.command("/bin/dash");
-        dash.env("PATH", &busybox).args(site.install(&OLD).get_args());
-        if tool != "sh" {
-            fs::remove_file(busybox.join("sh"))
-                .and_then(|()| symlink("/bin/dash", busybox.join("sh")))
-                .unwrap();
-        }
-        site.unchanged_by(|| dash.fails(&format!("the tool {tool} is missing")));
-        fs::rename(site.path("hidden"), busybox.join(&tool)).unwrap();
+    let tools = toolbox(&site, find_program);
+    for tool in names_in(&tools) {
+        fs::rename(tools.join(&tool), site.path("hidden")).unwrap();
+        let mut sh = site.command(find_program("sh"));
+        sh.env("PATH", &tools).args(site.install(&OLD).get_args());
+        site.unchanged_by(|| sh.fails(&format!("the tool {tool} is missing")));
+        fs::rename(site.path("hidden"), tools.join(&tool)).unwrap();
     }
 }
 
@@ -64,8 +63,7 @@ fn a_missing_tool_is_reported_as_missing() {
 fn when_mktemp_fails_nothing_is_deleted() {
     let site = Site::with(&OLD);
     write(&site.path("tmp/precious"), "kept", 0o644);
-    let only_when_staging = r#"case $2 in *staging*) exit 1 ;; esac; PATH=/usr/bin:/bin exec mktemp "$@""#;
-    for script in ["exit 1", "exit 0", r#"echo "$TMPDIR"; exit 1"#, only_when_staging] {
+    for script in ["exit 1", "exit 0", r#"echo "$TMPDIR"; exit 1"#] {
         let path = with_fake(&site, "mktemp", script);
         site.unchanged_by(|| site.install(&NEW).env("PATH", path).fails("cannot create a folder in"));
     }
@@ -89,13 +87,6 @@ fn the_wrong_processor_or_an_old_glibc_is_named_before_anything_is_copied() {
 }
 
 #[test]
-fn a_signal_ends_the_install_and_leaves_nothing_behind() {
-    let site = Site::with(&OLD);
-    let path = with_fake(&site, "cp", r#"kill -TERM $PPID; PATH=/usr/bin:/bin exec cp "$@""#);
-    assert_eq!(site.unchanged_by(|| site.install(&NEW).env("PATH", path).fails("")), 15);
-}
-
-#[test]
 fn root_installs_in_opt_by_default() {
     let site = Site::new();
     // With no working mkdir, the install stops before it touches this machine.
@@ -104,52 +95,40 @@ fn root_installs_in_opt_by_default() {
     site.sh(&OLD).env("PATH", path).fails("cannot create /opt/opwright/vendors");
 }
 
-/// Runs `command` with a tmpfs on a folder of the site, in a mount namespace that ends with it.
-fn with_tmpfs(site: &Site, folder: &str, options: &str, command: &Command) -> Command {
-    let mut unshare = site.command("unshare");
-    unshare.args([
-        "--map-root-user",
-        "--mount",
-        "sh",
-        "-c",
-        r#"mount -t tmpfs -o "$1" none "$0" && shift && "$@""#,
-    ]);
-    unshare.arg(site.path(folder)).arg(options).arg(command.get_program()).args(command.get_args());
-    unshare
+/// A limit on a file's size stands in for a full disk, which the suite `system` has.
+#[test]
+fn files_that_cannot_be_written_are_one_message_with_the_cause() {
+    let site = Site::with(&OLD);
+    for script in [NEW.clone(), extract(&site, &NEW).join("install.sh")] {
+        let mut limited = site.command("sh");
+        limited
+            .args(["-c", r#"trap '' XFSZ; ulimit -f 0; sh "$@""#, "sh"])
+            .args(site.install(&script).get_args());
+        let message = site.unchanged_by(|| limited.only_error());
+        assert!(message.contains("File too large"), "{message}");
+    }
 }
 
 #[test]
-fn a_noexec_folder_or_a_full_one() {
-    let site = Site::with(&OLD);
-    if !with_tmpfs(&site, "tmp", "noexec", &Command::new("true")).status().unwrap().success() {
-        return eprintln!("skipped: this machine allows no mount namespace");
-    }
-    let upgrade = site.install(&NEW);
-    let advice = format!("cannot unpack in {}; set TMPDIR", site.path("tmp").display());
-    site.unchanged_by(|| {
-        with_tmpfs(&site, "tmp", "size=1m", &upgrade).fails(&advice);
-        with_tmpfs(&site, "root", "size=1m", &upgrade).fails("cannot copy the files to");
-        with_tmpfs(&site, "root", "noexec", &upgrade).fails("is it mounted noexec?");
-    });
-    with_tmpfs(&site, "tmp", "noexec", &upgrade).ok();
-    assert_eq!(site.whole_version(), "1.10.0");
+fn an_extracted_tree_that_has_lost_its_modes_installs() {
+    let site = Site::new();
+    let folder = extract(&site, &OLD);
+    site.command("chmod")
+        .arg("-x")
+        .arg(folder.join("packages/vendors/opwright/scripts/opwright-installer"))
+        .ok();
+    site.install(&folder.join("install.sh")).ok();
+    assert_eq!(site.whole_version(), "1.9.0");
+    assert_eq!(names_in(&site.root.join("vendors")), ["opwright"]);
 }
 
 #[test]
 fn an_ordinary_user_gets_the_same_modes_under_any_umask() {
-    let mut site = Site::new();
-    site.root = site.path("home/.local/opwright");
-    write(&site.path("old.run"), fs::read(&*OLD).unwrap(), 0o644);
-    let nobody = rustix::process::getuid().is_root().then_some(65534);
-    ["", "tmp"].iter().for_each(|name| chown(site.path(name), nobody, nobody).unwrap());
-    let as_user = |script: &str| {
-        let mut sh = site.command("sh");
-        nobody.inspect(|&id| _ = sh.uid(id).gid(id));
-        sh.args(["-c", script]).ok()
-    };
+    let user = OrdinaryUser::new();
+    let site = &user.site;
     for (flag, open, plain) in [("", 0o750, 0o640), ("--install-for-all", 0o755, 0o644)] {
         let installs = ["000", "022", "077"].map(|umask| {
-            as_user(&format!("umask {umask} && sh old.run {flag} && sh old.run {flag}"));
+            user.sh(&format!("umask {umask} && sh old.run {flag} && sh old.run {flag}"));
             let installed = snapshot(&site.path("home"));
             let tree = snapshot(&site.tree());
             let mode = |path: &str| tree[&PathBuf::from(path)].0;
@@ -157,7 +136,7 @@ fn an_ordinary_user_gets_the_same_modes_under_any_umask() {
                 [mode(""), mode("scripts"), mode("bin/opwright"), mode("version.info")],
                 [open, open, open, plain]
             );
-            as_user("rm -rf home");
+            user.sh("rm -rf home");
             installed
         });
         assert!(installs[0] == installs[1] && installs[1] == installs[2]);

@@ -3,12 +3,14 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 
 use opwright_codegen::workspace_root;
+use rustix::process::Signal;
 
-use crate::support::{NEW, OLD, Run, Site, clients, names_in, write};
+use super::{preload, signal_at};
+use crate::support::{NEW, OLD, Run, Site, names_in, write};
 
 /// Each stored tree is a real one, cut down to three files.
 #[test]
@@ -39,19 +41,10 @@ fn a_downgrade_needs_force() {
 #[test]
 fn an_upgrade_killed_at_each_step_leaves_one_whole_tree() {
     let site = Site::with(&OLD);
-    let (shim, log) = (site.path("kill.so"), site.path("steps"));
-    site.command("cc")
-        .args(["-shared", "-fPIC", "-o"])
-        .arg(&shim)
-        .arg(clients().join("kill_at_step.c"))
-        .arg("-ldl")
-        .ok();
+    let shim = preload(&site, "kill_at_step.c");
     let mut survivors = BTreeSet::new();
     for step in 1.. {
-        fs::write(&log, "").unwrap();
-        let mut upgrade = site.install(&NEW);
-        upgrade.env("LD_PRELOAD", &shim).env("STEP_LOG", &log).env("KILL_AT_STEP", step.to_string());
-        let status = upgrade.process_group(0).output().unwrap().status;
+        let status = signal_at(&site, &shim, step, Signal::KILL).output().unwrap().status;
         if status.success() {
             assert!(step > 10, "only {step} steps were seen");
             break;
@@ -70,19 +63,34 @@ fn an_upgrade_killed_at_each_step_leaves_one_whole_tree() {
 }
 
 #[test]
-fn staging_is_removed_once_its_installer_is_dead_even_if_nobody_has_collected_it() {
+fn a_signal_ends_the_install_and_leaves_nothing_behind() {
     let site = Site::with(&OLD);
+    let shim = preload(&site, "kill_at_step.c");
     let vendors = site.root.join("vendors");
-    let mut owner = site.command("sleep").arg("600").spawn().unwrap();
-    let staging = vendors.join(format!(".opwright-staging.{}.abcdef", owner.id()));
-    fs::create_dir(&staging).unwrap();
+    let mut stopped_while_staging = false;
+    for step in 1.. {
+        let output = signal_at(&site, &shim, step, Signal::TERM).output().unwrap();
+        // Before the first folder is made, nothing catches it.
+        assert!(output.status.code() == Some(15) || step == 1, "at step {step}: {output:?}");
+        stopped_while_staging |= output.stderr.starts_with(b"error: interrupted");
+        let mut left = [names_in(&vendors), names_in(&site.path("tmp"))].concat();
+        left.retain(|name| name != ".opwright-lock");
+        assert_eq!(left, ["opwright"], "at step {step}");
+        if site.whole_version() == "1.10.0" {
+            break;
+        }
+    }
+    assert!(stopped_while_staging);
+}
+
+/// Its process may be alive on another host, or in another container, whatever this one's number is.
+#[test]
+fn the_staging_of_an_earlier_release_is_left_alone() {
+    let site = Site::with(&OLD);
+    let staged = site.root.join(format!("vendors/.opwright-staging.{}.abcdef/tree/version.info", i32::MAX));
+    write(&staged, "", 0o600);
     site.install(&NEW).ok();
-    let kept_while_alive = staging.exists();
-    owner.kill().unwrap();
-    site.install(&NEW).ok();
-    owner.wait().unwrap();
-    assert!(kept_while_alive);
-    assert_eq!(names_in(&vendors), ["opwright"]);
+    assert!(staged.exists());
 }
 
 #[test]
@@ -90,7 +98,7 @@ fn installs_that_start_at_once_take_turns() {
     let site = Site::new();
     let vendors = site.root.join("vendors");
     fs::create_dir_all(&vendors).unwrap();
-    // Held until all three have staged, so that they do meet.
+    // Held as 0.1.0 holds it, until all three wait, so that they do meet.
     let lock = File::open(&vendors).unwrap();
     lock.lock().unwrap();
     let mut installs = [&OLD, &NEW, &OLD].map(|bundle| {
