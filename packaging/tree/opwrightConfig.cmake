@@ -17,7 +17,14 @@ endfunction()
 if(NOT TARGET opwright::opwright)
   set(_opwright_system pthread dl m rt util)
   _opwright_import(static STATIC libopwright.a "${_opwright_system}")
-  if(EXISTS "${_opwright_api}/lib/libcust_opapi.so")
+  if(EXISTS "${_opwright_api}/lib/libcust_opapi.so" AND _opwright_api MATCHES ",")
+    # For an imported library CMake writes -Wl,-rpath,FOLDER, which the compiler splits at each comma.
+    add_library(opwright::opwright INTERFACE IMPORTED)
+    set_target_properties(opwright::opwright PROPERTIES
+      INTERFACE_INCLUDE_DIRECTORIES "${_opwright_api}/include;${_opwright_api}/include/aclnnop"
+      INTERFACE_LINK_OPTIONS "-L${_opwright_api}/lib;--for-linker=-rpath=${_opwright_api}/lib"
+      INTERFACE_LINK_LIBRARIES "-lcust_opapi;-lopwright_runtime")
+  elseif(EXISTS "${_opwright_api}/lib/libcust_opapi.so")
     _opwright_import(runtime SHARED libopwright_runtime.so "")
     _opwright_import(opwright SHARED libcust_opapi.so opwright::runtime)
   else()

@@ -1,7 +1,5 @@
-# As in semver, a later version serves a request unless it has a new major number, or a new minor before 1.0.
+# A program keeps working with later releases, so any later version serves a request. A range sets a limit.
 set(PACKAGE_VERSION "@VERSION@")
-string(REGEX MATCH "^(0\\.)?[0-9]+" _opwright_series "${PACKAGE_VERSION}")
-string(REGEX MATCH "^(0\\.)?[0-9]+" _opwright_wanted "${PACKAGE_FIND_VERSION}")
 
 if(PACKAGE_VERSION VERSION_LESS PACKAGE_FIND_VERSION)
   set(PACKAGE_VERSION_COMPATIBLE FALSE)
@@ -10,7 +8,7 @@ elseif(PACKAGE_FIND_VERSION_RANGE)
       OR (PACKAGE_FIND_VERSION_RANGE_MAX STREQUAL "INCLUDE" AND PACKAGE_VERSION VERSION_EQUAL PACKAGE_FIND_VERSION_MAX))
     set(PACKAGE_VERSION_COMPATIBLE TRUE)
   endif()
-elseif(_opwright_series STREQUAL _opwright_wanted)
+else()
   set(PACKAGE_VERSION_COMPATIBLE TRUE)
   if(PACKAGE_VERSION VERSION_EQUAL PACKAGE_FIND_VERSION)
     set(PACKAGE_VERSION_EXACT TRUE)

@@ -43,7 +43,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .try_compile("ascend_model_bridge")?;
     println!("cargo::rustc-link-search=native={}", libraries.display());
     println!("cargo::rustc-link-lib=dylib=ascendcl");
-    println!("cargo::rustc-link-arg=-Wl,-rpath,{}", libraries.display());
+    println!("cargo::rustc-link-arg=--for-linker=-rpath={}", libraries.display());
     println!("cargo::rustc-env=MODEL_TOOLKIT={}", toolkit.display());
     Ok(())
 }

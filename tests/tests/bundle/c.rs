@@ -14,7 +14,7 @@ const C99: &[&str] = &["cc", "-std=c99"];
 #[test]
 fn clients_pass_with_shared_libraries_in_a_tree_that_was_moved() {
     let site = Site::with(&FULL);
-    let moved = site.path("moved");
+    let moved = site.path("moved,with,commas");
     fs::rename(site.tree(), &moved).unwrap();
     for client in ["runtime.c", "families.c", "groups.c", "gpu.c"] {
         let program = site.compile(C99, client, &moved, &["opwright"]);

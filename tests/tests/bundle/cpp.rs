@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::support::{FULL, Run, Site, clients};
+use crate::support::{FULL, OLD, Run, Site, clients};
 
 #[test]
 fn cmake_finds_a_moved_tree_and_its_programs_pass() {
@@ -18,12 +18,26 @@ fn cmake_finds_a_moved_tree_and_its_programs_pass() {
         cmake
     };
     configure("99.0").fails("compatible with requested version");
-    configure("0.0.1").fails("compatible with requested version");
+    configure("0.0.1...0.0.9").fails("compatible with requested version");
+    configure("0.0.1").ok();
     configure(env!("CARGO_PKG_VERSION")).ok();
     site.command("cmake").args(["--build", "build"]).ok();
     for program in ["families", "runtime_shared", "runtime_static"] {
         assert_eq!(site.command(site.path("build").join(program)).ok(), "passed\n");
     }
+}
+
+#[test]
+fn cmake_takes_a_later_version_and_links_from_a_path_with_a_comma() {
+    let site = Site::with_root("a,b c");
+    site.install(&OLD).ok();
+    site.command("cmake")
+        .env("CMAKE_PREFIX_PATH", site.tree())
+        .args(["-B", "build", "-DWANTED=0.1"])
+        .arg(clients())
+        .ok();
+    site.command("cmake").args(["--build", "build", "--target", "runtime_shared"]).ok();
+    assert_eq!(site.command(site.path("build/runtime_shared")).ok(), "passed\n");
 }
 
 #[test]
