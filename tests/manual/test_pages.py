@@ -19,6 +19,17 @@ def test_every_block_that_has_a_name_is_used():
     assert names and [name for name in names if not re.search(rf"\b{name}\b", tests)] == []
 
 
+def test_the_guides_name_what_a_tensor_is_made_of():
+    c, cpp = ((ROOT / f"docs/{language}-api.md").read_text() for language in ["c", "cpp"])
+    tensors = (ROOT / "ffi/cpp/include/opwright/tensor.hpp").read_text()
+    dtypes = re.findall(r"^    (\w+) = (ACL_\w+),$", tensors, flags=re.M)
+    descriptors = (ROOT / "ffi/runtime/include/aclnn/acl_meta.h").read_text()
+    arguments = re.findall(r"(\w+)[,)]", re.search(r"aclCreateTensor\(.*?\)", descriptors, flags=re.S)[0])
+    assert len(dtypes) >= 9 and len(arguments) == 9
+    assert [name for name in arguments + [constant for _, constant in dtypes] if f"`{name}`" not in c] == []
+    assert [name for name in ["view_mut()"] + [f"DType::{name}" for name, _ in dtypes] if name not in cpp] == []
+
+
 def test_links_lead_to_files_and_headings():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
         prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)

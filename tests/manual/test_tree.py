@@ -23,9 +23,9 @@ def test_c(user_with_tree, build):
 def test_cpp(user_with_tree):
     user_with_tree.save("app.cpp", examples.CPP)
     user_with_tree.save("CMakeLists.txt", examples.CPP_CMAKE)
-    assert build_and_run(user_with_tree, examples.CPP_BUILD) == "1 2 3 0 4 1 "
+    assert build_and_run(user_with_tree, examples.CPP_BUILD) == "1 2 3 0 4 1 2"
     cmake = f"CXXFLAGS='{STRICT}' cmake -B build -DCMAKE_CXX_STANDARD=20 && cmake --build build"
-    assert user_with_tree.shell(f"({cmake}) >&2; build/app") == "1 2 3 0 4 1 "
+    assert user_with_tree.shell(f"({cmake}) >&2; build/app") == "1 2 3 0 4 1 2"
 
 
 def test_cann(user_with_tree):
