@@ -27,7 +27,7 @@ stage() {
     local built=${CARGO_TARGET_DIR:-target}/release
     strip "$built/libcust_opapi.so" -o "$staged/libcust_opapi.so"
     strip "$built/libopwright_runtime.so" -o "$staged/libopwright_runtime.so"
-    cp -r ffi/python/opwright "$staged/python"
+    cp -R ffi/python/opwright "$staged/python"
     strip "$built/libopwright_python.so" -o "$staged/python/opwright/_native.abi3.so"
     du -sh "$staged"
 }
@@ -35,14 +35,14 @@ stage() {
 step_conformance() {
     "$staged/opwright" info
     "$staged/opwright" check --device cuda
-    "$staged/cuda" --skip conformance::
+    "$staged/cuda" --skip conformance:: --skip ranks_that_disagree
     "$staged/cuda" --ignored client::
 }
 
 step_sanitizer() {
     # NCCL tries kernels for other GPUs when it starts, which would count as errors.
     compute-sanitizer --error-exitcode 1 --tool memcheck --report-api-errors no "$staged/cuda" \
-        --include-ignored --skip every_operator --skip client::
+        --include-ignored --skip every_operator --skip client:: --skip ranks_that_disagree
     # Only our own kernels, whose names all start so.
     compute-sanitizer --error-exitcode 1 --tool racecheck --kernel-name kns=_Z2ow "$staged/cuda" --ignored conformance::
 }

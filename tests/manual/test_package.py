@@ -1,16 +1,38 @@
-"""The Python examples that need no checkpoint."""
+"""The Python examples that need no checkpoint, each against the same sum in plain torch."""
 
 import examples
+import torch
+from torch.nn.functional import silu
 
 
-def test_the_first_calls(user):
-    shape = "print(*y.shape, y.isfinite().all().item())"
-    printed = user.python(examples.PYTHON, shape, examples.PYTHON_CANN, shape)
-    assert printed == "16 1024 True\n4 64 True\n"
+def variables(user, example, names):
+    user.python(example, f"torch.save([{names}], 'saved.pt')")
+    return [tensor.double() for tensor in torch.load(user.folder / "saved.pt")]
+
+
+def assert_rounded(got, expected, dtype):
+    """Within a rounding of the element, and another of the typical element for those that cancel."""
+    eps = torch.finfo(dtype).eps
+    torch.testing.assert_close(got, expected, rtol=eps, atol=eps * expected.std().item())
+
+
+def test_the_first_call(user):
+    x, weight, y = variables(user, examples.PYTHON, "x, weight, y")
+    assert_rounded(y, silu(x @ weight.T), torch.bfloat16)
+
+
+def test_the_first_call_of_cann(user):
+    x, weight1, weight2, y = variables(user, examples.PYTHON_CANN, "x, weight1, weight2, y")
+    up, gate = (x @ weight1).chunk(2, dim=-1)
+    assert_rounded(y, (up * silu(gate)) @ weight2, torch.float16)
 
 
 def test_two_ranks_get_the_same_sum(user):
-    user.save("rank.py", examples.PYTHON_RANK + "print(y.shape, y.sum().item())")
-    user.shell("RANK=0 python rank.py >0 & RANK=1 python rank.py >1; wait $!")
-    first, second = ((user.folder / rank).read_text() for rank in "01")
-    assert first == second and "[16, 4096]" in first
+    save = "torch.save([x, opwright.unpack(weight), y], f'{rank}.pt')"
+    user.save("rank.py", examples.PYTHON_RANK + save)
+    user.shell("RANK=0 python rank.py & RANK=1 python rank.py; wait $!")
+    ranks = [torch.load(user.folder / f"{rank}.pt") for rank in range(2)]
+    expected = sum(x.double() @ weight.double().T for x, weight, _ in ranks)
+    first, second = (y for _, _, y in ranks)
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first.double(), expected, rtol=0, atol=1e-3)

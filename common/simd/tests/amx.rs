@@ -60,14 +60,15 @@ fn the_model_has_the_recorded_bits_and_a_guard_restores_its_configuration() {
 
 #[test]
 #[cfg(target_arch = "x86_64")]
-fn so_does_the_hardware_if_there_is_any() {
+#[ignore = "it needs AMX; the suite `rust` runs it where there is some"]
+fn so_does_the_hardware() {
     use opwright_simd::{Isa, MatrixUnit, Token};
     match Token::new(Isa::Amx).map(Token::matrix_unit) {
         Ok(Some(MatrixUnit::Amx(unit))) => {
             replay(unit);
             guard_restores(unit);
         }
-        other => println!("skipped: {}", other.unwrap_err()),
+        other => panic!("{}", other.unwrap_err()),
     }
 }
 

@@ -47,10 +47,11 @@ fn every_rank_gets_what_the_cpu_gives_it() {
     }
 }
 
+/// It needs two ranks, so `scripts/gpu.sh` leaves it out.
 #[test]
 fn ranks_that_disagree_get_an_error_before_anything_is_sent() {
     let card = gpu().card();
-    for error in in_group(if is_emulated() { 2 } else { return }, |group| {
+    for error in in_group(2, |group| {
         let x = Tensor::zeros(Bf16, &[1 + group.rank(), 8]).unwrap();
         on(&Stream::on(card).unwrap(), matmul_all_reduce(&x, &x, &group)).unwrap_err()
     }) {
