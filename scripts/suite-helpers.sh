@@ -1,19 +1,35 @@
 # shellcheck shell=bash
 # What every suite may call.
 
+python_environment() {
+    need python3
+    python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null ||
+        { echo "error: python3 must be 3.11 or later, with its module venv (Debian: python3-venv)" >&2 && return 1; }
+    python3 -m venv target/venv
+}
+
 # Puts target/venv first on PATH, with these pip requirements installed in it.
 python_packages() {
-    [[ -x target/venv/bin/python ]] || python3 -m venv target/venv
+    [[ -x target/venv/bin/pip ]] || python_environment
     export VIRTUAL_ENV=$PWD/target/venv PATH=$PWD/target/venv/bin:$PATH
     python -m pip install --quiet --disable-pip-version-check "$@"
 }
 
-# Stops unless each of these programs is installed.
+# Puts CMake, Ninja and pkg-config from PyPI first on PATH.
+build_tools() {
+    python_packages cmake ninja pkgconf
+    export CMAKE_GENERATOR=Ninja
+}
+
+# Stops unless each of these programs is installed. PROGRAM:PACKAGE also names the Debian package that has it.
 need() {
-    local program
+    local program status=0
     for program; do
-        command -v "$program" >/dev/null || { echo "error: this suite needs $program" >&2 && return 1; }
+        command -v "${program%:*}" >/dev/null && continue
+        echo "error: this suite needs ${program/:/, from the Debian package }" >&2
+        status=1
     done
+    return "$status"
 }
 
 # Runs tests of tests/tests/bundle. With --workspace, cargo reuses what the suite `rust` has built.

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs test suites, each of which sets up what it needs under target/.
+# Runs test suites. The default ones need only Rust, a C++ compiler and Python, and set up the rest under target/.
 #
 # A suite is the file scripts/suites/NAME.sh. Its second line says what it does. It runs from the
 # root of the workspace, stops at its first failure, and may call what suite-helpers.sh defines.

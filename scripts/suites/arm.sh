@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Conformance under qemu: on Arm with and without BF16 and the matrix instructions, and on x86 as Nehalem and Haswell.
-need qemu-aarch64 qemu-x86_64
+need qemu-aarch64:qemu-user qemu-x86_64:qemu-user
 
 # Fails unless the emulated processor gives exactly these instruction sets, and all of them conform.
 conform() {

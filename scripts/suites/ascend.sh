@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # The Ascend back end with no NPU: plans for every SoC, and the kernels in a CPU model that is also a mock toolkit.
-need c++
+need c++:g++
 
 # The tests must load the model, and not a real runtime.
 unset ASCEND_HOME_PATH

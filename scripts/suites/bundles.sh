@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Build variants (static, debug, aarch64, old glibc, NVIDIA, Ascend, without cann), the scaffold, and installs by pip and cargo.
-need cc c++ cmake pkg-config aarch64-linux-gnu-g++ qemu-aarch64
+need cc:gcc c++:g++ git:git aarch64-linux-gnu-g++:g++-aarch64-linux-gnu qemu-aarch64:qemu-user
+build_tools
 cuda_toolkit
 
 [[ -x target/zig/bin/python ]] || python3 -m venv target/zig

@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # C programs, and programs for CANN, built against an installed bundle, and the manual's examples for it.
-need cc c++ cmake pkg-config nm readelf
+need cc:gcc c++:g++ nm:binutils objcopy:binutils readelf:binutils
+build_tools
 bundle_tests c:: cann::
 python_packages numpy pytest safetensors
 python -m pytest tests/manual/test_tree.py

@@ -1,4 +1,5 @@
 # shellcheck shell=bash
 # C++ programs built against an installed bundle.
-need c++ cmake
+need cc:gcc c++:g++ objcopy:binutils
+build_tools
 bundle_tests cpp::

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # The GPU kernels with no GPU: nvcc compiles them, and the emulator runs them.
-need c++ setarch
+need c++:g++ setarch:util-linux
 cuda_toolkit
 
 # Build scripts run for a check too, and any warning of the compilers, a spill included, fails them.

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Conformance, properties and a short fuzz under AddressSanitizer; the pool and the communicator under ThreadSanitizer.
-need c++ setarch
+need c++:g++ setarch:util-linux
 
 # The standard library is not instrumented, so ThreadSanitizer cannot see the order in the test runner's channel,
 # nor the fence before the last owner of an `Arc` frees it.
