@@ -35,4 +35,5 @@ def test_two_ranks_get_the_same_sum(user):
     expected = sum(x.double() @ weight.double().T for x, weight, _ in ranks)
     first, second = (y for _, _, y in ranks)
     assert torch.equal(first, second)
-    torch.testing.assert_close(first.double(), expected, rtol=0, atol=1e-3)
+    # Sums of 4,096 products, each of about 1, in f32.
+    torch.testing.assert_close(first.double(), expected, rtol=0, atol=1e-2)

@@ -27,7 +27,9 @@ def test_the_guides_name_what_a_tensor_is_made_of():
     arguments = re.findall(r"(\w+)[,)]", re.search(r"aclCreateTensor\(.*?\)", descriptors, flags=re.S)[0])
     assert len(dtypes) >= 9 and len(arguments) == 9
     assert [name for name in arguments + [constant for _, constant in dtypes] if f"`{name}`" not in c] == []
-    assert [name for name in ["view_mut()"] + [f"DType::{name}" for name, _ in dtypes] if name not in cpp] == []
+    assert [
+        name for name in ["view_mut()"] + [f"DType::{name}" for name, _ in dtypes] if name not in cpp
+    ] == []
 
 
 def test_links_lead_to_files_and_headings():
