@@ -9,6 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <numeric>
 #include <thread>
@@ -178,6 +179,17 @@ struct Experts {
         const Numbers steps = row_scales.read();
         for (size_t i = 0; quantises && i < expected.size(); ++i) got[i] *= steps[i / HIDDEN];
         expected.resize(got.size(), 77), results.resize(got.size(), NAN);
+        const auto arrived = [&](int64_t half) {
+            double total = 0;
+            for (int64_t expert = 0; expert < own; ++expert)
+                total += double(arrivals(half, rank, expert).size() / HIDDEN);
+            return total;
+        };
+        expect(tp_counts.read(), copies == 2 ? Numbers{arrived(0), arrived(1)} : Numbers{arrived(0)}, 0,
+               "the rows of each half");
+        const Numbers ends = ep_counts.read();
+        require(std::is_sorted(ends.begin(), ends.end()) && ends.back() == arrived(copy), "where the rows end");
+        expect(assist.read(), Numbers(assist.count), 0, "the opaque output");
         expect(counts.read(), sizes, 0, "the rows of each expert");
         expect(got, expected, quantises ? 3. / 254 + 1e-6 : 0, "the rows that arrived");
 
@@ -253,6 +265,65 @@ static void errors_come_from_the_stream() {
         ACLNN_ERR_PARAM_INVALID, "HcclGetCommName");
 }
 
+// Rank 1's first call fails before it reaches rank 0. No later call may take its place.
+static void a_failed_phase_never_mixes_two_requests() {
+    const Tensor one(ACL_FLOAT16, {1, 1}, {1}), ten(ACL_FLOAT16, {1, 1}, {10}), wrong(ACL_INT32, {1, 1});
+    const Tensor sums[] = {{ACL_FLOAT16, {1, 1}}, {ACL_FLOAT16, {1, 1}}};
+    uint64_t size;
+    aclOpExecutor* executor;
+    const auto plan = [&](const Tensor& x, const char* name) {
+        return aclnnMatmulAllReduceGetWorkspaceSize(x, one, nullptr, name, "sum", 0, 1, sums[1], &size, &executor);
+    };
+    const auto reduce = [&](const Group& group, int r, const Tensor& x) {
+        START(aclnnMatmulAllReduce, streams[r], x, one, nullptr, group[r], "sum", 0, 1, sums[r]);
+    };
+    const auto first_call_fails = [&](const Group& group) {
+        reduce(group, 0, one);
+        fails(aclrtSynchronizeStreamWithTimeout(streams[0], 60000), ACLNN_ERR_RUNTIME_ERROR, "its refusal");
+        for (int r = 0; r < 2; ++r) reduce(group, r, ten);
+    };
+    const auto is_closed = [&] {
+        for (int r = 0; r < 2; ++r)
+            fails(aclrtSynchronizeStreamWithTimeout(streams[r], 60000), ACLNN_ERR_RUNTIME_ERROR, "its refusal");
+    };
+
+    const Group group(2), other(2);
+    for (int r = 0; r < 2; ++r) fails(plan(wrong, group[r]), ACLNN_ERR_PARAM_INVALID, "x1: ");
+    SUCCEEDS(plan(one, group[1]));
+    fails(aclnnMatmulAllReduce(nullptr, 1, executor, streams[1]), ACLNN_ERR_PARAM_NULLPTR, "workspace: ");
+    first_call_fails(group);
+    for (int r = 0; r < 2; ++r) {
+        SUCCEEDS(aclrtSynchronizeStreamWithTimeout(streams[r], 60000));
+        expect(sums[r].read(), {20}, 0, "the sum of the second requests");
+    }
+
+    fails(plan(wrong, group[1]), ACLNN_ERR_PARAM_INVALID, "x1: ");
+    first_call_fails(group);
+    is_closed();
+
+    SUCCEEDS(plan(one, other[1]));
+    fails(aclnnAddExample(nullptr, 0, executor, streams[1]), ACLNN_ERR_PARAM_INVALID, "executor: ");
+    first_call_fails(other);
+    is_closed();
+    SUCCEEDS(aclDestroyAclOpExecutor(executor));
+}
+
+// Every process numbers its ranks alike.
+static void a_name_from_another_process_is_refused() {
+    int ends[2];
+    require(pipe(ends) == 0, "a pipe opens");
+    const pid_t child = fork();
+    const Group group(1);
+    if (child == 0) std::_Exit(write(ends[1], group[0], 128) != 128);
+    char name[128];
+    require(read(ends[0], name, 128) == 128 && waitpid(child, nullptr, 0) == child, "the child sends its name");
+    const Tensor x(ACL_FLOAT16, {1, 1}), out(ACL_FLOAT16, {1, 1});
+    uint64_t size;
+    aclOpExecutor* executor;
+    fails(aclnnMatmulAllReduceGetWorkspaceSize(x, x, nullptr, name, "sum", 0, 1, out, &size, &executor),
+          ACLNN_ERR_PARAM_INVALID, "HcclGetCommName");
+}
+
 // The streams have threads by now, which the child does not inherit.
 static void products_after_a_fork() {
     const pid_t child = fork();
@@ -274,6 +345,8 @@ int main() {
     Experts{8, 2, 1, 1, 7, false}.run();
     Experts{2, 2, 0, 0, 2, true}.run();
     errors_come_from_the_stream();
+    a_failed_phase_never_mixes_two_requests();
+    a_name_from_another_process_is_refused();
     for (aclrtStream stream : streams) SUCCEEDS(aclrtDestroyStream(stream));
     std::puts("passed");
 }

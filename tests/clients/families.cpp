@@ -123,8 +123,16 @@ static void two_threads_as_ranks() {
         const Tensor x = Tensor::from<float>({1.0f + group.rank()}, {1, 1});
         return all_gather_matmul(x, Tensor::from<float>({10}, {1, 1}), group);
     };
-    std::thread other([&] { CHECK(holds(gather(Group::local(name, 1, 2)), {10, 20})); });
+    std::thread other([&] {
+        const Group group = Group::local(name, 1, 2);
+        const Tensor ids = Tensor::zeros(DType::I32, {1, 1});
+        THROWS(Type, "x: expected", all_gather_matmul(ids, ids, group));
+        Tensor out = Tensor::zeros(DType::F32, {2, 1});
+        THROWS(Type, "x: expected", all_gather_matmul_into(ids, ids, group, out.view_mut()));
+        CHECK(holds(gather(group), {10, 20}));
+    });
     const Group group = Group::local(name, 0, 2);
+    for (int call = 0; call < 2; ++call) THROWS(Communication, "its refusal (all_gather_matmul: x: ", gather(group));
     CHECK(group.world_size() == 2 && holds(gather(group), {10, 20}));
     other.join();
     THROWS(Communication, "expected rank 1 to take part", gather(group));

@@ -31,6 +31,29 @@ int main(void) {
     EXPECT(out, 12, 34);
     FAILS(aclnnOwMatmulAllReduceGetWorkspaceSize(x, weight, NULL, NULL, sum, PLANNED), 161001, "group: ");
 
+    /* A second phase that fails on one rank fails on both, and the next sum is right. */
+    OK(aclnnOwMatmulAllReduceGetWorkspaceSize(x, weight, group, NULL, sum, PLANNED));
+    if (rank == 1) FAILS(aclnnOwMatmulAllReduce(NULL, 1, planned, NULL), 161001, "workspace: ");
+    if (rank == 0) FAILS(run(aclnnOwMatmulAllReduce), ACLNN_ERR_RUNTIME_ERROR, "its refusal (workspace: ");
+    /* So is one after a first phase that fails on both. */
+    FAILS(aclnnOwMatmulAllReduceGetWorkspaceSize(NULL, weight, group, NULL, sum, PLANNED), 161001, "x: ");
+    OK(aclnnOwMatmulAllReduceGetWorkspaceSize(x, weight, group, NULL, f32(out, "1 2"), PLANNED));
+    out[0] = 0;
+    OK(run(aclnnOwMatmulAllReduce));
+    EXPECT(out, 12, 34);
+
+    /* A first phase that fails on one rank alone closes the group. */
+    owGroup* doomed;
+    OK(owGroupCreateLocal(name, rank, 2, 60, &doomed));
+    if (rank == 1) {
+        FAILS(aclnnOwMatmulAllReduceGetWorkspaceSize(NULL, weight, doomed, NULL, sum, PLANNED), 161001, "x: ");
+    }
+    for (int call = 0; call < 2; ++call) {
+        OK(aclnnOwMatmulAllReduceGetWorkspaceSize(x, weight, doomed, NULL, sum, PLANNED));
+        FAILS(run(aclnnOwMatmulAllReduce), ACLNN_ERR_RUNTIME_ERROR, "expected rank 1 to take part, got its refusal");
+    }
+    OK(owGroupDestroy(doomed));
+
     /* Each token goes to the other rank's expert, and comes back weighted. */
     int32_t ids[] = {(int32_t)(1 - rank)}, ends[1], receipt[32];
     float rows[2], factor[] = {3};

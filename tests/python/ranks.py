@@ -3,12 +3,14 @@
 It writes what it saw to ``FOLDER/<rank>``, since launchers mix the ranks' output.
 """
 
+import ctypes
 import hashlib
 import os
 import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -21,10 +23,17 @@ def join(transport, folder, timeout, *place):
     if transport == "local":
         return ow.Group.local(folder, *map(int, place), timeout=timeout)
     if transport == "mpi":
+        # The timeout is for the calls, not for the slowest import.
+        ow.Group.mpi(120).close()
         return ow.Group.mpi(timeout)
     import torch.distributed as dist
 
-    dist.init_process_group("gloo")
+    if place:
+        # Without torchrun, which would end every rank as soon as one dies.
+        rank, size = map(int, place)
+        dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
+    else:
+        dist.init_process_group("gloo")
     # The timeout is for the calls, not for the slowest import.
     dist.barrier()
     return ow.Group.from_torch(dist.group.WORLD, timeout)
@@ -77,6 +86,7 @@ def lose_last_rank(group, fate):
     x = np.ones((2000, 64), np.float32)
     ow.matmul_all_reduce(x, x, group)
     if group.rank == group.world_size - 1:
+        Path(sys.argv[2], "doomed").touch()
         fate()
     with pytest.raises(RuntimeError) as raised:
         while True:
@@ -96,16 +106,172 @@ def stall():
     os._exit(0)
 
 
+def die_before_a_child():
+    """The child lives until the first rank has noticed."""
+    if os.fork() == 0:
+        stall()
+    die()
+
+
+def reduce(group, value):
+    return ow.matmul_all_reduce(np.full((1, 1), value, np.float32), np.ones((1, 1), np.float32), group).item()
+
+
+def wait_for(name):
+    while not Path(sys.argv[2], name).exists():
+        time.sleep(0.02)
+
+
+def refusals(group):
+    """Rank 1 makes each kind of bad call where the others make a good one."""
+    import torch
+
+    class Unreadable:
+        def __dlpack__(self, **_):
+            raise KeyboardInterrupt("while reading")
+
+    x, half = np.ones((1, 1), np.float32), np.ones((1, 1), np.float16)
+    frozen, wide = np.broadcast_to(x, (1, 1)), np.ones((1, 1 << 19), np.float32)
+    faults = [
+        (TypeError, "x: expected", lambda: ow.matmul_all_reduce(x.astype(np.int32), x, group)),
+        (TypeError, "x: expected", lambda: ow.matmul_all_reduce([1.0], x, group=group)),
+        (TypeError, "bais", lambda: ow.matmul_all_reduce(x, x, group, bais=None)),
+        (TypeError, "weight", lambda: ow.matmul_all_reduce(x, group=group)),
+        (ValueError, "weight: expected", lambda: ow.matmul_all_reduce(x, wide, group)),
+        (
+            (TypeError, ValueError),
+            "out: expected",
+            lambda: ow.matmul_all_reduce(half * 2.0, half, group, out=frozen),
+        ),
+        (ValueError, "overlaps", lambda: ow.matmul_all_reduce(x, x, group, out=x)),
+        (MemoryError, "", lambda: ow.moe_dispatch(wide, x.astype(np.int32), 2, group, 2**31 - 1)),
+        (KeyboardInterrupt, "while reading", lambda: ow.matmul_all_reduce(Unreadable(), x, group)),
+        (
+            NotImplementedError,
+            "gradient",
+            lambda: ow.matmul_all_reduce(torch.ones(1, 1, requires_grad=True), x, group),
+        ),
+    ]
+    if "aclnnMatmulAllReduce" in ow._native.OPERATORS:
+        faults += [
+            (TypeError, "output", lambda: ow.cann.matmul_all_reduce(half, half, group=group)),
+            (
+                ValueError,
+                "reduceOp",
+                lambda: ow.cann.matmul_all_reduce(half, half, group=group, reduceOp="max", output=half),
+            ),
+        ]
+
+    def fail(kind, text, fault):
+        with pytest.raises(kind if group.rank == 1 else RuntimeError, match=text) as raised:
+            fault() if group.rank == 1 else reduce(group, 1)
+        assert group.rank == 1 or "expected rank 1 to take part, got its refusal" in str(raised.value)
+
+    for index, fault in enumerate(faults):
+        fail(*fault)
+        # Rank 0 does not need another call of rank 1 to learn of it.
+        Path(sys.argv[2], f"heard {index}").touch() if group.rank == 0 else wait_for(f"heard {index}")
+        assert [reduce(group, 10), reduce(group, 100)] == [20, 200]
+    for fault in faults:
+        fail(*fault)
+    total = reduce(group, 1000)
+    # A failure of all ranks alike may be the last thing that they do.
+    with pytest.raises(TypeError):
+        faults[0][2]()
+    return str(total)
+
+
+def two_groups(first):
+    """Each rank uses one group before the other, in opposite orders."""
+    import torch.distributed as dist
+
+    groups = [(first, 1), (ow.Group.from_torch(dist.group.WORLD, 120), 100)]
+    with ThreadPoolExecutor(2) as pool:
+        sums = {}
+        for group, value in groups[:: -1 if first.rank else 1]:
+            sums[value] = pool.submit(reduce, group, value)
+            time.sleep(0.3)
+    return f"{sums[1].result()} {sums[100].result()}"
+
+
+def interrupt(wait):
+    """Presses Ctrl-C during a wait that would outlast the test."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        wait()
+    return "interrupted"
+
+
+def interrupted(group):
+    if group.rank == 1:
+        stall()
+    outcome = interrupt(lambda: reduce(group, 1))
+    with pytest.raises(RuntimeError, match=r"expected an open one.*an interrupt"):
+        reduce(group, 1)
+    return outcome
+
+
+def join_again(transport, timeout):
+    if transport == "local":
+        return ow.Group.local(sys.argv[2] + " again", 0, 2, timeout)
+    return (ow.Group.mpi if transport == "mpi" else ow.Group.from_torch)(timeout=timeout)
+
+
+def lonely_join(transport, is_first):
+    """Only the first rank joins, with Ctrl-C and then with a timeout."""
+    if not is_first:
+        stall()
+    outcome = interrupt(lambda: join_again(transport, 3600))
+    # An interrupt has broken gloo's connections.
+    if transport != "gloo":
+        with pytest.raises(RuntimeError, match="no answer within the timeout of 1s"):
+            join_again(transport, 1)
+    return outcome
+
+
+def after_a_plain_mpi_init(is_first):
+    library = ctypes.CDLL(ow._native.__file__)
+    assert library.MPI_Init(None, None) == 0
+    group = ow.Group.mpi(120)
+    refusal = "expected the thread that initialised MPI"
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(ValueError, match=refusal):
+            pool.submit(ow.Group.mpi).result()
+        with pytest.raises(RuntimeError if is_first else ValueError, match=refusal):
+            reduce(group, 1) if is_first else pool.submit(reduce, group, 1).result()
+    total = reduce(group, 10)
+    assert library.MPI_Finalize() == 0
+    with pytest.raises(RuntimeError, match="expected MPI to be running"):
+        reduce(group, 100)
+    return str(total)
+
+
 SCENARIOS = {
     "operators": operators,
+    "refusals": refusals,
+    "two groups": two_groups,
     "exits": lambda group: lose_last_rank(group, lambda: os._exit(0)),
     "killed": lambda group: lose_last_rank(group, threading.Timer(0.2, die).start),
+    "killed with a child": lambda group: lose_last_rank(group, die_before_a_child),
     "stalls": lambda group: lose_last_rank(group, stall),
+    "interrupted": interrupted,
+    "lonely join": lambda group: lonely_join(sys.argv[3], group.rank == 0),
 }
+# These start before there is a group.
+MPI_SCENARIOS = {
+    "lonely MPI_Init": lambda is_first: lonely_join("mpi", is_first),
+    "plain MPI_Init": after_a_plain_mpi_init,
+}
+TIMEOUTS = {"stalls": 5, "interrupted": 3600, "killed with a child": 3600}
 
 if __name__ == "__main__":
     scenario, folder, transport, *place = sys.argv[1:]
-    group = join(transport, folder, 5 if scenario == "stalls" else 120, *place)
-    outcome = SCENARIOS[scenario](group)
-    Path(folder, f"{group.rank}.part").write_text(outcome)
-    Path(folder, f"{group.rank}.part").rename(Path(folder, str(group.rank)))
+    if scenario in MPI_SCENARIOS:
+        rank = int(os.environ.get("PMIX_RANK") or os.environ["PMI_RANK"])
+        outcome = MPI_SCENARIOS[scenario](rank == 0)
+    else:
+        group = join(transport, folder, TIMEOUTS.get(scenario, 120), *place)
+        rank, outcome = group.rank, SCENARIOS[scenario](group)
+    Path(folder, f"{rank}.part").write_text(outcome)
+    Path(folder, f"{rank}.part").rename(Path(folder, str(rank)))

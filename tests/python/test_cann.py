@@ -61,7 +61,8 @@ def test_gating_does_not_renormalise_and_marks_finished_rows():
     common = dict(k=2, outputSoftmaxResultFlag=True, yOut=y, expertIdxOut=ids, softmaxResultOutOptional=whole)
     cann.moe_gating_top_k_softmax_v2(x, renorm=1, **common)
     near(y, [4 / 7, 3 / 7] * 2)
-    near(whole, [77] * 6)
+    near(whole, [1 / 8, 4 / 8, 3 / 8, 4 / 8, 1 / 8, 3 / 8])
+    whole.fill_(77)
     cann.moe_gating_top_k_softmax_v2(x, renorm=0, **common)
     near(whole[0], [1 / 8, 4 / 8, 3 / 8])
 
@@ -112,6 +113,39 @@ def test_routing_indices_map_slots_to_rows_token_by_token():
         out=result,
     )
     near(result, [22, 42, 31])
+
+
+@pytest.mark.parametrize(("mode", "shape"), [(0, (6, 1)), (1, (3, 2, 1))])
+def test_routing_writes_the_counts_that_it_is_asked_for_in_either_mode(mode, shape):
+    ends, before = out(3, dtype=int32), out(3, dtype=int32)
+    cann.moe_init_routing_v2(
+        TOKENS,
+        IDS,
+        expertCapacityOptional=2,
+        expertNumOptional=3,
+        dropPadModeOptional=mode,
+        expertTokensCountOrCumsumFlagOptional=1,
+        expertTokensBeforeCapacityFlagOptional=True,
+        expandedXOut=out(*shape),
+        expandedRowIdxOut=out(6, dtype=int32),
+        expertTokensCountOrCumsumOutOptional=ends,
+        expertTokensBeforeCapacityOutOptional=before,
+    )
+    near(ends, [2, 3, 6])
+    near(before, [2, 1, 3])
+
+
+def test_a_gradient_that_cannot_be_computed_is_refused():
+    x = torch.ones(1, 1, 1, 2)
+    for name in ["dcosOut", "dsinOut"]:
+        dx = out(1, 1, 1, 2)
+        with pytest.raises(ValueError, match=f"{name}: expected null or empty without xOptional"):
+            cann.rotary_position_embedding_grad(x, x, x, dxOut=dx, **{name: out(1, 1, 1, 2)})
+        near(dx, [77, 77])
+    with pytest.raises(ValueError, match="probsGradOut: expected null or empty without probsOptional"):
+        cann.moe_token_unpermute_with_ep_grad(
+            of([[1]]), of([0], int32), permutedTokensGradOut=out(1, 1), probsGradOut=out(1, 1)
+        )
 
 
 def test_sorted_indices_are_an_inverse_and_expert_tokens_are_ends():

@@ -160,6 +160,50 @@ def test_what_is_unspecified_is_refused_by_name():
             infer(cann.fused_infer_attention_score_v4, 1, 1, **{name: of([1])})
 
 
+def differentiate(**options):
+    x, statistics = torch.ones(1, 1, 1, 1), torch.ones(1, 1, 1, 8)
+    saved = dict(softmaxMaxOptional=statistics, softmaxSumOptional=statistics, attentionInOptional=x)
+    gradients = dict(dqOut=out(1, 1, 1, 1), dkOut=out(1, 1, 1, 1), dvOut=out(1, 1, 1, 1))
+    cann.flash_attention_score_grad(
+        x, x, x, x, scaleValue=1.0, headNum=1, inputLayout="BNSD", **saved, **gradients, **options
+    )
+
+
+def forward(**options):
+    train(1, 1, **options)
+
+
+def decode(**options):
+    infer(cann.fused_infer_attention_score_v4, 1, 1, **options)
+
+
+@pytest.mark.parametrize(
+    ("call", "name", "refused", "harmless"),
+    [
+        (differentiate, "dpseOut", out(1, 1, 1, 1), out(0)),
+        (differentiate, "softmaxInOptional", out(1, 1, 1, 1), out(0)),
+        (differentiate, "paddingMaskOptional", out(1, 1), out(0)),
+        (forward, "softmaxOutOut", out(1, 1, 1, 1), out(0)),
+        (forward, "paddingMaskOptional", out(1, 1), out(0)),
+        (forward, "prefixOptional", [1], [0]),
+        (forward, "qStartIdxOptional", [1], [0]),
+        (forward, "kvStartIdxOptional", [1], [0]),
+        (decode, "keyRopeAntiquantScaleOptional", out(1), out(0)),
+        (decode, "actualSharedPrefixLenOptional", [1], [0]),
+        (decode, "queryQuantMode", 3, 0),
+    ],
+)
+def test_what_would_be_ignored_or_left_unwritten_is_refused(call, name, refused, harmless):
+    with pytest.raises(ValueError, match=f"{name}: expected .* not supported"):
+        call(**{name: refused})
+    call(**{name: harmless})
+
+
+def test_the_full_mask_of_mode_5_counts():
+    mask = of([[0, 1, 0]], uint8)
+    near(train(1, 3, attenMaskOptional=mask, sparseMode=5, prefixOptional=[0])[0], [2.5])
+
+
 @pytest.mark.parametrize("dtype", [float32, bfloat16])
 @pytest.mark.parametrize(("queries", "keys"), [(3, 1100), (211, 450)])
 def test_both_passes_agree_with_autograd_over_many_tiles(dtype, queries, keys):

@@ -1,6 +1,7 @@
 """Groups of processes on each transport. What a rank does is in ranks.py."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -29,16 +30,17 @@ ENVIRONMENT = {
 MPI = pytest.param("mpi", marks=pytest.mark.mpi)
 
 
-def start(scenario, folder, transport, size, ranks=None):
+def start(scenario, folder, transport, size, ranks=None, **options):
     folder.mkdir(exist_ok=True)
     program = [RANKS, scenario, folder, transport]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     commands = {
         "local": [[sys.executable, *program, str(rank), str(size)] for rank in ranks or range(size)],
+        "gloo": [[sys.executable, *program, str(rank), str(size)] for rank in range(size)],
         "torch": [[*torchrun, f"--nproc-per-node={size}", *program]],
         "mpi": [["mpirun", "-n", str(size), sys.executable, *program]],
     }
-    return [subprocess.Popen(command, env=ENVIRONMENT) for command in commands[transport]]
+    return [subprocess.Popen(command, env=ENVIRONMENT, **options) for command in commands[transport]]
 
 
 def launch(scenario, folder, transport, size):
@@ -65,6 +67,8 @@ def test_operators_match_one_process_with_the_bits_of_shared_memory(tmp_path, tr
     [
         ("local", 2, "exits", "it has left the group or died"),
         ("local", 3, "killed", "it has left the group or died"),
+        ("local", 2, "killed with a child", "it has left the group or died"),
+        ("gloo", 2, "killed with a child", "its process has died"),
         ("torch", 2, "exits", "an error from torch.distributed"),
         ("torch", 2, "stalls", "no answer within the timeout of 5s"),
         pytest.param("mpi", 2, "stalls", "no answer within the timeout of 5s", marks=pytest.mark.mpi),
@@ -80,7 +84,40 @@ def test_a_lost_rank_is_named(tmp_path, transport, size, scenario, cause):
 
 @pytest.mark.mpi
 def test_the_launcher_ends_a_job_whose_rank_is_killed(tmp_path):
-    assert not launch("killed", tmp_path, "mpi", 2)[0]
+    [launcher] = start(
+        "killed", tmp_path, "mpi", 2, stderr=subprocess.STDOUT, stdout=subprocess.PIPE, text=True
+    )
+    output, _ = launcher.communicate(timeout=300)
+    # Both ranks were working until then, and neither raised.
+    assert (tmp_path / "doomed").exists() and "Traceback" not in output, output
+    assert launcher.returncode in (signal.SIGKILL, 128 + signal.SIGKILL) and "signal 9" in output, output
+
+
+@pytest.mark.parametrize("transport", ["local", "torch", MPI])
+def test_a_call_that_fails_on_one_rank_fails_on_all(tmp_path, transport):
+    assert launch("refusals", tmp_path, transport, 2) == (True, ["2000.0"] * 2)
+
+
+def test_groups_on_one_process_group_do_not_mix(tmp_path):
+    assert launch("two groups", tmp_path, "gloo", 2) == (True, ["2.0 200.0"] * 2)
+
+
+@pytest.mark.parametrize("scenario", ["interrupted", "lonely join"])
+@pytest.mark.parametrize("transport", ["local", "gloo", MPI])
+def test_ctrl_c_ends_a_wait(tmp_path, transport, scenario):
+    succeeded, outcomes = launch(scenario, tmp_path, transport, 2)
+    # mpirun takes an exit without MPI_Finalize for a failure.
+    assert outcomes == ["interrupted"] and (succeeded or transport == "mpi")
+
+
+@pytest.mark.mpi
+def test_a_rank_that_never_initialises_mpi_hangs_nobody(tmp_path):
+    assert launch("lonely MPI_Init", tmp_path, "mpi", 2)[1] == ["interrupted"]
+
+
+@pytest.mark.mpi
+def test_only_the_main_thread_calls_mpi_after_a_plain_init(tmp_path):
+    assert launch("plain MPI_Init", tmp_path, "mpi", 2) == (True, ["20.0"] * 2)
 
 
 def test_a_crash_leaves_nothing_that_could_disturb_the_next_run(tmp_path):

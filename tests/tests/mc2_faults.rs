@@ -242,8 +242,9 @@ fn joining_wrongly_is_an_error() {
             "the same on every rank",
         );
     });
-    let twins = on_threads(2, |_| Group::local(&name, 0, 2, 2 * SHORT).unwrap_err().to_string());
-    assert!(twins.iter().any(|error| error.contains("one that nobody else is joining")), "{twins:?}");
+    for twin in on_threads(2, |_| Group::local(&name, 0, 2, Group::DEFAULT_TIMEOUT).unwrap_err()) {
+        assert!(twin.to_string().contains("one that nobody else is joining"), "{twin}");
+    }
 }
 
 #[test]

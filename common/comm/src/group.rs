@@ -2,38 +2,33 @@
 
 use std::any::Any;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
+use std::sync::Arc;
 use std::time::Duration;
 
-use opwright_core::{Error, ErrorKind, Handle, Result, ensure};
+use opwright_core::{Error, ErrorKind, Handle, Membership, Result, ensure};
 
+use crate::interrupt;
 use crate::local::Local;
+use crate::member::Member;
 use crate::messages::{Messages, Messenger, Nobody};
-use crate::session::{Link, Session};
+use crate::session::Session;
 use crate::transport::Transport;
 
 /// One rank's membership of a group. Clones share it, and the rank leaves when the last is dropped.
 ///
-/// All ranks must make the same calls in the same order, one at a time. A rank that waits longer than
-/// the group's timeout for another gets an error that names it, and the group is then closed.
+/// All ranks must make the same calls in the same order, one at a time. A call that fails on one rank
+/// fails on all. A rank that waits longer than the group's timeout for another gets an error that names
+/// it, and the group is then closed.
 #[derive(Clone)]
-pub struct Group(Arc<Member>);
-
-struct Member {
-    rank: usize,
-    size: usize,
-    transport: &'static str,
-    process: u32,
-    link: Mutex<Link>,
-    attachment: OnceLock<Box<dyn Any + Send + Sync>>,
-}
+pub struct Group(Arc<Membership>);
 
 impl Group {
     /// What other languages use when they are given no timeout.
     pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
-    /// Joins the processes or threads of this machine and this user that give the same `name`, through
-    /// shared memory. It returns once all `world_size` ranks have joined, and the name is then free again.
+    /// Joins the processes or threads of this machine, this user and this job that give the same `name`,
+    /// through shared memory. It returns once all `world_size` ranks have joined. If two processes take
+    /// the same rank of one name, both fail.
     pub fn local(name: &str, rank: usize, world_size: usize, timeout: Duration) -> Result<Self> {
         check(rank, world_size, timeout)?;
         ensure!(!name.is_empty(), Value, "name", "a name for the group", "an empty one");
@@ -79,47 +74,26 @@ impl Group {
     }
 
     fn new(name: &'static str, rank: usize, size: usize, transport: impl Transport + 'static) -> Self {
-        let link = Mutex::new(Link::new(Box::new(transport), rank, size));
-        Self(Arc::new(Member {
-            rank,
-            size,
-            transport: name,
-            process: std::process::id(),
-            link,
-            attachment: OnceLock::new(),
-        }))
+        Self(Arc::new(Membership(Box::new(Member::new(name, rank, size, Box::new(transport))))))
+    }
+
+    fn member(&self) -> &Member {
+        (&*self.0.0 as &dyn Any).downcast_ref().expect("only this crate makes a membership")
     }
 
     /// This rank's number, from 0.
     pub fn rank(&self) -> usize {
-        self.0.rank
+        self.member().rank
     }
 
     /// How many ranks there are.
     pub fn world_size(&self) -> usize {
-        self.0.size
+        self.member().size
     }
 
     /// Leaves the group now, whatever clones and plans still hold it. Fails while a call is running.
     pub fn close(&self) -> Result<()> {
-        self.lock()?.close("it was closed");
-        Ok(())
-    }
-
-    fn lock(&self) -> Result<MutexGuard<'_, Link>> {
-        let expected = "one that this process joined";
-        ensure!(std::process::id() == self.0.process, Value, "group", expected, "one inherited through fork");
-        match self.0.link.try_lock() {
-            Ok(link) => Ok(link),
-            // The session that panicked has closed the link.
-            Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => Err(Error::new(
-                ErrorKind::Value,
-                "group",
-                "one call at a time",
-                "a call from another thread too",
-            )),
-        }
+        self.member().close()
     }
 }
 
@@ -132,6 +106,12 @@ impl Group {
         Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
     }
 
+    /// Has every wait of the process call `is_interrupted` now and then, and fail once it returns true.
+    /// Only the first call counts.
+    pub fn interrupt_waits_when(is_interrupted: fn() -> bool) {
+        _ = interrupt::IS_INTERRUPTED.set(is_interrupted);
+    }
+
     /// The group behind an operator's argument.
     pub fn from_handle(handle: &Handle) -> Result<Self> {
         let other = |_| Error::new(ErrorKind::Type, "group", "a Group", "another kind of handle");
@@ -141,30 +121,17 @@ impl Group {
     /// What a device keeps for as long as the group lasts, such as its own communicator. `make` is called
     /// until it has succeeded once. Panics if an earlier call gave another type.
     pub fn attachment<T: Any + Send + Sync>(&self, make: impl FnOnce() -> Result<T>) -> Result<&T> {
-        if self.0.attachment.get().is_none() {
-            _ = self.0.attachment.set(Box::new(make()?));
+        let attachment = &self.member().attachment;
+        if attachment.get().is_none() {
+            _ = attachment.set(Box::new(make()?));
         }
-        Ok(self
-            .0
-            .attachment
-            .get()
-            .and_then(|kept| kept.downcast_ref())
-            .expect("a group has one kind of device"))
+        Ok(attachment.get().and_then(|kept| kept.downcast_ref()).expect("a group has one kind of device"))
     }
 
     /// Starts a collective. Every rank must give the same `terms`, which say in words all that the
     /// sizes of its rounds depend on. `note` is one number that the others can read.
     pub fn begin(&self, terms: fmt::Arguments, note: u64) -> Result<Session<'_>> {
-        Session::begin(self.lock()?, Ok(terms), note)
-    }
-
-    /// Passes on the outcome of this rank's checks of a collective's arguments. An error takes the
-    /// place of its session, so that the others fail at once, and the group stays usable.
-    pub fn announce<T>(&self, checked: Result<T>) -> Result<T> {
-        checked.inspect_err(|error| {
-            // Whatever the others make of it, this rank's own error is the one to report here.
-            _ = self.lock().and_then(|link| Session::begin(link, Err(error), 0)?.finish());
-        })
+        self.member().begin(terms, note)
     }
 }
 
@@ -183,6 +150,7 @@ impl From<&Group> for Handle {
 
 impl fmt::Debug for Group {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "rank {} of {} over {}", self.0.rank, self.0.size, self.0.transport)
+        let Member { rank, size, transport, .. } = self.member();
+        write!(f, "rank {rank} of {size} over {transport}")
     }
 }

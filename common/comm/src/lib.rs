@@ -27,14 +27,19 @@
 //! ```
 
 mod group;
+mod interrupt;
+mod link;
 mod local;
+mod member;
 mod messages;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod opening;
 mod session;
 mod transport;
 
 pub use group::Group;
+pub use link::Inbox;
 pub use messages::{Messenger, Mishap};
-pub use session::{Inbox, Session};
+pub use session::Session;
 pub use transport::{DEPTH, OUTBOX, fingerprint};

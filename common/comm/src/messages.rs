@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use memmap2::{MmapOptions, MmapRaw};
 use opwright_core::{Error, Result};
 
+use crate::interrupt;
 use crate::transport::{DEPTH, OUTBOX, Parts, Transport, missing, silent, slot, unable};
 
 /// Why a message did not go through.
@@ -15,6 +16,8 @@ use crate::transport::{DEPTH, OUTBOX, Parts, Transport, missing, silent, slot, u
 pub enum Mishap {
     /// The time ran out.
     Timeout,
+    /// A signal has ended the wait.
+    Interrupted,
     /// The library's own account.
     Failed(String),
 }
@@ -45,6 +48,11 @@ pub unsafe trait Messenger: Send + 'static {
 
     /// Waits until a request is complete.
     fn wait(&mut self, request: Self::Request, timeout: Duration) -> Result<(), Mishap>;
+
+    /// Fails if the calling thread may not send and receive. The call is then refused, and the group stays usable.
+    fn check_thread(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 pub(crate) struct Messages<M: Messenger> {
@@ -72,6 +80,7 @@ impl<M: Messenger> Messages<M> {
     fn blame(&self, peer: usize, mishap: Mishap) -> Error {
         match mishap {
             Mishap::Timeout => silent([peer], self.timeout),
+            Mishap::Interrupted => interrupt::error(),
             Mishap::Failed(cause) => missing([peer], format!("an error from {} ({cause})", M::NAME)),
         }
     }
@@ -81,6 +90,14 @@ impl<M: Messenger> Transport for Messages<M> {
     /// The sends from this slot were waited for with its receives.
     fn claim(&mut self, _: u64) -> Result<()> {
         Ok(())
+    }
+
+    fn can_claim_at_once(&self, _: u64) -> bool {
+        true
+    }
+
+    fn check_thread(&self) -> Result<()> {
+        self.messenger.check_thread()
     }
 
     fn post(&mut self, round: u64, parts: Parts) -> Result<()> {

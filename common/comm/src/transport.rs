@@ -19,6 +19,12 @@ pub(crate) trait Transport: Send {
     /// Waits until this rank's outbox for the round may be written.
     fn claim(&mut self, round: u64) -> Result<()>;
 
+    /// Whether [`Transport::claim`] would not wait.
+    fn can_claim_at_once(&self, round: u64) -> bool;
+
+    /// Fails if the calling thread may not use it.
+    fn check_thread(&self) -> Result<()>;
+
     /// Sends this rank's parts on their way.
     fn post(&mut self, round: u64, parts: Parts) -> Result<()>;
 
@@ -43,7 +49,11 @@ pub(crate) fn missing(ranks: impl IntoIterator<Item = usize>, got: impl std::fmt
 }
 
 pub(crate) fn silent(ranks: impl IntoIterator<Item = usize>, timeout: Duration) -> Error {
-    missing(ranks, format!("no answer within the timeout of {timeout:?}"))
+    missing(ranks, no_answer(timeout))
+}
+
+pub(crate) fn no_answer(timeout: Duration) -> String {
+    format!("no answer within the timeout of {timeout:?}")
 }
 
 /// A system call that failed.

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
+use crate::attempt::Attempt;
 use crate::context::Context;
 use crate::ensure;
 use crate::error::Result;
@@ -170,8 +171,10 @@ impl Definition {
     /// Checks the arguments, one for each parameter, and returns the dense layouts of the outputs.
     /// For an [`EntryPoint`] it checks only their kinds and dtypes, and a plan checks the rest.
     pub fn infer(&self, args: &[Value<Layout>]) -> Result<Vec<Layout>> {
-        let checked = self.check(args).and_then(|()| (self.steps.infer)(args));
-        checked.map_err(|error| error.in_operator(self.name))
+        Attempt::preparation(args).run(|| {
+            let checked = self.check(args).and_then(|()| (self.steps.infer)(args));
+            checked.map_err(|error| error.in_operator(self.name))
+        })
     }
 
     fn check(&self, args: &[Value<Layout>]) -> Result<()> {

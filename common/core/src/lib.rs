@@ -20,6 +20,7 @@
 //! # Ok::<(), opwright_core::Error>(())
 //! ```
 
+mod attempt;
 mod context;
 mod definition;
 mod dtype;
@@ -43,6 +44,8 @@ mod value;
 mod view;
 mod workspace;
 
+#[doc(hidden)]
+pub use attempt::{Attempt, Membership, Peers};
 pub use context::{Claims, Context, Executor, Serial};
 #[doc(hidden)]
 pub use definition::Steps;

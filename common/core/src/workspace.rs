@@ -27,7 +27,7 @@ impl Workspace {
         if self.0.as_ref().map_or(0, |buffer| buffer.bytes().len()) < size {
             self.0 = None;
             let buffer = Buffer::zeroed(size, "workspace");
-            self.0 = Some(buffer.map_err(|error| error.in_operator(plan.definition().name))?);
+            self.0 = Some(buffer.map_err(|error| plan.cannot_prepare(error))?);
         }
         Ok(self.0.as_mut().map_or(&mut [], Buffer::bytes_mut))
     }

@@ -1,6 +1,6 @@
 //! Calling an operator on an accelerator with tensors that are in host memory.
 
-use opwright_core::{Definition, Kind, Result, Tensor, Value, View, ViewMut, ensure};
+use opwright_core::{Attempt, Definition, Kind, Result, Tensor, Value, View, ViewMut, ensure};
 
 /// Uploads the arguments, makes the call, and downloads its outputs and the arguments that it has updated.
 /// `T` is a tensor on the device, and `call` waits for its work.
@@ -24,10 +24,10 @@ where
         ensure!(writable, Type, param.name, "a tensor that can be written", "one that is read-only");
         Ok(())
     });
-    writable.map_err(|error| error.in_operator(definition.name))?;
-
-    let mut copies =
-        args.iter().map(|value| value.try_map(|view| upload(*view))).collect::<Result<Vec<_>>>()?;
+    let mut copies = Attempt::call(args).run(|| {
+        writable.map_err(|error| error.in_operator(definition.name))?;
+        args.iter().map(|value| value.try_map(|view| upload(*view))).collect::<Result<Vec<_>>>()
+    })?;
     // SAFETY: the views go to this call alone.
     let outputs = call(&unsafe { definition.lend(&mut copies) })?;
     for (index, (_, given)) in updated() {

@@ -4,7 +4,8 @@ use std::ptr::{from_ref, null_mut, slice_from_raw_parts, with_exposed_provenance
 
 use opwright_core::gpu::{Gpu, Grid, Kernel, Queue};
 use opwright_core::{
-    DType, Definition, Error, ErrorKind, Hardware, Layout, Plan, Result, Value, View, ViewMut, ensure, kernel,
+    Attempt, DType, Definition, Error, ErrorKind, Hardware, Layout, Plan, Result, Value, View, ViewMut,
+    ensure, kernel,
 };
 
 use crate::memory::DeviceTensor;
@@ -80,15 +81,17 @@ impl Stream {
 
     /// Plans, allocates the outputs and a workspace, runs and waits.
     pub fn call(&self, definition: &'static Definition, args: &[Value<View>]) -> Result<Vec<DeviceTensor>> {
-        let plan = Plan::for_views(definition, args, None, &self.hardware())?;
-        let mut outputs =
-            plan.outputs().iter().map(|layout| self.allocate(layout)).collect::<Result<Vec<_>>>()?;
-        let mut workspace = self.allocate(&Layout::new(DType::U8, &[plan.workspace_size()])?)?;
-        let mut views: Vec<_> = outputs.iter_mut().map(DeviceTensor::view_mut).collect();
-        // SAFETY: everything is borrowed until the wait below, which follows an error too.
-        let queued = unsafe { plan.enqueue(self, args, &mut views, workspace.view_mut()) };
-        queued.and(self.synchronize())?;
-        Ok(outputs)
+        Attempt::call(args).run(|| {
+            let plan = Plan::for_views(definition, args, None, &self.hardware())?;
+            let mut outputs =
+                plan.outputs().iter().map(|layout| self.allocate(layout)).collect::<Result<Vec<_>>>()?;
+            let mut workspace = self.allocate(&Layout::new(DType::U8, &[plan.workspace_size()])?)?;
+            let mut views: Vec<_> = outputs.iter_mut().map(DeviceTensor::view_mut).collect();
+            // SAFETY: everything is borrowed until the wait below, which follows an error too.
+            let queued = unsafe { plan.enqueue(self, args, &mut views, workspace.view_mut()) };
+            queued.and(self.synchronize())?;
+            Ok(outputs)
+        })
     }
 
     pub(crate) fn try_to(

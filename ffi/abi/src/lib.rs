@@ -29,7 +29,7 @@ pub type Opaque = *const c_void;
 /// Raise this whenever anything in this file changes. Two libraries work together only if their versions are equal.
 ///
 /// It takes the place where the first release put the table's size, 96, so it must stay below that.
-pub const VERSION: usize = 2;
+pub const VERSION: usize = 3;
 
 /// The table that the runtime's `owrtServices` returns. Bundles of different versions can meet in one
 /// process, where the first runtime loaded serves them all. Only the first two members are the same in all.
@@ -141,6 +141,9 @@ pub struct Job {
         workspace: *mut u8,
         stream: GpuStream,
     ) -> Status,
+    /// For a collective: tells the other ranks, in UTF-8, why the runtime will not run it. `in_turn` is
+    /// whether this comes exactly where the run would have, among the rank's calls.
+    pub refuse: Option<unsafe extern "C" fn(state: *mut c_void, text: *const u8, len: usize, in_turn: bool)>,
     /// Frees the state.
     pub release: unsafe extern "C" fn(state: *mut c_void),
 }

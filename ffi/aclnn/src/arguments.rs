@@ -50,15 +50,7 @@ impl Arguments<'_> {
             Inputs { values: Vec::with_capacity(definition.params.len()), optional_outputs: Vec::new() };
         for (param, &slot) in required.iter().zip(self.given) {
             // SAFETY: the caller promises the slot's type.
-            inputs.values.push(unsafe {
-                match param.kind {
-                    #[cfg(communicators)]
-                    Kind::Handle(_) if definition.entry_point.is_some() => {
-                        crate::communicator::find(param, slot.pointer.cast(), services)
-                    }
-                    _ => value(param, slot, definition.entry_point.is_some(), services),
-                }
-            }?);
+            inputs.values.push(unsafe { argument(definition, param, slot, services) }?);
         }
         // SAFETY: the caller promises the struct.
         let mut members = unsafe { self.members(definition) }?.iter();
@@ -75,6 +67,19 @@ impl Arguments<'_> {
             }
         }
         Ok(inputs)
+    }
+
+    /// The groups among the arguments, whatever is wrong with the rest.
+    ///
+    /// # Safety
+    /// As for [`Arguments::read`].
+    pub(crate) unsafe fn groups(&self, definition: &Definition, services: &Services) -> Vec<Value<Operand>> {
+        let given = definition.params.iter().zip(self.given);
+        let handles = given.filter(|(param, _)| matches!(param.kind, Kind::Handle(_)));
+        // SAFETY: the caller promises the slot's type.
+        handles
+            .filter_map(|(param, &slot)| unsafe { argument(definition, param, slot, services) }.ok())
+            .collect()
     }
 
     /// The members after `struct_size`. A program built with an older header has fewer.
@@ -95,6 +100,27 @@ impl Arguments<'_> {
         }
         // SAFETY: the struct is as large as it says.
         Ok(unsafe { std::slice::from_raw_parts(self.options.add(1), size / size_of::<Slot>() - 1) })
+    }
+}
+
+/// One that is not among the options.
+///
+/// # Safety
+/// `slot` must hold the C type of `param`.
+unsafe fn argument(
+    definition: &Definition,
+    param: &Param,
+    slot: Slot,
+    services: &Services,
+) -> Result<Value<Operand>> {
+    let cann = definition.entry_point.is_some();
+    // SAFETY: the caller promises it.
+    unsafe {
+        match param.kind {
+            #[cfg(communicators)]
+            Kind::Handle(_) if cann => crate::communicator::find(param, slot.pointer.cast(), services),
+            _ => value(param, slot, cann, services),
+        }
     }
 }
 

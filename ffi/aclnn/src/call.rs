@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use opwright::cuda::Stream;
 use opwright::{
-    DType, Definition, Device, Error, ErrorKind, Kind, Layout, MAX_RANK, Plan, Result, Value, View, ViewMut,
+    Attempt, DType, Definition, Device, Error, ErrorKind, Kind, Layout, MAX_RANK, Plan, Result, Value, View,
+    ViewMut,
 };
 use opwright_abi::{Binding, Failure, GpuStream, Job, Launch, Opaque, Services, Status, required};
 
@@ -33,9 +34,13 @@ impl TensorSpec {
     }
 }
 
-/// Runs `body`, and names the operator in its errors.
-fn in_operator<T>(definition: &Definition, body: impl FnOnce() -> Result<T>) -> Result<T, Failure> {
-    Ok(body().map_err(|error| error.in_operator(definition.name))?)
+/// Runs `body` as this attempt, and names the operator in its errors.
+fn in_operator<T, O>(
+    definition: &Definition,
+    attempt: Attempt<O>,
+    body: impl FnOnce() -> Result<T>,
+) -> Result<T, Failure> {
+    Ok(attempt.run(|| body().map_err(|error| error.in_operator(definition.name)))?)
 }
 
 /// # Safety
@@ -44,7 +49,9 @@ fn in_operator<T>(definition: &Definition, body: impl FnOnce() -> Result<T>) -> 
 pub(crate) unsafe fn infer(arguments: Arguments, specs: *mut TensorSpec, capacity: u64) -> Status {
     status(|services| {
         let definition = arguments.definition()?;
-        in_operator(definition, || {
+        // SAFETY: the caller promises it.
+        let groups = unsafe { arguments.groups(definition, services) };
+        in_operator(definition, Attempt::preparation(&groups), || {
             // SAFETY: the caller promises it.
             let values = unsafe { arguments.read(definition, services) }?.values;
             let layouts: Vec<_> = values.iter().map(|value| value.map(|operand| operand.layout)).collect();
@@ -180,13 +187,17 @@ pub(crate) unsafe fn plan(
         // SAFETY: the caller promises it.
         let (workspace_size, executor) =
             unsafe { (initialise(workspace_size, 0), initialise(executor, std::ptr::null())) };
-        let (definition, cpu) = (arguments.definition()?, context(services)?.hardware());
+        let definition = arguments.definition()?;
+        // SAFETY: the caller promises it.
+        let groups = unsafe { arguments.groups(definition, services) };
+        let attempt = Attempt::preparation(&groups);
+        let cpu = context(services)?.hardware();
         let hardware = if cfg!(feature = "ascend") {
             crate::npu::card()?.npu.into()
         } else {
             gpu(services)?.map_or(cpu, |card| card.gpu.into())
         };
-        in_operator(definition, || {
+        in_operator(definition, attempt, || {
             let workspace_size = required("workspaceSize", workspace_size)?;
             let executor = required("executor", executor)?;
             // SAFETY: the caller promises it.
@@ -196,13 +207,14 @@ pub(crate) unsafe fn plan(
             let (views, bindings) = (unsafe { tensors.views() }?, tensors.bindings());
             let plan = Plan::for_views(definition, &views.0, Some(&views.1), &hardware)?;
             *workspace_size = plan.workspace_size() as u64;
+            let is_collective = views.0.iter().any(|arg| matches!(arg, Value::Handle(_)));
             // The native collectives are documented to have finished when they return.
-            let deferred =
-                definition.entry_point.is_some() && views.0.iter().any(|arg| matches!(arg, Value::Handle(_)));
+            let deferred = is_collective && definition.entry_point.is_some();
+            let refuse = is_collective.then_some(refuse as _);
             let state = Box::into_raw(Box::new(Planned { plan, tensors, views })).cast();
             let (operator, workspace_size) = (arguments.operator.as_ptr(), *workspace_size);
-            let job = Job { operator, state, workspace_size, deferred, run, release };
-            // SAFETY: `run` and `release` take this state, which is `Send`, and neither unwinds.
+            let job = Job { operator, state, workspace_size, deferred, run, refuse, release };
+            // SAFETY: the job's functions take this state, which is `Send`, and none unwinds.
             *executor = unsafe { (services.create_executor)(job, bindings.as_ptr(), bindings.len()) };
             Ok(())
         })
@@ -234,8 +246,9 @@ unsafe extern "C" fn run(
     // SAFETY: the runtime passes back the state of `plan`, on one thread at a time.
     let Planned { plan, tensors, views } = unsafe { &mut *state.cast() };
     status(|services| {
+        let attempt = Attempt::call(plan.args());
         let context = context(services)?;
-        in_operator(plan.definition(), || {
+        in_operator(plan.definition(), attempt, || {
             let mut index = 0..;
             // SAFETY: the runtime passes an address for each binding that has a tensor.
             let moved = tensors.rebind(|| unsafe { *addresses.add(index.next().unwrap_or(0)) });
@@ -265,6 +278,16 @@ unsafe extern "C" fn run(
             plan.run_values(&context, &views.0, &mut views.1, workspace)
         })
     })
+}
+
+unsafe extern "C" fn refuse(state: *mut c_void, text: *const u8, len: usize, in_turn: bool) {
+    // SAFETY: the runtime passes back the state of `plan`, on one thread at a time, and lends the text.
+    let (Planned { plan, .. }, text) = unsafe { (&*state.cast(), std::slice::from_raw_parts(text, len)) };
+    status(|_| {
+        let attempt = if in_turn { Attempt::call(plan.args()) } else { Attempt::preparation(plan.args()) };
+        attempt.end(Some(&String::from_utf8_lossy(text)));
+        Ok(())
+    });
 }
 
 unsafe extern "C" fn release(state: *mut c_void) {

@@ -15,7 +15,7 @@ class Group {
 public:
     using Seconds = std::chrono::duration<double>;
 
-    // Joins the processes or threads of this machine that give the same name, through shared memory.
+    // Joins the processes or threads of this machine and job that give the same name, through shared memory.
     static Group local(const std::string& name, std::int64_t rank, std::int64_t world_size,
                        Seconds timeout = Seconds(30)) {
         owGroup* group = nullptr;

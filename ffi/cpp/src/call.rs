@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use opwright::{
-    Definition, Error, ErrorKind, Handle, Kind, Param, Plan, Tensor, Value, View, ViewMut, Workspace,
+    Attempt, Definition, Error, ErrorKind, Handle, Kind, Param, Plan, Tensor, Value, View, ViewMut, Workspace,
 };
 
 use crate::bridge::RawView;
@@ -99,8 +99,8 @@ impl Call {
     /// Until the call has run, the elements must be writable.
     pub(crate) unsafe fn push_output(&mut self, view: &RawView) -> Result<()> {
         // SAFETY: the caller promises it.
-        let view =
-            guard(|| unsafe { view.view_mut() }.map_err(|error| error.in_operator(self.definition.name)))?;
+        let view = || unsafe { view.view_mut() }.map_err(|error| error.in_operator(self.definition.name));
+        let view = guard(|| Attempt::call(&self.args).run(view))?;
         self.outputs.push(view);
         Ok(())
     }
@@ -109,14 +109,14 @@ impl Call {
     pub(crate) fn run_into(&mut self) -> Result<()> {
         let Self { definition, args, outputs, .. } = self;
         guard(|| {
-            let context = opwright::context()?;
+            let context = Attempt::call(args).run(opwright::context)?;
             WORKSPACE.with_borrow_mut(|workspace| definition.call_into(&context, args, outputs, workspace))
         })
     }
 
     /// Runs into new outputs.
     pub(crate) fn run(&mut self) -> Result<()> {
-        guard(|| {
+        let run = || {
             let context = opwright::context()?;
             let plan = Plan::for_views(self.definition, &self.args, None, &context.hardware())?;
             let mut results = plan.allocate_outputs()?;
@@ -124,9 +124,10 @@ impl Call {
             WORKSPACE.with_borrow_mut(|space| {
                 plan.run_values(&context, &self.args, &mut views, space.fit(&plan)?)
             })?;
-            self.results = results.into_iter();
-            Ok(())
-        })
+            Ok(results)
+        };
+        self.results = guard(|| Attempt::call(&self.args).run(run))?.into_iter();
+        Ok(())
     }
 
     pub(crate) fn take_output(&mut self) -> Result<Box<Buffer>> {

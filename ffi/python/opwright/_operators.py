@@ -3,6 +3,7 @@
 # ruff: noqa
 """One function for each native operator."""
 
+from ._collective import collective
 from ._dispatch import call
 
 __all__ = [
@@ -723,6 +724,7 @@ def rope_backward(grad, cos, sin, interleaved=False, positions=None, *, out=None
     return call("rope_backward", (grad, cos, sin, interleaved, positions), out)
 
 
+@collective
 def matmul_all_reduce(x, weight, group, bias=None, *, out=None):
     """Multiplies on every rank, and gives every rank the sum of the products.
 
@@ -744,6 +746,7 @@ def matmul_all_reduce(x, weight, group, bias=None, *, out=None):
     return call("matmul_all_reduce", (x, weight, group, bias), out)
 
 
+@collective
 def all_gather_matmul(x, weight, group, bias=None, *, out=None):
     """Stacks every rank's rows in rank order, and multiplies them by this rank's weight.
 
@@ -765,6 +768,7 @@ def all_gather_matmul(x, weight, group, bias=None, *, out=None):
     return call("all_gather_matmul", (x, weight, group, bias), out)
 
 
+@collective
 def matmul_reduce_scatter(x, weight, group, bias=None, *, out=None):
     """Multiplies on every rank, and gives each rank its share of the rows of the sum.
 
@@ -785,6 +789,7 @@ def matmul_reduce_scatter(x, weight, group, bias=None, *, out=None):
     return call("matmul_reduce_scatter", (x, weight, group, bias), out)
 
 
+@collective
 def matmul_all_reduce_add_rms_norm(x, weight, group, residual, norm_weight, bias=None, eps=1e-6, *, out=None):
     """`matmul_all_reduce` and then `add_rms_norm`, with the bits that the two calls would give.
 
@@ -811,6 +816,7 @@ def matmul_all_reduce_add_rms_norm(x, weight, group, residual, norm_weight, bias
     return call("matmul_all_reduce_add_rms_norm", (x, weight, group, residual, norm_weight, bias, eps), out)
 
 
+@collective
 def moe_dispatch(x, ids, experts, group, capacity=None, *, out=None):
     """Sends each token's row to the ranks of its experts, and returns the rows for this rank's.
 
@@ -838,6 +844,7 @@ def moe_dispatch(x, ids, experts, group, capacity=None, *, out=None):
     return call("moe_dispatch", (x, ids, experts, group, capacity), out)
 
 
+@collective
 def moe_combine(rows, handle, weights, group, *, out=None):
     """Sends the experts' results back the way that `moe_dispatch` brought their rows, and adds up
     each token's.

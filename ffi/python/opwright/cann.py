@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from . import _native
+from ._collective import collective
 
 class _Tensor(Protocol):
     def __dlpack__(self) -> Any: ...
@@ -102,10 +103,10 @@ def moe_gating_top_k_softmax_v2(
             its usual weights.
         k: 1 to E.
         renorm: With 1, the softmax is over the `k` best logits alone.
-        outputSoftmaxResultFlag: Whether the whole softmax is written. It is not if `renorm` is 1.
+        outputSoftmaxResultFlag: Whether the softmax over all experts is written.
         yOut: Like x, with `k` for E.
         expertIdxOut: Of y's shape.
-        softmaxResultOutOptional: Of x's shape.
+        softmaxResultOutOptional: Of x's shape. If `renorm` is 1 it may be null, whatever the flag.
     """
     _native.OPERATORS["aclnnMoeGatingTopKSoftmaxV2"].run((x, finishedOptional, k, renorm, outputSoftmaxResultFlag, yOut, expertIdxOut, softmaxResultOutOptional), None)
 
@@ -184,15 +185,15 @@ def moe_init_routing_v2(
         expertNumOptional: E. It may be 0 if there are neither counts nor a capacity.
         dropPadModeOptional: 0 drops nothing. 1 drops each expert's slots after the first C, and pads it
             with zeros.
-        expertTokensCountOrCumsumFlagOptional: In mode 0: no counts (0), cumulative ones (1) or each
-            expert's own (2).
-        expertTokensBeforeCapacityFlagOptional: In mode 1, whether the counts before dropping are
-            written.
+        expertTokensCountOrCumsumFlagOptional: No counts (0), cumulative ones (1) or each expert's own
+            (2).
+        expertTokensBeforeCapacityFlagOptional: Whether the counts before dropping are written.
         expandedXOut: `[rows kept, H]`, or in mode 1 `[E, C, H]`, of x's dtype.
         expandedRowIdxOut: `[R * K]`: each slot's row, even past those that are kept; or -1 if mode 1
             has dropped it.
-        expertTokensCountOrCumsumOutOptional: `[E]`, whatever rows are kept.
-        expertTokensBeforeCapacityOutOptional: `[E]`.
+        expertTokensCountOrCumsumOutOptional: `[E]`, whatever rows are kept or dropped. In mode 1 it may
+            be null, whatever its flag.
+        expertTokensBeforeCapacityOutOptional: `[E]`. In mode 0 it may be null, whatever its flag.
     """
     _native.OPERATORS["aclnnMoeInitRoutingV2"].run((x, expertIdx, activeNumOptional, expertCapacityOptional, expertNumOptional, dropPadModeOptional, expertTokensCountOrCumsumFlagOptional, expertTokensBeforeCapacityFlagOptional, expandedXOut, expandedRowIdxOut, expertTokensCountOrCumsumOutOptional, expertTokensBeforeCapacityOutOptional), None)
 
@@ -370,7 +371,7 @@ def moe_token_unpermute_with_ep_grad(
             from `R * K`.
         topkNum: K, if there are no weights.
         permutedTokensGradOut: `[rows in the range, H]`, of the gradient's dtype.
-        probsGradOut: Like the weights. It is not written without them.
+        probsGradOut: Like the weights. Without them it is null or empty.
     """
     _native.OPERATORS["aclnnMoeTokenUnpermuteWithEpGrad"].run((unpermutedTokensGrad, sortedIndices, permutedTokensOptional, probsOptional, paddedMode, restoreShapeOptional, rangeOptional, topkNum, permutedTokensGradOut, probsGradOut), None)
 
@@ -824,8 +825,8 @@ def flash_attention_score(
     | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
     | 3 | `j <= i + d` | as for 2 |
     | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
-    | 5 | `j <= i + d` or `j < prefix[b]` | full; not read |
-    | 6 | as for 5 | `[3072, 2048]`, or empty; not read |
+    | 5 | the mask is 0, and `j <= i + d` or `j < prefix[b]` | full |
+    | 6 | `j <= i + d` or `j < prefix[b]` | `[3072, 2048]`, or empty; not read |
 
         P = softmax((query @ key^T + pse) * scaleValue)
         Z = dropMask / keepProb
@@ -843,10 +844,10 @@ def flash_attention_score(
             take none.
         dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
             keeps the probability.
-        paddingMaskOptional: Not used.
+        paddingMaskOptional: Null or empty.
         attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
             Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
-        prefixOptional: `[B]`, for sparse modes 5 and 6.
+        prefixOptional: `[B]`, for sparse modes 5 and 6 with a mask. Otherwise null or zeros.
         scaleValue: The factor of the scores.
         keepProb: Above 0 and at most 1. Below 1 it needs `dropMaskOptional`.
         preTokens: For sparse modes 0 and 4.
@@ -859,7 +860,7 @@ def flash_attention_score(
         softmaxMaxOut: `[B, N, Sq, 8]`: each query's greatest score, eight times. For packed sequences
             the shape is `[T, N, 8]`, but the memory holds a block `[N, Sq, 8]` for each.
         softmaxSumOut: Likewise: the sum of `exp(score - greatest)`, before dropout.
-        softmaxOutOut: Not used.
+        softmaxOutOut: Null or empty.
         attentionOutOut: Like the query, with Dv for D.
     """
     _native.OPERATORS["aclnnFlashAttentionScore"].run((query, key, value, realShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, prefixOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, softmaxMaxOut, softmaxSumOut, softmaxOutOut, attentionOutOut), None)
@@ -904,8 +905,8 @@ def flash_attention_score_v2(
     | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
     | 3 | `j <= i + d` | as for 2 |
     | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
-    | 5 | `j <= i + d` or `j < prefix[b]` | full; not read |
-    | 6 | as for 5 | `[3072, 2048]`, or empty; not read |
+    | 5 | the mask is 0, and `j <= i + d` or `j < prefix[b]` | full |
+    | 6 | `j <= i + d` or `j < prefix[b]` | `[3072, 2048]`, or empty; not read |
 
         P = softmax((query @ key^T + pse) * scaleValue)
         Z = dropMask / keepProb
@@ -923,11 +924,11 @@ def flash_attention_score_v2(
             take none.
         dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
             keeps the probability.
-        paddingMaskOptional: Not used.
+        paddingMaskOptional: Null or empty.
         attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
             Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
-        prefixOptional: `[B]`, for sparse modes 5 and 6.
-        qStartIdxOptional: Not used by a `pseType` of 0 or 1.
+        prefixOptional: `[B]`, for sparse modes 5 and 6 with a mask. Otherwise null or zeros.
+        qStartIdxOptional: Null or zeros.
         kvStartIdxOptional: Likewise.
         scaleValue: The factor of the scores.
         keepProb: Above 0 and at most 1. Below 1 it needs `dropMaskOptional`.
@@ -942,7 +943,7 @@ def flash_attention_score_v2(
         softmaxMaxOut: `[B, N, Sq, 8]`: each query's greatest score, eight times. For packed sequences
             the shape is `[T, N, 8]`, but the memory holds a block `[N, Sq, 8]` for each.
         softmaxSumOut: Likewise: the sum of `exp(score - greatest)`, before dropout.
-        softmaxOutOut: Not used.
+        softmaxOutOut: Null or empty.
         attentionOutOut: Like the query, with Dv for D.
     """
     _native.OPERATORS["aclnnFlashAttentionScoreV2"].run((query, key, value, realShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, prefixOptional, qStartIdxOptional, kvStartIdxOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, pseType, softmaxMaxOut, softmaxSumOut, softmaxOutOut, attentionOutOut), None)
@@ -986,8 +987,8 @@ def flash_attention_var_len_score(
     | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
     | 3 | `j <= i + d` | as for 2 |
     | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
-    | 5 | `j <= i + d` or `j < prefix[b]` | full; not read |
-    | 6 | as for 5 | `[3072, 2048]`, or empty; not read |
+    | 5 | the mask is 0, and `j <= i + d` or `j < prefix[b]` | full |
+    | 6 | `j <= i + d` or `j < prefix[b]` | `[3072, 2048]`, or empty; not read |
 
     The sequences lie end to end. One that has no keys gets zeros as its statistics.
 
@@ -1007,10 +1008,10 @@ def flash_attention_var_len_score(
             take none.
         dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
             keeps the probability.
-        paddingMaskOptional: Not used.
+        paddingMaskOptional: Null or empty.
         attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
             Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
-        prefixOptional: `[B]`, for sparse modes 5 and 6.
+        prefixOptional: `[B]`, for sparse modes 5 and 6 with a mask. Otherwise null or zeros.
         actualSeqQLenOptional: Where each sequence's queries end.
         actualSeqKvLenOptional: Where each sequence's keys end.
         scaleValue: The factor of the scores.
@@ -1025,7 +1026,7 @@ def flash_attention_var_len_score(
         softmaxMaxOut: `[B, N, Sq, 8]`: each query's greatest score, eight times. For packed sequences
             the shape is `[T, N, 8]`, but the memory holds a block `[N, Sq, 8]` for each.
         softmaxSumOut: Likewise: the sum of `exp(score - greatest)`, before dropout.
-        softmaxOutOut: Not used.
+        softmaxOutOut: Null or empty.
         attentionOutOut: Like the query, with Dv for D.
     """
     _native.OPERATORS["aclnnFlashAttentionVarLenScore"].run((query, key, value, realShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, prefixOptional, actualSeqQLenOptional, actualSeqKvLenOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, softmaxMaxOut, softmaxSumOut, softmaxOutOut, attentionOutOut), None)
@@ -1070,8 +1071,8 @@ def flash_attention_var_len_score_v4(
     | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
     | 3 | `j <= i + d` | as for 2 |
     | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
-    | 5 | `j <= i + d` or `j < prefix[b]` | full; not read |
-    | 6 | as for 5 | `[3072, 2048]`, or empty; not read |
+    | 5 | the mask is 0, and `j <= i + d` or `j < prefix[b]` | full |
+    | 6 | `j <= i + d` or `j < prefix[b]` | `[3072, 2048]`, or empty; not read |
 
     The sequences lie end to end. One that has no keys gets zeros as its statistics.
 
@@ -1091,10 +1092,10 @@ def flash_attention_var_len_score_v4(
             take none.
         dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
             keeps the probability.
-        paddingMaskOptional: Not used.
+        paddingMaskOptional: Null or empty.
         attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
             Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
-        prefixOptional: `[B]`, for sparse modes 5 and 6.
+        prefixOptional: `[B]`, for sparse modes 5 and 6 with a mask. Otherwise null or zeros.
         actualSeqQLenOptional: Where each sequence's queries end.
         actualSeqKvLenOptional: Where each sequence's keys end.
         scaleValue: The factor of the scores.
@@ -1111,7 +1112,7 @@ def flash_attention_var_len_score_v4(
         softmaxMaxOut: `[B, N, Sq, 8]`: each query's greatest score, eight times. For packed sequences
             the shape is `[T, N, 8]`, but the memory holds a block `[N, Sq, 8]` for each.
         softmaxSumOut: Likewise: the sum of `exp(score - greatest)`, before dropout.
-        softmaxOutOut: Not used.
+        softmaxOutOut: Null or empty.
         attentionOutOut: Like the query, with Dv for D.
     """
     _native.OPERATORS["aclnnFlashAttentionVarLenScoreV4"].run((query, key, value, realShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, prefixOptional, actualSeqQLenOptional, actualSeqKvLenOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, softmaxOutLayout, softmaxMaxOut, softmaxSumOut, softmaxOutOut, attentionOutOut), None)
@@ -1158,8 +1159,8 @@ def flash_attention_score_grad(
     | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
     | 3 | `j <= i + d` | as for 2 |
     | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
-    | 5 | `j <= i + d` or `j < prefix[b]` | full; not read |
-    | 6 | as for 5 | `[3072, 2048]`, or empty; not read |
+    | 5 | the mask is 0, and `j <= i + d` or `j < prefix[b]` | full |
+    | 6 | `j <= i + d` or `j < prefix[b]` | `[3072, 2048]`, or empty; not read |
 
     This is the backward pass.
 
@@ -1180,14 +1181,14 @@ def flash_attention_score_grad(
             take none.
         dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
             keeps the probability.
-        paddingMaskOptional: Not used.
+        paddingMaskOptional: Null or empty.
         attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
             Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
         softmaxMaxOptional: From the forward call.
         softmaxSumOptional: From the forward call.
-        softmaxInOptional: Not used.
+        softmaxInOptional: Null or empty.
         attentionInOptional: The forward call's result.
-        prefixOptional: `[B]`, for sparse modes 5 and 6.
+        prefixOptional: `[B]`, for sparse modes 5 and 6 with a mask. Otherwise null or zeros.
         scaleValue: The factor of the scores.
         keepProb: Above 0 and at most 1. Below 1 it needs `dropMaskOptional`.
         preTokens: For sparse modes 0 and 4.
@@ -1200,7 +1201,7 @@ def flash_attention_score_grad(
         dqOut: Like the query.
         dkOut: Like the keys.
         dvOut: Like the values.
-        dpseOut: Not written.
+        dpseOut: Null or empty: the pse has no gradient.
     """
     _native.OPERATORS["aclnnFlashAttentionScoreGrad"].run((query, keyIn, value, dy, pseShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, softmaxMaxOptional, softmaxSumOptional, softmaxInOptional, attentionInOptional, prefixOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, dqOut, dkOut, dvOut, dpseOut), None)
 
@@ -1249,8 +1250,8 @@ def flash_attention_score_grad_v2(
     | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
     | 3 | `j <= i + d` | as for 2 |
     | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
-    | 5 | `j <= i + d` or `j < prefix[b]` | full; not read |
-    | 6 | as for 5 | `[3072, 2048]`, or empty; not read |
+    | 5 | the mask is 0, and `j <= i + d` or `j < prefix[b]` | full |
+    | 6 | `j <= i + d` or `j < prefix[b]` | `[3072, 2048]`, or empty; not read |
 
     This is the backward pass.
 
@@ -1271,15 +1272,15 @@ def flash_attention_score_grad_v2(
             take none.
         dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
             keeps the probability.
-        paddingMaskOptional: Not used.
+        paddingMaskOptional: Null or empty.
         attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
             Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
         softmaxMaxOptional: From the forward call.
         softmaxSumOptional: From the forward call.
-        softmaxInOptional: Not used.
+        softmaxInOptional: Null or empty.
         attentionInOptional: The forward call's result.
-        prefixOptional: `[B]`, for sparse modes 5 and 6.
-        qStartIdxOptional: Not used by a `pseType` of 0 or 1.
+        prefixOptional: `[B]`, for sparse modes 5 and 6 with a mask. Otherwise null or zeros.
+        qStartIdxOptional: Null or zeros.
         kvStartIdxOptional: Likewise.
         scaleValue: The factor of the scores.
         keepProb: Above 0 and at most 1. Below 1 it needs `dropMaskOptional`.
@@ -1294,7 +1295,7 @@ def flash_attention_score_grad_v2(
         dqOut: Like the query.
         dkOut: Like the keys.
         dvOut: Like the values.
-        dpseOut: Not written.
+        dpseOut: Null or empty: the pse has no gradient.
     """
     _native.OPERATORS["aclnnFlashAttentionScoreGradV2"].run((query, keyIn, value, dy, pseShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, softmaxMaxOptional, softmaxSumOptional, softmaxInOptional, attentionInOptional, prefixOptional, qStartIdxOptional, kvStartIdxOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, pseType, dqOut, dkOut, dvOut, dpseOut), None)
 
@@ -1342,8 +1343,8 @@ def flash_attention_unpadding_score_grad(
     | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
     | 3 | `j <= i + d` | as for 2 |
     | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
-    | 5 | `j <= i + d` or `j < prefix[b]` | full; not read |
-    | 6 | as for 5 | `[3072, 2048]`, or empty; not read |
+    | 5 | the mask is 0, and `j <= i + d` or `j < prefix[b]` | full |
+    | 6 | `j <= i + d` or `j < prefix[b]` | `[3072, 2048]`, or empty; not read |
 
     This is the backward pass for sequences that lie end to end.
 
@@ -1364,14 +1365,14 @@ def flash_attention_unpadding_score_grad(
             take none.
         dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
             keeps the probability.
-        paddingMaskOptional: Not used.
+        paddingMaskOptional: Null or empty.
         attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
             Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
         softmaxMaxOptional: From the forward call.
         softmaxSumOptional: From the forward call.
-        softmaxInOptional: Not used.
+        softmaxInOptional: Null or empty.
         attentionInOptional: The forward call's result.
-        prefixOptional: `[B]`, for sparse modes 5 and 6.
+        prefixOptional: `[B]`, for sparse modes 5 and 6 with a mask. Otherwise null or zeros.
         actualSeqQLenOptional: Where each sequence's queries end.
         actualSeqKvLenOptional: Where each sequence's keys end.
         scaleValue: The factor of the scores.
@@ -1386,7 +1387,7 @@ def flash_attention_unpadding_score_grad(
         dqOut: Like the query.
         dkOut: Like the keys.
         dvOut: Like the values.
-        dpseOut: Not written.
+        dpseOut: Null or empty: the pse has no gradient.
     """
     _native.OPERATORS["aclnnFlashAttentionUnpaddingScoreGrad"].run((query, keyIn, value, dy, pseShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, softmaxMaxOptional, softmaxSumOptional, softmaxInOptional, attentionInOptional, prefixOptional, actualSeqQLenOptional, actualSeqKvLenOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, dqOut, dkOut, dvOut, dpseOut), None)
 
@@ -1435,8 +1436,8 @@ def flash_attention_unpadding_score_grad_v4(
     | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
     | 3 | `j <= i + d` | as for 2 |
     | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
-    | 5 | `j <= i + d` or `j < prefix[b]` | full; not read |
-    | 6 | as for 5 | `[3072, 2048]`, or empty; not read |
+    | 5 | the mask is 0, and `j <= i + d` or `j < prefix[b]` | full |
+    | 6 | `j <= i + d` or `j < prefix[b]` | `[3072, 2048]`, or empty; not read |
 
     This is the backward pass for sequences that lie end to end.
 
@@ -1457,14 +1458,14 @@ def flash_attention_unpadding_score_grad_v4(
             take none.
         dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
             keeps the probability.
-        paddingMaskOptional: Not used.
+        paddingMaskOptional: Null or empty.
         attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
             Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
         softmaxMaxOptional: From the forward call.
         softmaxSumOptional: From the forward call.
-        softmaxInOptional: Not used.
+        softmaxInOptional: Null or empty.
         attentionInOptional: The forward call's result.
-        prefixOptional: `[B]`, for sparse modes 5 and 6.
+        prefixOptional: `[B]`, for sparse modes 5 and 6 with a mask. Otherwise null or zeros.
         actualSeqQLenOptional: Where each sequence's queries end.
         actualSeqKvLenOptional: Where each sequence's keys end.
         scaleValue: The factor of the scores.
@@ -1479,7 +1480,7 @@ def flash_attention_unpadding_score_grad_v4(
         dqOut: Like the query.
         dkOut: Like the keys.
         dvOut: Like the values.
-        dpseOut: Not written.
+        dpseOut: Null or empty: the pse has no gradient.
         softmaxInLayout: As `softmaxOutLayout` was in the forward call. One of "", "same_as_input".
     """
     _native.OPERATORS["aclnnFlashAttentionUnpaddingScoreGradV4"].run((query, keyIn, value, dy, pseShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, softmaxMaxOptional, softmaxSumOptional, softmaxInOptional, attentionInOptional, prefixOptional, actualSeqQLenOptional, actualSeqKvLenOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, dqOut, dkOut, dvOut, dpseOut, softmaxInLayout), None)
@@ -1736,7 +1737,7 @@ def fused_infer_attention_score_v4(
         actualSharedPrefixLenOptional: One number: how many of them count.
         queryRopeOptional: More features of the queries, already rotated.
         keyRopeOptional: As many more of the keys, stored as those are.
-        keyRopeAntiquantScaleOptional: Not used.
+        keyRopeAntiquantScaleOptional: Null or empty.
         dequantScaleQueryOptional: Null.
         learnableSinkOptional: `[N]`: a score for each head, not scaled, that joins the softmax and has
             no value.
@@ -1756,7 +1757,7 @@ def fused_infer_attention_score_v4(
         keyAntiquantMode: For the keys' own scales: 0 or 1 as for the stacked ones, or 2 for one for
             each head.
         valueAntiquantMode: The same for the values. It is the keys' mode, or 1 with their 0.
-        queryQuantMode: Not used.
+        queryQuantMode: 0, or 3 for a query of i8.
         attentionOut: In the output's layout, with Dv for D: of a floating query's dtype, or i8.
         softmaxLse: `[B, N, Sq, 1]`, or `[T, N, 1]`: the log-sum-exp of each query's scores and sink, or
             +inf over nothing.
@@ -1816,7 +1817,7 @@ def rotary_position_embedding_grad(
         xOptional: As in the forward call. Without it the tables get no gradients.
         mode: As in the forward call.
         dxOut: Like dy.
-        dcosOut: Like `cos`. It is not looked at without x.
+        dcosOut: Like `cos`. Without x it is null or empty.
         dsinOut: Likewise.
     """
     _native.OPERATORS["aclnnRotaryPositionEmbeddingGrad"].run((dy, cos, sin, xOptional, mode, dxOut, dcosOut, dsinOut), None)
@@ -1905,6 +1906,7 @@ def rope_with_sin_cos_cache(
     _native.OPERATORS["aclnnRopeWithSinCosCache"].run((positions, queryIn, keyIn, cosSinCache, mropeSection, headSize, isNeoxStyle, queryOut, keyOut), None)
 
 
+@collective
 def matmul_all_reduce(
     x1: _Tensor,
     x2: _Tensor,
@@ -1936,6 +1938,7 @@ def matmul_all_reduce(
     _native.OPERATORS["aclnnMatmulAllReduce"].run((x1, x2, bias, group, reduceOp, commTurn, streamMode, output), None)
 
 
+@collective
 def all_gather_matmul(
     x1: _Tensor,
     x2: _Tensor,
@@ -1967,6 +1970,7 @@ def all_gather_matmul(
     _native.OPERATORS["aclnnAllGatherMatmul"].run((x1, x2, bias, group, gatherIndex, commTurn, streamMode, output, gatherOut), None)
 
 
+@collective
 def matmul_reduce_scatter(
     x1: _Tensor,
     x2: _Tensor,
@@ -1998,6 +2002,7 @@ def matmul_reduce_scatter(
     _native.OPERATORS["aclnnMatmulReduceScatter"].run((x1, x2, bias, group, reduceOp, commTurn, streamMode, output), None)
 
 
+@collective
 def matmul_all_reduce_add_rms_norm(
     x1: _Tensor,
     x2: _Tensor,
@@ -2037,6 +2042,7 @@ def matmul_all_reduce_add_rms_norm(
     _native.OPERATORS["aclnnMatmulAllReduceAddRmsNorm"].run((x1, x2, bias, residual, gamma, epsilon, group, reduceOp, commTurn, streamMode, y, normOut), None)
 
 
+@collective
 def moe_distribute_dispatch_v2(
     x: _Tensor,
     expertIds: _Tensor,
@@ -2100,16 +2106,21 @@ def moe_distribute_dispatch_v2(
         commAlg: A hint, which is not needed. One of "", "fullmesh", "hierarchy".
         expandXOut: `[capacity, H]`, of x's dtype or i8. If the rows do not fit, every rank gets an
             error.
-        dynamicScalesOut: For quantising: a scale for each row.
-        assistInfoForCombineOut: Not written.
+        dynamicScalesOut: For quantising: a scale for each row. Otherwise it gets ones.
+        assistInfoForCombineOut: Opaque. It gets zeros, as the combine finds the routes again from the
+            ids.
         expertTokenNumsOut: `[L]`, or `[1]` on a rank of shared experts.
-        epRecvCountsOut: Not written.
-        tpRecvCountsOut: Not written.
-        expandScalesOut: Not written.
+        epRecvCountsOut: Where the rows from `groupEp` end, for each expert and then each sender. The
+            last repeats to the end.
+        tpRecvCountsOut: The rows that each rank of `groupTp` has had from its `groupEp`, and then
+            zeros.
+        expandScalesOut: Opaque. It gets zeros, as the combine applies the weights on the token's own
+            rank.
     """
     _native.OPERATORS["aclnnMoeDistributeDispatchV2"].run((x, expertIds, scalesOptional, xActiveMaskOptional, expertScalesOptional, groupEp, epWorldSize, epRankId, moeExpertNum, groupTp, tpWorldSize, tpRankId, expertShardType, sharedExpertNum, sharedExpertRankNum, quantMode, globalBs, expertTokenNumsType, commAlg, expandXOut, dynamicScalesOut, assistInfoForCombineOut, expertTokenNumsOut, epRecvCountsOut, tpRecvCountsOut, expandScalesOut), None)
 
 
+@collective
 def moe_distribute_combine_v2(
     expandX: _Tensor,
     expertIds: _Tensor,
@@ -2151,15 +2162,15 @@ def moe_distribute_combine_v2(
     Args:
         expandX: `[capacity, H]`: a result for each row that arrived.
         expertIds: As they were dispatched.
-        assistInfoForCombine: Not read.
-        epSendCounts: Not read.
+        assistInfoForCombine: Not needed: the routes follow from `expertIds` and the mask.
+        epSendCounts: Not needed.
         expertScales: `[Bs, K]`.
-        tpSendCountsOptional: Not read.
+        tpSendCountsOptional: Not needed.
         xActiveMaskOptional: As it was for the dispatch.
         activationScaleOptional: Null.
         weightScaleOptional: Null.
         groupListOptional: Null.
-        expandScalesOptional: Not read.
+        expandScalesOptional: Not needed.
         sharedExpertXOptional: `[Bs, H]` or `[b, s, H]`, if no rank has shared experts.
         groupEp: As for the dispatch.
         epWorldSize: Likewise.

@@ -4,6 +4,8 @@ use opwright::{Error, ErrorKind};
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
+use crate::interrupt;
+
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
 /// Either side's error, so that `?` takes both.
@@ -51,7 +53,9 @@ impl From<Failure> for PyErr {
             Failure::Native(error) => match error.kind() {
                 ErrorKind::Missing | ErrorKind::Type => PyTypeError::new_err(error.to_string()),
                 ErrorKind::Memory => PyMemoryError::new_err(error.to_string()),
-                ErrorKind::Communication | ErrorKind::Device => PyRuntimeError::new_err(error.to_string()),
+                ErrorKind::Communication | ErrorKind::Device => {
+                    interrupt::take().unwrap_or_else(|| PyRuntimeError::new_err(error.to_string()))
+                }
                 _ => PyValueError::new_err(error.to_string()),
             },
         }

@@ -18,6 +18,7 @@ mod cuda;
 mod dlpack;
 mod error;
 mod group;
+mod interrupt;
 mod operator;
 mod plans;
 mod tensor;
@@ -47,6 +48,7 @@ fn release_free_memory() {
 #[pymodule]
 #[pyo3(name = "_native")]
 fn native(module: &Bound<PyModule>) -> PyResult<()> {
+    opwright::Group::interrupt_waits_when(interrupt::run_signal_handlers);
     let operators = pyo3::types::PyDict::new(module.py());
     for definition in opwright::definitions() {
         operators.set_item(definition.name, operator::Operator(definition))?;
@@ -59,6 +61,7 @@ fn native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<operator::Operator>()?;
     module.add_function(wrap_pyfunction!(cuda::gpus, module)?)?;
     module.add_function(wrap_pyfunction!(cuda::raise_fault, module)?)?;
+    module.add_function(wrap_pyfunction!(group::call_collective, module)?)?;
     module.add_function(wrap_pyfunction!(hardware, module)?)?;
     module.add_function(wrap_pyfunction!(release_free_memory, module)?)?;
     module.add_function(wrap_pyfunction!(torch::attach_torch, module)?)

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use opwright_abi::{Binding, Failure, GpuStream, Job, Launch, Opaque, Status};
 
+use crate::devices;
 use crate::errors::status;
 use crate::handles::{Handles, lock};
 use crate::rebinding::Bindings;
@@ -15,6 +16,7 @@ pub(crate) struct Executor {
     operator: &'static CStr,
     workspace_size: u64,
     deferred: bool,
+    is_collective: bool,
     /// Threads that run one repeatable executor take turns.
     job: Mutex<Owned>,
     pub(crate) bindings: Mutex<Bindings>,
@@ -51,6 +53,7 @@ pub(crate) unsafe extern "C" fn create(job: Job, bindings: *const Binding, len: 
         operator,
         workspace_size: job.workspace_size,
         deferred: job.deferred,
+        is_collective: job.refuse.is_some(),
         job: Mutex::new(Owned(job)),
         bindings: Mutex::new(Bindings::new(bindings)),
         repeatable: AtomicBool::new(false),
@@ -67,6 +70,21 @@ pub(crate) unsafe extern "C" fn launch(operator: *const c_char, launch: Launch) 
     let operator = unsafe { CStr::from_ptr(operator) };
     status(&operator.to_string_lossy(), || {
         let executor = find(launch.executor, Status::PARAM_NULLPTR)?;
+        // SAFETY: the caller promises it.
+        unsafe { executor.start(operator, launch) }.inspect_err(|failure| {
+            // A failure without a message is the job's own, which has told the other ranks.
+            if executor.is_collective && !failure.message.is_empty() {
+                executor.refuse(operator, launch.stream, &failure.message);
+            }
+        })
+    })
+}
+
+impl Executor {
+    /// # Safety
+    /// As for [`launch`].
+    unsafe fn start(self: &Arc<Self>, operator: &CStr, launch: Launch) -> Result<(), Failure> {
+        let executor = self.clone();
         if executor.operator != operator {
             let other = format!("one of {}", executor.operator.to_string_lossy());
             return Err(Failure::refusal(Status::PARAM_INVALID, "executor", "one of this operator", other));
@@ -106,7 +124,27 @@ pub(crate) unsafe extern "C" fn launch(operator: *const c_char, launch: Launch) 
             // SAFETY: the lock keeps other threads out of the job, and the caller promises the memory.
             Failure::check(unsafe { (job.run)(job.state, addresses.as_ptr(), workspace, stream) })
         })
-    })
+    }
+
+    /// Tells the other ranks of a launch that has failed, at its place in the stream if it has one.
+    fn refuse(self: &Arc<Self>, operator: &CStr, stream: Opaque, message: &str) {
+        let refusal = |in_turn: bool| {
+            let executor = self.clone();
+            let message = message.to_owned();
+            move || {
+                let Owned(job) = &*lock(&executor.job);
+                if let Some(refuse) = job.refuse {
+                    // SAFETY: the lock keeps other threads out of the job, and the text is a string's.
+                    unsafe { refuse(job.state, message.as_ptr(), message.len(), in_turn) };
+                }
+                Ok(())
+            }
+        };
+        let stream = streams::find(stream, Status::RUNTIME_ERROR);
+        let in_turn = stream.is_ok() && self.operator == operator;
+        let stream = stream.unwrap_or_else(|_| streams::default_of(devices::current()));
+        _ = stream.submit(self.deferred, refusal(in_turn)).or_else(|_| refusal(false)());
+    }
 }
 
 #[unsafe(no_mangle)]

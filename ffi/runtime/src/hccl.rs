@@ -12,10 +12,9 @@ use crate::devices::{self, DEVICES};
 use crate::errors::status;
 use crate::handles::{Handles, lock};
 
-/// A rank's name is this and then its handle.
-const PREFIX: &str = "opwright_rank_";
-
 struct Group {
+    /// The process that made it.
+    process: u32,
     /// Whether each rank's handle has been destroyed.
     gone: Vec<bool>,
     /// One for each operator library that has used the group.
@@ -33,6 +32,11 @@ impl Drop for Group {
 }
 
 impl Group {
+    /// Every process numbers its handles alike, so without the process a name from another would find a rank here.
+    fn name_of(&self, handle: usize) -> String {
+        format!("opwright_{}_rank_{handle}", self.process)
+    }
+
     fn state_of(&mut self, roster: &'static Roster) -> *mut c_void {
         if let Some(&(_, state)) = self.states.iter().find(|(known, _)| std::ptr::eq(*known, roster)) {
             return state;
@@ -54,12 +58,13 @@ static RANKS: Handles<(Arc<Mutex<Group>>, usize)> = Handles::new();
 pub(crate) unsafe extern "C" fn lend(name: *const c_char, roster: &'static Roster, to: *mut c_void) -> bool {
     // SAFETY: the caller promises it.
     let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
-    let number = name.trim().strip_prefix(PREFIX).and_then(|number| number.parse().ok());
-    let Some((group, rank)) = number.and_then(|number| RANKS.get(std::ptr::without_provenance(number)))
-    else {
-        return false;
-    };
+    let name = name.trim();
+    let Some(handle) = name.rsplit('_').next().and_then(|number| number.parse().ok()) else { return false };
+    let Some((group, rank)) = RANKS.get(std::ptr::without_provenance(handle)) else { return false };
     let mut group = lock(&group);
+    if group.name_of(handle) != name {
+        return false;
+    }
     // SAFETY: the state is the roster's, the lock is held, and the caller promises `to`.
     unsafe { (roster.lend)(group.state_of(roster), rank, to) };
     true
@@ -95,7 +100,11 @@ unsafe extern "C" fn HcclCommInitAll(count: u32, devices: *const i32, handles: *
                 ));
             }
         }
-        let group = Arc::new(Mutex::new(Group { gone: vec![false; devices.len()], states: Vec::new() }));
+        let group = Arc::new(Mutex::new(Group {
+            process: std::process::id(),
+            gone: vec![false; devices.len()],
+            states: Vec::new(),
+        }));
         // SAFETY: the header asks for room for `count` handles.
         (0..devices.len())
             .for_each(|rank| unsafe { handles.add(rank).write(RANKS.add((group.clone(), rank))) });
@@ -106,10 +115,10 @@ unsafe extern "C" fn HcclCommInitAll(count: u32, devices: *const i32, handles: *
 #[unsafe(no_mangle)]
 unsafe extern "C" fn HcclGetCommName(handle: Opaque, name: *mut u8) -> Status {
     status("HcclGetCommName", || {
-        RANKS.get(handle).ok_or_else(|| unknown(handle))?;
+        let (group, _) = RANKS.get(handle).ok_or_else(|| unknown(handle))?;
         Failure::unless_null(Status::HCCL_PTR, "name", (!name.is_null()).then_some(()))?;
-        let text = format!("{PREFIX}{}\0", handle.addr());
-        // SAFETY: the header asks for 128 bytes, and a number has at most 20 digits.
+        let text = lock(&group).name_of(handle.addr()) + "\0";
+        // SAFETY: the header asks for 128 bytes, and each of the two numbers has at most 20 digits.
         unsafe { name.copy_from_nonoverlapping(text.as_ptr(), text.len()) };
         Ok(())
     })

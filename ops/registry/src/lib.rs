@@ -21,6 +21,8 @@
 
 pub mod check;
 
+#[doc(hidden)]
+pub use opwright_core::Attempt;
 pub use opwright_core::reference::Expected;
 pub use opwright_core::{
     Accepts, Call, Context, DType, Definition, Device, Draw, Element, EntryPoint, Error, ErrorKind, Executor,

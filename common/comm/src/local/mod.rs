@@ -5,7 +5,10 @@
 //! mapping, so no crash can leave it behind. The sockets that handed it round stay open only so that
 //! the kernel can tell when a rank has gone.
 
+mod claim;
+mod name;
 mod rendezvous;
+mod socket;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -17,9 +20,13 @@ use memmap2::{MmapOptions, MmapRaw};
 use opwright_core::{Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, Mode, fchmod, fstat, ftruncate, memfd_create};
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::thread::futex;
 
+use self::claim::Claim;
+use self::name::Name;
+use self::rendezvous::Meeting;
+use self::socket::Socket;
+use crate::interrupt;
 use crate::transport::{DEPTH, OUTBOX, Parts, Transport, missing, poll_briefly, silent, slot, unable};
 
 /// Every pair of ranks holds a socket open, and a process may usually have 1024 files.
@@ -28,7 +35,9 @@ const MAX_RANKS: usize = 256;
 const CONTROL: usize = 64 << 10;
 const SEGMENT: usize = CONTROL + DEPTH * OUTBOX;
 /// How long a sleeping rank goes without asking whether the others are still there.
-const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: interrupt::PERIOD.as_nanos() as _ };
+/// How long a busy rank goes without looking for rivals, which takes a system call.
+const RIVAL_PERIOD: Duration = Duration::from_millis(1);
 
 /// A value with a pair of cache lines to itself.
 #[repr(C, align(128))]
@@ -50,7 +59,9 @@ pub(crate) struct Local {
     timeout: Duration,
     segments: Arc<[MmapRaw]>,
     /// To each rank but this one.
-    sockets: Vec<Option<OwnedFd>>,
+    sockets: Vec<Option<Socket>>,
+    /// With the time when it was last checked. A group within one process has none.
+    claim: Option<(Claim, Instant)>,
 }
 
 fn create_segment() -> Result<OwnedFd> {
@@ -77,9 +88,10 @@ impl Local {
             size
         );
         let own = create_segment()?;
+        let Meeting { peers, claim } = rendezvous::meet(&Name::new(name), rank, size, &own, timeout)?;
 
         let (mut segments, mut sockets) = (Vec::new(), Vec::new());
-        for (index, peer) in rendezvous::meet(name, rank, size, &own, timeout)?.into_iter().enumerate() {
+        for (index, peer) in peers.into_iter().enumerate() {
             let file = peer.as_ref().map_or(&own, |peer| &peer.segment);
             if fstat(file).map(|status| status.st_size) != Ok(SEGMENT as i64) {
                 return Err(missing([index], "a version of opwright with another layout of shared memory"));
@@ -87,7 +99,8 @@ impl Local {
             segments.push(map(file)?);
             sockets.push(peer.map(|peer| peer.socket));
         }
-        Ok(Self { rank, timeout, segments: segments.into(), sockets })
+        let claim = claim.map(|claim| (claim, Instant::now()));
+        Ok(Self { rank, timeout, segments: segments.into(), sockets, claim })
     }
 
     /// Every rank of a group within this process. They need no name, and nobody waits.
@@ -98,13 +111,12 @@ impl Local {
         for rank in 0..size {
             let mut sockets = Vec::new();
             for earlier in &mut ranks {
-                let pair = socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None);
-                let (own, other) = pair.map_err(|error| unable("connect two ranks", error))?;
+                let [own, other] = Socket::pair().map_err(|error| unable("connect two ranks", error))?;
                 sockets.push(Some(own));
                 earlier.sockets.push(Some(other));
             }
             sockets.push(None);
-            ranks.push(Self { rank, timeout, segments: segments.clone(), sockets });
+            ranks.push(Self { rank, timeout, segments: segments.clone(), sockets, claim: None });
         }
         Ok(ranks)
     }
@@ -128,12 +140,15 @@ impl Local {
         }
     }
 
+    /// The count of `peer`, unless it has finished with `round`.
+    fn behind(&self, count: Count, round: u64, peer: usize) -> Option<u32> {
+        let seen = count(self.control(peer)).load(SeqCst);
+        (seen.wrapping_sub(round as u32) as i32 <= 0).then_some(seen)
+    }
+
     /// Waits until every other rank has finished with `round`.
     fn wait_for(&self, count: Count, round: u64) -> Result<()> {
-        let behind = |peer: usize| {
-            let seen = count(self.control(peer)).load(SeqCst);
-            (seen.wrapping_sub(round as u32) as i32 <= 0).then_some((peer, seen))
-        };
+        let behind = |peer: usize| self.behind(count, round, peer).map(|seen| (peer, seen));
         if poll_briefly(|| self.peers().all(|peer| behind(peer).is_none())) {
             return Ok(());
         }
@@ -142,6 +157,8 @@ impl Local {
         while let Some((peer, seen)) = self.peers().find_map(behind) {
             let woken = futex::wait(count(self.control(peer)), futex::Flags::empty(), seen, Some(&NAP));
             if woken.is_err_and(|error| error != rustix::io::Errno::AGAIN) {
+                interrupt::check()?;
+                self.claim.iter().try_for_each(|(claim, _)| claim.check())?;
                 self.check_on(|peer| behind(peer).is_some(), start.elapsed())?;
             }
         }
@@ -184,9 +201,24 @@ impl Local {
 
 impl Transport for Local {
     fn claim(&mut self, round: u64) -> Result<()> {
+        if let Some((claim, checked)) =
+            self.claim.as_mut().filter(|(_, checked)| checked.elapsed() > RIVAL_PERIOD)
+        {
+            *checked = Instant::now();
+            claim.check()?;
+        }
         round
             .checked_sub(DEPTH as u64)
             .map_or(Ok(()), |last| self.wait_for(|control| &control.released.0, last))
+    }
+
+    fn can_claim_at_once(&self, round: u64) -> bool {
+        let has_released = |last, peer| self.behind(|control| &control.released.0, last, peer).is_none();
+        round.checked_sub(DEPTH as u64).is_none_or(|last| self.peers().all(|peer| has_released(last, peer)))
+    }
+
+    fn check_thread(&self) -> Result<()> {
+        Ok(())
     }
 
     fn post(&mut self, round: u64, _: Parts) -> Result<()> {

@@ -1,56 +1,90 @@
 //! How ranks find each other, and hand over their segments.
 //!
-//! Each rank listens on a Unix socket in the abstract namespace, which is no file and goes with its
-//! process. It calls every lower rank and is called by every higher one, so whoever is missing can be
-//! named. Abstract sockets have no permissions, so both ends ask the kernel who the other is.
+//! Each rank listens on a Unix socket. It calls every lower rank and is called by every higher one, so
+//! whoever is missing can be named.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use opwright_core::{Error, ErrorKind, Result, ensure};
+use opwright_core::{Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags,
 };
-use rustix::process::geteuid;
 
-use crate::transport::{fingerprint, silent, unable};
+use super::claim::Claim;
+use super::name::Name;
+use super::socket::Socket;
+use crate::interrupt;
+use crate::transport::{missing, no_answer, unable};
 
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+/// How long ranks in several processes look out for rivals before they trust each other. If two jobs of one
+/// name start together, the first ranks to arrive may be of different jobs.
+const PROBATION: Duration = Duration::from_millis(500);
 /// The pause before calling a rank again that was not there yet.
 const RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 3_000_000 };
 
 pub(super) struct Peer {
-    pub(super) socket: OwnedFd,
+    pub(super) socket: Socket,
     pub(super) segment: OwnedFd,
+}
+
+pub(super) struct Meeting {
+    /// Every rank but this one, in its place.
+    pub(super) peers: Vec<Option<Peer>>,
+    /// To be held for as long as the group lasts, unless that is all within this process.
+    pub(super) claim: Option<Claim>,
 }
 
 /// A rank and its idea of the world's size. It travels with that rank's segment.
 type Hello = [u32; 2];
 
-/// Returns every rank but this one, in its place.
 pub(super) fn meet(
-    name: &str,
+    name: &Name,
     rank: usize,
     size: usize,
     segment: &OwnedFd,
     timeout: Duration,
+) -> Result<Meeting> {
+    let (claim, listener) = Claim::take(name, rank, size, timeout)?;
+    let check = || claim.check().and_then(|()| interrupt::check());
+    let peers = gather(name, [rank, size], segment, listener, timeout, check)?;
+    if peers.iter().flatten().all(|peer| peer.socket.leads_to_own_process()) {
+        return Ok(Meeting { peers, claim: None });
+    }
+    let start = Instant::now();
+    while start.elapsed() < PROBATION.min(timeout) {
+        std::thread::sleep(interrupt::PERIOD);
+        check()?;
+    }
+    Ok(Meeting { peers, claim: Some(claim) })
+}
+
+/// Exchanges segments with every other rank, unless `check` fails meanwhile.
+fn gather(
+    name: &Name,
+    [rank, size]: [usize; 2],
+    segment: &OwnedFd,
+    listener: Socket,
+    timeout: Duration,
+    check: impl Fn() -> Result<()>,
 ) -> Result<Vec<Option<Peer>>> {
-    let (start, hello) = (Instant::now(), [rank as u32, size as u32]);
-    let listener = listen(name, rank, size, timeout)?;
+    let start = Instant::now();
+    let hello = [rank as u32, size as u32];
     let mut peers: Vec<Option<Peer>> = (0..size).map(|_| None).collect();
     // Connections that have not said hello yet, with the rank that was called if this one called.
-    let mut waiting: Vec<(OwnedFd, Option<usize>)> = Vec::new();
+    let mut waiting: Vec<(Socket, Option<usize>)> = Vec::new();
     loop {
+        check()?;
         for lower in (0..rank).filter(|&lower| peers[lower].is_none()) {
             if waiting.iter().all(|(_, called)| *called != Some(lower)) {
-                let socket = socket()?;
-                if net::connect(&socket, &address(name, lower)?).is_ok()
-                    && is_own_user(&socket)
+                let socket = Socket::new().map_err(|error| unable("open a socket", error))?;
+                if net::connect(&socket, &name.address(lower, "meet")?).is_ok()
+                    && socket.leads_to_own_user()
                     && greet(&socket, hello, segment)
                 {
                     waiting.push((socket, Some(lower)));
@@ -58,8 +92,8 @@ pub(super) fn meet(
             }
         }
         loop {
-            match net::accept_with(&listener, FLAGS) {
-                Ok(socket) => waiting.extend(is_own_user(&socket).then_some((socket, None))),
+            match listener.accept() {
+                Ok(socket) => waiting.extend(socket.leads_to_own_user().then_some((socket, None))),
                 Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => break,
                 Err(error) => return Err(unable("accept another rank", error)),
             }
@@ -96,7 +130,9 @@ pub(super) fn meet(
             return Ok(peers);
         }
         if start.elapsed() > timeout {
-            return Err(silent(absent, timeout));
+            let job =
+                if name.job.is_empty() { String::new() } else { format!(" in the job of {}", name.job) };
+            return Err(missing(absent, no_answer(timeout) + &job));
         }
         let sockets = waiting.iter().map(|(socket, _)| socket).chain([&listener]);
         _ = poll(
@@ -106,39 +142,7 @@ pub(super) fn meet(
     }
 }
 
-fn address(name: &str, rank: usize) -> Result<SocketAddrUnix> {
-    let text = format!("opwright/1/{}/{:016x}/{rank}", geteuid().as_raw(), fingerprint(name.as_bytes()));
-    SocketAddrUnix::new_abstract_name(text.as_bytes()).map_err(|error| unable("name a socket", error))
-}
-
-fn socket() -> Result<OwnedFd> {
-    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
-        .map_err(|error| unable("open a socket", error))
-}
-
-fn listen(name: &str, rank: usize, size: usize, timeout: Duration) -> Result<OwnedFd> {
-    let (start, listener) = (Instant::now(), socket()?);
-    loop {
-        match net::bind(&listener, &address(name, rank)?).and_then(|()| net::listen(&listener, size as i32)) {
-            Ok(()) => return Ok(listener),
-            // A process that was killed a moment ago may not have been taken down yet.
-            Err(Errno::ADDRINUSE) if start.elapsed() < timeout.min(Duration::from_secs(1)) => {
-                std::thread::sleep(Duration::from_millis(10));
-            }
-            Err(Errno::ADDRINUSE) => {
-                let expected = format!("one that nobody else is joining {name:?} with");
-                return Err(Error::new(ErrorKind::Value, "rank", expected, rank));
-            }
-            Err(error) => return Err(unable("listen for the other ranks", error)),
-        }
-    }
-}
-
-fn is_own_user(socket: &OwnedFd) -> bool {
-    net::sockopt::socket_peercred(socket).is_ok_and(|credentials| credentials.uid == geteuid())
-}
-
-fn greet(socket: &OwnedFd, hello: Hello, segment: &OwnedFd) -> bool {
+fn greet(socket: &Socket, hello: Hello, segment: &OwnedFd) -> bool {
     let (mut space, files) = ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [segment.as_fd()]);
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&files));
@@ -147,7 +151,7 @@ fn greet(socket: &OwnedFd, hello: Hello, segment: &OwnedFd) -> bool {
 }
 
 /// `None` if the other end has hung up.
-fn hear(socket: &OwnedFd) -> Result<Option<(Hello, OwnedFd)>, Errno> {
+fn hear(socket: &Socket) -> Result<Option<(Hello, OwnedFd)>, Errno> {
     let (mut space, mut hello) =
         ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], Hello::default());
     let mut control = RecvAncillaryBuffer::new(&mut space);

@@ -3,11 +3,12 @@
 use super::Plan;
 use super::checks::planned;
 use super::staging::Place;
+use crate::attempt::Attempt;
 use crate::context::Context;
 use crate::definition::Definition;
 use crate::dtype::Device;
 use crate::ensure;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::tensor::Tensor;
 use crate::value::Value;
 use crate::view::{View, ViewMut};
@@ -33,14 +34,18 @@ impl Plan {
         workspace: &mut [u8],
     ) -> Result<()> {
         let (planned, given) = (self.definition, call.definition());
-        ensure!(
-            std::ptr::eq(planned, given),
-            Type,
-            "call",
-            format!("one of {planned:?}"),
-            format!("one of {given:?}")
-        );
-        call.with_values(|args| self.run_values(context, args, &mut outputs, workspace))
+        call.with_values(|args| {
+            if std::ptr::eq(planned, given) {
+                return self.run_values(context, args, &mut outputs, workspace);
+            }
+            let error = Error::new(
+                ErrorKind::Type,
+                "call",
+                format!("one of {planned:?}"),
+                format!("one of {given:?}"),
+            );
+            Attempt::call(args).run(|| Err(error))
+        })
     }
 
     /// As [`Plan::run`], with one value for each parameter.
@@ -69,18 +74,20 @@ impl Plan {
             )?;
             self.execute(args, outputs, Place::Cpu(context, Arena::new(workspace)))
         };
-        run().map_err(|error| error.in_operator(self.definition.name))
+        Attempt::call(args).run(|| run().map_err(|error| error.in_operator(self.definition.name)))
     }
 }
 
 impl Definition {
     /// Plans, allocates the outputs and a workspace, and runs.
     pub fn call(&'static self, context: &Context, args: &[Value<View>]) -> Result<Vec<Tensor>> {
-        let plan = Plan::for_views(self, args, None, &context.hardware())?;
-        let mut outputs = plan.allocate_outputs()?;
-        let mut views: Vec<ViewMut> = outputs.iter_mut().map(Tensor::view_mut).collect();
-        plan.run_values(context, args, &mut views, Workspace::new().fit(&plan)?)?;
-        Ok(outputs)
+        Attempt::call(args).run(|| {
+            let plan = Plan::for_views(self, args, None, &context.hardware())?;
+            let mut outputs = plan.allocate_outputs()?;
+            let mut views: Vec<ViewMut> = outputs.iter_mut().map(Tensor::view_mut).collect();
+            plan.run_values(context, args, &mut views, Workspace::new().fit(&plan)?)?;
+            Ok(outputs)
+        })
     }
 
     /// Plans and runs into the caller's outputs, growing `workspace` if it has to.
@@ -91,7 +98,9 @@ impl Definition {
         outputs: &mut [ViewMut],
         workspace: &mut Workspace,
     ) -> Result<()> {
-        let plan = Plan::for_views(self, args, Some(outputs), &context.hardware())?;
-        plan.run_values(context, args, outputs, workspace.fit(&plan)?)
+        Attempt::call(args).run(|| {
+            let plan = Plan::for_views(self, args, Some(outputs), &context.hardware())?;
+            plan.run_values(context, args, outputs, workspace.fit(&plan)?)
+        })
     }
 }

@@ -3,6 +3,7 @@
 use super::Plan;
 use super::checks::{lacking, planned};
 use super::staging::Place;
+use crate::attempt::Attempt;
 use crate::definition::Definition;
 use crate::ensure;
 use crate::error::Result;
@@ -38,7 +39,6 @@ impl Plan {
         outputs: &mut [ViewMut],
         workspace: ViewMut,
     ) -> Result<()> {
-        queue.take_fault()?;
         let mut run = || {
             let (gpu, device) = (queue.gpu(), self.hardware.device());
             ensure!(self.hardware.gpu == Some(gpu), Value, "queue", planned(&device), gpu.device);
@@ -49,7 +49,10 @@ impl Plan {
                 Place::Gpu(Launcher { queue, definition: self.definition, workspace }),
             )
         };
-        run().map_err(|error| error.in_operator(self.definition.name))
+        Attempt::call(args).run(|| {
+            queue.take_fault()?;
+            run().map_err(|error| error.in_operator(self.definition.name))
+        })
     }
 
     pub(super) fn call_gpu_kernel(

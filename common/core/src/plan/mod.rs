@@ -12,8 +12,9 @@ use std::fmt;
 
 pub use self::cpu::Call;
 use self::staging::Stage;
+use crate::attempt::Attempt;
 use crate::definition::Definition;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::layout::Layout;
 use crate::param::Output;
 use crate::tensor::Tensor;
@@ -44,7 +45,12 @@ impl Plan {
         outputs: Option<&[Layout]>,
         hardware: &Hardware,
     ) -> Result<Self> {
-        Self::build(definition, args, outputs, hardware).map_err(|error| error.in_operator(definition.name))
+        let handles: Vec<_> =
+            args.iter().filter(|value| matches!(value, Value::Handle(_))).cloned().collect();
+        Attempt::preparation(&handles).run(|| {
+            Self::build(definition, args, outputs, hardware)
+                .map_err(|error| error.in_operator(definition.name))
+        })
     }
 
     /// As [`Plan::new`], for the layouts of these views.
@@ -95,9 +101,16 @@ impl Plan {
     pub fn allocate_outputs(&self) -> Result<Vec<Tensor>> {
         let allocate = |(output, layout): (&Output, &Layout)| {
             Tensor::zeros(layout.dtype(), layout.shape())
-                .map_err(|error| error.of_argument(output.name).in_operator(self.definition.name))
+                .map_err(|error| self.cannot_prepare(error.of_argument(output.name)))
         };
         self.definition.outputs_for(&self.args).zip(&self.outputs).map(allocate).collect()
+    }
+
+    /// Names the operator in an error that keeps this plan from running, and tells the other ranks.
+    pub(crate) fn cannot_prepare(&self, error: Error) -> Error {
+        let error = error.in_operator(self.definition.name);
+        Attempt::preparation(&self.args).end(Some(&error));
+        error
     }
 }
 

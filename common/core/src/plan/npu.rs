@@ -3,6 +3,7 @@
 use super::Plan;
 use super::checks::{lacking, planned};
 use super::staging::Place;
+use crate::attempt::Attempt;
 use crate::definition::Definition;
 use crate::ensure;
 use crate::error::Result;
@@ -51,7 +52,7 @@ impl Plan {
             let workspace = self.check_on_device(args, outputs, &workspace)?;
             self.execute(args, outputs, Place::Npu(Launcher { queue, definition, workspace }))
         };
-        run().map_err(|error| error.in_operator(self.definition.name))
+        Attempt::call(args).run(|| run().map_err(|error| error.in_operator(self.definition.name)))
     }
 
     pub(super) fn call_npu_kernel(

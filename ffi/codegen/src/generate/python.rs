@@ -1,6 +1,7 @@
 //! The Python functions, their stubs, and the schemas of the torch operators.
 
 use opwright::DType;
+use opwright_codegen::group::is_collective;
 use opwright_codegen::{Catalog, File, Kind, Operator, Output, Param, Tensors};
 
 const PACKAGE: &str = "ffi/python/opwright";
@@ -18,6 +19,7 @@ pub fn files(catalog: &Catalog) -> Vec<File> {
         r#"{NOTICE}
 """One function for each native operator."""
 
+from ._collective import collective
 from ._dispatch import call
 
 __all__ = [
@@ -62,6 +64,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from . import _native
+from ._collective import collective
 
 class _Tensor(Protocol):
     def __dlpack__(self) -> Any: ...
@@ -73,12 +76,17 @@ class _Tensor(Protocol):
     files.map(|(name, text)| File::new(format!("{PACKAGE}/{name}"), text)).into()
 }
 
+fn decorator(operator: &Operator) -> &'static str {
+    if is_collective(operator) { "@collective\n" } else { "" }
+}
+
 fn function(operator: &Operator) -> String {
     let Operator { name, params, .. } = operator;
     let signature = list(params.iter().map(|param| param.name.clone() + &default(param, "=")));
     let args = tuple(params.iter().map(|param| param.name.clone()));
     format!(
-        "\n\ndef {name}({signature}, *, out=None):\n{}\n    return call(\"{name}\", {args}, out)\n",
+        "\n\n{}def {name}({signature}, *, out=None):\n{}\n    return call(\"{name}\", {args}, out)\n",
+        decorator(operator),
         docstring(operator)
     )
 }
@@ -94,7 +102,7 @@ fn entry_point(operator: &Operator) -> Option<String> {
     }
     let (lines, args) = (lines.join(",\n    "), tuple(params.iter().map(|param| param.name.clone())));
     let body = format!("{}\n    _native.OPERATORS[\"{name}\"].run({args}, None)", docstring(operator));
-    Some(format!("\n\ndef {short_name}(\n    {lines},\n) -> None:\n{body}\n"))
+    Some(format!("\n\n{}def {short_name}(\n    {lines},\n) -> None:\n{body}\n", decorator(operator)))
 }
 
 fn annotation(param: &Param, tensor: &str) -> String {

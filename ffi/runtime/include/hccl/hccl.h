@@ -12,7 +12,7 @@ extern "C" {
 /* Makes a group in which comms[i] is rank i. The devices must differ. */
 HcclResult HcclCommInitAll(uint32_t ndev, int32_t* devices, HcclComm* comms);
 
-/* Writes the name that operators take, in at most 128 bytes. Each rank has its own. */
+/* Writes the name that operators take, in at most 128 bytes. Each rank has its own, for this process. */
 HcclResult HcclGetCommName(HcclComm comm, char* name);
 
 /* Waits for nobody. The rank leaves once its executors are gone, and any that wait for it then fail. */

@@ -12,6 +12,8 @@ use std::fmt::Display;
 use opwright_core::DType::{Bf16, Bool, F16, F32, I8, I32, I64};
 use opwright_core::{Accepts, DType, Error, ErrorKind, Layout, Result, ensure, expect};
 
+use crate::lowering::Operand;
+
 const HALVES: Accepts = Accepts::dtypes(&[F16, Bf16]);
 const HALVES_OR_I8: Accepts = Accepts::dtypes(&[F16, Bf16, I8]);
 const FLOAT32: Accepts = Accepts::dtypes(&[F32]);
@@ -19,7 +21,7 @@ const INT8: Accepts = Accepts::dtypes(&[I8]);
 const INT32: Accepts = Accepts::dtypes(&[I32]);
 const INT64: Accepts = Accepts::dtypes(&[I64]);
 const FLAGS: Accepts = Accepts::dtypes(&[Bool]);
-/// For what is never read.
+/// For what must be null or empty.
 const ANY: Accepts = Accepts::dtypes(DType::ALL).any_strides();
 
 /// For what CANN reserves or leaves unspecified.
@@ -35,6 +37,16 @@ fn only<T: PartialEq + Display>(argument: &str, value: T, specified: T) -> Resul
 /// The argument must be null, for the reason that `when` gives.
 fn absent<T>(argument: &str, value: &Option<T>, when: &str) -> Result<()> {
     if value.is_none() { Ok(()) } else { Err(unsupported(argument, format!("null{when}"), "a value")) }
+}
+
+/// A tensor that would be neither read nor written must be null or empty, for the reason that `when` gives.
+fn unused(argument: &str, tensor: Option<Operand>, when: &str) -> Result<()> {
+    filled(tensor).map_or(Ok(()), |tensor| Err(unsupported(argument, format!("null or empty{when}"), tensor)))
+}
+
+/// The tensor, unless it is empty.
+fn filled(tensor: Option<Operand>) -> Option<Operand> {
+    tensor.filter(|tensor| !tensor.is_empty())
 }
 
 /// The argument may not be null, for the reason that `when` gives.

@@ -7,7 +7,7 @@ use opwright_core::{FLOAT, INDEX, Result, Value, choice, ensure, expect};
 use posembedding::{ROPE, ROPE_BACKWARD, ROPE_IN_PLACE};
 
 use super::moe::index_in;
-use super::{like, present, selector, typed, unsupported};
+use super::{like, present, selector, typed, unsupported, unused};
 use crate::lowering::{Numbers, Operand, Row, Steps};
 use crate::reference;
 
@@ -75,7 +75,7 @@ entry_points! {
         mode "mode": value(usize) = (0),
         /// Like dy.
         dx "dxOut": output(FLOAT),
-        /// Like `cos`. It is not looked at without x.
+        /// Like `cos`. Without x it is null or empty.
         dcos "dcosOut": output(FLOAT) = null,
         /// Likewise.
         dsin "dsinOut": output(FLOAT) = null,
@@ -239,7 +239,10 @@ fn rotary_grad<'a>(
         reorder(rotated, dx, true, steps)?;
     }
 
-    let Some(x) = x else { return Ok(()) };
+    let Some(x) = x else {
+        unused("dcos", dcos, " without xOptional")?;
+        return unused("dsin", dsin, " without xOptional");
+    };
     let (dcos, dsin) = (present("dcos", dcos, "with xOptional")?, present("dsin", dsin, "with xOptional")?);
     like("x", &x, &dy)?;
     like("dcos", &dcos, &cos)?;

@@ -55,6 +55,7 @@ pub(super) fn sees(
         2 => j <= i,
         3 => j <= i + d,
         4 => (i + d - pre..=i + d + next).contains(&j),
+        5 => !hidden() && (j <= i + d || j < prefix),
         _ => j <= i + d || j < prefix,
     }
 }

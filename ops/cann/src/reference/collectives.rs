@@ -132,11 +132,20 @@ fn routes(draw: &mut Draw, rank: usize) -> Case {
     }
 }
 
-pub(crate) fn dispatch(
-    &DispatchValues { x, ids, scales, active, experts, quant_mode, count_kind, .. }: &DispatchValues,
-    results: &mut Results,
-) {
+pub(crate) fn dispatch(args: &DispatchValues, results: &mut Results) {
+    let &DispatchValues { x, ids, scales, active, experts, quant_mode, count_kind, .. } = args;
     let slots = arrivals(ids, active);
+    let mut fill = |field, out: Option<&Array>, value: &dyn Fn(usize) -> usize| {
+        out.iter()
+            .for_each(|out| results.put(field, 0, (0..out.data.len()).map(|index| value(index) as f64)));
+    };
+    fill("assist", args.assist, &|_| 0);
+    fill("expand_scales", args.expand_scales, &|_| 0);
+    fill("row_scales", args.row_scales.filter(|_| quant_mode == 0), &|_| 1);
+    fill("ep_counts", args.ep_counts, &|e| {
+        slots.iter().filter(|&&slot| ids.data[slot] as usize <= e).count()
+    });
+    fill("tp_counts", args.tp_counts, &|rank| if rank == 0 { slots.len() } else { 0 });
     for (row, &slot) in slots.iter().enumerate() {
         let scale = |h: usize| {
             scales.map_or(1.0, |scales| scales.row(scales.shape[0] - experts + ids.data[slot] as usize)[h])
@@ -172,7 +181,9 @@ pub(crate) fn dispatch_samples(draw: &mut Draw) -> Vec<Case> {
             shared: 1, quant_mode: 2 * usize::from(quantises), count_kind: variant % 2,
             counts: draw.output(I64, &[4]),
             rows: draw.output(if quantises { I8 } else { draw.dtype }, &[15, 19]),
-            row_scales: draw.output(F32, &[15]),
+            row_scales: draw.output(F32, &[15]), expand_scales: draw.output(F32, &[15]),
+            assist: draw.output(I32, &[15 * 128]), ep_counts: draw.output(I32, &[4 + variant]),
+            tp_counts: draw.output(I32, &[variant]),
         }
     };
     (0..4).map(case).collect()

@@ -37,7 +37,7 @@ pub(crate) fn top_k_softmax(args: &TopKSoftmaxValues, results: &mut Results) {
         if args.row_idx.is_some() {
             results.put("row_idx", t * k, (0..k).map(|j| (j * tokens + t) as f64));
         }
-        if args.returns_softmax && args.renorm == 0 {
+        if args.returns_softmax && args.softmax.is_some_and(|softmax| !softmax.data.is_empty()) {
             results.put("softmax", t * experts, all.into_iter().map(|score| near(score, experts)));
         }
     }

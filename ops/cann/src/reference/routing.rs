@@ -27,7 +27,19 @@ fn expand([x, ids, rows]: [&Array; 3], results: &mut Results, place: impl Fn(usi
 }
 
 pub(crate) fn init_routing(
-    &InitRoutingValues { x, ids, capacity, experts, mode, count_kind, counts_before, rows, .. }: &InitRoutingValues,
+    &InitRoutingValues {
+        x,
+        ids,
+        capacity,
+        experts,
+        mode,
+        count_kind,
+        counts_before,
+        rows,
+        counts: counts_out,
+        before,
+        ..
+    }: &InitRoutingValues,
     results: &mut Results,
 ) {
     results.put("rows", 0, vec![0.0; rows.data.len()]);
@@ -38,10 +50,11 @@ pub(crate) fn init_routing(
     let counts = |cumulative: bool| {
         (0..experts).map(move |e| count(&ids.data, |id| id == e as f64 || cumulative && id < e as f64) as f64)
     };
-    if mode == 0 && count_kind > 0 {
+    let is_given = |out: Option<&Array>| out.is_some_and(|out| !out.data.is_empty());
+    if count_kind > 0 && is_given(counts_out) {
         results.put("counts", 0, counts(count_kind == 1));
     }
-    if mode == 1 && counts_before {
+    if counts_before && is_given(before) {
         results.put("before", 0, counts(false));
     }
 }
@@ -60,7 +73,8 @@ pub(crate) fn init_routing_samples(draw: &mut Draw) -> Vec<Case> {
     vec![
         case!(case(0, 5, &[0]); experts: 5, count_kind: 1),
         case!(case(9, 1 << 30, &[27]); capacity: 40),
-        case!(case(9, 7, &[11]); active: 11, experts: 5, counts_before: true),
+        case!(case(9, 7, &[11]); active: 11, experts: 5),
+        case!(case(9, 5, &[11]); active: 11, experts: 5, counts_before: true),
         case!(case(9, 5, &[27]); active: 99, experts: 5, count_kind: 1),
         case!(case(9, 4, &[4]); active: 4, experts: 5, count_kind: 2),
         case!(case(9, 4, &[5, 6]); mode: 1, capacity: 6, experts: 5, count_kind: 2, counts_before: true),
@@ -269,7 +283,7 @@ pub(crate) fn unpermute_grad_samples(draw: &mut Draw) -> Vec<Case> {
             slots: draw.integers(I32, &[tokens * 3], -1..16),
             rows: weighted.then(|| draw.floats(&[rows, 35])),
             grad_rows: draw.result(&[rows, 35]),
-            grad_weights: draw.output(weights.dtype(), &[tokens, 3]),
+            grad_weights: weighted.then(|| draw.output(weights.dtype(), &[tokens, 3])),
             weights: weighted.then_some(weights),
         }
     };

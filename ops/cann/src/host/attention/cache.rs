@@ -213,6 +213,8 @@ impl<'a, 'l> Cache<'a, 'l> {
         k: &Operand,
     ) -> Result<Option<[Operand<'a>; 2]>> {
         if args.key_prefix.is_none() && args.value_prefix.is_none() {
+            let length = given(&args.prefix_len).filter(|lengths| lengths.iter().any(|&len| len != 0));
+            absent("prefix_len", &length, " without a shared prefix")?;
             return Ok(None);
         }
         let clashes = axes.is_packed()

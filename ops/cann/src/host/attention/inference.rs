@@ -10,7 +10,8 @@ use super::{
     plain_call, statistics, write_places,
 };
 use crate::host::{
-    ANY, FLOAT32, HALVES, HALVES_OR_I8, INT32, INT64, absent, present, selector, typed, unsupported,
+    ANY, FLOAT32, HALVES, HALVES_OR_I8, INT32, INT64, absent, only, present, selector, typed, unsupported,
+    unused,
 };
 use crate::lowering::{Numbers, Operand, Steps};
 use crate::reference;
@@ -142,7 +143,7 @@ entry_points! {
         q_rope "queryRopeOptional": tensor(HALVES) = null,
         /// As many more of the keys, stored as those are.
         k_rope "keyRopeOptional": tensor(HALVES) = null,
-        /// Not used.
+        /// Null or empty.
         rope_scale "keyRopeAntiquantScaleOptional": tensor(ANY) = null,
         /// Null.
         q_scale "dequantScaleQueryOptional": tensor(ANY) = null,
@@ -176,7 +177,7 @@ entry_points! {
         key_mode "keyAntiquantMode": value(usize) = (0),
         /// The same for the values. It is the keys' mode, or 1 with their 0.
         value_mode "valueAntiquantMode": value(usize) = (0),
-        /// Not used.
+        /// 0, or 3 for a query of i8.
         q_mode "queryQuantMode": value(i64) = (0),
         /// In the output's layout, with Dv for D: of a floating query's dtype, or i8.
         out "attentionOut": output(HALVES_OR_I8),
@@ -236,6 +237,10 @@ impl<'a> Inference<'a> {
         selector("decode_precision", self.decode_precision, 1)?;
         selector("precision", self.precision, 3)?;
         absent("q_scale", &self.q_scale, "")?;
+        unused("rope_scale", self.rope_scale, "")?;
+        if self.q.dtype() != I8 || self.q_mode != 3 {
+            only("q_mode", self.q_mode, 0)?;
+        }
         if self.q.dtype() != I8 {
             self.integer_scales()
                 .iter()

@@ -163,14 +163,15 @@ impl Sparsity {
         let template = if mode == 6 { [3072, 2048] } else { [2048, 2048] };
         let is_template =
             mask.is_empty() || mask.shape().ends_with(&template) && mask.len() == template[0] * template[1];
+        let is_full = matches!(mode, 0 | 1 | 5);
         ensure!(
-            matches!(mode, 0 | 1 | 5) || is_template,
+            is_full || is_template,
             Shape,
             "mask",
             format!("the template {template:?} of sparse mode {mode}"),
             mask
         );
-        Ok((if mode == 1 { Self::default() } else { sparsity }, (mode < 2).then_some(mask)))
+        Ok((if mode == 1 { Self::default() } else { sparsity }, is_full.then_some(mask)))
     }
 }
 

@@ -8,7 +8,7 @@ use super::{
     Axes, Lengths, Sparsity, attend, check_layout, clear_unless_covered, extents, for_each_head, given,
     plain_call, statistics, write_places,
 };
-use crate::host::{ANY, FLOAT32, absent, present, selector, unsupported};
+use crate::host::{ANY, FLOAT32, absent, present, selector, unsupported, unused};
 use crate::lowering::{Operand, Steps};
 use crate::reference;
 
@@ -69,8 +69,8 @@ entry_points! {
     /// | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
     /// | 3 | `j <= i + d` | as for 2 |
     /// | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
-    /// | 5 | `j <= i + d` or `j < prefix[b]` | full; not read |
-    /// | 6 | as for 5 | `[3072, 2048]`, or empty; not read |
+    /// | 5 | the mask is 0, and `j <= i + d` or `j < prefix[b]` | full |
+    /// | 6 | `j <= i + d` or `j < prefix[b]` | `[3072, 2048]`, or empty; not read |
     struct Training, TrainingValues;
     formula: "P = softmax((query @ key^T + pse) * scaleValue)\n\
               Z = dropMask / keepProb\n\
@@ -127,7 +127,7 @@ entry_points! {
         /// A bit for each sequence, head, query and key, from the lowest of each byte. 1 keeps the
         /// probability.
         drop_mask "dropMaskOptional": tensor(Accepts::dtypes(&[U8])) = null,
-        /// Not used.
+        /// Null or empty.
         padding_mask "paddingMaskOptional": tensor(ANY) = null,
         /// Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1, Sq, Skv]`, and for
         /// packed sequences `[longest Sq, longest Skv]`.
@@ -136,17 +136,17 @@ entry_points! {
         saved_max "softmaxMaxOptional": tensor(FLOAT32) = null,
         /// From the forward call.
         saved_sum "softmaxSumOptional": tensor(FLOAT32) = null,
-        /// Not used.
+        /// Null or empty.
         saved_softmax "softmaxInOptional": tensor(ANY) = null,
         /// The forward call's result.
         saved_out "attentionInOptional": tensor(FLOAT) = null,
-        /// `[B]`, for sparse modes 5 and 6.
+        /// `[B]`, for sparse modes 5 and 6 with a mask. Otherwise null or zeros.
         prefix "prefixOptional": value(Arc<[i64]>) = null,
         /// Where each sequence's queries end.
         q_ends "actualSeqQLenOptional": value(Arc<[i64]>) = null,
         /// Where each sequence's keys end.
         kv_ends "actualSeqKvLenOptional": value(Arc<[i64]>) = null,
-        /// Not used by a `pseType` of 0 or 1.
+        /// Null or zeros.
         q_start "qStartIdxOptional": value(Arc<[i64]>) = null,
         /// Likewise.
         kv_start "kvStartIdxOptional": value(Arc<[i64]>) = null,
@@ -175,7 +175,7 @@ entry_points! {
         max "softmaxMaxOut": output(FLOAT32) = null,
         /// Likewise: the sum of `exp(score - greatest)`, before dropout.
         sum "softmaxSumOut": output(FLOAT32) = null,
-        /// Not used.
+        /// Null or empty.
         softmax "softmaxOutOut": output(ANY) = null,
         /// Like the query, with Dv for D.
         out "attentionOutOut": output(FLOAT) = null,
@@ -185,7 +185,7 @@ entry_points! {
         dk "dkOut": output(FLOAT) = null,
         /// Like the values.
         dv "dvOut": output(FLOAT) = null,
-        /// Not written.
+        /// Null or empty: the pse has no gradient.
         dpse "dpseOut": output(ANY) = null,
         /// As `softmaxOutLayout` was in the forward call.
         saved_layout "softmaxInLayout" mut: value(StatisticsLayout) = (StatisticsLayout::Blocks),
@@ -225,6 +225,25 @@ impl<'a> Training<'a> {
             axes.shaped("k", self.k, &q, [batch, kv_heads, keys, q.width()])?,
             axes.shaped("v", self.v, &q, [batch, kv_heads, keys, value_size])?,
         ])
+    }
+
+    /// Refuses what would be ignored.
+    fn check_unused(&self) -> Result<()> {
+        unused("padding_mask", self.padding_mask, "")?;
+        unused("saved_softmax", self.saved_softmax, "")?;
+        unused("softmax", self.softmax, "")?;
+        unused("dpse", self.dpse, "")?;
+        let zeros = |name, numbers: &Option<Arc<[i64]>>, when: &str| match given(numbers) {
+            Some(numbers) if numbers.iter().any(|&number| number != 0) => {
+                Err(unsupported(name, format!("null or zeros{when}"), format!("{numbers:?}")))
+            }
+            _ => Ok(()),
+        };
+        if self.mask.is_none() || self.mode < 5 {
+            zeros("prefix", &self.prefix, " except in sparse modes 5 and 6 with a mask")?;
+        }
+        zeros("q_start", &self.q_start, "")?;
+        zeros("kv_start", &self.kv_start, "")
     }
 
     /// The forward call, which both passes describe.
@@ -272,7 +291,7 @@ impl<'a> Training<'a> {
         })?;
         let mut call = plain_call(qkv, places, &lengths, sparsity, self.scale);
         let square = call.batch.longest;
-        if let Some(mask) = self.mask.filter(|_| hidden.is_some() || self.mode == 5) {
+        if let Some(mask) = hidden {
             if packed && mask.shape() != square {
                 return Err(unsupported(
                     "mask",
@@ -286,7 +305,7 @@ impl<'a> Training<'a> {
                 [count, heads],
             )?;
             ensure!(mask.shape()[2..] == square, Shape, "mask", format!("{square:?} as its last axes"), mask);
-            call.batch.hidden = hidden.and(Some(mask));
+            call.batch.hidden = Some(mask);
         }
         let before_scaling = selector("pse_type", self.pse_type, 1)? == 1;
         if let Some(pse) = self.pse {
@@ -346,6 +365,7 @@ impl<'a> Training<'a> {
 
 fn training<'a>(args: &Training<'a>, steps: &mut Steps<'a>) -> Result<()> {
     let call = args.call(steps)?;
+    args.check_unused()?;
     let [q, _, v] = call.qkv;
     let [batch, heads, queries, _] = extents(&q);
     let result = |name, tensor| {

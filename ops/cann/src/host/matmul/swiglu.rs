@@ -5,7 +5,7 @@ use opwright_core::{FLOAT, Result, ensure, expect};
 use super::groups::{Encoding, Groups};
 use super::layer::Parts;
 use super::product::{Product, Weights};
-use crate::host::{ANY, FLOAT32, INT8, INT64, absent};
+use crate::host::{ANY, FLOAT32, INT8, INT64, unused};
 use crate::lowering::Steps;
 use crate::reference;
 
@@ -50,7 +50,7 @@ entry_points! {
 fn swiglu_quant<'a>(args: &SwigluQuant<'a>, steps: &mut Steps<'a>) -> Result<()> {
     let &SwigluQuant { x, weight, weight_scale, x_scale, group_list, out, out_scale, .. } = args;
     for (name, reserved) in [("bias", args.bias), ("offset", args.offset), ("out_offset", args.out_offset)] {
-        absent(name, &reserved.filter(|tensor| !tensor.is_empty()), "")?;
+        unused(name, reserved, "")?;
     }
     let ([rows, inner], none) = (expect::axes("x", &x, ["M", "K"])?, ("", None));
     let parts = Parts {

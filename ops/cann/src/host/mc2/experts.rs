@@ -1,14 +1,15 @@
 //! The two halves of expert parallelism.
 
+use mc2::variants::sent_rows_index;
 use mc2::{Group, MOE_COMBINE};
 use opwright_core::DType::{F32, I8, I32};
-use opwright_core::{Handle, Result, Value, choice, ensure, expect};
+use opwright_core::{Error, Handle, Result, Value, choice, ensure, expect};
 
-use super::routes::{Routes, announced, send};
+use super::routes::{Routes, leading_to, send};
 use crate::host::moe::unpermute::add_rows;
 use crate::host::moe::write_counts;
 use crate::host::{
-    ANY, FLAGS, FLOAT32, HALVES, HALVES_OR_I8, INT32, INT64, absent, only, present, selector, typed,
+    ANY, FLAGS, FLOAT32, HALVES, HALVES_OR_I8, INT32, INT64, absent, filled, only, present, selector, typed,
     unsupported,
 };
 use crate::lowering::{Numbers, Operand, Steps};
@@ -79,17 +80,17 @@ entry_points! {
         algorithm "commAlg": value(Algorithm) = null,
         /// `[capacity, H]`, of x's dtype or i8. If the rows do not fit, every rank gets an error.
         rows "expandXOut" mut: output(HALVES_OR_I8),
-        /// For quantising: a scale for each row.
+        /// For quantising: a scale for each row. Otherwise it gets ones.
         row_scales "dynamicScalesOut" mut: output(FLOAT32) = null,
-        /// Not written.
+        /// Opaque. It gets zeros, as the combine finds the routes again from the ids.
         assist "assistInfoForCombineOut" mut: output(INT32) = null,
         /// `[L]`, or `[1]` on a rank of shared experts.
         counts "expertTokenNumsOut" mut: output(INT64),
-        /// Not written.
+        /// Where the rows from `groupEp` end, for each expert and then each sender. The last repeats to the end.
         ep_counts "epRecvCountsOut" mut: output(INT32) = null,
-        /// Not written.
+        /// The rows that each rank of `groupTp` has had from its `groupEp`, and then zeros.
         tp_counts "tpRecvCountsOut" mut: output(INT32) = null,
-        /// Not written.
+        /// Opaque. It gets zeros, as the combine applies the weights on the token's own rank.
         expand_scales "expandScalesOut" mut: output(FLOAT32) = null,
     }
     lower: distribute_dispatch,
@@ -113,13 +114,13 @@ entry_points! {
         rows "expandX": tensor(HALVES),
         /// As they were dispatched.
         ids "expertIds": tensor(INT32),
-        /// Not read.
+        /// Not needed: the routes follow from `expertIds` and the mask.
         assist "assistInfoForCombine": tensor(INT32) = null,
-        /// Not read.
+        /// Not needed.
         ep_counts "epSendCounts": tensor(INT32) = null,
         /// `[Bs, K]`.
         weights "expertScales": tensor(FLOAT32),
-        /// Not read.
+        /// Not needed.
         tp_counts "tpSendCountsOptional": tensor(INT32) = null,
         /// As it was for the dispatch.
         active "xActiveMaskOptional": tensor(FLAGS) = null,
@@ -129,7 +130,7 @@ entry_points! {
         weight_scale "weightScaleOptional": tensor(ANY) = null,
         /// Null.
         group_list "groupListOptional": tensor(ANY) = null,
-        /// Not read.
+        /// Not needed.
         expand_scales "expandScalesOptional": tensor(FLOAT32) = null,
         /// `[Bs, H]` or `[b, s, H]`, if no rank has shared experts.
         shared_x "sharedExpertXOptional": tensor(HALVES) = null,
@@ -235,43 +236,91 @@ fn distribute_dispatch<'a>(args: &Dispatch<'a>, steps: &mut Steps<'a>) -> Result
         expect::shape("scales", &scales, &[shared.saturating_add(args.experts), hidden])?;
     }
 
-    let arrived = if quantises { steps.scratch(F32, rows.shape())? } else { rows };
+    // The ranks check each other's capacity together, so the scales' room counts towards it.
+    let row_scales =
+        quantises.then(|| present("row_scales", args.row_scales, "for quantising")).transpose()?;
+    let [scales_room] =
+        row_scales.map_or(Ok([capacity]), |scales| expect::axes("row_scales", &scales, ["capacity"]))?;
+    let room = scales_room.min(capacity);
+    let blame = |error: Error| {
+        if room < capacity && error.argument() == "rows" { error.of_argument("row_scales") } else { error }
+    };
+
+    let arrived = if quantises { steps.scratch(F32, &[room, hidden])? } else { rows };
     let own =
         if routes.tp.is_some() { steps.scratch(arrived.dtype(), &[capacity / 2, hidden])? } else { arrived };
-    let [mut ends, _] = announced(routes.tp, steps, |steps| {
-        let ids = routes.native_ids(steps)?;
-        let [x, ids] = if quantises { smooth(args, ids, steps)? } else { [x, ids] };
-        send([x, ids, own], routes.local, routes.ep, steps)
-    })?;
-    if let Some(tp) = routes.tp {
-        ends = Routes::share(tp, [own, ends, arrived], steps)?[0].slice(0, 1..2)?;
-    }
-    if quantises {
-        let (row_scales, total) = (present("row_scales", args.row_scales, "for quantising")?, || {
-            ends.integer(ends.len() - 1) as usize
-        });
-        let known = expect::axes("row_scales", &row_scales, ["capacity"])?[0].min(capacity);
-        steps.serial("check the scales' room", [], |[]| {
-            ensure!(
-                total() <= known,
-                Shape,
-                "row_scales",
-                format!("room for the {} rows that arrived", total()),
-                row_scales
-            );
-            Ok(())
+    let (own_ends, handle, tp_ends) = leading_to(routes.tp, steps, |steps| {
+        let [ends, handle] = leading_to(Some(routes.ep), steps, |steps| {
+            let ids = routes.native_ids(steps)?;
+            let [x, ids] = if quantises { smooth(args, ids, steps)? } else { [x, ids] };
+            send([x, ids, own], routes.local, routes.ep, steps)
         })?;
+        let shared = routes.tp.map(|tp| Routes::share(tp, [own, ends, arrived], steps)).transpose()?;
+        Ok((ends, handle, shared.map(|[ends, _]| ends)))
+    })
+    .map_err(blame)?;
+    let ends = tp_ends.map_or(Ok(own_ends), |ends| ends.slice(0, 1..2))?;
+    if let Some(row_scales) = row_scales {
         steps.rows(
             "quantise the rows",
-            [rows.slice(0, 0..known)?, row_scales.slice(0, 0..known)?.with_axis(1)?],
+            [rows.slice(0, 0..room)?, row_scales.slice(0, 0..room)?.with_axis(1)?],
             &|row, [codes, scale]| {
-                if row < total() {
+                if row < ends.integer(ends.len() - 1) as usize {
                     scale.set(0, codes.quantise(arrived.row(row)));
                 }
             },
         )?;
     }
+    describe_arrivals(args, routes.local, [handle, own_ends, ends], steps)?;
     write_counts(ends, cumulative, counts, steps)
+}
+
+/// Writes the outputs of a dispatch that the combine does not need. They may have any shape. `own_ends` are
+/// those of the rows from `groupEp`, and `ends` those of all rows.
+fn describe_arrivals<'a>(
+    args: &Dispatch<'a>,
+    local: usize,
+    [handle, own_ends, ends]: [Operand<'a>; 3],
+    steps: &mut Steps<'a>,
+) -> Result<()> {
+    let total = |ends: &Operand| ends.integer(ends.len() - 1);
+    for opaque in [args.assist, args.expand_scales].into_iter().filter_map(filled) {
+        steps.rows("clear an opaque output", [opaque], &|_, [row]| row.clear())?;
+    }
+    if let Some(scales) = filled(args.row_scales).filter(|_| args.quant_mode == 0) {
+        steps
+            .rows("write scales of 1", [scales], &|_, [row]| row.compute([Numbers::all(1.0)], |[one]| one))?;
+    }
+    if let Some(out) = filled(args.ep_counts) {
+        let ranks = args.ep_size;
+        let sent_before = |from, expert: usize| {
+            expert.checked_sub(1).map_or(0, |last| handle.integer(sent_rows_index(ranks * local, from, last)))
+        };
+        steps.serial("count each sender's rows", [out], |[out]| {
+            let width = out.width();
+            let mut end = 0;
+            for index in 0..out.len() {
+                if index < local * ranks {
+                    let (expert, from) = (args.ep_rank * local + index / ranks, index % ranks);
+                    end += sent_before(from, expert + 1) - sent_before(from, expert);
+                }
+                out.row::<i32>(index / width).set(index % width, end as i32);
+            }
+            Ok(())
+        })?;
+    }
+    let Some(out) = filled(args.tp_counts) else { return Ok(()) };
+    let own_rank = if args.tp_size == 2 { args.tp_rank } else { 0 };
+    steps.rows("count each half's rows", [out], &|row, [to]| {
+        for column in 0..to.len() {
+            let count = match row * to.len() + column {
+                rank if rank == own_rank => total(&own_ends),
+                0 | 1 => total(&ends) - total(&own_ends),
+                _ => 0,
+            };
+            to.set_integer(column, count);
+        }
+    })
 }
 
 fn distribute_combine<'a>(args: &Combine<'a>, steps: &mut Steps<'a>) -> Result<()> {
@@ -307,8 +356,10 @@ fn distribute_combine<'a>(args: &Combine<'a>, steps: &mut Steps<'a>) -> Result<(
     );
     let mut bare = |rows| steps.scratch(dtype, &[rows, 0]);
     let [sent, own, both] = [bare(slots[0])?, bare(own_rows)?, bare(capacity)?];
-    let [ends, handle] = announced(routes.tp, steps, |steps| {
-        send([sent, routes.native_ids(steps)?.reshape(&slots)?, own], routes.local, routes.ep, steps)
+    let [ends, handle] = leading_to(routes.tp, steps, |steps| {
+        leading_to(Some(routes.ep), steps, |steps| {
+            send([sent, routes.native_ids(steps)?.reshape(&slots)?, own], routes.local, routes.ep, steps)
+        })
     })?;
     let gather = |[rows, handle, to]: [Operand<'a>; 3],
                   k: usize,
@@ -328,9 +379,12 @@ fn distribute_combine<'a>(args: &Combine<'a>, steps: &mut Steps<'a>) -> Result<(
     };
     let mut results = rows;
     if let Some(tp) = routes.tp {
-        let [_, handle] = Routes::share(tp, [own, ends, both], steps)?;
         results = steps.scratch(dtype, &[own_rows, hidden])?;
-        gather([rows, handle, results], 2, None, tp, steps)?;
+        leading_to(Some(routes.ep), steps, |steps| {
+            let [_, handle] =
+                leading_to(Some(tp), steps, |steps| Routes::share(tp, [own, ends, both], steps))?;
+            gather([rows, handle, results], 2, None, tp, steps)
+        })?;
     }
     let Some(shared_x) = args.shared_x else {
         return gather([results, handle, out], shape[1], Some(weights), routes.ep, steps);

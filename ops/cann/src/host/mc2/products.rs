@@ -2,7 +2,7 @@ use mc2::Group;
 use mc2::variants::{GatherTiling, ReduceTiling, all_gather, all_reduce, reduce_scatter};
 use opwright_core::{Handle, Result, Value, choice, ensure, expect};
 
-use crate::host::{HALVES, like, only, typed};
+use crate::host::{HALVES, filled, like, only, typed};
 use crate::lowering::{Operand, Steps};
 use crate::reference;
 
@@ -234,8 +234,7 @@ fn all_gather_matmul<'a>(args: &AllGather<'a>, steps: &mut Steps<'a>) -> Result<
     let Product { x, weight, bias, group, ranks } =
         Product::new([args.x, args.weight], args.bias, &args.group, args.stream_mode)?;
     only("gather_index", args.gather_index, 0)?;
-    let ([rows, inner], gathered) =
-        (expect::axes("x", &x, ["m", "k"])?, args.gathered.filter(|gathered| !gathered.is_empty()));
+    let ([rows, inner], gathered) = (expect::axes("x", &x, ["m", "k"])?, filled(args.gathered));
     typed("out", &args.out, &[x.dtype()], &[ranks.saturating_mul(rows), weight.rows()])?;
     gathered
         .iter()

@@ -7,7 +7,7 @@
 use mc2::Group;
 use mc2::variants::{ExpertsTiling, dispatch, handle_len};
 use opwright_core::DType::I32;
-use opwright_core::{Handle, Result, ensure, expect};
+use opwright_core::{Attempt, Handle, Result, Value, ensure, expect};
 
 use crate::host::moe::index_in;
 use crate::host::unsupported;
@@ -27,16 +27,15 @@ pub(super) struct Routes<'a, 'g> {
     pub(super) shared: usize,
 }
 
-/// If `stage` fails as it runs, tells the other ranks of `group`, who would otherwise wait for this one.
-pub(super) fn announced<'a, T>(
+/// Runs steps that lead to the next collective on `group`. If they fail before it has begun, the other
+/// ranks are told, who would otherwise take this rank's next call for it.
+pub(super) fn leading_to<'a, T>(
     group: Option<&Handle>,
     steps: &mut Steps<'a>,
     stage: impl FnOnce(&mut Steps<'a>) -> Result<T>,
 ) -> Result<T> {
-    match (stage(steps), group) {
-        (outcome, Some(group)) if steps.is_running() => Group::from_handle(group)?.announce(outcome),
-        (outcome, _) => outcome,
-    }
+    let group = group.filter(|_| steps.is_running()).cloned().map(Value::<()>::Handle);
+    Attempt::call(group.as_slice()).run(|| stage(steps))
 }
 
 /// The native dispatch of `[x, ids]` into `rows`. Returns where this rank's experts end, and the handle.
@@ -137,12 +136,10 @@ impl<'a, 'g> Routes<'a, 'g> {
                 Ok(((shared * copies + rank % copies) * self.local) as i64)
             }
         };
-        announced(Some(self.ep), steps, |steps| {
-            steps.serial("find each slot's rank", [native], |[to]| {
-                let mut slots = to.as_mut_slice::<i32>().iter_mut().enumerate();
-                slots.try_for_each(|(slot, to)| {
-                    id(slot / native.width(), slot % native.width()).map(|id| *to = id as i32)
-                })
+        steps.serial("find each slot's rank", [native], |[to]| {
+            let mut slots = to.as_mut_slice::<i32>().iter_mut().enumerate();
+            slots.try_for_each(|(slot, to)| {
+                id(slot / native.width(), slot % native.width()).map(|id| *to = id as i32)
             })
         })?;
         Ok(native)

@@ -3,7 +3,7 @@ use moe::variants::{RouteTiling, route};
 use opwright_core::DType::{Bool, F32, I32};
 use opwright_core::{FLOAT, Result, ensure, expect};
 
-use crate::host::{FLAGS, FLOAT32, INT32, like, only, present, selector, typed};
+use crate::host::{FLAGS, FLOAT32, INT32, filled, like, only, present, selector, typed};
 use crate::lowering::{Operand, Steps};
 use crate::reference;
 
@@ -28,7 +28,7 @@ entry_points! {
         k "k": value(usize),
         /// With 1, the softmax is over the `k` best logits alone.
         renorm "renorm": value(usize) = (0),
-        /// Whether the whole softmax is written. It is not if `renorm` is 1.
+        /// Whether the softmax over all experts is written.
         returns_softmax "outputSoftmaxResultFlag": value(bool) = (false),
         /// Like x, with `k` for E.
         y "yOut": output(FLOAT),
@@ -36,7 +36,7 @@ entry_points! {
         expert_idx "expertIdxOut": output(INT32),
         /// Of y's shape: `j * R + t` for choice j of token t.
         row_idx "rowIdxOut": output(INT32) = null,
-        /// Of x's shape.
+        /// Of x's shape. If `renorm` is 1 it may be null, whatever the flag.
         softmax "softmaxResultOutOptional": output(FLOAT32) = null,
     }
     lower: top_k_softmax,
@@ -163,9 +163,11 @@ fn top_k_softmax<'a>(args: &TopKSoftmax<'a>, steps: &mut Steps<'a>) -> Result<()
         .iter()
         .try_for_each(|finished| typed("finished", finished, &[Bool], &x.shape()[..x.rank() - 1]))?;
     let renormalize = selector("renorm", args.renorm, 1)? == 1;
-    let softmax = (args.returns_softmax && !renormalize)
-        .then(|| present("softmax", args.softmax, "with outputSoftmaxResultFlag"));
-    let softmax = softmax.transpose()?;
+    let softmax = match (args.returns_softmax, renormalize) {
+        (false, _) => None,
+        (true, false) => Some(present("softmax", args.softmax, "with outputSoftmaxResultFlag")?),
+        (true, true) => filled(args.softmax),
+    };
     softmax.iter().try_for_each(|softmax| expect::shape("softmax", softmax, x.shape()))?;
 
     let choice =

@@ -3,7 +3,7 @@ use opwright_core::DType::{Bf16, F16, F32, I8, I32, I64};
 use opwright_core::{Accepts, FLOAT, INDEX, Result, ensure, expect};
 
 use super::{index_in, write_counts};
-use crate::host::{FLOAT32, HALVES_OR_I8, INT32, like, only, present, selector, typed};
+use crate::host::{FLOAT32, HALVES_OR_I8, INT32, filled, like, only, present, selector, typed};
 use crate::lowering::{Operand, Steps};
 use crate::reference;
 
@@ -31,17 +31,17 @@ entry_points! {
         experts "expertNumOptional": value(usize) = (0),
         /// 0 drops nothing. 1 drops each expert's slots after the first C, and pads it with zeros.
         mode "dropPadModeOptional": value(usize) = (0),
-        /// In mode 0: no counts (0), cumulative ones (1) or each expert's own (2).
+        /// No counts (0), cumulative ones (1) or each expert's own (2).
         count_kind "expertTokensCountOrCumsumFlagOptional": value(usize) = (0),
-        /// In mode 1, whether the counts before dropping are written.
+        /// Whether the counts before dropping are written.
         counts_before "expertTokensBeforeCapacityFlagOptional": value(bool) = (false),
         /// `[rows kept, H]`, or in mode 1 `[E, C, H]`, of x's dtype.
         rows "expandedXOut": output(FLOAT),
         /// `[R * K]`: each slot's row, even past those that are kept; or -1 if mode 1 has dropped it.
         slots "expandedRowIdxOut": output(INT32),
-        /// `[E]`, whatever rows are kept.
+        /// `[E]`, whatever rows are kept or dropped. In mode 1 it may be null, whatever its flag.
         counts "expertTokensCountOrCumsumOutOptional": output(INT32) = null,
-        /// `[E]`.
+        /// `[E]`. In mode 0 it may be null, whatever its flag.
         before "expertTokensBeforeCapacityOutOptional": output(INT32) = null,
     }
     lower: init_routing,
@@ -174,7 +174,18 @@ fn init_routing<'a>(args: &InitRouting<'a>, steps: &mut Steps<'a>) -> Result<()>
     expect::shape("ids", &ids, &[tokens, k])?;
     let (pads, count_kind) =
         (selector("mode", args.mode, 1)? == 1, selector("count_kind", args.count_kind, 2)?);
-    let bounded = pads || count_kind > 0;
+    // Each mode needs only its own kind of counts.
+    let counts = match (count_kind > 0, pads) {
+        (false, _) => None,
+        (true, false) => Some(present("counts", args.counts, "with expertTokensCountOrCumsumFlagOptional")?),
+        (true, true) => filled(args.counts),
+    };
+    let before = match (args.counts_before, pads) {
+        (false, _) => None,
+        (true, false) => filled(args.before),
+        (true, true) => Some(present("before", args.before, "with expertTokensBeforeCapacityFlagOptional")?),
+    };
+    let bounded = pads || counts.is_some() || before.is_some();
     let fits = !bounded || (1..=i32::MAX as usize).contains(&experts);
     ensure!(fits, Value, "experts", "1 to 2^31 - 1, for counts or a capacity", experts);
     if pads {
@@ -202,23 +213,24 @@ fn init_routing<'a>(args: &InitRouting<'a>, steps: &mut Steps<'a>) -> Result<()>
     steps.serial("check the experts", [], |[]| {
         (0..ids.len()).try_for_each(|at| index_in("ids", &ids, at, 0..experts as i64).map(drop))
     })?;
-    let ends = sort([x, ids, rows, slots], experts, pads.then_some(capacity), steps)?;
-    if !pads {
-        let counts = present("counts", args.counts, "with expertTokensCountOrCumsumFlagOptional")?;
-        expect::shape("counts", &counts, &[experts])?;
-        return write_counts(ends, count_kind == 1, counts, steps);
+    sort([x, ids, rows, slots], experts, pads.then_some(capacity), steps)?;
+    for (name, out, cumulative) in [("counts", counts, count_kind == 1), ("before", before, false)] {
+        let Some(out) = out else { continue };
+        expect::shape(name, &out, &[experts])?;
+        steps.serial("count the slots", [out], |[out]| {
+            let counts = out.row::<i32>(0);
+            let add = |expert: usize, count: i32| counts.set(expert, counts.get(expert) + count);
+            counts.clear();
+            for token in 0..if ids.is_empty() { 0 } else { tokens } {
+                ids.view().indices(token).iter().for_each(|expert| add(expert as usize, 1));
+            }
+            if cumulative {
+                (1..experts).for_each(|expert| add(expert, counts.get(expert - 1)));
+            }
+            Ok(())
+        })?;
     }
-    if !args.counts_before {
-        return Ok(());
-    }
-    let before = present("before", args.before, "with expertTokensBeforeCapacityFlagOptional")?;
-    expect::shape("before", &before, &[experts])?;
-    steps.rows("count the slots", [before], &|_, [counts]| {
-        counts.clear();
-        for expert in (0..ids.len()).map(|at| ids.integer(at) as usize) {
-            counts.set_integer(expert, counts.numbers().integer(expert) + 1);
-        }
-    })
+    Ok(())
 }
 
 fn token_permute<'a>(

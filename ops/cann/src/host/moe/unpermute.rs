@@ -6,7 +6,7 @@ use opwright_core::DType::{Bf16, F32, I32};
 use opwright_core::{FLOAT, Result, ensure, expect};
 
 use super::index_in;
-use crate::host::{INT32, absent, like, only, present, selector, typed, unsupported};
+use crate::host::{INT32, absent, like, only, present, selector, typed, unsupported, unused};
 use crate::lowering::{Operand, Steps};
 use crate::reference;
 
@@ -115,7 +115,7 @@ entry_points! {
         k "topkNum": value(i64) = (1),
         /// `[rows in the range, H]`, of the gradient's dtype.
         grad_rows "permutedTokensGradOut": output(FLOAT),
-        /// Like the weights. It is not written without them.
+        /// Like the weights. Without them it is null or empty.
         grad_weights "probsGradOut": output(FLOAT) = null,
     }
     lower: unpermute_grad,
@@ -270,6 +270,8 @@ fn unpermute_grad<'a>(args: &UnpermuteGrad<'a>, steps: &mut Steps<'a>) -> Result
             grad_weights.insert(present("grad_weights", args.grad_weights, "with probsOptional")?),
             weights,
         )?;
+    } else {
+        unused("grad_weights", args.grad_weights, " without probsOptional")?;
     }
 
     let slots = native_slots(choices, steps, &|token, choice| {

@@ -30,8 +30,7 @@ pub fn dispatch(
     let nothing = ViewMut::from_bytes(&mut [], tiling.local.outputs()[0])?;
     let sorted = [nothing, ViewMut::new(slots, args.ids.shape())?, ViewMut::new(own_ends, &[experts])?];
     let sort = moe::permute(View::from_bytes(&[], args.x.with_width(0)?)?, args.ids, experts);
-    let sorting = tiling.local.run(context, sort, sorted, workspace.take(tiling.local_workspace));
-    group.announce(sorting.map_err(|error| error.in_operator("moe_dispatch")))?;
+    tiling.local.run(context, sort, sorted, workspace.take(tiling.local_workspace))?;
     for (slot, &row) in slots.iter().enumerate().filter(|(_, row)| **row >= 0) {
         tokens[row as usize] = (slot / k) as u32;
     }
@@ -83,7 +82,7 @@ pub(crate) fn combine(
         (Group::from_handle(&args.group)?, tiling.receipt, workspace.take(tiling.handle));
     SpanMut::from(&mut *handle).copy_from(args.handle.row(0));
     let (rank, dtype, hidden) = (group.rank(), args.rows.dtype(), args.rows.width());
-    let traffic = group.announce(open(handle, receipt, rank, &args.rows))?;
+    let traffic = open(handle, receipt, rank, &args.rows)?;
     // Handles of different dispatches would have the ranks expect different messages.
     let which = fingerprint(bytemuck::cast_slice(&handle[receipt.ends()]));
     let terms = format_args!("moe_combine with rows of {dtype}[{hidden}] for dispatch {which:016x}");

@@ -17,7 +17,7 @@ pub fn all_gather(
     mut workspace: Arena,
 ) -> Result<()> {
     let (group, x, chunks) = (Group::from_handle(&args.group)?, args.x, tiling.chunks);
-    let weight = group.announce(Weight::new("weight", args.weight))?;
+    let weight = Weight::new("weight", args.weight)?;
     let mut session = group.begin(format_args!("all_gather_matmul with an x of {}", *x), 0)?;
     let [out, gathered @ ..] = outputs else { unreachable!("there is one output or two") };
     let by_rank = [group.world_size(), x.rows(), out.width()];

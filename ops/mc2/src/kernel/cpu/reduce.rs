@@ -81,7 +81,7 @@ impl Reduction<'_> {
         mut workspace: Arena<'a>,
     ) -> Result<()> {
         let (Self { tiling, context, out }, group) = (self, Group::from_handle(&args.group)?);
-        let weight = group.announce(Weight::new("weight", args.weight))?;
+        let weight = Weight::new("weight", args.weight)?;
         let (dtype, rows, columns) = (out.dtype(), args.x.rows(), out.width());
         let terms = format_args!("{} with a product of {dtype}[{rows}, {columns}]", operator.name);
         let mut session = group.begin(terms, (args.bias.is_some() && !tiling.every_bias).into())?;

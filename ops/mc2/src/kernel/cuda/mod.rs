@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use opwright_comm::Group;
 use opwright_core::gpu::Launcher;
-use opwright_core::{DType, Handle, Layout, Result, View, ViewMut, ensure, kernel};
+use opwright_core::{Attempt, DType, Handle, Layout, Result, Value, View, ViewMut, ensure, kernel};
 use opwright_device::{Channel, ChannelId, Parcel, Stream};
 use opwright_gemm::cuda::Operands;
 
@@ -96,14 +96,16 @@ fn parcel(peer: usize, dense: &View, elements: Range<usize>) -> Parcel {
 
 /// The group's channel. The first call on a GPU makes it, from an id of rank 0's.
 fn channel<'a>(group: &'a Group, stream: &Stream) -> Result<&'a Channel> {
+    // Once the id has been shared, the other ranks go on to the call itself, and must hear of a failure there.
+    let handle = [Value::<()>::Handle(group.into())];
     let channel = group.attachment(|| {
-        let id = group.announce(Channel::new_id(stream.card()))?;
+        let id = Channel::new_id(stream.card())?;
         let mut session = group.begin(format_args!("the first call on a GPU"), 0)?;
         session.outbox()?[..id.len()].copy_from_slice(&id);
         session.post(|from, _| 0..if from == 0 { size_of::<ChannelId>() } else { 0 })?;
         let id = session.receive()?.from(0).try_into().expect("rank 0 has sent an id");
         session.finish()?;
-        Channel::join(stream.card(), id, group.rank(), group.world_size())
+        Attempt::call(&handle).run(|| Channel::join(stream.card(), id, group.rank(), group.world_size()))
     })?;
     let [first, now] = [channel.stream(), stream].map(|stream| stream.card().gpu.device);
     ensure!(first == now, Value, "group", format!("tensors on {first}, as in its first call"), now);
