@@ -1,12 +1,20 @@
 """Padding, windows and offsets reach the kernels as numbers, and mean what transformers' masks do."""
 
+import copy
 import itertools
 
 import pytest
 import torch
-from tiny_models import assert_close, build, logits, prompt
+from tiny_models import assert_close, build, logits, prefill_and_decode, prompt
 from torch import nn
-from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig, AutoModel, StaticCache
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    StaticCache,
+)
 from transformers import masking_utils as masking
 from transformers.models.mllama import modeling_mllama as mllama
 
@@ -30,7 +38,7 @@ PATTERNS = {
 def test_a_mask_hides_what_sdpa_s_does(pattern, monkeypatch):
     monkeypatch.setattr(masks, "_BLOCK", 1)
     torch.manual_seed(0)
-    # Queries, keys, and the positions of the first of each: a prompt, steps, a window's cache, a static cache.
+    # Queries, keys, and the position of the first of each: a prompt, steps, a sliding and a static cache.
     extents = [(37, 37, 0, 0), (1, 9, 8, 0), (20, 26, 6, 0), (1, 4, 8, 5), (5, 8, 8, 5), (19, 40, 3, 0)]
     for (queries, keys, q_offset, kv_offset), is_padded in itertools.product(extents, (False, True)):
         padding = torch.rand(2, q_offset + queries) > 0.3 if is_padded else None
@@ -104,6 +112,15 @@ def test_a_model_that_drops_queries_stays_causal(options):
             return model(**prompt(), logits_to_keep=options["logits_to_keep"], cache=cache).logits
 
     assert_close(run("opwright"), run("eager"))
+
+
+@pytest.mark.parametrize("family", ["bloom", "xglm"])
+def test_a_model_with_an_attention_of_its_own_gets_the_masks_that_it_adds(family):
+    model = build(family)
+    ours = AutoModelForCausalLM.from_config(copy.deepcopy(model.config), attn_implementation="opwright")
+    ours.eval().load_state_dict(model.state_dict())
+    with pytest.warns(UserWarning, match="its attention stays on torch"):
+        assert_close(prefill_and_decode(ours), prefill_and_decode(model))
 
 
 @torch.no_grad()

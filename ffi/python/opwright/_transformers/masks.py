@@ -4,7 +4,9 @@ transformers may be only partly imported when this is, so nothing here imports i
 """
 
 import sys
+import warnings
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map_only
 
 from .._torch import is_watched
+from .compiling import settled_when_compiling
 from .standin import StandIn
 
 # The most elements of a mask that numbers cannot express to be made at once.
@@ -46,7 +49,7 @@ class _Pattern:
 
 
 class Mask(StandIn):
-    """The boolean ``[batch, 1, queries, keys]`` that SDPA would be given, with no memory behind it.
+    """The ``[batch, 1, queries, keys]`` that stock attention would be given, with no memory behind it.
 
     A slice of its queries is another `Mask`. Any other operation makes the elements.
     """
@@ -63,7 +66,7 @@ class Mask(StandIn):
         arguments, terms = pattern.arguments, pattern.terms
         keys = arguments["kv_length"]
         mask = cls.hollow(
-            (arguments["batch_size"], 1, queries, keys), torch.bool, torch.device(arguments["device"])
+            (arguments["batch_size"], 1, queries, keys), arguments["dtype"], torch.device(arguments["device"])
         )
         if first and terms is not None and terms.causal_offset is not None:
             terms = terms._replace(causal_offset=terms.causal_offset + first)
@@ -99,9 +102,9 @@ class Mask(StandIn):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func in (torch.ops.aten.slice.Tensor, torch.ops.aten.alias.default) and not kwargs:
-            if (sliced := args[0]._sliced(*args[1:])) is not None:
-                return sliced
+        is_slice = func in (torch.ops.aten.slice.Tensor, torch.ops.aten.alias.default) and not kwargs
+        if is_slice and (sliced := args[0]._sliced(*args[1:])) is not None:
+            return sliced
         args, kwargs = tree_map_only(cls, cls.exposed, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -117,6 +120,8 @@ def make_mask(
     allow_is_causal_skip: bool = True,
     allow_is_bidirectional_skip: bool = False,
     device: Any = "cpu",
+    dtype: torch.dtype = torch.float32,
+    config: Any = None,
     **others: Any,
 ) -> Tensor | None:
     """transformers' mask interface. Only a mask that hides nothing is ever left out."""
@@ -129,6 +134,7 @@ def make_mask(
         "mask_function": mask_function or _masking().causal_mask_function,
         "attention_mask": attention_mask,
         "device": device,
+        "dtype": torch.bool if config is None or _takes_flags(type(config)) else dtype,
     }
     compiling = is_dynamo_compiling()
     # A static cache's step gets an ordinary row, which a graph can take whatever the position.
@@ -172,8 +178,26 @@ def _masking() -> Any:
 
 
 def _dense(arguments: dict[str, Any]) -> Tensor:
-    mask: Tensor = _masking().sdpa_mask(**arguments, allow_is_causal_skip=False)
+    make = _masking().sdpa_mask if arguments["dtype"] is torch.bool else _masking().eager_mask
+    mask: Tensor = make(**arguments, allow_is_causal_skip=False)
     return mask
+
+
+@settled_when_compiling
+@cache
+def _takes_flags(configuration: type) -> bool:
+    """Whether the models of this configuration take SDPA's boolean masks. The others add theirs to scores."""
+    classes: list[Any] = [sys.modules["transformers.modeling_utils"].PreTrainedModel]
+    for one in classes:
+        classes += one.__subclasses__()
+    models = [one for one in classes if one.config_class is configuration]
+    if models and not any(model._can_set_attn_implementation() for model in models):
+        message = (
+            f"{models[0].__name__} does not use the attention interface, so its attention stays on torch"
+        )
+        warnings.warn(message, stacklevel=1)
+        return False
+    return any(model._supports_sdpa for model in models)
 
 
 def _as_terms(arguments: dict[str, Any]) -> Terms | None:
