@@ -10,7 +10,7 @@ PATH=$PWD/target/zig/bin:$PATH bundle_tests bundles:: scaffold::
 cargo test --locked --workspace --test ascend -- --ignored
 
 python_packages numpy pytest torch
-python -m pytest -m installs
+python -m pytest -m installs tests/python/test_installs.py
 python -m pytest tests/manual/test_checkout.py
 
 cargo test --locked --workspace --exclude cann --no-default-features
