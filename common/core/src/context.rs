@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use opwright_simd::{IsaError, Token};
+use opwright_simd::{DefaultFloatMode, IsaError, Token};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::tiling::{Hardware, Split};
@@ -20,6 +20,12 @@ pub trait Executor: Sync {
     /// A worker claims tasks until none is left and never waits for another, so the calls need not
     /// be concurrent, and all but one may be skipped.
     fn run(&self, workers: usize, worker: &(dyn Fn() + Sync));
+
+    /// The fewest threads that a loop must keep busy to be worth a call of [`Executor::run`]. One that
+    /// wakes all its threads for every loop should ask for more than two.
+    fn min_workers(&self) -> usize {
+        2
+    }
 }
 
 /// The executor that uses the calling thread alone.
@@ -78,7 +84,8 @@ impl<'a> Context<'a> {
 
     /// The description to plan for.
     pub fn hardware(&self) -> Hardware {
-        Hardware::new(self.token.isa(), self.executor.threads())
+        let hardware = Hardware::new(self.token.isa(), self.executor.threads());
+        Hardware { min_workers: self.executor.min_workers(), ..hardware }
     }
 }
 
@@ -156,6 +163,7 @@ impl<'a> Context<'a> {
             self.executor.run(split.workers, &|| {
                 let slot = next_slot.fetch_add(1, Relaxed);
                 if slot < split.workers {
+                    let _mode = DefaultFloatMode::enter();
                     work_in(slot);
                 }
             });

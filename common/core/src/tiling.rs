@@ -27,6 +27,8 @@ pub struct Hardware {
     pub shared_cache: usize,
     /// The least work worth another thread, in cycles.
     pub grain: usize,
+    /// Work that would keep fewer threads busy stays on the calling one.
+    pub min_workers: usize,
     /// The GPU that kernels run on instead of this processor.
     pub gpu: Option<Gpu>,
     /// Or the NPU.
@@ -46,7 +48,16 @@ impl Hardware {
         });
         let [cache, shared_cache] = *CACHES;
         // Handing work to a spinning thread and joining it takes about a microsecond.
-        Self { isa, threads: threads.max(1), cache, shared_cache, grain: 6000, gpu: None, npu: None }
+        Self {
+            isa,
+            threads: threads.max(1),
+            cache,
+            shared_cache,
+            grain: 6000,
+            min_workers: 2,
+            gpu: None,
+            npu: None,
+        }
     }
 
     /// Where a call's tensors must be.
@@ -65,7 +76,8 @@ impl Hardware {
     pub fn workers(&self, work: Work) -> usize {
         // One core's rough rates for each cycle. They only have to tell small jobs from large ones.
         let cycles = (work.bytes / 8.0).max(work.flops / 64.0);
-        ((cycles / self.grain as f64) as usize).clamp(1, self.threads.max(1))
+        let busy = (cycles / self.grain as f64) as usize;
+        if busy < self.min_workers { 1 } else { busy.clamp(1, self.threads.max(1)) }
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use opwright_core::{Context, DType, Executor, Split, Tensor};
-use opwright_pool::Pool;
+use opwright_pool::{Pool, Team};
 
 /// Makes the first context too, so that no two threads race to detect the instruction set.
 fn pool_of(threads: usize) -> Pool {
@@ -75,6 +75,50 @@ fn parked_workers_wake_and_a_panic_on_one_reaches_the_caller() {
     };
     assert!(catch_unwind(AssertUnwindSafe(|| pool.run(4, &job))).is_err());
     all_threads_meet(&pool);
+}
+
+#[test]
+fn a_caller_that_sleeps_for_a_late_helper_is_woken() {
+    let (pool, barrier, caller) = (pool_of(3), Barrier::new(3), std::thread::current().id());
+    let finished = AtomicUsize::new(0);
+    for job in 1..=20 {
+        pool.run(3, &|| {
+            barrier.wait();
+            if std::thread::current().id() != caller {
+                std::thread::sleep(std::time::Duration::from_micros(200 * job as u64));
+            }
+            finished.fetch_add(1, Relaxed);
+        });
+        assert_eq!(finished.load(Relaxed), 3 * job);
+    }
+}
+
+/// A host whose second thread reaches each barrier late, and which counts its loops.
+struct Stalling<'a>(&'a AtomicUsize);
+
+impl Executor for Stalling<'_> {
+    fn threads(&self) -> usize {
+        2
+    }
+
+    fn run(&self, _workers: usize, worker: &(dyn Fn() + Sync)) {
+        self.0.fetch_add(1, Relaxed);
+        worker();
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+}
+
+#[test]
+fn loops_leave_a_team_that_stalls_and_keep_to_its_size() {
+    let on_host = AtomicUsize::new(0);
+    let team = Team::new(Stalling(&on_host));
+    let left = (1..=1000).any(|loops| {
+        let workers = AtomicUsize::new(0);
+        team.run(8, &|| _ = workers.fetch_add(1, Relaxed));
+        assert!((1..=2).contains(&workers.into_inner()));
+        on_host.load(Relaxed) < loops
+    });
+    assert!(left);
 }
 
 #[test]

@@ -34,6 +34,7 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod cache;
+mod float_mode;
 mod isa;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
@@ -48,6 +49,7 @@ mod token;
 mod vector;
 
 pub use cache::{CACHE_LINE, prefetch, prefetch_far};
+pub use float_mode::DefaultFloatMode;
 pub use half::{bf16, f16};
 pub use isa::{Feature, Isa, IsaError};
 pub use number::{Float, FloatKind, Number};

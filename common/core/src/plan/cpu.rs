@@ -1,5 +1,7 @@
 //! Running a plan on this processor, and the calls that plan, allocate and run in one.
 
+use opwright_simd::DefaultFloatMode;
+
 use super::Plan;
 use super::checks::planned;
 use super::staging::Place;
@@ -56,6 +58,7 @@ impl Plan {
         outputs: &mut [ViewMut],
         workspace: &mut [u8],
     ) -> Result<()> {
+        let _mode = DefaultFloatMode::enter();
         let mut run = || {
             let (isa, device) = (context.token().isa(), self.hardware.device());
             ensure!(
