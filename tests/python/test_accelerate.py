@@ -275,3 +275,14 @@ def test_recorded_outputs():
         got, expected = (each(**prompt(), output_attentions=True) for each in (model, stock("mixtral")))
     assert len(got.attentions) == 2
     assert_close(got.attentions, expected.attentions)
+
+
+@torch.no_grad()
+def test_a_fused_layer_takes_a_negated_view_and_names_its_calls_to_the_profiler():
+    model = opwright.accelerate(build("llama"))
+    x = torch.randn(1, 3, model.config.hidden_size, dtype=model.dtype)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        logits = model(inputs_embeds=torch.complex(x, -x).conj().imag).logits
+    torch.testing.assert_close(logits, model(inputs_embeds=x).logits)
+    names = [event.name for event in profile.events()]
+    assert names.count("opwright::add_rms_norm") == model.config.num_hidden_layers

@@ -90,6 +90,20 @@ def test_gradients_compile_and_pass_opcheck(name):
     )
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_torch_func_gives_autograd_s_gradients(name):
+    args = [args for args in samples(name) if is_float(args[0])][-1]
+    wanted = differentiable(name, args)
+
+    def loss(*args):
+        results = [result for result in as_tuple(getattr(opwright, name)(*args)) if is_float(result)]
+        return sum(result.masked_fill(result.isinf(), 0).sin().sum() for result in results)
+
+    leaves = [arg.clone().requires_grad_() if index in wanted else arg for index, arg in enumerate(args)]
+    expected = torch.autograd.grad(loss(*leaves), [leaves[index] for index in wanted])
+    torch.testing.assert_close(torch.func.grad(loss, tuple(wanted))(*args), expected)
+
+
 def test_the_torch_operator_recomputes_a_log_sum_exp_that_it_was_not_asked_for():
     args = tuple(torch.randn(3, 1, 2, 5, 8))
     assert_match(

@@ -50,6 +50,38 @@ def test_an_old_torch_is_named_when_it_is_used(fresh_python, tmp_path):
     assert printed == "[2.] opwright needs torch 2.10 or later, found 2.9.1+cpu True"
 
 
+@pytest.mark.parametrize(
+    ("name", "is_needed"),
+    [
+        ("_C._len_torch_dispatch_stack", True),
+        ("_C._increment_version", True),
+        ("autograd.forward_ad._current_level", True),
+        ("_C._profiler._RecordFunctionFast", False),
+    ],
+)
+def test_a_private_name_that_torch_drops_breaks_no_import(fresh_python, name, is_needed):
+    program = f"""
+        import sys, numpy, opwright
+        (hook,) = [finder for finder in sys.meta_path if getattr(finder, "name", None) == "torch"]
+        attach = hook.action
+        hook.action = lambda: (exec("import torch; del torch.{name}"), attach())
+        import torch
+        x = numpy.ones(1, "float32")
+        print(opwright.add(x, x).item())
+        try:
+            print(opwright.add(torch.ones(1), x).item())
+        except ImportError as error:
+            print(str(error) == opwright.info().torch_problem, error)
+    """
+    on_numpy, on_torch = fresh_python(program).splitlines()
+    assert on_numpy == "2.0"
+    if is_needed:
+        assert on_torch.startswith("True opwright cannot use torch 2.")
+        assert name.rpartition(".")[2] in on_torch
+    else:
+        assert on_torch == "2.0"
+
+
 def test_torch_tensors_run_on_torch_s_threads(fresh_python):
     program = """
         import os, numpy, torch, opwright

@@ -57,7 +57,7 @@ def test_one_graph_serves_every_size():
     assert len(graphs) == 1
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in (*RULES, "pack", "unpack")])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in (*RULES, "unpack")])
 def test_a_gradient_that_is_missing_is_an_error(name):
     args = substantial(name, 2)[-1]
     for index, arg in enumerate(args):
@@ -89,14 +89,30 @@ def test_no_other_way_to_a_gradient_gives_zero():
         opwright.add(forward_ad.make_dual(x, x), x)
     with pytest.raises(NotImplementedError, match="no gradient"):
         torch.func.jvp(lambda x: opwright.add(x, x), (x,), (x,))
-    with pytest.raises(RuntimeError):
-        torch.func.grad(lambda x: opwright.add(x, x).sum())(x)
+    with pytest.raises(NotImplementedError, match="route has no gradient for logits"):
+        torch.func.grad(lambda x: opwright.route(x, 2)[0].sum())(x[None])
+    with pytest.raises(NotImplementedError, match="rms_norm_backward has no gradient"):
+        torch.func.grad(lambda x: torch.func.grad(lambda x: opwright.rms_norm(x, x).sum())(x).sum())(x)
     leaf = x.clone().requires_grad_()
     (first,) = torch.autograd.grad(opwright.rms_norm(leaf, x).sum(), leaf, create_graph=True)
     with pytest.raises(NotImplementedError, match="rms_norm_backward has no gradient"):
         first.sum().backward()
     opwright.add(x, leaf, 3.0, out=torch.empty(4)).sum().backward()
     assert leaf.grad.tolist() == [3] * 4
+
+
+def test_func_grad_composes_with_vmap():
+    x, weight = torch.randn(3, 4), torch.randn(2, 4)
+    assert_same(torch.func.grad(lambda x: opwright.add(x, x).sum())(x), torch.full_like(x, 2))
+
+    def loss(weight, row):
+        return opwright.linear(row[None], weight).sum()
+
+    for_each_row = torch.vmap(torch.func.grad(loss), (None, 0))(weight, x)
+    assert_same(for_each_row, x[:, None].expand(3, 2, 4))
+    of_all_rows = torch.func.grad(lambda weight: torch.vmap(loss, (None, 0))(weight, x).sum())(weight)
+    torch.testing.assert_close(of_all_rows, for_each_row.sum(0))
+    assert_same(torch.func.jacrev(lambda row: opwright.linear(row, weight))(x[0]), weight)
 
 
 def test_parameters_need_no_gradient_under_no_grad():

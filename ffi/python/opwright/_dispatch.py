@@ -14,7 +14,8 @@ torch_problem: str | None = None
 
 
 def _refuse_torch(name: str, args: tuple[Any, ...], out: Any) -> Any:
-    if any(isinstance(arg, sys.modules["torch"].Tensor) for arg in (*args, out)):
+    items = (item for arg in (*args, out) for item in (arg if isinstance(arg, (tuple, list)) else (arg,)))
+    if any(isinstance(item, getattr(sys.modules["torch"], "Tensor", ())) for item in items):
         raise ImportError(torch_problem)
     return OPERATORS[name].run(args, out)
 
@@ -36,11 +37,17 @@ def call(name: str, args: tuple[Any, ...], out: Any) -> Any:
 def attach_torch() -> None:
     """Runs as part of ``import torch``, so an unusable torch is reported only when it meets opwright."""
     global _is_watched, _through_torch, torch_problem
-    if torch_problem := _imports.too_old(sys.modules["torch"], OLDEST_TORCH):
-        _is_watched = lambda: True  # noqa: E731
-        return
+    torch = sys.modules["torch"]
+    try:
+        torch_problem = _imports.too_old(torch, OLDEST_TORCH)
+        if torch_problem is None:
+            from . import _library, _torch
 
-    from . import _torch
-
-    _torch.register()
-    _is_watched, _through_torch = _torch.is_watched, _torch.call
+            _library.register()
+            _torch.is_watched()  # It looks up a private name only when it runs.
+            _is_watched, _through_torch = _torch.is_watched, _torch.call
+            return
+    except Exception as error:  # Any release of torch may drop or change a private name.
+        version = getattr(torch, "__version__", "of no version")
+        torch_problem = f"opwright cannot use torch {version}: {type(error).__name__}: {error}"
+    _is_watched = lambda: True  # noqa: E731

@@ -1,5 +1,6 @@
 """The entry points for transformers models. Importing this imports neither transformers nor torch."""
 
+import contextlib
 import sys
 from collections.abc import Iterable
 from functools import partial
@@ -70,6 +71,9 @@ def register_interfaces() -> None:
 def _register(name: str) -> None:
     usable = "torch" in sys.modules and not _dispatch.torch_problem
     if usable and not _imports.too_old(sys.modules["transformers"], OLDEST_TRANSFORMERS):
-        from ._transformers import interfaces
+        # This runs inside an import of transformers, which a private name that is gone must not break.
+        # `accelerate` imports the same modules, and raises the cause.
+        with contextlib.suppress(ImportError, AttributeError):
+            from ._transformers import interfaces
 
-        interfaces.register(sys.modules[name])
+            interfaces.register(sys.modules[name])

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from . import _native
 from ._collective import collective
+from ._dispatch import call as _call
 
 class _Tensor(Protocol):
     def __dlpack__(self) -> Any: ...
@@ -33,7 +34,7 @@ def add(
         alpha: Of the sum's class or a lower one. For two tensors of flags it may be an integer.
         out: The broadcast shape, in the sum's class or a higher one. It may be either input.
     """
-    _native.OPERATORS["aclnnAdd"].run((self, other, alpha, out), None)
+    _call("aclnnAdd", (self, other, alpha, out), None)
 
 
 def add_example(
@@ -50,7 +51,7 @@ def add_example(
         x2: Like `x1`.
         out: Like `x1`. It may be either input.
     """
-    _native.OPERATORS["aclnnAddExample"].run((x1, x2, out), None)
+    _call("aclnnAddExample", (x1, x2, out), None)
 
 
 def moe_gating_top_k_softmax(
@@ -77,7 +78,7 @@ def moe_gating_top_k_softmax(
         expertIdxOut: Of y's shape.
         rowIdxOut: Of y's shape: `j * R + t` for choice j of token t.
     """
-    _native.OPERATORS["aclnnMoeGatingTopKSoftmax"].run((x, finishedOptional, k, yOut, expertIdxOut, rowIdxOut), None)
+    _call("aclnnMoeGatingTopKSoftmax", (x, finishedOptional, k, yOut, expertIdxOut, rowIdxOut), None)
 
 
 def moe_gating_top_k_softmax_v2(
@@ -108,7 +109,7 @@ def moe_gating_top_k_softmax_v2(
         expertIdxOut: Of y's shape.
         softmaxResultOutOptional: Of x's shape. If `renorm` is 1 it may be null, whatever the flag.
     """
-    _native.OPERATORS["aclnnMoeGatingTopKSoftmaxV2"].run((x, finishedOptional, k, renorm, outputSoftmaxResultFlag, yOut, expertIdxOut, softmaxResultOutOptional), None)
+    _call("aclnnMoeGatingTopKSoftmaxV2", (x, finishedOptional, k, renorm, outputSoftmaxResultFlag, yOut, expertIdxOut, softmaxResultOutOptional), None)
 
 
 def moe_gating_top_k(
@@ -153,7 +154,7 @@ def moe_gating_top_k(
         expertIdxOut: `[R, k]`.
         outOut: `[R, E]`: every s.
     """
-    _native.OPERATORS["aclnnMoeGatingTopK"].run((x, biasOptional, k, kGroup, groupCount, groupSelectMode, renorm, normType, outFlag, routedScalingFactor, eps, yOut, expertIdxOut, outOut), None)
+    _call("aclnnMoeGatingTopK", (x, biasOptional, k, kGroup, groupCount, groupSelectMode, renorm, normType, outFlag, routedScalingFactor, eps, yOut, expertIdxOut, outOut), None)
 
 
 def moe_init_routing_v2(
@@ -195,7 +196,7 @@ def moe_init_routing_v2(
             be null, whatever its flag.
         expertTokensBeforeCapacityOutOptional: `[E]`. In mode 0 it may be null, whatever its flag.
     """
-    _native.OPERATORS["aclnnMoeInitRoutingV2"].run((x, expertIdx, activeNumOptional, expertCapacityOptional, expertNumOptional, dropPadModeOptional, expertTokensCountOrCumsumFlagOptional, expertTokensBeforeCapacityFlagOptional, expandedXOut, expandedRowIdxOut, expertTokensCountOrCumsumOutOptional, expertTokensBeforeCapacityOutOptional), None)
+    _call("aclnnMoeInitRoutingV2", (x, expertIdx, activeNumOptional, expertCapacityOptional, expertNumOptional, dropPadModeOptional, expertTokensCountOrCumsumFlagOptional, expertTokensBeforeCapacityFlagOptional, expandedXOut, expandedRowIdxOut, expertTokensCountOrCumsumOutOptional, expertTokensBeforeCapacityOutOptional), None)
 
 
 def moe_finalize_routing_v2(
@@ -230,7 +231,7 @@ def moe_finalize_routing_v2(
             operator's mode plus 2.
         out: `[R, H]`, of the rows' dtype.
     """
-    _native.OPERATORS["aclnnMoeFinalizeRoutingV2"].run((expandedX, expandedRowIdx, x1Optional, x2Optional, biasOptional, scalesOptional, expertIdxOptional, dropPadMode, out), None)
+    _call("aclnnMoeFinalizeRoutingV2", (expandedX, expandedRowIdx, x1Optional, x2Optional, biasOptional, scalesOptional, expertIdxOptional, dropPadMode, out), None)
 
 
 def moe_compute_expert_tokens(
@@ -247,7 +248,7 @@ def moe_compute_expert_tokens(
         numExperts: E, 1 or more.
         out: `[E]`, cumulative.
     """
-    _native.OPERATORS["aclnnMoeComputeExpertTokens"].run((sortedExperts, numExperts, out), None)
+    _call("aclnnMoeComputeExpertTokens", (sortedExperts, numExperts, out), None)
 
 
 def moe_token_permute(
@@ -273,7 +274,7 @@ def moe_token_permute(
         sortedIndicesOut: `[R * K]`: each slot's row, even past those that are kept. It is the inverse
             of an argsort.
     """
-    _native.OPERATORS["aclnnMoeTokenPermute"].run((tokens, indices, numOutTokens, paddedMode, permuteTokensOut, sortedIndicesOut), None)
+    _call("aclnnMoeTokenPermute", (tokens, indices, numOutTokens, paddedMode, permuteTokensOut, sortedIndicesOut), None)
 
 
 def moe_token_unpermute(
@@ -301,7 +302,7 @@ def moe_token_unpermute(
         restoreShapeOptional: Null.
         out: `[R, H]`, of the rows' dtype.
     """
-    _native.OPERATORS["aclnnMoeTokenUnpermute"].run((permutedTokens, sortedIndices, probsOptional, paddedMode, restoreShapeOptional, out), None)
+    _call("aclnnMoeTokenUnpermute", (permutedTokens, sortedIndices, probsOptional, paddedMode, restoreShapeOptional, out), None)
 
 
 def moe_token_unpermute_with_ep(
@@ -336,7 +337,7 @@ def moe_token_unpermute_with_ep(
         restoreShapeOptional: Null.
         out: `[R, H]`, of the rows' dtype.
     """
-    _native.OPERATORS["aclnnMoeTokenUnpermuteWithEp"].run((permutedTokens, sortedIndices, probsOptional, numTopk, rangeOptional, paddedMode, restoreShapeOptional, out), None)
+    _call("aclnnMoeTokenUnpermuteWithEp", (permutedTokens, sortedIndices, probsOptional, numTopk, rangeOptional, paddedMode, restoreShapeOptional, out), None)
 
 
 def moe_token_unpermute_with_ep_grad(
@@ -373,7 +374,7 @@ def moe_token_unpermute_with_ep_grad(
         permutedTokensGradOut: `[rows in the range, H]`, of the gradient's dtype.
         probsGradOut: Like the weights. Without them it is null or empty.
     """
-    _native.OPERATORS["aclnnMoeTokenUnpermuteWithEpGrad"].run((unpermutedTokensGrad, sortedIndices, permutedTokensOptional, probsOptional, paddedMode, restoreShapeOptional, rangeOptional, topkNum, permutedTokensGradOut, probsGradOut), None)
+    _call("aclnnMoeTokenUnpermuteWithEpGrad", (unpermutedTokensGrad, sortedIndices, permutedTokensOptional, probsOptional, paddedMode, restoreShapeOptional, rangeOptional, topkNum, permutedTokensGradOut, probsGradOut), None)
 
 
 def moe_re_routing(
@@ -404,7 +405,7 @@ def moe_re_routing(
         permuteTokenIdxOut: `[A]`.
         expertTokenNumOut: `[E]`, of the dtype of `expertTokenNumPerRank`.
     """
-    _native.OPERATORS["aclnnMoeReRouting"].run((tokens, expertTokenNumPerRank, perTokenScalesOptional, expertTokenNumType, idxType, permuteTokensOut, permutePerTokenScalesOut, permuteTokenIdxOut, expertTokenNumOut), None)
+    _call("aclnnMoeReRouting", (tokens, expertTokenNumPerRank, perTokenScalesOptional, expertTokenNumType, idxType, permuteTokensOut, permutePerTokenScalesOut, permuteTokenIdxOut, expertTokenNumOut), None)
 
 
 def ffn(
@@ -460,7 +461,7 @@ def ffn(
         innerPrecise: 0 or 1. It changes nothing.
         y: Of x's shape, and of its dtype unless that is i8. It may be x.
     """
-    _native.OPERATORS["aclnnFFN"].run((x, weight1, weight2, expertTokens, bias1, bias2, scale, offset, deqScale1, deqScale2, antiquantScale1, antiquantScale2, antiquantOffset1, antiquantOffset2, activation, innerPrecise, y), None)
+    _call("aclnnFFN", (x, weight1, weight2, expertTokens, bias1, bias2, scale, offset, deqScale1, deqScale2, antiquantScale1, antiquantScale2, antiquantOffset1, antiquantOffset2, activation, innerPrecise, y), None)
 
 
 def ffn_v2(
@@ -518,7 +519,7 @@ def ffn_v2(
         tokensIndexFlag: Whether the experts' tokens are cumulative ends instead of counts.
         y: Of x's shape, and of its dtype unless that is i8. It may be x.
     """
-    _native.OPERATORS["aclnnFFNV2"].run((x, weight1, weight2, expertTokens, bias1, bias2, scale, offset, deqScale1, deqScale2, antiquantScale1, antiquantScale2, antiquantOffset1, antiquantOffset2, activation, innerPrecise, tokensIndexFlag, y), None)
+    _call("aclnnFFNV2", (x, weight1, weight2, expertTokens, bias1, bias2, scale, offset, deqScale1, deqScale2, antiquantScale1, antiquantScale2, antiquantOffset1, antiquantOffset2, activation, innerPrecise, tokensIndexFlag, y), None)
 
 
 def ffn_v3(
@@ -577,7 +578,7 @@ def ffn_v3(
         tokensIndexFlag: Whether the experts' tokens are cumulative ends instead of counts.
         y: Of x's shape, and of its dtype unless that is i8. It may be x.
     """
-    _native.OPERATORS["aclnnFFNV3"].run((x, weight1, weight2, expertTokensOptional, bias1Optional, bias2Optional, scaleOptional, offsetOptional, deqScale1Optional, deqScale2Optional, antiquantScale1Optional, antiquantScale2Optional, antiquantOffset1Optional, antiquantOffset2Optional, activation, innerPrecise, tokensIndexFlag, y), None)
+    _call("aclnnFFNV3", (x, weight1, weight2, expertTokensOptional, bias1Optional, bias2Optional, scaleOptional, offsetOptional, deqScale1Optional, deqScale2Optional, antiquantScale1Optional, antiquantScale2Optional, antiquantOffset1Optional, antiquantOffset2Optional, activation, innerPrecise, tokensIndexFlag, y), None)
 
 
 def grouped_matmul_v4(
@@ -649,7 +650,7 @@ def grouped_matmul_v4(
         activationFeatureOutOptional: Null.
         dynQuantScaleOutOptional: Null.
     """
-    _native.OPERATORS["aclnnGroupedMatmulV4"].run((x, weight, biasOptional, scaleOptional, offsetOptional, antiquantScaleOptional, antiquantOffsetOptional, perTokenScaleOptional, groupListOptional, activationInputOptional, activationQuantScaleOptional, activationQuantOffsetOptional, splitItem, groupType, groupListType, actType, out, activationFeatureOutOptional, dynQuantScaleOutOptional), None)
+    _call("aclnnGroupedMatmulV4", (x, weight, biasOptional, scaleOptional, offsetOptional, antiquantScaleOptional, antiquantOffsetOptional, perTokenScaleOptional, groupListOptional, activationInputOptional, activationQuantScaleOptional, activationQuantOffsetOptional, splitItem, groupType, groupListType, actType, out, activationFeatureOutOptional, dynQuantScaleOutOptional), None)
 
 
 def grouped_matmul_v5(
@@ -723,7 +724,7 @@ def grouped_matmul_v5(
         activationFeatureOutOptional: Null.
         dynQuantScaleOutOptional: Null.
     """
-    _native.OPERATORS["aclnnGroupedMatmulV5"].run((x, weight, biasOptional, scaleOptional, offsetOptional, antiquantScaleOptional, antiquantOffsetOptional, perTokenScaleOptional, groupListOptional, activationInputOptional, activationQuantScaleOptional, activationQuantOffsetOptional, splitItem, groupType, groupListType, actType, tuningConfigOptional, out, activationFeatureOutOptional, dynQuantScaleOutOptional), None)
+    _call("aclnnGroupedMatmulV5", (x, weight, biasOptional, scaleOptional, offsetOptional, antiquantScaleOptional, antiquantOffsetOptional, perTokenScaleOptional, groupListOptional, activationInputOptional, activationQuantScaleOptional, activationQuantOffsetOptional, splitItem, groupType, groupListType, actType, tuningConfigOptional, out, activationFeatureOutOptional, dynQuantScaleOutOptional), None)
 
 
 def grouped_matmul_swiglu_quant(
@@ -760,7 +761,7 @@ def grouped_matmul_swiglu_quant(
         outputScale: `[M]`.
         outputOffset: Null.
     """
-    _native.OPERATORS["aclnnGroupedMatmulSwigluQuant"].run((x, weight, bias, offset, weightScale, xScale, groupList, output, outputScale, outputOffset), None)
+    _call("aclnnGroupedMatmulSwigluQuant", (x, weight, bias, offset, weightScale, xScale, groupList, output, outputScale, outputOffset), None)
 
 
 def grouped_matmul_add(
@@ -786,7 +787,7 @@ def grouped_matmul_add(
         transposeWeight: False.
         groupType: 2.
     """
-    _native.OPERATORS["aclnnGroupedMatmulAdd"].run((x, weight, groupList, yRef, transposeX, transposeWeight, groupType), None)
+    _call("aclnnGroupedMatmulAdd", (x, weight, groupList, yRef, transposeX, transposeWeight, groupType), None)
 
 
 def flash_attention_score(
@@ -863,7 +864,7 @@ def flash_attention_score(
         softmaxOutOut: Null or empty.
         attentionOutOut: Like the query, with Dv for D.
     """
-    _native.OPERATORS["aclnnFlashAttentionScore"].run((query, key, value, realShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, prefixOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, softmaxMaxOut, softmaxSumOut, softmaxOutOut, attentionOutOut), None)
+    _call("aclnnFlashAttentionScore", (query, key, value, realShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, prefixOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, softmaxMaxOut, softmaxSumOut, softmaxOutOut, attentionOutOut), None)
 
 
 def flash_attention_score_v2(
@@ -946,7 +947,7 @@ def flash_attention_score_v2(
         softmaxOutOut: Null or empty.
         attentionOutOut: Like the query, with Dv for D.
     """
-    _native.OPERATORS["aclnnFlashAttentionScoreV2"].run((query, key, value, realShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, prefixOptional, qStartIdxOptional, kvStartIdxOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, pseType, softmaxMaxOut, softmaxSumOut, softmaxOutOut, attentionOutOut), None)
+    _call("aclnnFlashAttentionScoreV2", (query, key, value, realShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, prefixOptional, qStartIdxOptional, kvStartIdxOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, pseType, softmaxMaxOut, softmaxSumOut, softmaxOutOut, attentionOutOut), None)
 
 
 def flash_attention_var_len_score(
@@ -1029,7 +1030,7 @@ def flash_attention_var_len_score(
         softmaxOutOut: Null or empty.
         attentionOutOut: Like the query, with Dv for D.
     """
-    _native.OPERATORS["aclnnFlashAttentionVarLenScore"].run((query, key, value, realShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, prefixOptional, actualSeqQLenOptional, actualSeqKvLenOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, softmaxMaxOut, softmaxSumOut, softmaxOutOut, attentionOutOut), None)
+    _call("aclnnFlashAttentionVarLenScore", (query, key, value, realShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, prefixOptional, actualSeqQLenOptional, actualSeqKvLenOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, softmaxMaxOut, softmaxSumOut, softmaxOutOut, attentionOutOut), None)
 
 
 def flash_attention_var_len_score_v4(
@@ -1115,7 +1116,7 @@ def flash_attention_var_len_score_v4(
         softmaxOutOut: Null or empty.
         attentionOutOut: Like the query, with Dv for D.
     """
-    _native.OPERATORS["aclnnFlashAttentionVarLenScoreV4"].run((query, key, value, realShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, prefixOptional, actualSeqQLenOptional, actualSeqKvLenOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, softmaxOutLayout, softmaxMaxOut, softmaxSumOut, softmaxOutOut, attentionOutOut), None)
+    _call("aclnnFlashAttentionVarLenScoreV4", (query, key, value, realShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, prefixOptional, actualSeqQLenOptional, actualSeqKvLenOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, softmaxOutLayout, softmaxMaxOut, softmaxSumOut, softmaxOutOut, attentionOutOut), None)
 
 
 def flash_attention_score_grad(
@@ -1203,7 +1204,7 @@ def flash_attention_score_grad(
         dvOut: Like the values.
         dpseOut: Null or empty: the pse has no gradient.
     """
-    _native.OPERATORS["aclnnFlashAttentionScoreGrad"].run((query, keyIn, value, dy, pseShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, softmaxMaxOptional, softmaxSumOptional, softmaxInOptional, attentionInOptional, prefixOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, dqOut, dkOut, dvOut, dpseOut), None)
+    _call("aclnnFlashAttentionScoreGrad", (query, keyIn, value, dy, pseShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, softmaxMaxOptional, softmaxSumOptional, softmaxInOptional, attentionInOptional, prefixOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, dqOut, dkOut, dvOut, dpseOut), None)
 
 
 def flash_attention_score_grad_v2(
@@ -1297,7 +1298,7 @@ def flash_attention_score_grad_v2(
         dvOut: Like the values.
         dpseOut: Null or empty: the pse has no gradient.
     """
-    _native.OPERATORS["aclnnFlashAttentionScoreGradV2"].run((query, keyIn, value, dy, pseShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, softmaxMaxOptional, softmaxSumOptional, softmaxInOptional, attentionInOptional, prefixOptional, qStartIdxOptional, kvStartIdxOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, pseType, dqOut, dkOut, dvOut, dpseOut), None)
+    _call("aclnnFlashAttentionScoreGradV2", (query, keyIn, value, dy, pseShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, softmaxMaxOptional, softmaxSumOptional, softmaxInOptional, attentionInOptional, prefixOptional, qStartIdxOptional, kvStartIdxOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, pseType, dqOut, dkOut, dvOut, dpseOut), None)
 
 
 def flash_attention_unpadding_score_grad(
@@ -1389,7 +1390,7 @@ def flash_attention_unpadding_score_grad(
         dvOut: Like the values.
         dpseOut: Null or empty: the pse has no gradient.
     """
-    _native.OPERATORS["aclnnFlashAttentionUnpaddingScoreGrad"].run((query, keyIn, value, dy, pseShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, softmaxMaxOptional, softmaxSumOptional, softmaxInOptional, attentionInOptional, prefixOptional, actualSeqQLenOptional, actualSeqKvLenOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, dqOut, dkOut, dvOut, dpseOut), None)
+    _call("aclnnFlashAttentionUnpaddingScoreGrad", (query, keyIn, value, dy, pseShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, softmaxMaxOptional, softmaxSumOptional, softmaxInOptional, attentionInOptional, prefixOptional, actualSeqQLenOptional, actualSeqKvLenOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, dqOut, dkOut, dvOut, dpseOut), None)
 
 
 def flash_attention_unpadding_score_grad_v4(
@@ -1483,7 +1484,7 @@ def flash_attention_unpadding_score_grad_v4(
         dpseOut: Null or empty: the pse has no gradient.
         softmaxInLayout: As `softmaxOutLayout` was in the forward call. One of "", "same_as_input".
     """
-    _native.OPERATORS["aclnnFlashAttentionUnpaddingScoreGradV4"].run((query, keyIn, value, dy, pseShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, softmaxMaxOptional, softmaxSumOptional, softmaxInOptional, attentionInOptional, prefixOptional, actualSeqQLenOptional, actualSeqKvLenOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, dqOut, dkOut, dvOut, dpseOut, softmaxInLayout), None)
+    _call("aclnnFlashAttentionUnpaddingScoreGradV4", (query, keyIn, value, dy, pseShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, softmaxMaxOptional, softmaxSumOptional, softmaxInOptional, attentionInOptional, prefixOptional, actualSeqQLenOptional, actualSeqKvLenOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, dqOut, dkOut, dvOut, dpseOut, softmaxInLayout), None)
 
 
 def prompt_flash_attention_v3(
@@ -1553,7 +1554,7 @@ def prompt_flash_attention_v3(
         innerPrecise: 0 to 3. It changes nothing.
         attentionOut: In the output's layout, with Dv for D: of a floating query's dtype, or i8.
     """
-    _native.OPERATORS["aclnnPromptFlashAttentionV3"].run((query, key, value, pseShift, attenMask, actualSeqLengths, actualSeqLengthsKv, deqScale1, quantScale1, deqScale2, quantScale2, quantOffset2, numHeads, scaleValue, preTokens, nextTokens, inputLayout, numKeyValueHeads, sparseMode, innerPrecise, attentionOut), None)
+    _call("aclnnPromptFlashAttentionV3", (query, key, value, pseShift, attenMask, actualSeqLengths, actualSeqLengthsKv, deqScale1, quantScale1, deqScale2, quantScale2, quantOffset2, numHeads, scaleValue, preTokens, nextTokens, inputLayout, numKeyValueHeads, sparseMode, innerPrecise, attentionOut), None)
 
 
 def incre_flash_attention_v4(
@@ -1630,7 +1631,7 @@ def incre_flash_attention_v4(
         innerPrecise: 0 or 1. It changes nothing.
         attentionOut: In the output's layout, with Dv for D: of a floating query's dtype, or i8.
     """
-    _native.OPERATORS["aclnnIncreFlashAttentionV4"].run((query, key, value, pseShift, attenMask, actualSeqLengths, dequantScale1, quantScale1, dequantScale2, quantScale2, quantOffset2, antiquantScale, antiquantOffset, blocktable, kvPaddingSize, numHeads, scaleValue, inputLayout, numKeyValueHeads, blockSize, innerPrecise, attentionOut), None)
+    _call("aclnnIncreFlashAttentionV4", (query, key, value, pseShift, attenMask, actualSeqLengths, dequantScale1, quantScale1, dequantScale2, quantScale2, quantOffset2, antiquantScale, antiquantOffset, blocktable, kvPaddingSize, numHeads, scaleValue, inputLayout, numKeyValueHeads, blockSize, innerPrecise, attentionOut), None)
 
 
 def fused_infer_attention_score_v4(
@@ -1762,7 +1763,7 @@ def fused_infer_attention_score_v4(
         softmaxLse: `[B, N, Sq, 1]`, or `[T, N, 1]`: the log-sum-exp of each query's scores and sink, or
             +inf over nothing.
     """
-    _native.OPERATORS["aclnnFusedInferAttentionScoreV4"].run((query, key, value, pseShiftOptional, attenMaskOptional, actualSeqLengthsOptional, actualSeqLengthsKvOptional, deqScale1Optional, quantScale1Optional, deqScale2Optional, quantScale2Optional, quantOffset2Optional, antiquantScaleOptional, antiquantOffsetOptional, blockTableOptional, queryPaddingSizeOptional, kvPaddingSizeOptional, keyAntiquantScaleOptional, keyAntiquantOffsetOptional, valueAntiquantScaleOptional, valueAntiquantOffsetOptional, keySharedPrefixOptional, valueSharedPrefixOptional, actualSharedPrefixLenOptional, queryRopeOptional, keyRopeOptional, keyRopeAntiquantScaleOptional, dequantScaleQueryOptional, learnableSinkOptional, numHeads, scaleValue, preTokens, nextTokens, inputLayout, numKeyValueHeads, sparseMode, innerPrecise, blockSize, antiquantMode, softmaxLseFlag, keyAntiquantMode, valueAntiquantMode, queryQuantMode, attentionOut, softmaxLse), None)
+    _call("aclnnFusedInferAttentionScoreV4", (query, key, value, pseShiftOptional, attenMaskOptional, actualSeqLengthsOptional, actualSeqLengthsKvOptional, deqScale1Optional, quantScale1Optional, deqScale2Optional, quantScale2Optional, quantOffset2Optional, antiquantScaleOptional, antiquantOffsetOptional, blockTableOptional, queryPaddingSizeOptional, kvPaddingSizeOptional, keyAntiquantScaleOptional, keyAntiquantOffsetOptional, valueAntiquantScaleOptional, valueAntiquantOffsetOptional, keySharedPrefixOptional, valueSharedPrefixOptional, actualSharedPrefixLenOptional, queryRopeOptional, keyRopeOptional, keyRopeAntiquantScaleOptional, dequantScaleQueryOptional, learnableSinkOptional, numHeads, scaleValue, preTokens, nextTokens, inputLayout, numKeyValueHeads, sparseMode, innerPrecise, blockSize, antiquantMode, softmaxLseFlag, keyAntiquantMode, valueAntiquantMode, queryQuantMode, attentionOut, softmaxLse), None)
 
 
 def rotary_position_embedding(
@@ -1788,7 +1789,7 @@ def rotary_position_embedding(
             3 puts the even features before the odd ones, and is then as 0.
         out: Like x. It may be x.
     """
-    _native.OPERATORS["aclnnRotaryPositionEmbedding"].run((x, cos, sin, mode, out), None)
+    _call("aclnnRotaryPositionEmbedding", (x, cos, sin, mode, out), None)
 
 
 def rotary_position_embedding_grad(
@@ -1820,7 +1821,7 @@ def rotary_position_embedding_grad(
         dcosOut: Like `cos`. Without x it is null or empty.
         dsinOut: Likewise.
     """
-    _native.OPERATORS["aclnnRotaryPositionEmbeddingGrad"].run((dy, cos, sin, xOptional, mode, dxOut, dcosOut, dsinOut), None)
+    _call("aclnnRotaryPositionEmbeddingGrad", (dy, cos, sin, xOptional, mode, dxOut, dcosOut, dsinOut), None)
 
 
 def apply_rotary_pos_emb(
@@ -1844,7 +1845,7 @@ def apply_rotary_pos_emb(
         sin: Like `cos`.
         layout: 1 for BSND, 2 for SBND, 3 for BNSD.
     """
-    _native.OPERATORS["aclnnApplyRotaryPosEmb"].run((queryRef, keyRef, cos, sin, layout), None)
+    _call("aclnnApplyRotaryPosEmb", (queryRef, keyRef, cos, sin, layout), None)
 
 
 def apply_rotary_pos_emb_v2(
@@ -1869,7 +1870,7 @@ def apply_rotary_pos_emb_v2(
         rotaryMode: The pairs (a, b): (i, i + D/2), (2i, 2i + 1), or the first within each half. One of
             "half", "interleave", "quarter".
     """
-    _native.OPERATORS["aclnnApplyRotaryPosEmbV2"].run((queryRef, keyRef, cos, sin, layout, rotaryMode), None)
+    _call("aclnnApplyRotaryPosEmbV2", (queryRef, keyRef, cos, sin, layout, rotaryMode), None)
 
 
 def rope_with_sin_cos_cache(
@@ -1903,7 +1904,7 @@ def rope_with_sin_cos_cache(
         queryOut: Like `queryIn`. It may be that.
         keyOut: Like `keyIn`. It may be that.
     """
-    _native.OPERATORS["aclnnRopeWithSinCosCache"].run((positions, queryIn, keyIn, cosSinCache, mropeSection, headSize, isNeoxStyle, queryOut, keyOut), None)
+    _call("aclnnRopeWithSinCosCache", (positions, queryIn, keyIn, cosSinCache, mropeSection, headSize, isNeoxStyle, queryOut, keyOut), None)
 
 
 @collective
@@ -1935,7 +1936,7 @@ def matmul_all_reduce(
         streamMode: 1.
         output: Like x1, with n for k.
     """
-    _native.OPERATORS["aclnnMatmulAllReduce"].run((x1, x2, bias, group, reduceOp, commTurn, streamMode, output), None)
+    _call("aclnnMatmulAllReduce", (x1, x2, bias, group, reduceOp, commTurn, streamMode, output), None)
 
 
 @collective
@@ -1967,7 +1968,7 @@ def all_gather_matmul(
         output: `[W * m, n]`.
         gatherOut: `[W * m, k]`. An empty one is as null.
     """
-    _native.OPERATORS["aclnnAllGatherMatmul"].run((x1, x2, bias, group, gatherIndex, commTurn, streamMode, output, gatherOut), None)
+    _call("aclnnAllGatherMatmul", (x1, x2, bias, group, gatherIndex, commTurn, streamMode, output, gatherOut), None)
 
 
 @collective
@@ -1999,7 +2000,7 @@ def matmul_reduce_scatter(
         streamMode: 1.
         output: `[m / W, n]`.
     """
-    _native.OPERATORS["aclnnMatmulReduceScatter"].run((x1, x2, bias, group, reduceOp, commTurn, streamMode, output), None)
+    _call("aclnnMatmulReduceScatter", (x1, x2, bias, group, reduceOp, commTurn, streamMode, output), None)
 
 
 @collective
@@ -2039,7 +2040,7 @@ def matmul_all_reduce_add_rms_norm(
         y: Like the residual. It may be that.
         normOut: Like the residual.
     """
-    _native.OPERATORS["aclnnMatmulAllReduceAddRmsNorm"].run((x1, x2, bias, residual, gamma, epsilon, group, reduceOp, commTurn, streamMode, y, normOut), None)
+    _call("aclnnMatmulAllReduceAddRmsNorm", (x1, x2, bias, residual, gamma, epsilon, group, reduceOp, commTurn, streamMode, y, normOut), None)
 
 
 @collective
@@ -2117,7 +2118,7 @@ def moe_distribute_dispatch_v2(
         expandScalesOut: Opaque. It gets zeros, as the combine applies the weights on the token's own
             rank.
     """
-    _native.OPERATORS["aclnnMoeDistributeDispatchV2"].run((x, expertIds, scalesOptional, xActiveMaskOptional, expertScalesOptional, groupEp, epWorldSize, epRankId, moeExpertNum, groupTp, tpWorldSize, tpRankId, expertShardType, sharedExpertNum, sharedExpertRankNum, quantMode, globalBs, expertTokenNumsType, commAlg, expandXOut, dynamicScalesOut, assistInfoForCombineOut, expertTokenNumsOut, epRecvCountsOut, tpRecvCountsOut, expandScalesOut), None)
+    _call("aclnnMoeDistributeDispatchV2", (x, expertIds, scalesOptional, xActiveMaskOptional, expertScalesOptional, groupEp, epWorldSize, epRankId, moeExpertNum, groupTp, tpWorldSize, tpRankId, expertShardType, sharedExpertNum, sharedExpertRankNum, quantMode, globalBs, expertTokenNumsType, commAlg, expandXOut, dynamicScalesOut, assistInfoForCombineOut, expertTokenNumsOut, epRecvCountsOut, tpRecvCountsOut, expandScalesOut), None)
 
 
 @collective
@@ -2189,4 +2190,4 @@ def moe_distribute_combine_v2(
         commAlg: A hint, which is not needed. One of "", "fullmesh", "hierarchy".
         xOut: `[Bs, H]`, of the results' dtype.
     """
-    _native.OPERATORS["aclnnMoeDistributeCombineV2"].run((expandX, expertIds, assistInfoForCombine, epSendCounts, expertScales, tpSendCountsOptional, xActiveMaskOptional, activationScaleOptional, weightScaleOptional, groupListOptional, expandScalesOptional, sharedExpertXOptional, groupEp, epWorldSize, epRankId, moeExpertNum, groupTp, tpWorldSize, tpRankId, expertShardType, sharedExpertNum, sharedExpertRankNum, globalBs, outDtype, commQuantMode, groupListType, commAlg, xOut), None)
+    _call("aclnnMoeDistributeCombineV2", (expandX, expertIds, assistInfoForCombine, epSendCounts, expertScales, tpSendCountsOptional, xActiveMaskOptional, activationScaleOptional, weightScaleOptional, groupListOptional, expandScalesOptional, sharedExpertXOptional, groupEp, epWorldSize, epRankId, moeExpertNum, groupTp, tpWorldSize, tpRankId, expertShardType, sharedExpertNum, sharedExpertRankNum, globalBs, outDtype, commQuantMode, groupListType, commAlg, xOut), None)

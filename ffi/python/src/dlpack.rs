@@ -68,6 +68,19 @@ impl Description {
         }
     }
 
+    /// The address of the first element.
+    pub(crate) fn address(&self) -> usize {
+        self.data.addr().wrapping_add(self.byte_offset as usize)
+    }
+
+    pub(crate) fn element_size(&self) -> usize {
+        usize::from(self.bits / 8) * usize::from(self.lanes)
+    }
+
+    pub(crate) fn without_memory(self) -> Self {
+        Self { data: null_mut(), byte_offset: 0, ..self }
+    }
+
     /// # Safety
     /// The shape, and the strides unless they are null, must point to one number for each axis. The
     /// elements must be as [`View::from_raw`] asks.

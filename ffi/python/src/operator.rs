@@ -20,15 +20,47 @@ pub(crate) struct Operator(pub(crate) &'static Definition);
 /// A shape and the name of a dtype.
 type Outline = (Vec<usize>, String);
 
+/// Who makes a call.
+#[derive(Clone, Copy, PartialEq)]
+enum Caller {
+    User,
+    /// Its `out` is a buffer that autograd has never seen.
+    Layer,
+    /// torch's dispatcher, which has told the profiler itself.
+    Dispatcher,
+}
+
 #[pymethods]
 impl Operator {
+    /// The name of each parameter, and what it takes: "read" or "written" tensors, a "float", or an "option".
+    #[getter]
+    fn parameters(&self) -> Vec<(&'static str, &'static str)> {
+        let role = |kind| match kind {
+            Kind::Tensor(_) | Kind::Tensors(_) => "read",
+            Kind::Updated(_) => "written",
+            Kind::Float => "float",
+            _ => "option",
+        };
+        self.0.params.iter().map(|param| (param.name, role(param.kind))).collect()
+    }
+
+    /// Checks another library's tensor, and gives one that `torch.from_dlpack` may take in its place.
+    fn for_torch<'py>(
+        &self,
+        tensor: Bound<'py, PyAny>,
+        parameter: &str,
+        is_written: bool,
+    ) -> Result<Bound<'py, PyAny>> {
+        tensor::for_torch(tensor, parameter, is_written).map_err(|failure| self.own(failure))
+    }
+
     /// Runs it, or returns `NotImplemented` if the call has to go through torch's dispatcher.
     fn try_run<'py>(&self, args: &Bound<'py, PyTuple>, out: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>> {
         let py = args.py();
         let recording = Torch::attached().map_or(Ok(false), |torch| torch.records_gradients(py))?;
         let is_set = |tensor: &Bound<PyAny>, flag| tensor.getattr(flag)?.is_truthy();
         let needs_dispatcher = self.any_torch_tensor(args, out, |torch, tensor| {
-            Ok(torch.is_special(tensor)? || recording && is_set(tensor, intern!(py, "requires_grad"))?)
+            Ok(torch.is_subclass(tensor) || recording && is_set(tensor, intern!(py, "requires_grad"))?)
         })?;
         if !needs_dispatcher {
             // A meta tensor cannot be borrowed, so only a failed call need look for one.
@@ -50,7 +82,7 @@ impl Operator {
 
     /// Runs it on the tensors' memory, whatever their classes and gradients.
     fn run<'py>(&self, args: &Bound<'py, PyTuple>, out: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>> {
-        self.call(args, out, true).map_err(|failure| self.own(failure))
+        self.call(args, out, Caller::User).map_err(|failure| self.own(failure))
     }
 
     /// As `run`, for an `out` that autograd has never seen, and so need not be told of.
@@ -59,7 +91,13 @@ impl Operator {
         args: &Bound<'py, PyTuple>,
         out: &Bound<'py, PyAny>,
     ) -> Result<Bound<'py, PyAny>> {
-        self.call(args, out, false).map_err(|failure| self.own(failure))
+        self.call(args, out, Caller::Layer).map_err(|failure| self.own(failure))
+    }
+
+    /// As `run`, for the kernel of the torch operator.
+    fn run_as_kernel<'py>(&self, args: &Bound<'py, PyTuple>) -> Result<Bound<'py, PyAny>> {
+        let out = args.py().None().into_bound(args.py());
+        self.call(args, &out, Caller::Dispatcher).map_err(|failure| self.own(failure))
     }
 
     /// Checks arguments whose tensors are `(shape, dtype name)`, and gives the outputs in that form.
@@ -141,9 +179,14 @@ impl Operator {
         &self,
         args: &Bound<'py, PyTuple>,
         out: &Bound<'py, PyAny>,
-        marks_out: bool,
+        caller: Caller,
     ) -> Result<Bound<'py, PyAny>> {
         let (py, definition) = (args.py(), self.0);
+        let _event = match Torch::attached() {
+            Some(torch) if caller != Caller::Dispatcher => torch.profile(py, definition.name)?,
+            _ => None,
+        };
+        let marks_out = caller != Caller::Layer;
         // The views' owners. They outlive every use of the views.
         let mut inputs: Vec<Owner> = Vec::with_capacity(args.len());
         let mut outputs: Vec<Owner> = Vec::with_capacity(definition.outputs.len());
@@ -151,7 +194,9 @@ impl Operator {
         let views: Vec<Value<View>> = self.read(args, |param, object| match param.kind {
             Kind::Updated(_) => {
                 // SAFETY: the view is an argument of this one call, and goes nowhere else.
-                Ok(unsafe { tensor::borrow_mut(object, param.name, &mut inputs)?.into_updated() })
+                let view = unsafe { tensor::borrow_mut(object, param.name, &mut inputs)?.into_updated() };
+                inputs.last().map_or(Ok(()), |owner| owner.check_not_frozen(param.name))?;
+                Ok(view)
             }
             // SAFETY: `inputs` lasts until the call is over.
             _ => unsafe { tensor::borrow(object, param.name, &mut inputs) },
@@ -163,6 +208,7 @@ impl Operator {
                 // SAFETY: `outputs` lasts until the call is over.
                 results.push(unsafe { tensor::borrow_mut(object, "out", &mut outputs) }?);
             }
+            outputs.iter().filter(|_| marks_out).try_for_each(|owner| owner.check_not_frozen("out"))?;
         }
         let context =
             inputs.iter().find_map(|input| input.torch).map_or_else(opwright::context, Torch::context)?;
@@ -185,13 +231,8 @@ impl Operator {
             Ok(py.detach(|| plan.run_values(&context, &views, &mut results, workspace.fit(plan)?))?)
         })?;
 
-        for owner in inputs
-            .iter()
-            .chain(outputs.iter().filter(|_| given && marks_out))
-            .filter(|owner| owner.is_written)
-        {
-            owner.torch.map_or(Ok(()), |torch| torch.mark_written(&owner.object))?;
-        }
+        inputs.iter().filter(|owner| owner.is_written).try_for_each(|owner| owner.finish_writing(true))?;
+        outputs.iter().filter(|_| given).try_for_each(|owner| owner.finish_writing(marks_out))?;
         let mut outputs = outputs.into_iter().map(|output| library.adopt(output));
         Ok(match outputs.len() {
             0 | 1 => outputs.next().unwrap_or_else(|| Ok(py.None().into_bound(py)))?,

@@ -10,7 +10,7 @@ use pyo3::types::{IntoPyDict, PyCapsule, PyDict, PyTuple};
 use crate::array::Array;
 use crate::dlpack::{self, Description, LegacyManaged, Managed};
 use crate::error::{Failure, Result};
-use crate::torch::Torch;
+use crate::torch::{Lazy, Resolved, Torch};
 
 /// Keeps the memory of a Python tensor in place.
 pub(crate) struct Owner<'py> {
@@ -20,6 +20,32 @@ pub(crate) struct Owner<'py> {
     is_read_only: bool,
     /// The DLPack capsule. It is never marked as used, so its own destructor ends the loan.
     _loan: Option<Bound<'py, PyCapsule>>,
+    /// What is viewed in place of a lazy tensor.
+    resolved: Option<Resolved<'py>>,
+}
+
+impl Owner<'_> {
+    /// Refuses a tensor that autograd could not be told the writing of.
+    pub(crate) fn check_not_frozen(&self, argument: &str) -> Result<()> {
+        if self.torch.map_or(Ok(false), |torch| torch.is_frozen(&self.object))? {
+            return Err(not_writable(argument, "an inference tensor outside inference mode"));
+        }
+        Ok(())
+    }
+
+    /// Hands what the kernel wrote to the tensor itself, and tells autograd if `marks` is set.
+    pub(crate) fn finish_writing(&self, marks: bool) -> PyResult<()> {
+        match (&self.resolved, self.torch) {
+            (Some(resolved), _) => self.object.call_method1("copy_", (&resolved.copy,)).map(drop),
+            (None, Some(torch)) if marks => torch.mark_written(&self.object),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[cold]
+fn not_writable(argument: &str, got: &str) -> Failure {
+    Error::new(ErrorKind::Value, argument, "a tensor that can be written", got).into()
 }
 
 /// Views a tensor, and adds its owner to `owners`. Errors name `argument`.
@@ -36,12 +62,15 @@ pub(crate) unsafe fn borrow<'py>(
     let named = |error: Error| error.of_argument(argument);
     let torch = Torch::of(&object);
     let described = match torch {
-        Some(torch) => torch.describe(&object).map(|description| (description, 0, None)),
-        None => export(&object),
+        Some(torch) => {
+            torch.describe(&object).map(|(description, resolved)| (description, 0, None, resolved))
+        }
+        None => export(&object).map(|(description, flags, loan)| (description, flags, Some(loan), None)),
     };
-    let (description, flags, _loan) = described.map_err(|failure| failure.amend(named))?;
-    let is_read_only = flags & (dlpack::READ_ONLY | dlpack::IS_COPY) != 0;
-    owners.push(Owner { object, torch, is_written: false, is_read_only, _loan });
+    let (description, flags, _loan, resolved) = described.map_err(|failure| failure.amend(named))?;
+    let is_read_only = flags & (dlpack::READ_ONLY | dlpack::IS_COPY) != 0
+        || resolved.as_ref().is_some_and(|resolved| resolved.kind == Lazy::Zero);
+    owners.push(Owner { object, torch, is_written: false, is_read_only, _loan, resolved });
     // SAFETY: the description is fresh, and the caller answers for the elements.
     unsafe { description.view() }.map_err(|error| named(error).into())
 }
@@ -60,13 +89,7 @@ pub(crate) unsafe fn borrow_mut<'py>(
     let view = unsafe { borrow(object, argument, owners) }?;
     let owner = owners.last_mut().expect("`borrow` has added one");
     if owner.is_read_only {
-        return Err(Error::new(
-            ErrorKind::Value,
-            argument,
-            "a tensor that can be written",
-            "one that is read-only",
-        )
-        .into());
+        return Err(not_writable(argument, "one that is read-only"));
     }
     owner.is_written = true;
     // SAFETY: the producer allows writing, and the caller answers for other views.
@@ -74,8 +97,32 @@ pub(crate) unsafe fn borrow_mut<'py>(
         .map_err(|error| error.of_argument(argument).into())
 }
 
+/// What torch may take over by DLPack, in place of another library's tensor. torch itself would ignore
+/// that it is read-only, cannot hold negative strides, and would not notice a write before `backward`.
+/// So one that is only read is copied.
+pub(crate) fn for_torch<'py>(
+    object: Bound<'py, PyAny>,
+    argument: &str,
+    is_written: bool,
+) -> Result<Bound<'py, PyAny>> {
+    let mut owners = Vec::new();
+    if !is_written {
+        // SAFETY: `owners` outlives the view.
+        let view = unsafe { borrow(object.clone(), argument, &mut owners) }?;
+        let copy = view.to_tensor().map_err(|error| error.of_argument(argument))?;
+        return Ok(Bound::new(object.py(), Array::from(copy))?.into_any());
+    }
+    // SAFETY: only the layout is read.
+    let layout = *unsafe { borrow_mut(object.clone(), argument, &mut owners) }?;
+    if layout.strides().iter().any(|&stride| stride < 0) {
+        let expected = "no negative stride in a call that torch has to see";
+        return Err(Error::new(ErrorKind::Value, argument, expected, format!("{layout:?}")).into());
+    }
+    Ok(object)
+}
+
 /// Calls `__dlpack__`. Returns the description, its flags, and the capsule that keeps it valid.
-fn export<'py>(object: &Bound<'py, PyAny>) -> Result<(Description, u64, Option<Bound<'py, PyCapsule>>)> {
+fn export<'py>(object: &Bound<'py, PyAny>) -> Result<(Description, u64, Bound<'py, PyCapsule>)> {
     static VERSIONED: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
     let py = object.py();
     let Some(export) = object.getattr_opt(intern!(py, "__dlpack__"))? else {
@@ -94,13 +141,21 @@ fn export<'py>(object: &Bound<'py, PyAny>) -> Result<(Description, u64, Option<B
 
     if capsule.is_valid_checked(Some(dlpack::VERSIONED_CAPSULE)) {
         let managed = capsule.pointer_checked(Some(dlpack::VERSIONED_CAPSULE))?.cast::<Managed>();
-        // SAFETY: a capsule of this name holds such a structure, of no later version than was asked for.
+        // SAFETY: in every version, what a capsule of this name holds starts with the version.
+        let [major, minor] = unsafe { managed.cast::<[u32; 2]>().read() };
+        if major != dlpack::MAJOR_VERSION {
+            let expected = format!("a tensor of DLPack {}", dlpack::MAJOR_VERSION);
+            return Err(
+                Error::new(ErrorKind::Type, "tensor", expected, format!("one of {major}.{minor}")).into()
+            );
+        }
+        // SAFETY: this is the structure of that version.
         let managed = unsafe { managed.as_ref() };
-        return Ok((managed.tensor, managed.flags, Some(capsule)));
+        return Ok((managed.tensor, managed.flags, capsule));
     }
     let managed = capsule.pointer_checked(Some(dlpack::LEGACY_CAPSULE))?.cast::<LegacyManaged>();
     // SAFETY: a capsule of this name holds such a structure.
-    Ok((unsafe { managed.as_ref() }.tensor, 0, Some(capsule)))
+    Ok((unsafe { managed.as_ref() }.tensor, 0, capsule))
 }
 
 /// The producer would not lend the tensor, as with a sparse one or one of the other byte order.
@@ -176,6 +231,7 @@ impl<'py> Library<'py> {
                     is_written: true,
                     is_read_only: false,
                     _loan: None,
+                    resolved: None,
                 });
                 // SAFETY: the memory is new, has the layout's size, and lasts as long as its owner.
                 return Ok(unsafe { ViewMut::from_raw(data, *layout) }?);

@@ -65,6 +65,7 @@ from typing import Any, Protocol
 
 from . import _native
 from ._collective import collective
+from ._dispatch import call as _call
 
 class _Tensor(Protocol):
     def __dlpack__(self) -> Any: ...
@@ -101,7 +102,7 @@ fn entry_point(operator: &Operator) -> Option<String> {
         lines.insert(first, "*".into());
     }
     let (lines, args) = (lines.join(",\n    "), tuple(params.iter().map(|param| param.name.clone())));
-    let body = format!("{}\n    _native.OPERATORS[\"{name}\"].run({args}, None)", docstring(operator));
+    let body = format!("{}\n    _call(\"{name}\", {args}, None)", docstring(operator));
     Some(format!("\n\n{}def {short_name}(\n    {lines},\n) -> None:\n{body}\n", decorator(operator)))
 }
 

@@ -1,21 +1,28 @@
-//! What is borrowed from a torch that the process has loaded: its tensors and its threads.
+//! What is borrowed from a torch that the process has loaded: its tensors, its threads and its profiler.
 
-use std::any::Any;
+mod flags;
+mod profiler;
+mod threads;
+
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::PathBuf;
 use std::ptr::null_mut;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::OnceLock;
 
-use opwright::{Context, Executor, Layout};
+use libloading::Library;
+use opwright::{Context, Layout};
+use opwright_pool::Team;
 use pyo3::exceptions::PyImportError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyCapsule, PyTuple, PyType};
 
+use self::flags::Flags;
+use self::profiler::{Event, Profiler};
+use self::threads::Threads;
 use crate::dlpack::{self, Description, Exchange, Managed};
-use crate::error::Result;
+use crate::error::{Failure, Result};
 
 static TORCH: OnceLock<Torch> = OnceLock::new();
 
@@ -24,9 +31,28 @@ pub(crate) struct Torch {
     tensor: Py<PyType>,
     parameter: Py<PyType>,
     is_grad_enabled: Py<PyAny>,
+    is_inference_mode_enabled: Py<PyAny>,
     increment_version: Py<PyAny>,
     exchange: &'static Exchange,
-    threads: Threads,
+    flags: Flags,
+    /// It takes private names, without which calls only lack their events.
+    profiler: Option<Profiler>,
+    threads: Team<Threads>,
+}
+
+/// A way in which a tensor's values differ from its memory.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Lazy {
+    /// Such as the imaginary part of a conjugate view.
+    Negated,
+    /// Zeros with no memory, which autograd makes.
+    Zero,
+}
+
+/// An ordinary tensor with the values of a lazy one.
+pub(crate) struct Resolved<'py> {
+    pub(crate) copy: Bound<'py, PyAny>,
+    pub(crate) kind: Lazy,
 }
 
 /// Makes calls accept this torch's tensors.
@@ -41,15 +67,21 @@ pub(crate) fn attach_torch(torch: &Bound<PyModule>) -> PyResult<()> {
     if exchange.version[0] != dlpack::MAJOR_VERSION || exchange.describe.is_none() {
         return Err(PyImportError::new_err("torch does not offer version 1 of DLPack's exchange API"));
     }
+    let not_found = |error: libloading::Error| PyImportError::new_err(error.to_string());
+    let path: PathBuf = extension.getattr("__file__")?.extract()?;
+    // SAFETY: it is initialised already. A search of it covers torch's libraries, wherever they lie.
+    let library = &*Box::leak(Box::new(unsafe { Library::new(path) }.map_err(not_found)?));
     let attached = Torch {
         module: torch.clone().unbind(),
         tensor: tensor.cast_into::<PyType>()?.unbind(),
         parameter: torch.getattr("nn")?.getattr("Parameter")?.cast_into::<PyType>()?.unbind(),
         is_grad_enabled: torch.getattr("is_grad_enabled")?.unbind(),
+        is_inference_mode_enabled: torch.getattr("is_inference_mode_enabled")?.unbind(),
         increment_version: extension.getattr("_increment_version")?.unbind(),
         exchange,
-        threads: Threads::find(extension.getattr("__file__")?.extract()?)
-            .map_err(|error| PyImportError::new_err(error.to_string()))?,
+        flags: Flags::find(library, torch)?,
+        profiler: Profiler::find(torch).ok(),
+        threads: Team::new(Threads::find(library).map_err(not_found)?),
     };
     TORCH.get_or_init(|| attached);
     Ok(())
@@ -68,12 +100,21 @@ impl Torch {
         })
     }
 
-    /// Whether only torch's dispatcher knows what `tensor` means: a subclass may redefine every
-    /// operation, and a lazily negated tensor differs from its memory.
-    pub(crate) fn is_special(&self, tensor: &Bound<PyAny>) -> PyResult<bool> {
-        let (py, class) = (tensor.py(), tensor.get_type_ptr().cast());
-        Ok((class != self.tensor.as_ptr() && class != self.parameter.as_ptr())
-            || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?)
+    /// Whether `tensor` is of a subclass, which may redefine every operation.
+    pub(crate) fn is_subclass(&self, tensor: &Bound<PyAny>) -> bool {
+        let class = tensor.get_type_ptr().cast();
+        class != self.tensor.as_ptr() && class != self.parameter.as_ptr()
+    }
+
+    /// Whether it is an inference tensor outside inference mode, which torch lets nothing write.
+    pub(crate) fn is_frozen(&self, tensor: &Bound<PyAny>) -> PyResult<bool> {
+        Ok(self.flags.is_inference(tensor)?
+            && !self.is_inference_mode_enabled.bind(tensor.py()).call0()?.is_truthy()?)
+    }
+
+    /// An event that lasts until it is dropped, if a profiler is on.
+    pub(crate) fn profile<'py>(&self, py: Python<'py>, operator: &str) -> PyResult<Option<Event<'py>>> {
+        self.profiler.as_ref().map_or(Ok(None), |profiler| profiler.start(py, operator))
     }
 
     pub(crate) fn records_gradients(&self, py: Python) -> PyResult<bool> {
@@ -85,8 +126,39 @@ impl Torch {
         self.increment_version.bind(tensor.py()).call1(((tensor,),)).map(drop)
     }
 
-    /// One of this torch's tensors. The description's pointers last until Python code next runs.
-    pub(crate) fn describe(&self, tensor: &Bound<PyAny>) -> Result<Description> {
+    /// Where the values of one of this torch's tensors lie. If its own memory does not hold them, that is
+    /// in the copy which comes with the description. The pointers last until Python code next runs.
+    #[inline]
+    pub(crate) fn describe<'py>(
+        &self,
+        tensor: &Bound<'py, PyAny>,
+    ) -> Result<(Description, Option<Resolved<'py>>)> {
+        let py = tensor.py();
+        let resolve = |method, kind| {
+            let copy = tensor.call_method0(method)?;
+            Self::of(&copy).ok_or_else(|| Failure::wrong_type("tensor", "a copy that is a tensor", &copy))?;
+            Ok((self.describe_memory(&copy)?, Some(Resolved { copy, kind })))
+        };
+        if self.flags.is_neg(tensor)? {
+            return resolve("resolve_neg", Lazy::Negated);
+        }
+        let description = self.describe_memory(tensor)?;
+        // torch adds a view's offset even to a null pointer. Memory is seldom at so low an address.
+        if description.address() >> 40 != 0 {
+            return Ok((description, None));
+        }
+        let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
+        let description = self.describe_memory(tensor)?;
+        if description.address() != offset.wrapping_mul(description.element_size()) {
+            return Ok((description, None));
+        }
+        if tensor.call_method0("numel")?.is_truthy()? && tensor.call_method0("_is_zerotensor")?.is_truthy()? {
+            return resolve("clone", Lazy::Zero);
+        }
+        Ok((self.describe_memory(tensor)?.without_memory(), None))
+    }
+
+    fn describe_memory(&self, tensor: &Bound<PyAny>) -> Result<Description> {
         let describe = self.exchange.describe.expect("checked on attaching");
         let mut description = MaybeUninit::uninit();
         // SAFETY: `tensor` is a torch tensor, as `Torch::of` found.
@@ -137,56 +209,5 @@ impl Torch {
     /// The standalone context's instruction set, on torch's threads.
     pub(crate) fn context(&'static self) -> opwright::Result<Context<'static>> {
         Ok(Context::with_token(&self.threads, opwright::context()?.token()))
-    }
-}
-
-type Task = unsafe extern "C" fn(i64, i64, *mut c_void);
-
-/// torch's intra-op pool, by its stable C functions. A second pool would fight it for the cores.
-struct Threads {
-    parallel_for: unsafe extern "C" fn(i64, i64, i64, Task, *mut c_void) -> i32,
-    count: unsafe extern "C" fn(*mut u32) -> i32,
-    _library: libloading::Library,
-}
-
-impl Threads {
-    /// `path` is torch's extension module. A search of it covers its libraries, wherever they lie.
-    fn find(path: PathBuf) -> std::result::Result<Self, libloading::Error> {
-        // SAFETY: the library is initialised already, and the types are those of `stable/c/shim.h`.
-        unsafe {
-            let library = libloading::Library::new(path)?;
-            let (parallel_for, count) =
-                (*library.get("torch_parallel_for")?, *library.get("torch_get_num_threads")?);
-            Ok(Self { parallel_for, count, _library: library })
-        }
-    }
-}
-
-impl Executor for Threads {
-    fn threads(&self) -> usize {
-        let mut count = 1;
-        // SAFETY: it writes one number, or nothing.
-        unsafe { (self.count)(&mut count) };
-        count as usize
-    }
-
-    fn run(&self, workers: usize, worker: &(dyn Fn() + Sync)) {
-        struct Job<'a> {
-            worker: &'a (dyn Fn() + Sync),
-            panic: Mutex<Option<Box<dyn Any + Send>>>,
-        }
-        unsafe extern "C" fn work(_begin: i64, _end: i64, job: *mut c_void) {
-            // SAFETY: it is the job below, which outlives the parallel loop.
-            let job = unsafe { &*job.cast::<Job>() };
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(job.worker)) {
-                *job.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
-            }
-        }
-        let job = Job { worker, panic: Mutex::new(None) };
-        // SAFETY: `work` only shares the job and never unwinds. If torch fails, the context runs the tasks.
-        unsafe { (self.parallel_for)(0, workers as i64, 1, work, (&raw const job).cast_mut().cast()) };
-        if let Some(panic) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
-            resume_unwind(panic);
-        }
     }
 }

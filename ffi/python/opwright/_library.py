@@ -1,0 +1,72 @@
+"""Defines ``torch.ops.opwright``."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from . import _native
+from ._autograd import define_gradients, define_missing_gradient, no_gradient, tensors_in
+from ._schema import Schema
+from ._schemas import SCHEMAS
+
+_library = torch.library.Library("opwright", "DEF")
+
+
+def register() -> None:
+    """Lets the extension reach this torch, and defines every operator in it."""
+    _native.attach_torch(torch)
+    define_missing_gradient(_library)
+    for name, schema in SCHEMAS.items():
+        _define(name, schema)
+
+
+def _define(name: str, schema: Schema) -> None:
+    _library.define(name + schema.text, tags=(torch.Tag.pt2_compliant_tag,))
+    native, overload = _native.OPERATORS[name], getattr(torch.ops.opwright, name).default
+    defaults = tuple(argument.default_value for argument in overload._schema.arguments)
+    has_optional_outputs = any(flag is not None for flag in schema.flags)
+
+    def complete(given: tuple[Any, ...]) -> tuple[Any, ...]:
+        # Tangents are out of sight by now, and a result without one would count as a constant.
+        if forward_ad._current_level >= 0:
+            raise no_gradient(name, " in forward mode")
+        return given + defaults[len(given) :]
+
+    def with_placeholders(args: tuple[Any, ...], results: Iterable[Tensor]) -> Any:
+        """A schema has a fixed number of outputs, so one that was not asked for is an empty tensor."""
+        like, remaining = next(tensors_in(args)), iter(results)
+        every = tuple(next(remaining) if wanted else like.new_empty(0) for wanted in schema.wanted(args))
+        return every if len(every) > 1 else every[0] if every else None
+
+    def kernel(*given: Any) -> Any:
+        args = complete(given)
+        result = native.run_as_kernel(args)
+        return with_placeholders(args, tensors_in((result,))) if has_optional_outputs else result
+
+    def fake(*given: Any) -> Any:
+        args = complete(given)
+        like = next(tensors_in(args))
+        sizes = [*args, *(size for tensor in tensors_in(args) for size in tensor.shape)]
+        if schema.outputs and any(isinstance(size, (torch.SymInt, torch.SymFloat)) for size in sizes):
+            outputs = [
+                one for one, wanted in zip(schema.outputs(*args), schema.wanted(args), strict=True) if wanted
+            ]
+        else:
+            inferred = native.infer(tuple(map(_outline, args)))
+            outputs = [(shape, getattr(torch, dtype)) for shape, dtype in inferred]
+        return with_placeholders(args, [like.new_empty(shape, dtype=dtype) for shape, dtype in outputs])
+
+    # For every device, so that the definition is what refuses a tensor that it has no kernel for.
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(overload, fake, lib=_library)
+    define_gradients(_library, name, overload)
+
+
+def _outline(arg: Any) -> Any:
+    """An argument as ``Operator.infer`` takes it. A symbolic size becomes a guard on its value."""
+    if isinstance(arg, Tensor):
+        return [int(size) for size in arg.shape], str(arg.dtype).removeprefix("torch.")
+    return [_outline(item) for item in arg] if isinstance(arg, list) else arg
