@@ -20,7 +20,9 @@ fn contexts() -> impl Iterator<Item = Context<'static>> {
 #[track_caller]
 fn conforms<'a>(call: impl Call<'a>) {
     let definition = call.definition();
-    if let Err(failure) = call.with_values(|args| check::case(definition, args, &matrix_tokens(), &*POOL)) {
+    // SAFETY: the check only reads the views, and runs on copies.
+    let checked = unsafe { call.with_values(|args| check::case(definition, args, &matrix_tokens(), &*POOL)) };
+    if let Err(failure) = checked {
         panic!("{failure}");
     }
 }

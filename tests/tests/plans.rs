@@ -130,6 +130,5 @@ fn a_lowering_does_not_walk_the_rows_of_an_empty_tensor() {
     let (x, table) = (of(DType::F32, &[1 << 20, 1 << 20, 1, 0]), of(DType::F32, &[1, 1, 1, 0]));
     let plan =
         plan("aclnnRotaryPositionEmbedding", 1, vec![x.clone(), table.clone(), table, Value::Int(3), x]);
-    let reordering = &plan.phases()[0];
-    assert_eq!((reordering.name, reordering.split.items), ("reorder the features", 0));
+    assert!(plan.phases().is_empty(), "{plan}");
 }

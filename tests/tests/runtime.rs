@@ -3,9 +3,9 @@
 use std::alloc::{GlobalAlloc, System};
 use std::cell::Cell;
 
-use opwright::DType::{Bf16, F32, I64};
+use opwright::DType::{F32, I64};
 use opwright::{
-    Context, DType, Device, Draw, ErrorKind, Kind, Layout, Plan, Pool, Serial, Tensor, Value, View, ViewMut,
+    Context, DType, Device, Draw, ErrorKind, Layout, Plan, Pool, Serial, Tensor, Value, View, ViewMut,
     Workspace, add, add_rms_norm, attention, context, fused_moe, gated_ffn, linear, pack, rms_norm,
 };
 use opwright_tests::{everywhere, tensor};
@@ -34,12 +34,13 @@ static ALLOCATOR: Counting = Counting;
 #[test]
 fn running_a_plan_allocates_nothing() {
     let cpu = Context::new(&Serial).unwrap();
-    let local = |definition: &&opwright::Definition| {
-        !definition.params.iter().any(|p| matches!(p.kind, Kind::Handle(_) | Kind::Updated(_)))
-    };
-    for definition in opwright::definitions().filter(local) {
-        for sample in definition.samples(&mut Draw::new(Bf16, 0)) {
-            let args: Vec<_> = sample.iter().map(|value| value.map(Tensor::view)).collect();
+    for definition in opwright::definitions() {
+        let samples: Vec<_> =
+            DType::FLOATS.iter().flat_map(|&dtype| definition.samples(&mut Draw::new(dtype, 0))).collect();
+        assert!(!samples.is_empty(), "{definition:?} has no samples");
+        for mut sample in samples {
+            // SAFETY: the views go to this one call.
+            let args = unsafe { definition.lend(&mut sample) };
             let plan = Plan::for_views(definition, &args, None, &cpu.hardware()).unwrap();
             let (mut outputs, mut workspace) =
                 (plan.allocate_outputs().unwrap(), vec![0; plan.workspace_size()]);
@@ -145,6 +146,32 @@ fn impossible_requests_are_errors() {
     let mut both = opwright::Hardware::from(opwright::cuda::Gpu::H100);
     both.npu = Some(opwright::ascend::Soc::Ascend910b.into());
     assert_eq!(add(&one, &one).plan(&both, None).unwrap_err().argument(), "hardware");
+}
+
+#[test]
+fn a_call_that_writes_nothing_is_planned_as_nothing() {
+    let cpu = context().unwrap();
+    for &dtype in DType::FLOATS {
+        let x = Tensor::zeros(dtype, &[1_000_000_000_000, 0]).unwrap();
+        let weight = Tensor::zeros(dtype, &[0, 0]).unwrap();
+        let plan = linear(&x, &weight).plan(&cpu.hardware(), None).unwrap();
+        assert_eq!((plan.workspace_size(), plan.phases().len()), (0, 0), "{plan}");
+        assert_eq!(gated_ffn(&x, &weight, &weight).run(&cpu).unwrap().shape(), x.shape());
+        let args =
+            opwright::LINEAR.with_defaults(vec![Value::Tensor(x.view()), Value::Tensor(weight.view())]);
+        assert!(opwright::LINEAR.reference(&args.unwrap()).unwrap()[0].is_empty());
+    }
+}
+
+#[test]
+fn any_other_call_refuses_a_vast_empty_tensor() {
+    let q = Tensor::zeros(F32, &[1, 1, 1, 0]).unwrap();
+    let keys = Tensor::zeros(F32, &[1, 1, 1_000_000_000_000, 0]).unwrap();
+    let error = attention(&q, &keys, &keys).return_lse(true).run_all(&context().unwrap()).unwrap_err();
+    assert_eq!(
+        error.to_string(),
+        "attention: k: expected at most 16777216 rows, as it has no elements, got f32[1, 1, 1000000000000, 0]"
+    );
 }
 
 /// Calls that are large enough to be cut up differently for each number of threads.

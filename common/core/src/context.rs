@@ -152,7 +152,7 @@ impl<'a> Context<'a> {
     /// claims tasks. It can so look at its next task, to prefetch for it, before it ends the current one.
     pub fn for_each_worker(&self, split: Split, slots: &mut Slots, worker: &(dyn Fn(Claims, Arena) + Sync)) {
         let size = slots.size;
-        let memory = Shared(slots.bytes[..split.workers * size].as_mut_ptr());
+        let memory = Shared(slots.bytes[..split.workers.saturating_mul(size)].as_mut_ptr());
         let (next_slot, next_task) = (AtomicUsize::new(0), AtomicUsize::new(0));
         let work_in = |slot: usize| {
             // SAFETY: `slot` is below `split.workers`, and is in use on this thread alone.

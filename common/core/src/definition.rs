@@ -12,6 +12,7 @@ use crate::gpu::{Gpu, Launcher};
 use crate::layout::Layout;
 use crate::npu::{self, Schedule, Support};
 use crate::param::{Kind, Output, Param};
+use crate::plan::empty;
 use crate::reference::{Array, Expected};
 use crate::sample::Draw;
 use crate::tensor::Tensor;
@@ -185,7 +186,14 @@ impl Definition {
     /// Computes each output plainly in `f64`, with the error that a kernel may make in each element.
     /// Weights must be plain, and indices in range.
     pub fn reference(&self, args: &[Value<View>]) -> Result<Vec<Vec<Expected>>> {
-        self.infer(&args.iter().map(|value| value.map(|view| *view.layout())).collect::<Vec<_>>())?;
+        let layouts: Vec<_> = args.iter().map(|value| value.map(|view| *view.layout())).collect();
+        let outputs = self.infer(&layouts)?;
+        if empty::is_idle(self, &layouts, &outputs).map_err(|error| error.in_operator(self.name))? {
+            let updated =
+                self.params.iter().zip(args).filter(|(param, _)| matches!(param.kind, Kind::Updated(_)));
+            let results = outputs.len() + updated.map(|(_, value)| value.tensors().len()).sum::<usize>();
+            return Ok(vec![Vec::new(); results]);
+        }
         self.reference_of(&args.iter().map(|value| value.map(Array::new)).collect::<Vec<_>>())
     }
 

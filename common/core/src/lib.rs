@@ -21,6 +21,7 @@
 //! ```
 
 mod attempt;
+mod caches;
 mod context;
 mod definition;
 mod dtype;
@@ -38,6 +39,7 @@ mod plan;
 pub mod reference;
 mod report;
 mod sample;
+mod strided;
 mod tensor;
 mod tiling;
 mod value;
@@ -59,6 +61,8 @@ pub use opwright_simd::{Isa, IsaError, Token, bf16, f16};
 pub use param::{Accepts, FLOAT, INDEX, Kind, Output, Param, WEIGHT};
 pub use plan::{Call, Plan};
 pub use sample::Draw;
+#[doc(hidden)]
+pub use strided::StridedRowMut;
 pub use tensor::Tensor;
 pub use tiling::{Hardware, Phase, Split, Tiling, Work};
 pub use value::{Attribute, Field, Handle, Operand, Value};

@@ -131,7 +131,7 @@ macro_rules! operator {
                 &$DEFINITION
             }
 
-            fn with_values<R>(self, with: impl FnOnce(&[$crate::Value<$crate::View<'a>>]) -> R) -> R {
+            unsafe fn with_values<R>(self, with: impl FnOnce(&[$crate::Value<$crate::View<'a>>]) -> R) -> R {
                 with(&self.into_values())
             }
         }

@@ -59,6 +59,9 @@ pub struct Accepts {
     /// Whether the kernel copes with rows that are not dense. If not, the plan copies such a tensor
     /// into the workspace first. Callers may pass any strides either way.
     pub any_strides: bool,
+    /// The parameters with which a call may touch only a small part of it. If one of them is given, the CPU kernel
+    /// copes with any strides, and the plan makes no copy.
+    pub picked_by: &'static [&'static str],
     /// Whether it is a matrix weight, and so may also be the bytes that `pack` returns.
     pub packable: bool,
     /// Whether C may describe it in one of CANN's storage forms. It then arrives with `u8` for pairs of
@@ -90,6 +93,7 @@ impl Accepts {
         Self {
             dtypes,
             any_strides: false,
+            picked_by: &[],
             packable: false,
             coded: false,
             list: false,
@@ -101,6 +105,11 @@ impl Accepts {
     /// Sets [`Accepts::any_strides`](#structfield.any_strides).
     pub const fn any_strides(self) -> Self {
         Self { any_strides: true, ..self }
+    }
+
+    /// Sets [`Accepts::picked_by`](#structfield.picked_by).
+    pub const fn picked_by(self, params: &'static [&'static str]) -> Self {
+        Self { picked_by: params, ..self }
     }
 
     /// Sets [`Accepts::coded`](#structfield.coded).

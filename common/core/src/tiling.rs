@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 
 use opwright_simd::Isa;
 
+use crate::caches::Caches;
 use crate::dtype::Device;
 use crate::gpu::Gpu;
 use crate::npu::Npu;
@@ -21,9 +22,9 @@ pub struct Hardware {
     pub isa: Isa,
     /// The most threads that may work on one call.
     pub threads: usize,
-    /// The second-level cache of one core, in bytes.
+    /// One core's share of the second-level cache, in bytes. Where cores differ, the least.
     pub cache: usize,
-    /// The last-level cache, in bytes.
+    /// What the process can count on of the last-level cache, in bytes.
     pub shared_cache: usize,
     /// The least work worth another thread, in cycles.
     pub grain: usize,
@@ -38,15 +39,8 @@ pub struct Hardware {
 impl Hardware {
     /// This machine's caches, with the given instruction set and threads.
     pub fn new(isa: Isa, threads: usize) -> Self {
-        static CACHES: LazyLock<[usize; 2]> = LazyLock::new(|| {
-            let kib = |index: usize| {
-                let size =
-                    std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{index}/size"));
-                size.ok()?.trim().strip_suffix('K')?.parse::<usize>().ok()
-            };
-            [kib(2).unwrap_or(512).clamp(128, 4096) << 10, kib(3).unwrap_or(32 << 10) << 10]
-        });
-        let [cache, shared_cache] = *CACHES;
+        static CACHES: LazyLock<Caches> = LazyLock::new(Caches::of_this_process);
+        let Caches { per_core: cache, last_level: shared_cache } = *CACHES;
         // Handing work to a spinning thread and joining it takes about a microsecond.
         Self {
             isa,

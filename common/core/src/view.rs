@@ -10,6 +10,7 @@ use crate::dtype::{DType, Device, Element};
 use crate::error::Result;
 use crate::indices::Indices;
 use crate::layout::Layout;
+use crate::strided::StridedRowMut;
 use crate::{ensure, overlap, with_element};
 
 /// A tensor that is borrowed for reading. It dereferences to its [`Layout`].
@@ -288,6 +289,8 @@ impl<'a> ViewMut<'a> {
             return &mut [];
         }
         let first = self.as_mut_ptr().cast::<T>();
+        // `Element` is a safe trait, so its dtype says nothing of its size.
+        assert!(size_of::<T>() == self.dtype().size());
         assert!(
             self.dtype() == T::DTYPE && self.is_dense() && self.device() == Device::Cpu && first.is_aligned()
         );
@@ -304,6 +307,19 @@ impl<'a> ViewMut<'a> {
         let row = self.0.row::<T>(row);
         // SAFETY: the view is writable, and the caller rules out races.
         unsafe { SpanMut::from_raw(row.as_ptr().cast_mut(), row.len()) }
+    }
+
+    /// As [`ViewMut::claim_row`], whatever the stride along the row.
+    ///
+    /// # Safety
+    /// While the row lives, no other thread may touch the elements that it is used on.
+    #[inline]
+    pub unsafe fn claim_strided_row<T: Element>(&self, row: usize) -> StridedRowMut<'_, T> {
+        assert!(size_of::<T>() == self.dtype().size() && self.device() == Device::Cpu);
+        let start = self.0.address(self.row_offset(row)).cast_mut().cast();
+        let stride = self.strides().last().copied().unwrap_or(1);
+        // SAFETY: `row_offset` checks that the row exists, the view is writable, and the caller rules out races.
+        unsafe { StridedRowMut::from_raw(start, stride, self.width()) }
     }
 
     /// [`ViewMut::claim_row`] as a function that is cheap to call for many rows of a matrix.

@@ -11,9 +11,21 @@ use crate::error::Result;
 use crate::memory::Buffer;
 use crate::plan::Plan;
 
-/// Memory that a caller keeps between calls, grown to the largest plan that it has served.
+/// A workspace of up to this size is kept for good.
+const ALWAYS_KEPT: usize = 16 << 20;
+/// A larger one is kept for this many calls that do not need it. A layer of a model makes about a dozen.
+const GRACE_CALLS: usize = 64;
+
+/// Scratch memory that a caller keeps between calls, so that a steady loop allocates none.
+///
+/// Up to 16 MiB are kept for good. A call that takes more frees it as it returns, unless one of the 64 calls before
+/// it took more too. It is then freed once 64 calls in a row have needed no more than 16 MiB, or a quarter of it.
 #[derive(Default)]
-pub struct Workspace(Option<Buffer>);
+pub struct Workspace {
+    buffer: Option<Buffer>,
+    /// What is left of [`GRACE_CALLS`] since the last call that needed a large buffer.
+    grace: usize,
+}
 
 impl Workspace {
     /// A workspace that has allocated nothing yet.
@@ -21,15 +33,30 @@ impl Workspace {
         Self::default()
     }
 
-    /// Enough bytes to run `plan`.
+    /// The bytes that it holds now.
+    pub fn capacity(&self) -> usize {
+        self.buffer.as_ref().map_or(0, |buffer| buffer.bytes().len())
+    }
+
+    /// Enough bytes to run `plan`. Unlike [`Plan::run_in`], it frees nothing afterwards.
     pub fn fit(&mut self, plan: &Plan) -> Result<&mut [u8]> {
         let size = plan.workspace_size();
-        if self.0.as_ref().map_or(0, |buffer| buffer.bytes().len()) < size {
-            self.0 = None;
+        if self.capacity() < size {
+            self.buffer = None;
             let buffer = Buffer::zeroed(size, "workspace");
-            self.0 = Some(buffer.map_err(|error| plan.cannot_prepare(error))?);
+            self.buffer = Some(buffer.map_err(|error| plan.cannot_prepare(error))?);
         }
-        Ok(self.0.as_mut().map_or(&mut [], Buffer::bytes_mut))
+        Ok(self.buffer.as_mut().map_or(&mut [], Buffer::bytes_mut))
+    }
+
+    /// Ends a call that has used `size` bytes.
+    pub(crate) fn release_after(&mut self, size: usize) {
+        let is_in_a_loop = self.grace > 0;
+        let is_needed = size > ALWAYS_KEPT.max(self.capacity() / 4);
+        self.grace = if is_needed { GRACE_CALLS } else { self.grace.saturating_sub(1) };
+        if self.capacity() > ALWAYS_KEPT && !(is_in_a_loop && self.grace > 0) {
+            self.buffer = None;
+        }
     }
 }
 
@@ -102,6 +129,7 @@ impl<'a> Arena<'a> {
 
     /// Takes a region. Panics if one that was reserved after it has been taken already.
     pub fn take<T: Pod>(&mut self, region: Region<T>) -> &'a mut [T] {
+        const { assert!(align_of::<T>() <= CACHE_LINE) };
         if region.len == 0 {
             // SAFETY: an empty slice needs only alignment. It gets that of every region, as kernels cast bytes to wider types.
             return unsafe {

@@ -110,7 +110,8 @@ impl Card {
     }
 }
 
-impl Queue for Stream {
+// SAFETY: a card is a GPU and is never dropped. It has zeroed the words of its report, and tells only kernels of them.
+unsafe impl Queue for Stream {
     fn gpu(&self) -> Gpu {
         self.card.gpu
     }

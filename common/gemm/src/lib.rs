@@ -7,6 +7,7 @@
 //! | [`mod@format`] | the stored form of a packed or quantised weight, the same on every processor |
 //! | [`WeightShape`] | what `host` learns about a plain or packed weight |
 //! | [`Product`], [`InputTiling`] | blocks, tasks and workspace; then the loops that follow them |
+//! | [`RowBlocks`] | many rows, a block at a time |
 //! | [`Transposed`] | the product that sums over rows instead: a weight's gradient |
 //! | [`tile`] | products of small matrices in scratch memory, as attention needs them |
 //! | `micro` | the microkernels, their descriptors and the packing routines |
@@ -54,5 +55,6 @@ pub use quant::{Coding, Quant};
 pub use run::{Codes, Combine, Input, Operands, Pairs, Source, Stored, Weight};
 pub use shape::{Form, WeightShape};
 pub use tiling::input::{InputBuffer, InputTiling};
+pub use tiling::row_blocks::RowBlocks;
 pub use tiling::transposed::Transposed;
 pub use tiling::{Problem, Product};

@@ -59,6 +59,12 @@ impl Coding {
         if self.group == 0 { 1 } else { inner.div_ceil(self.group) }
     }
 
+    /// The lowest code and the highest.
+    pub(crate) fn code_range(self) -> [f32; 2] {
+        let half = (1 << (self.bits() - 1)) as f32;
+        [-half, half - 1.0]
+    }
+
     /// Values of k in a line.
     pub(crate) fn depth(self) -> usize {
         32 / self.bits() as usize

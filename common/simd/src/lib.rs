@@ -54,6 +54,6 @@ pub use half::{bf16, f16};
 pub use isa::{Feature, Isa, IsaError};
 pub use number::{Float, FloatKind, Number};
 pub use span::{Span, SpanMut};
-pub use stream::Traffic;
+pub use stream::NonTemporal;
 pub use token::{MatrixUnit, Token, Vectors};
 pub use vector::{LANES, Simd, Vector};

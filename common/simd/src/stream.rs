@@ -13,18 +13,32 @@ const AHEAD: usize = 2048;
 /// Loads and stores for one task of an elementwise kernel.
 ///
 /// When streaming, loads prefetch and stores go around the caches. An ordinary store first reads the
-/// line that it is about to overwrite, which is a third of the traffic of a copy. What was stored
-/// must not be read before this is dropped.
-pub struct Traffic {
+/// line that it is about to overwrite, which is a third of the traffic of a copy.
+///
+/// Such stores are ordered only by the fence that dropping this runs, so safe code cannot ask for them:
+///
+/// ```compile_fail,E0133
+/// let stream = opwright_simd::NonTemporal::new(true);
+/// ```
+pub struct NonTemporal {
     streams: bool,
     on_one_thread: PhantomData<*mut u8>,
 }
 
-impl Traffic {
+impl NonTemporal {
     /// Without `streams`, loads and stores are ordinary ones.
+    ///
+    /// # Safety
+    /// An element that has been stored through it must not be read, written or freed until it has been dropped.
     #[inline(always)]
-    pub fn new(streams: bool) -> Self {
+    pub unsafe fn new(streams: bool) -> Self {
         Self { streams, on_one_thread: PhantomData }
+    }
+
+    /// Ordinary loads and stores.
+    #[inline(always)]
+    pub fn off() -> Self {
+        Self { streams: false, on_one_thread: PhantomData }
     }
 
     /// As [`Span::load`].
@@ -50,7 +64,7 @@ impl Traffic {
             && to.len().saturating_sub(at) >= LANES
             && address.addr().is_multiple_of(size_of::<[T; LANES]>())
         {
-            // SAFETY: the vector is within the span and aligned, and dropping `self` fences the store.
+            // SAFETY: the vector is within the span and aligned, and the caller of `new` leaves it alone until the fence.
             unsafe { simd.store_around_caches(address, vector) }
         } else {
             to.store(simd, at, vector);
@@ -90,7 +104,7 @@ impl Traffic {
     }
 }
 
-impl Drop for Traffic {
+impl Drop for NonTemporal {
     #[inline(always)]
     fn drop(&mut self) {
         #[cfg(target_arch = "x86_64")]

@@ -121,9 +121,7 @@ impl Call {
             let plan = Plan::for_views(self.definition, &self.args, None, &context.hardware())?;
             let mut results = plan.allocate_outputs()?;
             let mut views: Vec<_> = results.iter_mut().map(Tensor::view_mut).collect();
-            WORKSPACE.with_borrow_mut(|space| {
-                plan.run_values(&context, &self.args, &mut views, space.fit(&plan)?)
-            })?;
+            WORKSPACE.with_borrow_mut(|space| plan.run_in(&context, &self.args, &mut views, space))?;
             Ok(results)
         };
         self.results = guard(|| Attempt::call(&self.args).run(run))?.into_iter();

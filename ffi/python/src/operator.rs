@@ -228,7 +228,7 @@ impl Operator {
             if let Some(stream) = &stream {
                 return cuda::enqueue(plan, stream, &views, &mut results, &inputs[0]);
             }
-            Ok(py.detach(|| plan.run_values(&context, &views, &mut results, workspace.fit(plan)?))?)
+            Ok(py.detach(|| plan.run_in(&context, &views, &mut results, workspace))?)
         })?;
 
         inputs.iter().filter(|owner| owner.is_written).try_for_each(|owner| owner.finish_writing(true))?;

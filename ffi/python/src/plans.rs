@@ -18,7 +18,6 @@ pub(crate) struct Kept {
     oldest: usize,
     /// Whether a plan refers to a handle, which must not live on here after Python has dropped it.
     has_handles: bool,
-    /// Grows to the largest plan that the thread has run.
     workspace: Workspace,
 }
 

@@ -28,7 +28,9 @@ fn gpu() -> std::sync::MutexGuard<'static, Stream> {
 #[track_caller]
 fn conforms<'a>(call: impl Call<'a>) {
     let definition = call.definition();
-    if let Err(failure) = call.with_values(|args| check::case_on_gpu(&gpu(), definition, args)) {
+    // SAFETY: the check only reads the views, and runs on copies.
+    let checked = unsafe { call.with_values(|args| check::case_on_gpu(&gpu(), definition, args)) };
+    if let Err(failure) = checked {
         panic!("{failure}");
     }
 }
@@ -36,7 +38,8 @@ fn conforms<'a>(call: impl Call<'a>) {
 /// Copies a call's tensors to the GPU, runs it and copies the outputs back.
 fn run<'a>(call: impl Call<'a>) -> Result<Vec<Tensor>> {
     let definition = call.definition();
-    call.with_values(|args| gpu().call_with_copies(definition, args))
+    // SAFETY: the views go to this one call.
+    unsafe { call.with_values(|args| gpu().call_with_copies(definition, args)) }
 }
 
 fn is_emulated() -> bool {

@@ -13,7 +13,8 @@ use crate::{gpu, is_emulated};
 
 fn on<'a>(stream: &Stream, call: impl Call<'a>) -> Result<Vec<Tensor>> {
     let definition = call.definition();
-    call.with_values(|args| stream.call_with_copies(definition, args))
+    // SAFETY: the views go to this one call.
+    unsafe { call.with_values(|args| stream.call_with_copies(definition, args)) }
 }
 
 #[test]

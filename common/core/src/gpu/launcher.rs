@@ -66,7 +66,7 @@ impl<'a> Launcher<'a> {
 impl dyn Queue {
     /// Returns the error of a bad index that a kernel on this device has met, and forgets it.
     pub fn take_fault(&self) -> Result<()> {
-        // SAFETY: the words are aligned, and last as long as the queue.
+        // SAFETY: a `Queue` promises that the words are aligned, and last as long as it does.
         let [index, definition, expectation] = unsafe { &*self.report_address().cast::<[AtomicU64; 3]>() };
         if expectation.load(Ordering::Relaxed) == 0 {
             return Ok(());

@@ -151,8 +151,29 @@ impl Tiling for OneLaunch {
 ///
 /// The methods are unsafe for one reason: the memory that they are given must stay valid, and free of
 /// other writers, until the device has done the work.
+///
+/// # Safety
+/// [`Queue::gpu`] must name a device other than the CPU. [`Queue::report_address`] must give three aligned words that
+/// last as long as the queue and start as zeros. Only kernels that are given a [`Report`] may write them, and
+/// [`take_fault`](#method.take_fault).
+///
+/// ```compile_fail,E0200
+/// # use opwright_core::gpu::{Gpu, Grid, Kernel, Queue};
+/// # use opwright_core::{Result, View, ViewMut};
+/// struct Dangling;
+///
+/// impl Queue for Dangling {
+///     fn report_address(&self) -> *mut u64 {
+///         std::ptr::dangling_mut()
+///     }
+/// #   fn gpu(&self) -> Gpu { Gpu::H100 }
+/// #   unsafe fn launch(&self, _: &Kernel, _: u32, _: Grid, _: *const [u8]) -> Result<()> { Ok(()) }
+/// #   unsafe fn copy(&self, _: &ViewMut, _: &View) -> Result<()> { Ok(()) }
+/// #   unsafe fn matmul(&self, _: [&View; 2], _: Option<&View>, _: &ViewMut, _: &ViewMut) -> Result<bool> { Ok(false) }
+/// }
+/// ```
 #[allow(clippy::missing_safety_doc, reason = "said once above")]
-pub trait Queue: Any + Sync {
+pub unsafe trait Queue: Any + Sync {
     /// Its device.
     fn gpu(&self) -> Gpu;
 

@@ -3,13 +3,15 @@
 use opwright_simd::CACHE_LINE;
 
 use super::checks::check_device;
+use super::empty::{self, Idle};
 use super::staging::Stage;
 use super::{Plan, gpu, npu};
 use crate::definition::Definition;
+use crate::dtype::Device;
 use crate::error::Result;
 use crate::layout::Layout;
-use crate::param::Output;
-use crate::tiling::Hardware;
+use crate::param::{Accepts, Output};
+use crate::tiling::{Hardware, Tiling};
 use crate::value::Value;
 use crate::workspace::WorkspaceLayout;
 use crate::{ensure, overlap};
@@ -42,12 +44,25 @@ impl Plan {
             outputs.copy_from_slice(given);
         }
 
+        let is_idle = empty::is_idle(definition, &args, &outputs)?;
+        let is_given = |name: &&str| {
+            definition
+                .params
+                .iter()
+                .zip(&args)
+                .any(|(param, value)| param.name == *name && *value != Value::Absent)
+        };
+        let takes_any_strides = |accepts: Accepts| match (hardware.gpu, hardware.npu) {
+            (_, Some(_)) => false,
+            (Some(_), _) => accepts.any_strides,
+            _ => accepts.any_strides || accepts.picked_by.iter().any(is_given),
+        };
         let mut workspace = WorkspaceLayout::default();
         let (mut staged_args, mut staged_outputs) = (Vec::new(), Vec::new());
         for (index, (param, value)) in definition.params.iter().zip(&args).enumerate() {
             if let Value::Tensor(layout) = value
                 && !layout.has_dense_rows()
-                && param.kind.accepts().is_some_and(|accepts| !accepts.any_strides || hardware.npu.is_some())
+                && param.kind.accepts().is_some_and(|accepts| !takes_any_strides(accepts))
             {
                 staged_args.push(Stage::new(index, layout, hardware, &mut workspace)?);
             }
@@ -60,7 +75,11 @@ impl Plan {
             (_, Some(npu)) => npu::tile(definition, args, outputs, npu),
             _ => (definition.steps.tile)(args, outputs, hardware),
         };
-        let tiling = if staged_args.is_empty() && staged_outputs.is_empty() {
+        // The tiling of an entry point checks its arguments, and that of an accelerator what the device can do.
+        let tiling_checks = definition.entry_point.is_some() || device != Device::Cpu;
+        let mut tiling: Box<dyn Tiling> = if is_idle && !tiling_checks {
+            Box::new(Idle)
+        } else if staged_args.is_empty() && staged_outputs.is_empty() {
             tile(&args, &outputs)?
         } else {
             let (mut args, mut outputs) = (args.clone(), outputs.clone());
@@ -68,6 +87,10 @@ impl Plan {
             staged_outputs.iter().for_each(|stage| outputs[stage.index] = stage.layout);
             tile(&args, &outputs)?
         };
+        if is_idle {
+            (tiling, workspace) = (Box::new(Idle), WorkspaceLayout::default());
+            (staged_args, staged_outputs) = (Vec::new(), Vec::new());
+        }
 
         let kernel_workspace = workspace.reserve(&[tiling.workspace()]);
         let size = workspace.size();
@@ -86,6 +109,7 @@ impl Plan {
             hardware,
             args,
             outputs,
+            is_idle,
             staged_args,
             staged_outputs,
             tiling,

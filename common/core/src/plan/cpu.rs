@@ -17,13 +17,25 @@ use crate::view::{View, ViewMut};
 use crate::workspace::{Arena, Workspace};
 
 /// The typed arguments of one call, as [`operator!`](crate::operator) declares them.
+///
+/// Safe code cannot take the views out of it:
+///
+/// ```compile_fail,E0133
+/// fn count<'a>(call: impl opwright_core::Call<'a>) -> usize {
+///     call.with_values(|args| args.len())
+/// }
+/// ```
 pub trait Call<'a> {
     /// The operator.
     fn definition(&self) -> &'static Definition;
 
     /// Lends the arguments to `with`, one for each parameter.
+    ///
+    /// # Safety
+    /// The view of an argument that is updated in place is writable, and yet can be copied and shared. It and its
+    /// copies may be used only as that argument, of one call at a time.
     #[doc(hidden)]
-    fn with_values<R>(self, with: impl FnOnce(&[Value<View<'a>>]) -> R) -> R;
+    unsafe fn with_values<R>(self, with: impl FnOnce(&[Value<View<'a>>]) -> R) -> R;
 }
 
 impl Plan {
@@ -36,7 +48,7 @@ impl Plan {
         workspace: &mut [u8],
     ) -> Result<()> {
         let (planned, given) = (self.definition, call.definition());
-        call.with_values(|args| {
+        let run = |args: &[Value<View>]| {
             if std::ptr::eq(planned, given) {
                 return self.run_values(context, args, &mut outputs, workspace);
             }
@@ -47,7 +59,9 @@ impl Plan {
                 format!("one of {given:?}"),
             );
             Attempt::call(args).run(|| Err(error))
-        })
+        };
+        // SAFETY: the views go to this one call.
+        unsafe { call.with_values(run) }
     }
 
     /// As [`Plan::run`], with one value for each parameter.
@@ -79,6 +93,19 @@ impl Plan {
         };
         Attempt::call(args).run(|| run().map_err(|error| error.in_operator(self.definition.name)))
     }
+
+    /// As [`Plan::run_values`], in a workspace that grows if it has to, and afterwards frees what it should not keep.
+    pub fn run_in(
+        &self,
+        context: &Context,
+        args: &[Value<View>],
+        outputs: &mut [ViewMut],
+        workspace: &mut Workspace,
+    ) -> Result<()> {
+        let result = self.run_values(context, args, outputs, workspace.fit(self)?);
+        workspace.release_after(self.workspace_size);
+        result
+    }
 }
 
 impl Definition {
@@ -103,7 +130,7 @@ impl Definition {
     ) -> Result<()> {
         Attempt::call(args).run(|| {
             let plan = Plan::for_views(self, args, Some(outputs), &context.hardware())?;
-            plan.run_values(context, args, outputs, workspace.fit(&plan)?)
+            plan.run_in(context, args, outputs, workspace)
         })
     }
 }

@@ -3,7 +3,7 @@
 use super::Plan;
 use super::staging::{Place, Stage};
 use crate::error::Result;
-use crate::param::{Kind, Param};
+use crate::param::Kind;
 use crate::value::Value;
 use crate::view::{View, ViewMut};
 use crate::workspace::Arena;
@@ -18,13 +18,7 @@ impl Plan {
         outputs: &mut [ViewMut],
         mut place: Place,
     ) -> Result<()> {
-        // Empty tensors may have any number of rows, which a kernel would walk.
-        let has_elements = || args.iter().flat_map(Value::tensors).any(|view| !view.is_empty());
-        let has_effect = |param: &Param| match param.kind {
-            Kind::Updated(_) => has_elements(),
-            kind => matches!(kind, Kind::Handle(_)),
-        };
-        if outputs.iter().all(|output| output.is_empty()) && !self.definition.params.iter().any(has_effect) {
+        if self.is_idle {
             return Ok(());
         }
         if self.staged_args.is_empty() && self.staged_outputs.is_empty() {

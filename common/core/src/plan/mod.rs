@@ -3,6 +3,7 @@
 mod build;
 mod checks;
 mod cpu;
+pub(crate) mod empty;
 mod execute;
 mod gpu;
 mod npu;
@@ -30,6 +31,8 @@ pub struct Plan {
     hardware: Hardware,
     args: Vec<Value<Layout>>,
     outputs: Vec<Layout>,
+    /// Whether a run has nothing to do.
+    is_idle: bool,
     staged_args: Vec<Stage>,
     staged_outputs: Vec<Stage>,
     tiling: Box<dyn Tiling>,

@@ -1,6 +1,8 @@
 //! The left operand.
 
-use opwright_core::{Arena, Context, DType, Result, View, ViewMut, bf16, with_float};
+use std::ops::Range;
+
+use opwright_core::{Arena, Context, DType, Result, Split, View, ViewMut, bf16, with_float};
 use opwright_simd::{LANES, Number, Simd, Span, SpanMut, Vector, dispatch, math};
 
 use crate::shape::WeightShape;
@@ -36,7 +38,7 @@ impl<'a> Input<'a> {
     }
 
     /// Keeps a range of the rows of an input that is not gathered.
-    pub fn slice(self, rows: std::ops::Range<usize>) -> Result<Self> {
+    pub fn slice(self, rows: Range<usize>) -> Result<Self> {
         assert!(self.picks.is_none());
         Ok(Self::new(self.view.slice(0, rows)?))
     }
@@ -71,7 +73,7 @@ impl<'a> Input<'a> {
 
     /// Some bytes of a row. Panics if it lacks them.
     #[inline(always)]
-    pub(super) fn bytes(&self, row: usize, bytes: std::ops::Range<usize>) -> Span<'a, u8> {
+    pub(super) fn bytes(&self, row: usize, bytes: Range<usize>) -> Span<'a, u8> {
         // SAFETY: `row` checks that the row exists, and it is dense.
         unsafe { Span::from_raw(self.row(row), self.view.width() * self.dtype().size()) }.slice(bytes)
     }
@@ -87,32 +89,36 @@ impl<'a> Input<'a> {
 }
 
 impl Rows {
-    /// Takes them from the workspace. A last step reads past `inner`, where a NaN would spread, so
+    /// Takes the first `count` from the workspace. A last step reads past `inner`, where a NaN would spread, so
     /// that part is cleared.
-    fn take<'a>(&self, inner: usize, workspace: &mut Arena<'a>) -> Result<ViewMut<'a>> {
+    fn take<'a>(&self, count: usize, inner: usize, workspace: &mut Arena<'a>) -> Result<ViewMut<'a>> {
         let (bytes, size) = (workspace.take(self.region), self.layout.dtype().size());
         if inner < self.padded {
             let rows = bytes.chunks_exact_mut(self.layout.width() * size);
-            rows.for_each(|row| row[inner * size..self.padded * size].fill(0));
+            rows.take(count).for_each(|row| row[inner * size..self.padded * size].fill(0));
         }
-        ViewMut::from_bytes(bytes, self.layout)
+        let all = ViewMut::from_bytes(bytes, self.layout)?;
+        if count == all.rows() { Ok(all) } else { all.slice(0, 0..count) }
     }
 
-    fn convert(&self, context: &Context, x: &View, to: &mut ViewMut) {
+    /// Fills `to` with the rows of `x` from `first` on.
+    fn convert(&self, context: &Context, x: &View, first: usize, to: &mut ViewMut) {
         let dtype = to.dtype();
-        context.for_rows(self.split, [to], |rows, [to]| {
+        let split = Split { items: to.rows(), tasks: self.split.tasks.min(to.rows()), ..self.split };
+        context.for_rows(split, [to], |rows, [to]| {
             if dtype == DType::Bf16 {
-                return rows.for_each(|row| to.row::<bf16>(row).slice(0..x.width()).copy_from(x.row(row)));
+                return rows
+                    .for_each(|row| to.row::<bf16>(row).slice(0..x.width()).copy_from(x.row(first + row)));
             }
             let words = dtype == DType::I16;
             let bytes = |row| if words { to.row::<i16>(row).cast() } else { to.row::<u8>(row) };
             with_float!(x.dtype(), T => dispatch!(context.token(), |simd| for row in rows {
-                match (dtype, x.row::<T>(row)) {
+                match (dtype, x.row::<T>(first + row)) {
                     (DType::F32, x) => to.row::<f32>(row).convert_from(simd, x),
                     (_, x) => quantise_row(simd, x, math::byte_scale(simd, x), bytes(row), words),
                 }
             }), _ => dispatch!(context.token(), |simd| for row in rows {
-                quantise_row(simd, x.row::<i8>(row), 1.0, bytes(row), words);
+                quantise_row(simd, x.row::<i8>(first + row), 1.0, bytes(row), words);
             }))
         });
     }
@@ -146,11 +152,22 @@ impl InputBuffer {
         workspace: &mut Arena<'a>,
         fill: impl FnOnce(ViewMut, &mut Arena<'a>),
     ) -> Result<Input<'a>> {
-        let mut rows = self.rows.take(inner, workspace)?;
+        self.fill_block(context, [self.rows.layout.rows(), inner], workspace, fill)
+    }
+
+    /// As [`InputBuffer::fill`], for its first `count` rows.
+    pub fn fill_block<'a>(
+        &self,
+        context: &Context,
+        [count, inner]: [usize; 2],
+        workspace: &mut Arena<'a>,
+        fill: impl FnOnce(ViewMut, &mut Arena<'a>),
+    ) -> Result<Input<'a>> {
+        let mut rows = self.rows.take(count, inner, workspace)?;
         if let Some(floats) = &self.floats {
-            let mut floats = floats.take(inner, workspace)?.slice(1, 0..inner)?;
+            let mut floats = floats.take(count, inner, workspace)?.slice(1, 0..inner)?;
             fill(floats.reborrow(), workspace);
-            self.rows.convert(context, &floats.view(), &mut rows);
+            self.rows.convert(context, &floats.view(), 0, &mut rows);
         } else {
             fill(rows.reborrow().slice(1, 0..inner)?, workspace);
         }
@@ -166,11 +183,23 @@ impl InputTiling {
         x: View<'a>,
         workspace: &mut Arena<'a>,
     ) -> Result<Input<'a>> {
+        self.prepare_block(context, x, 0..x.rows(), workspace)
+    }
+
+    /// As [`InputTiling::prepare`], for one block of the rows.
+    pub fn prepare_block<'a>(
+        &self,
+        context: &Context,
+        x: View<'a>,
+        block: Range<usize>,
+        workspace: &mut Arena<'a>,
+    ) -> Result<Input<'a>> {
         let Some(converted) = &self.converted else {
-            return Ok(Input::new(x.reshape(&[x.rows(), x.width()])?));
+            let all = Input::new(x.reshape(&[x.rows(), x.width()])?);
+            return if block == (0..x.rows()) { Ok(all) } else { all.slice(block) };
         };
-        let mut rows = converted.take(x.width(), workspace)?;
-        converted.convert(context, &x, &mut rows);
+        let mut rows = converted.take(block.len(), x.width(), workspace)?;
+        converted.convert(context, &x, block.start, &mut rows);
         Ok(Input::new(rows.into()))
     }
 }

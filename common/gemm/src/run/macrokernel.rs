@@ -154,7 +154,8 @@ impl<'a> Macrokernel<'a> {
             let paired = !(on_matrix_unit && product.problem.gated);
             weight.walk(next.starts, next.steps.len(), paired)
         });
-        let codes = shape.coding.filter(|_| weight.source.is_none()).map(|coding| block.codes(coding, next));
+        let codes =
+            shape.coding.filter(|_| weight.source().is_none()).map(|coding| block.codes(coding, next));
         let panels =
             (!matches!(route, Route::Dots | Route::Codes)).then(|| self.lay_out(block, codes.as_ref(), next));
         let is_widened = kernel.left != input.dtype();
@@ -267,7 +268,7 @@ impl<'a> Macrokernel<'a> {
         for (index, columns) in self.panels(block).enumerate() {
             let to = &mut self.block[index * lines * LINE..][..lines * LINE];
             let steps = block.steps.clone();
-            if let Some(source) = weight.source {
+            if let Some(source) = weight.source() {
                 let panel = Panel { shape: weight.shape(), group: block.group, columns, steps };
                 panel.decode(self.token, source, bytemuck::cast_slice_mut(to));
                 continue;

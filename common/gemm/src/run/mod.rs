@@ -2,10 +2,12 @@
 
 mod epilogue;
 mod input;
+mod levels;
 mod macrokernel;
 mod packed_left;
 mod packing;
 mod quantise;
+mod scales;
 mod source;
 mod stored;
 mod transposed;
@@ -15,7 +17,7 @@ use std::ops::Range;
 
 use opwright_core::{Arena, Context, DType, Split, View, ViewMut};
 
-use self::epilogue::Epilogue;
+use self::epilogue::{Epilogue, Finished};
 pub use self::input::Input;
 use self::macrokernel::Macrokernel;
 pub use self::packing::Codes;
@@ -41,12 +43,22 @@ pub struct Operands<'a> {
     pub activation: Option<Activation>,
     /// Whether a gated product activates its second half instead of its first.
     pub gate_last: bool,
+    /// The row of the output that the first row of the input goes to.
+    pub first_output_row: usize,
 }
 
 impl<'a> Operands<'a> {
     /// A product with no groups and no epilogue.
     pub fn new(input: Input<'a>, weight: Weight<'a>) -> Self {
-        Self { input, weight, ends: None, bias: None, activation: None, gate_last: false }
+        Self {
+            input,
+            weight,
+            ends: None,
+            bias: None,
+            activation: None,
+            gate_last: false,
+            first_output_row: 0,
+        }
     }
 
     /// Sets [`ends`](#structfield.ends), which must not decrease.
@@ -71,6 +83,12 @@ impl<'a> Operands<'a> {
     #[must_use]
     pub fn gate_last(self, gate_last: bool) -> Self {
         Self { gate_last, ..self }
+    }
+
+    /// Sets [`first_output_row`](#structfield.first_output_row).
+    #[must_use]
+    pub fn first_output_row(self, first_output_row: usize) -> Self {
+        Self { first_output_row, ..self }
     }
 
     fn group_rows(&self, group: usize) -> Range<usize> {
@@ -137,6 +155,8 @@ impl Product {
             Macrokernel::new(context, self, operands, packed_left, &mut slot).run(
                 tasks.map(block_of),
                 &mut |tile| {
+                    let first = operands.first_output_row;
+                    let tile = Finished { rows: first + tile.rows.start..first + tile.rows.end, ..tile };
                     // SAFETY: groups do not overlap, so these rows and columns are this task's alone.
                     unsafe { epilogue.store(&tile, out) }
                 },
@@ -159,7 +179,8 @@ impl Product {
     ) {
         self.check(context, operands, out);
         assert!(
-            self.problem.combined_rows == Some(out.rows())
+            self.problem.combined_rows.is_some_and(|most| out.rows() <= most)
+                && operands.first_output_row == 0
                 && operands.bias.is_none()
                 && operands.activation.is_none()
         );
@@ -171,7 +192,7 @@ impl Product {
         let split = Split::each(self.column_tasks(), self.tasks.workers);
         context.for_each_with(split, &mut slots, |task, mut slot| {
             let columns = self.columns_of(task.start);
-            let totals = slot.take(self.scratch.combined);
+            let totals = &mut slot.take(self.scratch.combined)[..out.rows() * self.tasks.columns];
             totals.fill(0.0);
             let groups = 0..self.problem.weight.groups;
             let blocks = groups.flat_map(|group| self.blocks_of(operands, group, columns.clone()));

@@ -43,6 +43,7 @@ fn write_panels(
 
 impl Weight<'_> {
     /// Packs this plain weight, and quantises it if there is a `coding`. `split` is over all its panels.
+    /// It fails, with nothing written, for a weight that is read through a [`Source`](super::Source).
     pub fn pack(
         &self,
         coding: Option<Coding>,
@@ -50,6 +51,7 @@ impl Weight<'_> {
         split: Split,
         out: &mut ViewMut,
     ) -> Result<()> {
+        self.tensor()?;
         let (shape, token) = (self.shape(), context.token());
         let kernel = VectorKernel::new(token, shape.dtype);
         write_panels(&shape.packed(coding), context, split, out, |group, columns, to| {
@@ -68,13 +70,16 @@ impl Weight<'_> {
                 };
                 dispatch!(token, |simd| super::quantise::widen(simd, shape.dtype, &lines, block));
             };
-            dispatch!(token, |simd| PanelWriter { simd, coding, inner: shape.inner, to }.quantise(&load));
+            dispatch!(token, |simd| PanelWriter { simd, coding, inner: shape.inner, to }
+                .quantise(shape.dtype, &load));
         })
     }
 
     /// Writes this packed weight as a plain one: bit for bit, or dequantised. `split` is over the rows of `out`.
     pub fn unpack(&self, context: &Context, split: Split, out: &mut ViewMut) -> Result<()> {
-        let (shape, bytes) = (self.shape(), self.view.reshape(&[self.view.len()])?);
+        let shape = self.shape();
+        let packed = self.tensor()?;
+        let bytes = packed.reshape(&[packed.len()])?;
         context.for_rows(split, [out], |rows, [out]| {
             for row in rows {
                 let (group, column) = (row / shape.columns, row % shape.columns);

@@ -1,8 +1,9 @@
-//! Choosing the scales and codes of one panel. A lane is a channel, so nothing is summed across lanes.
+//! Writing the scales and codes of one panel. A lane is a channel.
 
-use opwright_core::{DType, bf16, f16};
+use opwright_core::{DType, f16};
 use opwright_simd::{Simd, Span, SpanMut, Vector, math};
 
+use super::scales::{ScaleChooser, Values};
 use crate::format::PANEL;
 use crate::quant::{Coding, Quant, field_at};
 
@@ -10,7 +11,7 @@ use crate::quant::{Coding, Quant, field_at};
 pub(super) const BLOCK: usize = 128;
 pub(super) type Block = [[f32; PANEL]; BLOCK];
 /// Fills a block from a k on. It leaves alone what lies past N or K, or makes it zero.
-type Load<'a> = &'a dyn Fn(usize, &mut Block);
+pub(super) type Load<'a> = &'a dyn Fn(usize, &mut Block);
 
 #[derive(Clone, Copy)]
 pub(super) struct Scales<V> {
@@ -42,31 +43,28 @@ pub(super) struct PanelWriter<'a, S> {
 impl<S: Simd> PanelWriter<'_, S> {
     /// Writes floats. A channel or a group that is not finite gets a scale of NaN.
     #[inline(always)]
-    pub(super) fn quantise(&self, load: Load) {
-        let (simd, coding, mut block) = (self.simd, self.coding, [[0.0; PANEL]; BLOCK]);
+    pub(super) fn quantise(&self, source: DType, load: Load) {
+        let (simd, coding) = (self.simd, self.coding);
+        let mut chooser = ScaleChooser::new(simd, coding, source);
         let mut scales = Scales { scale: simd.zero(), offset: simd.zero() };
         if coding.group == 0 {
-            let mut range = Range::new(simd);
-            for first in (0..self.inner).step_by(BLOCK) {
-                load(first, &mut block);
-                range.include(simd, &block);
-            }
-            scales.scale = range.high.max(simd.zero() - range.low) / simd.splat(127.0) + range.probe;
+            scales = chooser.choose(Values::Channel { load, inner: self.inner });
             self.write_scales(0, scales);
         }
-        let half = (1 << (coding.bits() - 1)) as f32;
-        let (lowest, highest) = (simd.splat(-half), simd.splat(half - 1.0));
+        let [lowest, highest] = coding.code_range();
+        let (lowest, highest) = (simd.splat(lowest), simd.splat(highest));
+        let mut block = [[0.0; PANEL]; BLOCK];
         for first in (0..self.inner).step_by(BLOCK) {
             load(first, &mut block);
             let values = &mut block[..BLOCK.min(self.inner - first)];
             let size = if coding.group == 0 { BLOCK } else { coding.group };
             for (group, first) in values.chunks_mut(size).zip((first..).step_by(size)) {
                 if coding.group > 0 {
-                    scales = search(simd, group);
+                    scales = chooser.choose(Values::Group(group));
                     self.write_scales(first, scales);
                 }
-                let divisor =
-                    Vector::select(simd.zero().less(scales.scale), scales.scale, simd.splat(f32::INFINITY));
+                let has_step = simd.zero().less(scales.scale.max(simd.zero() - scales.scale));
+                let divisor = Vector::select(has_step, scales.scale, simd.splat(f32::INFINITY));
                 for value in &mut *group {
                     *value =
                         (simd.vector(*value) / divisor + scales.offset).max(lowest).min(highest).to_array();
@@ -118,82 +116,4 @@ impl<S: Simd> PanelWriter<'_, S> {
             self.to.cast().set(coding.code_line(step), line);
         }
     }
-}
-
-/// The least and the greatest of some values and zero.
-struct Range<V> {
-    low: V,
-    high: V,
-    /// Zero, or NaN where a value was not finite.
-    probe: V,
-}
-
-impl<V: Vector> Range<V> {
-    #[inline(always)]
-    fn new<S: Simd<Vector = V>>(simd: S) -> Self {
-        Self { low: simd.zero(), high: simd.zero(), probe: simd.zero() }
-    }
-
-    #[inline(always)]
-    fn include<S: Simd<Vector = V>>(&mut self, simd: S, values: &[[f32; PANEL]]) {
-        for &value in values {
-            let value = simd.vector(value);
-            (self.low, self.high) = (value.min(self.low), value.max(self.high));
-            self.probe = value.mul_add(simd.zero(), self.probe);
-        }
-    }
-}
-
-/// How many steps of a 4-bit code a trial spreads the range over. Past 15 it clips the extremes.
-const SPANS: [f32; 6] = [14.0, 14.5, 15.0, 15.5, 16.0, 16.5];
-/// How far, in steps, a trial moves the codes off centre.
-const SHIFTS: [f32; 3] = [-0.3, 0.0, 0.3];
-
-/// The bf16 scale and offset with which 4-bit codes have about the least squared error. Each trial
-/// rounds to a grid of its own, and then fits a line through the codes that it got.
-#[inline(always)]
-fn search<S: Simd>(simd: S, values: &[[f32; PANEL]]) -> Scales<S::Vector> {
-    let mut range = Range::new(simd);
-    range.include(simd, values);
-    let (zero, half, count) = (simd.zero(), simd.splat(0.5), simd.splat(values.len() as f32));
-    let (centre, radius) = (range.high * half + range.low * half, range.high * half - range.low * half);
-    let radius = radius.max(simd.splat(1e-30));
-
-    // Moved into [-1, 1], the values can be squared whatever their size.
-    let (mut units, mut sum) = ([zero; BLOCK], zero);
-    for (unit, &value) in units.iter_mut().zip(values) {
-        *unit = (simd.vector(value) - centre) / radius;
-        sum = sum + *unit;
-    }
-    // The line `unit = slope * code + base`, and how much of the units' squares it explains.
-    let (mut slope, mut base) = (simd.splat(2.0 / 15.0), simd.splat(1.0 / 15.0));
-    let mut explained = simd.splat(f32::NEG_INFINITY);
-    for span in SPANS {
-        for shift in SHIFTS {
-            let (mut codes, mut squares, mut products) = (zero, zero, zero);
-            for &unit in &units[..values.len()] {
-                let code = math::round(simd, unit.mul_add(simd.splat(span / 2.0), simd.splat(shift - 0.5)));
-                let code = code.max(simd.splat(-8.0)).min(simd.splat(7.0));
-                (codes, squares, products) =
-                    (codes + code, code.mul_add(code, squares), code.mul_add(unit, products));
-            }
-            let spread = count * squares - codes * codes;
-            let new_slope = (count * products - codes * sum) / spread;
-            let new_base = (sum - new_slope * codes) / count;
-            // Codes that are nearly all alike fit any line. A large offset would be too coarse in bf16.
-            let offset = (new_base + centre / radius) / new_slope;
-            let fit = Vector::select(
-                (offset * offset).less(simd.splat(256.0)),
-                new_slope * products + new_base * sum,
-                explained,
-            );
-            let better = explained.less(Vector::select(zero.less(spread), fit, explained));
-            (slope, base) =
-                (Vector::select(better, new_slope, slope), Vector::select(better, new_base, base));
-            explained = Vector::select(better, fit, explained);
-        }
-    }
-    let offset = simd.round::<bf16>(zero - (base + centre / radius) / slope);
-    let scale = Vector::select(range.low.less(range.high), slope * radius, zero);
-    Scales { scale: simd.round::<bf16>(scale + range.probe), offset }
 }

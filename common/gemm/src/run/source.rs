@@ -15,6 +15,24 @@ use crate::shape::WeightShape;
 const BLOCK: usize = 512;
 
 /// A weight whose elements are `(code + offset) * scale`. A lane is one of at most sixteen `columns`.
+///
+/// Such a weight has no tensor that could be packed:
+///
+/// ```
+/// # use opwright_core::{Context, DType, Serial, Split, Tensor};
+/// # use opwright_gemm::{Source, Stored, Weight, WeightShape, format};
+/// # struct Codes;
+/// # impl Source for Codes {
+/// #     fn codes(&self, _: usize, _: usize, _: usize) -> Stored<'_> { unreachable!() }
+/// #     fn scales(&self, _: usize, _: std::ops::Range<usize>, _: usize) -> ([[f32; 16]; 2], usize) { unreachable!() }
+/// # }
+/// let cpu = Context::new(&Serial)?;
+/// let shape = WeightShape::sourced([1, 16, 64], DType::F32, cpu.token().isa());
+/// let mut out = Tensor::zeros(DType::U8, format::encode(&shape.packed(None))?.shape())?;
+/// let packed = Weight::sourced(shape, &Codes)?.pack(None, &cpu, Split::each(1, 1), &mut out.view_mut());
+/// assert_eq!(packed.unwrap_err().argument(), "weight");
+/// # Ok::<(), opwright_core::Error>(())
+/// ```
 pub trait Source: Sync {
     /// The part that has the code of a k and a column, and those of the rest of that panel.
     fn codes(&self, group: usize, k: usize, column: usize) -> Stored<'_>;

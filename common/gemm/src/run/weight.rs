@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use opwright_core::{Device, Result, View};
+use opwright_core::{Device, Error, ErrorKind, Result, View};
 
 use super::Source;
 use crate::format::{self, HEADER, PANEL};
@@ -12,12 +12,17 @@ use crate::shape::{Form, WeightShape};
 /// A plain weight, or a packed one whose header has been checked.
 #[derive(Clone, Copy)]
 pub struct Weight<'a> {
-    pub(super) view: View<'a>,
+    storage: Storage<'a>,
     shape: WeightShape,
     /// Of a plain weight, in bytes: between groups, columns and values of k.
     strides: [isize; 3],
-    /// If there is one, the view is empty.
-    pub(super) source: Option<&'a dyn Source>,
+}
+
+#[derive(Clone, Copy)]
+enum Storage<'a> {
+    /// It has the weight's shape.
+    Tensor(View<'a>),
+    Source(&'a dyn Source),
 }
 
 impl<'a> Weight<'a> {
@@ -32,18 +37,32 @@ impl<'a> Weight<'a> {
             let bytes = view.reshape(&[view.len()])?.row::<u8>(0);
             format::check_header(argument, &shape, bytes.cast::<[u8; HEADER]>().get(0))?;
         }
-        Ok(Self { view, shape, strides, source: None })
+        Ok(Self { storage: Storage::Tensor(view), shape, strides })
     }
 
     /// A weight that is read through `source`. Its shape is from [`WeightShape::sourced`].
     pub fn sourced(shape: WeightShape, source: &'a dyn Source) -> Result<Self> {
         assert!(shape.form == Form::Scattered);
-        Ok(Self { view: View::new::<u8>(&[], &[0])?, shape, strides: [0; 3], source: Some(source) })
+        Ok(Self { storage: Storage::Source(source), shape, strides: [0; 3] })
+    }
+
+    /// The tensor that holds it. Fails if it is read through a [`Source`].
+    pub(super) fn tensor(&self) -> Result<&View<'a>> {
+        match &self.storage {
+            Storage::Tensor(view) => Ok(view),
+            Storage::Source(_) => {
+                Err(Error::new(ErrorKind::Unsupported, "weight", "a tensor", "codes in another format"))
+            }
+        }
+    }
+
+    pub(super) fn source(&self) -> Option<&'a dyn Source> {
+        if let Storage::Source(source) = self.storage { Some(source) } else { None }
     }
 
     /// Whether its products are `i32`, and take no epilogue.
     pub(super) fn sums_exactly(&self) -> bool {
-        self.source.is_some() && self.shape.quantises_input()
+        self.source().is_some() && self.shape.quantises_input()
     }
 
     /// Its extents and form.
@@ -52,18 +71,18 @@ impl<'a> Weight<'a> {
     }
 
     /// Where a step of a column is, or of its panel if the weight is packed. Scales count as part of
-    /// the first step that they serve.
+    /// the first step that they serve. It is null for a [`Source`].
     pub(super) fn address(&self, group: usize, column: usize, step: usize) -> *const u8 {
         let shape = &self.shape;
         assert!(group < shape.groups && column < shape.columns && step <= shape.steps());
+        let Storage::Tensor(view) = &self.storage else { return std::ptr::null() };
         if shape.form == Form::Packed {
             let line = shape.coding.map_or(step, |coding| coding.lines_before(step));
             let panel = shape.panel_offset(group * shape.panels() + column / PANEL);
-            return self.view.as_ptr().wrapping_add(panel + line * format::LINE);
+            return view.as_ptr().wrapping_add(panel + line * format::LINE);
         }
         let index = [group, column, step * format::depth(shape.dtype)];
-        self.view
-            .as_ptr()
+        view.as_ptr()
             .wrapping_offset(index.iter().zip(self.strides).map(|(&i, stride)| i as isize * stride).sum())
     }
 
@@ -122,9 +141,11 @@ impl<'a> Weight<'a> {
         steps.end * format::depth(self.shape.dtype) <= self.shape.inner
     }
 
-    /// Part of a plain weight. Panics if the columns are out of range.
+    /// Part of a plain weight. Panics for any other, or if the columns are out of range.
     pub(super) fn matrix(&self, group: usize, columns: Range<usize>, steps: Range<usize>) -> Matrix {
-        assert!(self.shape.form != Form::Packed && columns.end <= self.shape.columns);
+        assert!(
+            self.source().is_none() && self.shape.form != Form::Packed && columns.end <= self.shape.columns
+        );
         let depth = format::depth(self.shape.dtype);
         Matrix {
             start: self.address(group, columns.start, steps.start),

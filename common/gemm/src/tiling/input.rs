@@ -82,13 +82,29 @@ impl InputTiling {
         hardware: &Hardware,
         workspace: &mut WorkspaceLayout,
     ) -> Result<Self> {
+        Self::for_blocks(x, x.rows(), weight, hardware, workspace)
+    }
+
+    /// As [`InputTiling::new`], where at most `rows` of `x` are prepared at a time.
+    pub fn for_blocks(
+        x: &Layout,
+        rows: usize,
+        weight: &WeightShape,
+        hardware: &Hardware,
+        workspace: &mut WorkspaceLayout,
+    ) -> Result<Self> {
         let dtype = weight.input_dtype(hardware.isa);
         let readable = x.dtype() == dtype
             && dtype.is_float()
             && x.width().is_multiple_of(weight.depth())
             && x.reshape(&[x.rows(), x.width()]).is_ok();
-        let converted = (!readable).then(|| Rows::new(x.rows(), weight, dtype, hardware, workspace));
+        let converted = (!readable).then(|| Rows::new(rows, weight, dtype, hardware, workspace));
         Ok(Self { converted: converted.transpose()? })
+    }
+
+    /// Whether it keeps a copy of every row in the workspace.
+    pub fn converts(&self) -> bool {
+        self.converted.is_some()
     }
 
     /// Describes the conversion, if there is one.

@@ -6,6 +6,7 @@
 //! several times that of a register tile.
 
 pub(crate) mod input;
+pub(crate) mod row_blocks;
 mod tasks;
 pub(crate) mod transposed;
 
@@ -33,7 +34,7 @@ pub struct Problem {
     pub weight: WeightShape,
     /// Whether the activated first half of the columns multiplies the second half.
     pub gated: bool,
-    /// If the rows are to be scaled and summed into fewer, how many. See [`Combine`](crate::Combine).
+    /// If the rows are to be scaled and summed into fewer, how many at most. See [`Combine`](crate::Combine).
     pub combined_rows: Option<usize>,
 }
 
@@ -264,6 +265,11 @@ impl Product {
             stride,
             turns: nc / stride,
         }
+    }
+
+    /// Whether it keeps a copy of every row in the workspace.
+    pub fn packs_rows(&self) -> bool {
+        self.matrix.is_some()
     }
 
     pub(crate) fn column_tasks(&self) -> usize {

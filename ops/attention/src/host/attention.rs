@@ -4,6 +4,7 @@ use super::spec::{Batch, Lower, Spec, attention_operator};
 use crate::{kernel, tiling};
 
 pub(super) const MASK: Accepts = Accepts::dtypes(&[DType::Bool, DType::F32, DType::F16, DType::Bf16]);
+const KEYS: Accepts = FLOAT.picked_by(&["window", "causal_offset"]);
 
 attention_operator! {
     Attention {
@@ -21,9 +22,9 @@ attention_operator! {
             /// `[B, heads, Lq, D]`, with any strides.
             q: tensor(FLOAT),
             /// `[B, kv_heads, Lk, D]` of q's dtype. Each serves `heads / kv_heads` consecutive heads.
-            k: tensor(FLOAT),
+            k: tensor(KEYS),
             /// `[B, kv_heads, Lk, Dv]` of q's dtype.
-            v: tensor(FLOAT),
+            v: tensor(KEYS),
         }
     }
     optional {

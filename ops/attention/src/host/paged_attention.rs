@@ -24,9 +24,9 @@ attention_operator! {
             /// `[T, heads, D]`, with any strides.
             q: tensor(FLOAT),
             /// `[pages, page_size, kv_heads, D]` of q's dtype, or of i8 with `k_scales`.
-            k_cache: tensor(CACHE),
+            k_cache: tensor(CACHE.picked_by(&["block_table"])),
             /// `[pages, page_size, kv_heads, Dv]` of the same dtype.
-            v_cache: tensor(CACHE),
+            v_cache: tensor(CACHE.picked_by(&["block_table"])),
             /// `[B, most_pages]`: the pages of each sequence, in order.
             block_table: tensor(INDEX),
             /// `[B]`: the keys of each sequence, those of its new tokens included.

@@ -15,9 +15,9 @@ attention_operator! {
             /// `[T, heads, D]`, with any strides.
             q: tensor(FLOAT),
             /// `[Tk, kv_heads, D]` of q's dtype.
-            k: tensor(FLOAT),
+            k: tensor(FLOAT.picked_by(&["kv_ends"])),
             /// `[Tk, kv_heads, Dv]` of q's dtype.
-            v: tensor(FLOAT),
+            v: tensor(FLOAT.picked_by(&["kv_ends"])),
             /// `[B]`: the queries of each sequence and all before it, with no leading zero.
             q_ends: tensor(INDEX),
             /// `[B]`: likewise for the keys.

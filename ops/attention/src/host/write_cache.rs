@@ -19,17 +19,17 @@ operator! {
         /// `[T, kv_heads, Dv]` of k's dtype.
         v: tensor(FLOAT),
         /// `[pages, page_size, kv_heads, D]` of k's dtype, or of i8 with `k_scales`.
-        k_cache: updated(CACHE),
+        k_cache: updated(CACHE.picked_by(&["slots"])),
         /// `[pages, page_size, kv_heads, Dv]` of the same dtype.
-        v_cache: updated(CACHE),
+        v_cache: updated(CACHE.picked_by(&["slots"])),
         /// `[T]`: for each token, its page times the page size plus its place there, or -1 to skip it.
         slots: tensor(INDEX),
     }
     optional {
         /// `[pages, page_size, kv_heads]`, for an i8 cache.
-        k_scales: updated(F32),
+        k_scales: updated(F32.picked_by(&["slots"])),
         /// Likewise for `v_cache`.
-        v_scales: updated(F32),
+        v_scales: updated(F32.picked_by(&["slots"])),
     }
     outputs {}
     infer: infer,

@@ -87,7 +87,7 @@ pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], hardware: &Hardwa
     let chunks = typical.keys.div_ceil(DECODE_CHUNK).min(MOST_CHUNKS);
     let by_threads =
         if workers == 1 { kv_heads } else { extents.all_kv_heads().saturating_mul(chunks) / (2 * workers) };
-    let most = if adjacent { by_cache.min(by_threads).min(kv_heads).max(1) } else { 1 };
+    let most = if adjacent && !extents.gathers { by_cache.min(by_threads).min(kv_heads).max(1) } else { 1 };
     let heads = kv_heads.div_ceil(kv_heads.div_ceil(most).max(1)).max(1);
 
     let chunked_queries = match longest.queries.min(CHUNKED_ROWS / group.max(1)) {

@@ -18,6 +18,8 @@ pub(crate) struct Extents {
     pub(crate) value_size: usize,
     /// The type of the keys and values.
     pub(crate) stored: DType,
+    /// Whether the keys or the values have rows that are not dense, so that each block of them is gathered first.
+    pub(crate) gathers: bool,
     /// Queries in all sequences together.
     pub(crate) queries: usize,
     /// The longest that a sequence can be, and how long one is if they are all alike.
@@ -83,6 +85,7 @@ impl Extents {
             size: k.width(),
             value_size: v.width(),
             stored: k.dtype(),
+            gathers: !k.has_dense_rows() || !v.has_dense_rows(),
             queries,
             longest,
             typical,
@@ -92,6 +95,11 @@ impl Extents {
 
     pub(crate) fn heads(&self) -> usize {
         self.kv_heads * self.group
+    }
+
+    /// The bytes that one head's key and value take once they have been gathered.
+    pub(crate) fn gathered_bytes(&self) -> usize {
+        if self.gathers { (self.size + self.value_size).saturating_mul(self.stored.size()) } else { 0 }
     }
 
     pub(crate) fn all_kv_heads(&self) -> usize {

@@ -30,6 +30,7 @@ pub(crate) struct DecodeScratch {
     pub(crate) values: Region<u8>,
     pub(crate) sums: Region<TileRow>,
     pub(crate) row: Region<f32>,
+    pub(crate) gathered: Region<u8>,
 }
 
 impl DecodeScratch {
@@ -48,6 +49,7 @@ impl DecodeScratch {
             values: slot.reserve(&[DECODE_KEYS, TILE_WIDTH, extents.stored.size()]),
             sums: slot.reserve(&[extents.value_size.div_ceil(TILE_WIDTH), rows]),
             row: slot.reserve(&[extents.value_size]),
+            gathered: slot.reserve(&[DECODE_KEYS, extents.gathered_bytes()]),
         }
     }
 }
@@ -64,6 +66,7 @@ pub(crate) struct PrefillScratch {
     pub(crate) scores: Region<TileRow>,
     pub(crate) weights: PanelsRegion,
     pub(crate) results: RowsRegion,
+    pub(crate) gathered: Region<u8>,
 }
 
 impl PrefillScratch {
@@ -84,6 +87,7 @@ impl PrefillScratch {
             scores: slot.reserve(&[PREFILL_KEYS]),
             weights: format.reserve_panels(slot, TILE_WIDTH, PREFILL_KEYS),
             results: RowsRegion::reserve(slot, LANES, extents.value_size),
+            gathered: slot.reserve(&[PREFILL_KEYS, extents.gathered_bytes()]),
         }
     }
 }

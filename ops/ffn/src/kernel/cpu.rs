@@ -51,7 +51,7 @@ pub(crate) fn gated_ffn(
 }
 
 impl Network<'_> {
-    /// `x` has been read in full before `out` is written, so the two may be the same memory.
+    /// A block of `x` has been read before that of `out` is written, so the two may be the same memory.
     pub fn run(
         self,
         out: &mut ViewMut,
@@ -60,24 +60,29 @@ impl Network<'_> {
         mut workspace: Arena,
     ) -> Result<()> {
         let Self { x, up: (up, up_bias), down: (down, down_bias), activation, gate_last, end_of } = self;
-        let mut workspace = workspace.reborrow();
-        let ends = workspace.take(tiling.ends);
-        let ends = end_of.map(|end_of| {
-            ends.iter_mut().enumerate().for_each(|(expert, end)| *end = end_of(expert));
-            &*ends
-        });
+        for block in tiling.blocks.iter() {
+            let mut workspace = workspace.reborrow();
+            let ends = workspace.take(tiling.ends);
+            let ends = end_of.map(|end_of| {
+                for (expert, end) in ends.iter_mut().enumerate() {
+                    *end = end_of(expert).clamp(block.start, block.end) - block.start;
+                }
+                &*ends
+            });
 
-        let input = tiling.input.prepare(context, x, &mut workspace)?;
-        let mut first =
-            Operands::new(input, up).bias(up_bias).activation(Some(activation)).gate_last(gate_last);
-        first.ends = ends;
-        let hidden =
-            tiling.hidden.fill(context, down.shape().inner, &mut workspace, |mut hidden, workspace| {
-                tiling.up.run(context, &first, &mut hidden, workspace);
-            })?;
-        let mut second = Operands::new(hidden, down).bias(down_bias);
-        second.ends = ends;
-        tiling.down.run(context, &second, out, &mut workspace);
+            let input = tiling.input.prepare_block(context, x, block.clone(), &mut workspace)?;
+            let mut first =
+                Operands::new(input, up).bias(up_bias).activation(Some(activation)).gate_last(gate_last);
+            first.ends = ends;
+            let shape = [block.len(), down.shape().inner];
+            let hidden =
+                tiling.hidden.fill_block(context, shape, &mut workspace, |mut hidden, workspace| {
+                    tiling.up.run(context, &first, &mut hidden, workspace);
+                })?;
+            let mut second = Operands::new(hidden, down).bias(down_bias).first_output_row(block.start);
+            second.ends = ends;
+            tiling.down.run(context, &second, out, &mut workspace);
+        }
         Ok(())
     }
 }

@@ -4,12 +4,13 @@ pub(crate) mod ascend;
 pub(crate) mod cuda;
 
 use opwright_core::{Hardware, Layout, Phase, Region, Result, Tiling, WorkspaceLayout};
-use opwright_gemm::{InputBuffer, InputTiling, Problem, Product, WeightShape};
+use opwright_gemm::{InputBuffer, InputTiling, Problem, Product, RowBlocks, WeightShape};
 
 use crate::{Ffn, GatedFfn};
 
 /// The tiling of a feed-forward network.
 pub struct FfnTiling {
+    pub(crate) blocks: RowBlocks,
     /// Where the rows of each expert end, if there are experts.
     pub(crate) ends: Region<usize>,
     pub(crate) input: InputTiling,
@@ -36,13 +37,16 @@ fn tile(x: &Layout, [up, down]: [&Layout; 2], gated: bool, hardware: &Hardware) 
 impl FfnTiling {
     /// For the weights that project up and down. Both may have an axis of experts.
     pub fn new(x: &Layout, [up, down]: [WeightShape; 2], gated: bool, hardware: &Hardware) -> Result<Self> {
+        let blocks = RowBlocks::new(x.rows(), 1, &[up, down]);
+        let rows = blocks.capacity();
         let mut workspace = WorkspaceLayout::default();
         Ok(Self {
+            blocks,
             ends: workspace.reserve(&[if up.grouped { up.groups } else { 0 }]),
-            input: InputTiling::new(x, &up, hardware, &mut workspace)?,
-            hidden: InputBuffer::new(x.rows(), &down, hardware, &mut workspace)?,
-            up: Product::new(Problem::new(x.rows(), up).gated(gated), hardware, &mut workspace),
-            down: Product::new(Problem::new(x.rows(), down), hardware, &mut workspace),
+            input: InputTiling::for_blocks(x, rows, &up, hardware, &mut workspace)?,
+            hidden: InputBuffer::new(rows, &down, hardware, &mut workspace)?,
+            up: Product::new(Problem::new(rows, up).gated(gated), hardware, &mut workspace),
+            down: Product::new(Problem::new(rows, down), hardware, &mut workspace),
             workspace,
         })
     }
@@ -60,6 +64,7 @@ impl Tiling for FfnTiling {
             .chain(self.up.phases("project up"))
             .chain(self.hidden.phase())
             .chain(self.down.phases("project down"))
+            .map(|phase| self.blocks.describe(phase))
             .collect()
     }
 }

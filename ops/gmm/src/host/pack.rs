@@ -17,8 +17,13 @@ operator! {
     /// to 127 steps either side of zero. `int4` searches for the scale and the offset of each group
     /// that give the least squared error. With either, a dequantised element may be rounded to the
     /// rows' dtype, and codes and offsets may be summed apart. `w8a8` is `int8` that also rounds each
-    /// row of the input in the same way, and multiplies integers; K must not exceed 131072.
-    /// A channel, a group or a row that is not finite gives NaN.
+    /// row of the input to 127 steps either side of zero, and multiplies integers; K must not exceed
+    /// 131072. A channel, a group or a row that is not finite gives NaN.
+    ///
+    /// A channel or a group that already lies on a grid `scale * (code - offset)` keeps it, whichever
+    /// codes it uses, as after quantisation-aware training. If its values were rounded to a 16-bit
+    /// type that tells its levels apart, those of `unpack` round to them again. The scale and the offset
+    /// are kept in f32 for `int8` and in bf16 for `int4`; pass `scales` for an `int4` grid that needs more.
     pub fn pack -> Pack, PACK;
     formula: "unpack(pack(weight)) = weight\nunpack(pack(codes, quant, scales=s, offsets=z)) = s * (codes - z)",
     required {

@@ -54,7 +54,8 @@ pub enum Rows<'a> {
     Ends(&'a dyn Fn(usize) -> usize),
 }
 
-/// Multiplies `x` by each weight that was tiled. `layers` is given a function to call with each, in that order.
+/// Multiplies `x` by each weight that was tiled. For each block of rows, `layers` is given a function to call with
+/// every weight, in that order.
 #[inline]
 pub fn product(
     x: View,
@@ -62,36 +63,40 @@ pub fn product(
     tiling: &LinearTiling,
     context: &Context,
     mut workspace: Arena,
-    layers: impl FnOnce(&mut dyn FnMut(Layer) -> Result<()>) -> Result<()>,
+    layers: impl Fn(&mut dyn FnMut(Layer) -> Result<()>) -> Result<()>,
 ) -> Result<()> {
-    let mut workspace = workspace.reborrow();
-    let ends = workspace.take(tiling.ends);
-    let input = tiling.input.prepare(context, x, &mut workspace)?;
-    let mut products = tiling.products.iter();
-    layers(&mut |layer| {
-        let product = products.next().expect("a layer for each weight that was tiled");
-        let mut operands = Operands::new(input, layer.weight).bias(layer.bias).activation(layer.activation);
-        match layer.rows {
-            Rows::All => {}
-            Rows::Range(rows) if rows.is_empty() => return Ok(()),
-            Rows::Range(rows) => {
-                operands.input = input.slice(rows.clone())?;
-                product.run(
-                    context,
-                    &operands,
-                    &mut out.reborrow().slice(0, rows)?,
-                    &mut workspace.reborrow(),
-                );
-                return Ok(());
+    for block in tiling.blocks.iter() {
+        let mut workspace = workspace.reborrow();
+        let ends = workspace.take(tiling.ends);
+        let input = tiling.input.prepare_block(context, x, block.clone(), &mut workspace)?;
+        let within_block = |row: usize| row.clamp(block.start, block.end) - block.start;
+        let mut products = tiling.products.iter();
+        layers(&mut |layer| {
+            let product = products.next().expect("a layer for each weight that was tiled");
+            let mut operands = Operands::new(input, layer.weight)
+                .bias(layer.bias)
+                .activation(layer.activation)
+                .first_output_row(block.start);
+            match layer.rows {
+                Rows::All => {}
+                Rows::Range(rows) => {
+                    let rows = within_block(rows.start)..within_block(rows.end);
+                    if rows.is_empty() {
+                        return Ok(());
+                    }
+                    operands.first_output_row += rows.start;
+                    operands.input = input.slice(rows)?;
+                }
+                Rows::Ends(end_of) => {
+                    ends.iter_mut().enumerate().for_each(|(group, end)| *end = within_block(end_of(group)));
+                    operands = operands.ends(ends);
+                }
             }
-            Rows::Ends(end_of) => {
-                ends.iter_mut().enumerate().for_each(|(group, end)| *end = end_of(group));
-                operands = operands.ends(ends);
-            }
-        }
-        product.run(context, &operands, out, &mut workspace.reborrow());
-        Ok(())
-    })
+            product.run(context, &operands, out, &mut workspace.reborrow());
+            Ok(())
+        })?;
+    }
+    Ok(())
 }
 
 pub(crate) fn linear(
@@ -102,8 +107,8 @@ pub(crate) fn linear(
     workspace: Arena,
 ) -> Result<()> {
     let weight = Weight::new("weight", args.weight)?;
-    let layer = Layer { weight, bias: args.bias, activation: args.activation, rows: Rows::All };
-    product(args.x, &mut outputs[0], tiling, context, workspace, |multiply| multiply(layer))
+    let layer = || Layer { weight, bias: args.bias, activation: args.activation, rows: Rows::All };
+    product(args.x, &mut outputs[0], tiling, context, workspace, |multiply| multiply(layer()))
 }
 
 pub(crate) fn grouped_linear(
@@ -116,10 +121,10 @@ pub(crate) fn grouped_linear(
     let weight = Weight::new("weight", args.weight)?;
     let ends = args.ends.indices(0);
     let covered = ends.check_ends("ends", args.x.rows())?;
-    let rows = Rows::Ends(&|group| ends.get(group) as usize);
-    let layer = Layer { weight, bias: args.bias, activation: None, rows };
+    let end_of = |group| ends.get(group) as usize;
+    let layer = || Layer { weight, bias: args.bias, activation: None, rows: Rows::Ends(&end_of) };
     let out = &mut outputs[0];
-    product(args.x, out, tiling, context, workspace, |multiply| multiply(layer))?;
+    product(args.x, out, tiling, context, workspace, |multiply| multiply(layer()))?;
     with_float!(out.dtype(), T => (covered..args.x.rows()).for_each(|row| out.row::<T>(row).clear()));
     Ok(())
 }

@@ -7,6 +7,7 @@ use opwright_gemm::Quant;
 use crate::{Pack, Unpack};
 
 /// What the header says.
+#[derive(Clone, Copy)]
 struct Header {
     code: usize,
     extents: [usize; 3],
@@ -14,6 +15,19 @@ struct Header {
 }
 
 impl Header {
+    fn of(&Pack { weight, quant, group_size, scales, .. }: &Pack<&Array>) -> Self {
+        let leading = &weight.shape[..weight.shape.len() - 1];
+        let extents = [leading.iter().rev().skip(1).product(), leading[leading.len() - 1], weight.width()];
+        let (code, group) = match (quant, weight.dtype) {
+            (None, DType::Bf16) => (1, 0),
+            (None, dtype) => (dtype.size(), 0),
+            (Some(Quant::Int8), _) => (8, 0),
+            (Some(Quant::W8a8), _) => (9, 0),
+            (Some(_), _) => (10 + usize::from(scales.is_some()), group_size.unwrap_or(32)),
+        };
+        Self { code, extents, group }
+    }
+
     fn float(&self) -> Option<DType> {
         [(1, DType::Bf16), (2, DType::F16), (4, DType::F32)]
             .into_iter()
@@ -87,20 +101,11 @@ impl Header {
 }
 
 /// The shape and the bytes. It cannot search for the scales of `int4`, which must be given.
-pub(crate) fn packed(
-    &Pack { weight, quant, group_size, scales, offsets }: &Pack<&Array>,
-) -> (Vec<usize>, Vec<u8>) {
+pub(crate) fn packed(args: &Pack<&Array>) -> (Vec<usize>, Vec<u8>) {
+    let Pack { weight, scales, offsets, .. } = *args;
     let leading = &weight.shape[..weight.shape.len() - 1];
-    let extents @ [groups, columns, inner] =
-        [leading.iter().rev().skip(1).product(), leading[leading.len() - 1], weight.width()];
-    let (code, group) = match (quant, weight.dtype) {
-        (None, DType::Bf16) => (1, 0),
-        (None, dtype) => (dtype.size(), 0),
-        (Some(Quant::Int8), _) => (8, 0),
-        (Some(Quant::W8a8), _) => (9, 0),
-        (Some(_), _) => (10 + usize::from(scales.is_some()), group_size.unwrap_or(32)),
-    };
-    let header = Header { code, extents, group };
+    let header @ Header { code, extents, group } = Header::of(args);
+    let [groups, columns, inner] = extents;
     let shape = [leading, &header.tail()].concat();
     let mut bytes = b"opwright".to_vec();
     bytes.extend(
@@ -156,7 +161,28 @@ pub(crate) fn pack(args: &Pack<&Array>) -> [Vec<Expected>; 1] {
     let byte = |(index, byte): (usize, u8)| {
         if index >= 64 && (is_free || has_nan) { Expected::ANY } else { Expected::exact(byte.into()) }
     };
-    [packed(args).1.into_iter().enumerate().map(byte).collect()]
+    let header = Header::of(args);
+    let mut expected: Vec<_> = packed(args).1.into_iter().enumerate().map(byte).collect();
+    if args.scales.is_none() && header.bits() == 8 {
+        let inner = header.extents[2];
+        let channels = indices(&header.extents[..2]).zip(args.weight.rows());
+        // Many grids may have such a channel's values, so tests check those by way of `unpack`.
+        for (channel, _) in channels.filter(|(_, values)| may_lie_on_a_grid(values)) {
+            for line in 0..header.scale_lines() + inner.div_ceil(4) {
+                expected[header.word(&channel, line)..][..4].fill(Expected::ANY);
+            }
+        }
+    }
+    [expected]
+}
+
+/// Whether no two values are too close for 256 levels. Rounding can bring levels to over a third of a step.
+fn may_lie_on_a_grid(values: &[f64]) -> bool {
+    let mut levels = values.to_vec();
+    levels.sort_by(f64::total_cmp);
+    levels.dedup();
+    let [low, .., high] = levels[..] else { return levels.iter().any(|&level| level != 0.0) };
+    levels.len() <= 256 && levels.windows(2).all(|pair| pair[1] - pair[0] >= (high - low) / 255.0 / 3.0)
 }
 
 pub(crate) fn unpack(Unpack { packed }: &Unpack<&Array>) -> [Vec<Expected>; 1] {

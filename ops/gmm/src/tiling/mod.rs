@@ -4,12 +4,13 @@ pub(crate) mod ascend;
 pub(crate) mod cuda;
 
 use opwright_core::{Hardware, Layout, Phase, Region, Result, Split, Tiling, Work, WorkspaceLayout};
-use opwright_gemm::{InputTiling, Problem, Product, Quant, Transposed, WeightShape};
+use opwright_gemm::{InputTiling, Problem, Product, Quant, RowBlocks, Transposed, WeightShape};
 
 use crate::{GroupedLinear, GroupedLinearBackward, Linear, LinearBackward, Pack, Unpack};
 
 /// The tiling of rows that are multiplied by one weight, or by several in turn.
 pub struct LinearTiling {
+    pub(crate) blocks: RowBlocks,
     /// The checked copy of a grouped product's `ends`.
     pub(crate) ends: Region<usize>,
     pub(crate) input: InputTiling,
@@ -21,17 +22,32 @@ pub struct LinearTiling {
 impl LinearTiling {
     /// For at least one weight. All have the first one's K, type and number of groups.
     pub fn new(x: &Layout, weights: &[WeightShape], hardware: &Hardware) -> Result<Self> {
+        let blocks = RowBlocks::new(x.rows(), 1, &weights[..1]);
+        let tiling = Self::in_blocks(x, blocks, weights, hardware)?;
+        let copies_rows = tiling.input.converts() || tiling.products.iter().any(Product::packs_rows);
+        if blocks.are_several() && !copies_rows {
+            return Self::in_blocks(x, RowBlocks::whole(x.rows()), weights, hardware);
+        }
+        Ok(tiling)
+    }
+
+    fn in_blocks(
+        x: &Layout,
+        blocks: RowBlocks,
+        weights: &[WeightShape],
+        hardware: &Hardware,
+    ) -> Result<Self> {
         let mut common = WorkspaceLayout::default();
         let ends = common.reserve(&[if weights[0].grouped { weights[0].groups } else { 0 }]);
-        let input = InputTiling::new(x, &weights[0], hardware, &mut common)?;
+        let input = InputTiling::for_blocks(x, blocks.capacity(), &weights[0], hardware, &mut common)?;
         let mut workspace = common;
         let tile = |&weight| {
             let mut own = common;
-            let product = Product::new(Problem::new(x.rows(), weight), hardware, &mut own);
+            let product = Product::new(Problem::new(blocks.capacity(), weight), hardware, &mut own);
             workspace = workspace.max(own);
             product
         };
-        Ok(Self { ends, input, products: weights.iter().map(tile).collect(), workspace })
+        Ok(Self { blocks, ends, input, products: weights.iter().map(tile).collect(), workspace })
     }
 }
 
@@ -58,7 +74,7 @@ impl Tiling for LinearTiling {
 
     fn phases(&self) -> Vec<Phase> {
         let products = self.products.iter().flat_map(|product| product.phases("multiply"));
-        self.input.phase().into_iter().chain(products).collect()
+        self.input.phase().into_iter().chain(products).map(|phase| self.blocks.describe(phase)).collect()
     }
 }
 

@@ -1,12 +1,14 @@
 //! A sort and two grouped products. The plan allows for any routing; tasks follow the real one.
 
 use opwright_core::{Hardware, Layout, Phase, Region, Result, Tiling, WorkspaceLayout};
-use opwright_gemm::{InputBuffer, InputTiling, Problem, Product, WeightShape};
+use opwright_gemm::{InputBuffer, InputTiling, Problem, Product, RowBlocks, WeightShape};
 
 use super::sort::{Bins, SortTiling};
 use crate::FusedMoe;
 
 pub(crate) struct FusedMoeTiling {
+    /// Of tokens. Each is sorted and multiplied by itself.
+    pub(crate) blocks: RowBlocks,
     pub(crate) sort: SortTiling,
     /// For each sorted row, its token and its routing weight.
     pub(crate) tokens: Region<u32>,
@@ -27,15 +29,20 @@ pub(crate) fn fused_moe(
         WeightShape::new("gate_up", &args.gate_up)?.times(args.x.dtype()),
         WeightShape::new("down", &args.down)?.times(args.x.dtype()),
     );
-    let (rows, mut workspace) = (args.ids.len(), WorkspaceLayout::default());
+    let blocks = RowBlocks::new(args.x.rows(), args.ids.width(), &[gate_up, down]);
+    let tokens = blocks.capacity();
+    let (ids, _) = args.ids.slice(0, 0..tokens)?;
+    let rows = ids.len();
+    let mut workspace = WorkspaceLayout::default();
     Ok(FusedMoeTiling {
-        sort: SortTiling::new(&args.ids, Bins::experts(gate_up.groups), &mut workspace)?,
+        blocks,
+        sort: SortTiling::new(&ids, Bins::experts(gate_up.groups), &mut workspace)?,
         tokens: workspace.reserve(&[rows]),
         scales: workspace.reserve(&[rows]),
-        input: InputTiling::new(&args.x, &gate_up, hardware, &mut workspace)?,
+        input: InputTiling::for_blocks(&args.x, tokens, &gate_up, hardware, &mut workspace)?,
         hidden: InputBuffer::new(rows, &down, hardware, &mut workspace)?,
         gate_up: Product::new(Problem::new(rows, gate_up).gated(true), hardware, &mut workspace),
-        down: Product::new(Problem::new(rows, down).combined_into(args.x.rows()), hardware, &mut workspace),
+        down: Product::new(Problem::new(rows, down).combined_into(tokens), hardware, &mut workspace),
         workspace,
     })
 }
@@ -51,6 +58,7 @@ impl Tiling for FusedMoeTiling {
             .chain(self.gate_up.phases("gather and project up"))
             .chain(self.hidden.phase())
             .chain(self.down.phases("project down and combine"))
+            .map(|phase| self.blocks.describe(phase))
             .collect()
     }
 }

@@ -1,6 +1,8 @@
 //! The arguments that all forms of the rotation share.
 
-use opwright_core::{Draw, Layout, Result, Tensor, ensure, expect};
+use opwright_core::{Accepts, Draw, FLOAT, Layout, Result, Tensor, ensure, expect};
+
+pub(super) const TABLE: Accepts = FLOAT.picked_by(&["positions"]);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Angles<T> {

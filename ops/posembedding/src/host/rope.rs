@@ -1,6 +1,6 @@
 use opwright_core::{Draw, FLOAT, INDEX, Layout, Output, Result, Tensor, operator};
 
-use super::angles::{self, Angles, has_angles};
+use super::angles::{self, Angles, TABLE, has_angles};
 use crate::{kernel, tiling};
 
 operator! {
@@ -16,9 +16,9 @@ operator! {
         x: tensor(FLOAT),
         /// `[..., R]` with R even and at most D, of x's dtype or f32. Its other axes broadcast
         /// against x's, so `[T, heads, D]` takes `[T, 1, R]`.
-        cos: tensor(FLOAT),
+        cos: tensor(TABLE),
         /// Of the shape and dtype of `cos`.
-        sin: tensor(FLOAT),
+        sin: tensor(TABLE),
     }
     optional {
         /// Pairs feature 2i with 2i + 1, for tables `[c0, c0, c1, c1, ...]`. Otherwise feature i

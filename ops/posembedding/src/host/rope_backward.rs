@@ -1,6 +1,6 @@
 use opwright_core::{Draw, FLOAT, INDEX, Layout, Output, Result, Tensor, operator};
 
-use super::angles::{self, Angles, has_angles};
+use super::angles::{self, Angles, TABLE, has_angles};
 use crate::{kernel, tiling};
 
 operator! {
@@ -11,9 +11,9 @@ operator! {
         /// The gradient of the forward pass's result.
         grad: tensor(FLOAT),
         /// As in the forward pass.
-        cos: tensor(FLOAT),
+        cos: tensor(TABLE),
         /// As in the forward pass.
-        sin: tensor(FLOAT),
+        sin: tensor(TABLE),
     }
     optional {
         /// As in the forward pass.

@@ -1,6 +1,6 @@
 use opwright_core::{Draw, FLOAT, INDEX, Layout, Result, Tensor, expect, operator};
 
-use super::angles::{self, Angles, has_angles};
+use super::angles::{self, Angles, TABLE, has_angles};
 use crate::{kernel, tiling};
 
 operator! {
@@ -15,9 +15,9 @@ operator! {
         /// Such as `[T, kv_heads, D]`, of q's dtype.
         k: updated(FLOAT),
         /// As for `rope`. It must suit both.
-        cos: tensor(FLOAT),
+        cos: tensor(TABLE),
         /// Of the shape and dtype of `cos`.
-        sin: tensor(FLOAT),
+        sin: tensor(TABLE),
     }
     optional {
         /// As for `rope`.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use opwright_core::{
     Arena, Context, DType, Element, Layout, MAX_RANK, Result, View, ViewMut, ensure, with_float,
 };
-use opwright_simd::{Float, LANES, Simd, Span, SpanMut, Traffic, Vector, dispatch};
+use opwright_simd::{Float, LANES, NonTemporal, Simd, Span, SpanMut, Vector, dispatch};
 
 use crate::host::angles::Angles;
 use crate::tiling::RopeTiling;
@@ -16,9 +16,10 @@ pub(crate) fn rope(
     outputs: &mut [ViewMut],
     tiling: &RopeTiling<1>,
     context: &Context,
-    _: Arena,
+    mut workspace: Arena,
 ) -> Result<()> {
-    let rotation = Rotation::new(args.x, outputs[0].reborrow(), args.angles(), &tiling.squeezed[0])?;
+    let angles = dense_angles(args.angles(), tiling, context, &mut workspace)?;
+    let rotation = Rotation::new(args.x, outputs[0].reborrow(), angles, &tiling.squeezed[0])?;
     run::<false, _>(&[rotation], tiling, context)
 }
 
@@ -27,9 +28,10 @@ pub(crate) fn rope_backward(
     outputs: &mut [ViewMut],
     tiling: &RopeTiling<1>,
     context: &Context,
-    _: Arena,
+    mut workspace: Arena,
 ) -> Result<()> {
-    let rotation = Rotation::new(args.grad, outputs[0].reborrow(), args.angles(), &tiling.squeezed[0])?;
+    let angles = dense_angles(args.angles(), tiling, context, &mut workspace)?;
+    let rotation = Rotation::new(args.grad, outputs[0].reborrow(), angles, &tiling.squeezed[0])?;
     run::<true, _>(&[rotation], tiling, context)
 }
 
@@ -38,12 +40,53 @@ pub(crate) fn rope_in_place(
     _: &mut [ViewMut],
     tiling: &RopeTiling<2>,
     context: &Context,
-    _: Arena,
+    mut workspace: Arena,
 ) -> Result<()> {
+    let angles = dense_angles(args.angles(), tiling, context, &mut workspace)?;
     // SAFETY: this is the kernel that was given them, and it asks once for each.
     let (q, k) = unsafe { (args.q.updated(), args.k.updated()) };
-    let q = Rotation::new(args.q, q, args.angles(), &tiling.squeezed[0])?;
-    run::<false, _>(&[q, Rotation::new(args.k, k, args.angles(), &tiling.squeezed[1])?], tiling, context)
+    let q = Rotation::new(args.q, q, angles, &tiling.squeezed[0])?;
+    run::<false, _>(&[q, Rotation::new(args.k, k, angles, &tiling.squeezed[1])?], tiling, context)
+}
+
+/// The same angles, in tables with dense rows. Fails on a position that the tables lack.
+fn dense_angles<'a, 'w: 'a, const N: usize>(
+    angles: Angles<View<'a>>,
+    tiling: &RopeTiling<N>,
+    context: &Context,
+    workspace: &mut Arena<'w>,
+) -> Result<Angles<View<'a>>> {
+    let Some(positions) = &angles.positions else { return Ok(angles) };
+    let nth_position = |index| position(positions, index / positions.width(), index % positions.width());
+    let known = angles.cos.rows();
+    for index in 0..positions.len() {
+        let position = nth_position(index);
+        let expected = || format!("a row of the tables, below {known}");
+        ensure!(
+            (0..known as i64).contains(&position),
+            Index,
+            "positions",
+            expected(),
+            format!("{position} at {index}")
+        );
+    }
+    let Some(picked) = &tiling.picked else { return Ok(angles) };
+
+    let [cos, sin] = picked.tables.map(|table| ViewMut::from_bytes(workspace.take(table), picked.layout));
+    let (mut cos, mut sin) = (cos?, sin?);
+    context.for_rows(picked.split, [&mut cos, &mut sin], |rows, copies| {
+        with_float!(angles.cos.dtype(), W => for row in rows {
+            let position = nth_position(row) as usize;
+            for (table, copy) in [&angles.cos, &angles.sin].into_iter().zip(&copies) {
+                let copy = copy.row::<W>(row);
+                (0..copy.len()).for_each(|feature| copy.set(feature, table.get(position, feature)));
+            }
+        })
+    });
+    let counting = workspace.take(picked.positions);
+    counting.iter_mut().zip(0..).for_each(|(position, row)| *position = row);
+    let positions = Some(View::new(counting, positions.shape())?);
+    Ok(Angles { cos: cos.into(), sin: sin.into(), positions, ..angles })
 }
 
 fn run<const BACK: bool, const N: usize>(
@@ -52,11 +95,12 @@ fn run<const BACK: bool, const N: usize>(
     context: &Context,
 ) -> Result<()> {
     context.for_each(tiling.split, |mut rows| {
-        let traffic = Traffic::new(tiling.streams);
+        // SAFETY: each element of a result is stored once, after both features of its pair have been read.
+        let stream = unsafe { NonTemporal::new(tiling.streams) };
         for rotation in rotations {
             let count = rotation.x.rows();
             // SAFETY: tasks have disjoint rows.
-            unsafe { rotation.run::<BACK>(context, &traffic, rows.start.min(count)..rows.end.min(count)) };
+            unsafe { rotation.run::<BACK>(context, &stream, rows.start.min(count)..rows.end.min(count)) };
             rows = rows.start.saturating_sub(count)..rows.end.saturating_sub(count);
         }
     });
@@ -71,22 +115,10 @@ struct Rotation<'a> {
 }
 
 impl<'a> Rotation<'a> {
-    /// Fails on a position that the tables lack.
+    /// The angles are from [`dense_angles`].
     fn new(x: View<'a>, out: ViewMut<'a>, mut angles: Angles<View<'a>>, squeezed: &Layout) -> Result<Self> {
         let (shape, rotated) = (squeezed.shape(), angles.cos.width());
         if let Some(positions) = &mut angles.positions {
-            let known = angles.cos.rows();
-            for index in 0..positions.len() {
-                let position = position(positions, index / positions.width(), index % positions.width());
-                let expected = || format!("a row of the tables, below {known}");
-                ensure!(
-                    (0..known as i64).contains(&position),
-                    Index,
-                    "positions",
-                    expected(),
-                    format!("{position} at {index}")
-                );
-            }
             let (mut own, leading) = ([1; MAX_RANK], x.rank() - 1);
             own[..positions.rank()].copy_from_slice(positions.shape());
             *positions = positions
@@ -104,12 +136,12 @@ impl<'a> Rotation<'a> {
 
     /// # Safety
     /// No other thread may touch these rows of the result.
-    unsafe fn run<const BACK: bool>(&self, context: &Context, traffic: &Traffic, rows: Range<usize>) {
+    unsafe fn run<const BACK: bool>(&self, context: &Context, stream: &NonTemporal, rows: Range<usize>) {
         // SAFETY: the caller's promise.
         with_float!(self.x.dtype(), T => dispatch!(context.token(), |simd| unsafe {
             match self.angles.cos.dtype() {
-                DType::F32 => self.rotate_rows::<_, T, f32, BACK>(simd, traffic, rows),
-                _ => self.rotate_rows::<_, T, T, BACK>(simd, traffic, rows),
+                DType::F32 => self.rotate_rows::<_, T, f32, BACK>(simd, stream, rows),
+                _ => self.rotate_rows::<_, T, T, BACK>(simd, stream, rows),
             }
         }))
     }
@@ -120,7 +152,7 @@ impl<'a> Rotation<'a> {
     unsafe fn rotate_rows<S: Simd, T: Float + Element, W: Float + Element, const BACK: bool>(
         &self,
         simd: S,
-        traffic: &Traffic,
+        stream: &NonTemporal,
         mut rows: Range<usize>,
     ) {
         let Self { x, out, angles: Angles { cos, sin, positions, interleaved } } = self;
@@ -138,7 +170,7 @@ impl<'a> Rotation<'a> {
                 let angle = positions
                     .as_ref()
                     .map_or(i, |positions| position(positions, outer, inner + i as usize) as isize);
-                // SAFETY: the run ends within its axis, and `new` has checked every position.
+                // SAFETY: the run ends within its axis, and `dense_angles` has checked every position.
                 let (x, cos, sin, out) = unsafe {
                     (
                         Span::from_raw(x.as_ptr().wrapping_offset(i * x_step), features),
@@ -150,16 +182,16 @@ impl<'a> Rotation<'a> {
                 if *interleaved {
                     neighbours::<S, T, W, BACK>(
                         simd,
-                        traffic,
+                        stream,
                         x.slice(0..rotated),
                         cos,
                         sin,
                         out.slice(0..rotated),
                     );
                 } else if T::DTYPE == DType::Bf16 && W::DTYPE == DType::Bf16 && rotated.is_multiple_of(4) {
-                    halves::<S, T, W, BACK, true>(simd, traffic, x, cos, sin, out);
+                    halves::<S, T, W, BACK, true>(simd, stream, x, cos, sin, out);
                 } else {
-                    halves::<S, T, W, BACK, false>(simd, traffic, x, cos, sin, out);
+                    halves::<S, T, W, BACK, false>(simd, stream, x, cos, sin, out);
                 }
                 if rotated < features && x.as_ptr() != out.as_ptr() {
                     out.slice(rotated..features).copy_from(x.slice(rotated..features));
@@ -183,7 +215,7 @@ fn position(positions: &View, row: usize, column: usize) -> i64 {
 #[inline(always)]
 fn halves<S: Simd, T: Float, W: Float, const BACK: bool, const ZIPPED: bool>(
     simd: S,
-    traffic: &Traffic,
+    stream: &NonTemporal,
     x: Span<T>,
     cos: Span<W>,
     sin: Span<W>,
@@ -196,8 +228,8 @@ fn halves<S: Simd, T: Float, W: Float, const BACK: bool, const ZIPPED: bool>(
         |low| {
             let high = half + low.start..half + low.end;
             let [mut a, mut b] = [
-                traffic.load_two::<ZIPPED, S, T>(simd, x.slice(low.clone()), 0),
-                traffic.load_two::<ZIPPED, S, T>(simd, x.slice(high.clone()), 0),
+                stream.load_two::<ZIPPED, S, T>(simd, x.slice(low.clone()), 0),
+                stream.load_two::<ZIPPED, S, T>(simd, x.slice(high.clone()), 0),
             ];
             let [cos_a, cos_b] = [
                 cos.slice(low.clone()).load_two::<ZIPPED, S>(simd, 0),
@@ -212,8 +244,8 @@ fn halves<S: Simd, T: Float, W: Float, const BACK: bool, const ZIPPED: bool>(
                 let (into_a, into_b) = if BACK { (sin_b, sin_a) } else { (sin_a, sin_b) };
                 (a[i], b[i]) = (a[i].mul_add(cos_a[i], b[i] * into_a), b[i].mul_add(cos_b[i], a[i] * into_b));
             }
-            traffic.store_two::<ZIPPED, S, T>(simd, out.slice(low), 0, a);
-            traffic.store_two::<ZIPPED, S, T>(simd, out.slice(high), 0, b);
+            stream.store_two::<ZIPPED, S, T>(simd, out.slice(low), 0, a);
+            stream.store_two::<ZIPPED, S, T>(simd, out.slice(high), 0, b);
         },
     );
 }
@@ -221,7 +253,7 @@ fn halves<S: Simd, T: Float, W: Float, const BACK: bool, const ZIPPED: bool>(
 #[inline(always)]
 fn neighbours<S: Simd, T: Float, W: Float, const BACK: bool>(
     simd: S,
-    traffic: &Traffic,
+    stream: &NonTemporal,
     x: Span<T>,
     cos: Span<W>,
     sin: Span<W>,
@@ -229,9 +261,9 @@ fn neighbours<S: Simd, T: Float, W: Float, const BACK: bool>(
 ) {
     let signs = simd.vector(std::array::from_fn(|lane| [-1.0, 1.0][lane % 2]));
     for at in (0..out.len()).step_by(LANES) {
-        let (x, sin) = (traffic.load(simd, x, at), signs * sin.load(simd, at));
+        let (x, sin) = (stream.load(simd, x, at), signs * sin.load(simd, at));
         let crossed = if BACK { (x * sin).swap_neighbours() } else { x.swap_neighbours() * sin };
-        traffic.store(simd, out, at, x.mul_add(cos.load(simd, at), crossed));
+        stream.store(simd, out, at, x.mul_add(cos.load(simd, at), crossed));
     }
 }
 

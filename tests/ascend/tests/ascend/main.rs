@@ -68,7 +68,9 @@ fn npu(soc: Soc) -> Stream {
 #[track_caller]
 fn conforms<'a>(npu: &Stream, call: impl Call<'a>) {
     let definition = call.definition();
-    if let Err(failure) = call.with_values(|args| check::case_on_npu(npu, definition, args)) {
+    // SAFETY: the check only reads the views, and runs on copies.
+    let checked = unsafe { call.with_values(|args| check::case_on_npu(npu, definition, args)) };
+    if let Err(failure) = checked {
         panic!("{failure}");
     }
 }
@@ -76,5 +78,6 @@ fn conforms<'a>(npu: &Stream, call: impl Call<'a>) {
 /// Copies a call's tensors to the NPU, runs it and copies the outputs back.
 fn run<'a>(npu: &Stream, call: impl Call<'a>) -> Result<Vec<Tensor>> {
     let definition = call.definition();
-    call.with_values(|args| npu.call_with_copies(definition, args))
+    // SAFETY: the views go to this one call.
+    unsafe { call.with_values(|args| npu.call_with_copies(definition, args)) }
 }

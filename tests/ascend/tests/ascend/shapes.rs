@@ -84,9 +84,12 @@ fn the_kernels_take_the_cores_and_the_buffers_that_the_plan_says() {
             (draw.floats(&[60, 64]), tensor(I32, &[60, 2], &[0.0, 1.0, 2.0]), draw.floats(&[60, 2]));
         let (gate_up, down) = (draw.floats(&[3, 96, 64]), draw.floats(&[3, 64, 48]));
         let call = || fused_moe(&x, &gate_up, &down, &ids, &weights);
-        let args = call().with_values(|args| {
-            args.iter().map(|value| value.map(|view| view.on(npu.npu().device))).collect()
-        });
+        // SAFETY: only the layouts are used.
+        let args = unsafe {
+            call().with_values(|args| {
+                args.iter().map(|value| value.map(|view| view.on(npu.npu().device))).collect()
+            })
+        };
         let plan = Plan::new(&opwright::FUSED_MOE, args, None, &npu.hardware()).unwrap();
         run(&npu, call()).unwrap();
         let planned = plan.launches().iter().map(|launch| {

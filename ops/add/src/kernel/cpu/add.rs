@@ -1,5 +1,5 @@
 use opwright_core::{Arena, Context, Element, Result, View, ViewMut, with_float, with_integer};
-use opwright_simd::{Float, LANES, Simd, Span, SpanMut, Traffic, Vector, dispatch};
+use opwright_simd::{Float, LANES, NonTemporal, Simd, Span, SpanMut, Vector, dispatch};
 
 use crate::Add;
 use crate::tiling::{AddTiling, CHUNK};
@@ -18,7 +18,8 @@ pub(crate) fn run(
 
     context.for_each(tiling.split, |chunks| {
         let (start, end) = (chunks.start * CHUNK, out.len().min(chunks.end * CHUNK));
-        let traffic = Traffic::new(tiling.streams);
+        // SAFETY: each element of the output is stored once, after the inputs at its place have been read.
+        let stream = unsafe { NonTemporal::new(tiling.streams) };
         for row in start / width..end.div_ceil(width) {
             let columns = start.saturating_sub(row * width)..width.min(end - row * width);
             macro_rules! operands {
@@ -30,7 +31,7 @@ pub(crate) fn run(
             }
             with_float!(out.dtype(), T => {
                 let (x, y, out) = operands!(T);
-                dispatch!(context.token(), |simd| floats(simd, &traffic, x, y, args.alpha as f32, out))
+                dispatch!(context.token(), |simd| floats(simd, &stream, x, y, args.alpha as f32, out))
             }, integer => with_integer!(integer, T => {
                 let (x, y, out) = operands!(T);
                 let alpha = args.alpha as i64 as T;
@@ -60,7 +61,7 @@ impl<'a> Input<'a> {
 #[inline(always)]
 fn floats<S: Simd, T: Float>(
     simd: S,
-    traffic: &Traffic,
+    stream: &NonTemporal,
     x: Span<T>,
     y: Span<T>,
     alpha: f32,
@@ -69,9 +70,9 @@ fn floats<S: Simd, T: Float>(
     let (alpha, first_x, first_y) =
         (simd.splat(alpha), simd.splat(x.get(0).widen()), simd.splat(y.get(0).widen()));
     for at in (0..out.len()).step_by(LANES) {
-        let x = if x.len() == 1 { first_x } else { traffic.load(simd, x, at) };
-        let y = if y.len() == 1 { first_y } else { traffic.load(simd, y, at) };
-        traffic.store(simd, out, at, y.mul_add(alpha, x));
+        let x = if x.len() == 1 { first_x } else { stream.load(simd, x, at) };
+        let y = if y.len() == 1 { first_y } else { stream.load(simd, y, at) };
+        stream.store(simd, out, at, y.mul_add(alpha, x));
     }
 }
 

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use opwright_core::{Arena, Context, DType, Element, Result, RowsMut, View, ViewMut, bf16, with_float};
-use opwright_simd::{Float, LANES, Simd, SpanMut, Traffic, Vector, dispatch};
+use opwright_simd::{Float, LANES, NonTemporal, Simd, SpanMut, Vector, dispatch};
 
 use crate::tiling::NormTiling;
 use crate::{AddRmsNorm, RmsNorm};
@@ -70,8 +70,10 @@ impl<const N: usize> Norm<'_, N> {
         outputs: [RowsMut; N],
         sum: SpanMut<T>,
     ) {
-        let (traffic, cached, weight) =
-            (Traffic::new(self.tiling.streams), Traffic::new(false), self.weight.row::<W>(0));
+        // SAFETY: each element of an output is stored once, after the last read of the inputs at its place.
+        let stream = unsafe { NonTemporal::new(self.tiling.streams) };
+        let cached = NonTemporal::off();
+        let weight = self.weight.row::<W>(0);
         // Cutting every row to one length leaves the loops a single test for their tails.
         let all = || 0..weight.len();
         for row in rows.clone() {
@@ -80,7 +82,7 @@ impl<const N: usize> Norm<'_, N> {
                 self.inputs.each_ref().map(|input| input.row::<T>((row + 1).min(rows.end - 1)).as_ptr());
             let outputs = outputs.each_ref().map(|output| output.row::<T>(row).slice(all()));
             let x = if N == 1 { inputs[0] } else { *sum.slice(all()) };
-            let prefetch = |at: usize| next.iter().for_each(|row| traffic.prefetch(row.wrapping_add(at / 2)));
+            let prefetch = |at: usize| next.iter().for_each(|row| stream.prefetch(row.wrapping_add(at / 2)));
 
             let mut squares = [simd.zero(); 2];
             for at in all().step_by(2 * LANES) {
@@ -88,7 +90,7 @@ impl<const N: usize> Norm<'_, N> {
                     let ([a, b], [c, d]) =
                         (inputs[0].load_two::<ZIPPED, S>(simd, at), residual.load_two::<ZIPPED, S>(simd, at));
                     cached.store_two::<ZIPPED, S, T>(simd, sum.slice(all()), at, [a + c, b + d]);
-                    traffic.store_two::<ZIPPED, S, T>(simd, summed, at, [a + c, b + d]);
+                    stream.store_two::<ZIPPED, S, T>(simd, summed, at, [a + c, b + d]);
                 }
                 let [a, b] = x.load_two::<ZIPPED, S>(simd, at);
                 squares = [a.mul_add(a, squares[0]), b.mul_add(b, squares[1])];
@@ -100,7 +102,7 @@ impl<const N: usize> Norm<'_, N> {
             for at in all().step_by(2 * LANES) {
                 let ([a, b], [c, d]) =
                     (x.load_two::<ZIPPED, S>(simd, at), weight.load_two::<ZIPPED, S>(simd, at));
-                traffic.store_two::<ZIPPED, S, T>(simd, outputs[0], at, [a * scale * c, b * scale * d]);
+                stream.store_two::<ZIPPED, S, T>(simd, outputs[0], at, [a * scale * c, b * scale * d]);
                 prefetch(weight.len() + at);
             }
         }

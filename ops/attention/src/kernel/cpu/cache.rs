@@ -3,9 +3,9 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use opwright_core::{DType, Indices, View};
+use opwright_core::{DType, Indices, View, with_element};
 use opwright_gemm::tile::{Run, Walk};
-use opwright_simd::Span;
+use opwright_simd::{LANES, Span, SpanMut};
 
 /// Which of a sequence's two caches.
 #[derive(Clone, Copy)]
@@ -20,6 +20,9 @@ pub(super) struct Cache<'a> {
     start: *const u8,
     pub(super) dtype: DType,
     pub(super) width: usize,
+    feature_stride: isize,
+    /// The keys from `first_key` to `keys` exist. Offsets count from the key zero in any case.
+    first_key: usize,
     keys: usize,
     key_stride: isize,
     heads: usize,
@@ -41,7 +44,7 @@ fn stride(tensor: &View, axis: usize) -> isize {
 }
 
 impl<'a> Cache<'a> {
-    /// The tensor's rows must be dense, or it must have no axis of features.
+    /// A `width` of one suits a tensor that has no axis of features.
     fn new(
         tensor: &View<'a>,
         first: usize,
@@ -49,11 +52,18 @@ impl<'a> Cache<'a> {
         [key_axis, head_axis]: [usize; 2],
         width: usize,
     ) -> Self {
-        assert!(width == 1 || tensor.has_dense_rows());
+        let last_axis = tensor.rank() - 1;
+        assert!(width == 1 || (last_axis > key_axis.max(head_axis) && width == tensor.width()));
         Self {
             start: tensor.as_ptr().wrapping_offset(stride(tensor, 0).wrapping_mul(first as isize)),
             dtype: tensor.dtype(),
             width,
+            feature_stride: if width == 1 {
+                tensor.dtype().size() as isize
+            } else {
+                stride(tensor, last_axis)
+            },
+            first_key: 0,
             keys,
             key_stride: stride(tensor, key_axis),
             heads: tensor.shape()[head_axis],
@@ -71,7 +81,7 @@ impl<'a> Cache<'a> {
 
     /// Some of the keys of one that is not paged.
     pub(super) fn part(self, keys: Range<usize>) -> Self {
-        assert!(self.pages.is_none() && keys.end <= self.keys);
+        assert!(self.pages.is_none() && self.first_key == 0 && keys.end <= self.keys);
         let start = self.start.wrapping_offset(self.key_stride.wrapping_mul(keys.start as isize));
         Self { start, keys: keys.len(), ..self }
     }
@@ -92,17 +102,51 @@ impl<'a> Cache<'a> {
         }
     }
 
-    /// What the offsets of a head count from. Panics if there is no such head.
+    /// One head's rows for some keys, as dense rows in `to`. Keys keep their numbers, and every head is that one.
+    pub(super) fn gather<'b>(&self, head: usize, keys: Range<usize>, to: SpanMut<'b, u8>) -> Cache<'b> {
+        assert!(head < self.heads);
+        let start = self.start.wrapping_offset(self.head_stride.wrapping_mul(head as isize));
+        let row_bytes = self.width * self.dtype.size();
+        let to = to.slice(0..keys.len() * row_bytes);
+        // Neighbouring keys often share cache lines, so a few go together, feature by feature.
+        with_element!(self.dtype, T => for first in keys.clone().step_by(LANES) {
+            let mut offsets = [0; LANES];
+            let offsets = self.offsets(first..keys.end.min(first + LANES), &mut offsets);
+            for feature in 0..self.width {
+                let column = start.wrapping_offset(self.feature_stride.wrapping_mul(feature as isize));
+                for (row, &offset) in (first - keys.start..).zip(offsets) {
+                    // SAFETY: the head, the key and the feature exist.
+                    let element = unsafe { column.wrapping_offset(offset).cast::<T>().read_unaligned() };
+                    to.cast().set(row * self.width + feature, element);
+                }
+            }
+        });
+        Cache {
+            start: to.as_ptr().wrapping_sub(keys.start.wrapping_mul(row_bytes)),
+            dtype: self.dtype,
+            width: self.width,
+            feature_stride: self.dtype.size() as isize,
+            first_key: keys.start,
+            keys: keys.end,
+            key_stride: row_bytes as isize,
+            heads: self.heads,
+            head_stride: 0,
+            pages: None,
+            borrow: PhantomData,
+        }
+    }
+
+    /// What the offsets of a head count from. Panics if there is no such head, or if its rows are not dense.
     #[inline]
     pub(super) fn start(&self, head: usize) -> *const u8 {
-        assert!(head < self.heads);
+        assert!(head < self.heads && self.feature_stride == self.dtype.size() as isize);
         self.start.wrapping_offset(self.head_stride.wrapping_mul(head as isize))
     }
 
     /// Where a key's row is, and how many follow it evenly spaced, itself included. Panics if there is none.
     #[inline]
     fn locate(&self, key: usize) -> (isize, usize) {
-        assert!(key < self.keys);
+        assert!(self.first_key <= key && key < self.keys);
         let Some(Pages { table, size, count, stride }) = self.pages else {
             return (self.key_stride.wrapping_mul(key as isize), self.keys - key);
         };

@@ -34,6 +34,7 @@ pub(super) struct Decode<'a> {
     /// For each head and each tile's width of the values' features, the query rows.
     sums: &'a mut [TileRow],
     row: &'a mut [f32],
+    gathered: SpanMut<'a, u8>,
 }
 
 /// One head's turn on one block of keys.
@@ -81,6 +82,7 @@ impl<'a> Decode<'a> {
             values: slot.take(scratch.values),
             sums: slot.take(scratch.sums),
             row: slot.take(scratch.row),
+            gathered: slot.take(scratch.gathered).into(),
         }
     }
 
@@ -111,6 +113,14 @@ impl<'a> Decode<'a> {
         let (mut offsets, mut found) = ([0; DECODE_KEYS], [Run::default(); DECODE_KEYS]);
         for block in runs.flat_map(|run| blocks(run, DECODE_KEYS)) {
             let (heads, query_rows, block) = (&heads, &query_rows, &block);
+            let gathered;
+            let sequence = if problem.extents.gathers {
+                assert!(heads.len() == 1);
+                gathered = sequence.gather(heads.start, block, self.gathered);
+                &gathered
+            } else {
+                sequence
+            };
             let turns = || {
                 heads.clone().enumerate().map(|(index, head)| Turn {
                     kv: KvHead { sequence, head },

@@ -43,6 +43,7 @@ pub(super) struct Prefill<'a> {
     scores: &'a mut [TileRow],
     weights: PanelBuffer<'a>,
     results: RowBuffer<'a>,
+    gathered: SpanMut<'a, u8>,
 }
 
 impl<'a> Prefill<'a> {
@@ -64,6 +65,7 @@ impl<'a> Prefill<'a> {
             scores: slot.take(scratch.scores),
             weights: scratch.weights.take(slot),
             results: scratch.results.take(slot),
+            gathered: slot.take(scratch.gathered).into(),
         }
     }
 
@@ -126,6 +128,12 @@ impl<'a> Prefill<'a> {
 
     /// Copies a block's keys and values, once for all the tiles.
     fn stage(&mut self, kv: KvHead, block: Range<usize>) {
+        let gathered;
+        let mut kv = kv;
+        if self.problem.extents.gathers {
+            gathered = kv.sequence.gather(kv.head, &block, self.gathered);
+            kv = KvHead { sequence: &gathered, head: kv.head };
+        }
         let dtype = self.format.dtype();
         self.problem.stage_block(kv, Side::Keys, block.clone(), dtype, &mut self.keys);
         self.problem.stage_value_steps(kv, block.clone(), dtype, &mut self.values.steps);

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use opwright_core::{DType, Result, Token, View, ensure, with_float};
-use opwright_simd::Float;
+use opwright_simd::{Float, SpanMut};
 
 use super::cache::{Cache, Side};
 use super::mask::{MaskRow, for_each_zero};
@@ -38,6 +38,7 @@ struct RowMap {
     per_position: usize,
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Sequence<'a> {
     pub(super) geometry: Geometry,
     /// Its keys and its values.
@@ -61,7 +62,9 @@ pub(super) struct KvHead<'a> {
 impl<'a> Problem<'a> {
     /// Checks every length and every page that will be used.
     pub(super) fn new(spec: &'a Spec<View<'a>>, extents: &'a Extents, token: Token) -> Result<Self> {
-        let Spec { q, k, options, .. } = spec;
+        let Spec { q, k, v, options, .. } = spec;
+        // The kernels read keys and values through pointers, as the type that was tiled.
+        assert!(k.dtype() == extents.stored && v.dtype() == extents.stored);
         let spare = |tensor: &View, name: &str, ends: &View| -> Result<Range<usize>> {
             Ok(ends.indices(0).check_ends(name, tensor.shape()[0])? * tensor.shape()[1]..tensor.rows())
         };
@@ -236,6 +239,14 @@ impl<'a> Sequence<'a> {
     #[inline]
     pub(super) fn cache(&self, side: Side) -> &Cache<'a> {
         &self.caches[side as usize]
+    }
+
+    /// The same sequence with only one head's `block` of keys and values, which it copies to dense rows in `to`.
+    pub(super) fn gather(&self, head: usize, block: &Range<usize>, to: SpanMut<'a, u8>) -> Self {
+        let [keys, values] = &self.caches;
+        let for_values = to.slice(block.len() * keys.width * keys.dtype.size()..to.len());
+        let caches = [keys.gather(head, block.clone(), to), values.gather(head, block.clone(), for_values)];
+        Self { caches, ..*self }
     }
 
     /// The factors of the keys or of the values, if they are codes.

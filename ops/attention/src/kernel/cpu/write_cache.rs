@@ -1,7 +1,7 @@
 //! Copying or quantising each new row into its slot.
 
-use opwright_core::{Arena, Context, Result, View, ViewMut, ensure, with_float};
-use opwright_simd::{Float, LANES, Simd, Span, SpanMut, dispatch, math};
+use opwright_core::{Arena, Context, Result, StridedRowMut, View, ViewMut, ensure, with_float};
+use opwright_simd::{Float, LANES, Simd, Span, dispatch, math};
 
 use crate::WriteCache;
 use crate::tiling::WriteCacheTiling;
@@ -34,13 +34,18 @@ pub(crate) fn write_cache(
 
     context.for_each(*split, |tasks| {
         let slots = slots_of(&args.slots).filter(|(_, slot)| tasks.contains(&(slot / RUN % split.items)));
-        for ((token, slot), (new, cache, scales)) in slots.flat_map(|pair| sides.iter().map(move |side| (pair, side))) {
+        for ((token, slot), (new, cache, scales)) in
+            slots.flat_map(|pair| sides.iter().map(move |side| (pair, side)))
+        {
             // SAFETY: the slot is this task's alone.
             with_float!(new.dtype(), T => dispatch!(context.token(), |simd| for head in 0..heads { unsafe {
                 let (from, row) = (new.row::<T>(token * heads + head), slot * heads + head);
                 match scales {
-                    None => cache.claim_row::<T>(row).copy_from(from),
-                    Some(scales) => scales.claim_row(slot).set(head, store_codes(simd, from, cache.claim_row(row))),
+                    None => cache.claim_strided_row::<T>(row).write(0, from),
+                    Some(scales) => {
+                        let scale = store_codes(simd, from, cache.claim_strided_row(row));
+                        scales.claim_strided_row(slot).write(head, Span::from(&[scale][..]));
+                    }
                 }
             }}));
         }
@@ -55,16 +60,16 @@ fn slots_of(slots: &View) -> impl Iterator<Item = (usize, usize)> {
 
 /// Returns the scale.
 #[inline(always)]
-fn store_codes<S: Simd, T: Float>(simd: S, from: Span<T>, to: SpanMut<i8>) -> f32 {
+fn store_codes<S: Simd, T: Float>(simd: S, from: Span<T>, to: StridedRowMut<i8>) -> f32 {
     let scale = math::byte_scale(simd, from);
     for at in (0..from.len()).step_by(LANES) {
-        let (mut bytes, count) = ([0i8; LANES], LANES.min(to.len() - at));
+        let (mut bytes, count) = ([0i8; LANES], LANES.min(from.len() - at));
         for (byte, code) in
             bytes.iter_mut().zip(math::round_to_integers(simd, from.load(simd, at) / simd.splat(scale)))
         {
             *byte = code as i8;
         }
-        to.slice(at..at + count).copy_from(Span::from(&bytes[..count]));
+        to.write(at, Span::from(&bytes[..count]));
     }
     scale
 }

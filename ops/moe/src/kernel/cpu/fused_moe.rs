@@ -2,11 +2,11 @@ use opwright_core::{Arena, Context, Result, View, ViewMut, with_float};
 use opwright_gemm::{Combine, Operands, Weight};
 use opwright_simd::Float;
 
-use super::sort::Sorted;
+use super::sort::{Sorted, for_each_index};
 use crate::FusedMoe;
 use crate::tiling::fused_moe::FusedMoeTiling;
 
-/// `x` has been read in full before the output is written, so the two may be the same memory.
+/// A block of `x` has been read before that of the output is written, so the two may be the same memory.
 pub(crate) fn run(
     args: &FusedMoe<View>,
     outputs: &mut [ViewMut],
@@ -14,11 +14,38 @@ pub(crate) fn run(
     context: &Context,
     mut workspace: Arena,
 ) -> Result<()> {
+    let weights = [Weight::new("gate_up", args.gate_up)?, Weight::new("down", args.down)?];
+    if !tiling.blocks.are_several() {
+        return run_block(args, weights, &mut outputs[0], tiling, context, workspace);
+    }
+    // A bad id in the last block must leave the first unwritten.
+    let bins = &tiling.sort.bins;
+    for_each_index(&args.ids, bins.argument, bins.count, bins.noun, |_, _| ())?;
+    for tokens in tiling.blocks.iter() {
+        let block = FusedMoe {
+            x: args.x.slice(0, tokens.clone())?,
+            ids: args.ids.slice(0, tokens.clone())?,
+            weights: args.weights.slice(0, tokens.clone())?,
+            ..*args
+        };
+        let mut out = outputs[0].reborrow().slice(0, tokens)?;
+        run_block(&block, weights, &mut out, tiling, context, workspace.reborrow())?;
+    }
+    Ok(())
+}
+
+fn run_block(
+    args: &FusedMoe<View>,
+    [gate_up, down]: [Weight; 2],
+    out: &mut ViewMut,
+    tiling: &FusedMoeTiling,
+    context: &Context,
+    mut workspace: Arena,
+) -> Result<()> {
     let mut workspace = workspace.reborrow();
-    let (gate_up, down) = (Weight::new("gate_up", args.gate_up)?, Weight::new("down", args.down)?);
     let sorted = Sorted::new(&args.ids, &tiling.sort, &mut workspace)?;
-    let (targets, scales) =
-        (&mut workspace.take(tiling.tokens)[..sorted.rows()], workspace.take(tiling.scales));
+    let targets = &mut workspace.take(tiling.tokens)[..sorted.rows()];
+    let scales = workspace.take(tiling.scales);
     for (token, rows) in sorted.row_of_slot.chunks_exact(args.ids.width().max(1)).enumerate() {
         with_float!(args.weights.dtype(), T => for (&row, weight) in rows.iter().zip(args.weights.row::<T>(token).iter()) {
             if let Ok(row) = usize::try_from(row) {
@@ -28,18 +55,12 @@ pub(crate) fn run(
     }
 
     let input = tiling.input.prepare(context, args.x, &mut workspace)?.gather(targets);
-    let hidden =
-        tiling.hidden.fill(context, down.shape().inner, &mut workspace, |mut hidden, workspace| {
-            let operands = Operands::new(input, gate_up).ends(sorted.ends).activation(Some(args.activation));
-            tiling.gate_up.run(context, &operands, &mut hidden, workspace);
-        })?;
+    let shape = [sorted.rows(), down.shape().inner];
+    let hidden = tiling.hidden.fill_block(context, shape, &mut workspace, |mut hidden, workspace| {
+        let operands = Operands::new(input, gate_up).ends(sorted.ends).activation(Some(args.activation));
+        tiling.gate_up.run(context, &operands, &mut hidden, workspace);
+    })?;
     let operands = Operands::new(hidden, down).ends(sorted.ends);
-    tiling.down.run_combined(
-        context,
-        &operands,
-        Combine { targets, scales },
-        &mut outputs[0],
-        &mut workspace,
-    );
+    tiling.down.run_combined(context, &operands, Combine { targets, scales }, out, &mut workspace);
     Ok(())
 }

@@ -18,9 +18,10 @@ pub(crate) struct Sorted<'a> {
 
 impl<'a> Sorted<'a> {
     /// Fails on an id that is neither an expert nor -1. It writes nothing but the workspace.
+    /// There may be fewer ids than were tiled.
     pub(crate) fn new(ids: &View, tiling: &SortTiling, workspace: &mut Arena<'a>) -> Result<Self> {
         let (ends, counts) = (workspace.take(tiling.ends), workspace.take(tiling.counts));
-        let (row_of_slot, bins) = (workspace.take(tiling.row_of_slot), &tiling.bins);
+        let (row_of_slot, bins) = (&mut workspace.take(tiling.row_of_slot)[..ids.len()], &tiling.bins);
         let local = |id: Option<usize>| id.filter(|id| bins.kept.contains(id)).map(|id| id - bins.kept.start);
         counts.fill(0);
         // Each slot first gets its place among its expert's.
