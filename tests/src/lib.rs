@@ -26,12 +26,22 @@ use opwright::{Context, DType, Definition, Isa, Pool, Tensor, Token};
 /// A pool with more threads than most test machines have cores.
 pub static POOL: LazyLock<Pool> = LazyLock::new(|| Pool::new(3));
 
-/// Every operator, or those that `OPWRIGHT_ONLY=rope,add` names.
+/// Every operator, or those that `OPWRIGHT_ONLY=rope,add` names. Panics on a name that no operator has.
 pub fn chosen_operators() -> impl Iterator<Item = &'static Definition> {
-    let only = std::env::var("OPWRIGHT_ONLY").ok();
-    opwright::definitions().filter(move |definition| {
-        only.as_ref().is_none_or(|only| only.split(',').any(|listed| listed.trim() == definition.name))
-    })
+    operators_named(&std::env::var_os("OPWRIGHT_ONLY").unwrap_or_default().to_string_lossy()).into_iter()
+}
+
+/// The operators in a list of names, in any letter case. A blank list stands for all of them.
+pub fn operators_named(list: &str) -> Vec<&'static Definition> {
+    if list.trim().is_empty() {
+        return opwright::definitions().collect();
+    }
+    let find = |name: &str| {
+        let found =
+            opwright::definitions().find(|definition| definition.name.eq_ignore_ascii_case(name.trim()));
+        found.unwrap_or_else(|| panic!("OPWRIGHT_ONLY names {name:?}, which is no operator of this build"))
+    };
+    list.split(',').map(find).collect()
 }
 
 /// Each instruction set of this processor, and then the model of AMX.

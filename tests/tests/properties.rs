@@ -6,9 +6,9 @@
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use opwright::{Context, DType};
-use opwright_tests::cases::{Case, Dice, Outcome, Strides};
-use opwright_tests::{POOL, chosen_operators};
+use opwright::{Context, DType, Error};
+use opwright_tests::cases::{Case, Dice, Operand, Outcome, Strides};
+use opwright_tests::{POOL, chosen_operators, operators_named};
 
 #[test]
 fn a_changed_sample_matches_its_reference_or_is_refused() {
@@ -82,9 +82,27 @@ fn no_sample_touches_the_page_after_a_tensor_or_the_one_before() {
                     let context = Context::with_token(&*POOL, token);
                     let outcome = sample
                         .judge(&context, Strides::Any, &mut Dice::new(&bytes), |call| println!("{call}"));
-                    assert!(outcome == Outcome::Matched || !bytes.is_empty(), "{outcome:?}");
+                    let is_excused =
+                        matches!(&outcome, Outcome::Refused(error) if wants_dense_bytes(sample, error));
+                    assert!(outcome == Outcome::Matched || (is_excused && !bytes.is_empty()), "{outcome:?}");
                 }
             }
         }
     }
+}
+
+/// Whether `error` refuses the strides of a tensor of bytes, as those of a packed weight have to be dense.
+fn wants_dense_bytes(sample: &Case, error: &Error) -> bool {
+    let mut args = sample.definition.params.iter().zip(&sample.args);
+    let culprit = args.find(|(param, _)| param.name == error.argument());
+    let is_bytes = |operand: &Operand| operand.stored.dtype == DType::U8;
+    culprit.is_some_and(|(_, value)| value.tensors().iter().any(is_bytes))
+        && error.to_string().contains("with strides")
+}
+
+#[test]
+#[should_panic(expected = "\"rpoe\", which is no operator")]
+fn a_mistyped_operator_is_not_skipped() {
+    assert_eq!(operators_named("Add, rope").len(), 2);
+    operators_named("add,rpoe");
 }
