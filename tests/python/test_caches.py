@@ -148,6 +148,7 @@ EDITS = {
     "crop all": lambda cache: cache.crop(-12),
     "reorder": lambda cache: cache.reorder_cache(torch.tensor([2, 2, 0])),
     "select": lambda cache: cache.batch_select_indices(torch.tensor([1, 0, 1])),
+    "uninitialise": lambda cache: [setattr(layer, "is_initialized", False) for layer in cache.layers],
     "reset": lambda cache: cache.reset(),
 }
 

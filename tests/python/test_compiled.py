@@ -123,5 +123,5 @@ def test_a_compiled_model_never_misses_a_write_through_an_earlier_tensor():
 
 @torch.no_grad()
 def test_an_exported_model_gives_the_same_logits():
-    model, inputs = opwright.accelerate(small()), {**padded_batch(), "use_cache": False}
-    assert_close(torch.export.export(model, (), inputs).module()(**inputs).logits, model(**inputs).logits)
+    exported = torch.export.export(opwright.accelerate(small()), (), {**padded_batch(), "use_cache": False})
+    assert_close(logits(exported.module(), use_cache=False), logits(small()))

@@ -98,14 +98,16 @@ def test_memory_grows_no_faster_than_the_prompt(situation, monkeypatch):
     assert 0 < largest_allocation(4000) <= 10 * largest_allocation(400)
 
 
+def gemma_4():
+    layers = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
+    widths = {"head_dim": 8, "global_head_dim": 8, "vocab_size_per_layer_input": 97}
+    return build("gemma4_text", num_kv_shared_layers=2, hidden_size_per_layer_input=4, **layers, **widths)
+
+
 @pytest.mark.parametrize("options", [{"logits_to_keep": 4}, {"logits_to_keep": 1, "static": True}], ids=str)
 def test_a_model_that_drops_queries_stays_causal(options):
     def run(implementation):
-        layers = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
-        widths = {"head_dim": 8, "global_head_dim": 8, "vocab_size_per_layer_input": 97}
-        model = build(
-            "gemma4_text", num_kv_shared_layers=2, hidden_size_per_layer_input=4, **layers, **widths
-        )
+        model = gemma_4()
         model.set_attn_implementation(implementation)
         cache = StaticCache(config=model.config, max_cache_len=20) if "static" in options else None
         with torch.no_grad():
@@ -121,6 +123,47 @@ def test_a_model_with_an_attention_of_its_own_gets_the_masks_that_it_adds(family
     ours.eval().load_state_dict(model.state_dict())
     with pytest.warns(UserWarning, match="its attention stays on torch"):
         assert_close(prefill_and_decode(ours), prefill_and_decode(model))
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+@pytest.mark.parametrize("twin", [lambda model: model, copy.deepcopy])
+def test_a_hook_gets_the_mask_that_it_would_in_stock(implementation, twin):
+    def seen(model):
+        found = []
+        model.model.layers[0].register_forward_pre_hook(
+            lambda _, args, kwargs: found.append(kwargs["attention_mask"].clone()), with_kwargs=True
+        )
+        return logits(model), found
+
+    model, reference = build("llama"), build("llama")
+    for each in (model, reference):
+        each.set_attn_implementation(implementation)
+    assert_close(seen(twin(opwright.accelerate(model))), seen(reference))
+
+
+@pytest.mark.parametrize("name", ["sdpa_mask", "padding_mask_function"])
+def test_a_patch_of_the_masks_takes_effect(name, monkeypatch):
+    model, original = opwright.accelerate(build("llama")), getattr(masking, name)
+    unpatched = logits(model)
+    patches = {
+        "sdpa_mask": lambda **arguments: original(**arguments).triu(-2),
+        "padding_mask_function": lambda padding: original(padding & (torch.arange(11) != 5)),
+    }
+    monkeypatch.setattr(masking, name, patches[name])
+    assert_close(logits(model), logits(build("llama")))
+    assert not torch.allclose(logits(model), unpatched, atol=1e-3)
+
+
+@pytest.mark.parametrize(("family", "implementation"), [("gpt2", "eager"), ("gemma4_text", "sdpa")])
+def test_a_harmless_test_of_the_attention_s_name_is_no_obstacle(family, implementation):
+    model = gemma_4() if family == "gemma4_text" else build(family)
+    model.set_attn_implementation(implementation)
+    with torch.no_grad():
+        expected = model(**prompt(), logits_to_keep=4).logits
+        assert_close(opwright.accelerate(model)(**prompt(), logits_to_keep=4).logits, expected)
+    assert model.config._attn_implementation == "opwright"
+    upcasting = opwright.accelerate(build("gpt2", reorder_and_upcast_attn=True))
+    assert upcasting.config._attn_implementation == "eager"
 
 
 @torch.no_grad()
@@ -158,6 +201,9 @@ def test_a_decoder_that_is_asked_to_look_both_ways_does():
     model.set_attn_implementation("sdpa")
     expected = logits(model, prompt(), is_causal=False)
     assert_close(logits(opwright.accelerate(model), prompt(), is_causal=False), expected)
+    for layer in model.model.layers:
+        layer.self_attn.is_causal = False
+    assert_close(logits(model, prompt()), expected)
 
 
 @pytest.mark.parametrize("family", ["t5", "bart"])

@@ -160,6 +160,15 @@ def test_a_new_attention_function_takes_effect(name, registry, monkeypatch):
         assert_close(prefill_and_decode(each), prefill_and_decode(reference))
 
 
+def test_a_patch_of_the_experts_function_takes_effect(monkeypatch):
+    model, reference = build("mixtral"), build("mixtral")
+    for each in (model, reference):
+        each.config._experts_implementation = "batched_mm"
+    opwright.accelerate(model)
+    monkeypatch.setattr(moe, "_batched_linear", doubled(moe._batched_linear))
+    assert_close(logits(model), logits(reference))
+
+
 def test_a_model_keeps_an_attention_or_experts_function_of_the_user_s(monkeypatch):
     monkeypatch.setitem(
         AttentionInterface._global_mapping, "mine", doubled(sdpa_attention.sdpa_attention_forward)

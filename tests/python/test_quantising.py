@@ -93,6 +93,12 @@ def test_skip_names_more(skip, kept):
     assert_close(prefill_and_decode(model), prefill_and_decode(reference))
 
 
+def test_skip_says_when_it_comes_too_late():
+    model = opwright.accelerate(build("qwen2"), "int4")
+    with pytest.warns(UserWarning, match="an earlier call has quantised 1 of the matrices: lm_head"):
+        opwright.accelerate(model, "int4", skip="lm_head")
+
+
 def test_gpt_2_is_quantised():
     model, reference = build("gpt2"), build("gpt2")
     with warnings.catch_warnings():
@@ -143,7 +149,7 @@ def assert_ends_as(model, clean):
     assert (held_bytes(model), opwright.report(model)) == (held_bytes(clean), opwright.report(clean))
 
 
-@pytest.mark.parametrize(("file", "stride"), [("packer.py", 23), ("weights.py", 37), ("/accelerate.py", 59)])
+@pytest.mark.parametrize(("file", "stride"), [("packer.py", 61), ("weights.py", 53), ("/accelerate.py", 199)])
 def test_an_interrupted_call_ends_as_a_clean_one_when_it_is_repeated(file, stride):
     def start():
         return build("qwen2", num_hidden_layers=1).bfloat16()

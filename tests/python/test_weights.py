@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import io
+import pickle
 import warnings
 from pathlib import Path
 
@@ -59,6 +60,7 @@ READS = {
     "asarray": lambda w: np.array(w.data.numpy()),
     "dlpack": lambda w: np.from_dlpack(w.detach()).copy(),
     "a capsule": lambda w: torch.from_dlpack(torch.utils.dlpack.to_dlpack(w.detach())).clone(),
+    "format": lambda w: list(f"{w[1, 2]:.3f}".encode()),
     "tolist": lambda w: w.tolist(),
     "an address": lambda w: list(ctypes.string_at(w.data_ptr(), w.nbytes)),
     "a view's address": lambda w: list(ctypes.string_at(w.data[2].data_ptr(), 64)),
@@ -104,6 +106,21 @@ def test_reading_or_saving_every_weight_keeps_no_floats(family, tmp_path):
     assert held_bytes(model) == size
 
 
+def test_savers_take_no_two_weights_for_tied_ones(tmp_path):
+    model = opwright.accelerate(build("qwen2"))
+    assert weight(model).untyped_storage().nbytes() == weight(model).nbytes
+    safetensors.torch.save_model(model, tmp_path / "one")
+    accelerate.Accelerator(cpu=True).save_model(model, tmp_path)
+    for file in ("one", "model.safetensors"):
+        assert_same(safetensors.torch.load_file(tmp_path / file), dict(stock("qwen2").state_dict()))
+
+
+def test_an_optimiser_that_is_pickled_with_its_model_keeps_that_model_s_parameters():
+    model = opwright.accelerate(build("qwen2"))
+    model, optimiser = pickle.loads(pickle.dumps((model, torch.optim.SGD(model.parameters()))))
+    assert list(map(id, optimiser.param_groups[0]["params"])) == list(map(id, model.parameters()))
+
+
 def test_native_code_that_asks_for_the_missing_storage_gets_an_error():
     with pytest.raises(RuntimeError, match="no storage"):
         torch.utils.dlpack.to_dlpack(weight(opwright.accelerate(build("qwen2"))))
@@ -127,6 +144,9 @@ WRITES = {
     "an element": lambda w: w.__setitem__((3, 5), 9.0),
     "data": lambda w: w.data[:, 7].fill_(2),
     "out": lambda w: torch.neg(w, out=w.data),
+    "apply_": lambda w: w.data.apply_(abs),
+    "storage": lambda w: w.untyped_storage().fill_(0),
+    "a capsule": lambda w: torch.from_dlpack(torch.utils.dlpack.to_dlpack(w.detach()))[3].zero_(),
     "init": lambda w: nn.init.constant_(w, 0.25),
     "numpy": lambda w: w.detach().numpy().__setitem__((3, 5), 9.0),
     "dlpack": lambda w: torch.from_dlpack(w.detach())[3].zero_(),
@@ -200,6 +220,51 @@ def test_a_copy_into_tensors_taken_at_any_time_reaches_the_model(family, holder,
         ours.copy_(theirs.mul_(0.9))
     del held, ours
     assert_close(logits(model), logits(reference))
+
+
+def as_another_s_data(w):
+    other = nn.Parameter(torch.empty(0))
+    other.data = w.data
+    return other
+
+
+HANDLES = {
+    "a view": lambda w: w[:],
+    "detached": lambda w: w.detach(),
+    "data": lambda w: w.data,
+    "an array": lambda w: torch.from_numpy(w.detach().numpy()),
+    "another's data": as_another_s_data,
+}
+
+
+@pytest.mark.parametrize("handle", HANDLES)
+@pytest.mark.parametrize("taken", ["before", "between", "after"])
+@torch.no_grad()
+def test_an_earlier_tensor_and_the_parameter_see_each_other_s_writes(handle, taken):
+    def edit(model, pack):
+        for moment in ("before", "between", "after"):
+            if moment == taken:
+                held = HANDLES[handle](weight(model))
+            if moment != "after":
+                weight(model).add_(0.01)
+                pack(model)
+        held[3, 5] = 9
+        results = [logits(model)]
+        weight(model).mul_(2)
+        held[0, 0] = 0
+        return *results, logits(model), held.clone(), weight(model).clone()
+
+    assert_close(edit(build("qwen2"), opwright.accelerate), edit(build("qwen2"), lambda model: None))
+
+
+def test_weights_in_one_buffer_or_in_two_models_keep_no_floats_for_each_other():
+    model, twin = build("qwen2"), build("qwen2")
+    twin.load_state_dict(model.state_dict(), assign=True)
+    flat = build("qwen2")
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(flat.parameters()), flat.parameters())
+    for each in [opwright.accelerate(each, "int4") for each in (model, twin, flat)]:
+        logits(each)
+        assert not weight(each).matrix.aliases
 
 
 def test_the_old_floats_are_freed_with_the_last_tensor_that_was_taken_before():

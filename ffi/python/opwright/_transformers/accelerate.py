@@ -7,6 +7,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable
+from itertools import compress, repeat
 from typing import Any
 
 import torch
@@ -16,12 +17,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from .._native import release_free_memory
 from . import interfaces
 from .attention import Attention
+from .copies import Reducer
 from .layer import DecoderLayer
 from .linear import Linear, Mlp
 from .moe import Experts, Router
 from .norm import Norm
 from .packer import TIED, AsTheyAre, Packer
-from .precision import Pattern, kept_in_floats
+from .precision import SKIPPED, Pattern, kept_in_floats
 from .recognition import Unrecognised, attempt
 from .replacement import Replacement, replacement_of
 from .weights import is_reachable, matrix_of
@@ -36,6 +38,11 @@ WEIGHT_REASONS = "_opwright_weight_reasons"
 _KEEPS = "keeps its attention function: "
 # The attention functions that compute what ours does.
 _EXCHANGEABLE = re.compile(r"eager|sdpa|opwright|flex_attention|flash_attention_\d")
+# One matters only with an option, and the other only for a mask that was left out, as ours never is.
+_GPT_2_S_TEST = re.compile(
+    r'using_eager = .*"eager"\n(?=(.*\n){4}.*if using_eager and self.reorder_and_upcast_attn:)'
+)
+_GEMMA_4_S_TEST = re.compile(r'_attn_implementation == "sdpa".*\n.*\n\s*and any\(mask is None ')
 
 
 def accelerate(
@@ -57,7 +64,7 @@ def accelerate(
             if module in replaced or not replacement.resembles(module):
                 continue
             if replacement is Attention and id(getattr(module, "config", None)) in unswitched:
-                _leave(module, reasons.setdefault(module, "unrecognised attention: the model " + _KEEPS[:-2]))
+                _leave(module, reasons.setdefault(module, "the model keeps its attention function"))
             elif reason := _replace(module, replacement, packer):
                 _leave(module, reasons.setdefault(module, reason))
             else:
@@ -114,7 +121,8 @@ def _copy_configurations(model: nn.Module) -> None:
 
     One that this is a part of gets the same copies, since it may make this one's masks.
     """
-    others = [one for one in gc.get_objects() if issubclass(type(one), PreTrainedModel)]
+    objects = gc.get_objects()
+    others = compress(objects, map(issubclass, map(type, objects), repeat(PreTrainedModel)))
     wholes = [other for other in others if "_modules" in vars(other) and model in other.modules()]
     memo: dict[int, Any] = {}
     copies = [
@@ -134,6 +142,9 @@ def _switch_attention(model: Any) -> None:
         for module in model.modules():
             if vars(module).get("config") is config:
                 vars(module)[interfaces.REPLACED] = previous or "eager"
+        # A copy of the model notes it again.
+        vars(model)["__reduce_ex__"] = Reducer(model)
+        interfaces.note_replaced_attention(model)
         config._attn_implementation_internal = interfaces.NAME
 
 
@@ -147,10 +158,23 @@ def _attention_obstacle(model: Any) -> str | None:
         return "it is configured to return attention weights; unset config.output_attentions"
     if any(not is_reachable(weight) or weight.dtype is torch.float64 for weight in model.parameters()):
         return "it has weights in f64, or on a device that this build has no kernels for"
-    source = attempt(inspect.getsource, sys.modules[type(model).__module__])
-    if source is None or re.search(r"_attn_implementation\s*(==|!=|in\b|not in\b)", source):
-        return "its code may depend on the name of the attention function"
+    if name != interfaces.NAME and _asks_for(model, name):
+        other = "sdpa" if name == "eager" and model._supports_sdpa else "eager"
+        return f"its code may do something else for {name!r}; try set_attn_implementation({other!r}) first"
     return None
+
+
+def _asks_for(model: Any, name: str) -> bool:
+    """Whether a test in the model's code could tell our name from this one."""
+    source = attempt(inspect.getsource, sys.modules[type(model).__module__])
+    if source is None:
+        return True
+    if not getattr(model.config, "reorder_and_upcast_attn", False):
+        source = _GPT_2_S_TEST.sub("", source)
+    compared = re.findall(
+        r"_attn_implementation\s*(?:==|!=|in\b|not in\b)(.*)", _GEMMA_4_S_TEST.sub("", source)
+    )
+    return any(name in line or not re.match(r"\s*[(\[{]?[\"']", line) for line in compared)
 
 
 def _attends_as_we_do(model: Any) -> bool:
@@ -164,10 +188,13 @@ def _attends_as_we_do(model: Any) -> bool:
 def _explain_weights(model: nn.Module, packer: Packer, kept: dict[int, str]) -> None:
     """Notes why each matrix is not as asked, and warns of those that the manual does not exempt."""
     missed: list[str] = []
+    too_late: list[str] = []
     for path, module in model.named_modules():
         reasons = {}
         for name, weight in matrices_of(module):
             matrix = matrix_of(weight)
+            if matrix is not None and matrix.quantisation and kept.get(id(weight)) == SKIPPED:
+                too_late.append(f"{path}.{name}".lstrip("."))
             if matrix is not None and (packer.quantisation is None or matrix.quantisation):
                 continue
             reason = kept.get(id(weight)) if packer.quantisation else None
@@ -182,13 +209,19 @@ def _explain_weights(model: nn.Module, packer: Packer, kept: dict[int, str]) -> 
         if reasons:
             vars(module)[WEIGHT_REASONS] = reasons
     if missed:
-        # The layers repeat, so one of each is named.
-        kinds = {re.sub(r"(?<=\.)\d+(?=\.)", "N", name): name for name in reversed(missed)}
-        names = ", ".join(reversed(kinds.values())) + (" and their like" if len(kinds) < len(missed) else "")
-        warnings.warn(
-            f"accelerate could not quantise {len(missed)} of the matrices: {names}; opwright.report says why",
-            stacklevel=4,
-        )
+        message = f"accelerate could not quantise {_summary(missed)}; opwright.report says why"
+        warnings.warn(message, stacklevel=4)
+    if too_late:
+        warnings.warn(f"accelerate: skip: an earlier call has quantised {_summary(too_late)}", stacklevel=4)
+
+
+def _summary(names: list[str]) -> str:
+    """The layers repeat, so one of each kind is named."""
+    kinds: dict[str, str] = {}
+    for name in names:
+        kinds.setdefault(re.sub(r"(?<=\.)\d+(?=\.)", "N", name), name)
+    others = " and their like" if len(kinds) < len(names) else ""
+    return f"{len(names)} of the matrices: {', '.join(kinds.values())}{others}"
 
 
 def matrices_of(module: nn.Module) -> list[tuple[str, nn.Parameter]]:

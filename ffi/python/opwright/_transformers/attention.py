@@ -14,7 +14,15 @@ from . import interfaces
 from .cache import update
 from .linear import Stack, check_stacks
 from .packer import Packer
-from .recognition import Probe, Unrecognised, attempt, check_vocabulary, helpers, require_agreement
+from .recognition import (
+    Probe,
+    Unrecognised,
+    attempt,
+    callees,
+    check_vocabulary,
+    is_patched,
+    require_agreement,
+)
 from .replacement import Replacement
 
 _SEPARATE, _JOINED = ("q_proj", "k_proj", "v_proj"), ("qkv_proj",)
@@ -208,10 +216,10 @@ def _attention_functions(module: Any) -> list[tuple[dict[str, Any], str]]:
         replaced = getattr(module, interfaces.REPLACED, None)
     if replaced in ("eager", "sdpa"):
         scope, name = interfaces.home_of(type(module), replaced)
-        if interfaces.is_patched(scope[name], scope.get("__file__")):
+        if is_patched(scope[name], scope.get("__file__")):
             raise Unrecognised(
                 f"its {replaced} attention function is patched; undo that and call accelerate again"
             )
         places += [(scope, name), *((registry, replaced) for registry in registries)]
-        places += [(scope[name].__globals__, helper) for helper in helpers(scope[name])]
+        places += callees(scope[name])
     return places

@@ -100,16 +100,19 @@ class GrowingLayer(DynamicLayer, metaclass=_EqualToItsBase):  # type: ignore[mis
         return self.__reduce_ex__(protocol)
 
     def get_seq_length(self) -> Any:
-        buffer = self.__dict__.get(_BUFFER)
+        buffer = self._buffer()
         return DynamicLayer.get_seq_length(self) if buffer is None else buffer.length
+
+    def _buffer(self) -> _Buffer | None:
+        return self.__dict__.get(_BUFFER) if self.is_initialized else None
 
     def reset(self) -> None:
         self.__dict__[_BUFFER] = None
         DynamicLayer.reset(self)
 
     def crop(self, tokens_to_remove: int) -> None:
-        buffer = self.__dict__.get(_BUFFER)
-        if buffer is None or not -buffer.length < tokens_to_remove <= 0:
+        buffer = self._buffer()
+        if buffer is None or is_patch(DynamicLayer.crop) or not -buffer.length < tokens_to_remove <= 0:
             DynamicLayer.crop(self, tokens_to_remove)
         elif tokens_to_remove:
             length = buffer.length + int(tokens_to_remove)
@@ -118,7 +121,7 @@ class GrowingLayer(DynamicLayer, metaclass=_EqualToItsBase):  # type: ignore[mis
             self.__dict__[_BUFFER] = cropped
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        if (buffer := self.__dict__.get(_BUFFER)) is None:
+        if (buffer := self._buffer()) is None or is_patch(DynamicLayer.reorder_cache):
             return DynamicLayer.reorder_cache(self, beam_idx)  # type: ignore[no-any-return]
         # A beam search reorders again after one more token.
         form = buffer.form._replace(batch=beam_idx.numel())
@@ -161,7 +164,7 @@ def append(
     ):
         return None
     state = layer.__dict__
-    buffer = state.get(_BUFFER)
+    buffer = state.get(_BUFFER) if state["is_initialized"] else None
     if (
         buffer is None
         or buffer.form != form

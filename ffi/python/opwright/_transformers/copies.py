@@ -1,17 +1,18 @@
 """How an accelerated module is copied and pickled: as a stock one with packed weights.
 
 A replacement serves one module, so the copy is recognised anew as soon as its state has been set. Pickles of
-format 2 name `restore_module_2`, `PackedWeight`, `Matrix` and `_unpack_state`, and nothing else of ours.
+format 2 name `restore_module_2`, `PackedWeight`, `Matrix` and `mark_state`, and nothing else of ours.
 """
 
 import copy
 import copyreg
 import weakref
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import nn
 
-from .weights import matrix_of
+from . import interfaces
+from .weights import Pickled, matrix_of
 
 
 class Reducer:
@@ -50,24 +51,8 @@ class _Parameters:
         return copy.deepcopy(self.table, memo)
 
     def __reduce__(self) -> Any:
-        items = [(name, _Packed.of(one) if matrix_of(one) else one) for name, one in self.table.items()]
+        items = [(name, Pickled.of(one) if matrix_of(one) else one) for name, one in self.table.items()]
         return dict, (items,)
-
-
-class _Packed:
-    """While one of these lives in a pickler's memo, it stands for its weight in every module that has it."""
-
-    _living: ClassVar[weakref.WeakValueDictionary[int, "_Packed"]] = weakref.WeakValueDictionary()
-
-    def __init__(self, weight: Any) -> None:
-        self.weight = weight
-
-    @classmethod
-    def of(cls, weight: Any) -> "_Packed":
-        return cls._living.setdefault(id(weight), cls(weight))
-
-    def __reduce__(self) -> Any:
-        return self.weight.packed_reduction()
 
 
 def restore_module_2(kind: type[nn.Module], is_replaced: bool) -> nn.Module:
@@ -88,6 +73,7 @@ def recognise_when_restored(module: nn.Module, is_replaced: bool = True, stale: 
         if isinstance(state["_parameters"], _Parameters):
             state["_parameters"] = state["_parameters"].table
         module.__setstate__(state)
+        interfaces.note_replaced_attention(module)
         if is_replaced:
             recognise_copy(module)
 

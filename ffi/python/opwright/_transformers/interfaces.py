@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from .. import _operators as ops
 from . import masks
 from .activations import activation_name
-from .compiling import settled_when_compiling
 from .masks import Terms
-from .recognition import helpers, is_patch
+from .recognition import is_patched
 
 NAME = "opwright"
 # On a module: the name of the attention function that `accelerate` has put ours in place of.
@@ -63,12 +62,10 @@ def _scope_of(owner: type[nn.Module]) -> Any:
     return getattr(inspect.unwrap(owner.forward), "__globals__", {})
 
 
-@settled_when_compiling
-def is_patched(function: Any, home: str | None) -> bool:
-    """Whether the function, or one that it calls, is somebody else's."""
-    return is_patch(function, home) or any(
-        is_patch(function.__globals__[name], home) for name in helpers(function)
-    )
+def note_replaced_attention(module: nn.Module) -> None:
+    """transformers shows the mask function a configuration, and no module."""
+    if (replaced := vars(module).get(REPLACED)) is not None:
+        masks.note_replaced(module.config, replaced)
 
 
 def attend(
@@ -151,9 +148,16 @@ def terms_of(
 
     A caller may ask for causality by name. In a model that ran on SDPA, so does a module's ``is_causal``.
     """
+    ran_on_sdpa = getattr(module, REPLACED, "eager") != "eager"
     if mask is not None:
-        return masks.terms_of(mask, queries, keys, dtype)
-    if is_causal is None and getattr(module, REPLACED, "eager") != "eager":
+        terms = masks.terms_of(mask, queries, keys, dtype)
+        # SDPA would have been given no mask, and would have asked the module.
+        if ran_on_sdpa and terms is not None and terms.is_implied:
+            return (
+                terms if (getattr(module, "is_causal", True) if is_causal is None else is_causal) else Terms()
+            )
+        return terms
+    if is_causal is None and ran_on_sdpa:
         is_causal = getattr(module, "is_causal", False)
     return Terms(None, True, 0) if is_causal and queries > 1 else Terms()
 

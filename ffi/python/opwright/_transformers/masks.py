@@ -5,6 +5,7 @@ transformers may be only partly imported when this is, so nothing here imports i
 
 import sys
 import warnings
+import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,11 +17,15 @@ from torch.utils._pytree import tree_map_only
 
 from .._torch import is_watched
 from .compiling import settled_when_compiling
+from .recognition import is_patched
 from .standin import StandIn
 
 # The most elements of a mask that numbers cannot express to be made at once.
 _BLOCK = 1 << 24
 _TERMS = "_opwright_terms"
+
+# By the ``id`` of a configuration: the attention function that `accelerate` has put ours in place of.
+_replaced: dict[int, str] = {}
 
 
 class Terms(NamedTuple):
@@ -30,6 +35,8 @@ class Terms(NamedTuple):
     causal: bool = False
     causal_offset: int | None = None
     window: int | None = None
+    is_implied: bool = False
+    """Whether SDPA would be given no mask for these, and be told to be causal."""
 
 
 class _Pattern:
@@ -69,7 +76,7 @@ class Mask(StandIn):
             (arguments["batch_size"], 1, queries, keys), arguments["dtype"], torch.device(arguments["device"])
         )
         if first and terms is not None and terms.causal_offset is not None:
-            terms = terms._replace(causal_offset=terms.causal_offset + first)
+            terms = terms._replace(causal_offset=terms.causal_offset + first, is_implied=False)
         vars(mask).update(pattern=pattern, first=first, extents=(queries, keys), terms=terms)
         return mask
 
@@ -125,6 +132,7 @@ def make_mask(
     **others: Any,
 ) -> Tensor | None:
     """transformers' mask interface. Only a mask that hides nothing is ever left out."""
+    form = "sdpa" if config is None else _form_of_masks(config)
     arguments = others | {
         "batch_size": batch_size,
         "q_length": q_length,
@@ -134,8 +142,13 @@ def make_mask(
         "mask_function": mask_function or _masking().causal_mask_function,
         "attention_mask": attention_mask,
         "device": device,
-        "dtype": torch.bool if config is None or _takes_flags(type(config)) else dtype,
+        "dtype": torch.bool if form == "sdpa" else dtype,
     }
+    if is_patched(stock := _masking().ALL_MASK_ATTENTION_FUNCTIONS[form]):
+        arguments |= {"dtype": dtype, "config": config, "allow_is_causal_skip": False}
+        patched: Tensor | None = stock(**arguments, allow_is_bidirectional_skip=allow_is_bidirectional_skip)
+        return patched
+
     compiling = is_dynamo_compiling()
     # A static cache's step gets an ordinary row, which a graph can take whatever the position.
     is_static_step = q_length == 1 and not (allow_is_causal_skip or allow_is_bidirectional_skip)
@@ -148,6 +161,8 @@ def make_mask(
     terms = _as_terms(arguments)
     if allow_is_bidirectional_skip and terms is not None and terms.mask is None and not terms.causal:
         return None
+    if allow_is_causal_skip and terms == Terms(None, True, 0):
+        terms = Terms(None, True, 0, is_implied=True)
     if not compiling:
         return Mask.of(_Pattern(arguments, terms), 0, q_length)
     # The compiler drops the elements, unless the model's own code uses them.
@@ -183,9 +198,20 @@ def _dense(arguments: dict[str, Any]) -> Tensor:
     return mask
 
 
+def note_replaced(config: Any, name: str) -> None:
+    if id(config) not in _replaced:
+        weakref.finalize(config, _replaced.pop, id(config), None)
+    _replaced[id(config)] = name
+
+
 @settled_when_compiling
+def _form_of_masks(config: Any) -> str:
+    """The one that the model's code and its user's were written for: SDPA's flags, or eager's addends."""
+    return "sdpa" if _replaced.get(id(config)) != "eager" and _takes_flags(config.__class__) else "eager"
+
+
 @cache
-def _takes_flags(configuration: type) -> bool:
+def _takes_flags(configuration: Any) -> bool:
     """Whether the models of this configuration take SDPA's boolean masks. The others add theirs to scores."""
     classes: list[Any] = [sys.modules["transformers.modeling_utils"].PreTrainedModel]
     for one in classes:

@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,16 +17,16 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import _operators as ops
-from .aliases import Alias, same_bits
+from .aliases import Alias, Checksum, other_users
 
 # The type codes in the header of a packed weight.
 _QUANTISED = {8: "int8", 9: "w8a8", 10: "int4", 11: "int4"}
 
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
-# Read a row at a time, a matrix would be unpacked for each. Experts on torch alternate between two.
-_read_in_part: deque[weakref.ref["Matrix"]] = deque()
-_MOST_READ_IN_PART = 2
+# A matrix that is read a row at a time would be unpacked for each, so the last two such keep their floats.
+# transformers' own loop over the experts reads its up and down matrices by turns.
+_read_in_part: deque[weakref.ref["Matrix"]] = deque(maxlen=2)
 # By the address of their operands, which is all that a compiled graph can name them by.
 _watched: weakref.WeakValueDictionary[int, "Matrix"] = weakref.WeakValueDictionary()
 
@@ -49,25 +50,50 @@ def _over(storage: UntypedStorage, like: Tensor) -> Tensor:
     return like.new_empty(0).set_(storage, like.storage_offset(), like.shape, like.stride())
 
 
+@dataclass(eq=False)
+class Borrower:
+    """Lives as long as one view does, which a weak reference would keep torch from swapping."""
+
+    is_state: bool
+    """Whether the view is a state dict's, or a view of one. That may be held for long, so its memory is not
+    summed before each call unless it has been exported. And it outlives any address that a saver takes."""
+
+
+class _Loan:
+    """A matrix's floats while tensors over them live."""
+
+    def __init__(self, storage: UntypedStorage) -> None:
+        self.storage = weakref.ref(storage)
+        """Over the floats. Each borrower holds a slice of it."""
+        self.checksum: Checksum | None = None
+        """Of the floats, from when somebody could first write to them unannounced."""
+        self.is_suspect = False
+        """Whether raw memory was handed out since the checksum was last tested."""
+        self.holders: weakref.WeakKeyDictionary[UntypedStorage, weakref.ref[Borrower] | None]
+        self.holders = weakref.WeakKeyDictionary()
+        """Each slice that was handed out, with the view that was made over it, if one was."""
+
+    def is_exposed(self) -> bool:
+        """Whether anything but a state dict holds the floats."""
+        return any(
+            not (owner and (borrower := owner()) and borrower.is_state and other_users(storage) == 1)
+            for storage, owner in list(self.holders.items())
+        )
+
+
 class Matrix:
     """The weight that a kernel is given: one parameter, or several stacked along their outputs.
 
     Whoever wants its elements is lent floats, which are dropped when the last tensor over them dies. A write
-    makes them the operand. torch's operations announce their writes. Memory that is `exposed` to anything
-    else is compared with the packed weight, before a kernel runs and before it is dropped.
+    makes them the operand. torch's operations announce their writes. Any other is found by a checksum, before
+    a kernel runs and before the floats are dropped.
     """
 
     _operand: Tensor
     is_packed: bool
     quantisation: str | None
     _floats: Tensor | None
-    _loan: weakref.ref[UntypedStorage] | None
-    """A storage over the floats, which every borrower holds."""
-    _exposures: weakref.WeakSet[UntypedStorage]
-    """Storages over the loan, whose holders can write unannounced."""
-    _pins: dict[int | None, UntypedStorage]
-    """The loan, kept for those who hold no tensor: threads that took its address, and a reader of rows."""
-    _may_differ: bool
+    _loan: _Loan | None
 
     def __init__(self, operand: Tensor, dtype: torch.dtype, transposed: bool) -> None:
         self.dtype = dtype
@@ -77,21 +103,20 @@ class Matrix:
         self.aliases: list[Alias] = []
         self.moved: list[slice] = []
         """Rows whose parameters are now in another matrix."""
+        # What each thread has borrowed for the sake of an address alone.
+        self._addressed = threading.local()
+        self._read_in_part: Tensor | None = None
         self._hold(operand)
 
     def _hold(self, operand: Tensor) -> None:
         is_packed = operand.dtype is torch.uint8
-        floats = None if is_packed else operand.mT if self.transposed else operand
         # In one step, which Ctrl-C cannot split.
         vars(self).update(
             _operand=operand,
             is_packed=is_packed,
             quantisation=quantisation(operand),
-            _floats=floats,
+            _floats=None if is_packed else self._oriented(operand),
             _loan=None,
-            _exposures=weakref.WeakSet(),
-            _pins={},
-            _may_differ=False,
         )
         self._update_watch()
 
@@ -100,7 +125,7 @@ class Matrix:
         if self._is_watched:
             if is_dynamo_compiling():
                 _require_unchanged(self._operand)
-            elif self._may_differ or self._pins or not all(map(Alias.is_unchanged, self.aliases)):
+            elif self._needs_review():
                 self.review()
         return self._operand
 
@@ -116,59 +141,69 @@ class Matrix:
     def repack(self, operand: Tensor) -> None:
         """Takes another form of the same weight. Borrowers keep the floats that they have."""
         with _privately():
-            if self._exposures:
-                self.aliases.append(Alias(self.lend(), slice(None)))
+            self._let_go()
+            if (loan := self._loan) is not None and (storage := loan.storage()) is not None:
+                assert self._floats is not None
+                floats = _over(storage, self._floats)
+                self.aliases.append(Alias(floats, slice(0, len(floats)), loan.is_exposed()))
             self._hold(operand)
 
     def watch(self, alias: Alias) -> None:
         self.aliases.append(alias)
         self._update_watch()
 
-    def lend(self) -> Tensor:
-        """The elements, as the parameters order them. A write to them needs `before_write`."""
+    def lend(self, rows: slice = slice(None)) -> Tensor:
+        """These rows as floats, with a storage that holds nothing else. To write, call `before_write`."""
         with _privately():
             if self.aliases:
                 self._review_aliases()
-            loan = self._loan() if self._loan else None
-            if self._floats is None:
-                self._floats = self._unpacked()
-            if loan is None:
-                loan = self._floats.untyped_storage()[:]
-                self._loan = weakref.ref(loan)
-                weakref.finalize(loan, _end_loan, weakref.ref(self), self._loan).atexit = False
-            return _over(loan, self._floats)
+            storage = self._loan.storage() if self._loan else None
+            if storage is not None and self.is_packed and self.is_shared():
+                # Another process may have written to it.
+                self._review_floats()
+                self._current_floats().copy_(self._unpacked())
+                self._renew_checksum()
+            floats = self._floats = self._unpacked() if self._floats is None else self._floats
+            if storage is None:
+                storage = floats.untyped_storage()[:]
+                self._loan = _Loan(storage)
+                weakref.finalize(storage, _end_loan, weakref.ref(self), self._loan).atexit = False
+                self._update_watch()
+            part = floats[rows]
+            start = int(part.storage_offset()) * part.element_size()
+            return part.new_empty(0).set_(storage[start : start + part.nbytes], 0, part.shape, part.stride())
 
-    def is_current(self, borrowed: Tensor) -> bool:
-        """Whether it was lent since the last `repack`."""
-        return self._loan is not None and borrowed.untyped_storage() is self._loan()
-
-    def expose(self, borrowed: Tensor) -> Tensor:
-        """The same memory, for a holder that does not announce its writes."""
+    def hand_out(self, borrowed: Tensor, borrower: Borrower | None = None) -> Tensor:
+        """The same memory for somebody else to hold: raw, or to make a view of."""
         with _privately():
             storage = borrowed.untyped_storage()[:]
-            if self.is_current(borrowed):
-                self._exposures.add(storage)
-                self._may_differ = self.is_packed
-                self._update_watch()
+            is_trusted = borrower is not None and borrower.is_state
+            if (loan := self._loan) is not None and _lies_in(borrowed, self._floats):
+                loan.holders[storage] = None if borrower is None else weakref.ref(borrower)
+                loan.is_suspect |= not is_trusted
+                if loan.checksum is None and self.is_packed:
+                    loan.checksum = Checksum(self._current_floats())
+            elif not is_trusted:
+                for alias in self.aliases:
+                    if _lies_in(borrowed, alias.tensor) and not alias.summed:
+                        alias.summed = True
+                        alias.remember()
             return _over(storage, borrowed)
 
-    def pin(self, borrowed: Tensor) -> None:
-        """Keeps the floats at their address until this thread next runs a kernel on the matrix."""
-        self._pins[threading.get_ident()] = borrowed.untyped_storage()
-        self._update_watch()
+    def keep_address(self, borrowed: Tensor) -> None:
+        """Keeps the floats where they are until this thread ends, or next runs a kernel on the matrix."""
+        self._addressed.borrowed = borrowed
 
     def expect_more_reads(self, borrowed: Tensor) -> None:
         with _lock:
-            if self.is_packed and None not in self._pins:
-                self._pins[None] = borrowed.untyped_storage()
-                self._update_watch()
+            if self._read_in_part is None and self.is_packed:
+                if len(_read_in_part) == _read_in_part.maxlen and (oldest := _read_in_part[0]()) is not None:
+                    oldest._read_in_part = None
                 _read_in_part.append(weakref.ref(self))
-            while len(_read_in_part) > _MOST_READ_IN_PART:
-                if (oldest := _read_in_part.popleft()()) not in (None, self):
-                    oldest._pins.pop(None, None)
+                self._read_in_part = borrowed
 
     def before_write(self) -> None:
-        """The caller holds a loan, and calls `after_write` once it has written to it."""
+        """The caller holds a loan, and calls `after_write` once it has written."""
         if self.is_packed and self.is_shared():
             if self.quantisation:
                 raise RuntimeError(
@@ -176,22 +211,32 @@ class Matrix:
                     "shared memory; write to it before share_memory(), or to a copy.deepcopy of the model"
                 )
         elif self.is_packed:
-            self._warn()
+            _warn_of_write()
             self._adopt_floats()
 
-    def after_write(self) -> None:
+    def after_write(self, rows: slice, written: Tensor) -> None:
+        """Brings every copy of these rows up to date with ``written``, which is one of them."""
         with _privately():
+            floats = self._current_floats()
+            if not _lies_in(written, floats):
+                floats[rows] = written
+            for alias in self.aliases:
+                start, stop = max(rows.start, alias.rows.start), min(rows.stop, alias.rows.stop)
+                if start < stop:
+                    with torch.inference_mode(alias.tensor.is_inference()):
+                        alias.tensor[start - alias.rows.start : stop - alias.rows.start] = floats[start:stop]
+                    alias.remember()
             if self.is_packed:
-                assert self._floats is not None
-                ops.pack(self._floats.mT if self.transposed else self._floats, out=self._operand)
+                ops.pack(self._oriented(floats), out=self._operand)
+                self._renew_checksum()
             # A backward pass that saved the operand must now refuse to run.
             torch.autograd.graph.increment_version(self._operand)
 
     def share_memory(self) -> None:
         self.review()
-        if self.is_packed or self._loan is None or self._loan() is None:
+        if self.is_packed or self._loan is None:
             self._operand.share_memory_()
-        else:
+        elif not self.is_shared():
             # Sharing moves the memory, which borrowers still point to.
             self.repack(self._operand.clone().share_memory_())
 
@@ -199,63 +244,82 @@ class Matrix:
         return bool(self._operand.is_shared())
 
     def review(self) -> None:
-        """Takes in the writes that were not announced, and lets go of what this thread has pinned."""
+        """Takes in the writes that were not announced, and lets go of what was kept for this thread."""
         with _privately():
             self._review_aliases()
-            self._review_floats()
-            self._pins.pop(threading.get_ident(), None)
-            self._pins.pop(None, None)
+            if self._loan is not None and (self._loan.is_suspect or self._loan.is_exposed()):
+                self._review_floats()
+            self._let_go()
             self._update_watch()
 
+    def _needs_review(self) -> bool:
+        loan = self._loan
+        return (
+            self._read_in_part is not None
+            or hasattr(self._addressed, "borrowed")
+            or (self.is_packed and loan is not None and (loan.is_suspect or loan.is_exposed()))
+            or any(alias.summed or alias.was_written() or not alias.is_held() for alias in self.aliases)
+        )
+
+    def _let_go(self) -> None:
+        vars(self._addressed).clear()
+        self._read_in_part = None
+
     def _review_aliases(self) -> None:
-        aliases, self.aliases = self.aliases, []
-        try:
-            for alias in aliases:
-                if alias.was_written():
-                    floats = self.lend()
-                    self.before_write()
-                    floats[alias.rows] = alias.tensor
-                    self.after_write()
-                    alias.remember()
-        except BaseException:
-            self.aliases = aliases
-            raise
-        self.aliases = [alias for alias in aliases if alias.is_held()]
+        for alias in self.aliases:
+            if alias.was_written():
+                # To borrow, `lend` would review them again.
+                aliases, self.aliases = self.aliases, []
+                try:
+                    loan = self.lend()
+                finally:
+                    self.aliases = aliases
+                self.before_write()
+                self.after_write(alias.rows, alias.tensor)
+                del loan
+        self.aliases = [alias for alias in self.aliases if alias.is_held()]
 
     def _review_floats(self) -> None:
-        if not self._may_differ or self._floats is None:
+        loan, floats = self._loan, self._floats
+        if loan is None or floats is None or not self.is_packed:
             return
-        if same_bits(self._floats, self._unpacked()):
-            self._may_differ = bool(self._exposures)
-        elif self.is_shared():
+        loan.is_suspect = False
+        if loan.checksum is None or loan.checksum.holds_for(floats):
+            return
+        loan.is_suspect = True
+        if self.is_shared():
             self.before_write()
-            self.after_write()
         else:
-            # The write has happened, so a warning that is turned into an error must not lose it.
             self._adopt_floats()
-            self._warn()
+        self.after_write(slice(0, len(floats)), floats)
+        # The write has happened, so a warning that is turned into an error must not lose it.
+        if not self.is_packed:
+            _warn_of_write()
+
+    def _renew_checksum(self) -> None:
+        if self._loan is not None and self._loan.checksum is not None:
+            self._loan.checksum = Checksum(self._current_floats())
 
     def _adopt_floats(self) -> None:
         with _privately():
-            assert self._floats is not None
             torch.autograd.graph.increment_version(self._operand)
-            operand = self._floats.mT if self.transposed else self._floats
-            vars(self).update(_operand=operand, is_packed=False, quantisation=None, _may_differ=False)
+            operand = self._oriented(self._current_floats())
+            vars(self).update(_operand=operand, is_packed=False, quantisation=None)
             self._update_watch()
 
-    def _warn(self) -> None:
-        warnings.warn(
-            "a packed weight was written to, and is now held as floats; "
-            "call opwright.accelerate again to pack or quantise it",
-            stacklevel=1,
-        )
+    def _current_floats(self) -> Tensor:
+        assert self._floats is not None, "somebody holds a loan"
+        return self._floats
+
+    def _oriented(self, tensor: Tensor) -> Tensor:
+        """From the parameters' order of axes to the kernels', or back."""
+        return tensor.mT if self.transposed else tensor
 
     def _unpacked(self) -> Tensor:
-        floats = ops.unpack(self._operand).to(self.dtype)
-        return floats.mT.contiguous() if self.transposed else floats
+        return self._oriented(ops.unpack(self._operand).to(self.dtype)).contiguous()
 
     def _update_watch(self) -> None:
-        self._is_watched = bool(self.aliases or self._may_differ or self._pins)
+        self._is_watched = bool(self.aliases) or (self.is_packed and self._loan is not None)
         if self._is_watched:
             _watched[self._operand.data_ptr()] = self
 
@@ -270,14 +334,31 @@ class Matrix:
             return Matrix(copy.deepcopy(self.operand, memo), self.dtype, self.transposed)
 
 
-def _end_loan(lender: weakref.ref[Matrix], loan: weakref.ref[UntypedStorage]) -> None:
-    with _lock:
-        if (matrix := lender()) is not None and matrix._loan is loan and matrix.is_packed:
-            if matrix._may_differ:
-                with _privately():
-                    matrix._review_floats()
+def _lies_in(part: Tensor, whole: Tensor | None) -> bool:
+    if whole is None:
+        return False
+    storage = whole.untyped_storage()
+    return bool(0 <= part.untyped_storage().data_ptr() - storage.data_ptr() < storage.nbytes())
+
+
+def _warn_of_write() -> None:
+    warnings.warn(
+        "a packed weight was written to, and is now held as floats; "
+        "call opwright.accelerate again to pack or quantise it",
+        stacklevel=1,
+    )
+
+
+def _end_loan(lender: weakref.ref[Matrix], loan: _Loan) -> None:
+    with _privately():
+        if (matrix := lender()) is None or matrix._loan is not loan:
+            return
+        try:
+            matrix._review_floats()
+        finally:
+            matrix._loan = None
             if matrix.is_packed:
-                matrix._floats, matrix._may_differ = None, False
+                matrix._floats = None
             matrix._update_watch()
 
 

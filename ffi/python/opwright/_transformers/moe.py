@@ -12,7 +12,17 @@ from .. import _operators as ops
 from . import interfaces
 from .linear import check_operand, skip_activation
 from .packer import Packer
-from .recognition import Probe, Unrecognised, agree, attempt, check_vocabulary, is_patch, require_agreement
+from .recognition import (
+    Probe,
+    Unrecognised,
+    agree,
+    attempt,
+    callees,
+    check_vocabulary,
+    is_patch,
+    is_patched,
+    require_agreement,
+)
 from .replacement import Replacement, replacement_of
 from .weights import floating_parameter, operand_of
 
@@ -148,6 +158,8 @@ class Experts(Replacement):
         self.guard.keep(vars(module.config), "_experts_implementation_internal")
         for registry in (ALL_EXPERTS_FUNCTIONS._global_mapping, ALL_EXPERTS_FUNCTIONS._local_mapping):
             self.guard.keep(registry, str(module.config._experts_implementation))
+        for scope, callee in callees(ALL_EXPERTS_FUNCTIONS.get(module.config._experts_implementation)):
+            self.guard.keep(scope, callee)
         fused = interfaces.fused_activation(module)
         if fused and "act_fn" in module._modules:
             skip_activation(self.guard, module, "act_fn")
@@ -165,8 +177,10 @@ class Experts(Replacement):
             raise Unrecognised("it has a forward of its own, outside the experts interface")
         name = module.config._experts_implementation
         function = ALL_EXPERTS_FUNCTIONS.get(name)
-        if function not in (None, interfaces.experts) and is_patch(function):
-            raise Unrecognised(f"it runs the experts function {name!r}, which is not transformers' own")
+        if function not in (None, interfaces.experts) and is_patched(function):
+            raise Unrecognised(
+                f"it runs the experts function {name!r}, which is patched or not transformers' own"
+            )
         # The flags of transformers' own classes are true, and its tests hold them to that.
         inner = forward
         while not is_patch(inner) and hasattr(inner, "__wrapped__"):

@@ -1,6 +1,6 @@
 """Packs the weights of a model."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .. import _operators as ops
 from .._native import release_free_memory
-from .aliases import Alias, is_aliased
+from .aliases import Alias, count_watchers, other_users
 from .matrix import Matrix, quantisation
 from .weights import PackedWeight, exchange, floating_parameter, hook_state_dict, is_reachable, matrix_of
 
@@ -38,7 +38,11 @@ class Packer:
             raise ValueError(f"accelerate: quant: expected none for a model on a GPU, got {quant!r}")
         self._kept_in_floats = kept_in_floats
         tables = [table for module in model.modules() for table in (module._parameters, module._buffers)]
-        self._users = Counter(_identity(one) for table in tables for one in table.values() if one is not None)
+        tensors = [one for table in tables for one in table.values() if one is not None]
+        self._users = Counter(map(_identity, tensors))
+        self._by_storage: defaultdict[int, list[Tensor]] = defaultdict(list)
+        for tensor in {id(one): one for one in tensors if _is_ordinary(one)}.values():
+            self._by_storage[tensor.untyped_storage()._cdata].append(tensor)
         size = sum(parameter.nbytes for parameter in model.parameters() if parameter.layout is torch.strided)
         self._spare = max(self._SPARE_SHARE * size, self._SPARE_BYTES)
         self._dropped = 0
@@ -92,7 +96,34 @@ class Packer:
             operand.share_memory_()
         for module, _ in places:
             hook_state_dict(module)
-        _move(weights, Matrix(operand, first.dtype, transposed))
+        self._move(weights, Matrix(operand, first.dtype, transposed))
+
+    def _move(self, weights: Sequence[Tensor], matrix: Matrix) -> None:
+        """Makes each weight stand for its rows of the matrix."""
+        pairs, left, start = [], [], 0
+        for weight in weights:
+            rows = slice(start, start := start + weight.shape[0])
+            pairs.append((weight, PackedWeight(matrix, rows, weight.shape, weight.requires_grad)))
+            if isinstance(weight, PackedWeight) and weight.place is not None:
+                left.append((weight.matrix, weight.rows))
+            elif isinstance(weight, PackedWeight):
+                matrix.watch(Alias(weight.floats(), rows, summed=True))
+            elif alias := self._alias(weight, rows):
+                matrix.watch(alias)
+        exchange(pairs)
+        for earlier, rows in left:
+            earlier.moved.append(rows)
+
+    def _alias(self, weight: Tensor, rows: slice) -> Alias | None:
+        """If a tensor outside the model shares the weight's memory."""
+        storage = weight.untyped_storage()
+        neighbours = [
+            one for one in self._by_storage[storage._cdata] if one is not weight and _is_ordinary(one)
+        ]
+        strangers = other_users(storage) - 1 - len(neighbours) - count_watchers(storage)
+        # A view holds its base, as do those that a pending backward pass has saved, and that pass itself.
+        views = weight._use_count() - 1 - weight.requires_grad
+        return Alias(weight, rows, strangers > views, neighbours) if strangers > 0 else None
 
 
 class AsTheyAre(Packer):
@@ -113,21 +144,6 @@ def _stacked(weights: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _move(weights: Sequence[Tensor], matrix: Matrix) -> None:
-    """Makes each weight stand for its rows of the matrix."""
-    pairs, left, start = [], [], 0
-    for weight in weights:
-        rows = slice(start, start := start + weight.shape[0])
-        pairs.append((weight, PackedWeight(matrix, rows, weight.shape, weight.requires_grad)))
-        if (earlier := matrix_of(weight)) is not None:
-            left.append((earlier, weight.rows))  # type: ignore[attr-defined]
-        elif is_aliased(memory := weight.floats() if isinstance(weight, PackedWeight) else weight):
-            matrix.watch(Alias(memory, rows))
-    exchange(pairs)
-    for earlier, rows in left:
-        earlier.moved.append(rows)
-
-
 def _whole_matrix(weights: Sequence[Tensor]) -> Matrix | None:
     """The matrix whose rows are these weights in this order, and no others."""
     matrix, start = matrix_of(weights[0]), 0
@@ -145,5 +161,8 @@ def _quantisation_of(weight: Tensor) -> str | None:
 
 def _identity(tensor: Tensor) -> int:
     """Equal for tensors that start at the same address."""
-    ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-    return tensor.data_ptr() if ordinary and is_reachable(tensor) else id(tensor)
+    return tensor.data_ptr() if _is_ordinary(tensor) else id(tensor)
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and is_reachable(tensor)

@@ -8,6 +8,8 @@ from torch import nn
 
 Pattern = str | re.Pattern[str]
 
+SKIPPED = "named in skip"
+
 _ROUTER_CLASS = re.compile(r"Router|Gating|Gate$")
 _ROUTER_NAME = re.compile(r"router|gating|expert_gate")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -30,7 +32,7 @@ def kept_in_floats(model: nn.Module, skip: Pattern | Iterable[Pattern] | None) -
     for pattern in patterns:
         if not (matched := _matching(model, pattern)):
             raise ValueError(f"accelerate: skip: expected a module that has weights, got {pattern!r}")
-        reasons |= dict.fromkeys(matched, "named in skip")
+        reasons |= dict.fromkeys(matched, SKIPPED)
     return reasons
 
 

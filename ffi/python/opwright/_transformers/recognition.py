@@ -13,11 +13,15 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
+from operator import is_
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+
+from .compiling import settled_when_compiling
 
 # Axes, halves and the like.
 _PLAIN_NUMBERS = frozenset({-2, -1, 0, 1, 2, 3})
@@ -67,11 +71,41 @@ def bindings(owner: type[nn.Module]) -> list[tuple[Any, str]]:
     return _read(owner).bindings
 
 
-def helpers(function: Any) -> list[str]:
-    """The globals that a function can call, but for classes."""
-    scope = function.__globals__
-    named = [word for word, is_global in _reads(function.__code__) if is_global]
-    return [name for name in named if callable(scope.get(name)) and not isinstance(scope[name], type)]
+def callees(function: Any) -> list[tuple[dict[str, Any], str]]:
+    """Each global that a function calls, and that those in its own file call, with its scope."""
+    places: list[tuple[dict[str, Any], str]] = []
+    functions = [function] if isinstance(function, FunctionType) else []
+    for caller in functions:
+        scope = caller.__globals__
+        for name, is_global in _reads(caller.__code__):
+            callee = scope.get(name) if is_global else None
+            if callable(callee) and not isinstance(callee, type):
+                places.append((scope, name))
+                if (
+                    isinstance(callee, FunctionType)
+                    and callee.__globals__ is scope
+                    and callee not in functions
+                ):
+                    functions.append(callee)
+    return places
+
+
+# For each function that was found unpatched: its callees then, as scopes, names and values.
+_unpatched: WeakKeyDictionary[Any, tuple[Any, ...]] = WeakKeyDictionary()
+
+
+@settled_when_compiling
+def is_patched(function: Any, home: str | None = None) -> bool:
+    """Whether the function, or one that it calls, `is_patch`."""
+    if is_patch(function, home):
+        return True
+    if (known := _unpatched.get(function)) and all(map(is_, map(dict.get, *known[:2]), known[2])):
+        return False
+    places = callees(function)
+    if any(is_patch(scope[name], home) for scope, name in places):
+        return True
+    _unpatched[function] = tuple(zip(*((scope, name, scope[name]) for scope, name in places), strict=True))
+    return False
 
 
 class _Code(NamedTuple):

@@ -61,7 +61,9 @@ def _weights(model: nn.Module) -> dict[int, Weight]:
                 matrix.review()
                 if matrix.is_packed:
                     form, size = matrix.quantisation or f"packed {dtype}", matrix.size_of(weight.rows)  # type: ignore[attr-defined]
-                elif weight.is_cpu:
+                if any(alias.summed for alias in matrix.aliases):
+                    reason = "slow until you drop the state dict or other tensor that shared its memory"
+                elif weight.is_cpu and not matrix.is_packed:
                     reason = "written to; call accelerate again"
             found.setdefault(id(weight), Weight(f"{path}.{name}".lstrip("."), form, size, reason))
     return found

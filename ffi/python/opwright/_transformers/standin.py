@@ -52,6 +52,17 @@ class StandIn(Tensor):
         self.addressed()
         return self.exposed().untyped_storage()
 
+    def apply_(self, function: Any) -> Any:
+        self._exported().apply_(function)
+        return self
+
+    def map_(self, other: Tensor, function: Any) -> Any:
+        self._exported().map_(other, function)
+        return self
+
+    def __format__(self, specification: str) -> str:
+        return format(self._copy(), specification)
+
     def tolist(self) -> Any:
         return self._copy().tolist()
 
@@ -62,7 +73,7 @@ class StandIn(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """It is stored as an ordinary tensor, which loads without opwright."""
         plain = self.exposed().contiguous()
-        # Its storage may hold the rest of a stack too.
+        # A view's storage holds more than the view.
         start = plain.storage_offset() * plain.element_size()
         storage = plain.untyped_storage()[start : start + plain.nbytes]
         with torch.inference_mode(False):

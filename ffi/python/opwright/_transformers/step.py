@@ -148,6 +148,10 @@ class Step:
             self.config.get("_attn_implementation_internal") == interfaces.NAME
             and not any(map(_is_training, self.evaluating))
             and self.guard.holds(layer)
+            and (
+                self.mixture is None
+                or len(self.mixture[0].module._parameters["weight"]) == self.sizes.experts
+            )
         )
 
     def takes(self, layer: nn.Module, x: Any, kwargs: dict[str, Any]) -> bool:
@@ -209,7 +213,7 @@ class Step:
         softcap = module.attn_logit_softcapping if variant.softcap else None
         sinks = module.sinks if variant.sinks else None
         if terms := interfaces.terms_of(module, mask, buffers.length, keys.shape[2], attention.dtype):
-            mask, causal, offset, window = terms
+            mask, causal, offset, window, _ = terms
             options = (causal, offset, module.scaling, window, softcap, sinks, False)
             _attention((buffers.q, keys, values, mask, *options), buffers.attended_heads)
         else:

@@ -1,16 +1,18 @@
 """Packed weights that still pass for the parameters that they were."""
 
 import copy
+import weakref
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from operator import getitem
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._native import gpus
-from .matrix import Matrix
+from .matrix import Borrower, Matrix
 from .recognition import Unrecognised
 from .standin import StandIn
 
@@ -35,7 +37,9 @@ class PackedWeight(StandIn):
     """Of a parameter: an object that stands for its rows, and that a guard can hold without holding them."""
     borrowed: Tensor | None = None
     """Of a view: its elements."""
-    pins_address = True
+    whole_shape: Sequence[int]
+    """The parameter's."""
+    borrower: Borrower | None = None
 
     def __new__(cls, source: Any = None, *args: Any, **kwargs: Any) -> Any:
         """torch's utilities make a new parameter with ``type(old)(tensor, requires_grad)``."""
@@ -51,32 +55,34 @@ class PackedWeight(StandIn):
         with torch.inference_mode(False):
             weight = cls.hollow(shape, matrix.dtype, matrix.device)
             weight.requires_grad_(trainable)
-        vars(weight).update(matrix=matrix, rows=rows, place=object(), _is_param=True)
+        vars(weight).update(
+            matrix=matrix, rows=rows, whole_shape=tuple(shape), place=object(), _is_param=True
+        )
         return weight
 
     def _view(self, borrowed: Tensor) -> "PackedWeight":
+        borrower = Borrower(self._is_state())
         with torch.inference_mode(False):
-            view: PackedWeight = Tensor._make_subclass(PackedWeight, borrowed)
-        vars(view).update(
-            matrix=self.matrix, rows=self.rows, borrowed=borrowed, pins_address=self.pins_address
-        )
+            view: PackedWeight = Tensor._make_subclass(PackedWeight, self.matrix.hand_out(borrowed, borrower))
+        shared = {"matrix": self.matrix, "rows": self.rows, "whole_shape": self.whole_shape}
+        vars(view).update(shared, borrowed=borrowed, borrower=borrower)
         return view
+
+    def _is_state(self) -> bool:
+        return self.borrower is not None and self.borrower.is_state
 
     def floats(self) -> Tensor:
         """The elements as an ordinary tensor, for reading."""
-        if self.borrowed is not None:
-            return self.borrowed
-        with torch.inference_mode(False):
-            return self.matrix.lend()[self.rows]
+        return self.matrix.lend(self.rows) if self.borrowed is None else self.borrowed
 
     def exposed(self) -> Tensor:
-        return self.matrix.expose(self.floats())
+        return self.matrix.hand_out(self.floats())
 
     def addressed(self) -> Tensor:
         floats = self.floats()
-        if self.pins_address:
-            self.matrix.pin(floats)
-        return self.matrix.expose(floats)
+        if not self._is_state():
+            self.matrix.keep_address(floats)
+        return self.matrix.hand_out(floats)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -103,12 +109,13 @@ class PackedWeight(StandIn):
         plain_args, plain_kwargs = tree_map_only(cls, lambda weight: floats[id(weight)], (args, kwargs))
         result = func(*plain_args, **plain_kwargs)
 
-        for weight, current in zip(written, loans, strict=True):
-            if not weight.matrix.is_current(own := floats[id(weight)]):
-                current = current.new_empty(0, dtype=own.dtype).set_(current.untyped_storage())
-                current.as_strided(own.shape, own.stride(), own.storage_offset()).copy_(own)
-            weight.matrix.after_write()
-        if func.overloadpacket in _READS_A_PART and isinstance(args[0], cls) and args[0].pins_address:
+        for weight in written:
+            # A borrower's storage is its parameter's rows.
+            storage = floats[id(weight)].untyped_storage()
+            whole = torch.empty(0, dtype=weight.matrix.dtype, device=weight.device).set_(storage)
+            weight.matrix.after_write(weight.rows, whole.view(weight.whole_shape))
+        del loans
+        if func.overloadpacket in _READS_A_PART and isinstance(args[0], cls) and not args[0]._is_state():
             args[0].matrix.expect_more_reads(floats[id(args[0])])
 
         def wrap(output: Tensor) -> Tensor:
@@ -144,12 +151,12 @@ class PackedWeight(StandIn):
         return self
 
     def _is_all_of(self, view: Tensor) -> bool:
-        return (
-            isinstance(view, PackedWeight)
-            and view.dtype is self.dtype
-            and view.matrix is self.matrix
-            and view.floats().is_set_to(self.floats())
+        if not isinstance(view, PackedWeight) or view.matrix is not self.matrix:
+            return False
+        ours, theirs = (
+            (one.data_ptr(), one.dtype, one.shape, one.stride()) for one in [self.floats(), view.floats()]
         )
+        return ours == theirs
 
     def share_memory_(self) -> "PackedWeight":
         self.matrix.share_memory()
@@ -166,6 +173,12 @@ class PackedWeight(StandIn):
             _attributes(self),
         )
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # An optimiser that is pickled after its model must refer to the model's own parameter.
+        if (pickled := Pickled.living.get(id(self))) is not None:
+            return getitem, ((pickled,), 0)
+        return super().__reduce_ex__(protocol)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
@@ -179,7 +192,23 @@ class PackedWeight(StandIn):
         return twin
 
 
-_OWN_ATTRIBUTES = ("matrix", "rows", "place", "borrowed", "pins_address", "_is_param")
+class Pickled:
+    """Stands for a packed parameter in a module's pickle, for as long as the pickler remembers it."""
+
+    living: ClassVar[weakref.WeakValueDictionary[int, "Pickled"]] = weakref.WeakValueDictionary()
+
+    def __init__(self, weight: PackedWeight) -> None:
+        self.weight = weight
+
+    @classmethod
+    def of(cls, weight: PackedWeight) -> "Pickled":
+        return cls.living.setdefault(id(weight), cls(weight))
+
+    def __reduce__(self) -> Any:
+        return self.weight.packed_reduction()
+
+
+_OWN_ATTRIBUTES = ("matrix", "rows", "place", "borrowed", "whole_shape", "borrower", "_is_param")
 
 
 def _attributes(tensor: Tensor) -> dict[str, Any]:
@@ -227,16 +256,20 @@ def _refuse_backward(gradients: Any) -> None:
     raise RuntimeError("a weight was packed or replaced between this forward pass and its backward pass")
 
 
-def _unpack_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """A state dict's views outlive the addresses that a saver takes, and the floats should go with it."""
+def mark_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """A module's hook: tells the views in its state dict from others."""
     for name in module._parameters:
-        if isinstance(view := state.get(prefix + name), PackedWeight) and view.place is None:
-            view.pins_address = False
+        if isinstance(view := state.get(prefix + name), PackedWeight) and view.borrower is not None:
+            view.borrower.is_state = True
+
+
+# Its name in pickles of format 1.
+_unpack_state = mark_state
 
 
 def hook_state_dict(module: nn.Module) -> None:
-    if _unpack_state not in module._state_dict_hooks.values():
-        module.register_state_dict_post_hook(_unpack_state)
+    if mark_state not in module._state_dict_hooks.values():
+        module.register_state_dict_post_hook(mark_state)
 
 
 def matrix_of(weight: Any) -> Matrix | None:
