@@ -123,6 +123,8 @@ PATCHES = {
     "a layer": ("llama", llama.LlamaDecoderLayer, "forward"),
     "an activation": ("llama", activations.SiLUActivation, "forward"),
     "torch's linear layer": ("llama", nn.Linear, "forward"),
+    "torch's product": ("llama", nn.functional, "linear"),
+    "torch's activation": ("llama", nn.functional, "silu"),
     "the experts' activation": ("mixtral", activations.SiLUActivation, "forward"),
     "the experts": ("mixtral", mixtral.MixtralExperts, "forward"),
     "a block": ("mixtral", mixtral.MixtralSparseMoeBlock, "forward"),

@@ -37,10 +37,12 @@ def test_the_version_that_is_written_now_is_stored():
 
 
 @pytest.mark.parametrize("name", ["llama", "mixtral_int8"])
+@pytest.mark.parametrize("file", ["pickled-0.1.0.pt", "pickled-2.pt"])
 @torch.no_grad()
-def test_a_pickled_model_keeps_its_weights_and_decodes_from_its_pickled_cache(name):
-    stored = torch.load(RELEASES / "pickled-0.1.0.pt", weights_only=False)[name]
+def test_a_pickled_model_keeps_its_weights_and_decodes_from_its_pickled_cache(name, file):
+    stored = torch.load(RELEASES / file, weights_only=False)[name]
     model = stored["model"]
     torch.testing.assert_close(dict(model.state_dict()), stored["weights"], rtol=0, atol=0)
+    assert ow.report(model).replaced[0].detail == "one run of native calls"
     logits = model(stored["token"], cache=stored["cache"]).logits
     torch.testing.assert_close(logits, stored["logits"], rtol=1e-4, atol=1e-4)

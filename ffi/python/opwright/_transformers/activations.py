@@ -11,10 +11,10 @@ from torch.nn import functional
 from .compiling import settled_when_compiling
 
 _FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": functional.relu,
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "relu": torch.relu,
+    "silu": lambda x: x * torch.sigmoid(x),
+    "gelu": torch.ops.aten.gelu,
+    "gelu_tanh": lambda x: torch.ops.aten.gelu(x, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
 
@@ -27,7 +27,8 @@ def activation_name(function: Any) -> str | None:
     """opwright's name for a module or function, if it is an activation that the kernels have."""
     state = None
     if isinstance(function, torch.nn.Module):
-        state = type(function).forward, [id(vars(function)[name]) for name in settings(function)]
+        code = [vars(functional).get(name) for name in _FORMULAS]
+        state = type(function).forward, code, [id(vars(function)[name]) for name in settings(function)]
     known = _names.get(function)
     if known is None or known[0] != state:
         known = _names[function] = state, _identify(function)

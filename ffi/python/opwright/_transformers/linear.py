@@ -72,6 +72,8 @@ def check_linear(module: nn.Module, base: type[nn.Module] = nn.Linear) -> None:
         or ("forward" in vars(module) and not replacement_of(module))
     ):
         raise Unrecognised(f"{type(module).__name__} has a forward of its own")
+    if is_patch(nn.functional.linear):
+        raise Unrecognised("torch.nn.functional.linear is patched; undo that and call accelerate again")
     if floating_parameter(module, "weight").dim() != 2 or "bias" not in module._parameters:
         raise Unrecognised("its weight and bias are no ordinary parameters")
     if module.bias is not None and floating_parameter(module, "bias").dtype is not module.weight.dtype:

@@ -137,6 +137,8 @@ def _read(owner: type[nn.Module]) -> _Code:
                 code.bindings.append((scope, word))
             elif not is_global and helper is not None and helper.__module__ != nn.Module.__module__:
                 code.bindings.append((owner, word))
+            elif not is_global and word in vars(nn.functional):
+                code.bindings.append((vars(nn.functional), word))
             if helper is None or helper.__globals__ is not scope or word in _NOT_FOLLOWED:
                 code.words.add(word)
             elif helper not in code.functions:

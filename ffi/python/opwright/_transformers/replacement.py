@@ -50,6 +50,8 @@ class Replacement:
     def __func__(self) -> Any:
         return type(self.module).forward
 
+    __name__ = "forward"
+
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(MethodType(self.__func__, self.module))
