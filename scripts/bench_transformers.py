@@ -87,19 +87,20 @@ def by_turns(measure: Callable[[Any], float], models: dict[str, Any], rounds: in
 
 def round_plainly(model: Any) -> Any:
     """What `int4` is measured against: each group of 32 rounded to 7 steps either side of zero."""
-    for module in opwright.accelerate(model).modules():
-        for weight in module.parameters(recurse=False):
-            if type(weight) is not torch.nn.Parameter:  # It was packed.
-                groups = weight.data.float().unflatten(-1, (-1, 32))
-                steps = (groups.abs().amax(-1, keepdim=True) / 7).clamp_min(1e-30)
-                weight.data.copy_(((groups / steps).round() * steps).flatten(-2))
-    return model
+    for entry in opwright.report(opwright.accelerate(model)).weights:
+        if entry.format.startswith("packed"):
+            weight = model.get_parameter(entry.name)
+            groups = weight.detach().float().unflatten(-1, (-1, 32))
+            steps = (groups.abs().amax(-1, keepdim=True) / 7).clamp_min(1e-30)
+            weight.data = ((groups / steps).round() * steps).flatten(-2).to(weight.dtype)
+    return opwright.accelerate(model)
 
 
 def megabytes(model: Any) -> float:
     """Of the parameters, as they are held."""
-    held = {getattr(weight, "matrix", weight) for weight in model.parameters()}
-    return float(sum(getattr(one, "operand", one).nbytes for one in held)) / 1e6
+    held = {entry.name: entry.nbytes for entry in opwright.report(model).weights}
+    by_weight = {id(model.get_parameter(name)): size for name, size in held.items()}
+    return float(sum(by_weight.get(id(weight), weight.nbytes) for weight in model.parameters())) / 1e6
 
 
 @torch.no_grad()
