@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -21,3 +22,9 @@ def fresh_python():
         return done.stdout.strip()
 
     return run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def frozen_imports():
+    """`accelerate` looks through the collector's objects, most of which are the imported libraries'."""
+    gc.freeze()
