@@ -166,7 +166,7 @@ def test_an_edit_takes_effect(model, edit):
     assert_close(converse(model), converse(stock("llama")))
 
 
-@pytest.mark.parametrize(("length", "most"), [(1, 1), (8, 1.25), (1000, 1.08)])
+@pytest.mark.parametrize(("length", "most"), [(1, 1), (8, 1.25), (2000, 1.08)])
 def test_spare_positions_are_in_proportion_and_are_freed(model, length, most):
     inputs = {"input_ids": torch.full((2, length), 5)}
     cache, size = prefilled(model, inputs), held_bytes(prefilled(stock("llama"), inputs))

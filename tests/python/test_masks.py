@@ -46,7 +46,9 @@ def test_a_mask_hides_what_sdpa_s_does(pattern, monkeypatch):
         dense = masking.sdpa_mask(*arguments, allow_is_causal_skip=False)
         q, k, v = torch.randn(2, 2, queries, 8), torch.randn(2, 2, keys, 8), torch.randn(2, 2, keys, 8)
         expected = nn.functional.scaled_dot_product_attention(q, k, v, dense).transpose(1, 2)
-        mask = make_mask(*arguments)
+        if (mask := make_mask(*arguments)) is None:
+            assert dense.all()
+            continue
         assert_close(attention(nn.Module(), q, k, v, mask)[0], expected)
         assert_close(attention(nn.Module(), q[:, :, -3:], k, v, mask[:, :, -3:, :])[0], expected[:, -3:])
         assert mask.pattern.dense is None or mask.terms is None

@@ -18,6 +18,7 @@ mod cuda;
 mod dlpack;
 mod error;
 mod group;
+mod guard;
 mod interrupt;
 mod operator;
 mod plans;
@@ -62,6 +63,7 @@ fn native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(cuda::gpus, module)?)?;
     module.add_function(wrap_pyfunction!(cuda::raise_fault, module)?)?;
     module.add_function(wrap_pyfunction!(group::call_collective, module)?)?;
+    module.add_function(wrap_pyfunction!(guard::checks_pass, module)?)?;
     module.add_function(wrap_pyfunction!(hardware, module)?)?;
     module.add_function(wrap_pyfunction!(release_free_memory, module)?)?;
     module.add_function(wrap_pyfunction!(torch::attach_torch, module)?)

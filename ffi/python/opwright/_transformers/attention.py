@@ -96,7 +96,7 @@ class Attention(Replacement):
         functions = _attention_functions(module)
         replacement = cls(module, variant, packer)
         for scope, name in functions:
-            replacement.guard.keep(scope, name)
+            replacement.guard.keep_global(scope, name)
         return replacement
 
     @classmethod

@@ -46,9 +46,12 @@ class _Buffer(NamedTuple):
         return self.memory[:, :, : self.length]
 
 
-def _capacity(length: int) -> int:
-    """Spare positions in proportion: a quarter more for a short sequence, a sixteenth for a long one."""
-    return length + min(length // 4, length // 16 + 16)
+def _capacity(length: int, is_growing: bool = False) -> int:
+    """Spare positions in proportion: a quarter more for a short sequence, a sixteenth for a long one.
+
+    One that has outgrown a buffer is being decoded, and a short one would soon outgrow the next.
+    """
+    return length + min(length if is_growing else length // 4, length // 16 + 32)
 
 
 class _EqualToItsBase(ABCMeta):
@@ -165,7 +168,7 @@ def append(
         return None
     state = layer.__dict__
     buffer = state.get(_BUFFER) if state["is_initialized"] else None
-    if (
+    if is_new := (
         buffer is None
         or buffer.form != form
         or buffer.length + added > buffer.capacity
@@ -181,8 +184,16 @@ def append(
     view, strides = memory.as_strided, memory.stride()
     fill(view((batch, 2 * heads, added, width), strides, start * width))
     # One step, and the last, so that an interrupted call leaves the layer as it was.
-    longer = _Buffer(memory, form, capacity, start + added, owner)
-    state.update({_BUFFER: longer, "keys": None, "values": None, "device": device, "is_initialized": True})
+    longer = tuple.__new__(_Buffer, (memory, form, capacity, start + added, owner))
+    if is_new:
+        state.update(
+            {_BUFFER: longer, "keys": None, "values": None, "device": device, "is_initialized": True}
+        )
+    else:
+        state[_BUFFER] = longer
+    # Another thread may have read the layer meanwhile.
+    if type(layer) is not GrowingLayer:
+        layer.__class__ = GrowingLayer
     shape = (batch, heads, start + added, width)
     return view(shape, strides, 0), view(shape, strides, heads * strides[1])
 
@@ -191,7 +202,7 @@ def _grown(layer: Any, old: _Buffer | None, form: Form, added: int) -> _Buffer |
     """A new buffer with the layer's contents and room for more, if they have this form."""
     length = layer.get_seq_length()
     if old is not None and old.form == form:
-        buffer = _Buffer.empty(layer, form, length, _capacity(length + added))
+        buffer = _Buffer.empty(layer, form, length, _capacity(length + added, is_growing=added == 1))
         buffer.filled().copy_(old.filled())
         return buffer
 

@@ -1,8 +1,9 @@
 """Checks, before each call, that a replacement still means what the modules that it skips would do."""
 
 from collections.abc import Iterator, Mapping
-from itertools import repeat
-from operator import contains, is_
+from functools import cached_property
+from itertools import chain, repeat
+from operator import contains
 from typing import Any
 
 import torch
@@ -11,15 +12,18 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as global_hooks
 from transformers.utils import output_capturing
 
+from .._native import checks_pass
 from .recognition import bindings
 from .weights import matrix_of
 
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 
+_CALL = repeat("__call__")
+
 
 class _Columns:
-    """Things that must remain the same objects, as lists that ``map`` checks with no Python for each."""
+    """Things that must remain the same objects, each once."""
 
     def __init__(self) -> None:
         self.owners: list[Any] = []
@@ -39,13 +43,18 @@ class _Columns:
 
 
 class Guard:
-    """It holds neither the module that it serves nor a weight, so each is freed as soon as in stock."""
+    """It holds neither the module that it serves nor a weight, so each is freed as soon as in stock.
+
+    Between two kernels every look-up misses the processor's caches, so each one counts.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.skipped: list[nn.Module] = []
         self._class = type(module)
-        # Entries of the module's own ``__dict__``, of other dictionaries, and attributes of other objects.
-        self._own, self._entries, self._attributes = _Columns(), _Columns(), _Columns()
+        self._skipped_classes: list[type] = []
+        self._places: list[tuple[dict[str, Any], str]] = []
+        # Entries of the module's own ``__dict__``, and of other modules' dictionaries.
+        self._own, self._entries = _Columns(), _Columns()
         # For each parameter: its table, its name, and an attribute that it must have with that value.
         self._tables: list[dict[str, Any]] = []
         self._parameters: list[str] = []
@@ -53,9 +62,12 @@ class Guard:
         self._expected: list[Any] = []
         # The ``__dict__`` of each module that is skipped.
         self._states: list[dict[str, Any]] = []
-        # And that of its class, which must not get a ``__call__``.
-        self._classes: list[Mapping[str, Any]] = []
-        self.keep_own(module, "_modules", "_parameters", *self._keep_code(type(module)))
+        # The code, which layers have in common: globals, attributes of classes and functions, and the
+        # ``__dict__`` of each class that must not get a ``__call__``.
+        self._globals, self._attributes = _Columns(), _Columns()
+        self._uncallable: list[Mapping[str, Any]] = []
+        self.keep_own(module, *self._keep_code(type(module)))
+        self.keep_own(module, *(table for table in ("_modules", "_parameters") if vars(module)[table]))
 
     def keep(self, table: dict[str, Any], *keys: str) -> None:
         """Each entry must remain the same object, or remain absent."""
@@ -67,24 +79,29 @@ class Guard:
         for name in names:
             self._own.add(None, name, vars(module).get(name))
 
+    def keep_global(self, scope: dict[str, Any], name: str) -> None:
+        self._globals.add(scope, name, scope.get(name))
+
     def keep_attribute(self, owner: Any, name: str) -> None:
+        """Of a class or a function."""
         self._attributes.add(owner, name, getattr(owner, name, None))
 
     def keep_parameter(self, owner: nn.Module, name: str) -> None:
         """A packed parameter must keep its place. A plain one, read on each call, its class and dtype."""
-        parameter = owner._parameters.get(name)
+        if (parameter := owner._parameters.get(name)) is None:
+            return self.keep(owner._parameters, name)
         for trait in ("place",) if matrix_of(parameter) else ("__class__", "dtype"):
             self._tables.append(owner._parameters)
             self._parameters.append(name)
             self._traits.append(trait)
-            self._expected.append(getattr(parameter, trait, None))
+            self._expected.append(getattr(parameter, trait))
 
     def _keep_code(self, owner: type[nn.Module]) -> list[str]:
         """Nothing that ``forward`` runs may be patched. Returns the methods that an instance could hide."""
         methods = []
         for scope, name in bindings(owner):
             if isinstance(scope, dict):
-                self.keep(scope, name)
+                self.keep_global(scope, name)
             else:
                 self.keep_attribute(scope, name)
                 methods += [name] if scope is owner and name != "forward" else []
@@ -94,44 +111,82 @@ class Guard:
         """A child is not called. Returns the child."""
         child: Any = parent._modules[name]
         self.keep(parent._modules, name)
-        self.keep(vars(child), "forward", "_modules", "_parameters", *self._keep_code(type(child)))
-        self.keep_attribute(child, "__class__")
+        self.keep(vars(child), "forward", *self._keep_code(type(child)))
+        if child._modules:
+            self.keep(vars(child), "_modules")
         if "__call__" not in vars(type(child)):
-            self._classes.append(vars(type(child)))
+            self._uncallable.append(vars(type(child)))
         self._states.append(vars(child))
         self.skipped.append(child)
+        self._skipped_classes.append(type(child))
+        self._places.append((parent._modules, name))
         return child
 
     def include(self, other: "Guard", module: nn.Module) -> None:
         """Takes over the checks of the guard that serves a skipped ``module``."""
         for _, name, value in other._own.rows():
             self._entries.add(vars(module), name, value)
-        for row in other._entries.rows():
-            self._entries.add(*row)
-        for row in other._attributes.rows():
-            self._attributes.add(*row)
-        for column in ("skipped", "_tables", "_parameters", "_traits", "_expected", "_states", "_classes"):
-            getattr(self, column).extend(getattr(other, column))
+        for columns in ("_entries", "_globals", "_attributes"):
+            for row in getattr(other, columns).rows():
+                getattr(self, columns).add(*row)
+        for name, column in vars(other).items():
+            if isinstance(column, list):
+                getattr(self, name).extend(column)
+
+    def code_fingerprint(self) -> int:
+        """Equal for guards whose `code_holds` checks the same things."""
+        rows = (*self._globals.rows(), *self._attributes.rows())
+        return hash((*((id(owner), name, id(value)) for owner, name, value in rows), *self._skipped_classes))
 
     def holds(self, module: nn.Module) -> bool:
         if is_dynamo_compiling():
             # The compiler traces these loops, and so makes each check a guard of its graph.
             return self.obstacle(module) is None
-        own, entries, attributes, none = self._own, self._entries, self._attributes, repeat(None)
-        parameters = map(dict.get, self._tables, self._parameters)
-        return (
-            type(module) is self._class
-            and all(map(is_, map(getattr, parameters, self._traits, none), self._expected))
-            and all(map(is_, map(vars(module).get, own.names), own.values))
-            and all(map(is_, map(dict.get, entries.owners, entries.names), entries.values))
-            and all(map(is_, map(getattr, attributes.owners, attributes.names, none), attributes.values))
-            and not (self._states and self._is_hooked())
-        )
+        if not self._states:
+            return type(module) is self._class and checks_pass(self._leaf_checks, module.__dict__)
+        return self.modules_hold(module) and self.code_holds()
+
+    def modules_hold(self, module: nn.Module) -> bool:
+        if type(module) is not self._class:
+            return False
+        checks, with_no_hooks = self._module_checks
+        if checks_pass(with_no_hooks, module.__dict__):
+            return not (self._states and torch.is_grad_enabled() and self._is_hooked())
+        return checks_pass(checks, module.__dict__) and not self._is_hooked()
+
+    def code_holds(self) -> bool:
+        return checks_pass(self._code_checks, {}) and not any(map(contains, self._uncallable, _CALL))
+
+    # Made on first use, when the replacement has said all that it relies on.
+    @cached_property
+    def _module_checks(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        rows = (*self._own.rows(), *self._entries.rows())
+        checks: list[Any] = [(table, name, None, value) for table, name, value in rows]
+        checks += zip(self._tables, self._parameters, self._traits, self._expected, strict=True)
+        checks += [
+            (*place, type, kind) for place, kind in zip(self._places, self._skipped_classes, strict=True)
+        ]
+        hooks = [(state, name, bool, state[name]) for state in self._states for name in _FORWARD_HOOKS]
+        hooks += [
+            (vars(global_hooks), "_global" + name, bool, None) for name in _FORWARD_HOOKS if self._states
+        ]
+        return tuple(chain(*checks)), tuple(chain(*checks, *hooks))
+
+    @cached_property
+    def _leaf_checks(self) -> tuple[Any, ...]:
+        return self._module_checks[0] + self._code_checks
+
+    @cached_property
+    def _code_checks(self) -> tuple[Any, ...]:
+        checks: list[Any] = [(scope, name, None, value) for scope, name, value in self._globals.rows()]
+        checks += [({name: owner}, name, name, value) for owner, name, value in self._attributes.rows()]
+        return tuple(chain(*checks))
 
     def obstacle(self, module: nn.Module) -> str | None:
         """What has changed, if anything has."""
-        if type(module) is not self._class:
-            return "its class has changed"
+        for one, kind in zip([module, *self.skipped], [self._class, *self._skipped_classes], strict=True):
+            if type(one) is not kind:
+                return f"a {kind.__name__} has become another class"
         for table, name, trait, expected in zip(
             self._tables, self._parameters, self._traits, self._expected, strict=True
         ):
@@ -140,18 +195,18 @@ class Guard:
         for _, name, value in self._own.rows():
             if module.__dict__.get(name) is not value:
                 return f"its {name} was replaced"
-        for table, name, value in self._entries.rows():
+        for table, name, value in [*self._entries.rows(), *self._globals.rows()]:
             if table.get(name) is not value:
                 return f"the {name} that it relies on was replaced"
         for owner, name, value in self._attributes.rows():
             if getattr(owner, name, None) is not value:
                 return f"the {name} that it relies on was replaced"
+        if any(map(contains, self._uncallable, repeat("__call__"))):
+            return "the __call__ that it relies on was replaced"
         return "a module inside it has a hook" if self._states and self._is_hooked() else None
 
     def _is_hooked(self) -> bool:
         backward = torch.is_grad_enabled()
-        if any(map(contains, self._classes, repeat("__call__"))):
-            return True
         if global_hooks._global_forward_hooks or global_hooks._global_forward_pre_hooks:
             return True
         if backward and (global_hooks._global_backward_hooks or global_hooks._global_backward_pre_hooks):
@@ -165,8 +220,8 @@ class Guard:
     def trainable(self, packed_only: bool = False) -> bool:
         """Whether one of the parameters wants a gradient."""
         for table, name, trait in zip(self._tables, self._parameters, self._traits, strict=True):
-            parameter: Tensor | None = table[name]
-            if parameter is not None and (trait == "place" or not packed_only) and parameter.requires_grad:
+            parameter: Tensor = table[name]
+            if (trait == "place" or not packed_only) and parameter.requires_grad:
                 return True
         return False
 

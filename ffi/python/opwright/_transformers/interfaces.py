@@ -99,13 +99,12 @@ def attend(
         query, key, value = (one.to(torch.get_autocast_dtype(device)) for one in (query, key, value))
     if s_aux is not None and s_aux.dtype is not query.dtype:
         s_aux = s_aux.float()
-    batches = [
-        one.shape[0] for one in (query, key, value, mask, position_bias) if one is not None and one.ndim == 4
-    ]
-    if min(batches) != max(batches):
-        query, key, value = (one.expand(max(batches), -1, -1, -1) for one in (query, key, value))
+    # Any of these may have one sequence for all.
+    batch = max(query.shape[0], key.shape[0], mask.shape[0] if mask is not None and mask.ndim == 4 else 1)
+    if query.shape[0] != batch or key.shape[0] != batch:
+        query, key, value = (one.expand(batch, -1, -1, -1) for one in (query, key, value))
 
-    batch, heads, queries, _ = query.shape
+    _, heads, queries, _ = query.shape
     terms = terms_of(module, mask, queries, key.shape[2], query.dtype, is_causal)
     if terms is None:
         blocks = []

@@ -80,8 +80,8 @@ class DecoderLayer(Replacement):
         if len(args) != 1 or "past_key_values" in kwargs or module.training:
             return self.stock(*args, **kwargs)
         (x,), scale = args, module.residual_multiplier if self.scaled else 1.0
-        if self.step is not None and self.step.takes(module, x, kwargs):
-            return self.step(x, scale, kwargs)
+        if self.step is not None and (buffers := self.step.prepare(module, x, kwargs)):
+            return self.step(x, scale, buffers, kwargs)
         if not self.takes(x):
             return self.stock(x, **kwargs)
 

@@ -121,10 +121,12 @@ class Stack:
             parent.guard.skip(parent.module, name)
             parent.guard.include(own.guard, layer)
         self._first = layers[0]._parameters
+        self._is_packed = matrix_of(layers[0].weight) is not None
         self._biased = [layer._parameters for layer in layers if layer.bias is not None]
 
     def weight(self) -> Tensor:
-        return operand_of(self._first["weight"])
+        weight: Any = self._first["weight"]
+        return weight.matrix.operand if self._is_packed else weight  # type: ignore[no-any-return]
 
     def bias(self) -> Tensor | None:
         """Joined on each call, so that a change to one is seen."""

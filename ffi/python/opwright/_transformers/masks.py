@@ -159,7 +159,8 @@ def make_mask(
         arguments |= {"q_offset": int(q_offset), "kv_offset": int(kv_offset)}
 
     terms = _as_terms(arguments)
-    if allow_is_bidirectional_skip and terms is not None and terms.mask is None and not terms.causal:
+    may_skip = allow_is_bidirectional_skip or (form == "sdpa" and q_length == 1)
+    if may_skip and terms is not None and terms.mask is None and not terms.causal:
         return None
     if allow_is_causal_skip and terms == Terms(None, True, 0):
         terms = Terms(None, True, 0, is_implied=True)

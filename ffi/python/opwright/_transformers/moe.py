@@ -157,9 +157,9 @@ class Experts(Replacement):
         self.guard.keep_attribute(type(module), "_apply_gate")
         self.guard.keep(vars(module.config), "_experts_implementation_internal")
         for registry in (ALL_EXPERTS_FUNCTIONS._global_mapping, ALL_EXPERTS_FUNCTIONS._local_mapping):
-            self.guard.keep(registry, str(module.config._experts_implementation))
+            self.guard.keep_global(registry, str(module.config._experts_implementation))
         for scope, callee in callees(ALL_EXPERTS_FUNCTIONS.get(module.config._experts_implementation)):
-            self.guard.keep(scope, callee)
+            self.guard.keep_global(scope, callee)
         fused = interfaces.fused_activation(module)
         if fused and "act_fn" in module._modules:
             skip_activation(self.guard, module, "act_fn")

@@ -53,7 +53,7 @@ class Norm(Replacement):
 
     def operands(self) -> tuple[Tensor, float]:
         """The weight and epsilon, as they are now."""
-        module = self.module
+        module: Any = self._module()
         weight = module._parameters["weight"]
         return weight.float() + 1 if self.centred else weight, getattr(module, self.epsilon)
 

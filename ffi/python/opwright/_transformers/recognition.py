@@ -13,14 +13,13 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
-from operator import is_
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+from .._native import checks_pass
 from .compiling import settled_when_compiling
 
 # Axes, halves and the like.
@@ -90,21 +89,23 @@ def callees(function: Any) -> list[tuple[dict[str, Any], str]]:
     return places
 
 
-# For each function that was found unpatched: its callees then, as scopes, names and values.
-_unpatched: WeakKeyDictionary[Any, tuple[Any, ...]] = WeakKeyDictionary()
+# For each function that was found unpatched, with its home: the checks that its callees are still the same.
+_unpatched: dict[tuple[Any, str | None], tuple[Any, ...]] = {}
 
 
 @settled_when_compiling
 def is_patched(function: Any, home: str | None = None) -> bool:
     """Whether the function, or one that it calls, `is_patch`."""
+    if (checks := _unpatched.get((function, home))) is not None and checks_pass(checks, {}):
+        return False
     if is_patch(function, home):
         return True
-    if (known := _unpatched.get(function)) and all(map(is_, map(dict.get, *known[:2]), known[2])):
-        return False
     places = callees(function)
     if any(is_patch(scope[name], home) for scope, name in places):
         return True
-    _unpatched[function] = tuple(zip(*((scope, name, scope[name]) for scope, name in places), strict=True))
+    _unpatched[function, home] = tuple(
+        part for scope, name in places for part in (scope, name, None, scope[name])
+    )
     return False
 
 

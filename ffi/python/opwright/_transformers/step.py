@@ -6,6 +6,7 @@ to a third of decoding. So this calls the native operators in a row, on buffers 
 """
 
 import weakref
+from collections import defaultdict
 from operator import itemgetter
 from threading import get_ident
 from typing import Any, NamedTuple
@@ -74,6 +75,10 @@ class _Buffers:
         # Adding it copies every bit.
         self.minus_zero = torch.full((), -0.0, dtype=dtype, device=device)
 
+        # The latest step's result, and its `Step.likeness`.
+        self.output: Tensor | None = None
+        self.producer = 0
+
         tokens = batch * length
         self.logits = new(tokens, experts)
         self.routing = new(tokens, top_k, dtype=torch.float32), new(tokens, top_k, dtype=torch.int32)
@@ -82,18 +87,23 @@ class _Buffers:
         _add((self.kv, self.minus_zero, 1.0), place)
 
 
+class _Pass:
+    """What the layers of one forward pass share, on one thread."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[Any, _Buffers] = {}
+        self.latest: _Buffers | None = None
+
+
 # By the ``id`` of a rotary table, which all the layers of one pass share and which dies with the pass.
-_passes: dict[int, dict[Any, _Buffers]] = {}
+_passes: dict[int, defaultdict[int, _Pass]] = {}
 
 
-def _buffers(x: Tensor, sizes: _Sizes, cos: Tensor) -> _Buffers:
-    if (kept := _passes.get(id(cos))) is None:
+def _pass_of(cos: Tensor) -> _Pass:
+    if (by_thread := _passes.get(id(cos))) is None:
         weakref.finalize(cos, _passes.pop, id(cos), None)
-        kept = _passes[id(cos)] = {}
-    key = get_ident(), x.shape, x.device, sizes, torch.is_inference_mode_enabled()
-    if (buffers := kept.get(key)) is None:
-        buffers = kept[key] = _Buffers(x.shape[0], x.shape[1], sizes, x.device)
-    return buffers
+        by_thread = _passes[id(cos)] = defaultdict(_Pass)
+    return by_thread[get_ident()]
 
 
 class Step:
@@ -135,6 +145,9 @@ class Step:
         self.sizes = _Sizes(
             attention.dtype, hidden, attention.heads, attention.kv_heads, module.head_dim, experts, top_k
         )
+        self.likeness = hash((self.sizes, self.guard.code_fingerprint()))
+        """Equal for steps that have the same sizes and rely on the same code."""
+        self.module = module
 
     def _absorb(self, parent: nn.Module, name: str, kind: type[Replacement]) -> Any:
         child = replacement_of(parent._modules.get(name))
@@ -144,32 +157,48 @@ class Step:
         return child
 
     def holds(self, layer: nn.Module) -> bool:
+        return self._modules_hold(layer) and self.guard.code_holds()
+
+    def _modules_hold(self, layer: nn.Module) -> bool:
         return (
             self.config.get("_attn_implementation_internal") == interfaces.NAME
             and not any(map(_is_training, self.evaluating))
-            and self.guard.holds(layer)
+            and self.guard.modules_hold(layer)
             and (
                 self.mixture is None
                 or len(self.mixture[0].module._parameters["weight"]) == self.sizes.experts
             )
         )
 
-    def takes(self, layer: nn.Module, x: Any, kwargs: dict[str, Any]) -> bool:
-        return (
-            not is_watched()
-            and type(x) is Tensor
-            and x.dtype is self.attention.dtype
-            and (x.is_cpu if self.on_cpu else x.is_cuda)
-            and not torch.is_grad_enabled()
-            and kwargs.get("position_embeddings") is not None
-            and interfaces.OPTIONS.isdisjoint(kwargs)
-            and not self.attention.autocasts()
-            and self.holds(layer)
-        )
+    def prepare(self, layer: nn.Module, x: Any, kwargs: dict[str, Any]) -> _Buffers | None:
+        """The buffers for this call, if the step means the same as the layer."""
+        if is_watched() or torch.is_grad_enabled() or not interfaces.OPTIONS.isdisjoint(kwargs):
+            return None
+        if (tables := kwargs.get("position_embeddings")) is None or not self._modules_hold(layer):
+            return None
+        current = _pass_of(tables[0])
+        # What a layer like this one has just checked need not be checked again, unless a hook came between.
+        buffers = current.latest
+        if (
+            buffers
+            and buffers.output is x
+            and buffers.producer == self.likeness
+            and not layer._forward_pre_hooks
+        ):
+            return buffers
 
-    def __call__(self, x: Tensor, scale: float, kwargs: dict[str, Any]) -> Any:
+        attention = self.attention
+        fits = type(x) is Tensor and x.dtype is attention.dtype and (x.is_cpu if self.on_cpu else x.is_cuda)
+        if not fits or attention.autocasts() or not self.guard.code_holds():
+            return None
+        key = x.shape, x.device, self.sizes, torch.is_inference_mode_enabled()
+        if key not in current.buffers:
+            current.buffers[key] = _Buffers(x.shape[0], x.shape[1], self.sizes, x.device)
+        current.latest = current.buffers[key]
+        return current.latest
+
+    def __call__(self, x: Tensor, scale: float, buffers: _Buffers, kwargs: dict[str, Any]) -> Any:
         """The layer's output. ``scale`` multiplies both branches."""
-        buffers = _buffers(x, self.sizes, kwargs["position_embeddings"][0])
         _rms_norm((x, *self.first_norm.operands()), buffers.normed)
         self._attend(buffers, kwargs)
         if scale == 1.0:
@@ -188,11 +217,13 @@ class Step:
             return _add(
                 (residual, branch_of(self.children[self.feed_forward], buffers.normed.clone()), scale), None
             )
-        return _add((buffers.residual, buffers.branch, scale), None)
+        buffers.producer = self.likeness
+        buffers.output = _add((buffers.residual, buffers.branch, scale), None)
+        return buffers.output
 
     def _attend(self, buffers: _Buffers, kwargs: dict[str, Any]) -> None:
         attention = self.attention
-        module, variant = attention.module, attention.variant
+        module, variant = self.module, attention.variant
         _linear((buffers.normed, attention.qkv.weight(), attention.qkv.bias(), None), buffers.qkv)
         if self.head_norms:
             parts = (buffers.q, buffers.k) if attention.norms_by_head else (buffers.flat_q, buffers.flat_k)
