@@ -28,3 +28,5 @@ def fresh_python():
 def frozen_imports():
     """`accelerate` looks through the collector's objects, most of which are the imported libraries'."""
     gc.freeze()
+    yield
+    gc.unfreeze()
