@@ -70,51 +70,36 @@ class GrowingLayer(DynamicLayer, metaclass=_EqualToItsBase):  # type: ignore[mis
     the layer, turns it back into a ``DynamicLayer`` with tensors of its own, as stock would have them.
     """
 
-    def _settle(self) -> dict[str, Any]:
-        state: dict[str, Any] = self.__dict__
-        if (buffer := state.get(_BUFFER)) is not None:
-            keys, values = _split(buffer)
-            # Threads that copy one prompt's cache all come here.
-            if state.get(_BUFFER) is buffer:
-                state.update({_BUFFER: None, "keys": keys, "values": values})
-        if not is_dynamo_compiling():
-            state.pop(_BUFFER, None)
-            self.__class__ = DynamicLayer
-        return state
-
     @property
     def keys(self) -> Any:
-        return self._settle()["keys"]
+        return _settle(self)["keys"]
 
     @keys.setter
     def keys(self, keys: Any) -> None:
-        self._settle()["keys"] = keys
+        _settle(self)["keys"] = keys
 
     @property
     def values(self) -> Any:
-        return self._settle()["values"]
+        return _settle(self)["values"]
 
     @values.setter
     def values(self, values: Any) -> None:
-        self._settle()["values"] = values
+        _settle(self)["values"] = values
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        self._settle()
+        _settle(self)
         return self.__reduce_ex__(protocol)
 
     def get_seq_length(self) -> Any:
-        buffer = self._buffer()
+        buffer = _buffer_of(self)
         return DynamicLayer.get_seq_length(self) if buffer is None else buffer.length
-
-    def _buffer(self) -> _Buffer | None:
-        return self.__dict__.get(_BUFFER) if self.is_initialized else None
 
     def reset(self) -> None:
         self.__dict__[_BUFFER] = None
         DynamicLayer.reset(self)
 
     def crop(self, tokens_to_remove: int) -> None:
-        buffer = self._buffer()
+        buffer = _buffer_of(self)
         if buffer is None or is_patch(DynamicLayer.crop) or not -buffer.length < tokens_to_remove <= 0:
             DynamicLayer.crop(self, tokens_to_remove)
         elif tokens_to_remove:
@@ -124,13 +109,30 @@ class GrowingLayer(DynamicLayer, metaclass=_EqualToItsBase):  # type: ignore[mis
             self.__dict__[_BUFFER] = cropped
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        if (buffer := self._buffer()) is None or is_patch(DynamicLayer.reorder_cache):
+        if (buffer := _buffer_of(self)) is None or is_patch(DynamicLayer.reorder_cache):
             return DynamicLayer.reorder_cache(self, beam_idx)  # type: ignore[no-any-return]
         # A beam search reorders again after one more token.
         form = buffer.form._replace(batch=beam_idx.numel())
         reordered = _Buffer.empty(self, form, buffer.length, buffer.length + 1)
         torch.index_select(buffer.filled(), 0, beam_idx.to(form.device), out=reordered.filled())
         self.__dict__[_BUFFER] = reordered
+
+
+# These two are no methods: threads that copy one prompt's cache change its layers' class under each other.
+def _settle(layer: Any) -> dict[str, Any]:
+    state: dict[str, Any] = layer.__dict__
+    while (buffer := state.get(_BUFFER)) is not None:
+        keys, values = _split(buffer)
+        if state.get(_BUFFER) is buffer:
+            state.update({_BUFFER: None, "keys": keys, "values": values})
+    if not is_dynamo_compiling():
+        state.pop(_BUFFER, None)
+        layer.__class__ = DynamicLayer
+    return state
+
+
+def _buffer_of(layer: Any) -> _Buffer | None:
+    return layer.__dict__.get(_BUFFER) if layer.is_initialized else None
 
 
 def _split(buffer: _Buffer) -> list[Tensor]:
