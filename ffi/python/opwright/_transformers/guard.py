@@ -1,6 +1,6 @@
 """Checks, before each call, that a replacement still means what the modules that it skips would do."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from itertools import chain, repeat
 from operator import contains
@@ -19,27 +19,19 @@ from .weights import matrix_of
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 
-_CALL = repeat("__call__")
 
-
-class _Columns:
+class _Kept:
     """Things that must remain the same objects, each once."""
 
     def __init__(self) -> None:
-        self.owners: list[Any] = []
-        self.names: list[str] = []
-        self.values: list[Any] = []
+        self.rows: list[tuple[Any, str, Any]] = []
+        """An owner, a name in it, and the value."""
         self._seen: set[tuple[int, str]] = set()
 
     def add(self, owner: Any, name: str, value: Any) -> None:
         if (id(owner), name) not in self._seen:
             self._seen.add((id(owner), name))
-            self.owners.append(owner)
-            self.names.append(name)
-            self.values.append(value)
-
-    def rows(self) -> Iterator[tuple[Any, str, Any]]:
-        return zip(self.owners, self.names, self.values, strict=True)
+            self.rows.append((owner, name, value))
 
 
 class Guard:
@@ -54,7 +46,7 @@ class Guard:
         self._skipped_classes: list[type] = []
         self._places: list[tuple[dict[str, Any], str]] = []
         # Entries of the module's own ``__dict__``, and of other modules' dictionaries.
-        self._own, self._entries = _Columns(), _Columns()
+        self._own, self._entries = _Kept(), _Kept()
         # For each parameter: its table, its name, and an attribute that it must have with that value.
         self._tables: list[dict[str, Any]] = []
         self._parameters: list[str] = []
@@ -64,7 +56,7 @@ class Guard:
         self._states: list[dict[str, Any]] = []
         # The code, which layers have in common: globals, attributes of classes and functions, and the
         # ``__dict__`` of each class that must not get a ``__call__``.
-        self._globals, self._attributes = _Columns(), _Columns()
+        self._globals, self._attributes = _Kept(), _Kept()
         self._uncallable: list[Mapping[str, Any]] = []
         self.keep_own(module, *self._keep_code(type(module)))
         self.keep_own(module, *(table for table in ("_modules", "_parameters") if vars(module)[table]))
@@ -124,18 +116,18 @@ class Guard:
 
     def include(self, other: "Guard", module: nn.Module) -> None:
         """Takes over the checks of the guard that serves a skipped ``module``."""
-        for _, name, value in other._own.rows():
+        for _, name, value in other._own.rows:
             self._entries.add(vars(module), name, value)
-        for columns in ("_entries", "_globals", "_attributes"):
-            for row in getattr(other, columns).rows():
-                getattr(self, columns).add(*row)
+        for kept in ("_entries", "_globals", "_attributes"):
+            for row in getattr(other, kept).rows:
+                getattr(self, kept).add(*row)
         for name, column in vars(other).items():
             if isinstance(column, list):
                 getattr(self, name).extend(column)
 
     def code_fingerprint(self) -> int:
         """Equal for guards whose `code_holds` checks the same things."""
-        rows = (*self._globals.rows(), *self._attributes.rows())
+        rows = (*self._globals.rows, *self._attributes.rows)
         return hash((*((id(owner), name, id(value)) for owner, name, value in rows), *self._skipped_classes))
 
     def holds(self, module: nn.Module) -> bool:
@@ -155,12 +147,14 @@ class Guard:
         return checks_pass(checks, module.__dict__) and not self._is_hooked()
 
     def code_holds(self) -> bool:
-        return checks_pass(self._code_checks, {}) and not any(map(contains, self._uncallable, _CALL))
+        return checks_pass(self._code_checks, {}) and not any(
+            map(contains, self._uncallable, repeat("__call__"))
+        )
 
     # Made on first use, when the replacement has said all that it relies on.
     @cached_property
     def _module_checks(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        rows = (*self._own.rows(), *self._entries.rows())
+        rows = (*self._own.rows, *self._entries.rows)
         checks: list[Any] = [(table, name, None, value) for table, name, value in rows]
         checks += zip(self._tables, self._parameters, self._traits, self._expected, strict=True)
         checks += [
@@ -178,8 +172,8 @@ class Guard:
 
     @cached_property
     def _code_checks(self) -> tuple[Any, ...]:
-        checks: list[Any] = [(scope, name, None, value) for scope, name, value in self._globals.rows()]
-        checks += [({name: owner}, name, name, value) for owner, name, value in self._attributes.rows()]
+        checks: list[Any] = [(scope, name, None, value) for scope, name, value in self._globals.rows]
+        checks += [({name: owner}, name, name, value) for owner, name, value in self._attributes.rows]
         return tuple(chain(*checks))
 
     def obstacle(self, module: nn.Module) -> str | None:
@@ -192,13 +186,13 @@ class Guard:
         ):
             if getattr(table.get(name), trait, None) is not expected:
                 return f"a parameter named {name} was replaced or converted"
-        for _, name, value in self._own.rows():
+        for _, name, value in self._own.rows:
             if module.__dict__.get(name) is not value:
                 return f"its {name} was replaced"
-        for table, name, value in [*self._entries.rows(), *self._globals.rows()]:
+        for table, name, value in [*self._entries.rows, *self._globals.rows]:
             if table.get(name) is not value:
                 return f"the {name} that it relies on was replaced"
-        for owner, name, value in self._attributes.rows():
+        for owner, name, value in self._attributes.rows:
             if getattr(owner, name, None) is not value:
                 return f"the {name} that it relies on was replaced"
         if any(map(contains, self._uncallable, repeat("__call__"))):
