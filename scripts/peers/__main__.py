@@ -4,7 +4,6 @@ import argparse
 import ctypes
 import json
 from collections.abc import Callable
-from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 
 import opwright
 
-from . import products, report, serving, streams, timing
+from . import formats, products, report, serving, streams, sweep, timing
 from .case import OURS, Case
 
 ROOT = Path(__file__).parents[2]
@@ -49,19 +48,43 @@ def is_core(workload: dict[str, Any]) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/peers.sh [--avx2]", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="scripts/peers.sh [--avx2]", description=__doc__, allow_abbrev=False
+    )
     parser.add_argument("filters", nargs="*", help="only workloads with one of these in their name")
-    parser.add_argument(
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
         "--serving", action="store_true", help="quantised weights, paged caches and gradients instead"
     )
+    mode.add_argument("--formats", action="store_true", help="GGUF's block formats, beside ggml, instead")
+    mode.add_argument("--sweep", action="store_true", help="those formats alone, for cliffs among the rows")
     parser.add_argument(
         "--workloads", type=Path, default=ROOT / "ffi/cli/workloads.json", help="as for `opwright bench`"
     )
-    parser.add_argument("--seconds", type=float, default=2.0, help="the least time for each workload")
+    parser.add_argument(
+        "--seconds", type=float, help="the least time for each workload (2, or 0.4 with --formats)"
+    )
     parser.add_argument(
         "--write", metavar="SECTION", help="put the table in this section of docs/performance.md"
     )
-    options = parser.parse_args()
+    formats.add_options(parser)
+    options = parser.parse_intermixed_args()
+    if options.seconds is None:
+        options.seconds = 0.4 if options.formats else 2.0
+    keep_freed_memory()
+    if options.formats:
+        formats.run(formats.select(parser, options), options.rows, options.seconds, options.write)
+    elif options.sweep:
+        if options.write:
+            parser.error("--sweep has no table to write")
+        sweep.run(formats.select(parser, options), options.rows, options.seconds)
+    elif options.rows or options.dense or options.moe:
+        parser.error("--rows, --dense and --moe need --formats or --sweep")
+    else:
+        run_workloads(parser, options)
+
+
+def run_workloads(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     workloads = [w for w in json.loads(options.workloads.read_bytes()) if is_core(w) != options.serving]
     workloads = [
         w for w in workloads if any(text.lower() in w["name"].lower() for text in options.filters or [""])
@@ -69,7 +92,6 @@ def main() -> None:
     if not workloads:
         parser.error(f"no workload has {' or '.join(options.filters)} in its name")
 
-    keep_freed_memory()
     torch.manual_seed(0)
     isa = opwright.info().isa
     # The goals were set for AVX-512. Held to AVX2, or with tiles on both sides, the goal is to be level.
@@ -102,17 +124,11 @@ def main() -> None:
         del case
     readings.append(timing.Ceilings.measure())
 
-    before, after = (" / ".join(f"{value:.0f}" for value in astuple(reading)) for reading in readings)
-    conditions = (
-        f"{isa}, {torch.get_num_threads()} threads, torch {torch.__version__.split('+')[0]}. "
-        f"Ceilings (f32 / bf16 / int8 GFLOP/s / read GB/s): {before} before the run, {after} after."
-    )
-    text = report.table(rows, conditions)
+    text = report.table(rows, report.conditions(readings))
     print(text.splitlines()[-1])
-    if any(max(pair) > 1.15 * min(pair) for pair in zip(*map(astuple, readings), strict=True)):
-        print("The ceilings moved during the run, so the machine was busy. Run it again.")
+    report.warn_if_busy(readings)
     if options.write:
-        report.write(ROOT / "docs/performance.md", options.write, text)
+        report.write(report.PAGE, options.write, text)
         if options.write == "peers":
             report.chart(rows, ROOT / "docs/performance.svg")
 

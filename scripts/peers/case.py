@@ -35,6 +35,8 @@ class Case:
     tolerance: float | None = None
     #: What a contender's result is multiplied by, untimed, before it is checked.
     factors: dict[str, torch.Tensor] = field(default_factory=dict)
+    #: Whether some contenders read the same copies.
+    shares_copies: bool = True
 
     def add(self, name: str, call: Call) -> None:
         self.contenders.setdefault(name, []).append(call)

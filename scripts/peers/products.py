@@ -152,16 +152,17 @@ def moe(dtype: torch.dtype, rows: int, hidden: int, intermediate: int, experts: 
             case.add(name, partial(sorted_layer, layers, x, ids))
         if ggml.available():
             graph = ggml.Graph()
-            case.add(GGML, ggml_moe(graph, x, graph.input(gate_up), graph.input(down), ids, scales))
+            chosen = graph.input(ids.int())
+            case.add(GGML, ggml_moe(graph, x, graph.input(gate_up), graph.input(down), chosen, scales))
     return case
 
 
 def ggml_moe(
-    graph: ggml.Graph, x: Tensor, gate_up: ggml.Node, down: ggml.Node, ids: Tensor, scales: Tensor
+    graph: ggml.Graph, x: Tensor, gate_up: ggml.Node, down: ggml.Node, chosen: ggml.Node, scales: Tensor
 ) -> ggml.Graph:
     """The graph that llama.cpp builds: two indirect products, a scaling, and a sum of views."""
-    (rows, hidden), top_k = x.shape, ids.shape[1]
-    chosen = graph.input(ids.int())
+    rows, hidden = x.shape
+    top_k = scales.shape[1]
     both = graph.op("mul_mat_id", gate_up, graph.input(x.float()[:, None]), chosen)
     results = graph.op("mul_mat_id", down, graph.op("swiglu", both), chosen)
     total = scaled = graph.op("mul", results, graph.input(scales[..., None]))

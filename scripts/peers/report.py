@@ -6,12 +6,17 @@ import statistics
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from .case import EAGER, OURS, OURS_BASE, OURS_PLAIN
-from .timing import ONE_THREAD
+import torch
 
+import opwright
+
+from .case import EAGER, OURS, OURS_BASE, OURS_PLAIN
+from .timing import ONE_THREAD, Ceilings
+
+PAGE = Path(__file__).parents[2] / "docs/performance.md"
 #: Where a goal would take more than the hardware has, this share of the ceiling stands in for it.
 NEAR_CEILING = 0.85
 
@@ -93,7 +98,25 @@ def table(rows: list[Row], conditions: str) -> str:
     if all(row.is_core for row in rows):
         mean = statistics.geometric_mean(row.speedup for row in rows)
         conditions = f"Geometric mean of the speed-ups: **{mean:.2f}x**. {conditions}"
-    return "\n".join([line(headings), "|---" * len(headings) + "|", *map(line, cells), "", conditions])
+    return markdown(headings, cells, conditions)
+
+
+def markdown(headings: list[str], cells: list[list[str]], note: str) -> str:
+    return "\n".join([line(headings), "|---" * len(headings) + "|", *map(line, cells), "", note])
+
+
+def conditions(readings: list[Ceilings]) -> str:
+    """The machine, by its ceilings before and after a run."""
+    before, after = (" / ".join(f"{value:.0f}" for value in astuple(reading)) for reading in readings)
+    return (
+        f"{opwright.info().isa}, {torch.get_num_threads()} threads, torch {torch.__version__.split('+')[0]}. "
+        f"Ceilings (f32 / bf16 / int8 GFLOP/s / read GB/s): {before} before the run, {after} after."
+    )
+
+
+def warn_if_busy(readings: list[Ceilings]) -> None:
+    if any(max(pair) > 1.15 * min(pair) for pair in zip(*map(astuple, readings), strict=True)):
+        print("The ceilings moved during the run, so the machine was busy. Run it again.")
 
 
 @contextmanager

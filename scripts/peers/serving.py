@@ -63,7 +63,8 @@ def moe(
         ids = first if turn == 0 else torch.randperm(experts)[first]
         case.add(OURS, partial(opwright.fused_moe, x, quantised[0], quantised[1], ids, scales))
         case.add(OURS_BASE, partial(opwright.fused_moe, x, packed[0], packed[1], ids, scales))
-        case.add(GGML, products.ggml_moe(ggml.Graph(owner), x, gate_up, down, ids, scales))
+        graph = ggml.Graph(owner)
+        case.add(GGML, products.ggml_moe(graph, x, gate_up, down, graph.input(ids.int()), scales))
     return case
 
 

@@ -50,15 +50,19 @@ class Ceilings:
         return max(case.flops / arithmetic, case.bytes / self.read) / 1e9
 
 
-def check(case: Case, dtype: torch.dtype) -> None:
+def check(case: Case, dtype: torch.dtype) -> dict[str, float]:
+    """Each contender's relative error."""
     assert case.expected is not None
     expected = case.expected.flatten()
+    errors = {}
     for name, calls in case.contenders.items():
         error = float(
             ((calls[0]() * case.factors.get(name, 1.0)).flatten() - expected).norm() / expected.norm()
         )
         if not error <= (case.tolerance or TOLERANCE[dtype]):
             raise SystemExit(f"{name} is wrong: its relative error is {error:.2g}")
+        errors[name] = error
+    return errors
 
 
 def on_one_thread(call: Call) -> Call:
@@ -74,19 +78,19 @@ def on_one_thread(call: Call) -> Call:
 
 
 def medians(case: Case, seconds: float) -> dict[str, float]:
-    """Each contender's median time. Every call gets the next copy of the data, whoever had the last."""
+    """Each contender's median time. Every call gets the next copy; of shared ones, whoever had the last."""
     times: dict[str, list[float]] = {name: [] for name in case.contenders}
     running, copy = list(times), itertools.count(1)
     for turn in itertools.count(1):
         for name in running:
             calls = case.contenders[name]
-            call = calls[next(copy) % len(calls)]
+            call = calls[(next(copy) if case.shares_copies else turn) % len(calls)]
             start = time.perf_counter()
             call()
             times[name].append(time.perf_counter() - start)
         if turn == 2:
             # A peer that is far behind, and slow enough for that to be no accident, can stop.
-            best = min(min(taken) for name, taken in times.items() if not name.startswith(OURS))
+            best = min((min(taken) for name, taken in times.items() if not name.startswith(OURS)), default=0)
             running = [
                 name for name in running if name.startswith(OURS) or min(times[name]) < max(2 * best, 0.1)
             ]
