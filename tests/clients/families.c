@@ -32,6 +32,10 @@ static void gmm(void) {
     OK(aclnnOwUnpackGetWorkspaceSize(packed, NULL, f32(out, "3 2"), PLANNED));
     OK(run(aclnnOwUnpack));
     EXPECT(out, 1, 0, 0, 1, 1, 1);
+    int32_t ids[] = {2, 0};
+    OK(aclnnOwEmbeddingGetWorkspaceSize(tensor(ACL_INT32, ids, "2"), packed, NULL, f32(out, "2 2"), PLANNED));
+    OK(run(aclnnOwEmbedding));
+    EXPECT(out, 1, 1, 1, 0);
 
     OK(aclnnOwLinearGetWorkspaceSize(f32(x, "2 2"), f32(weight, "3 2"), NULL, f32(out, "2 3"), PLANNED));
     OK(run(aclnnOwLinear));
@@ -74,6 +78,19 @@ static void ffn(void) {
     OK(aclnnOwGatedFfnGetWorkspaceSize(f32(x, "1 2"), up, f32(down, "2 1"), NULL, f32(out, "1 2"), PLANNED));
     OK(run(aclnnOwGatedFfn));
     EXPECT(out, 4 / (1 + exp(-1.0)), 6 / (1 + exp(-1.0)));
+
+    aclnnOwGatedFfnOptions gated = aclnnOwGatedFfnDefaults();
+    gated.activation = "relu";
+    gated.up = f32(identity + 2, "1 2");
+    OK(aclnnOwGatedFfnGetWorkspaceSize(
+        f32(x, "1 2"), f32(identity, "1 2"), f32(down, "2 1"), &gated, f32(out, "1 2"), PLANNED));
+    OK(run(aclnnOwGatedFfn));
+    EXPECT(out, 4, 6);
+    /* The struct of a program that was compiled before it had `up`. */
+    gated.struct_size -= sizeof gated.up;
+    OK(aclnnOwGatedFfnGetWorkspaceSize(f32(x, "1 2"), up, f32(down, "2 1"), &gated, f32(out, "1 2"), PLANNED));
+    OK(run(aclnnOwGatedFfn));
+    EXPECT(out, 4, 6);
     FAILS(aclnnOwFfnGetWorkspaceSize(rows, tensor(ACL_BF16, x, "2 2"), up, NULL, rows, PLANNED), 161002, "ffn: up: ");
 }
 

@@ -32,6 +32,10 @@ def layer_arguments():
 def test_results_are_torch_tensors_on_the_same_device(name):
     for args in samples(name):
         function = getattr(opwright, name)
+        if name == "fused_moe" and args[-1] is not None:
+            with pytest.raises(ValueError, match="fused_moe: up: expected none"):
+                function(*on_gpu(args))
+            continue
         for got, expected in zip(as_tuple(function(*on_gpu(args))), as_tuple(function(*args)), strict=True):
             assert got.is_cuda
             assert_close(got.cpu(), expected)

@@ -21,7 +21,7 @@ mod manual {}
 
 use std::sync::LazyLock;
 
-use opwright::{Context, DType, Definition, Isa, Pool, Tensor, Token};
+use opwright::{Context, DType, Definition, Draw, Isa, Pool, Tensor, Token, Value};
 
 /// A pool with more threads than most test machines have cores.
 pub static POOL: LazyLock<Pool> = LazyLock::new(|| Pool::new(3));
@@ -42,6 +42,18 @@ pub fn operators_named(list: &str) -> Vec<&'static Definition> {
         found.unwrap_or_else(|| panic!("OPWRIGHT_ONLY names {name:?}, which is no operator of this build"))
     };
     list.split(',').map(find).collect()
+}
+
+/// Whether a call gives a gated operator its `up` weight apart, which only the CPU takes.
+pub fn has_separate_up<T>(definition: &Definition, args: &[Value<T>]) -> bool {
+    let mut given = definition.params.iter().zip(args).filter(|(_, value)| !matches!(value, Value::Absent));
+    given.any(|(param, _)| param.name == "up" && param.default.is_some())
+}
+
+/// How many of an operator's samples, over all floating types, do that.
+pub fn samples_with_separate_up(definition: &Definition) -> usize {
+    let samples = DType::FLOATS.iter().flat_map(|&dtype| definition.samples(&mut Draw::new(dtype, 1)));
+    samples.filter(|sample| has_separate_up(definition, sample)).count()
 }
 
 /// Each instruction set of this processor, and then the model of AMX.

@@ -245,7 +245,9 @@ impl Kind {
     #[doc(hidden)]
     pub fn find_choice(argument: &str, names: &[&str], text: &str) -> Result<usize> {
         let typed = text.trim().replace('-', "_");
-        let index = names.iter().position(|name| name.eq_ignore_ascii_case(&typed));
+        let position = |typed: &str| names.iter().position(|name| name.eq_ignore_ascii_case(typed));
+        // A dtype goes by many names.
+        let index = position(&typed).or_else(|| position(typed.parse::<DType>().ok()?.name()));
         index.ok_or_else(|| Error::new(ErrorKind::Value, argument, alternatives(names), format!("{text:?}")))
     }
 }

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
+use crate::dtype::DType;
 use crate::layout::Layout;
 use crate::param::Kind;
 use crate::reference::Array;
@@ -186,6 +187,7 @@ fields! {
     impl<T> Arc<[i64]>: |x| Value::Ints(x), Value::Ints(x) => Some(x.clone());
     impl<T> f64: |x| Value::Float(x), Value::Float(x) => Some(*x);
     impl<T> bool: |x| Value::Bool(x), Value::Bool(x) => Some(*x);
+    impl<T> DType: |x| Value::Choice(x.name()), Value::Choice(x) => DType::ALL.iter().copied().find(|one| one.name() == *x);
     impl<T> Handle: |x| Value::Handle(x), Value::Handle(x) => Some(x.clone());
     impl<T, F: Field<T>> Option<F>: |x| x.map_or(Value::Absent, F::into_value), x => Some(F::from_value(x));
 }
@@ -198,3 +200,8 @@ macro_rules! attributes {
     )+};
 }
 attributes!(i64 => Int, usize => Count, Arc<[i64]> => Ints, f64 => Float, bool => Bool);
+
+/// A floating type, which other languages pass by name.
+impl Attribute for DType {
+    const KIND: Kind = Kind::Choice(&["f32", "f16", "bf16"]);
+}

@@ -8,6 +8,7 @@
 //! | [`WeightShape`] | what `host` learns about a plain or packed weight |
 //! | [`Product`], [`InputTiling`] | blocks, tasks and workspace; then the loops that follow them |
 //! | [`RowBlocks`] | many rows, a block at a time |
+//! | [`UpProjection`] | the first half of a feed-forward network or of experts, gated or not |
 //! | [`Transposed`] | the product that sums over rows instead: a weight's gradient |
 //! | [`tile`] | products of small matrices in scratch memory, as attention needs them |
 //! | `micro` | the microkernels, their descriptors and the packing routines |
@@ -36,6 +37,8 @@ pub mod cuda;
 pub mod format;
 mod micro;
 #[forbid(unsafe_code)]
+mod projection;
+#[forbid(unsafe_code)]
 mod quant;
 #[forbid(unsafe_code)]
 pub mod reference;
@@ -51,6 +54,7 @@ mod tiling;
 use opwright_device as _;
 
 pub use activation::Activation;
+pub use projection::{UpOperands, UpProjection, UpWeights};
 pub use quant::{Coding, Quant};
 pub use run::{Codes, Combine, Input, Operands, Pairs, Source, Stored, Weight};
 pub use shape::{Form, WeightShape};

@@ -68,6 +68,11 @@ pub fn activate(activation: Activation, sum: Expected) -> Expected {
     Expected { value: x * gate, slack: 1.13 * sum.slack + 4e-7 * x.abs() }
 }
 
+/// The sums of one row for a gate, and then for its up projection. Without `up`, `gate_up` holds both weights.
+pub fn gate_and_up(row: &[f64], gate_up: &Array, up: Option<&Array>, group: usize) -> Vec<Expected> {
+    [gate_up].into_iter().chain(up).flat_map(|weight| product(row, weight, group, None)).collect()
+}
+
 /// The activation of the first half of `sums`, times the second half.
 pub fn gate(activation: Activation, sums: &[Expected]) -> Vec<Expected> {
     let (gates, ups) = sums.split_at(sums.len() / 2);

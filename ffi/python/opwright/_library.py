@@ -1,6 +1,6 @@
 """Defines ``torch.ops.opwright``."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ def _define(name: str, schema: Schema) -> None:
     _library.define(name + schema.text, tags=(torch.Tag.pt2_compliant_tag,))
     native, overload = _native.OPERATORS[name], getattr(torch.ops.opwright, name).default
     defaults = tuple(argument.default_value for argument in overload._schema.arguments)
+    symbolic = _embedding_outputs if name == "embedding" else schema.outputs
     has_optional_outputs = any(flag is not None for flag in schema.flags)
 
     def complete(given: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -50,10 +51,9 @@ def _define(name: str, schema: Schema) -> None:
         args = complete(given)
         like = next(tensors_in(args))
         sizes = [*args, *(size for tensor in tensors_in(args) for size in tensor.shape)]
-        if schema.outputs and any(isinstance(size, (torch.SymInt, torch.SymFloat)) for size in sizes):
-            outputs = [
-                one for one, wanted in zip(schema.outputs(*args), schema.wanted(args), strict=True) if wanted
-            ]
+        if symbolic and any(isinstance(size, (torch.SymInt, torch.SymFloat)) for size in sizes):
+            pairs = zip(symbolic(*args), schema.wanted(args), strict=True)
+            outputs = [one for one, wanted in pairs if wanted]
         else:
             inferred = native.infer(tuple(map(_outline, args)))
             outputs = [(shape, getattr(torch, dtype)) for shape, dtype in inferred]
@@ -63,6 +63,16 @@ def _define(name: str, schema: Schema) -> None:
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(overload, fake, lib=_library)
     define_gradients(_library, name, overload)
+
+
+def _embedding_outputs(
+    ids: Tensor, weight: Tensor, dtype: str | None
+) -> list[tuple[Sequence[Any], torch.dtype]]:
+    """Only the definition can read a packed table's shape. It is asked about one id, so that the sizes of
+    ``ids`` stay symbols."""
+    one_id = _outline(ids.new_empty([1] * ids.dim()))
+    [(shape, name)] = _native.OPERATORS["embedding"].infer((one_id, _outline(weight), dtype))
+    return [([*ids.shape, shape[-1]], getattr(torch, name))]
 
 
 def _outline(arg: Any) -> Any:

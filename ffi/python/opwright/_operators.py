@@ -12,6 +12,7 @@ __all__ = [
     "all_gather_matmul",
     "attention",
     "attention_backward",
+    "embedding",
     "ffn",
     "fused_moe",
     "gated_ffn",
@@ -271,6 +272,28 @@ def grouped_linear_backward(grad, x, weight, ends, return_grad_bias=False, *, ou
     return call("grouped_linear_backward", (grad, x, weight, ends, return_grad_bias), out)
 
 
+def embedding(ids, weight, dtype=None, *, out=None):
+    """Looks up rows of a table, which may be packed or quantised.
+
+    So a table that is tied to the output layer is held once, in the form that `linear` reads. Only
+    the rows that are asked for are read. Their values are those of `unpack`, rounded once if
+    `dtype` cannot hold them.
+
+        out[..., :] = weight[ids[...], :]
+
+    Args:
+        ids: Of any shape. Each is from 0 to N - 1.
+        weight: `[N, K]`, with any strides, or packed.
+        dtype: The dtype of the result. Without it, that of the weight, or f32 if it is quantised. One
+            of "f32", "f16", "bf16".
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[*ids.shape, K]`.
+    """
+    return call("embedding", (ids, weight, dtype), out)
+
+
 def ffn(x, up, down, up_bias=None, down_bias=None, activation="gelu", *, out=None):
     """A feed-forward network: a projection up, an activation and a projection down.
 
@@ -294,25 +317,28 @@ def ffn(x, up, down, up_bias=None, down_bias=None, activation="gelu", *, out=Non
     return call("ffn", (x, up, down, up_bias, down_bias, activation), out)
 
 
-def gated_ffn(x, gate_up, down, activation="silu", *, out=None):
+def gated_ffn(x, gate_up, down, activation="silu", up=None, *, out=None):
     """A gated feed-forward network, such as SwiGLU or GeGLU.
 
     Gate and up stay in f32. Their product may be rounded to x's dtype.
 
-        gate, up = split(x @ gate_up^T)
-        out = (activation(gate) * up) @ down^T
+        g, u = split(x @ gate_up^T), or with up: g, u = x @ gate_up^T, x @ up^T
+        out = (activation(g) * u) @ down^T
 
     Args:
         x: `[..., H]`.
-        gate_up: `[2I, H]` of x's dtype, the gate's rows first, with any strides, or packed.
+        gate_up: `[2I, H]` of x's dtype, the gate's rows first, with any strides, or packed. With `up`,
+            it is the gate alone: `[I, H]`.
         down: `[N, I]`, likewise. N is usually H.
         activation: The function of the gate. One of "relu", "silu", "gelu", "gelu_tanh", "quick_gelu".
+        up: `[I, H]`, for a gate and an up projection that are kept apart. Each may be plain, or packed
+            in a format of its own. Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
         out: `[..., N]`.
     """
-    return call("gated_ffn", (x, gate_up, down, activation), out)
+    return call("gated_ffn", (x, gate_up, down, activation, up), out)
 
 
 def route(logits, k, scoring="softmax", renormalize=False, bias=None, groups=1, keep_groups=1, scale=1.0, *, out=None):
@@ -420,7 +446,7 @@ def unpermute_backward(grad, rows, slots, weights=None, *, out=None):
     return call("unpermute_backward", (grad, rows, slots, weights), out)
 
 
-def fused_moe(x, gate_up, down, ids, weights, activation="silu", *, out=None):
+def fused_moe(x, gate_up, down, ids, weights, activation="silu", up=None, *, out=None):
     """A whole layer of gated experts: each token goes through its experts, and their results are
     summed with its weights.
 
@@ -432,17 +458,20 @@ def fused_moe(x, gate_up, down, ids, weights, activation="silu", *, out=None):
 
     Args:
         x: `[T, H]`.
-        gate_up: `[E, 2I, H]` of x's dtype, the gate's rows first, with any strides, or packed.
+        gate_up: `[E, 2I, H]` of x's dtype, the gate's rows first, with any strides, or packed. With
+            `up`, it holds the gates alone: `[E, I, H]`.
         down: `[E, H, I]`, likewise.
         ids: `[T, k]`: the experts of each token, or -1 for an empty slot.
         weights: `[T, k]`, of x's dtype or f32. Those of empty slots are ignored.
         activation: The function of the gate. One of "relu", "silu", "gelu", "gelu_tanh", "quick_gelu".
+        up: `[E, I, H]`, for gates and up projections that are kept apart. Each of the two may be plain,
+            or packed in a format of its own. Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
         out: `[T, H]`.
     """
-    return call("fused_moe", (x, gate_up, down, ids, weights, activation), out)
+    return call("fused_moe", (x, gate_up, down, ids, weights, activation, up), out)
 
 
 def attention(q, k, v, mask=None, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, return_lse=False, *, out=None):

@@ -13,6 +13,7 @@ __all__ = [
     "all_gather_matmul",
     "attention",
     "attention_backward",
+    "embedding",
     "ffn",
     "fused_moe",
     "gated_ffn",
@@ -46,6 +47,8 @@ class _Tensor(Protocol):
     def __dlpack__(self) -> Any: ...
 
 _T = TypeVar("_T", bound=_Tensor)
+# torch's or NumPy's, neither of which need be installed.
+_DType = Any
 
 def add(
     x: _T,
@@ -451,6 +454,32 @@ def grouped_linear_backward(
         grad_bias: The gradient of the bias, in f32. Only with `return_grad_bias`.
     """
 
+def embedding(
+    ids: _T,
+    weight: _Tensor,
+    dtype: str | _DType | None = None,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """Looks up rows of a table, which may be packed or quantised.
+
+    So a table that is tied to the output layer is held once, in the form that `linear` reads. Only
+    the rows that are asked for are read. Their values are those of `unpack`, rounded once if
+    `dtype` cannot hold them.
+
+        out[..., :] = weight[ids[...], :]
+
+    Args:
+        ids: Of any shape. Each is from 0 to N - 1.
+        weight: `[N, K]`, with any strides, or packed.
+        dtype: The dtype of the result. Without it, that of the weight, or f32 if it is quantised. One
+            of "f32", "f16", "bf16".
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[*ids.shape, K]`.
+    """
+
 def ffn(
     x: _T,
     up: _Tensor,
@@ -486,6 +515,7 @@ def gated_ffn(
     gate_up: _Tensor,
     down: _Tensor,
     activation: str = "silu",
+    up: _Tensor | None = None,
     *,
     out: _T | None = None,
 ) -> _T:
@@ -493,14 +523,17 @@ def gated_ffn(
 
     Gate and up stay in f32. Their product may be rounded to x's dtype.
 
-        gate, up = split(x @ gate_up^T)
-        out = (activation(gate) * up) @ down^T
+        g, u = split(x @ gate_up^T), or with up: g, u = x @ gate_up^T, x @ up^T
+        out = (activation(g) * u) @ down^T
 
     Args:
         x: `[..., H]`.
-        gate_up: `[2I, H]` of x's dtype, the gate's rows first, with any strides, or packed.
+        gate_up: `[2I, H]` of x's dtype, the gate's rows first, with any strides, or packed. With `up`,
+            it is the gate alone: `[I, H]`.
         down: `[N, I]`, likewise. N is usually H.
         activation: The function of the gate. One of "relu", "silu", "gelu", "gelu_tanh", "quick_gelu".
+        up: `[I, H]`, for a gate and an up projection that are kept apart. Each may be plain, or packed
+            in a format of its own. Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -645,6 +678,7 @@ def fused_moe(
     ids: _Tensor,
     weights: _Tensor,
     activation: str = "silu",
+    up: _Tensor | None = None,
     *,
     out: _T | None = None,
 ) -> _T:
@@ -659,11 +693,14 @@ def fused_moe(
 
     Args:
         x: `[T, H]`.
-        gate_up: `[E, 2I, H]` of x's dtype, the gate's rows first, with any strides, or packed.
+        gate_up: `[E, 2I, H]` of x's dtype, the gate's rows first, with any strides, or packed. With
+            `up`, it holds the gates alone: `[E, I, H]`.
         down: `[E, H, I]`, likewise.
         ids: `[T, k]`: the experts of each token, or -1 for an empty slot.
         weights: `[T, k]`, of x's dtype or f32. Those of empty slots are ignored.
         activation: The function of the gate. One of "relu", "silu", "gelu", "gelu_tanh", "quick_gelu".
+        up: `[E, I, H]`, for gates and up projections that are kept apart. Each of the two may be plain,
+            or packed in a format of its own. Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:

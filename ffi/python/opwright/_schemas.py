@@ -59,15 +59,20 @@ SCHEMAS = {
         (None, None, 4),
         lambda grad, x, weight, ends, return_grad_bias: [(x.shape, x.dtype), (weight.shape, x.dtype), (weight.shape[:-1], torch.float32)],
     ),
+    "embedding": Schema(
+        '(Tensor ids, Tensor weight, str? dtype=None) -> Tensor',
+        (None,),
+        None,
+    ),
     "ffn": Schema(
         '(Tensor x, Tensor up, Tensor down, Tensor? up_bias=None, Tensor? down_bias=None, str activation="gelu") -> Tensor',
         (None,),
         lambda x, up, down, up_bias, down_bias, activation: [([*x.shape[:-1], down.shape[0]], x.dtype)],
     ),
     "gated_ffn": Schema(
-        '(Tensor x, Tensor gate_up, Tensor down, str activation="silu") -> Tensor',
+        '(Tensor x, Tensor gate_up, Tensor down, str activation="silu", Tensor? up=None) -> Tensor',
         (None,),
-        lambda x, gate_up, down, activation: [([*x.shape[:-1], down.shape[0]], x.dtype)],
+        lambda x, gate_up, down, activation, up: [([*x.shape[:-1], down.shape[0]], x.dtype)],
     ),
     "route": Schema(
         '(Tensor logits, SymInt k, str scoring="softmax", bool renormalize=False, Tensor? bias=None, SymInt groups=1, SymInt keep_groups=1, float scale=1.0) -> (Tensor, Tensor)',
@@ -90,9 +95,9 @@ SCHEMAS = {
         lambda grad, rows, slots, weights: [(rows.shape, rows.dtype), (slots.shape, torch.float32)],
     ),
     "fused_moe": Schema(
-        '(Tensor x, Tensor gate_up, Tensor down, Tensor ids, Tensor weights, str activation="silu") -> Tensor',
+        '(Tensor x, Tensor gate_up, Tensor down, Tensor ids, Tensor weights, str activation="silu", Tensor? up=None) -> Tensor',
         (None,),
-        lambda x, gate_up, down, ids, weights, activation: [(x.shape, x.dtype)],
+        lambda x, gate_up, down, ids, weights, activation, up: [(x.shape, x.dtype)],
     ),
     "attention": Schema(
         '(Tensor q, Tensor k, Tensor v, Tensor? mask=None, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, bool return_lse=False) -> (Tensor, Tensor)',

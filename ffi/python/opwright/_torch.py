@@ -100,6 +100,9 @@ def _as_torch(name: str, parameter: str, role: str, arg: Any) -> Any:
         if role == "float" or (role == "option" and not is_dynamo_compiling() and _is_tracing()):
             raise TypeError(f"{name}: {parameter}: expected a number, got Tensor")
         return arg
+    if role == "dtype" and arg is not None:
+        # The torch operator takes its name.
+        return arg.__name__ if isinstance(arg, type) else str(arg)
     # The compiler makes tensors of arrays itself.
     if arg is None or role not in ("read", "written") or is_dynamo_compiling():
         return arg

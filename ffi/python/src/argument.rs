@@ -1,6 +1,7 @@
 //! Python objects as the values of parameters, and back.
 
-use opwright::{Error, ErrorKind, Kind, Param, Value};
+use opwright::{DType, Error, ErrorKind, Kind, Param, Value};
+use opwright_core::Attribute;
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
@@ -50,6 +51,11 @@ pub(crate) fn read<'py, T>(
             Value::Float(object.extract().map_err(|error| unreadable(error, &object))?)
         }
         Kind::Bool => Value::Bool(object.extract().map_err(|_| wrong(&object))?),
+        // torch's and NumPy's dtypes print as their names, and NumPy's scalar types have them.
+        DType::KIND if !object.is_instance_of::<PyString>() => {
+            let name = object.getattr_opt("__name__")?.as_ref().unwrap_or(&object).str()?;
+            param.choice(&name.to_string_lossy())?
+        }
         Kind::Choice(_) => {
             param.choice(&object.cast::<PyString>().map_err(|_| wrong(&object))?.to_string_lossy())?
         }

@@ -1,7 +1,8 @@
 //! One operator, called with a tuple of arguments.
 
 use opwright::cuda::Stream;
-use opwright::{Definition, Draw, Error, ErrorKind, Kind, Layout, Param, Value, View, ViewMut};
+use opwright::{DType, Definition, Draw, Error, ErrorKind, Kind, Layout, Param, Value, View, ViewMut};
+use opwright_core::Attribute;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use pyo3::{IntoPyObjectExt, intern};
@@ -32,13 +33,15 @@ enum Caller {
 
 #[pymethods]
 impl Operator {
-    /// The name of each parameter, and what it takes: "read" or "written" tensors, a "float", or an "option".
+    /// The name of each parameter, and what it takes: "read" or "written" tensors, a "float", a "dtype", or an
+    /// "option".
     #[getter]
     fn parameters(&self) -> Vec<(&'static str, &'static str)> {
         let role = |kind| match kind {
             Kind::Tensor(_) | Kind::Tensors(_) => "read",
             Kind::Updated(_) => "written",
             Kind::Float => "float",
+            DType::KIND => "dtype",
             _ => "option",
         };
         self.0.params.iter().map(|param| (param.name, role(param.kind))).collect()

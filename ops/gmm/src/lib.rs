@@ -21,6 +21,7 @@ mod tiling;
 #[doc(hidden)]
 pub mod variants;
 
+pub use host::embedding::*;
 pub use host::grouped_linear::*;
 pub use host::grouped_linear_backward::*;
 pub use host::linear::*;
@@ -31,4 +32,4 @@ pub use opwright_gemm::{Activation, Quant};
 
 /// The operators of this family.
 pub static DEFINITIONS: &[&opwright_core::Definition] =
-    &[&PACK, &UNPACK, &LINEAR, &GROUPED_LINEAR, &LINEAR_BACKWARD, &GROUPED_LINEAR_BACKWARD];
+    &[&PACK, &UNPACK, &LINEAR, &GROUPED_LINEAR, &LINEAR_BACKWARD, &GROUPED_LINEAR_BACKWARD, &EMBEDDING];

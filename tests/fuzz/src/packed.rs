@@ -1,7 +1,8 @@
 //! A packed weight with a damaged header, shape or body, given to the operators that read one.
 
 use opwright::{
-    Context, DType, Draw, Layout, Quant, Serial, Tensor, View, grouped_linear, linear, pack, unpack,
+    Context, DType, Draw, Layout, Quant, Serial, Tensor, View, embedding, grouped_linear, linear, pack,
+    unpack,
 };
 use opwright_tests::cases::{Dice, EXTENTS, INTEGERS, MOST_ELEMENTS};
 use opwright_tests::guarded::{Flush, Guarded};
@@ -58,6 +59,10 @@ pub fn run(input: &[u8]) -> bool {
         }
         _ => linear(&x, packed).run(&cpu),
     });
+    if let [columns @ (1..), _] = *told.shape() {
+        let ids = draw.integers(DType::I32, &[rows], 0..columns as i64);
+        noticed(embedding(&ids, packed).run(&cpu));
+    }
     let accepted = unpacked.is_ok();
     noticed(unpacked);
     accepted

@@ -2,7 +2,7 @@
 
 use opwright::Expected;
 use opwright::{DType, Draw, check, grouped_linear};
-use opwright_tests::tensor;
+use opwright_tests::{has_separate_up, samples_with_separate_up, tensor};
 
 #[test]
 fn every_operator_matches_its_reference() {
@@ -10,7 +10,10 @@ fn every_operator_matches_its_reference() {
     for definition in opwright_tests::chosen_operators().filter(|definition| definition.has_cuda()) {
         let start = std::time::Instant::now();
         match check::samples_on_gpu(&crate::gpu(), definition, 1) {
-            Ok(cases) => println!("{}: {cases} cases in {:.1?}", definition.name, start.elapsed()),
+            Ok([cases, refused]) => {
+                assert_eq!(refused, samples_with_separate_up(definition), "{definition:?}");
+                println!("{}: {cases} cases in {:.1?}", definition.name, start.elapsed());
+            }
             Err(failure) => failures.push(failure.to_string()),
         }
     }
@@ -23,6 +26,9 @@ fn each_sample_once() {
     for definition in opwright_tests::chosen_operators().filter(|definition| definition.has_cuda()) {
         // Every dtype has the same barriers.
         for mut sample in definition.samples(&mut Draw::new(DType::Bf16, 1)) {
+            if has_separate_up(definition, &sample) {
+                continue;
+            }
             // SAFETY: the views go to the one call below.
             let args = unsafe { definition.lend(&mut sample) };
             let expected = definition.reference(&args).unwrap();

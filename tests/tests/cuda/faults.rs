@@ -2,8 +2,8 @@
 
 use opwright::DType::{Bf16, I32, I64};
 use opwright::{
-    ADD, ErrorKind, Result, Tensor, Value, fused_moe, grouped_linear, linear, pack, paged_attention, permute,
-    rms_norm_backward, rope, unpermute, varlen_attention, write_cache,
+    ADD, ErrorKind, Result, Tensor, Value, fused_moe, gated_ffn, grouped_linear, linear, pack,
+    paged_attention, permute, rms_norm_backward, rope, unpermute, varlen_attention, write_cache,
 };
 use opwright_tests::tensor;
 
@@ -55,6 +55,7 @@ fn what_has_no_kernel_is_refused_by_name() {
     assert!(backward.starts_with("rms_norm_backward: ") && backward.contains("no GPU kernel"), "{backward}");
     let packed = pack(&x).run(&opwright::context().unwrap()).unwrap();
     assert!(refusal(run(linear(&x, &packed))).starts_with("linear: weight: expected a plain weight"));
+    assert!(refusal(run(gated_ffn(&x, &x, &x).up(&x))).starts_with("gated_ffn: up: expected none"));
     let wide = ones(&[1, 1, 584]);
     let ends = tensor(I32, &[1], &[1.0]);
     assert!(

@@ -5,7 +5,7 @@ use std::ops::Range;
 use opwright_core::{Context, Element, Token, View, ViewMut, with_float};
 use opwright_simd::{Float, LANES, Simd, Span, SpanMut, Vector, dispatch};
 
-use super::{Combine, Input, Operands};
+use super::{Combine, Gates, Input, Operands};
 use crate::Activation;
 use crate::format::PANEL;
 use crate::micro::{Accumulators, CodePanels, MAX_PANELS, Microkernel, load_scales};
@@ -60,6 +60,7 @@ pub(super) struct Epilogue<'a> {
     activation: Option<Activation>,
     gated: bool,
     gate_last: bool,
+    gates: Option<Gates<'a>>,
 }
 
 impl<'a> Epilogue<'a> {
@@ -70,12 +71,17 @@ impl<'a> Epilogue<'a> {
             activation: operands.activation,
             gated: product.problem.gated,
             gate_last: operands.gate_last,
+            gates: operands.gates,
         }
     }
 
     /// # Safety
     /// No other thread may touch the tile's rows and columns of `out`.
     pub(super) unsafe fn store(&self, tile: &Finished, out: &ViewMut) {
+        if let Some(gates) = self.gates {
+            // SAFETY: the caller's promise.
+            return unsafe { self.store_times_gates(tile, gates, out) };
+        }
         // SAFETY: the caller's promise.
         unsafe {
             with_float!(out.dtype(), T => dispatch!(self.token, |simd| self.store_as::<_, T>(simd, tile, out)), _ => {
@@ -85,6 +91,26 @@ impl<'a> Epilogue<'a> {
                 }
             })
         }
+    }
+
+    /// # Safety
+    /// As for [`Epilogue::store`].
+    #[inline(never)]
+    unsafe fn store_times_gates(&self, tile: &Finished, gates: Gates, out: &ViewMut) {
+        assert!(self.bias.is_none() && self.activation.is_none() && !self.gated);
+        with_float!(out.dtype(), T => dispatch!(self.token, |simd| for (index, row) in tile.rows.clone().enumerate() {
+            let gates = match gates {
+                Gates::InOutput => out.view().row::<f32>(row),
+                Gates::In(gates) => gates.row::<f32>(row),
+            };
+            let gates = gates.slice(tile.columns.clone());
+            let sums = Span::from(tile.sums.row(index));
+            // SAFETY: the caller has given the tile's elements to this thread.
+            let out = unsafe { out.claim_row::<T>(row) }.slice(tile.columns.clone());
+            for at in (0..out.len()).step_by(LANES) {
+                out.store(simd, at, gates.load(simd, at) * sums.load(simd, at));
+            }
+        }))
     }
 
     #[inline(always)]

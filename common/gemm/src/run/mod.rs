@@ -11,6 +11,7 @@ mod scales;
 mod source;
 mod stored;
 mod transposed;
+mod unpack;
 mod weight;
 
 use std::ops::Range;
@@ -45,6 +46,16 @@ pub struct Operands<'a> {
     pub gate_last: bool,
     /// The row of the output that the first row of the input goes to.
     pub first_output_row: usize,
+    /// They multiply the sums of a product that has no other epilogue.
+    pub(crate) gates: Option<Gates<'a>>,
+}
+
+/// Where an earlier product has left an activated gate: an `f32` for each element of the output.
+#[derive(Clone, Copy)]
+pub(crate) enum Gates<'a> {
+    /// In the output itself, which the result then replaces.
+    InOutput,
+    In(&'a View<'a>),
 }
 
 impl<'a> Operands<'a> {
@@ -58,6 +69,7 @@ impl<'a> Operands<'a> {
             activation: None,
             gate_last: false,
             first_output_row: 0,
+            gates: None,
         }
     }
 
@@ -183,6 +195,7 @@ impl Product {
                 && operands.first_output_row == 0
                 && operands.bias.is_none()
                 && operands.activation.is_none()
+                && operands.gates.is_none()
         );
         let packed_left = workspace.take(self.packed_left);
         let mut slots = workspace.take_slots(self.slots);

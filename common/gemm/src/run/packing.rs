@@ -1,15 +1,13 @@
-//! Writing a weight in the form of [`mod@format`], and reading it back.
+//! Writing a weight in the form of [`mod@format`].
 
-use opwright_core::{
-    Context, DType, Element, Result, Split, View, ViewMut, advise_huge_pages, bf16, ensure, with_float,
-};
+use opwright_core::{Context, DType, Result, Split, View, ViewMut, advise_huge_pages, ensure, with_float};
 use opwright_simd::{Float, Span, SpanMut, dispatch};
 
 use super::Weight;
 use super::quantise::{BLOCK, Block, PanelWriter, Scales};
-use crate::format::{self, HEADER, LINE, PANEL};
+use crate::format::{self, HEADER, PANEL};
 use crate::micro::VectorKernel;
-use crate::quant::{Coding, Quant, field_at};
+use crate::quant::Coding;
 use crate::shape::WeightShape;
 
 /// Writes the header and the padding, and calls `panel` with each panel's group, columns and bytes.
@@ -73,46 +71,6 @@ impl Weight<'_> {
             dispatch!(token, |simd| PanelWriter { simd, coding, inner: shape.inner, to }
                 .quantise(shape.dtype, &load));
         })
-    }
-
-    /// Writes this packed weight as a plain one: bit for bit, or dequantised. `split` is over the rows of `out`.
-    pub fn unpack(&self, context: &Context, split: Split, out: &mut ViewMut) -> Result<()> {
-        let shape = self.shape();
-        let packed = self.tensor()?;
-        let bytes = packed.reshape(&[packed.len()])?;
-        context.for_rows(split, [out], |rows, [out]| {
-            for row in rows {
-                let (group, column) = (row / shape.columns, row % shape.columns);
-                let panel = group * shape.panels() + column / PANEL;
-                let panel = bytes.row::<u8>(0).slice(shape.panel_offset(panel)..shape.panel_offset(panel + 1));
-                match shape.coding {
-                    Some(coding) => dequantise(coding, panel.cast(), column % PANEL, out.row(row)),
-                    None => with_float!(shape.dtype, T => {
-                        let (from, to) = (panel.cast::<T>(), out.row::<T>(row));
-                        (0..to.len()).for_each(|k| to.set(k, from.get(format::position(T::DTYPE, column % PANEL, k))));
-                    }),
-                }
-            }
-        });
-        Ok(())
-    }
-}
-
-fn dequantise(coding: Coding, panel: Span<u32>, channel: usize, to: SpanMut<f32>) {
-    let (word, bits, depth) =
-        (|line: usize| panel.get(line * LINE / 4 + channel), coding.bits(), coding.depth());
-    for (step, first) in (0..to.len()).step_by(depth).enumerate() {
-        let scales = coding.scale_line(step);
-        let [scale, offset] = if coding.f32_scales {
-            [word(scales), word(scales + 1)].map(f32::from_bits)
-        } else {
-            bytemuck::cast::<u32, [bf16; 2]>(word(scales)).map(bf16::to_f32)
-        };
-        let codes = word(coding.code_line(step)) ^ if coding.quant == Quant::W8a8 { 0x8080_8080 } else { 0 };
-        for k in 0..depth.min(to.len() - first) {
-            let code = (codes << (32 - bits - field_at(bits, k))) as i32 >> (32 - bits);
-            to.set(first + k, scale * (code as f32 - offset));
-        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! The least arithmetic and memory traffic that a call needs.
 //!
-//! Every tensor counts once, and every weight is one product with the rows of `x`. Only experts and
-//! attention need more than that, and they are known by the names of their parameters.
+//! Every tensor counts once, and every weight is one product with the rows of `x`. Only experts, tables
+//! and attention differ from that, and they are known by the names of their parameters.
 
 use std::collections::HashSet;
 
@@ -51,7 +51,7 @@ pub fn cost(args: &Named<View>, plain: &[Value<Layout>], outputs: &[Layout]) -> 
                 let matrices = experts.map_or(1, |_| plain.shape()[0]) as f64;
                 share = experts.unwrap_or(1) as f64 / matrices;
                 // A weight that came packed hides its depth, so its products cannot be counted.
-                if plain.dtype().is_float() {
+                if plain.dtype().is_float() && args.tensor("x").is_some() {
                     cost.flops += 2.0 * rows * plain.len() as f64 / matrices;
                 }
             }

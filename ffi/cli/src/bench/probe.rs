@@ -66,12 +66,10 @@ pub fn check(
         _ => Coverage::Samples,
     };
     match coverage {
-        Coverage::Samples => {
-            _ = match gpu {
-                Some(gpu) => opwright::check::samples_on_gpu(gpu, definition, 1)?,
-                None => opwright::check::samples(definition, &[context.token()], context.executor(), 1)?,
-            }
-        }
+        Coverage::Samples => match gpu {
+            Some(gpu) => _ = opwright::check::samples_on_gpu(gpu, definition, 1)?,
+            None => _ = opwright::check::samples(definition, &[context.token()], context.executor(), 1)?,
+        },
         _ => probe.compare()?,
     }
     Ok(coverage)
@@ -140,7 +138,7 @@ impl<'a> Probe<'a> {
         let (ids, ends) = (part("ids"), part("ends"));
         if let Some(ids) = ids {
             let experts: Vec<_> = ids.iter().map(|&id| id.max(0.0) as usize).collect();
-            self.keep(&["gate_up", "down"], 3, &experts)?;
+            self.keep(&["gate_up", "up", "down"], 3, &experts)?;
             let shape =
                 Named(self.definition, &self.args).tensor("ids").map(|ids| ids.view().shape().to_vec());
             let renumbered = |slot: usize| if ids[slot] < 0.0 { -1.0 } else { slot as f64 };

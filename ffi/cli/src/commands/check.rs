@@ -38,7 +38,7 @@ struct Outcome {
     name: &'static str,
     /// How many cases passed, if all did.
     cases: Option<usize>,
-    /// How many were left out, as the SoC or the build lacks their dtype.
+    /// How many were left out, as the device or the build lacks their dtype or one of their options.
     refused: usize,
     failure: Option<String>,
 }
@@ -51,9 +51,7 @@ pub fn check(args: &Args, machine: &Machine) -> Result<Checked> {
     let tokens: Vec<_> = lower.chain([context.token()]).filter(|_| gpu.is_none() && npu.is_none()).collect();
     let check = |definition: &'static Definition| {
         let outcome = match (&gpu, &npu) {
-            (Some(gpu), _) => {
-                opwright::check::samples_on_gpu(gpu, definition, args.seed).map(|cases| [cases, 0])
-            }
+            (Some(gpu), _) => opwright::check::samples_on_gpu(gpu, definition, args.seed),
             (_, Some(npu)) => opwright::check::samples_on_npu(npu, definition, args.seed),
             _ => opwright::check::samples(definition, &tokens, context.executor(), args.seed)
                 .map(|cases| [cases, 0]),
@@ -107,7 +105,7 @@ impl fmt::Display for Checked {
             Some(failure) => [outcome.name.into(), "FAILED".into(), failure.clone()],
             None if outcome.refused > 0 => {
                 let counts = format!(
-                    "{} cases, and {} in dtypes that this SoC or build lacks",
+                    "{} cases, and {} with dtypes or options that this device or build lacks",
                     outcome.cases.unwrap_or(0),
                     outcome.refused
                 );

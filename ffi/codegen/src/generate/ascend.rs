@@ -1,9 +1,10 @@
 //! Each SoC's ops-info: the signatures of the operators that have kernels, in CANN's format.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use opwright::ascend::{Npu, Soc, Support};
-use opwright::{DType, Definition, Draw, Layout, Plan, Value};
+use opwright::{DType, Definition, Draw, Layout, Plan, Tensor, Value};
 use opwright_codegen::{Catalog, Constant, File, Kind, OPS_INFO, Operator, ops_info_name};
 use serde_json::json;
 
@@ -38,6 +39,8 @@ fn entry(operator: &Operator, soc: Soc) -> Option<(String, BTreeMap<String, serd
         (Vec::new(), Vec::new(), BTreeMap::new(), Vec::new());
     for (index, param) in operator.params.iter().enumerate() {
         let kind = match param.kind {
+            // An optional tensor that the SoC does not take.
+            Kind::Tensor(_) if plans.iter().any(|plan| plan.args()[index] == Value::Absent) => continue,
             Kind::Tensor(_) | Kind::Updated(_) => {
                 let dtypes = plans.iter().map(|plan| plan.args()[index].tensors()[0].dtype()).collect();
                 inputs.push(tensor(&param.name, param.required, dtypes));
@@ -86,23 +89,26 @@ fn presence(required: bool) -> &'static str {
     if required { "required" } else { "optional" }
 }
 
-/// A plan for each combination of dtypes that the SoC takes, from a sample that has every tensor.
+/// A plan for each combination of dtypes that the SoC takes, from the sample that has the most tensors among
+/// those that it takes.
 fn plans(definition: &'static Definition, npu: Npu) -> Vec<Plan> {
-    let is_full = |sample: &&Vec<Value<_>>| {
-        definition
-            .params
-            .iter()
-            .zip(*sample)
-            .all(|(param, value)| param.kind.accepts().is_none() || value.tensors().len() == 1)
-    };
-    let samples = definition.samples(&mut Draw::new(DType::F32, 1));
-    let sample = samples.iter().rfind(is_full).expect("some sample has every optional tensor");
+    let mut samples = definition.samples(&mut Draw::new(DType::F32, 1));
+    let tensors = |sample: &Vec<Value<Tensor>>| sample.iter().flat_map(Value::tensors).count();
+    samples.reverse();
+    samples.sort_by_key(|sample| Reverse(tensors(sample)));
+    samples.dedup_by_key(|sample| tensors(sample));
+    let mut each = samples.iter().map(|sample| plans_in_each_dtype(definition, sample, npu));
+    each.find(|plans| !plans.is_empty()).unwrap_or_default()
+}
+
+fn plans_in_each_dtype(definition: &'static Definition, sample: &[Value<Tensor>], npu: Npu) -> Vec<Plan> {
     let mut calls = vec![Vec::new()];
     for (param, value) in definition.params.iter().zip(sample) {
         let typed = |dtype| {
             value.map(|tensor| Layout::new(dtype, tensor.shape()).expect("samples are small").on(npu.device))
         };
-        let dtypes = param.kind.accepts().map_or(&[DType::F32][..], |accepts| accepts.dtypes);
+        let accepts = param.kind.accepts().filter(|_| !value.tensors().is_empty());
+        let dtypes = accepts.map_or(&[DType::F32][..], |accepts| accepts.dtypes);
         calls = calls
             .iter()
             .flat_map(|call| dtypes.iter().map(move |&dtype| [&call[..], &[typed(dtype)]].concat()))

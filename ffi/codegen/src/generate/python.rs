@@ -41,6 +41,8 @@ class _Tensor(Protocol):
     def __dlpack__(self) -> Any: ...
 
 _T = TypeVar("_T", bound=_Tensor)
+# torch's or NumPy's, neither of which need be installed.
+_DType = Any
 {stubs}"#
     );
     let schemas = format!(
@@ -114,6 +116,7 @@ fn annotation(param: &Param, tensor: &str) -> String {
         Kind::Ints => "Sequence[int]".into(),
         Kind::Float | Kind::Scalar => "float".into(),
         Kind::Bool => "bool".into(),
+        Kind::Choice { .. } if param.name == "dtype" => "str | _DType".into(),
         // Not a `Literal`: the name often comes from a model's configuration.
         Kind::Choice { .. } => "str".into(),
         Kind::Handle { handle } => format!("_native.{handle}"),

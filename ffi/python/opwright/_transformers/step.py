@@ -208,7 +208,9 @@ class Step:
             _rms_norm((buffers.residual, *self.second_norm.operands()), buffers.normed)
 
         if mlp := self.mlp:
-            _gated_ffn((buffers.normed, mlp.up.weight(), mlp.down.weight(), mlp.activation), buffers.branch)
+            _gated_ffn(
+                (buffers.normed, mlp.up.weight(), mlp.down.weight(), mlp.activation, None), buffers.branch
+            )
         elif self.mixture:
             self._mix(buffers, *self.mixture)
         else:
@@ -261,7 +263,7 @@ class Step:
             buffers.routing,
         )
         _fused_moe(
-            (buffers.normed_rows, *experts.operands(), ids, weights, activation),
+            (buffers.normed_rows, *experts.operands(), ids, weights, activation, None),
             buffers.branch_rows,
         )
 

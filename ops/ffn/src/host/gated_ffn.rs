@@ -1,5 +1,5 @@
 use opwright_core::{Draw, FLOAT, Layout, Output, Result, Tensor, WEIGHT, operator};
-use opwright_gemm::{Activation, WeightShape};
+use opwright_gemm::{Activation, UpWeights, WeightShape};
 
 use super::SAMPLE_SHAPES;
 use crate::{kernel, tiling};
@@ -9,12 +9,13 @@ operator! {
     ///
     /// Gate and up stay in f32. Their product may be rounded to x's dtype.
     pub fn gated_ffn -> GatedFfn, GATED_FFN;
-    formula: "gate, up = split(x @ gate_up^T)\nout = (activation(gate) * up) @ down^T",
+    formula: "g, u = split(x @ gate_up^T), or with up: g, u = x @ gate_up^T, x @ up^T\nout = (activation(g) * u) @ down^T",
     needs: ["pack", "unpack"],
     required {
         /// `[..., H]`.
         x: tensor(FLOAT),
-        /// `[2I, H]` of x's dtype, the gate's rows first, with any strides, or packed.
+        /// `[2I, H]` of x's dtype, the gate's rows first, with any strides, or packed. With `up`, it
+        /// is the gate alone: `[I, H]`.
         gate_up: tensor(WEIGHT),
         /// `[N, I]`, likewise. N is usually H.
         down: tensor(WEIGHT),
@@ -22,6 +23,9 @@ operator! {
     optional {
         /// The function of the gate.
         activation: value(Activation) = Activation::Silu,
+        /// `[I, H]`, for a gate and an up projection that are kept apart. Each may be plain, or packed
+        /// in a format of its own. Only the CPU takes it.
+        up: tensor(WEIGHT),
     }
     outputs {
         /// `[..., N]`.
@@ -36,16 +40,27 @@ operator! {
     samples: samples,
 }
 
-fn infer(GatedFfn { x, gate_up, down, .. }: &GatedFfn<Layout>) -> Result<[Layout; 1]> {
-    let inner = WeightShape::matrix("gate_up", gate_up, x)?.gated_columns("gate_up")?;
+fn infer(GatedFfn { x, gate_up, down, up, .. }: &GatedFfn<Layout>) -> Result<[Layout; 1]> {
+    let weights =
+        UpWeights::gated(gate_up, up.as_ref(), |name, weight| WeightShape::matrix(name, weight, x))?;
+    let inner = weights.hidden_columns()?;
     let down = WeightShape::matrix("down", down, &x.with_width(inner)?)?;
     Ok([x.with_width(down.columns)?])
 }
 
 fn samples(draw: &mut Draw) -> Vec<GatedFfn<Tensor>> {
-    let case = |((rows, hidden, inner), &activation)| {
-        let (gate_up, down) = (draw.floats(&[2 * inner, hidden]), draw.floats(&[hidden, inner]));
-        GatedFfn::new(draw.floats(&[rows, hidden]), gate_up, down).activation(activation)
-    };
-    SAMPLE_SHAPES.into_iter().zip(Activation::ALL.iter().cycle()).map(case).collect()
+    let mut cases = Vec::new();
+    for ((rows, hidden, inner), &activation) in SAMPLE_SHAPES.into_iter().zip(Activation::ALL.iter().cycle())
+    {
+        let mut case = |first_rows: usize| {
+            let (gate_up, down) = (draw.floats(&[first_rows, hidden]), draw.floats(&[hidden, inner]));
+            GatedFfn::new(draw.floats(&[rows, hidden]), gate_up, down).activation(activation)
+        };
+        cases.push(case(2 * inner));
+        // A separate gate has no edges but its products', so one shape for each route will do.
+        if [2, 3, 14, 53].contains(&rows) {
+            cases.push(case(inner).up(draw.floats(&[inner, hidden])));
+        }
+    }
+    cases
 }

@@ -1,7 +1,7 @@
 //! Calls into the matrix engine.
 
 use opwright_core::{Arena, Context, Result, View, ViewMut};
-use opwright_gemm::{Activation, Operands, Weight};
+use opwright_gemm::{Activation, Operands, UpOperands, UpWeights, Weight};
 
 use crate::tiling::FfnTiling;
 use crate::{Ffn, GatedFfn};
@@ -10,9 +10,9 @@ use crate::{Ffn, GatedFfn};
 pub struct Network<'a> {
     /// The rows.
     pub x: View<'a>,
-    /// The first weight, and its bias.
-    pub up: (Weight<'a>, Option<View<'a>>),
-    /// The second.
+    /// The weights that project up, and the bias of the first.
+    pub up: (UpWeights<Weight<'a>>, Option<View<'a>>),
+    /// The weight that projects down, and its bias.
     pub down: (Weight<'a>, Option<View<'a>>),
     /// What follows the first.
     pub activation: Activation,
@@ -29,7 +29,7 @@ pub(crate) fn ffn(
     context: &Context,
     workspace: Arena,
 ) -> Result<()> {
-    let up = (Weight::new("up", args.up)?, args.up_bias);
+    let up = (UpWeights::Ungated(Weight::new("up", args.up)?), args.up_bias);
     let down = (Weight::new("down", args.down)?, args.down_bias);
     let network =
         Network { x: args.x, up, down, activation: args.activation, gate_last: false, end_of: None };
@@ -43,7 +43,7 @@ pub(crate) fn gated_ffn(
     context: &Context,
     workspace: Arena,
 ) -> Result<()> {
-    let up = (Weight::new("gate_up", args.gate_up)?, None);
+    let up = (UpWeights::gated(args.gate_up, args.up, Weight::new)?, None);
     let down = (Weight::new("down", args.down)?, None);
     let network =
         Network { x: args.x, up, down, activation: args.activation, gate_last: false, end_of: None };
@@ -59,7 +59,7 @@ impl Network<'_> {
         context: &Context,
         mut workspace: Arena,
     ) -> Result<()> {
-        let Self { x, up: (up, up_bias), down: (down, down_bias), activation, gate_last, end_of } = self;
+        let Self { x, up: (weights, bias), down: (down, down_bias), activation, gate_last, end_of } = self;
         for block in tiling.blocks.iter() {
             let mut workspace = workspace.reborrow();
             let ends = workspace.take(tiling.ends);
@@ -70,15 +70,17 @@ impl Network<'_> {
                 &*ends
             });
 
-            let input = tiling.input.prepare_block(context, x, block.clone(), &mut workspace)?;
-            let mut first =
-                Operands::new(input, up).bias(up_bias).activation(Some(activation)).gate_last(gate_last);
-            first.ends = ends;
-            let shape = [block.len(), down.shape().inner];
-            let hidden =
-                tiling.hidden.fill_block(context, shape, &mut workspace, |mut hidden, workspace| {
-                    tiling.up.run(context, &first, &mut hidden, workspace);
-                })?;
+            let first = UpOperands {
+                x,
+                block: block.clone(),
+                picks: None,
+                weights,
+                ends,
+                bias,
+                activation,
+                gate_last,
+            };
+            let hidden = tiling.up.run(context, &first, &mut workspace)?;
             let mut second = Operands::new(hidden, down).bias(down_bias).first_output_row(block.start);
             second.ends = ends;
             tiling.down.run(context, &second, out, &mut workspace);

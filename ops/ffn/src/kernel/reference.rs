@@ -1,7 +1,7 @@
 //! The formulas in plain `f64`.
 
 use opwright_core::reference::{Array, Expected};
-use opwright_gemm::reference::{activate, gate, product};
+use opwright_gemm::reference::{activate, gate, gate_and_up, product};
 
 use crate::{Ffn, GatedFfn};
 
@@ -14,9 +14,11 @@ pub(crate) fn ffn(Ffn { x, up, down, up_bias, down_bias, activation }: &Ffn<&Arr
     [x.rows().flat_map(network).collect()]
 }
 
-pub(crate) fn gated_ffn(GatedFfn { x, gate_up, down, activation }: &GatedFfn<&Array>) -> [Vec<Expected>; 1] {
+pub(crate) fn gated_ffn(
+    GatedFfn { x, gate_up, down, activation, up }: &GatedFfn<&Array>,
+) -> [Vec<Expected>; 1] {
     let network = |row: &[f64]| {
-        let gated = gate(*activation, &product(row, gate_up, 0, None)).into_iter();
+        let gated = gate(*activation, &gate_and_up(row, gate_up, *up, 0)).into_iter();
         product(&gated.map(|hidden| hidden.rounded(x.dtype)).collect::<Vec<_>>(), down, 0, None)
     };
     [x.rows().flat_map(network).collect()]

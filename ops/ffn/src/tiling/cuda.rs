@@ -2,6 +2,7 @@
 
 use opwright_core::gpu::Gpu;
 use opwright_core::{Layout, Phase, Region, Result, Tiling, WorkspaceLayout};
+use opwright_gemm::UpWeights;
 use opwright_gemm::cuda::{Problem, Product};
 
 use crate::{Ffn, GatedFfn};
@@ -19,6 +20,7 @@ pub(crate) fn ffn(args: &Ffn<Layout>, _: &[Layout], gpu: &Gpu) -> Result<FfnTili
 }
 
 pub(crate) fn gated_ffn(args: &GatedFfn<Layout>, _: &[Layout], gpu: &Gpu) -> Result<FfnTiling> {
+    UpWeights::expect_stacked(args.up, "GPU")?;
     let up = Problem { gated: true, ..Problem::new("gate_up", args.x.rows(), &args.gate_up)? };
     tile(up, Problem::new("down", up.rows, &args.down)?, gpu)
 }

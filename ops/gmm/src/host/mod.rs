@@ -1,5 +1,6 @@
 //! Definitions, argument checks and sample cases.
 
+pub(crate) mod embedding;
 pub(crate) mod grouped_linear;
 pub(crate) mod grouped_linear_backward;
 pub(crate) mod linear;

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use opwright_core::{Arena, Context, Result, View, ViewMut, with_float};
+use opwright_core::{Arena, Context, Result, View, ViewMut, ensure, with_float};
 use opwright_gemm::{Activation, Codes, Operands, Weight};
 
 use crate::tiling::{BackwardTiling, CopyTiling, LinearTiling, SumTiling};
-use crate::{GroupedLinear, GroupedLinearBackward, Linear, LinearBackward, Pack, Unpack};
+use crate::{Embedding, GroupedLinear, GroupedLinearBackward, Linear, LinearBackward, Pack, Unpack};
 
 pub(crate) fn pack(
     args: &Pack<View>,
@@ -32,6 +32,32 @@ pub(crate) fn unpack(
     _: Arena,
 ) -> Result<()> {
     Weight::new("packed", args.packed)?.unpack(context, tiling.split, &mut outputs[0])
+}
+
+pub(crate) fn embedding(
+    args: &Embedding<View>,
+    outputs: &mut [ViewMut],
+    tiling: &CopyTiling,
+    context: &Context,
+    _: Arena,
+) -> Result<()> {
+    let table = Weight::new("weight", args.weight)?;
+    let rows = table.shape().columns;
+    let width = args.ids.width();
+    let id = |index: usize| args.ids.indices(index / width).get(index % width);
+    for index in 0..args.ids.len() {
+        let id = id(index);
+        let got = || format!("{id} at {:?}", position(index, args.ids.shape()));
+        let expected = || format!("rows of the weight, from 0 and below {rows}");
+        ensure!((0..rows as i64).contains(&id), Index, "ids", expected(), got());
+    }
+    table.gather_rows(context, tiling.split, &|index| id(index) as usize, &mut outputs[0])
+}
+
+/// Where along each axis of `shape` an element is, given its index in row-major order.
+fn position(index: usize, shape: &[usize]) -> Vec<usize> {
+    let along = |axis: usize| index / shape[axis + 1..].iter().product::<usize>() % shape[axis];
+    (0..shape.len()).map(along).collect()
 }
 
 /// A weight, and what follows its sums.

@@ -3,7 +3,7 @@
 use opwright_core::reference::{Array, Expected};
 use opwright_gemm::reference::{activate, product};
 
-use crate::{GroupedLinear, GroupedLinearBackward, Linear, LinearBackward};
+use crate::{Embedding, GroupedLinear, GroupedLinearBackward, Linear, LinearBackward};
 
 pub(crate) fn linear(Linear { x, weight, bias, activation }: &Linear<&Array>) -> [Vec<Expected>; 1] {
     let sums = x.rows().flat_map(|row| product(row, weight, 0, *bias));
@@ -54,4 +54,8 @@ fn gradients([grad, x, weight]: [&Array; 3], ends: &[f64], of_bias: bool) -> Vec
         }
     }
     [grad_x, grad_weight, grad_bias].into_iter().take(2 + usize::from(of_bias)).collect()
+}
+
+pub(crate) fn embedding(Embedding { ids, weight, .. }: &Embedding<&Array>) -> [Vec<Expected>; 1] {
+    [ids.data.iter().flat_map(|&id| weight.row(id as usize)).copied().map(Expected::exact).collect()]
 }

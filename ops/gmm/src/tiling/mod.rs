@@ -6,7 +6,7 @@ pub(crate) mod cuda;
 use opwright_core::{Hardware, Layout, Phase, Region, Result, Split, Tiling, Work, WorkspaceLayout};
 use opwright_gemm::{InputTiling, Problem, Product, Quant, RowBlocks, Transposed, WeightShape};
 
-use crate::{GroupedLinear, GroupedLinearBackward, Linear, LinearBackward, Pack, Unpack};
+use crate::{Embedding, GroupedLinear, GroupedLinearBackward, Linear, LinearBackward, Pack, Unpack};
 
 /// The tiling of rows that are multiplied by one weight, or by several in turn.
 pub struct LinearTiling {
@@ -162,6 +162,18 @@ pub(crate) fn pack(args: &Pack<Layout>, _: &[Layout], hardware: &Hardware) -> Re
 pub(crate) fn unpack(_: &Unpack<Layout>, outputs: &[Layout], hardware: &Hardware) -> Result<CopyTiling> {
     let work = Work::bytes(outputs[0].len().saturating_mul(16));
     Ok(CopyTiling { kernel: "rows", split: Split::even(outputs[0].rows(), work, hardware) })
+}
+
+pub(crate) fn embedding(
+    args: &Embedding<Layout>,
+    outputs: &[Layout],
+    hardware: &Hardware,
+) -> Result<CopyTiling> {
+    let out = &outputs[0];
+    // Any other row is read an element at a time, as `unpack` reads it.
+    let is_copied = args.weight.dtype() == out.dtype() && args.weight.has_dense_rows();
+    let bytes = if is_copied { out.bytes().saturating_mul(2) } else { out.len().saturating_mul(16) };
+    Ok(CopyTiling { kernel: "rows", split: Split::even(out.rows(), Work::bytes(bytes), hardware) })
 }
 
 impl Tiling for CopyTiling {

@@ -1,5 +1,5 @@
 use opwright_core::{Draw, FLOAT, INDEX, Layout, Output, Result, Tensor, WEIGHT, ensure, expect, operator};
-use opwright_gemm::{Activation, WeightShape};
+use opwright_gemm::{Activation, UpWeights, WeightShape};
 
 use crate::{kernel, tiling};
 
@@ -16,7 +16,8 @@ operator! {
     required {
         /// `[T, H]`.
         x: tensor(FLOAT),
-        /// `[E, 2I, H]` of x's dtype, the gate's rows first, with any strides, or packed.
+        /// `[E, 2I, H]` of x's dtype, the gate's rows first, with any strides, or packed. With `up`,
+        /// it holds the gates alone: `[E, I, H]`.
         gate_up: tensor(WEIGHT),
         /// `[E, H, I]`, likewise.
         down: tensor(WEIGHT),
@@ -28,6 +29,9 @@ operator! {
     optional {
         /// The function of the gate.
         activation: value(Activation) = Activation::Silu,
+        /// `[E, I, H]`, for gates and up projections that are kept apart. Each of the two may be plain,
+        /// or packed in a format of its own. Only the CPU takes it.
+        up: tensor(WEIGHT),
     }
     outputs {
         /// `[T, H]`.
@@ -42,10 +46,11 @@ operator! {
     samples: samples,
 }
 
-fn infer(FusedMoe { x, gate_up, down, ids, weights, .. }: &FusedMoe<Layout>) -> Result<[Layout; 1]> {
+fn infer(FusedMoe { x, gate_up, down, ids, weights, up, .. }: &FusedMoe<Layout>) -> Result<[Layout; 1]> {
     let [tokens, hidden] = expect::axes("x", x, ["T", "H"])?;
-    let gate_up = WeightShape::stack("gate_up", gate_up, x)?;
-    let inner = gate_up.gated_columns("gate_up")?;
+    let up = UpWeights::gated(gate_up, up.as_ref(), |name, weight| WeightShape::stack(name, weight, x))?;
+    let gate_up = up.first();
+    let inner = up.hidden_columns()?;
     let down = WeightShape::stack("down", down, &x.with_width(inner)?)?;
     let expected = [gate_up.groups, hidden, inner];
     ensure!(
@@ -75,13 +80,23 @@ fn samples(draw: &mut Draw) -> Vec<FusedMoe<Tensor>> {
         [23, 70, 32, 2, 5],
         [85, 18, 7, 2, 2],
     ];
-    let case = |([tokens, hidden, inner, k, experts], &activation): ([usize; 5], _)| {
-        // Ids may repeat within a token, and some slots are empty.
-        let ids: Vec<_> = (0..tokens * k).map(|_| draw.below(experts + 1) as i64 - 1).collect();
-        let (gate_up, down) =
-            (draw.floats(&[experts, 2 * inner, hidden]), draw.floats(&[experts, hidden, inner]));
-        let (ids, weights) = (draw.indices(&[tokens, k], &ids), draw.parameter(&[tokens, k]));
-        FusedMoe::new(draw.floats(&[tokens, hidden]), gate_up, down, ids, weights).activation(activation)
-    };
-    problems.into_iter().zip(Activation::ALL.iter().cycle()).map(case).collect()
+    let mut cases = Vec::new();
+    for ([tokens, hidden, inner, k, experts], &activation) in
+        problems.into_iter().zip(Activation::ALL.iter().cycle())
+    {
+        let mut case = |first_rows: usize| {
+            // Ids may repeat within a token, and some slots are empty.
+            let ids: Vec<_> = (0..tokens * k).map(|_| draw.below(experts + 1) as i64 - 1).collect();
+            let (gate_up, down) =
+                (draw.floats(&[experts, first_rows, hidden]), draw.floats(&[experts, hidden, inner]));
+            let (ids, weights) = (draw.indices(&[tokens, k], &ids), draw.parameter(&[tokens, k]));
+            FusedMoe::new(draw.floats(&[tokens, hidden]), gate_up, down, ids, weights).activation(activation)
+        };
+        cases.push(case(2 * inner));
+        // Separate gates: with no hidden columns or no experts, and with few rows and many.
+        if [2, 5, 85].contains(&tokens) {
+            cases.push(case(inner).up(draw.floats(&[experts, inner, hidden])));
+        }
+    }
+    cases
 }

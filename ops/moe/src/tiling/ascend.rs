@@ -2,8 +2,8 @@
 
 use opwright_core::npu::{BLOCK, Cut, Launch, Memory, REDUCTION_BYTES, Schedule, Temporary, VectorWork};
 use opwright_core::{DType, Layout, Result, ensure};
-use opwright_gemm::WeightShape;
 use opwright_gemm::ascend::{Layer, Product};
+use opwright_gemm::{UpWeights, WeightShape};
 
 use super::sort::Bins;
 use crate::kernel::ascend::params::{COMBINE_TILES, ROUTE_TILES};
@@ -89,6 +89,7 @@ pub(crate) fn fused_moe(
     outputs: &[Layout],
     schedule: &mut Schedule,
 ) -> Result<FusedMoeTiling> {
+    UpWeights::expect_stacked(args.up, "NPU")?;
     let (x, slots, down) = (&args.x, args.ids.len(), WeightShape::new("down", &args.down)?);
     let temporaries @ [.., hidden] = [
         schedule.reserve(x.dtype(), &[slots, x.width()])?,

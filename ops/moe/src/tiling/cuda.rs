@@ -2,6 +2,7 @@
 
 use opwright_core::gpu::{Gpu, Grid, LANES, OneLaunch, vectors};
 use opwright_core::{DType, Layout, Phase, Region, Result, Tiling, WorkspaceLayout, ensure};
+use opwright_gemm::UpWeights;
 use opwright_gemm::cuda::{Grouping, Problem, Product};
 
 use super::sort::Bins;
@@ -86,6 +87,7 @@ pub(crate) struct FusedMoeTiling {
 }
 
 pub(crate) fn fused_moe(args: &FusedMoe<Layout>, outputs: &[Layout], gpu: &Gpu) -> Result<FusedMoeTiling> {
+    UpWeights::expect_stacked(args.up, "GPU")?;
     let (slots, mut workspace) = (args.ids.len(), WorkspaceLayout::default());
     let (up, down) =
         (Problem::new("gate_up", slots, &args.gate_up)?, Problem::new("down", slots, &args.down)?);

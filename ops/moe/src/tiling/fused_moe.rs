@@ -1,7 +1,7 @@
-//! A sort and two grouped products. The plan allows for any routing; tasks follow the real one.
+//! A sort, and grouped products up and down. The plan allows for any routing; tasks follow the real one.
 
 use opwright_core::{Hardware, Layout, Phase, Region, Result, Tiling, WorkspaceLayout};
-use opwright_gemm::{InputBuffer, InputTiling, Problem, Product, RowBlocks, WeightShape};
+use opwright_gemm::{Problem, Product, RowBlocks, UpProjection, UpWeights, WeightShape};
 
 use super::sort::{Bins, SortTiling};
 use crate::FusedMoe;
@@ -13,9 +13,7 @@ pub(crate) struct FusedMoeTiling {
     /// For each sorted row, its token and its routing weight.
     pub(crate) tokens: Region<u32>,
     pub(crate) scales: Region<f32>,
-    pub(crate) input: InputTiling,
-    pub(crate) hidden: InputBuffer,
-    pub(crate) gate_up: Product,
+    pub(crate) up: UpProjection,
     pub(crate) down: Product,
     workspace: WorkspaceLayout,
 }
@@ -25,23 +23,20 @@ pub(crate) fn fused_moe(
     _: &[Layout],
     hardware: &Hardware,
 ) -> Result<FusedMoeTiling> {
-    let (gate_up, down) = (
-        WeightShape::new("gate_up", &args.gate_up)?.times(args.x.dtype()),
-        WeightShape::new("down", &args.down)?.times(args.x.dtype()),
-    );
-    let blocks = RowBlocks::new(args.x.rows(), args.ids.width(), &[gate_up, down]);
+    let shape = |name: &str, weight: Layout| Ok(WeightShape::new(name, &weight)?.times(args.x.dtype()));
+    let up = UpWeights::gated(args.gate_up, args.up, shape)?;
+    let down = shape("down", args.down)?;
+    let blocks = RowBlocks::new(args.x.rows(), args.ids.width(), &[up.first(), down]);
     let tokens = blocks.capacity();
     let (ids, _) = args.ids.slice(0, 0..tokens)?;
     let rows = ids.len();
     let mut workspace = WorkspaceLayout::default();
     Ok(FusedMoeTiling {
         blocks,
-        sort: SortTiling::new(&ids, Bins::experts(gate_up.groups), &mut workspace)?,
+        sort: SortTiling::new(&ids, Bins::experts(down.groups), &mut workspace)?,
         tokens: workspace.reserve(&[rows]),
         scales: workspace.reserve(&[rows]),
-        input: InputTiling::for_blocks(&args.x, tokens, &gate_up, hardware, &mut workspace)?,
-        hidden: InputBuffer::new(rows, &down, hardware, &mut workspace)?,
-        gate_up: Product::new(Problem::new(rows, gate_up).gated(true), hardware, &mut workspace),
+        up: UpProjection::new(&args.x, [tokens, rows], up, &down, hardware, &mut workspace)?,
         down: Product::new(Problem::new(rows, down).combined_into(tokens), hardware, &mut workspace),
         workspace,
     })
@@ -54,9 +49,7 @@ impl Tiling for FusedMoeTiling {
 
     fn phases(&self) -> Vec<Phase> {
         std::iter::once(self.sort.phase())
-            .chain(self.input.phase())
-            .chain(self.gate_up.phases("gather and project up"))
-            .chain(self.hidden.phase())
+            .chain(self.up.phases("gather and project up"))
             .chain(self.down.phases("project down and combine"))
             .map(|phase| self.blocks.describe(phase))
             .collect()

@@ -1,15 +1,34 @@
 //! The same checks on a GPU: each poisoned buffer is copied there whole, and back again after the call.
 
-use opwright_core::{DType, Definition, Layout, Result, Value, View, ViewMut};
+use opwright_core::{DType, Definition, Draw, ErrorKind, Layout, Plan, Result, Tensor, Value, View, ViewMut};
 use opwright_device::Stream;
 
 use super::mirrors::plan_on_mirrors;
 use super::placed::{GUARD, POISON, Placed};
-use super::{Failure, Placement, Run, Target, Variant, each_sample};
+use super::{Failure, Placement, Run, Target, Variant};
 
-/// As [`samples`](super::samples), on the stream's device.
-pub fn samples_on_gpu(stream: &Stream, definition: &'static Definition, seed: u64) -> Result<usize, Failure> {
-    each_sample(definition, seed, |args| case_on_gpu(stream, definition, args))
+/// As [`samples`](super::samples), on the stream's device. Returns how many cases passed, and how many were
+/// left out because they have an option that the GPU's kernels lack.
+pub fn samples_on_gpu(
+    stream: &Stream,
+    definition: &'static Definition,
+    seed: u64,
+) -> Result<[usize; 2], Failure> {
+    let hardware = stream.hardware();
+    let is_option =
+        |name: &str| definition.params.iter().any(|param| param.name == name && param.default.is_some());
+    let mut counts = [0; 2];
+    for sample in DType::FLOATS.iter().flat_map(|&dtype| definition.samples(&mut Draw::new(dtype, seed))) {
+        let layouts = sample.iter().map(|value| value.map(|tensor| tensor.on(hardware.device()))).collect();
+        let refused = Plan::new(definition, layouts, None, &hardware)
+            .is_err_and(|error| error.kind() == ErrorKind::Unsupported && is_option(error.argument()));
+        if !refused {
+            let args: Vec<_> = sample.iter().map(|value| value.map(Tensor::view)).collect();
+            case_on_gpu(stream, definition, &args)?;
+        }
+        counts[usize::from(refused)] += 1;
+    }
+    Ok(counts)
 }
 
 /// As [`case`](super::case), on the stream's device. The arguments are in host memory.

@@ -61,19 +61,11 @@ pub fn samples(
     executor: &dyn Executor,
     seed: u64,
 ) -> Result<usize, Failure> {
-    each_sample(definition, seed, |args| case(definition, args, tokens, executor))
-}
-
-fn each_sample(
-    definition: &Definition,
-    seed: u64,
-    check: impl Fn(&[Value<View>]) -> Result<(), Failure>,
-) -> Result<usize, Failure> {
     let mut count = 0;
     for &dtype in DType::FLOATS {
         for sample in definition.samples(&mut Draw::new(dtype, seed)) {
             let args: Vec<_> = sample.iter().map(|value| value.map(Tensor::view)).collect();
-            check(&args)?;
+            case(definition, &args, tokens, executor)?;
             count += 1;
         }
     }

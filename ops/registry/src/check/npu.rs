@@ -11,7 +11,7 @@ use super::placed::POISON;
 use super::{Failure, Run, Target, Variant};
 
 /// As [`samples`](super::samples), on the stream's device. Returns how many cases passed, and how many
-/// were left out because the SoC, or the build of its kernels, lacks their dtype.
+/// were left out because the SoC, or the build of its kernels, lacks their dtype or one of their options.
 pub fn samples_on_npu(
     stream: &Stream,
     definition: &'static Definition,

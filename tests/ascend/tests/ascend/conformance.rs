@@ -24,7 +24,10 @@ fn every_operator_conforms(npu: &Stream, seed: u64) {
             Ok([passed, refused]) if definition.name == "add" => {
                 assert_eq!([passed, passed + refused], [24 * thirds + 12, 108])
             }
-            Ok([passed, refused]) => assert_eq!(3 * passed, thirds * (passed + refused), "{definition:?}"),
+            Ok([passed, refused]) => {
+                let offered = passed + refused - opwright_tests::samples_with_separate_up(definition);
+                assert_eq!(3 * passed, thirds * offered, "{definition:?}");
+            }
             Err(failure) => failures.push(failure.to_string()),
         }
         opwright_ascend_tests::take_calls();

@@ -104,6 +104,9 @@ fn every_sample_has_a_sound_plan() {
             continue;
         }
         for sample in DType::FLOATS.iter().flat_map(|&dtype| definition.samples(&mut Draw::new(dtype, 1))) {
+            if opwright_tests::has_separate_up(definition, &sample) {
+                continue;
+            }
             let args: Vec<_> = sample.iter().map(|value| value.map(|tensor| *tensor.layout())).collect();
             for npu in variants() {
                 let planned = holds(definition, args.clone(), npu);
@@ -112,7 +115,9 @@ fn every_sample_has_a_sound_plan() {
         }
     }
     assert!(
-        unplanned.iter().all(|name| name.ends_with("_backward") || name.ends_with("pack")),
+        unplanned
+            .iter()
+            .all(|name| name.ends_with("_backward") || name.ends_with("pack") || *name == "embedding"),
         "{unplanned:?}"
     );
 }

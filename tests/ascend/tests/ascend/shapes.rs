@@ -148,6 +148,7 @@ fn what_has_no_kernel_is_refused_by_name() {
     refused(run(&npu, attention(heads, heads, heads)), "no Ascend kernel");
     let packed = pack(&tensor(F16, &[16, 8], &[1.0])).run(&opwright::context().unwrap()).unwrap();
     refused(run(&npu, gated_ffn(&x, &packed, &x)), "gate_up: expected a plain weight");
+    refused(run(&npu, gated_ffn(&x, &x, &x).up(&x)), "up: expected none");
     refused(run(&npu, route(&tensor(F16, &[1, 9000], &[1.0]), 1)), "logits: expected rows of at most");
     refused(run(&npu, permute(&x, &tensor(I32, &[8, 1], &[0.0]), 1 << 20)), "experts: expected at most");
 }

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use ffn::variants::{FfnTiling, Network};
+use ffn::variants::{FfnTiling, Network, UpWeights};
 use gmm::Activation;
 use opwright_core::DType::{Bf16, F16, F32, I8, I32, I64, U8};
 use opwright_core::{Accepts, Hardware, Result, choice, ensure};
@@ -220,16 +220,20 @@ fn ffn<'a>(args: &Ffn<'a>, steps: &mut Steps<'a>) -> Result<()> {
     if y.is_empty() || up.groups() == 0 {
         return Ok(());
     }
+    let gated = args.function.is_gated();
     let tile = |hardware: &Hardware| {
-        let shapes = [up.shape(x.dtype(), hardware.isa)?, down.shape(x.dtype(), hardware.isa)?];
-        FfnTiling::new(&x, shapes, args.function.is_gated(), hardware)
+        let up = UpWeights::single(up.shape(x.dtype(), hardware.isa)?, gated);
+        FfnTiling::new(&x, up, down.shape(x.dtype(), hardware.isa)?, hardware)
     };
     steps.kernel([y], tile, |tiling, [y], context, workspace| {
         let isa = context.token().isa();
         let end_of = groups.map(|groups| move |expert| groups.rows(expert).end);
         let network = Network {
             x: *x.view(),
-            up: (up.open(x.dtype(), isa)?, up.bias.as_ref().map(|bias| *bias.view())),
+            up: (
+                UpWeights::single(up.open(x.dtype(), isa)?, gated),
+                up.bias.as_ref().map(|bias| *bias.view()),
+            ),
             down: (down.open(x.dtype(), isa)?, down.bias.as_ref().map(|bias| *bias.view())),
             activation: args.function.activation(),
             gate_last: true,

@@ -1,5 +1,5 @@
 use opwright_core::{Arena, Context, Result, View, ViewMut, with_float};
-use opwright_gemm::{Combine, Operands, Weight};
+use opwright_gemm::{Combine, Operands, UpOperands, UpWeights, Weight};
 use opwright_simd::Float;
 
 use super::sort::{Sorted, for_each_index};
@@ -14,7 +14,7 @@ pub(crate) fn run(
     context: &Context,
     mut workspace: Arena,
 ) -> Result<()> {
-    let weights = [Weight::new("gate_up", args.gate_up)?, Weight::new("down", args.down)?];
+    let weights = (UpWeights::gated(args.gate_up, args.up, Weight::new)?, Weight::new("down", args.down)?);
     if !tiling.blocks.are_several() {
         return run_block(args, weights, &mut outputs[0], tiling, context, workspace);
     }
@@ -36,7 +36,7 @@ pub(crate) fn run(
 
 fn run_block(
     args: &FusedMoe<View>,
-    [gate_up, down]: [Weight; 2],
+    (up, down): (UpWeights<Weight>, Weight),
     out: &mut ViewMut,
     tiling: &FusedMoeTiling,
     context: &Context,
@@ -54,12 +54,17 @@ fn run_block(
         });
     }
 
-    let input = tiling.input.prepare(context, args.x, &mut workspace)?.gather(targets);
-    let shape = [sorted.rows(), down.shape().inner];
-    let hidden = tiling.hidden.fill_block(context, shape, &mut workspace, |mut hidden, workspace| {
-        let operands = Operands::new(input, gate_up).ends(sorted.ends).activation(Some(args.activation));
-        tiling.gate_up.run(context, &operands, &mut hidden, workspace);
-    })?;
+    let first = UpOperands {
+        x: args.x,
+        block: 0..args.x.rows(),
+        picks: Some(targets),
+        weights: up,
+        ends: Some(sorted.ends),
+        bias: None,
+        activation: args.activation,
+        gate_last: false,
+    };
+    let hidden = tiling.up.run(context, &first, &mut workspace)?;
     let operands = Operands::new(hidden, down).ends(sorted.ends);
     tiling.down.run_combined(context, &operands, Combine { targets, scales }, out, &mut workspace);
     Ok(())
