@@ -5,6 +5,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`mod@format`] | the stored form of a packed or quantised weight, the same on every processor |
+//! | `blocks` | the formats that are quantised in blocks, GGUF's among them: a module for each |
 //! | [`WeightShape`] | what `host` learns about a plain or packed weight |
 //! | [`Product`], [`InputTiling`] | blocks, tasks and workspace; then the loops that follow them |
 //! | [`RowBlocks`] | many rows, a block at a time |
@@ -32,6 +33,8 @@
 
 mod activation;
 pub mod ascend;
+#[forbid(unsafe_code)]
+mod blocks;
 pub mod cuda;
 #[forbid(unsafe_code)]
 pub mod format;
@@ -54,8 +57,10 @@ mod tiling;
 use opwright_device as _;
 
 pub use activation::Activation;
+pub use blocks::Blocks;
+pub use blocks::formats::BlockFormat;
 pub use projection::{UpOperands, UpProjection, UpWeights};
-pub use quant::{Coding, Quant};
+pub use quant::{Affine, Coding, Quant};
 pub use run::{Codes, Combine, Input, Operands, Pairs, Source, Stored, Weight};
 pub use shape::{Form, WeightShape};
 pub use tiling::input::{InputBuffer, InputTiling};

@@ -4,6 +4,9 @@ use std::fmt;
 
 use opwright_core::choice;
 
+use crate::blocks::{BLOCK, Blocks, SUPERBLOCK};
+use crate::format::LINE;
+
 choice! {
     /// How a weight is quantised. Each element stands for `scale * (code - offset)`.
     pub enum Quant {
@@ -16,9 +19,54 @@ choice! {
     }
 }
 
-/// All that decides where a quantised weight keeps its codes, its scales and its offsets (zero points).
+/// How a quantised weight is stored and multiplied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Coding {
+pub enum Coding {
+    /// Codes that multiply floats, or bytes with one scale for the whole row.
+    Affine(Affine),
+    /// Codes that multiply bytes with a scale for each block.
+    Blocks(Blocks),
+}
+
+impl Coding {
+    /// Values of k in a step of its kernels.
+    pub(crate) fn depth(self) -> usize {
+        match self {
+            Self::Affine(coding) => coding.depth(),
+            Self::Blocks(_) => SUPERBLOCK,
+        }
+    }
+
+    /// The bytes of a panel before a step.
+    pub(crate) fn bytes_before(self, step: usize) -> usize {
+        match self {
+            Self::Affine(coding) => coding.lines_before(step) * LINE,
+            Self::Blocks(coding) => coding.panel_bytes(step * SUPERBLOCK / BLOCK),
+        }
+    }
+
+    /// The bytes of a whole panel.
+    pub(crate) fn panel_bytes(self, inner: usize) -> usize {
+        match self {
+            Self::Affine(coding) => (inner.div_ceil(coding.depth())
+                + coding.scales(inner) * coding.scale_lines())
+            .saturating_mul(LINE),
+            Self::Blocks(coding) => coding.panel_bytes(inner.div_ceil(BLOCK)),
+        }
+    }
+
+    /// The name of its mode or format.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Affine(coding) => coding.quant.name(),
+            Self::Blocks(coding) => coding.definition.name,
+        }
+    }
+}
+
+/// All that decides where a weight of [`Coding::Affine`] keeps its codes, its scales and its offsets (zero points).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Affine {
     pub(crate) quant: Quant,
     /// Values of k that share a scale, or 0 for all of them.
     pub(crate) group: usize,
@@ -26,7 +74,7 @@ pub struct Coding {
     pub(crate) f32_scales: bool,
 }
 
-impl Coding {
+impl Affine {
     /// The group sizes of [`Quant::Int4`]. The first is the default.
     pub const GROUPS: [usize; 3] = [32, 64, 128];
     /// The greatest K of [`Quant::W8a8`]: its sums then fit 32 bits.
@@ -105,6 +153,6 @@ pub(crate) const fn field_at(bits: u32, k: usize) -> u32 {
 
 impl fmt::Display for Coding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.quant.name())
+        f.write_str(self.name())
     }
 }

@@ -4,9 +4,11 @@ use std::fmt;
 
 use opwright_core::{DType, Error, ErrorKind, Isa, Layout, Result, ensure, expect};
 
+use crate::blocks::Blocks;
+use crate::blocks::formats::BlockFormat;
 use crate::format::{self, LINE, PANEL};
 use crate::micro::Microkernel;
-use crate::quant::{Coding, Quant};
+use crate::quant::{Affine, Coding, Quant};
 
 /// How a weight's elements lie, which decides the kernels that can read it in place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,10 +69,23 @@ impl WeightShape {
         Ok(Self { dtype: layout.dtype(), coding: None, grouped, groups, columns, inner, form })
     }
 
+    /// What rows of GGUF's blocks are once they have been packed.
+    pub fn of_blocks(argument: &str, layout: &Layout, format: BlockFormat) -> Result<Self> {
+        let expected = "the shape [N, bytes] or [E, N, bytes]";
+        ensure!(matches!(layout.rank(), 2 | 3), Shape, argument, expected, layout);
+        let (values, bytes) = (format.block_values(), format.block_bytes());
+        let expected =
+            || format!("rows of whole {} blocks, of {bytes} bytes for {values} values", format.name());
+        let got = || format!("rows of {} bytes", layout.width());
+        ensure!(layout.width().is_multiple_of(bytes), Shape, argument, expected(), got());
+        let shape = Self::plain_layout(argument, layout)?.packed(Some(Coding::Blocks(format.blocks())));
+        Ok(Self { inner: (layout.width() / bytes).saturating_mul(values), ..shape })
+    }
+
     /// The shape of `[groups, columns, inner]` codes from a [`Source`](crate::Source), which multiply rows of
     /// `dtype`. Rows of `i8` are multiplied by the codes themselves, into exact `i32` sums.
     pub fn sourced([groups, columns, inner]: [usize; 3], dtype: DType, isa: Isa) -> Self {
-        let coding = Coding::new(Quant::W8a8, None, false).filter(|_| dtype == DType::I8);
+        let coding = Affine::new(Quant::W8a8, None, false).filter(|_| dtype == DType::I8).map(Coding::Affine);
         Self {
             dtype: Microkernel::best(isa, dtype).left,
             coding,
@@ -130,7 +145,7 @@ impl WeightShape {
         Layout::new(self.dtype, &[self.groups, self.columns, self.inner][usize::from(!self.grouped)..])
     }
 
-    /// Steps of a microkernel over all of K. Each takes a line of a panel.
+    /// Steps of a microkernel over all of K. Each takes a line of a panel, or a superblock of a block format.
     pub fn steps(&self) -> usize {
         self.inner.div_ceil(self.depth())
     }
@@ -140,13 +155,28 @@ impl WeightShape {
         self.coding.map_or(format::depth(self.dtype), Coding::depth)
     }
 
-    /// Lines in a panel, with those of its scales.
-    pub(crate) fn lines(&self) -> usize {
-        self.steps() + self.coding.map_or(0, |coding| coding.scales(self.inner) * coding.scale_lines())
+    pub(crate) fn affine(&self) -> Option<Affine> {
+        if let Some(Coding::Affine(coding)) = self.coding { Some(coding) } else { None }
     }
 
+    pub(crate) fn blocks(&self) -> Option<&Blocks> {
+        if let Some(Coding::Blocks(coding)) = &self.coding { Some(coding) } else { None }
+    }
+
+    /// Bytes in a panel, with those of its scales.
+    pub(crate) fn panel_bytes(&self) -> usize {
+        self.coding.map_or(self.steps() * LINE, |coding| coding.panel_bytes(self.inner))
+    }
+
+    /// Whether its [`Input`](crate::Input) is bytes with a scale for each row. A block format's product takes floats,
+    /// and quantises them itself.
     pub(crate) fn quantises_input(&self) -> bool {
-        self.coding.is_some_and(|coding| coding.quant == Quant::W8a8)
+        self.affine().is_some_and(|coding| coding.quant == Quant::W8a8)
+    }
+
+    /// The elements that are read from each row of its input.
+    pub(crate) fn input_width(&self) -> usize {
+        if self.blocks().is_some() { self.inner } else { self.steps().saturating_mul(self.depth()) }
     }
 
     /// The type of the panels that a [`Microkernel`] is given. Codes that multiply floats are expanded to it.
@@ -156,7 +186,12 @@ impl WeightShape {
 
     /// The type in which kernels read the rows that it multiplies.
     pub(crate) fn input_dtype(&self, isa: Isa) -> DType {
-        Microkernel::best(isa, self.panel_dtype()).left
+        if self.blocks().is_some() { DType::F32 } else { Microkernel::best(isa, self.panel_dtype()).left }
+    }
+
+    /// Whether it can also read rows of `dtype` as they are.
+    pub(crate) fn reads(&self, dtype: DType, isa: Isa) -> bool {
+        dtype == self.input_dtype(isa) || self.blocks().is_some() && dtype.is_float()
     }
 
     /// Panels in one group.
@@ -166,7 +201,7 @@ impl WeightShape {
 
     /// Where a panel starts in the packed bytes, counting panels through all groups.
     pub(crate) fn panel_offset(&self, panel: usize) -> usize {
-        format::HEADER + panel * self.lines() * LINE
+        format::HEADER + panel * self.panel_bytes()
     }
 }
 

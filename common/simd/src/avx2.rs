@@ -1,4 +1,4 @@
-//! AVX2 with FMA and F16C: a vector is two registers.
+//! AVX2 with FMA and F16C, with or without AVX-VNNI: a vector is two registers.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -6,18 +6,19 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use crate::isa::Isa;
 use crate::number::{Float, FloatKind};
-use crate::token::features;
+use crate::token::{Features, features};
 use crate::vector::{LANES, Simd, Vector};
 
-/// The token of [`Isa::Avx2`].
+/// The token of [`Isa::Avx2`] and [`Isa::AvxVnni`].
 #[derive(Clone, Copy, Debug)]
-pub struct Avx2(());
+pub struct Avx2<const VNNI: bool = false>(());
 
 features!(Avx2, is_x86_feature_detected: "avx2" "fma" "f16c" "bmi1" "bmi2");
+features!(Avx2<true>, is_x86_feature_detected: "avx2" "fma" "f16c" "bmi1" "bmi2" "avxvnni");
 
 /// The vector and the mask of [`Avx2`]: lanes 0 to 7, then 8 to 15.
 #[derive(Clone, Copy)]
-pub struct Ymm2([__m256; 2]);
+pub struct Ymm2(pub(crate) [__m256; 2]);
 
 /// Evaluates intrinsics that touch no memory.
 macro_rules! registers {
@@ -79,10 +80,13 @@ fn transpose_squares([a, b, c, d]: [__m256; 4]) -> [__m256; 4] {
     }
 }
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI>
+where
+    Self: Features,
+{
     type Vector = Ymm2;
-    type Base = Self;
-    const ISA: Isa = Isa::Avx2;
+    type Base = Avx2;
+    const ISA: Isa = if VNNI { Isa::AvxVnni } else { Isa::Avx2 };
 
     #[inline(always)]
     unsafe fn assume() -> Self {
@@ -185,6 +189,12 @@ impl Simd for Avx2 {
             // SAFETY: as in `store`, and the caller vouches for the alignment and the fence.
             unsafe { _mm256_stream_si256(to.cast::<__m256i>().add(index), register) }
         }
+    }
+
+    #[inline(always)]
+    fn dot_bytes(self, sum: Ymm2, unsigned: Ymm2, signed: Ymm2) -> Ymm2 {
+        assert!(VNNI);
+        halves!(sum = sum, a = unsigned, b = signed => floats(_mm256_dpbusd_avx_epi32(bits(sum), bits(a), bits(b))))
     }
 }
 

@@ -63,12 +63,12 @@ fn prefix(count: usize) -> u16 {
 
 impl<const BF16: bool> Zmm<BF16> {
     #[inline(always)]
-    fn from_bits(bits: __m512i) -> Self {
+    pub(crate) fn from_bits(bits: __m512i) -> Self {
         Self(registers!(_mm512_castsi512_ps(bits)))
     }
 
     #[inline(always)]
-    fn to_bits(self) -> __m512i {
+    pub(crate) fn to_bits(self) -> __m512i {
         registers!(_mm512_castps_si512(self.0))
     }
 

@@ -14,6 +14,8 @@ pub enum Isa {
     Scalar,
     /// AVX2 with FMA and F16C.
     Avx2,
+    /// [`Isa::Avx2`] with dot products of bytes.
+    AvxVnni,
     /// AVX-512 F, BW, DQ and VL.
     Avx512,
     /// [`Isa::Avx512`] with dot products of bytes.
@@ -48,11 +50,23 @@ pub enum Feature {
     Mmla,
 }
 
+/// How an instruction set's vectors multiply bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ByteProduct {
+    /// Four unsigned bytes by four signed ones, into 32 bits.
+    UnsignedDot,
+    /// Four signed bytes by four more, into 32 bits.
+    SignedDot,
+    /// Two bytes by two, into 16 bits.
+    Pairs,
+}
+
 impl Isa {
     /// Every instruction set, slowest first within an architecture, and then the model.
     pub const ALL: &[Self] = &[
         Self::Scalar,
         Self::Avx2,
+        Self::AvxVnni,
         Self::Avx512,
         Self::Avx512Vnni,
         Self::Avx512Bf16,
@@ -69,6 +83,7 @@ impl Isa {
         match self {
             Self::Scalar => "scalar",
             Self::Avx2 => "avx2",
+            Self::AvxVnni => "avxvnni",
             Self::Avx512 => "avx512",
             Self::Avx512Vnni => "avx512vnni",
             Self::Avx512Bf16 => "avx512bf16",
@@ -104,6 +119,12 @@ impl Isa {
         self.vectors().vector_registers()
     }
 
+    /// Its [`IntSimd::PRODUCT`](crate::IntSimd::PRODUCT).
+    #[inline]
+    pub fn byte_product(self) -> ByteProduct {
+        self.vectors().vector_byte_product()
+    }
+
     /// What [`Simd::dot_bytes`](crate::Simd::dot_bytes) takes off each unsigned byte. Arm multiplies only
     /// like with like.
     #[inline]
@@ -137,7 +158,15 @@ impl Isa {
     }
 
     pub(crate) const fn has_byte_dot(self) -> bool {
-        self.has_bf16_dot() || matches!(self, Self::Avx512Vnni | Self::NeonDot)
+        self.has_bf16_dot() || matches!(self, Self::AvxVnni | Self::Avx512Vnni | Self::NeonDot)
+    }
+
+    pub(crate) const fn vector_byte_product(self) -> ByteProduct {
+        match self {
+            Self::Avx2 | Self::Avx512 => ByteProduct::Pairs,
+            Self::AvxVnni | Self::Avx512Vnni | Self::Avx512Bf16 => ByteProduct::UnsignedDot,
+            _ => ByteProduct::SignedDot,
+        }
     }
 }
 

@@ -35,6 +35,7 @@ mod avx2;
 mod avx512;
 mod cache;
 mod float_mode;
+mod ints;
 mod isa;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
@@ -51,7 +52,8 @@ mod vector;
 pub use cache::{CACHE_LINE, prefetch, prefetch_far};
 pub use float_mode::DefaultFloatMode;
 pub use half::{bf16, f16};
-pub use isa::{Feature, Isa, IsaError};
+pub use ints::{IntSimd, Ints};
+pub use isa::{ByteProduct, Feature, Isa, IsaError};
 pub use number::{Float, FloatKind, Number};
 pub use span::{Span, SpanMut};
 pub use stream::NonTemporal;

@@ -3,6 +3,7 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, LOG2_E};
 
+use crate::ints::IntSimd;
 use crate::number::Float;
 use crate::span::Span;
 use crate::vector::{LANES, Simd, Vector};
@@ -26,6 +27,12 @@ pub fn round_to_integers<S: Simd>(simd: S, x: S::Vector) -> [i32; LANES] {
         *lane = lane.wrapping_sub(ROUND.to_bits() as i32);
     }
     lanes
+}
+
+/// As [`round`], as integers in a vector.
+#[inline(always)]
+pub fn round_to_ints<S: IntSimd>(simd: S, x: S::Vector) -> S::Ints {
+    simd.as_ints(x + simd.splat(ROUND)) - simd.as_ints(simd.splat(ROUND))
 }
 
 /// The step with which a row spans the codes -127 to 127. It is a normal number, or NaN if the row is not finite.

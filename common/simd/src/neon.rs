@@ -20,7 +20,7 @@ features!(Neon<true>, is_aarch64_feature_detected: "neon" "dotprod" "bf16");
 
 /// The vector and the mask of [`Neon`], lowest lanes first.
 #[derive(Clone, Copy)]
-pub struct Quads<const BF16: bool>([float32x4_t; 4]);
+pub struct Quads<const BF16: bool>(pub(crate) [float32x4_t; 4]);
 
 /// Evaluates intrinsics or instructions that touch no memory.
 macro_rules! registers {
@@ -106,7 +106,7 @@ fn bfdot(mut sum: float32x4_t, a: float32x4_t, b: float32x4_t) -> float32x4_t {
 
 #[inline]
 #[target_feature(enable = "dotprod")]
-fn sdot(mut sum: float32x4_t, a: float32x4_t, b: float32x4_t) -> float32x4_t {
+pub(crate) fn sdot(mut sum: float32x4_t, a: float32x4_t, b: float32x4_t) -> float32x4_t {
     registers!(
         asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sum, in(vreg) a, in(vreg) b, options(pure, nomem, nostack))
     );

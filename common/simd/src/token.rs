@@ -63,17 +63,19 @@ pub enum Vectors {
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
     #[cfg(target_arch = "x86_64")]
+    AvxVnni(Avx2, Avx2<true>),
+    #[cfg(target_arch = "x86_64")]
     Avx512(Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Avx512Vnni(Avx512<false>, Avx512<false, true>),
     #[cfg(target_arch = "x86_64")]
-    Avx512Bf16(Avx512<true>),
+    Avx512Bf16(Avx512<true>, Avx512<false, true>),
     #[cfg(target_arch = "aarch64")]
     Neon(Neon<false>),
     #[cfg(target_arch = "aarch64")]
     NeonDot(Neon<false>, Neon<false, true>),
     #[cfg(target_arch = "aarch64")]
-    NeonBf16(Neon<true>),
+    NeonBf16(Neon<true>, Neon<false, true>),
 }
 
 /// The matrix instructions of a [`Token`].
@@ -96,17 +98,19 @@ impl Vectors {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => detect().map(Self::Avx2),
             #[cfg(target_arch = "x86_64")]
+            Isa::AvxVnni => Some(Self::AvxVnni(detect()?, detect()?)),
+            #[cfg(target_arch = "x86_64")]
             Isa::Avx512 => detect().map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512Vnni => Some(Self::Avx512Vnni(detect()?, detect()?)),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512Bf16 => detect().map(Self::Avx512Bf16),
+            Isa::Avx512Bf16 => Some(Self::Avx512Bf16(detect()?, detect()?)),
             #[cfg(target_arch = "aarch64")]
             Isa::Neon => detect().map(Self::Neon),
             #[cfg(target_arch = "aarch64")]
             Isa::NeonDot => Some(Self::NeonDot(detect()?, detect()?)),
             #[cfg(target_arch = "aarch64")]
-            Isa::NeonBf16 => detect().map(Self::NeonBf16),
+            Isa::NeonBf16 => Some(Self::NeonBf16(detect()?, detect()?)),
             _ => None,
         }
     }
@@ -202,29 +206,38 @@ macro_rules! select {
         match $token.vectors() {
             $crate::Vectors::Scalar($simd) => $body,
             #[cfg(target_arch = "x86_64")]
-            $crate::Vectors::Avx2($simd) => $body,
+            $crate::Vectors::Avx2($simd) | $crate::Vectors::AvxVnni($simd, _) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::Vectors::Avx512($simd) | $crate::Vectors::Avx512Vnni($simd, _) => $body,
             #[cfg(target_arch = "x86_64")]
-            $crate::Vectors::Avx512Bf16($simd) => $body,
+            $crate::Vectors::Avx512Bf16($simd, _) => $body,
             #[cfg(target_arch = "aarch64")]
             $crate::Vectors::Neon($simd) | $crate::Vectors::NeonDot($simd, _) => $body,
             #[cfg(target_arch = "aarch64")]
-            $crate::Vectors::NeonBf16($simd) => $body,
+            $crate::Vectors::NeonBf16($simd, _) => $body,
         }
     };
 }
 
-/// As [`select!`](crate::select), for the few kernels that use [`Simd::dot_bytes`].
+/// As [`select!`](crate::select), for the kernels that multiply bytes. They gain nothing from BF16, so a set that
+/// adds only that shares the code of the one below it.
 #[macro_export]
 macro_rules! select_exact {
     ($token:expr, |$simd:ident| $body:expr) => {
         match $token.vectors() {
+            $crate::Vectors::Scalar($simd) => $body,
             #[cfg(target_arch = "x86_64")]
-            $crate::Vectors::Avx512Vnni(_, $simd) => $body,
+            $crate::Vectors::Avx2($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::Vectors::AvxVnni(_, $simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::Vectors::Avx512($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::Vectors::Avx512Vnni(_, $simd) | $crate::Vectors::Avx512Bf16(_, $simd) => $body,
             #[cfg(target_arch = "aarch64")]
-            $crate::Vectors::NeonDot(_, $simd) => $body,
-            _ => $crate::select!($token, |$simd| $body),
+            $crate::Vectors::Neon($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::Vectors::NeonDot(_, $simd) | $crate::Vectors::NeonBf16(_, $simd) => $body,
         }
     };
 }

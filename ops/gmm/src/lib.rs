@@ -27,9 +27,18 @@ pub use host::grouped_linear_backward::*;
 pub use host::linear::*;
 pub use host::linear_backward::*;
 pub use host::pack::*;
+pub use host::pack_blocks::*;
 pub use host::unpack::*;
-pub use opwright_gemm::{Activation, Quant};
+pub use opwright_gemm::{Activation, BlockFormat, Quant};
 
 /// The operators of this family.
-pub static DEFINITIONS: &[&opwright_core::Definition] =
-    &[&PACK, &UNPACK, &LINEAR, &GROUPED_LINEAR, &LINEAR_BACKWARD, &GROUPED_LINEAR_BACKWARD, &EMBEDDING];
+pub static DEFINITIONS: &[&opwright_core::Definition] = &[
+    &PACK,
+    &PACK_BLOCKS,
+    &UNPACK,
+    &LINEAR,
+    &GROUPED_LINEAR,
+    &LINEAR_BACKWARD,
+    &GROUPED_LINEAR_BACKWARD,
+    &EMBEDDING,
+];

@@ -4,7 +4,7 @@
 
 pub use opwright_gemm::format::PANEL;
 pub use opwright_gemm::reference::activate;
-pub use opwright_gemm::{Coding, Pairs, Source, Stored, Weight, WeightShape};
+pub use opwright_gemm::{Affine, Pairs, Source, Stored, Weight, WeightShape};
 
 pub use crate::kernel::cpu::{Layer, Rows, product, sum_over_rows};
 pub use crate::tiling::{LinearTiling, SumTiling};

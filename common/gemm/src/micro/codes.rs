@@ -10,29 +10,16 @@ use opwright_core::{DType, Token};
 use opwright_simd::{LANES, Simd, Span, Vector, select};
 
 use super::prefetch::Prefetch;
-use super::step::{Cursor, Registers, each_panel};
+use super::step::{Cursor, Registers, each_panel, unrolled};
 use super::vector::even_tiles;
 use super::{Accumulators, MAX_PANELS, Walk};
 use crate::format::{LINE, PANEL};
-use crate::quant::{Coding, field_at};
+use crate::quant::{Affine, field_at};
 
 /// The most rows in a tile: the codes and their decoded values take registers too.
 const MAX_ROWS: usize = 4;
 /// The sums from a row to the next. They are updated after every group, and a constant spares a register there.
 const STRIDE: usize = MAX_PANELS * PANEL;
-
-/// A loop of at most eight turns, written out: only constants make shifts fast, and keep an array in registers.
-macro_rules! unrolled {
-    ($count:expr, |$index:ident| $body:expr) => {
-        unrolled!($count, |$index| $body, 0 1 2 3 4 5 6 7)
-    };
-    ($count:expr, |$index:ident| $body:expr, $($turn:literal)+) => {{
-        $(if const { $turn < $count } {
-            let $index: usize = $turn;
-            $body
-        })+
-    }};
-}
 
 /// How many fields of a line meet 32 bits of a row each: an `f32`, or a pair of bf16.
 const fn fields<S: Simd, const BITS: u32>() -> usize {
@@ -57,7 +44,7 @@ pub(super) fn panels(registers: usize, rows: usize) -> usize {
 /// Quantised panels, over all of K.
 #[derive(Clone, Copy)]
 pub(crate) struct CodePanels {
-    pub(crate) coding: Coding,
+    pub(crate) coding: Affine,
     pub(crate) starts: [*const u8; MAX_PANELS],
     pub(crate) count: usize,
     pub(crate) steps: usize,
@@ -73,7 +60,7 @@ struct CodeTile {
 }
 
 type TileKernel = unsafe fn(&mut CodeTile);
-type Expand = unsafe fn(Coding, *const u8, Range<usize>, *mut u8);
+type Expand = unsafe fn(Affine, *const u8, Range<usize>, *mut u8);
 
 /// The kernels of one instruction set, for one width of code and one type of input.
 pub(crate) struct CodeKernels {
@@ -86,7 +73,7 @@ pub(crate) struct CodeKernels {
 impl CodeKernels {
     /// `input` is `f32` or bf16. The tiles take bf16 only where that has a dot product.
     #[inline(never)]
-    pub(crate) fn new(token: Token, coding: Coding, input: DType) -> &'static Self {
+    pub(crate) fn new(token: Token, coding: Affine, input: DType) -> &'static Self {
         select!(token, |simd| if coding.bits() == 4 {
             Self::of::<_, 4>(simd, input)
         } else {
@@ -163,7 +150,7 @@ impl CodeKernels {
     ///
     /// # Safety
     /// The panel must have these steps, and `to` room for their values.
-    pub(crate) unsafe fn expand(&self, coding: Coding, panel: *const u8, steps: Range<usize>, to: *mut u8) {
+    pub(crate) unsafe fn expand(&self, coding: Affine, panel: *const u8, steps: Range<usize>, to: *mut u8) {
         // SAFETY: the table exists only for a detected instruction set; the rest is the caller's promise.
         unsafe { (self.expand)(coding, panel, steps, to) }
     }
@@ -176,7 +163,7 @@ impl CodeKernels {
 #[inline(always)]
 pub(crate) unsafe fn load_scales<S: Simd>(
     simd: S,
-    coding: Coding,
+    coding: Affine,
     lines: *const u8,
 ) -> (S::Vector, S::Vector) {
     // SAFETY: scales of `f32` have a second line.
@@ -281,7 +268,7 @@ fn total<S: Simd>(simd: S, words: Span<f32>) -> f32 {
 /// # Safety
 /// The processor must have `S`; the rest is as for [`CodeKernels::expand`].
 unsafe fn expand<S: Simd, const BITS: u32, const TO_BF16: bool>(
-    coding: Coding,
+    coding: Affine,
     panel: *const u8,
     mut steps: Range<usize>,
     to: *mut u8,

@@ -7,7 +7,7 @@ use opwright_core::{DType, Isa};
 use opwright_simd::Feature;
 use opwright_simd::amx::TILE_ROWS;
 
-use super::{MAX_PANELS, codes, dots, vector};
+use super::{MAX_PANELS, blocks, codes, dots, vector};
 use crate::format::PANEL;
 
 /// A microkernel, on any machine. [`VectorKernel`](super::VectorKernel), [`CodeKernels`](super::CodeKernels) and
@@ -168,6 +168,21 @@ impl Microkernel {
         let mr = codes::rows(isa.registers());
         let nr = codes::panels(isa.registers(), mr) * PANEL;
         Self { name: "decoding_tiles", mr, nr, ..Self::vector(isa, dtype) }
+    }
+
+    /// The vector kernel for a block format. Its steps are superblocks.
+    #[inline]
+    pub(crate) fn blocks(isa: Isa) -> Self {
+        let (mr, panels) = blocks::tile_size(isa.registers());
+        Self {
+            name: "block_dots",
+            mr,
+            nr: panels * PANEL,
+            max_kc: 4,
+            block_panels: blocks::BLOCK_PANELS,
+            flops_per_cycle: 128.0,
+            ..Self::vector(isa, DType::U8)
+        }
     }
 
     /// The vector kernel for a few rows and a plain right operand along K. Its columns are not lanes but streams.

@@ -5,6 +5,7 @@
 //! | [`descriptor`] | each kernel's tile sizes, operand types, set-up and features; the choice among them |
 //! | [`vector`] | the kernels in vector registers: [`outer`] products, their [`step`]s, and [`dots`] |
 //! | [`codes`] | those that decode a quantised weight as they go |
+//! | [`blocks`] | those that multiply a block format's codes by bytes |
 //! | [`matrix`] | the kernels on a matrix unit: [`amx`], and `mmla` on Arm |
 //! | [`pack`], [`left`] | packing the right operand into panels, and the left one for a matrix unit |
 //! | [`prefetch`] | fetching the next block meanwhile |
@@ -13,6 +14,7 @@
 //! loops around the kernels are compiled once, for all instruction sets.
 
 mod amx;
+pub(crate) mod blocks;
 mod codes;
 mod descriptor;
 mod dots;

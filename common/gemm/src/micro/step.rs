@@ -64,6 +64,20 @@ macro_rules! each_panel {
 }
 pub(super) use each_panel;
 
+/// A loop of at most eight turns, written out: only constants make shifts fast, and keep an array in registers.
+macro_rules! unrolled {
+    ($count:expr, |$index:ident| $body:expr) => {
+        unrolled!($count, |$index| $body, 0 1 2 3 4 5 6 7)
+    };
+    ($count:expr, |$index:ident| $body:expr, $($turn:literal)+) => {{
+        $(if const { $turn < $count } {
+            let $index: usize = $turn;
+            $body
+        })+
+    }};
+}
+pub(super) use unrolled;
+
 pub(super) trait Step {
     /// # Safety
     /// The cursor must be at a whole, readable step of every row and panel.

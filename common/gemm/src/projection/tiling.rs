@@ -78,11 +78,8 @@ impl UpProjection {
 
 /// Whether rows that were prepared for one of these weights serve the other too.
 fn read_the_same_rows(first: &WeightShape, second: &WeightShape, isa: Isa) -> bool {
-    let form = |weight: &WeightShape| {
-        let padded = weight.steps().saturating_mul(weight.depth());
-        // The weight's coding decides how rows are quantised.
-        (weight.input_dtype(isa), padded, weight.coding.filter(|_| weight.quantises_input()))
-    };
+    let form =
+        |weight: &WeightShape| (weight.input_dtype(isa), weight.input_width(), weight.blocks().is_some());
     form(first) == form(second)
 }
 

@@ -53,7 +53,7 @@ impl<'a> Input<'a> {
 
     /// Whether each row has an element for every step over `weight`.
     pub(super) fn covers(&self, weight: &WeightShape) -> bool {
-        self.view.width() >= weight.steps() * weight.depth()
+        self.view.width() >= weight.input_width()
     }
 
     #[inline]

@@ -6,7 +6,7 @@
 
 use opwright_core::{DType, bf16, f16};
 
-use crate::quant::Coding;
+use crate::quant::Affine;
 
 /// The codes of the widest coding.
 const MOST_LEVELS: usize = 256;
@@ -28,7 +28,7 @@ pub(super) struct Grid {
 
 impl Grid {
     /// What `value` is once it has been packed and unpacked.
-    fn round_trip(self, value: f32, coding: Coding) -> f32 {
+    fn round_trip(self, value: f32, coding: Affine) -> f32 {
         let [lowest, highest] = coding.code_range();
         let code = round((value / self.scale + self.offset).clamp(lowest, highest).into()) as f32;
         self.scale * (code - self.offset)
@@ -67,7 +67,7 @@ impl<const BUCKETS: usize> Levels<BUCKETS> {
     /// A grid that has every value, or else one that has them once it is rounded to a 16-bit type as they were.
     /// If their grid needs more bits than the coding keeps, the nearest to it. Otherwise `fallback`.
     #[inline(never)]
-    pub(super) fn fit(&self, coding: Coding, source: DType, fallback: Grid) -> Grid {
+    pub(super) fn fit(&self, coding: Affine, source: DType, fallback: Grid) -> Grid {
         let mut values = [0.0; MOST_LEVELS];
         let distinct = self.buckets.iter().filter(|value| !value.is_nan());
         values.iter_mut().zip(distinct).for_each(|(to, value)| *to = *value);
@@ -105,7 +105,7 @@ impl<const BUCKETS: usize> Levels<BUCKETS> {
 }
 
 struct Search<'a> {
-    coding: Coding,
+    coding: Affine,
     /// By magnitude, so that the most precise come first.
     values: &'a [f32],
     /// The least value and the greatest.

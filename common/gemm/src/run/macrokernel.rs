@@ -9,40 +9,42 @@ use super::epilogue::{self, Finished};
 use super::source::Panel;
 use super::{Operands, OutputBlock};
 use crate::format::{LINE, PANEL};
+use crate::micro::blocks::Scales;
 use crate::micro::{
     Accumulators, CodeKernels, CodePanels, Columns, MAX_PANELS, MatrixKernel, MatrixLeft, Panels, Start,
     Steps, VectorKernel, Walk, chunks,
 };
-use crate::quant::Coding;
+use crate::quant::Affine;
 use crate::shape::Form;
 use crate::tiling::{Blocking, Product, Route};
 
 /// A KC by NR block of the weight, and the rows that it is about to multiply.
-struct WeightBlock {
+pub(super) struct WeightBlock {
     group: usize,
-    rows: Range<usize>,
+    pub(super) rows: Range<usize>,
     /// Output columns.
     columns: Range<usize>,
-    steps: Range<usize>,
-    blocking: Blocking,
+    pub(super) steps: Range<usize>,
+    pub(super) blocking: Blocking,
     /// Which of the blocks that take turns on these steps it is, and how many there are.
-    turn: usize,
+    pub(super) turn: usize,
     turns: usize,
     /// Where its panels start in the weight, and how many there are.
-    starts: [*const u8; MAX_PANELS],
-    count: usize,
+    pub(super) starts: [*const u8; MAX_PANELS],
+    pub(super) count: usize,
 }
 
 pub(super) struct Macrokernel<'a> {
-    product: &'a Product,
+    pub(super) product: &'a Product,
     operands: &'a Operands<'a>,
-    token: Token,
+    pub(super) token: Token,
     /// For the weight's own type. It also packs and widens blocks for the other kernels.
     vector: VectorKernel,
     matrix: Option<MatrixKernel>,
-    packed_left: &'a [u8],
-    sums: &'a mut [f32],
-    block: &'a mut [u8],
+    pub(super) packed_left: &'a [u8],
+    pub(super) sums: &'a mut [f32],
+    pub(super) block: &'a mut [u8],
+    pub(super) scales: &'a mut [Scales],
     widened: &'a mut [f32],
     /// The rows that `widened` holds.
     widened_rows: Range<usize>,
@@ -66,6 +68,7 @@ impl<'a> Macrokernel<'a> {
             packed_left,
             sums: slot.take(product.scratch.sums),
             block: slot.take(product.scratch.block),
+            scales: slot.take(product.scratch.scales),
             widened: slot.take(product.scratch.widened),
             widened_rows: 0..0,
         }
@@ -146,6 +149,9 @@ impl<'a> Macrokernel<'a> {
         let Self { product, token, .. } = *self;
         let Operands { input, weight, .. } = self.operands;
         let shape = &product.problem.weight;
+        if let Some(coding) = shape.blocks() {
+            return self.multiply_blocks(coding, block, next, finish);
+        }
         let Blocking { route, on_matrix_unit, stride, .. } = block.blocking;
         let kernel = product.matrix.as_ref().filter(|_| on_matrix_unit).unwrap_or(&product.vector);
 
@@ -155,7 +161,7 @@ impl<'a> Macrokernel<'a> {
             weight.walk(next.starts, next.steps.len(), paired)
         });
         let codes =
-            shape.coding.filter(|_| weight.source().is_none()).map(|coding| block.codes(coding, next));
+            shape.affine().filter(|_| weight.source().is_none()).map(|coding| block.codes(coding, next));
         let panels =
             (!matches!(route, Route::Dots | Route::Codes)).then(|| self.lay_out(block, codes.as_ref(), next));
         let is_widened = kernel.left != input.dtype();
@@ -164,21 +170,19 @@ impl<'a> Macrokernel<'a> {
         }
 
         let parts = self.parts(block);
-        let skew = if shape.form == Form::Packed { product.problem.columns() % PANEL } else { 0 };
-        let up_at = block.columns.len().next_multiple_of(PANEL) + skew;
         let height = block.rows.len();
         let mut sums = Accumulators::new(&mut self.sums[block.turn * height * stride..], height, stride);
         let mut finish = |rows: Range<usize>, mut sums: Accumulators| {
             if block.steps.end < shape.steps() {
                 return;
             }
-            let rows = block.rows.start + rows.start..block.rows.start + rows.end;
             if shape.quantises_input() {
-                epilogue::correct_integers(token, kernel, codes.as_ref(), input, rows.clone(), &mut sums);
+                let rows = block.rows.start + rows.start..block.rows.start + rows.end;
+                epilogue::correct_integers(token, kernel, codes.as_ref(), input, rows, &mut sums);
             }
-            finish(Finished { group: block.group, rows, columns: block.columns.clone(), up_at, sums: &sums });
+            finish(block.finished(product, rows, &sums));
         };
-        let start = if block.steps.start > 0 { Start::Resume } else { Start::Zero };
+        let start = block.start();
 
         if let (Some(matrix), Some(panels), true) = (&self.matrix, &panels, on_matrix_unit) {
             let left = block.packed_left(product, self.packed_left);
@@ -217,7 +221,7 @@ impl<'a> Macrokernel<'a> {
                     next: weight.walk_after(&source),
                 };
                 // SAFETY: `matrix` keeps within the weight, and `Product::check` saw that input rows cover K.
-                unsafe { self.vector.dots(left, &columns, &mut sums, index * up_at) };
+                unsafe { self.vector.dots(left, &columns, &mut sums, index * block.up_at(product)) };
             }
         }
         finish(0..height, sums);
@@ -295,8 +299,30 @@ impl<'a> Macrokernel<'a> {
 }
 
 impl WeightBlock {
+    pub(super) fn start(&self) -> Start<'static> {
+        if self.steps.start > 0 { Start::Resume } else { Start::Zero }
+    }
+
+    /// See [`Finished::up_at`].
+    fn up_at(&self, product: &Product) -> usize {
+        let problem = &product.problem;
+        let skew = if problem.weight.form == Form::Packed { problem.columns() % PANEL } else { 0 };
+        self.columns.len().next_multiple_of(PANEL) + skew
+    }
+
+    /// The sums of some of its rows, counted from its first.
+    pub(super) fn finished<'a>(
+        &self,
+        product: &Product,
+        rows: Range<usize>,
+        sums: &'a Accumulators,
+    ) -> Finished<'a> {
+        let rows = self.rows.start + rows.start..self.rows.start + rows.end;
+        Finished { group: self.group, rows, columns: self.columns.clone(), up_at: self.up_at(product), sums }
+    }
+
     /// Its panels from their very start, as far as its last step.
-    fn codes(&self, coding: Coding, next: Option<Walk>) -> CodePanels {
+    fn codes(&self, coding: Affine, next: Option<Walk>) -> CodePanels {
         let starts =
             self.starts.map(|start| start.wrapping_sub(coding.lines_before(self.steps.start) * LINE));
         CodePanels { coding, starts, count: self.count, steps: self.steps.end, next }

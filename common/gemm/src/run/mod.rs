@@ -1,9 +1,11 @@
 //! Running a tiled product: its tasks, and what each does with its sums.
 
+mod blocks;
 mod epilogue;
 mod input;
 mod levels;
 mod macrokernel;
+mod pack_blocks;
 mod packed_left;
 mod packing;
 mod quantise;
@@ -225,7 +227,7 @@ impl Product {
             context.token().isa() == self.isa
                 && operands.weight.shape().times(problem.weight.dtype) == problem.weight
         );
-        assert!(input.dtype() == problem.weight.input_dtype(self.isa) && input.covers(&problem.weight));
+        assert!(problem.weight.reads(input.dtype(), self.isa) && input.covers(&problem.weight));
         assert!(input.rows() <= problem.rows && out.width() == problem.columns());
         assert!(operands.ends.map_or(problem.weight.groups == 1, |ends| ends.len() == problem.weight.groups
             && ends.is_sorted()));

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use opwright_core::{Context, ViewMut};
 
-use super::Operands;
+use super::{Operands, OutputBlock};
 use crate::micro::left::STEP_BYTES;
 use crate::micro::{Microkernel, chunks};
 use crate::tiling::Product;
@@ -27,7 +27,13 @@ impl Product {
 
     /// Packs the rows of the groups that go to the matrix unit. Gathered rows are gathered here.
     pub(super) fn pack_left(&self, context: &Context, operands: &Operands, packed: &mut [u8]) {
-        let Some(kernel) = self.matrix.as_ref().filter(|_| self.problem.columns() > 0) else { return };
+        if self.problem.columns() == 0 {
+            return;
+        }
+        if let Some(coding) = self.problem.weight.blocks() {
+            return self.quantise_rows(coding, context, operands, packed);
+        }
+        let Some(kernel) = &self.matrix else { return };
         let all_steps = self.problem.weight.steps();
         let step_bytes = self.growth * STEP_BYTES;
         let len = packed.len();
@@ -40,7 +46,8 @@ impl Product {
                 let steps = range * self.kc..all_steps.min((range + 1) * self.kc);
                 let own_runs = items.start.saturating_sub(range * runs)..runs.min(items.end - range * runs);
                 let starts = own_runs.start * kernel.mr..own_runs.end * kernel.mr;
-                for block in self.blocks_touching(operands, starts.clone()) {
+                let blocks = self.blocks_touching(operands, starts.clone());
+                for OutputBlock { rows: block, .. } in blocks.filter(|block| block.blocking.on_matrix_unit) {
                     let bytes = self.packed_bytes(kernel, &block, &steps);
                     let at = |row: usize| bytes.start + (row - block.start) * (bytes.len() / block.len());
                     for rows in chunks(block.clone(), kernel.mr).filter(|rows| starts.contains(&rows.start)) {
@@ -55,15 +62,16 @@ impl Product {
         });
     }
 
-    /// The blocks of rows that go to the matrix unit, and have any of `rows`.
-    fn blocks_touching(&self, operands: &Operands, rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    /// The blocks of rows that have any of `rows`.
+    pub(super) fn blocks_touching(
+        &self,
+        operands: &Operands,
+        rows: Range<usize>,
+    ) -> impl Iterator<Item = OutputBlock> {
         let first = operands.ends.map_or(0, |ends| ends.partition_point(|&end| end <= rows.start));
         (first..self.problem.weight.groups)
             .take_while(move |&group| operands.group_rows(group).start < rows.end)
             .flat_map(move |group| self.blocks_of(operands, group, 0..0))
-            .filter(move |block| {
-                block.blocking.on_matrix_unit && block.rows.end > rows.start && block.rows.start < rows.end
-            })
-            .map(|block| block.rows)
+            .filter(move |block| block.rows.end > rows.start && block.rows.start < rows.end)
     }
 }

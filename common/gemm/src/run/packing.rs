@@ -7,12 +7,12 @@ use super::Weight;
 use super::quantise::{BLOCK, Block, PanelWriter, Scales};
 use crate::format::{self, HEADER, PANEL};
 use crate::micro::VectorKernel;
-use crate::quant::Coding;
+use crate::quant::{Affine, Coding};
 use crate::shape::WeightShape;
 
 /// Writes the header and the padding, and calls `panel` with each panel's group, columns and bytes.
 /// `split` is over all panels. Panics unless `out` has the layout that [`format::encode`] gives.
-fn write_panels(
+pub(super) fn write_panels(
     shape: &WeightShape,
     context: &Context,
     split: Split,
@@ -44,7 +44,7 @@ impl Weight<'_> {
     /// It fails, with nothing written, for a weight that is read through a [`Source`](super::Source).
     pub fn pack(
         &self,
-        coding: Option<Coding>,
+        coding: Option<Affine>,
         context: &Context,
         split: Split,
         out: &mut ViewMut,
@@ -52,7 +52,7 @@ impl Weight<'_> {
         self.tensor()?;
         let (shape, token) = (self.shape(), context.token());
         let kernel = VectorKernel::new(token, shape.dtype);
-        write_panels(&shape.packed(coding), context, split, out, |group, columns, to| {
+        write_panels(&shape.packed(coding.map(Coding::Affine)), context, split, out, |group, columns, to| {
             let Some(coding) = coding else {
                 // SAFETY: `matrix` keeps within the weight, and `to` has a line for each step.
                 return unsafe {
@@ -87,8 +87,8 @@ pub struct Codes<'a> {
 
 impl Codes<'_> {
     /// As [`Weight::pack`]. It fails, with nothing written, on a code that does not fit.
-    pub fn pack(&self, coding: Coding, context: &Context, split: Split, out: &mut ViewMut) -> Result<()> {
-        let shape = WeightShape::plain_layout("weight", &self.codes)?.packed(Some(coding));
+    pub fn pack(&self, coding: Affine, context: &Context, split: Split, out: &mut ViewMut) -> Result<()> {
+        let shape = WeightShape::plain_layout("weight", &self.codes)?.packed(Some(Coding::Affine(coding)));
         let half = 1 << (coding.bits() - 1);
         // Unsigned codes are stored signed, and their offsets move with them.
         let middle = if self.codes.dtype() == DType::U8 { half } else { 0 };

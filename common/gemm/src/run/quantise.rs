@@ -5,7 +5,7 @@ use opwright_simd::{Simd, Span, SpanMut, Vector, math};
 
 use super::scales::{ScaleChooser, Values};
 use crate::format::PANEL;
-use crate::quant::{Coding, Quant, field_at};
+use crate::quant::{Affine, Quant, field_at};
 
 /// Values of k that are loaded at a time: a whole number of groups.
 pub(super) const BLOCK: usize = 128;
@@ -35,7 +35,7 @@ pub(super) fn widen<S: Simd>(simd: S, dtype: DType, panel: &Block, block: &mut B
 
 pub(super) struct PanelWriter<'a, S> {
     pub(super) simd: S,
-    pub(super) coding: Coding,
+    pub(super) coding: Affine,
     pub(super) inner: usize,
     pub(super) to: SpanMut<'a, u8>,
 }

@@ -9,7 +9,7 @@ use opwright_simd::{Simd, Vector, math};
 use super::levels::{Grid, Levels};
 use super::quantise::{BLOCK, Load, Scales};
 use crate::format::PANEL;
-use crate::quant::Coding;
+use crate::quant::Affine;
 
 /// The values that share a scale, with a row for each k.
 #[derive(Clone, Copy)]
@@ -44,7 +44,7 @@ impl Values<'_> {
 /// Chooses for one group after another.
 pub(super) struct ScaleChooser<S> {
     simd: S,
-    coding: Coding,
+    coding: Affine,
     /// The type of the weight.
     source: DType,
     /// The last group that had one value alone. Such a group is the dearest to search, and seldom the only one.
@@ -53,7 +53,7 @@ pub(super) struct ScaleChooser<S> {
 
 impl<S: Simd> ScaleChooser<S> {
     #[inline(always)]
-    pub(super) fn new(simd: S, coding: Coding, source: DType) -> Self {
+    pub(super) fn new(simd: S, coding: Affine, source: DType) -> Self {
         Self { simd, coding, source, constant: None }
     }
 

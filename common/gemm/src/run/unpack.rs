@@ -1,11 +1,11 @@
 //! Reading a weight back as rows of floats.
 
-use opwright_core::{Context, Element, Result, Split, View, ViewMut, bf16, with_float};
+use opwright_core::{Context, Element, Result, Split, Token, View, ViewMut, bf16, with_float};
 use opwright_simd::{Float, Span, SpanMut};
 
 use super::Weight;
 use crate::format::{self, LINE, PANEL};
-use crate::quant::{Coding, Quant, field_at};
+use crate::quant::{Affine, Coding, Quant, field_at};
 use crate::shape::Form;
 
 impl Weight<'_> {
@@ -31,7 +31,7 @@ impl Weight<'_> {
             for row in rows {
                 let picked = pick(row);
                 let (group, column) = (picked / shape.columns, picked % shape.columns);
-                with_float!(dtype, T => self.unpack_row::<T>(&stored, group, column, out.row(row)));
+                with_float!(dtype, T => self.unpack_row::<T>(context.token(), &stored, group, column, out.row(row)));
             }
         });
         Ok(())
@@ -39,7 +39,14 @@ impl Weight<'_> {
 
     /// Writes the K values of one output channel, each rounded once if `T` cannot hold it. `stored` is the
     /// weight's tensor, with one axis if it is packed.
-    fn unpack_row<T: Float + Element>(&self, stored: &View, group: usize, column: usize, to: SpanMut<T>) {
+    fn unpack_row<T: Float + Element>(
+        &self,
+        token: Token,
+        stored: &View,
+        group: usize,
+        column: usize,
+        to: SpanMut<T>,
+    ) {
         let shape = self.shape();
         assert!(group < shape.groups && column < shape.columns && to.len() == shape.inner);
         if shape.form != Form::Packed {
@@ -58,7 +65,17 @@ impl Weight<'_> {
         let panel = stored.row::<u8>(0).slice(shape.panel_offset(index)..shape.panel_offset(index + 1));
         let channel = column % PANEL;
         match shape.coding {
-            Some(coding) => dequantise(coding, panel.cast(), channel, to),
+            Some(Coding::Affine(coding)) => dequantise(coding, panel.cast(), channel, to),
+            Some(Coding::Blocks(coding)) => {
+                let order = self.permutation(group);
+                coding.read_channel(token, panel, channel, shape.inner, |first, values| match order {
+                    None => convert(to.slice(first..first + values.len()), |k| values[k]),
+                    // An index from a damaged weight must not lead outside the row.
+                    Some(order) => (first..).zip(values).for_each(|(place, &value)| {
+                        to.set((order.get(place) as usize).min(to.len() - 1), T::narrow(value));
+                    }),
+                });
+            }
             None => with_float!(shape.dtype, U => {
                 let from = panel.cast::<U>();
                 convert(to, |k| from.get(format::position(U::DTYPE, channel, k)));
@@ -75,7 +92,7 @@ fn convert<T: Float, U: Float>(to: SpanMut<T>, element: impl Fn(usize) -> U) {
     }
 }
 
-fn dequantise<T: Float>(coding: Coding, panel: Span<u32>, channel: usize, to: SpanMut<T>) {
+fn dequantise<T: Float>(coding: Affine, panel: Span<u32>, channel: usize, to: SpanMut<T>) {
     let word = |line: usize| panel.get(line * LINE / 4 + channel);
     let bits = coding.bits();
     let depth = coding.depth();

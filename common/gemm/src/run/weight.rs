@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use opwright_core::{Device, Error, ErrorKind, Result, View};
+use opwright_simd::Span;
 
 use super::Source;
 use crate::format::{self, HEADER, PANEL};
@@ -60,6 +61,15 @@ impl<'a> Weight<'a> {
         if let Storage::Source(source) = self.storage { Some(source) } else { None }
     }
 
+    /// For each of a group's codes in turn, the k that it belongs to, if they are stored in another order.
+    pub(super) fn permutation(&self, group: usize) -> Option<Span<'a, u32>> {
+        let shape = &self.shape;
+        let (Storage::Tensor(view), true) = (self.storage, shape.blocks()?.permuted) else { return None };
+        let bytes = view.reshape(&[view.len()]).expect("a packed weight is dense").row::<u8>(0);
+        let indices = bytes.slice(shape.panel_offset(shape.groups * shape.panels())..bytes.len()).cast();
+        Some(indices.slice(group * shape.inner..(group + 1) * shape.inner))
+    }
+
     /// Whether its products are `i32`, and take no epilogue.
     pub(super) fn sums_exactly(&self) -> bool {
         self.source().is_some() && self.shape.quantises_input()
@@ -77,9 +87,9 @@ impl<'a> Weight<'a> {
         assert!(group < shape.groups && column < shape.columns && step <= shape.steps());
         let Storage::Tensor(view) = &self.storage else { return std::ptr::null() };
         if shape.form == Form::Packed {
-            let line = shape.coding.map_or(step, |coding| coding.lines_before(step));
+            let within = shape.coding.map_or(step * format::LINE, |coding| coding.bytes_before(step));
             let panel = shape.panel_offset(group * shape.panels() + column / PANEL);
-            return view.as_ptr().wrapping_add(panel + line * format::LINE);
+            return view.as_ptr().wrapping_add(panel + within);
         }
         let index = [group, column, step * format::depth(shape.dtype)];
         view.as_ptr()

@@ -27,7 +27,7 @@ impl Rows {
         hardware: &Hardware,
         workspace: &mut WorkspaceLayout,
     ) -> Result<Self> {
-        let padded = weight.steps().saturating_mul(weight.depth());
+        let padded = weight.input_width();
         let scale = if dtype.is_float() { 0 } else { ROW_SCALE_BYTES / dtype.size() };
         // An odd number of lines, so that the rows of a tile fall in different cache sets.
         let per_line = LINE / dtype.size();
@@ -94,9 +94,9 @@ impl InputTiling {
         workspace: &mut WorkspaceLayout,
     ) -> Result<Self> {
         let dtype = weight.input_dtype(hardware.isa);
-        let readable = x.dtype() == dtype
+        let readable = weight.reads(x.dtype(), hardware.isa)
             && dtype.is_float()
-            && x.width().is_multiple_of(weight.depth())
+            && x.width() == weight.input_width()
             && x.reshape(&[x.rows(), x.width()]).is_ok();
         let converted = (!readable).then(|| Rows::new(rows, weight, dtype, hardware, workspace));
         Ok(Self { converted: converted.transpose()? })

@@ -5,6 +5,7 @@
 //! serves every tile of rows while the next one is being prefetched. NR here is a block's width, which may be
 //! several times that of a register tile.
 
+mod blocks;
 pub(crate) mod input;
 pub(crate) mod row_blocks;
 mod tasks;
@@ -14,6 +15,7 @@ use opwright_core::{Hardware, Isa, Phase, Region, SlotsRegion, Split, Work, Work
 
 use self::tasks::TaskShape;
 use crate::format::{self, LINE, PANEL};
+use crate::micro::blocks::Scales;
 use crate::micro::{MAX_PANELS, Microkernel};
 use crate::shape::{Form, WeightShape};
 
@@ -153,7 +155,7 @@ pub struct Product {
     pub(crate) tasks: TaskShape,
     /// For each group, how many blocks of rows it and those before it have.
     pub(crate) block_ends: Region<usize>,
-    /// The left operand of the matrix unit, and how the packing is shared.
+    /// The left operand of the matrix unit or of a block format, and how the packing is shared.
     pub(crate) packed_left: Region<u8>,
     pub(crate) packing: Split,
     pub(crate) slots: SlotsRegion,
@@ -167,6 +169,8 @@ pub(crate) struct Scratch {
     pub(crate) sums: Region<f32>,
     /// A block of the weight that has been packed or expanded.
     pub(crate) block: Region<u8>,
+    /// The scales of that block, if the weight is in a block format.
+    pub(crate) scales: Region<Scales>,
     /// A few rows as `f32`, where the input is in the matrix unit's type and the vector kernel cannot read that.
     pub(crate) widened: Region<f32>,
     pub(crate) widened_stride: usize,
@@ -176,6 +180,9 @@ impl Product {
     /// Tiles `problem`, and reserves its scratch memory.
     pub fn new(problem: Problem, hardware: &Hardware, workspace: &mut WorkspaceLayout) -> Self {
         let Problem { rows, weight, .. } = problem;
+        if let Some(coding) = weight.blocks() {
+            return Self::of_blocks(problem, coding, hardware, workspace);
+        }
         let vector = Microkernel::vector(hardware.isa, weight.panel_dtype());
         let matrix = Microkernel::matrix(hardware.isa, weight.panel_dtype());
         let few_rows = problem.few_rows(hardware.isa, &vector, matrix.as_ref());
@@ -192,8 +199,7 @@ impl Product {
         let tasks = TaskShape::new(&problem, &vector, matrix.as_ref(), hardware);
 
         let mut slot = WorkspaceLayout::default();
-        let (nr, stride) = problem.widest_block(kernel);
-        let shared_sums = NC.min(tasks.columns.div_ceil(nr.min(tasks.nr)) * stride) * tasks.mc;
+        let shared_sums = tasks.sums(&problem, kernel);
         let few_sums = if weight.form == Form::ColumnsDense { IN_PLACE_NC } else { MAX_PANELS * PANEL };
         let copies_blocks = match weight.form {
             Form::Packed => growth > 1 && rows > few_rows,
@@ -211,6 +217,7 @@ impl Product {
                 growth,
                 kc.min(weight.steps()),
             ]),
+            scales: slot.reserve(&[0]),
             widened: slot.reserve(&[widened_rows, widened_stride]),
             widened_stride,
         };
@@ -247,6 +254,11 @@ impl Product {
         let kernel = matrix.unwrap_or(&self.vector);
         let (nr, stride) = self.problem.widest_block(kernel);
         let (route, kc, nc) = match weight.form {
+            // These routes give the same bits.
+            _ if weight.blocks().is_some() => {
+                let route = if rows <= self.few_rows { Route::Codes } else { Route::Expanded };
+                (route, self.kc, if rows <= MEMORY_BOUND_ROWS { stride } else { NC })
+            }
             Form::Packed if self.growth > 1 && !few => (Route::Expanded, self.kc, NC),
             Form::Packed if self.growth > 1 && weight.coding.is_some() => (Route::Codes, usize::MAX, stride),
             // One tile streams through its panels and needs no cache. A few keep their rows cached anyway.
@@ -269,7 +281,7 @@ impl Product {
 
     /// Whether it keeps a copy of every row in the workspace.
     pub fn packs_rows(&self) -> bool {
-        self.matrix.is_some()
+        self.matrix.is_some() || self.problem.weight.blocks().is_some()
     }
 
     pub(crate) fn column_tasks(&self) -> usize {
@@ -288,7 +300,7 @@ impl Product {
         let blocking = self.blocking(group_rows, rows);
         let matrix = self.matrix.filter(|_| blocking.on_matrix_unit);
         let kernel = match blocking.route {
-            Route::Codes => Microkernel::decoding(self.isa, weight.dtype),
+            Route::Codes if weight.affine().is_some() => Microkernel::decoding(self.isa, weight.dtype),
             Route::Dots => Microkernel::inner_products(self.isa, weight.dtype),
             _ => matrix.unwrap_or(self.vector),
         };
@@ -299,6 +311,10 @@ impl Product {
             .block("kc", blocking.kc.saturating_mul(weight.depth()).min(weight.inner))
             .block("mr", kernel.mr)
             .block("nr", kernel.nr);
-        matrix.map(|_| Phase::new("pack the rows", "micro_panels", self.packing)).into_iter().chain([product])
+        let packing = match weight.blocks() {
+            Some(_) => Some(Phase::new("quantise the rows", "blocks", self.packing)),
+            None => matrix.map(|_| Phase::new("pack the rows", "micro_panels", self.packing)),
+        };
+        packing.into_iter().chain([product])
     }
 }

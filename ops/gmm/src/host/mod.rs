@@ -6,4 +6,5 @@ pub(crate) mod grouped_linear_backward;
 pub(crate) mod linear;
 pub(crate) mod linear_backward;
 pub(crate) mod pack;
+pub(crate) mod pack_blocks;
 pub(crate) mod unpack;

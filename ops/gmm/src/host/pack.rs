@@ -1,7 +1,7 @@
 use opwright_core::{
     Accepts, DType, Draw, Error, ErrorKind, FLOAT, Layout, Output, Result, Tensor, ensure, expect, operator,
 };
-use opwright_gemm::{Coding, Quant, WeightShape, format};
+use opwright_gemm::{Affine, Coding, Quant, WeightShape, format};
 
 use crate::{kernel, tiling};
 
@@ -55,7 +55,7 @@ operator! {
 }
 
 impl<T> Pack<T> {
-    pub(crate) fn coding(&self) -> Result<Option<Coding>> {
+    pub(crate) fn coding(&self) -> Result<Option<Affine>> {
         let Some(quant) = self.quant else {
             for (name, given) in
                 [("group_size", self.group_size.is_some()), ("scales", self.scales.is_some())]
@@ -66,12 +66,12 @@ impl<T> Pack<T> {
         };
         let refuse = || {
             let expected = match quant {
-                Quant::Int4 => format!("one of {:?}", Coding::GROUPS),
+                Quant::Int4 => format!("one of {:?}", Affine::GROUPS),
                 _ => format!("none, since {} has a scale for each channel", quant.name()),
             };
             Error::new(ErrorKind::Value, "group_size", expected, self.group_size.unwrap_or(0))
         };
-        Coding::new(quant, self.group_size, self.scales.is_some()).map(Some).ok_or_else(refuse)
+        Affine::new(quant, self.group_size, self.scales.is_some()).map(Some).ok_or_else(refuse)
     }
 }
 
@@ -100,7 +100,7 @@ fn infer(args: &Pack<Layout>) -> Result<[Layout; 1]> {
         }
         offsets.iter().try_for_each(|offsets| expect::shape("offsets", offsets, scales.shape()))?;
     }
-    Ok([format::encode(&shape.packed(coding))?])
+    Ok([format::encode(&shape.packed(coding.map(Coding::Affine)))?])
 }
 
 /// Around a panel's 16 columns, a step's values of k, a transposed square's 16 or 32, and a group.
@@ -122,7 +122,7 @@ pub(super) fn samples(draw: &mut Draw) -> Vec<Pack<Tensor>> {
     let mut cases = Vec::new();
     for (index, shape) in SAMPLE_SHAPES.into_iter().enumerate() {
         let (channels, inner) = (&shape[..shape.len() - 1], shape[shape.len() - 1]);
-        let (bytes, group) = ([Quant::Int8, Quant::W8a8][index % 2], Coding::GROUPS[index % 3]);
+        let (bytes, group) = ([Quant::Int8, Quant::W8a8][index % 2], Affine::GROUPS[index % 3]);
         let (per_group, (dtype, low)) =
             ([channels, &[inner.div_ceil(group)]].concat(), [(DType::I8, -1), (DType::U8, 0)][index / 2 % 2]);
         let nibbles = Pack::new(draw.integers(dtype, shape, 8 * low..8 * low + 16))

@@ -6,7 +6,9 @@ use opwright_core::{Arena, Context, Result, View, ViewMut, ensure, with_float};
 use opwright_gemm::{Activation, Codes, Operands, Weight};
 
 use crate::tiling::{BackwardTiling, CopyTiling, LinearTiling, SumTiling};
-use crate::{Embedding, GroupedLinear, GroupedLinearBackward, Linear, LinearBackward, Pack, Unpack};
+use crate::{
+    Embedding, GroupedLinear, GroupedLinearBackward, Linear, LinearBackward, Pack, PackBlocks, Unpack,
+};
 
 pub(crate) fn pack(
     args: &Pack<View>,
@@ -22,6 +24,16 @@ pub(crate) fn pack(
         }
         (coding, _) => Weight::new("weight", args.weight)?.pack(coding, context, split, out),
     }
+}
+
+pub(crate) fn pack_blocks(
+    args: &PackBlocks<View>,
+    outputs: &mut [ViewMut],
+    tiling: &CopyTiling,
+    context: &Context,
+    _: Arena,
+) -> Result<()> {
+    args.format.pack(&args.blocks, context, tiling.split, &mut outputs[0])
 }
 
 pub(crate) fn unpack(

@@ -1,10 +1,10 @@
 //! Version 1 of the packed format, restated byte by byte.
 
 use opwright_core::reference::{Array, Expected, indices};
-use opwright_core::{DType, Element, with_float};
-use opwright_gemm::Quant;
+use opwright_core::{DType, Element, Layout, with_float};
+use opwright_gemm::{BlockFormat, Quant, WeightShape, format};
 
-use crate::{Pack, Unpack};
+use crate::{Pack, PackBlocks, Unpack};
 
 /// What the header says.
 #[derive(Clone, Copy)]
@@ -174,6 +174,27 @@ pub(crate) fn pack(args: &Pack<&Array>) -> [Vec<Expected>; 1] {
         }
     }
     [expected]
+}
+
+/// Only the header. The rest is each format's own, and tests check it by way of `unpack`, against GGUF's values.
+pub(crate) fn pack_blocks(&PackBlocks { blocks, format }: &PackBlocks<&Array>) -> [Vec<Expected>; 1] {
+    let shape = Layout::new(DType::U8, &blocks.shape)
+        .and_then(|blocks| WeightShape::of_blocks("blocks", &blocks, format));
+    let len = shape.and_then(|shape| format::encode(&shape)).expect("the call has been checked").len();
+    let leading = &blocks.shape[..blocks.shape.len() - 1];
+    let words = [
+        2,
+        BlockFormat::ALL.iter().position(|&known| known == format).expect("it is listed"),
+        leading.iter().rev().skip(1).product(),
+        leading[leading.len() - 1],
+        blocks.width() / format.block_bytes() * format.block_values(),
+        format.block_values(),
+    ];
+    let mut header = b"opwright".to_vec();
+    header
+        .extend(words.into_iter().flat_map(|word| (word as u64).to_le_bytes()).chain(format.name().bytes()));
+    header.resize(64, 0);
+    [(0..len).map(|at| header.get(at).map_or(Expected::ANY, |&byte| Expected::exact(byte.into()))).collect()]
 }
 
 /// Whether no two values are too close for 256 levels. Rounding can bring levels to over a third of a step.

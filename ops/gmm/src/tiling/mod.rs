@@ -6,7 +6,9 @@ pub(crate) mod cuda;
 use opwright_core::{Hardware, Layout, Phase, Region, Result, Split, Tiling, Work, WorkspaceLayout};
 use opwright_gemm::{InputTiling, Problem, Product, Quant, RowBlocks, Transposed, WeightShape};
 
-use crate::{Embedding, GroupedLinear, GroupedLinearBackward, Linear, LinearBackward, Pack, Unpack};
+use crate::{
+    Embedding, GroupedLinear, GroupedLinearBackward, Linear, LinearBackward, Pack, PackBlocks, Unpack,
+};
 
 /// The tiling of rows that are multiplied by one weight, or by several in turn.
 pub struct LinearTiling {
@@ -157,6 +159,17 @@ pub(crate) fn pack(args: &Pack<Layout>, _: &[Layout], hardware: &Hardware) -> Re
     let work = Work::bytes(args.weight.bytes().saturating_mul(if args.quant.is_some() { 8 } else { 2 }));
     let kernel = args.quant.map_or("panels", Quant::name);
     Ok(CopyTiling { kernel, split: Split::even(weight.groups * weight.panels(), work, hardware) })
+}
+
+pub(crate) fn pack_blocks(
+    args: &PackBlocks<Layout>,
+    _: &[Layout],
+    hardware: &Hardware,
+) -> Result<CopyTiling> {
+    let weight = WeightShape::of_blocks("blocks", &args.blocks, args.format)?;
+    let work = Work::bytes(args.blocks.bytes().saturating_mul(16));
+    let split = Split::even(weight.groups * weight.panels(), work, hardware);
+    Ok(CopyTiling { kernel: args.format.name(), split })
 }
 
 pub(crate) fn unpack(_: &Unpack<Layout>, outputs: &[Layout], hardware: &Hardware) -> Result<CopyTiling> {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use gmm::variants::{Coding, PANEL, Pairs, Source, Stored, Weight, WeightShape};
+use gmm::variants::{Affine, PANEL, Pairs, Source, Stored, Weight, WeightShape};
 use opwright_core::DType::{Bf16, F32, I8, I32, I64, U8};
 use opwright_core::{DType, Isa, Result, ensure};
 
@@ -93,7 +93,7 @@ impl<'a> Parts<'a> {
                 ));
             }
             ensure!(
-                inner <= Coding::MOST_BYTE_PRODUCTS,
+                inner <= Affine::MOST_BYTE_PRODUCTS,
                 Shape,
                 name,
                 "a K of at most 2^17, whose sums fit i32",
