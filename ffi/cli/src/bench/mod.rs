@@ -5,6 +5,7 @@ mod ceiling;
 mod cost;
 mod gpu;
 mod matrix_unit;
+mod packing;
 mod probe;
 mod results;
 mod timing;
@@ -20,9 +21,10 @@ use opwright::Context;
 use opwright::cuda::Stream;
 
 use self::ceiling::Gauge;
+use self::packing::Packing;
 use self::results::Results;
 use self::workload::Workload;
-use crate::call::{Call, Packer, SYNTAX, is_weight};
+use crate::call::{Call, SYNTAX, is_weight};
 use crate::files::{Inputs, typed_path};
 use crate::report::{print, print_line};
 
@@ -44,7 +46,8 @@ pub struct Args {
     /// Leave weights plain instead of packing them
     #[arg(long)]
     plain: bool,
-    /// Quantise weights that a workload leaves unquantised: int8, int4 or w8a8
+    /// Quantise weights that a workload leaves unquantised: int8, int4, w8a8 or w4a8; or replace them
+    /// with random blocks of a GGUF format such as q4_k
     #[arg(long, value_name = "MODE", conflicts_with = "plain")]
     quant: Option<String>,
     /// Reuse one copy of the weights and caches, so that they may stay in the processor's cache
@@ -105,7 +108,8 @@ pub fn bench(args: &Args, context: &Context, gpu: Option<&Stream>, json: bool) -
             workload.packing.extend(args.quant.iter().map(|quant| format!("quant={quant}")));
         }
         let packs = has_weights && !((args.plain || gpu.is_some()) && workload.packing.is_empty());
-        Ok((call, packs.then(|| Packer::new(&workload.packing)).transpose()?))
+        let packing = packs.then(|| Packing::new(&workload.packing, &call)).transpose()?;
+        Ok((call, packing))
     };
     let calls = workloads
         .iter_mut()
@@ -115,9 +119,9 @@ pub fn bench(args: &Args, context: &Context, gpu: Option<&Stream>, json: bool) -
     let gauge = Gauge::new()?;
     let ceilings = || gpu.map_or_else(|| Ok(gauge.measure(context)), gpu::ceilings);
     let mut results = Results::new(context, gpu, args, ceilings()?, &workloads, skipped);
-    for (workload, (call, packer)) in workloads.into_iter().zip(calls) {
-        let timing =
-            timing::measure(&call, packer.as_ref(), args, context, gpu).with_context(|| within(&workload))?;
+    for (workload, (call, packing)) in workloads.into_iter().zip(calls) {
+        let timing = timing::measure(&call, packing.as_ref(), args, context, gpu)
+            .with_context(|| within(&workload))?;
         let lines = results.add(workload, timing);
         if json {
             _ = writeln!(std::io::stderr(), "{lines}");

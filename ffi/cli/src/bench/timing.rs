@@ -8,8 +8,9 @@ use opwright::{Context, DType, Definition, Draw, Param, Plan, Tensor, Value, Vie
 
 use super::Args;
 use super::cost::{Cost, Named, cost};
+use super::packing::Packing;
 use super::probe::{self, Coverage};
-use crate::call::{Call, Packer, is_weight};
+use crate::call::{Call, is_weight};
 use crate::source::{Fill, Source};
 
 /// Weights and caches take turns until they add up to this, so that none is still cached when its
@@ -77,7 +78,7 @@ impl Rotation {
 
 pub fn measure(
     call: &Call,
-    packer: Option<&Packer>,
+    packing: Option<&Packing>,
     options: &Args,
     context: &Context,
     gpu: Option<&Stream>,
@@ -87,8 +88,8 @@ pub fn measure(
     let mut rotation = Rotation(call.load_all(&mut draw)?.into_iter().map(|value| vec![value]).collect());
     let mut plain_weights = Vec::new();
     for (index, values) in rotation.0.iter_mut().enumerate().filter(|(index, _)| is_weight(&params[*index])) {
-        if let Some(packer) = packer {
-            let packed = values[0].try_map(|weight| packer.pack(weight, context))?;
+        if let Some(packing) = packing {
+            let packed = values[0].try_map(|weight| packing.pack(weight, &mut draw, context))?;
             plain_weights.push((index, std::mem::replace(&mut values[0], packed)));
         }
     }
@@ -98,8 +99,7 @@ pub fn measure(
         gpu.map_or_else(|| definition.call(context, &first), |gpu| gpu.call_with_copies(definition, &first))?;
     let shapes: Vec<_> = outputs.iter().map(|output| *output.layout()).collect();
     let first_cost = cost(&Named(definition, &first), &layouts, &shapes);
-    let quant = packer.and_then(Packer::quant);
-    if quant.is_none() {
+    if !packing.is_some_and(Packing::quantises) {
         plain_weights.iter().for_each(|(index, weight)| first[*index] = weight.map(Tensor::view));
     }
     let coverage = probe::check(&Named(definition, &first), &outputs, first_cost, context, gpu)?;
@@ -124,7 +124,7 @@ pub fn measure(
     Ok(Timing {
         times,
         cost: Cost { flops: mean.flops / turns as f64, bytes: mean.bytes / turns as f64 },
-        dtype: if quant == Some("w8a8") { DType::I8 } else { dtype },
+        dtype: if packing.is_some_and(Packing::multiplies_integers) { DType::I8 } else { dtype },
         coverage,
     })
 }

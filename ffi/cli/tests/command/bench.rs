@@ -75,6 +75,37 @@ fn bench_takes_a_filter_or_any_call() {
 }
 
 #[test]
+fn bench_times_block_formats() {
+    let shell = Shell::new();
+    let write = |workloads: Value| fs::write(shell.path("mine.json"), workloads.to_string()).unwrap();
+    let dense = json!({
+        "name": "dense", "kind": "linear", "dtype": "f32", "rows": 1, "inner": 1024, "columns": 256
+    });
+    let moe = json!({
+        "name": "moe", "kind": "moe", "dtype": "bf16", "quant": "Q8_0", "rows": 1, "hidden": 256,
+        "intermediate": 160, "experts": 4, "top_k": 2
+    });
+    write(json!([dense, moe]));
+
+    let report = shell.json("bench --workloads mine.json --quant q4_k --seconds 0 --hot");
+    let expected = [(1024.0 * 256.0, 4.5), (2.0 * 3.0 * 256.0 * 160.0, 8.5)];
+    for (index, (weights, bits)) in expected.into_iter().enumerate() {
+        let row = &report["rows"][index];
+        assert_eq!(row["flops"], json!(2.0 * weights));
+        let over_blocks = row["bytes"].as_f64().unwrap() / (weights * bits / 8.0);
+        assert!((1.0..1.15).contains(&over_blocks), "{row}");
+    }
+
+    let call = "bench linear x=f32[1,96] weight=f32[16,96]";
+    shell.fails(&format!("{call} --quant q4_k"), "weight: q4_k needs a K that is a multiple of 256");
+    shell.fails(&format!("{call} --quant q9"), "got \"q9\"; the block formats are ");
+    let mut grouped = moe;
+    grouped["group_size"] = json!(32);
+    write(json!([grouped]));
+    shell.fails("bench --workloads mine.json", "group_size: q8_0 has groups of its own");
+}
+
+#[test]
 fn workloads_may_be_written_loosely() {
     let shell = Shell::new();
     let calls = |text: &str| {
