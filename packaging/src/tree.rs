@@ -57,6 +57,7 @@ pub fn lay_out(
     let mut tree = kernels;
     tree.data("version.info", version_info(catalog, options, glibc, backend));
     tree.data("share/ops.json", catalog.to_json());
+    tree.data("share/NOTICE", include_str!("../../NOTICE"));
     tree.data("op_api/lib/libopwright.a", products.archive);
     tree.headers("ffi/runtime/include", c::headers(catalog))?;
     if let Some([bridge, cxx]) = products.bridge {

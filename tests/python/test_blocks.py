@@ -105,7 +105,8 @@ def assert_unpacks_exactly(blocks, format):
 @every_format
 def test_any_bytes_unpack_to_the_values_of_gguf(format):
     values, _ = block_size(format)
-    for shape in [(1, values), (16, values), (37, some_depth(format)), (3, 19, 3 * values), (2, 32, 1024)]:
+    # The last shape is large enough to meet every vector of a codebook.
+    for shape in [(1, values), (16, values), (37, some_depth(format)), (3, 19, 3 * values), (2, 128, 1024)]:
         assert_unpacks_exactly(torch.from_numpy(as_stored(random_bytes(format, *shape))), format)
 
 

@@ -1,5 +1,6 @@
 //! The list of block formats, and the number by which a stored weight names each.
 
+mod codebooks;
 mod grouped;
 mod prelude;
 
@@ -53,6 +54,20 @@ gguf_formats! {
     "mxfp4" => mxfp4::Mxfp4,
     /// 4.5 bits.
     "nvfp4" => nvfp4::Nvfp4,
+    /// 1.5625 bits in a file, and 4-bit codes once it is packed.
+    "iq1_s" => iq1_s::Iq1S,
+    /// 1.75 bits in a file, and 4-bit codes once it is packed.
+    "iq1_m" => iq1_m::Iq1M,
+    /// 2.0625 bits in a file, and 4-bit codes once it is packed.
+    "iq2_xxs" => iq2_xxs::Iq2Xxs,
+    /// 2.3125 bits in a file, and 4-bit codes once it is packed.
+    "iq2_xs" => iq2_xs::Iq2Xs,
+    /// 2.5625 bits in a file, and 4-bit codes once it is packed.
+    "iq2_s" => iq2_s::Iq2S,
+    /// 3.0625 bits in a file, and 4-bit codes once it is packed.
+    "iq3_xxs" => iq3_xxs::Iq3Xxs,
+    /// 3.4375 bits in a file, and 4-bit codes once it is packed.
+    "iq3_s" => iq3_s::Iq3S,
 }
 
 /// A [`Gguf`] format as data.

@@ -1,7 +1,7 @@
 //! NVFP4: MXFP4's numbers, with an unsigned E4M3 scale for 16 values.
 
-use super::prelude::*;
 use super::mxfp4::Mxfp4;
+use super::prelude::*;
 
 pub(super) struct Nvfp4;
 
@@ -12,14 +12,14 @@ impl Format for Nvfp4 {
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(simd: S, entry: Header<S>, mut to: ScalesMut<S>) {
-for group in 0..4 {
-// E4M3's bias is 7, and the scale is halved as MXFP4's is.
-let byte = entry.u8(group);
-let normal = simd.as_floats((byte << 20) + simd.splat_int((127 - 8) << 23));
-let number = simd.to_floats(byte);
-let is_subnormal = number.less(simd.splat(8.0));
-to.scale(group, Vector::select(is_subnormal, number * simd.splat(1.0 / 1024.0), normal));
-}
+        for group in 0..4 {
+            // E4M3's bias is 7, and the scale is halved as MXFP4's is.
+            let byte = entry.u8(group);
+            let normal = simd.as_floats((byte << 20) + simd.splat_int((127 - 8) << 23));
+            let number = simd.to_floats(byte);
+            let is_subnormal = number.less(simd.splat(8.0));
+            to.scale(group, Vector::select(is_subnormal, number * simd.splat(1.0 / 1024.0), normal));
+        }
     }
 }
 
@@ -28,11 +28,11 @@ impl Gguf for Nvfp4 {
 
     #[inline(always)]
     fn split(block: &[u8], codes: &mut [u8], entry: HeaderMut) {
-let [scales, nibbles] = parts(block, [4, 32]);
-for (group, &scale) in scales.iter().enumerate() {
-// GGUF reads E4M3's NaN as zero, and ignores the sign.
-entry.put::<1>(group, &[if scale == 0x7f { 0 } else { scale & 0x7f }]);
-}
-spread::<4, 8>(nibbles, 0, codes);
+        let [scales, nibbles] = parts(block, [4, 32]);
+        for (group, &scale) in scales.iter().enumerate() {
+            // GGUF reads E4M3's NaN as zero, and ignores the sign.
+            entry.put::<1>(group, &[if scale == 0x7f { 0 } else { scale & 0x7f }]);
+        }
+        spread::<4, 8>(nibbles, 0, codes);
     }
 }

@@ -11,14 +11,14 @@ impl Format for Q2K {
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(simd: S, entry: Header<S>, mut to: ScalesMut<S>) {
-to.super_scale(entry.f16(0));
-to.super_minimum(entry.f16(2));
-let low_nibbles = simd.splat_int(0x0f0f_0f0f);
-for quad in 0..4 {
-let both = entry.u32(4 + 4 * quad);
-to.unsigned_scales(quad, both & low_nibbles);
-to.minima(quad, both >> 4 & low_nibbles);
-}
+        to.super_scale(entry.f16(0));
+        to.super_minimum(entry.f16(2));
+        let low_nibbles = simd.splat_int(0x0f0f_0f0f);
+        for quad in 0..4 {
+            let both = entry.u32(4 + 4 * quad);
+            to.unsigned_scales(quad, both & low_nibbles);
+            to.minima(quad, both >> 4 & low_nibbles);
+        }
     }
 }
 
@@ -27,9 +27,9 @@ impl Gguf for Q2K {
 
     #[inline(always)]
     fn split(block: &[u8], codes: &mut [u8], entry: HeaderMut) {
-let [s_and_n, pairs, d_and_dmin] = parts(block, [16, 64, 4]);
-entry.put::<2>(0, d_and_dmin);
-entry.put::<4>(4, s_and_n);
-spread::<2, 32>(pairs, 0, codes);
+        let [s_and_n, pairs, d_and_dmin] = parts(block, [16, 64, 4]);
+        entry.put::<2>(0, d_and_dmin);
+        entry.put::<4>(4, s_and_n);
+        spread::<2, 32>(pairs, 0, codes);
     }
 }

@@ -11,10 +11,10 @@ impl Format for Q3K {
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(_: S, entry: Header<S>, mut to: ScalesMut<S>) {
-to.super_scale(entry.f16(12));
-for quad in 0..4 {
-to.signed_scales(quad, entry.six_bits(0, quad), 6);
-}
+        to.super_scale(entry.f16(12));
+        for quad in 0..4 {
+            to.signed_scales(quad, entry.six_bits(0, quad), 6);
+        }
     }
 }
 
@@ -23,14 +23,14 @@ impl Gguf for Q3K {
 
     #[inline(always)]
     fn split(block: &[u8], codes: &mut [u8], entry: HeaderMut) {
-let [high_bits, pairs, s_nibbles, s_pairs, d] = parts(block, [32, 64, 8, 4, 2]);
-let mut s = [0; 16];
-spread::<4, 8>(s_nibbles, 0, &mut s);
-spread::<2, 4>(s_pairs, 4, &mut s);
-// In two's complement, that is `s - 32`.
-entry.put_6_bits(0, s.map(|s| s ^ 32));
-entry.put::<2>(12, d);
-spread::<2, 32>(pairs, 0, codes);
-spread::<1, 32>(high_bits, 2, codes);
+        let [high_bits, pairs, s_nibbles, s_pairs, d] = parts(block, [32, 64, 8, 4, 2]);
+        let mut s = [0; 16];
+        spread::<4, 8>(s_nibbles, 0, &mut s);
+        spread::<2, 4>(s_pairs, 4, &mut s);
+        // In two's complement, that is `s - 32`.
+        entry.put_6_bits(0, s.map(|s| s ^ 32));
+        entry.put::<2>(12, d);
+        spread::<2, 32>(pairs, 0, codes);
+        spread::<1, 32>(high_bits, 2, codes);
     }
 }

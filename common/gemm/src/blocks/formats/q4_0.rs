@@ -11,7 +11,7 @@ impl Format for Q4_0 {
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(_: S, entry: Header<S>, mut to: ScalesMut<S>) {
-to.scale(0, entry.f16(0));
+        to.scale(0, entry.f16(0));
     }
 }
 
@@ -20,8 +20,8 @@ impl Gguf for Q4_0 {
 
     #[inline(always)]
     fn split(block: &[u8], codes: &mut [u8], entry: HeaderMut) {
-let [d, nibbles] = parts(block, [2, 16]);
-entry.put::<2>(0, d);
-spread::<4, 16>(nibbles, 0, codes);
+        let [d, nibbles] = parts(block, [2, 16]);
+        entry.put::<2>(0, d);
+        spread::<4, 16>(nibbles, 0, codes);
     }
 }

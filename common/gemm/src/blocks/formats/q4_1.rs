@@ -11,8 +11,8 @@ impl Format for Q4_1 {
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(_: S, entry: Header<S>, mut to: ScalesMut<S>) {
-to.scale(0, entry.f16(0));
-to.offset(0, entry.f16(2));
+        to.scale(0, entry.f16(0));
+        to.offset(0, entry.f16(2));
     }
 }
 
@@ -21,8 +21,8 @@ impl Gguf for Q4_1 {
 
     #[inline(always)]
     fn split(block: &[u8], codes: &mut [u8], entry: HeaderMut) {
-let [d_and_m, nibbles] = parts(block, [4, 16]);
-entry.put::<2>(0, d_and_m);
-spread::<4, 16>(nibbles, 0, codes);
+        let [d_and_m, nibbles] = parts(block, [4, 16]);
+        entry.put::<2>(0, d_and_m);
+        spread::<4, 16>(nibbles, 0, codes);
     }
 }

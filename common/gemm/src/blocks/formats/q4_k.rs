@@ -28,12 +28,12 @@ impl Format for Q4K {
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(_: S, entry: Header<S>, mut to: ScalesMut<S>) {
-to.super_scale(entry.f16(0));
-to.super_minimum(entry.f16(2));
-for quad in 0..2 {
-to.unsigned_scales(quad, entry.six_bits(4, quad));
-to.minima(quad, entry.six_bits(4, 2 + quad));
-}
+        to.super_scale(entry.f16(0));
+        to.super_minimum(entry.f16(2));
+        for quad in 0..2 {
+            to.unsigned_scales(quad, entry.six_bits(4, quad));
+            to.minima(quad, entry.six_bits(4, 2 + quad));
+        }
     }
 }
 
@@ -42,8 +42,8 @@ impl Gguf for Q4K {
 
     #[inline(always)]
     fn split(block: &[u8], codes: &mut [u8], entry: HeaderMut) {
-let [scales, nibbles] = parts(block, [16, 128]);
-Self::put_scales(scales, entry);
-spread::<4, 32>(nibbles, 0, codes);
+        let [scales, nibbles] = parts(block, [16, 128]);
+        Self::put_scales(scales, entry);
+        spread::<4, 32>(nibbles, 0, codes);
     }
 }

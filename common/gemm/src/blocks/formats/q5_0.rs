@@ -11,7 +11,7 @@ impl Format for Q5_0 {
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(_: S, entry: Header<S>, mut to: ScalesMut<S>) {
-to.scale(0, entry.f16(0));
+        to.scale(0, entry.f16(0));
     }
 }
 
@@ -20,9 +20,9 @@ impl Gguf for Q5_0 {
 
     #[inline(always)]
     fn split(block: &[u8], codes: &mut [u8], entry: HeaderMut) {
-let [d, high_bits, nibbles] = parts(block, [2, 4, 16]);
-entry.put::<2>(0, d);
-spread::<4, 16>(nibbles, 0, codes);
-spread::<1, 1>(high_bits, 4, codes);
+        let [d, high_bits, nibbles] = parts(block, [2, 4, 16]);
+        entry.put::<2>(0, d);
+        spread::<4, 16>(nibbles, 0, codes);
+        spread::<1, 1>(high_bits, 4, codes);
     }
 }

@@ -11,8 +11,8 @@ impl Format for Q5_1 {
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(_: S, entry: Header<S>, mut to: ScalesMut<S>) {
-to.scale(0, entry.f16(0));
-to.offset(0, entry.f16(2));
+        to.scale(0, entry.f16(0));
+        to.offset(0, entry.f16(2));
     }
 }
 
@@ -21,9 +21,9 @@ impl Gguf for Q5_1 {
 
     #[inline(always)]
     fn split(block: &[u8], codes: &mut [u8], entry: HeaderMut) {
-let [d_and_m, high_bits, nibbles] = parts(block, [4, 4, 16]);
-entry.put::<2>(0, d_and_m);
-spread::<4, 16>(nibbles, 0, codes);
-spread::<1, 1>(high_bits, 4, codes);
+        let [d_and_m, high_bits, nibbles] = parts(block, [4, 4, 16]);
+        entry.put::<2>(0, d_and_m);
+        spread::<4, 16>(nibbles, 0, codes);
+        spread::<1, 1>(high_bits, 4, codes);
     }
 }

@@ -12,7 +12,7 @@ impl Format for Q5K {
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(simd: S, entry: Header<S>, to: ScalesMut<S>) {
-Q4K::load_scales(simd, entry, to);
+        Q4K::load_scales(simd, entry, to);
     }
 }
 
@@ -21,9 +21,9 @@ impl Gguf for Q5K {
 
     #[inline(always)]
     fn split(block: &[u8], codes: &mut [u8], entry: HeaderMut) {
-let [scales, high_bits, nibbles] = parts(block, [16, 32, 128]);
-Q4K::put_scales(scales, entry);
-spread::<4, 32>(nibbles, 0, codes);
-spread::<1, 32>(high_bits, 4, codes);
+        let [scales, high_bits, nibbles] = parts(block, [16, 32, 128]);
+        Q4K::put_scales(scales, entry);
+        spread::<4, 32>(nibbles, 0, codes);
+        spread::<1, 32>(high_bits, 4, codes);
     }
 }

@@ -11,10 +11,10 @@ impl Format for Q6K {
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(_: S, entry: Header<S>, mut to: ScalesMut<S>) {
-to.super_scale(entry.f16(16));
-for quad in 0..4 {
-to.signed_scales(quad, entry.u32(4 * quad), 8);
-}
+        to.super_scale(entry.f16(16));
+        for quad in 0..4 {
+            to.signed_scales(quad, entry.u32(4 * quad), 8);
+        }
     }
 }
 
@@ -23,10 +23,10 @@ impl Gguf for Q6K {
 
     #[inline(always)]
     fn split(block: &[u8], codes: &mut [u8], entry: HeaderMut) {
-let [nibbles, high_pairs, s, d] = parts(block, [128, 64, 16, 2]);
-entry.put::<4>(0, s);
-entry.put::<2>(16, d);
-spread::<4, 64>(nibbles, 0, codes);
-spread::<2, 32>(high_pairs, 4, codes);
+        let [nibbles, high_pairs, s, d] = parts(block, [128, 64, 16, 2]);
+        entry.put::<4>(0, s);
+        entry.put::<2>(16, d);
+        spread::<4, 64>(nibbles, 0, codes);
+        spread::<2, 32>(high_pairs, 4, codes);
     }
 }

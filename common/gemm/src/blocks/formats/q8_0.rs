@@ -11,7 +11,7 @@ impl Format for Q8_0 {
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(_: S, entry: Header<S>, mut to: ScalesMut<S>) {
-to.scale(0, entry.f16(0));
+        to.scale(0, entry.f16(0));
     }
 }
 
@@ -20,8 +20,8 @@ impl Gguf for Q8_0 {
 
     #[inline(always)]
     fn split(block: &[u8], codes: &mut [u8], entry: HeaderMut) {
-let [d, signed] = parts(block, [2, 32]);
-entry.put::<2>(0, d);
-codes.iter_mut().zip(signed).for_each(|(code, byte)| *code = byte ^ 0x80);
+        let [d, signed] = parts(block, [2, 32]);
+        entry.put::<2>(0, d);
+        codes.iter_mut().zip(signed).for_each(|(code, byte)| *code = byte ^ 0x80);
     }
 }
