@@ -1,6 +1,8 @@
 //! `opwright bench`: checks a call, times it with cold weights, and compares that with what the
 //! machine can do at best.
 
+#[cfg(feature = "gmm")]
+mod blocks;
 mod ceiling;
 mod cost;
 mod gpu;
@@ -21,7 +23,6 @@ use opwright::Context;
 use opwright::cuda::Stream;
 
 use self::ceiling::Gauge;
-use self::packing::Packing;
 use self::results::Results;
 use self::workload::Workload;
 use crate::call::{Call, SYNTAX, is_weight};
@@ -108,7 +109,7 @@ pub fn bench(args: &Args, context: &Context, gpu: Option<&Stream>, json: bool) -
             workload.packing.extend(args.quant.iter().map(|quant| format!("quant={quant}")));
         }
         let packs = has_weights && !((args.plain || gpu.is_some()) && workload.packing.is_empty());
-        let packing = packs.then(|| Packing::new(&workload.packing, &call)).transpose()?;
+        let packing = packs.then(|| packing::packing(&workload.packing, &call)).transpose()?;
         Ok((call, packing))
     };
     let calls = workloads
@@ -120,7 +121,7 @@ pub fn bench(args: &Args, context: &Context, gpu: Option<&Stream>, json: bool) -
     let ceilings = || gpu.map_or_else(|| Ok(gauge.measure(context)), gpu::ceilings);
     let mut results = Results::new(context, gpu, args, ceilings()?, &workloads, skipped);
     for (workload, (call, packing)) in workloads.into_iter().zip(calls) {
-        let timing = timing::measure(&call, packing.as_ref(), args, context, gpu)
+        let timing = timing::measure(&call, packing.as_deref(), args, context, gpu)
             .with_context(|| within(&workload))?;
         let lines = results.add(workload, timing);
         if json {

@@ -78,7 +78,7 @@ impl Rotation {
 
 pub fn measure(
     call: &Call,
-    packing: Option<&Packing>,
+    packing: Option<&dyn Packing>,
     options: &Args,
     context: &Context,
     gpu: Option<&Stream>,
@@ -99,7 +99,7 @@ pub fn measure(
         gpu.map_or_else(|| definition.call(context, &first), |gpu| gpu.call_with_copies(definition, &first))?;
     let shapes: Vec<_> = outputs.iter().map(|output| *output.layout()).collect();
     let first_cost = cost(&Named(definition, &first), &layouts, &shapes);
-    if !packing.is_some_and(Packing::quantises) {
+    if packing.and_then(Packing::quant).is_none() {
         plain_weights.iter().for_each(|(index, weight)| first[*index] = weight.map(Tensor::view));
     }
     let coverage = probe::check(&Named(definition, &first), &outputs, first_cost, context, gpu)?;
