@@ -26,6 +26,7 @@ __all__ = [
     "moe_combine",
     "moe_dispatch",
     "pack",
+    "pack_blocks",
     "paged_attention",
     "permute",
     "rms_norm",
@@ -165,6 +166,30 @@ def pack(weight, quant=None, group_size=None, scales=None, offsets=None, *, out=
         packed: The packed weight, which must be dense.
     """
     return call("pack", (weight, quant, group_size, scales, offsets), out)
+
+
+def pack_blocks(blocks, format, *, out=None):
+    """Packs a quantised tensor of a GGUF file, without loss.
+
+    Every matrix operator takes the result in place of a weight, as it does that of `pack`, and `unpack` gives
+    the very values that the blocks stand for. Its products are of integers. Each row of the input, of any
+    floating type, is rounded to 127 steps either side of zero: in blocks of 256 values where the format has such
+    blocks, and otherwise of 32. A row's result has the same bits in any batch. A row that is not finite gives NaN.
+
+        unpack(pack_blocks(blocks, format)) = dequantise(blocks, format)
+
+    Args:
+        blocks: `[N, bytes]`, or `[E, N, bytes]` for groups or experts, as the file stores them. A row
+            is whole blocks.
+        format: The tensor's type in the file. One of "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q4_0",
+            "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "iq4_xs", "mxfp4", "nvfp4", "iq1_s", "iq1_m",
+            "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s".
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        packed: The packed weight, which must be dense.
+    """
+    return call("pack_blocks", (blocks, format), out)
 
 
 def unpack(packed, *, out=None):

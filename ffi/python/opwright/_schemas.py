@@ -34,6 +34,11 @@ SCHEMAS = {
         (None,),
         None,
     ),
+    "pack_blocks": Schema(
+        '(Tensor blocks, str format) -> Tensor',
+        (None,),
+        None,
+    ),
     "unpack": Schema(
         '(Tensor packed) -> Tensor',
         (None,),

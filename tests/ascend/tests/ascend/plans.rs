@@ -117,7 +117,7 @@ fn every_sample_has_a_sound_plan() {
     assert!(
         unplanned
             .iter()
-            .all(|name| name.ends_with("_backward") || name.ends_with("pack") || *name == "embedding"),
+            .all(|name| name.ends_with("_backward") || name.contains("pack") || *name == "embedding"),
         "{unplanned:?}"
     );
 }
