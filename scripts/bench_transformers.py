@@ -32,6 +32,7 @@ MODES: dict[str, tuple[Any, ...]] = {
     "w8a8": ("w8a8",),
     "int4": ("int4",),
     "int4, 128": ("int4", 128),
+    "w4a8": ("w4a8",),
 }
 
 

@@ -17,7 +17,7 @@ from gguf.quants import quant_shape_from_byte_shape, quant_shape_to_byte_shape
 Format = GGMLQuantizationType
 TYPES = {torch.float32: 0, torch.float16: 1, torch.int32: 26, torch.bfloat16: 30}
 #: For each of our modes, ggml's nearest type.
-QUANTS = {"int8": Format.Q8_0, "w8a8": Format.Q8_0, "int4": Format.Q4_0}
+QUANTS = {"int8": Format.Q8_0, "w8a8": Format.Q8_0, "int4": Format.Q4_0, "w4a8": Format.Q4_0}
 #: The names of buffer types.
 PLAIN = "CPU"
 REPACKED = "CPU_REPACK"

@@ -12,7 +12,7 @@ from . import ggml, products, streams
 from .case import EAGER, GGML, OURS, OURS_BASE, Case, random, weight
 
 #: Bytes for each weight, with its share of the scales, and the relative error of one product.
-QUANTS = {"int8": (1.0, 0.02), "w8a8": (1.0, 0.03), "int4": (0.625, 0.12)}
+QUANTS = {"int8": (1.0, 0.02), "w8a8": (1.0, 0.03), "int4": (0.625, 0.12), "w4a8": (0.625, 0.12)}
 
 
 def linear(dtype: torch.dtype, quant: str, rows: int, inner: int, columns: int) -> Case:

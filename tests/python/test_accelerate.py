@@ -230,13 +230,15 @@ def test_forward_works_with_gradients_on_and_backward_says_why_not():
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "gpt_oss"])
-@pytest.mark.parametrize("options", [("int8",), ("int4",), ("INT4", 128), ("w8a8",)], ids=str)
+@pytest.mark.parametrize(
+    "options", [("int8",), ("int4",), ("INT4", 128), ("w8a8",), ("w4a8",), ("w8a8", 64), ("fp8",)], ids=str
+)
 def test_a_quantised_model_is_the_model_of_its_state_dict(family, options):
     model, rounded = opwright.accelerate(build(family), *options), build(family)
     rounded.load_state_dict(model.state_dict())
     assert packed_names(model) == packed_names(opwright.accelerate(build(family)))
     assert (logits(rounded) - logits(stock(family))).abs().max() > 1e-3
-    if options == ("w8a8",):
+    if options[0].endswith("a8"):
         assert (logits(model) - logits(rounded)).abs().median() < 0.05 * logits(rounded).std()
     else:
         assert_generates_alike(model, rounded, padded_batch())

@@ -17,7 +17,7 @@ def test_rows_are_those_of_torch(shape, dtype):
     for table in (weight, weight.T.contiguous().T, opwright.pack(weight)):
         assert_same(opwright.embedding(ids, table), expected)
         assert_same(opwright.embedding(ids.int(), table, torch.float16), expected.half())
-    for quant in ("int8", "int4", "w8a8"):
+    for quant in ("int8", "int4", "w8a8", "w4a8", "fp8"):
         table = opwright.pack(weight, quant)
         expected = functional.embedding(ids, opwright.unpack(table))
         assert_same(opwright.embedding(ids, table), expected)

@@ -177,3 +177,21 @@ def test_a_second_call_that_runs_out_of_memory_unpacks_nothing(monkeypatch):
         opwright.accelerate(model, "int4")
     assert_ends_as(model, clean)
     assert is_fused(model)
+
+
+@pytest.mark.parametrize(
+    "options, form",
+    [
+        (("w4a8",), "w4a8 in groups of 32"),
+        (("w4a8", 128), "w4a8 in groups of 128"),
+        (("w8a8", 64), "w8a8 in groups of 64"),
+        (("fp8",), "fp8"),
+    ],
+)
+def test_the_report_names_the_format_and_a_second_call_keeps_it(options, form):
+    model = opwright.accelerate(build("llama", hidden_size=64, intermediate_size=96), *options)
+    assert re.search(rf"{form}(?! in groups)", str(opwright.report(model)))
+    down = model.model.layers[0].mlp.down_proj
+    operand = down.weight.matrix.operand
+    opwright.accelerate(model, *options)
+    assert down.weight.matrix.operand is operand

@@ -5,17 +5,22 @@ use opwright::{Context, DType, Draw, Quant, Tensor, bf16, context, f16, linear, 
 use opwright_tests::{assert_close, everywhere, tensor};
 
 /// Each mode, with the values of k that share a scale, and a K that ends in a short group.
-const MODES: [(Quant, usize, usize); 5] = [
+const MODES: [(Quant, usize, usize); 6] = [
     (Quant::Int4, 32, 97),
     (Quant::Int4, 64, 131),
     (Quant::Int4, 128, 263),
     (Quant::Int8, 300, 300),
     (Quant::W8a8, 41, 41),
+    (Quant::W4a8, 64, 160),
 ];
 const CHANNELS: usize = 150;
 
+fn levels(quant: Quant) -> usize {
+    if matches!(quant, Quant::Int4 | Quant::W4a8) { 16 } else { 256 }
+}
+
 fn packed(cpu: &Context, weight: &Tensor, quant: Quant, group: usize) -> Tensor {
-    pack(weight).quant(quant).group_size((quant == Quant::Int4).then_some(group)).run(cpu).unwrap()
+    pack(weight).quant(quant).group_size((levels(quant) == 16).then_some(group)).run(cpu).unwrap()
 }
 
 fn round_trip(cpu: &Context, weight: &Tensor, quant: Quant, group: usize) -> Tensor {
@@ -28,7 +33,7 @@ fn on_grids(
     (quant, group, inner): (Quant, usize, usize),
     grid: impl Fn(&mut Draw, usize) -> [f32; 2],
 ) -> Tensor {
-    let levels = if quant == Quant::Int4 { 16 } else { 256 };
+    let levels = levels(quant);
     let (mut codes, mut scale, mut offset) = (Vec::new(), 0.0, 0.0);
     Draw::new(dtype, 5).tensor(dtype, &[CHANNELS, inner], |draw, index| {
         if (index % inner).is_multiple_of(group) {
@@ -91,7 +96,7 @@ fn assert_kept(weight: &Tensor, got: &Tensor, mode: (Quant, usize, usize), share
 fn a_group_that_lacks_the_highest_codes_is_exact() {
     everywhere(|cpu, dtype| {
         let weight = tensor(dtype, &[17, 64], &[-8.0, -5.0, -3.0, -2.0, -1.0, 0.0, 1.0, 2.0]);
-        for &quant in Quant::ALL {
+        for &quant in Quant::ALL.iter().filter(|&&quant| quant != Quant::Fp8) {
             assert_eq!(round_trip(cpu, &weight, quant, 32).to_f64(), weight.to_f64(), "{quant:?}");
         }
     });
@@ -166,6 +171,19 @@ fn an_offset_need_not_be_whole_or_near_the_codes() {
 }
 
 #[test]
+fn groups_of_bytes_keep_a_symmetric_grid() {
+    let cpu = context().unwrap();
+    for (&dtype, (group, inner)) in
+        DType::FLOATS.iter().flat_map(|dtype| [(32, 96), (64, 131), (128, 288)].map(|sizes| (dtype, sizes)))
+    {
+        let mode = (Quant::W8a8, group, inner);
+        let weight = on_grids(dtype, mode, |draw, levels| [scale(draw, levels), 0.0]);
+        let packed = pack(&weight).quant(Quant::W8a8).group_size(group).run(&cpu).unwrap();
+        assert_kept(&weight, &unpack(&packed).run(&cpu).unwrap().cast(dtype).unwrap(), mode, 0.0);
+    }
+}
+
+#[test]
 fn what_has_been_unpacked_packs_to_the_same_values() {
     let cpu = context().unwrap();
     for mode @ (quant, group, inner) in MODES {
@@ -177,7 +195,7 @@ fn what_has_been_unpacked_packs_to_the_same_values() {
 #[test]
 fn a_scale_with_more_bits_than_int4_keeps_is_only_rounded() {
     let cpu = context().unwrap();
-    for mode @ (quant, group, _) in MODES.into_iter().filter(|mode| mode.0 == Quant::Int4) {
+    for mode @ (quant, group, _) in MODES.into_iter().filter(|mode| levels(mode.0) == 16) {
         let weight = on_grids(F32, mode, |draw, levels| [scale(draw, 256), zero_point(draw, levels)]);
         // The least squared error is at most that of the true codes, with the scale rounded to bf16.
         for levels in misses(&weight, &round_trip(&cpu, &weight, quant, group), group, 0.0) {

@@ -1,7 +1,7 @@
 //! Gated operators whose gate and up weights are apart, each in a format of its own.
 
 use opwright::DType::{Bf16, F16, F32, I32};
-use opwright::Quant::{Int4, Int8, W8a8};
+use opwright::Quant::{Fp8, Int4, Int8, W4a8, W8a8};
 use opwright::{
     Activation, Call, Context, DType, Draw, ErrorKind, Plan, Quant, Tensor, Value, View, ViewMut, Workspace,
     context, fused_moe, gated_ffn, pack, unpack,
@@ -30,12 +30,13 @@ impl Format {
 }
 
 /// Gate, up and down.
-const MIXTURES: [[Format; 3]; 5] = [
+const MIXTURES: [[Format; 3]; 6] = [
     [Codes(Int8), Codes(Int4), Packed],
     [Codes(Int4), Codes(Int8), Codes(W8a8)],
     [Codes(W8a8), Plain, Codes(Int4)],
     [Plain, Codes(W8a8), Plain],
     [Packed, Codes(Int4), Codes(Int8)],
+    [Codes(Fp8), Codes(W8a8), Codes(Fp8)],
 ];
 
 /// Holds a call to its reference, which is given the values that `unpack` finds in each weight.
@@ -101,7 +102,7 @@ fn equal_formats_give_the_bits_of_the_stacked_weight() {
         let draw = &mut Draw::new(dtype, 6);
         let experts = draw.floats(&[3, 2 * INNER, 70]);
         let experts_down = draw.floats(&[3, 70, INNER]);
-        for format in [Plain, Packed, Codes(Int8), Codes(Int4), Codes(W8a8)] {
+        for format in [Plain, Packed, Codes(Int8), Codes(Int4), Codes(W8a8), Codes(W4a8), Codes(Fp8)] {
             let parts = |stacked: View| {
                 let rows = |rows| format.of(stacked.slice(stacked.rank() - 2, rows).unwrap());
                 [0..2 * INNER, 0..INNER, INNER..2 * INNER].map(rows)

@@ -38,11 +38,15 @@ mod blocks;
 pub mod cuda;
 #[forbid(unsafe_code)]
 pub mod format;
+#[forbid(unsafe_code)]
+mod fp8;
 mod micro;
 #[forbid(unsafe_code)]
 mod projection;
 #[forbid(unsafe_code)]
 mod quant;
+#[forbid(unsafe_code)]
+mod quantisation;
 #[forbid(unsafe_code)]
 pub mod reference;
 mod run;
@@ -61,7 +65,8 @@ pub use blocks::Blocks;
 pub use blocks::formats::BlockFormat;
 pub use projection::{UpOperands, UpProjection, UpWeights};
 pub use quant::{Affine, Coding, Quant};
-pub use run::{Codes, Combine, Input, Operands, Pairs, Source, Stored, Weight};
+pub use quantisation::{Given, Quantisation};
+pub use run::{Codes, Combine, Input, Operands, Pairs, Permutation, Source, Stored, Weight};
 pub use shape::{Form, WeightShape};
 pub use tiling::input::{InputBuffer, InputTiling};
 pub use tiling::row_blocks::RowBlocks;

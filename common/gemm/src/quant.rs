@@ -1,6 +1,7 @@
 //! The ways in which a weight can be quantised. [`mod@crate::format`] says how each is stored.
 
 use std::fmt;
+use std::ops::Range;
 
 use opwright_core::choice;
 
@@ -14,8 +15,20 @@ choice! {
         Int8 = "int8",
         /// 4-bit codes, with a scale and an offset for each group along K.
         Int4 = "int4",
-        /// As [`Quant::Int8`]. Each row of the input is quantised too, and products are of integers.
+        /// 8-bit codes, with a scale for each output channel or each group. The input is quantised too, and products
+        /// are of integers.
         W8a8 = "w8a8",
+        /// As [`Quant::Int4`]. The input is rounded to 8 bits in blocks, and products are of integers.
+        W4a8 = "w4a8",
+        /// Codes that are 8-bit floats (E4M3), with a scale for each output channel or each group, and no offsets.
+        Fp8 = "fp8",
+    }
+}
+
+impl Quant {
+    /// Bits in a code.
+    pub(crate) fn bits(self) -> u32 {
+        if matches!(self, Self::Int4 | Self::W4a8) { 4 } else { 8 }
     }
 }
 
@@ -75,21 +88,21 @@ pub struct Affine {
 }
 
 impl Affine {
-    /// The group sizes of [`Quant::Int4`]. The first is the default.
+    /// The group sizes that floats can be quantised in. The first is the default for 4 bits.
     pub const GROUPS: [usize; 3] = [32, 64, 128];
-    /// The greatest K of [`Quant::W8a8`]: its sums then fit 32 bits.
+    /// The greatest K of [`Quant::W8a8`] with a scale for each channel: its sums then fit 32 bits.
     pub const MOST_BYTE_PRODUCTS: usize = 1 << 17;
 
-    /// The coding of `quant`, if it has such a group size. With `given`, the scales are the caller's
-    /// and are kept exactly.
-    pub fn new(quant: Quant, group: Option<usize>, given: bool) -> Option<Self> {
-        match quant {
-            Quant::Int4 => {
-                let group = group.unwrap_or(Self::GROUPS[0]);
-                Self::GROUPS.contains(&group).then_some(Self { quant, group, f32_scales: given })
-            }
-            _ => group.is_none().then_some(Self { quant, group: 0, f32_scales: true }),
-        }
+    /// Bytes, with a scale for each channel.
+    pub(crate) const fn per_channel(quant: Quant) -> Self {
+        Self { quant, group: 0, f32_scales: true }
+    }
+
+    /// FP8 for channels of `inner` codes, of which `span`, a power of two from a block up, or else all share a scale.
+    pub(crate) fn fp8(span: Option<usize>, inner: usize) -> Self {
+        let [least, .., greatest] = Self::GROUPS;
+        let most = if inner.is_multiple_of(BLOCK) { greatest } else { least };
+        Self { group: span.map_or(0, |span| span.min(most)), ..Self::per_channel(Quant::Fp8) }
     }
 
     /// The mode.
@@ -99,18 +112,12 @@ impl Affine {
 
     /// Bits in a code.
     pub fn bits(self) -> u32 {
-        if self.quant == Quant::Int4 { 4 } else { 8 }
+        self.quant.bits()
     }
 
     /// How many scales a channel of `inner` elements has.
     pub fn scales(self, inner: usize) -> usize {
         if self.group == 0 { 1 } else { inner.div_ceil(self.group) }
-    }
-
-    /// The lowest code and the highest.
-    pub(crate) fn code_range(self) -> [f32; 2] {
-        let half = (1 << (self.bits() - 1)) as f32;
-        [-half, half - 1.0]
     }
 
     /// Values of k in a line.
@@ -120,7 +127,7 @@ impl Affine {
 
     /// The lines of scales and offsets before each group of a panel.
     pub(crate) fn scale_lines(self) -> usize {
-        1 + usize::from(self.f32_scales)
+        1 + usize::from(self.f32_scales && self.quant != Quant::Fp8)
     }
 
     /// Lines of codes in a group. With per-channel scales, one group spans all of K.
@@ -136,6 +143,17 @@ impl Affine {
     /// The line in a panel that holds the codes of a step.
     pub(crate) fn code_line(self, step: usize) -> usize {
         step + (step / self.group_steps() + 1) * self.scale_lines()
+    }
+
+    /// For each group that `steps` touch, the line of its scales and those of its codes.
+    #[inline(always)]
+    pub(crate) fn runs(self, mut steps: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
+        std::iter::from_fn(move || {
+            let first = steps.start;
+            let run = steps.len().min(self.group_steps() - first % self.group_steps());
+            steps.start += run;
+            (run > 0).then(|| (self.scale_line(first), self.code_line(first)..self.code_line(first) + run))
+        })
     }
 
     /// How many lines the steps before this one take, with their scales.

@@ -85,7 +85,7 @@ impl WeightShape {
     /// The shape of `[groups, columns, inner]` codes from a [`Source`](crate::Source), which multiply rows of
     /// `dtype`. Rows of `i8` are multiplied by the codes themselves, into exact `i32` sums.
     pub fn sourced([groups, columns, inner]: [usize; 3], dtype: DType, isa: Isa) -> Self {
-        let coding = Affine::new(Quant::W8a8, None, false).filter(|_| dtype == DType::I8).map(Coding::Affine);
+        let coding = (dtype == DType::I8).then_some(Coding::Affine(Affine::per_channel(Quant::W8a8)));
         Self {
             dtype: Microkernel::best(isa, dtype).left,
             coding,
@@ -202,6 +202,11 @@ impl WeightShape {
     /// Where a panel starts in the packed bytes, counting panels through all groups.
     pub(crate) fn panel_offset(&self, panel: usize) -> usize {
         format::HEADER + panel * self.panel_bytes()
+    }
+
+    /// Where the permutation of K starts, if there is one.
+    pub(crate) fn permutation_offset(&self) -> usize {
+        self.panel_offset(self.groups * self.panels())
     }
 }
 

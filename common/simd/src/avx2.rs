@@ -146,6 +146,19 @@ where
     }
 
     #[inline(always)]
+    unsafe fn load_e4m3_over_256(self, from: *const u8) -> Ymm2 {
+        // SAFETY: the caller vouches for `LANES` bytes.
+        Ymm2(unsafe {
+            let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
+            let halves = _mm256_and_si256(shifted, _mm256_set1_epi16(!0x4000));
+            [
+                _mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
+                _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(halves)),
+            ]
+        })
+    }
+
+    #[inline(always)]
     unsafe fn load_pairs(self, even: *const u16, odd: *const u16) -> Ymm2 {
         // SAFETY: the caller vouches for `LANES` elements behind each pointer.
         Ymm2(unsafe {

@@ -166,6 +166,15 @@ where
     }
 
     #[inline(always)]
+    unsafe fn load_e4m3_over_256(self, from: *const u8) -> Zmm<BF16> {
+        // SAFETY: the caller vouches for `LANES` bytes.
+        Zmm(unsafe {
+            let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
+            _mm512_cvtph_ps(_mm256_and_si256(shifted, _mm256_set1_epi16(!0x4000)))
+        })
+    }
+
+    #[inline(always)]
     unsafe fn load_pairs(self, even: *const u16, odd: *const u16) -> Zmm<BF16> {
         // SAFETY: the caller vouches for `LANES` elements behind each pointer.
         Zmm::interleave_halves(unsafe {

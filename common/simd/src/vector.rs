@@ -99,6 +99,24 @@ pub trait Simd: Features + Copy + Send + Sync + 'static {
     /// `from` must be readable for [`LANES`] bytes.
     unsafe fn load_i8(self, from: *const i8) -> Self::Vector;
 
+    /// Loads bytes of FP8 E4M3, each divided by 256. Its codes for NaN are read as numbers.
+    ///
+    /// With a zero bit after its sign, such a byte is the start of that f16. Subnormal ones are no slower.
+    ///
+    /// # Safety
+    /// `from` must be readable for [`LANES`] bytes.
+    #[inline(always)]
+    unsafe fn load_e4m3_over_256(self, from: *const u8) -> Self::Vector {
+        let mut halves = [0i16; LANES];
+        // SAFETY: the caller vouches for the bytes, and `halves` has an f16 for each lane.
+        unsafe {
+            for (half, byte) in halves.iter_mut().zip(from.cast::<[i8; LANES]>().read()) {
+                *half = i16::from(byte) << 7 & !0x4000;
+            }
+            self.load::<crate::f16>(halves.as_ptr().cast())
+        }
+    }
+
     /// Interleaves two rows: lane `i` holds the pair `(even[i], odd[i])`, bit for bit.
     ///
     /// # Safety

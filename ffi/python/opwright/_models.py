@@ -30,7 +30,8 @@ def accelerate(
     Attention, experts, routers, linear layers, MLPs and norms that are recognised get a new ``forward``,
     and their weights are packed. The rest stays on torch; `report` tells which is which.
 
-    ``quant`` ("int8", "int4" or "w8a8") and ``group_size`` go to `pack`. Quantising cannot be undone.
+    ``quant`` ("int8", "int4", "w8a8", "w4a8" or "fp8") and ``group_size`` go to `pack`. Quantising cannot be
+    undone.
     Routers, tied weights and the model's ``_keep_in_fp32_modules`` keep their precision, and so do the
     modules that ``skip`` names: ``"lm_head"``, ``"layers.0"``, ``"*.mlp.down_*"`` or a compiled regular
     expression. Weights on a GPU stay plain, and cannot be quantised.

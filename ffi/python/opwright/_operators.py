@@ -128,7 +128,7 @@ def rms_norm_backward(grad, x, weight, eps=1e-6, *, out=None):
     return call("rms_norm_backward", (grad, x, weight, eps), out)
 
 
-def pack(weight, quant=None, group_size=None, scales=None, offsets=None, *, out=None):
+def pack(weight, quant=None, group_size=None, scales=None, offsets=None, group_indices=None, group_rows=None, *, out=None):
     """Rearranges a weight into the order in which the matrix kernels read it, and can quantise it.
 
     Every matrix operator takes the result in place of the weight. It is an ordinary byte tensor
@@ -138,34 +138,56 @@ def pack(weight, quant=None, group_size=None, scales=None, offsets=None, *, out=
 
     A quantised weight multiplies rows of any floating type. `int8` rounds each output channel
     to 127 steps either side of zero. `int4` searches for the scale and the offset of each group
-    that give the least squared error. With either, a dequantised element may be rounded to the
-    rows' dtype, and codes and offsets may be summed apart. `w8a8` is `int8` that also rounds each
-    row of the input to 127 steps either side of zero, and multiplies integers; K must not exceed
-    131072. A channel, a group or a row that is not finite gives NaN.
+    that give the least squared error. `fp8` scales each channel's greatest magnitude to 448, and
+    rounds to E4M3. With these three, a dequantised element may be rounded to the rows' dtype, and
+    codes and offsets may be summed apart.
 
-    A channel or a group that already lies on a grid `scale * (code - offset)` keeps it, whichever
-    codes it uses, as after quantisation-aware training. If its values were rounded to a 16-bit
-    type that tells its levels apart, those of `unpack` round to them again. The scale and the offset
-    are kept in f32 for `int8` and in bf16 for `int4`; pass `scales` for an `int4` grid that needs more.
+    The other modes also round the input to 127 steps either side of zero, and multiply integers.
+    `w8a8` is `int8` with one scale for each row of the input; K must not exceed 131072. With a
+    `group_size`, it has a scale for each group and no offsets, and the input a scale for each 32
+    values. `w4a8` has the values of `int4`, and such an input. With all of these, a row's result
+    has the same bits in any batch. So it has with `fp8`, except for bf16 rows on a matrix unit.
+    A channel, a group or a row that is not finite gives NaN.
+
+    Except with `fp8`, a channel or a group that already lies on a grid `scale * (code - offset)`
+    keeps it, whichever codes it uses, as after quantisation-aware training. If its values were
+    rounded to a 16-bit type that tells its levels apart, those of `unpack` round to them again. The
+    scale and the offset are kept in f32 for 8 bits and in bf16 for 4; pass `scales` for a grid that
+    needs more.
+
+    With `scales`, the weight is quantised already, as in a checkpoint of AWQ, GPTQ,
+    compressed-tensors or FP8, and `unpack` gives exactly what f32 arithmetic does. `w4a8` and grouped
+    `w8a8` keep scales and offsets in 16 bits each if the scales come so, and the offsets are
+    absent, are bytes, or have the scales' type and go with i8 codes. A K that is no multiple of 32
+    takes more room, since its groups' scales are stored for every 32 values. An `fp8` code for NaN
+    may make all of its group NaN.
 
         unpack(pack(weight)) = weight
         unpack(pack(codes, quant, scales=s, offsets=z)) = s * (codes - z)
 
     Args:
         weight: `[N, K]`, or `[E, N, K]` for groups or experts. With `scales`, it holds codes, one in
-            each element: i8 (-8 to 7 for `int4`) or u8 (0 to 15).
-        quant: Without it, the elements are kept exactly. One of "int8", "int4", "w8a8".
-        group_size: For `int4`, how many values of k share a scale: 32 (the default), 64 or 128. The
-            last group may be short.
-        scales: For a weight that is quantised already: `[..., N]`, or `[..., N, groups]` for `int4`.
-            They are kept exactly.
+            each element: i8 (-8 to 7 for 4 bits) or u8 (0 to 15). Those of `fp8` are its bits, as u8.
+        quant: Without it, the elements are kept exactly. One of "int8", "int4", "w8a8", "w4a8", "fp8".
+        group_size: How many values of k share a scale: 32 (the default for 4 bits), 64 or 128. With
+            `scales`, unless for `int4`, it may be any multiple of 32, or at least K. The last group may
+            be short. `int8` takes none.
+        scales: For a weight that is quantised already: `[..., N, groups]`, or `[..., N]` for one in
+            each channel (not for `int4`). `fp8` also takes a single one, or `[E]`. They are kept
+            exactly.
         offsets: The zero points that go with `scales`, of the same shape. Without them, each is 0.
+        group_indices: For `w4a8` and grouped `w8a8` with `scales`: the group of each k, as GPTQ's
+            `g_idx` has it. `[K]`, or `[E, K]` for each matrix. Every group but the last must have
+            `group_size` members.
+        group_rows: How many consecutive channels share a scale, which is otherwise 1. `scales` then has
+            `ceil(N / group_rows)` in place of N. Blocks of 128 by 128 have 128 here and in
+            `group_size`.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
         packed: The packed weight, which must be dense.
     """
-    return call("pack", (weight, quant, group_size, scales, offsets), out)
+    return call("pack", (weight, quant, group_size, scales, offsets, group_indices, group_rows), out)
 
 
 def pack_blocks(blocks, format, *, out=None):

@@ -30,7 +30,7 @@ SCHEMAS = {
         lambda grad, x, weight, eps: [(x.shape, x.dtype), (weight.shape, weight.dtype)],
     ),
     "pack": Schema(
-        '(Tensor weight, str? quant=None, SymInt? group_size=None, Tensor? scales=None, Tensor? offsets=None) -> Tensor',
+        '(Tensor weight, str? quant=None, SymInt? group_size=None, Tensor? scales=None, Tensor? offsets=None, Tensor? group_indices=None, SymInt? group_rows=None) -> Tensor',
         (None,),
         None,
     ),

@@ -5,7 +5,7 @@
 //! has as many whole codes as fit, from its lowest bits. The bits that are left over make up the other codes, each of
 //! which comes as soon as it is complete. So most steps are decoded by a shift and a mask.
 
-use opwright_simd::IntSimd;
+use opwright_simd::{IntSimd, LANES};
 
 /// In a block.
 pub(crate) const STEPS: usize = 8;
@@ -72,18 +72,30 @@ fn take<S: IntSimd>(simd: S, piece: Piece, line: &impl Fn(usize) -> S::Ints) -> 
     (line(piece.line) >> piece.shift) & simd.splat_int(piece.mask as i32)
 }
 
+/// By the bits in a code.
+const LAYOUTS: [[[Piece; 3]; STEPS]; 9] = {
+    let mut layouts = [layout(8); 9];
+    let mut bits = 2;
+    while bits <= 6 {
+        layouts[bits] = layout(bits);
+        bits += 1;
+    }
+    layouts
+};
+
+/// As [`encode`], for one step of every channel. `lines` start as zeros.
+#[inline(always)]
+pub(crate) fn encode_step(bits: usize, step: usize, codes: &[u32; LANES], lines: &mut [[u32; LANES]; STEPS]) {
+    for piece in LAYOUTS[bits][step].iter().filter(|piece| piece.mask != 0) {
+        for (word, codes) in lines[piece.line].iter_mut().zip(codes) {
+            *word |= (codes & piece.mask) << piece.shift;
+        }
+    }
+}
+
 /// One channel's word in each line of a block. The first `bits` lines are in use, and each code must fit.
 #[inline(always)]
 pub(crate) fn encode(bits: usize, codes: &[u8; 4 * STEPS]) -> [u32; STEPS] {
-    const LAYOUTS: [[[Piece; 3]; STEPS]; 9] = {
-        let mut layouts = [layout(8); 9];
-        let mut bits = 2;
-        while bits <= 6 {
-            layouts[bits] = layout(bits);
-            bits += 1;
-        }
-        layouts
-    };
     let mut lines = [0; STEPS];
     for (pieces, &codes) in LAYOUTS[bits].iter().zip(codes.as_chunks().0) {
         for piece in pieces {

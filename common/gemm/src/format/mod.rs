@@ -1,7 +1,7 @@
 //! The stored form of a packed weight. It does not depend on the instruction set.
 //!
-//! Version 1 has floats, int8, int4, and w8a8 with a scale for each channel. Version 2 adds the block formats. A weight
-//! is written in the first version that has its format.
+//! Version 1 has floats, int8, int4, and w8a8 with a scale for each channel. Version 2 adds the block formats and
+//! FP8. A weight is written in the first version that has its format.
 //!
 //! # Bytes
 //!
@@ -17,10 +17,12 @@
 //! | int8 | 8 | 4 | a 32-bit word for each channel: from its lowest bits the even k, then the odd k |
 //! | w8a8 | 9 | 4 | as int8, with 128 added to each code |
 //! | int4 | 10, or 11 with given scales | 8 | as int8, in nibbles |
+//! | fp8 | by its groups and K | 4 | k, then channel |
 //!
 //! Codes are two's complement, and stand for `scale * (code - offset)`. Scales and offsets precede the
 //! lines that they serve: a whole panel, or one group of int4. They are a line of `f32` scales and a line of
 //! `f32` offsets, except for code 10, whose one line has a bf16 scale and offset for each channel.
+//! FP8 has only the line of scales. A code for NaN counts as 480, and its scale is NaN.
 //!
 //! The panels of a block format are specified in the module `blocks`.
 //!

@@ -31,6 +31,7 @@ pub(super) fn code(shape: &WeightShape) -> usize {
         Some(Affine { quant: Quant::Int8, .. }) => 8,
         Some(Affine { quant: Quant::W8a8, .. }) => 9,
         Some(Affine { quant: Quant::Int4, f32_scales, .. }) => 10 + usize::from(f32_scales),
+        Some(Affine { quant, .. }) => unreachable!("version 1 has no {}", quant.name()),
     }
 }
 

@@ -7,17 +7,24 @@ use opwright_core::{Layout, Result};
 
 use super::{HEADER, PANEL, bytes_with_tail};
 use crate::blocks::{BLOCK, BLOCKS, Blocks};
-use crate::quant::Coding;
+use crate::quant::{Affine, Coding, Quant};
 use crate::shape::WeightShape;
 
 const AXES: usize = 5;
 /// The least product of the factors, and the least `length`.
 const LEAST: usize = 3;
-/// The greatest product. A block of 4-bit codes adds that much to a channel, and so always lengthens the tail.
-const GREATEST: usize = 16;
+/// The greatest product. A block must add as much to a channel as its format's product, so that it always lengthens
+/// the tail. One of 4-bit codes may add only 16 bytes, so the numbers from 335 on are for wider codes.
+const GREATEST: usize = 18;
+
+/// The first numbers of FP8. With a scale for each channel or each block, there is one for every remainder of K.
+const FP8_CHANNELS: usize = Blocks::NUMBERS;
+const FP8_BLOCKS: usize = FP8_CHANNELS + BLOCK;
+const FP8_GROUPS_OF_64: usize = FP8_BLOCKS + BLOCK;
+const FP8_GROUPS_OF_128: usize = FP8_GROUPS_OF_64 + 1;
 
 /// For each number its factors: by their product, and then in lexical order.
-static FACTORS: [[u8; AXES]; 335] = {
+static FACTORS: [[u8; AXES]; 415] = {
     const fn fill(
         all: &mut [[u8; AXES]],
         mut next: usize,
@@ -44,13 +51,34 @@ static FACTORS: [[u8; AXES]; 335] = {
         next = fill(&mut all, next, [0; AXES], 0, product as u8);
         product += 1;
     }
-    assert!(next == all.len() && Blocks::NUMBERS <= next);
+    assert!(next == all.len() && Blocks::NUMBERS <= 335 && FP8_GROUPS_OF_128 < next);
     all
 };
 
 /// The number of a weight's format, if only this version has it.
 pub(super) fn number(shape: &WeightShape) -> Option<usize> {
-    shape.blocks().map(|coding| coding.number(shape.inner))
+    match shape.coding? {
+        Coding::Blocks(coding) => Some(coding.number(shape.inner)),
+        Coding::Affine(Affine { quant: Quant::Fp8, group, .. }) => Some(match group {
+            0 => FP8_CHANNELS + shape.inner % BLOCK,
+            BLOCK => FP8_BLOCKS + shape.inner % BLOCK,
+            64 => FP8_GROUPS_OF_64,
+            _ => FP8_GROUPS_OF_128,
+        }),
+        Coding::Affine(_) => None,
+    }
+}
+
+/// The inverse of [`number`], with K modulo a block.
+fn numbered(number: usize) -> Option<(Coding, usize)> {
+    let (span, remainder) = match number {
+        FP8_CHANNELS..FP8_BLOCKS => (None, number - FP8_CHANNELS),
+        FP8_BLOCKS..FP8_GROUPS_OF_64 => (Some(BLOCK), number - FP8_BLOCKS),
+        FP8_GROUPS_OF_64 => (Some(64), 0),
+        FP8_GROUPS_OF_128 => (Some(128), 0),
+        _ => return Blocks::numbered(number).map(|(coding, remainder)| (Coding::Blocks(coding), remainder)),
+    };
+    Some((Coding::Affine(Affine::fp8(span, remainder)), remainder))
 }
 
 /// A weight's size in bytes, as a function of its blocks along K. An empty weight is measured as one channel.
@@ -114,9 +142,8 @@ pub(super) fn decode(shape: WeightShape, tail: &[usize]) -> Option<WeightShape> 
     let order =
         |factors: &[u8; AXES]| (factors.iter().map(|&factor| u32::from(factor)).product::<u32>(), *factors);
     let number = FACTORS.binary_search_by_key(&order(&factors), order).ok()?;
-    let (coding, remainder) = Blocks::numbered(number)?;
-    let grain = coding.definition.values / BLOCK;
-    let coding = Coding::Blocks(coding);
+    let (coding, remainder) = numbered(number)?;
+    let grain = if let Coding::Blocks(coding) = coding { coding.definition.values / BLOCK } else { 1 };
     let blocks = Room::new(&shape, coding, number).blocks(length, grain)?;
     let inner = blocks.checked_mul(BLOCK)?.checked_sub((BLOCK - remainder) % BLOCK)?;
     Some(WeightShape { coding: Some(coding), inner, ..shape })

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | [`descriptor`] | each kernel's tile sizes, operand types, set-up and features; the choice among them |
 //! | [`vector`] | the kernels in vector registers: [`outer`] products, their [`step`]s, and [`dots`] |
-//! | [`codes`] | those that decode a quantised weight as they go |
+//! | [`codes`], [`fp8`] | those that decode a quantised weight as they go |
 //! | [`blocks`] | those that multiply a block format's codes by bytes |
 //! | [`matrix`] | the kernels on a matrix unit: [`amx`], and `mmla` on Arm |
 //! | [`pack`], [`left`] | packing the right operand into panels, and the left one for a matrix unit |
@@ -18,6 +18,7 @@ pub(crate) mod blocks;
 mod codes;
 mod descriptor;
 mod dots;
+mod fp8;
 pub(crate) mod left;
 mod matrix;
 #[cfg(target_arch = "aarch64")]

@@ -6,7 +6,7 @@
 
 use opwright_core::{DType, bf16, f16};
 
-use crate::quant::Affine;
+use crate::quantisation::Quantisation;
 
 /// The codes of the widest coding.
 const MOST_LEVELS: usize = 256;
@@ -28,8 +28,8 @@ pub(super) struct Grid {
 
 impl Grid {
     /// What `value` is once it has been packed and unpacked.
-    fn round_trip(self, value: f32, coding: Affine) -> f32 {
-        let [lowest, highest] = coding.code_range();
+    fn round_trip(self, value: f32, quantisation: Quantisation) -> f32 {
+        let [lowest, highest] = quantisation.code_range();
         let code = round((value / self.scale + self.offset).clamp(lowest, highest).into()) as f32;
         self.scale * (code - self.offset)
     }
@@ -67,7 +67,7 @@ impl<const BUCKETS: usize> Levels<BUCKETS> {
     /// A grid that has every value, or else one that has them once it is rounded to a 16-bit type as they were.
     /// If their grid needs more bits than the coding keeps, the nearest to it. Otherwise `fallback`.
     #[inline(never)]
-    pub(super) fn fit(&self, coding: Affine, source: DType, fallback: Grid) -> Grid {
+    pub(super) fn fit(&self, quantisation: Quantisation, source: DType, fallback: Grid) -> Grid {
         let mut values = [0.0; MOST_LEVELS];
         let distinct = self.buckets.iter().filter(|value| !value.is_nan());
         values.iter_mut().zip(distinct).for_each(|(to, value)| *to = *value);
@@ -76,7 +76,7 @@ impl<const BUCKETS: usize> Levels<BUCKETS> {
         values.sort_unstable_by(|a, b| a.abs().total_cmp(&b.abs()));
 
         let mut search = Search {
-            coding,
+            quantisation,
             values,
             extremes,
             precision: DType::F32,
@@ -87,7 +87,10 @@ impl<const BUCKETS: usize> Levels<BUCKETS> {
         };
         search.consider(fallback);
         // One value alone says nothing of the step, and so gains nothing by the anchor zero.
-        let anchors = [(values.len() > 1).then_some(0.0), (values[0] != 0.0).then_some(values[0])];
+        let anchors = match quantisation.is_symmetric() {
+            true => [Some(0.0), None],
+            false => [(values.len() > 1).then_some(0.0), (values[0] != 0.0).then_some(values[0])],
+        };
         // A weight of `f32` may have been widened from either type.
         let holds = |&dtype: &DType| values.iter().all(|&value| rounded(value, dtype) == value);
         let narrow = if source == DType::F32 {
@@ -105,7 +108,7 @@ impl<const BUCKETS: usize> Levels<BUCKETS> {
 }
 
 struct Search<'a> {
-    coding: Affine,
+    quantisation: Quantisation,
     /// By magnitude, so that the most precise come first.
     values: &'a [f32],
     /// The least value and the greatest.
@@ -123,9 +126,12 @@ impl Search<'_> {
     fn run(&mut self, precision: DType, anchor: f32) -> Option<Grid> {
         (self.precision, self.anchor, self.budget) = (precision, anchor, BUDGET);
         let magnitude = f64::from(self.values[self.values.len() - 1].abs());
-        let steps = f64::from((1 << self.coding.bits()) - 1);
+        let steps = f64::from((1 << self.quantisation.bits()) - 1);
         let spread = self.bounds(self.extremes[1])[0] - self.bounds(self.extremes[0])[1];
         let least = match () {
+            _ if self.quantisation.is_symmetric() => {
+                self.bounds(magnitude as f32)[0] / f64::from(-self.quantisation.code_range()[0])
+            }
             _ if anchor == 0.0 => (spread / steps).max(magnitude / MOST_STEPS_FROM_ZERO),
             _ if spread > 0.0 => spread / steps,
             _ => magnitude / steps,
@@ -186,7 +192,8 @@ impl Search<'_> {
         self.consider(Grid { scale, offset: self.stored(self.anchor_codes(scale, position)[0] - position) });
 
         let (first, last) = ((least as f32).to_bits(), (greatest as f32).to_bits());
-        let (finest, most) = if self.coding.f32_scales { (0, MOST_F32_SCALES) } else { (16, usize::MAX) };
+        let (finest, most) =
+            if self.quantisation.chooses_f32() { (0, MOST_F32_SCALES) } else { (16, usize::MAX) };
         let coarsest = f32::MANTISSA_DIGITS - 1;
         let scales = (finest..=coarsest).rev().flat_map(|shift| {
             let multiples = first.div_ceil(1 << shift)..(last >> shift) + 1;
@@ -243,8 +250,11 @@ impl Search<'_> {
 
     /// The codes that the anchor may have. The first leaves the least offset, which is stored most precisely.
     fn anchor_codes(&self, scale: f32, position: f64) -> [f64; 4] {
+        if self.quantisation.is_symmetric() {
+            return [0.0; 4];
+        }
         let steps = |value: f32| round((f64::from(value) - f64::from(self.anchor)) / f64::from(scale));
-        let [lowest, highest] = self.coding.code_range().map(f64::from);
+        let [lowest, highest] = self.quantisation.code_range().map(f64::from);
         let (first, last) = (lowest - steps(self.extremes[0]), highest - steps(self.extremes[1]));
         let nearest = round(position).min(last).max(first);
         // A large offset is stored more coarsely than a step, so only some codes have one.
@@ -253,11 +263,13 @@ impl Search<'_> {
     }
 
     fn has_every_value(&self, grid: Grid) -> bool {
-        self.values.iter().all(|&value| rounded(grid.round_trip(value, self.coding), self.precision) == value)
+        self.values
+            .iter()
+            .all(|&value| rounded(grid.round_trip(value, self.quantisation), self.precision) == value)
     }
 
     fn consider(&mut self, grid: Grid) {
-        let squared = |&value: &f32| f64::from(grid.round_trip(value, self.coding) - value).powi(2);
+        let squared = |&value: &f32| f64::from(grid.round_trip(value, self.quantisation) - value).powi(2);
         let error: f64 = self.values.iter().map(squared).sum();
         if error < self.best_error {
             (self.best, self.best_error) = (grid, error);
@@ -266,7 +278,7 @@ impl Search<'_> {
 
     /// A scale or an offset as the coding keeps it.
     fn stored(&self, number: f64) -> f32 {
-        rounded(number as f32, if self.coding.f32_scales { DType::F32 } else { DType::Bf16 })
+        rounded(number as f32, if self.quantisation.chooses_f32() { DType::F32 } else { DType::Bf16 })
     }
 }
 

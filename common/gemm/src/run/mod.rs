@@ -2,12 +2,15 @@
 
 mod blocks;
 mod epilogue;
+mod given;
 mod input;
 mod levels;
 mod macrokernel;
 mod pack_blocks;
 mod packed_left;
 mod packing;
+mod panel_writer;
+mod permutation;
 mod quantise;
 mod scales;
 mod source;
@@ -21,9 +24,10 @@ use std::ops::Range;
 use opwright_core::{Arena, Context, DType, Split, View, ViewMut};
 
 use self::epilogue::{Epilogue, Finished};
+pub use self::given::Codes;
 pub use self::input::Input;
 use self::macrokernel::Macrokernel;
-pub use self::packing::Codes;
+pub use self::permutation::Permutation;
 pub use self::source::Source;
 pub use self::stored::{Pairs, Stored};
 pub use self::weight::Weight;

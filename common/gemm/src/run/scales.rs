@@ -1,15 +1,18 @@
 //! Choosing the scales and offsets of one panel's group. A lane is a channel, so nothing is summed across lanes.
 //!
 //! Values that lie on a grid keep it. Most such grids are guessed for all lanes at once, and [`Levels`] finds the
-//! others. Any other values are rounded to their range for 8 bits, and by a search for 4.
+//! others. Any other values are rounded to their range for 8 bits, and by a search for 4. FP8 is always
+//! rounded to its range.
 
 use opwright_core::{DType, bf16, f16};
 use opwright_simd::{Simd, Vector, math};
 
 use super::levels::{Grid, Levels};
-use super::quantise::{BLOCK, Load, Scales};
+use super::panel_writer::Scales;
+use super::quantise::{BLOCK, Load};
 use crate::format::PANEL;
-use crate::quant::Affine;
+use crate::quant::Quant;
+use crate::quantisation::Quantisation;
 
 /// The values that share a scale, with a row for each k.
 #[derive(Clone, Copy)]
@@ -44,7 +47,7 @@ impl Values<'_> {
 /// Chooses for one group after another.
 pub(super) struct ScaleChooser<S> {
     simd: S,
-    coding: Affine,
+    quantisation: Quantisation,
     /// The type of the weight.
     source: DType,
     /// The last group that had one value alone. Such a group is the dearest to search, and seldom the only one.
@@ -53,8 +56,8 @@ pub(super) struct ScaleChooser<S> {
 
 impl<S: Simd> ScaleChooser<S> {
     #[inline(always)]
-    pub(super) fn new(simd: S, coding: Affine, source: DType) -> Self {
-        Self { simd, coding, source, constant: None }
+    pub(super) fn new(simd: S, quantisation: Quantisation, source: DType) -> Self {
+        Self { simd, quantisation, source, constant: None }
     }
 
     /// A lane that is not finite gets a scale of NaN.
@@ -62,16 +65,17 @@ impl<S: Simd> ScaleChooser<S> {
     pub(super) fn choose(&mut self, values: Values) -> Scales<S::Vector> {
         let simd = self.simd;
         let range = Range::of(simd, values);
-        let suspects = self.may_lie_on_a_grid(&range);
+        let suspects =
+            if self.quantisation.quant() == Quant::Fp8 { 0 } else { self.may_lie_on_a_grid(&range) };
         let (guess, confirmed) = self.guess(&range, values, suspects);
         if confirmed == u16::MAX {
             return guess;
         }
         let rounding = match values {
-            Values::Group(values) => least_squares(simd, &range, values),
-            Values::Channel { .. } => {
-                let magnitude = range.high.max(simd.zero() - range.low).max(simd.zero());
-                Scales { scale: magnitude / simd.splat(127.0) + range.probe, offset: simd.zero() }
+            Values::Group(values) if self.quantisation.bits() == 4 => least_squares(simd, &range, values),
+            _ => {
+                let highest = simd.splat(self.quantisation.code_range()[1]);
+                Scales { scale: range.magnitude(simd) / highest + range.probe, offset: simd.zero() }
             }
         };
         if suspects == 0 {
@@ -84,7 +88,13 @@ impl<S: Simd> ScaleChooser<S> {
             (chosen.scale[lane], chosen.offset[lane]) = (guess.scale[lane], guess.offset[lane]);
         }
         let extremes = [range.low.to_array(), range.high.to_array()];
-        match (suspects & !confirmed, self.coding.bits()) {
+        let open = match values {
+            Values::Group(values) if self.quantisation.is_symmetric() => {
+                may_be_multiples(simd, &range, values, suspects & !confirmed)
+            }
+            _ => suspects & !confirmed,
+        };
+        match (open, self.quantisation.bits()) {
             (0, _) => {}
             (open, 4) => self.search::<{ 3 * 16 }>(values, &extremes, open, &mut chosen),
             (open, _) => self.search::<{ 3 * 256 }>(values, &extremes, open, &mut chosen),
@@ -97,7 +107,7 @@ impl<S: Simd> ScaleChooser<S> {
     fn may_lie_on_a_grid(&self, range: &Range<S::Vector>) -> u16 {
         let simd = self.simd;
         // A little less than a step, for values that have been rounded.
-        let share = simd.splat(0.98 / (1 << self.coding.bits()) as f32);
+        let share = simd.splat(0.98 / (1 << self.quantisation.bits()) as f32);
         let is_crowded =
             (range.least_positive - range.greatest_negative).less(range.high * share - range.low * share);
         let has_values = range.least_magnitude(simd).less(simd.splat(f32::INFINITY));
@@ -108,15 +118,18 @@ impl<S: Simd> ScaleChooser<S> {
     /// The grid through zero whose step is the least magnitude, and those of `suspects` for which none is better.
     #[inline(always)]
     fn guess(&self, range: &Range<S::Vector>, values: Values, suspects: u16) -> (Scales<S::Vector>, u16) {
-        let (simd, coding) = (self.simd, self.coding);
+        let (simd, quantisation) = (self.simd, self.quantisation);
         let zero = simd.zero();
-        let [lowest, highest] = coding.code_range();
+        let [lowest, highest] = quantisation.code_range();
         let (lowest, highest) = (simd.splat(lowest), simd.splat(highest));
         let step = range.least_magnitude(simd);
-        let scale = if coding.f32_scales { step } else { simd.round::<bf16>(step) };
+        let scale = if quantisation.chooses_f32() { step } else { simd.round::<bf16>(step) };
         let (first, last) = (math::round(simd, range.low / scale), math::round(simd, range.high / scale));
         let offset = zero.min(highest - last).max(lowest - first);
-        let fitting = suspects & !S::Vector::bits((highest - lowest).less(last - first));
+        let mut fitting = suspects & !S::Vector::bits((highest - lowest).less(last - first));
+        if quantisation.is_symmetric() {
+            fitting &= S::Vector::bits(offset.equal(zero));
+        }
         if fitting == 0 {
             return (Scales { scale, offset }, 0);
         }
@@ -146,7 +159,7 @@ impl<S: Simd> ScaleChooser<S> {
     fn is_close(&self, unpacked: S::Vector, value: S::Vector) -> u16 {
         let simd = self.simd;
         match self.source {
-            _ if !self.coding.f32_scales => {
+            _ if !self.quantisation.chooses_f32() => {
                 let (error, bound) = (unpacked - value, value * simd.splat(1.0 / 128.0));
                 let (error, bound) = (error.max(simd.zero() - error), bound.max(simd.zero() - bound));
                 !S::Vector::bits(bound.less(error))
@@ -182,7 +195,7 @@ impl<S: Simd> ScaleChooser<S> {
             let grid = match self.constant {
                 Some((value, grid)) if is_constant && value == low[lane] => grid,
                 _ => levels.fit(
-                    self.coding,
+                    self.quantisation,
                     self.source,
                     Grid { scale: chosen.scale[lane], offset: chosen.offset[lane] },
                 ),
@@ -207,7 +220,7 @@ fn lanes(mut bits: u16) -> impl Iterator<Item = usize> {
 
 impl<V: Vector> Scales<V> {
     #[inline(always)]
-    fn lanes(self) -> Scales<[f32; PANEL]> {
+    pub(super) fn lanes(self) -> Scales<[f32; PANEL]> {
         Scales { scale: self.scale.to_array(), offset: self.offset.to_array() }
     }
 }
@@ -246,11 +259,53 @@ impl<V: Vector> Range<V> {
         range
     }
 
+    /// The greatest, or zero if there are no values.
+    #[inline(always)]
+    fn magnitude<S: Simd<Vector = V>>(&self, simd: S) -> V {
+        self.high.max(simd.zero() - self.low).max(simd.zero())
+    }
+
     /// That of the values that are not zero.
     #[inline(always)]
     fn least_magnitude<S: Simd<Vector = V>>(&self, simd: S) -> V {
         self.least_positive.min(simd.zero() - self.greatest_negative)
     }
+}
+
+/// Those of `suspects` whose values are near enough to multiples of one step, and at most 128 of them. Few values
+/// are seldom crowded, so without this nearly every group of ordinary bytes would be searched.
+#[inline(always)]
+fn may_be_multiples<S: Simd>(
+    simd: S,
+    range: &Range<S::Vector>,
+    values: &[[f32; PANEL]],
+    suspects: u16,
+) -> u16 {
+    let least = range.least_magnitude(simd);
+    // Both a value and the least may have been rounded: to bf16, or to a subnormal f16.
+    let least_f16 = simd.splat(f16::MIN_POSITIVE_SUBNORMAL.to_f32());
+    let subnormal_error = Vector::select(least.less(least_f16), simd.zero(), least_f16 / least);
+    let tolerance = simd.splat(1.02 / 128.0) + subnormal_error + subnormal_error;
+    let least_reach = range.magnitude(simd) / least * (simd.splat(1.0) - tolerance);
+    let mut found = 0;
+    // The least magnitude is some number of steps.
+    for steps in 1..=128u8 {
+        let steps = simd.splat(steps.into());
+        let mut open = suspects & !found & S::Vector::bits((least_reach * steps).less(simd.splat(128.0)));
+        if open == 0 {
+            break;
+        }
+        for &value in values {
+            let position = simd.vector(value) / least * steps;
+            let (error, bound) = (position - math::round(simd, position), position * tolerance);
+            open &= !S::Vector::bits((bound * bound).less(error * error));
+            if open == 0 {
+                break;
+            }
+        }
+        found |= open;
+    }
+    found
 }
 
 /// How many steps of a 4-bit code a trial spreads the range over. Past 15 it clips the extremes.

@@ -5,6 +5,7 @@ use opwright_simd::{Float, Span, SpanMut};
 
 use super::Weight;
 use crate::format::{self, LINE, PANEL};
+use crate::fp8;
 use crate::quant::{Affine, Coding, Quant, field_at};
 use crate::shape::Form;
 
@@ -65,6 +66,9 @@ impl Weight<'_> {
         let panel = stored.row::<u8>(0).slice(shape.panel_offset(index)..shape.panel_offset(index + 1));
         let channel = column % PANEL;
         match shape.coding {
+            Some(Coding::Affine(coding)) if coding.quant == Quant::Fp8 => {
+                dequantise_fp8(coding, panel, channel, to)
+            }
             Some(Coding::Affine(coding)) => dequantise(coding, panel.cast(), channel, to),
             Some(Coding::Blocks(coding)) => {
                 let order = self.permutation(group);
@@ -89,6 +93,16 @@ fn convert<T: Float, U: Float>(to: SpanMut<T>, element: impl Fn(usize) -> U) {
     for k in 0..to.len() {
         let value = element(k);
         to.set(k, if T::KIND == U::KIND { bytemuck::cast(value) } else { T::narrow(value.widen()) });
+    }
+}
+
+fn dequantise_fp8<T: Float>(coding: Affine, panel: Span<u8>, channel: usize, to: SpanMut<T>) {
+    let mut ks = 0..to.len();
+    for (scales, lines) in coding.runs(0..to.len().div_ceil(coding.depth())) {
+        let scale = panel.cast::<f32>().get(scales * PANEL + channel);
+        for (at, k) in (lines.start * LINE + channel..lines.end * LINE).step_by(PANEL).zip(&mut ks) {
+            to.set(k, T::narrow(fp8::decode(panel.get(at)) * scale));
+        }
     }
 }
 

@@ -66,7 +66,7 @@ impl<'a> Weight<'a> {
         let shape = &self.shape;
         let (Storage::Tensor(view), true) = (self.storage, shape.blocks()?.permuted) else { return None };
         let bytes = view.reshape(&[view.len()]).expect("a packed weight is dense").row::<u8>(0);
-        let indices = bytes.slice(shape.panel_offset(shape.groups * shape.panels())..bytes.len()).cast();
+        let indices = bytes.slice(shape.permutation_offset()..bytes.len()).cast();
         Some(indices.slice(group * shape.inner..(group + 1) * shape.inner))
     }
 

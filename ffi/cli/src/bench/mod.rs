@@ -47,7 +47,7 @@ pub struct Args {
     /// Leave weights plain instead of packing them
     #[arg(long)]
     plain: bool,
-    /// Quantise weights that a workload leaves unquantised: int8, int4, w8a8 or w4a8; or replace them
+    /// Quantise weights that a workload leaves unquantised: int8, int4, w8a8, w4a8 or fp8; or replace them
     /// with random blocks of a GGUF format such as q4_k
     #[arg(long, value_name = "MODE", conflicts_with = "plain")]
     quant: Option<String>,

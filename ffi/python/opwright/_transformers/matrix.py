@@ -19,8 +19,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .. import _operators as ops
 from .aliases import Alias, Checksum, other_users
 
-# The type codes in the header of a packed weight.
+# The type codes in version 1 of a packed weight's header. Later ones have the format's name.
 _QUANTISED = {8: "int8", 9: "w8a8", 10: "int4", 11: "int4"}
+# The formats whose names do not tell their groups.
+_GROUPED = ("int4", "w4a8", "w8a8", "fp8")
 
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -35,8 +37,9 @@ def quantisation(operand: Tensor) -> str | None:
     """The name of an operand's format, unless it holds floats."""
     if operand.dtype is not torch.uint8:
         return None
-    _, _, code, _, _, _, group_size, _ = operand.flatten()[:64].view(torch.int64).tolist()
-    return f"{_QUANTISED[code]} in groups of {group_size}" if group_size else _QUANTISED.get(code)
+    _, version, code, _, _, _, group_size, text = operand.flatten()[:64].view(torch.int64).tolist()
+    name = _QUANTISED.get(code) if version == 1 else text.to_bytes(8, "little").rstrip(b"\0").decode()
+    return f"{name} in groups of {group_size}" if group_size and name in _GROUPED else name
 
 
 @contextmanager

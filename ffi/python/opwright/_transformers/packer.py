@@ -33,7 +33,8 @@ class Packer:
     ) -> None:
         self._quantise = partial(ops.pack, quant=quant, group_size=group_size)
         # A bad option is an error before the model has changed.
-        self.quantisation = quantisation(self._quantise(torch.zeros(1, 1, dtype=torch.float32, device="cpu")))
+        whole_groups = torch.zeros(1, 128, dtype=torch.float32, device="cpu")
+        self.quantisation = quantisation(self._quantise(whole_groups))
         if quant is not None and any(parameter.is_cuda for parameter in model.parameters()):
             raise ValueError(f"accelerate: quant: expected none for a model on a GPU, got {quant!r}")
         self._kept_in_floats = kept_in_floats

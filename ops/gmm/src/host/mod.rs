@@ -7,4 +7,5 @@ pub(crate) mod linear;
 pub(crate) mod linear_backward;
 pub(crate) mod pack;
 pub(crate) mod pack_blocks;
+pub(crate) mod pack_options;
 pub(crate) mod unpack;

@@ -30,18 +30,9 @@ fn infer(Unpack { packed }: &Unpack<Layout>) -> Result<[Layout; 1]> {
 
 fn samples(draw: &mut Draw) -> Vec<Unpack<Tensor>> {
     let case = |call: Pack<Tensor>| {
-        let array = |tensor: &Tensor| Array::new(&tensor.view());
-        let (weight, scales, offsets) =
-            (array(&call.weight), call.scales.as_ref().map(array), call.offsets.as_ref().map(array));
-        let call = Pack {
-            weight: &weight,
-            scales: scales.as_ref(),
-            offsets: offsets.as_ref(),
-            quant: call.quant,
-            group_size: call.group_size,
-        };
-        let (shape, bytes) = kernel::packed_reference::packed(&call);
+        let arrays = call.with_tensors(|tensor| Array::new(&tensor.view()));
+        let (shape, bytes) = kernel::packed_reference::packed(&arrays.with_tensors(|array| array));
         Unpack::new(Tensor::from_slice(&bytes, &shape).expect("the shape is that of the bytes"))
     };
-    super::pack::samples(draw).into_iter().map(case).collect()
+    super::pack::version_1_samples(draw).into_iter().map(case).collect()
 }

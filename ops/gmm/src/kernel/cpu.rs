@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use opwright_core::{Arena, Context, Result, View, ViewMut, ensure, with_float};
-use opwright_gemm::{Activation, Codes, Operands, Weight};
+use opwright_gemm::{Activation, Codes, Operands, Permutation, Weight};
 
-use crate::tiling::{BackwardTiling, CopyTiling, LinearTiling, SumTiling};
+use crate::host::pack_options::Options;
+use crate::tiling::{BackwardTiling, CopyTiling, LinearTiling, PackTiling, SumTiling};
 use crate::{
     Embedding, GroupedLinear, GroupedLinearBackward, Linear, LinearBackward, Pack, PackBlocks, Unpack,
 };
@@ -13,17 +14,28 @@ use crate::{
 pub(crate) fn pack(
     args: &Pack<View>,
     outputs: &mut [ViewMut],
-    tiling: &CopyTiling,
+    tiling: &PackTiling,
     context: &Context,
-    _: Arena,
+    mut workspace: Arena,
 ) -> Result<()> {
-    let (out, split) = (&mut outputs[0], tiling.split);
-    match (args.coding()?, args.scales) {
-        (Some(coding), Some(scales)) => {
-            Codes { codes: args.weight, scales, offsets: args.offsets }.pack(coding, context, split, out)
-        }
-        (coding, _) => Weight::new("weight", args.weight)?.pack(coding, context, split, out),
-    }
+    let out = &mut outputs[0];
+    let split = tiling.copy.split;
+    let Options { quantisation, scale_extents, .. } = tiling.options;
+    let (Some(quantisation), Some(scales)) = (quantisation, args.scales) else {
+        return Weight::new("weight", args.weight)?.pack(quantisation, context, split, out);
+    };
+    let order = workspace.take(tiling.order);
+    let cursors = workspace.take(tiling.cursors);
+    let permutation =
+        args.group_indices.map(|indices| Permutation::new(&indices, quantisation, order, cursors));
+    let codes = Codes {
+        codes: args.weight,
+        scales: scales.reshape(&scale_extents)?,
+        offsets: args.offsets.map(|offsets| offsets.reshape(&scale_extents)).transpose()?,
+        group_rows: args.group_rows.unwrap_or(1),
+        permutation: permutation.transpose()?,
+    };
+    codes.pack(quantisation, context, split, out)
 }
 
 pub(crate) fn pack_blocks(

@@ -5,3 +5,4 @@ pub(crate) mod cpu;
 pub(crate) mod cuda;
 pub(crate) mod packed_reference;
 pub(crate) mod reference;
+mod v2_reference;

@@ -4,6 +4,7 @@ use opwright_core::reference::{Array, Expected, indices};
 use opwright_core::{DType, Element, Layout, with_float};
 use opwright_gemm::{BlockFormat, Quant, WeightShape, format};
 
+use super::v2_reference;
 use crate::{Pack, PackBlocks, Unpack};
 
 /// What the header says.
@@ -100,6 +101,16 @@ impl Header {
     }
 }
 
+/// The scale or the offset of a matrix's column in one group along K.
+pub(super) fn given(args: &Pack<&Array>, numbers: &Array, [matrix, column, group]: [usize; 3]) -> f64 {
+    let shape = &args.weight.shape;
+    let matrices = if shape.len() == 3 && numbers.data.len() > 1 { shape[0] } else { 1 };
+    let own = numbers.data.chunks(numbers.data.len() / matrices).cycle().nth(matrix).expect("it cycles");
+    let group_rows = args.group_rows.unwrap_or(1);
+    let groups = own.len() / shape[shape.len() - 2].div_ceil(group_rows);
+    own[column / group_rows * groups + group]
+}
+
 /// The shape and the bytes. It cannot search for the scales of `int4`, which must be given.
 pub(crate) fn packed(args: &Pack<&Array>) -> (Vec<usize>, Vec<u8>) {
     let Pack { weight, scales, offsets, .. } = *args;
@@ -125,10 +136,10 @@ pub(crate) fn packed(args: &Pack<&Array>) -> (Vec<usize>, Vec<u8>) {
             .for_each(|index| bytes[header.element(&index) / 8] = 128);
     }
     let middle = if weight.dtype == DType::U8 { f64::from(1 << (header.bits() - 1)) } else { 0.0 };
-    for (row, (channel, values)) in indices(&[groups, columns]).zip(weight.rows()).enumerate() {
+    for (channel, values) in indices(&[groups, columns]).zip(weight.rows()) {
         let own_scale = values.iter().fold(0.0, |greatest, value| value.abs().max(greatest)) as f32 / 127.0;
         for scale_group in 0..header.scale_groups() {
-            let given = |array: &Array| array.data[row * header.scale_groups() + scale_group] as f32;
+            let given = |array: &Array| given(args, array, [channel[0], channel[1], scale_group]) as f32;
             let (scale, offset) =
                 (scales.map_or(own_scale, given), offsets.map_or(0.0, given) - middle as f32);
             for (line, number) in [scale, offset].into_iter().enumerate() {
@@ -150,6 +161,9 @@ pub(crate) fn packed(args: &Pack<&Array>) -> (Vec<usize>, Vec<u8>) {
 }
 
 pub(crate) fn pack(args: &Pack<&Array>) -> [Vec<Expected>; 1] {
+    if v2_reference::is_needed(args) {
+        return [v2_reference::pack(args)];
+    }
     // Which codes stand for a group of `int4`, or for numbers that are not finite, is the kernel's choice.
     let is_free = args.scales.is_none()
         && args.quant.is_some_and(|quant| quant == Quant::Int4 || !args.weight.is_finite());

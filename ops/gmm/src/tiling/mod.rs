@@ -6,6 +6,7 @@ pub(crate) mod cuda;
 use opwright_core::{Hardware, Layout, Phase, Region, Result, Split, Tiling, Work, WorkspaceLayout};
 use opwright_gemm::{InputTiling, Problem, Product, Quant, RowBlocks, Transposed, WeightShape};
 
+use crate::host::pack_options::Options;
 use crate::{
     Embedding, GroupedLinear, GroupedLinearBackward, Linear, LinearBackward, Pack, PackBlocks, Unpack,
 };
@@ -154,11 +155,38 @@ pub(crate) struct CopyTiling {
     pub(crate) split: Split,
 }
 
-pub(crate) fn pack(args: &Pack<Layout>, _: &[Layout], hardware: &Hardware) -> Result<CopyTiling> {
-    let weight = WeightShape::plain_layout("weight", &args.weight)?;
+pub(crate) struct PackTiling {
+    pub(crate) options: Options,
+    pub(crate) copy: CopyTiling,
+    /// For sorting the values of k by their groups.
+    pub(crate) order: Region<u32>,
+    pub(crate) cursors: Region<usize>,
+    workspace: WorkspaceLayout,
+}
+
+pub(crate) fn pack(args: &Pack<Layout>, _: &[Layout], hardware: &Hardware) -> Result<PackTiling> {
+    let options = args.options()?;
     let work = Work::bytes(args.weight.bytes().saturating_mul(if args.quant.is_some() { 8 } else { 2 }));
-    let kernel = args.quant.map_or("panels", Quant::name);
-    Ok(CopyTiling { kernel, split: Split::even(weight.groups * weight.panels(), work, hardware) })
+    let split = Split::even(options.weight.groups * options.weight.panels(), work, hardware);
+    let [.., groups] = options.scale_extents;
+    let mut workspace = WorkspaceLayout::default();
+    Ok(PackTiling {
+        options,
+        copy: CopyTiling { kernel: args.quant.map_or("panels", Quant::name), split },
+        order: workspace.reserve(&[args.group_indices.map_or(0, |indices| indices.len())]),
+        cursors: workspace.reserve(&[args.group_indices.map_or(0, |_| groups)]),
+        workspace,
+    })
+}
+
+impl Tiling for PackTiling {
+    fn workspace(&self) -> usize {
+        self.workspace.size()
+    }
+
+    fn phases(&self) -> Vec<Phase> {
+        self.copy.phases()
+    }
 }
 
 pub(crate) fn pack_blocks(

@@ -97,7 +97,7 @@ pub fn case(
     }
 
     let context = Context::with_token(executor, Token::best());
-    for quant in [None, Some("int8"), Some("int4"), Some("w8a8")] {
+    for quant in [None, Some("int8"), Some("int4"), Some("w8a8"), Some("fp8")] {
         let packed = Packed::new(definition, args, quant, &context).map_err(|fault| fail("", fault))?;
         let args: Vec<_> = packed.args.iter().map(|value| value.map(Tensor::view)).collect();
         let weights = format!(", {} weights", quant.unwrap_or("packed"));

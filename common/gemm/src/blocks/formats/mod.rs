@@ -1,12 +1,13 @@
 //! The list of block formats, and the number by which a stored weight names each.
 
 mod codebooks;
-mod grouped;
+pub(crate) mod grouped;
 mod prelude;
 
-use opwright_core::{DType, choice};
+use opwright_core::choice;
 use opwright_simd::{Span, SpanMut};
 
+use self::grouped::{ENTRIES, Entry};
 use super::scales::HeaderMut;
 use super::{BLOCK, BLOCKS, Blocks, Definition, Gguf, SUPERBLOCK, bits};
 use crate::format::PANEL;
@@ -132,28 +133,29 @@ impl BlockFormat {
 /// The first number of the grouped formats. Each has one for every span, permuted and not.
 const GROUPED: usize = 64;
 const SPANS: usize = BLOCKS.ilog2() as usize + 1;
-/// The first number of those that end in a short block. Each width of code has one for every remainder.
-const RAGGED: usize = GROUPED + 12 * SPANS * 2;
+/// The first number of those that end in a short block. Each width of code has one for every remainder, and then
+/// as many that are permuted.
+const RAGGED: usize = GROUPED + 2 * ENTRIES.len() * SPANS * 2;
 
 impl Blocks {
     /// One more than the greatest number.
-    pub(crate) const NUMBERS: usize = RAGGED + 2 * BLOCK;
+    pub(crate) const NUMBERS: usize = RAGGED + 4 * BLOCK;
 
     /// The one format for codes of so many bits whose K need not be a multiple of a block. It holds any of the others.
     pub(crate) fn ragged(bits: usize) -> Self {
-        Self::grouped(bits, DType::F32, true, BLOCK)
+        Self::grouped(bits, Entry::Shifted, BLOCK)
     }
 
     /// Its number, which also tells how far `inner` goes past a whole number of blocks.
     pub(crate) fn number(&self, inner: usize) -> usize {
         let is_own = |definition: &Definition| std::ptr::eq(definition, self.definition);
         if !inner.is_multiple_of(BLOCK) {
-            assert!(*self == Self::ragged(self.scheme().bits));
-            return RAGGED + self.scheme().bits / 8 * BLOCK + inner % BLOCK;
+            let bits = self.scheme().bits;
+            assert!(*self == Self { permuted: self.permuted, ..Self::ragged(bits) });
+            return RAGGED + (2 * usize::from(self.permuted) + bits / 8) * BLOCK + inner % BLOCK;
         }
         GGUF.iter().position(|import| is_own(&import.definition)).unwrap_or_else(|| {
-            let index =
-                grouped::DEFINITIONS.iter().flatten().flatten().position(is_own).expect("it is listed");
+            let index = grouped::DEFINITIONS.iter().flatten().position(is_own).expect("it is listed");
             GROUPED + (index * SPANS + (self.span / BLOCK).ilog2() as usize) * 2 + usize::from(self.permuted)
         })
     }
@@ -164,11 +166,15 @@ impl Blocks {
             ..GROUPED => Some((BlockFormat::ALL.get(number)?.blocks(), 0)),
             GROUPED..RAGGED => {
                 let (index, permuted) = ((number - GROUPED) / 2, (number - GROUPED) % 2 == 1);
-                let definition = &grouped::DEFINITIONS.as_flattened().as_flattened()[index / SPANS];
+                let definition = &grouped::DEFINITIONS.as_flattened()[index / SPANS];
                 Some((Self { definition, span: BLOCK << (index % SPANS), permuted }, 0))
             }
             RAGGED..Self::NUMBERS => {
-                Some((Self::ragged(4 << ((number - RAGGED) / BLOCK)), (number - RAGGED) % BLOCK))
+                let index = (number - RAGGED) / BLOCK;
+                Some((
+                    Self { permuted: index >= 2, ..Self::ragged(4 << (index % 2)) },
+                    (number - RAGGED) % BLOCK,
+                ))
             }
             _ => None,
         }
