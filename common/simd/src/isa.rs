@@ -46,7 +46,7 @@ pub enum Feature {
     Bf16Dot,
     /// The instructions of [`amx`](crate::amx).
     Amx,
-    /// Arm's `usmmla` and `bfmmla`.
+    /// Arm's `smmla`, `usmmla` and `bfmmla`.
     Mmla,
 }
 

@@ -5,7 +5,7 @@ use std::arch::asm;
 
 use crate::token::{Features, features};
 
-/// Proof that this processor has `usmmla` and `bfmmla`.
+/// Proof that this processor has `smmla`, `usmmla` and `bfmmla`.
 #[derive(Clone, Copy, Debug)]
 pub struct Mmla(());
 
@@ -13,7 +13,13 @@ features!(Mmla, is_aarch64_feature_detected: "neon" "i8mm" "bf16");
 
 /// One register, as four 32-bit words.
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 pub struct Words(uint32x4_t);
+
+// SAFETY: any sixteen bytes are a register.
+unsafe impl bytemuck::Zeroable for Words {}
+// SAFETY: likewise.
+unsafe impl bytemuck::Pod for Words {}
 
 impl Words {
     /// All zeros.
@@ -55,6 +61,57 @@ impl Words {
         // SAFETY: NEON is part of AArch64.
         unsafe { [Self(vuzp1q_u32(a, b)), Self(vuzp2q_u32(a, b))] }
     }
+
+    /// The low halves of both, and then their high halves. It is its own inverse.
+    #[inline(always)]
+    pub fn zip_halves([Self(a), Self(b)]: [Self; 2]) -> [Self; 2] {
+        // SAFETY: NEON is part of AArch64.
+        unsafe {
+            let (a, b) = (vreinterpretq_u64_u32(a), vreinterpretq_u64_u32(b));
+            [Self(vreinterpretq_u32_u64(vzip1q_u64(a, b))), Self(vreinterpretq_u32_u64(vzip2q_u64(a, b)))]
+        }
+    }
+
+    /// The register with these bits in each half.
+    #[inline(always)]
+    pub fn splat_half(half: u64) -> Self {
+        // SAFETY: NEON is part of AArch64.
+        Self(unsafe { vreinterpretq_u32_u64(vdupq_n_u64(half)) })
+    }
+
+    /// Subtracts `byte` from each byte, and wraps.
+    #[inline(always)]
+    pub fn sub_byte(self, byte: u8) -> Self {
+        // SAFETY: NEON is part of AArch64.
+        Self(unsafe { vreinterpretq_u32_u8(vsubq_u8(vreinterpretq_u8_u32(self.0), vdupq_n_u8(byte))) })
+    }
+
+    /// `self * factor + addend`, as integers that wrap.
+    #[inline(always)]
+    pub fn mul_add_ints(self, factor: Self, addend: Self) -> Self {
+        // SAFETY: NEON is part of AArch64.
+        Self(unsafe { vmlaq_u32(addend.0, self.0, factor.0) })
+    }
+
+    /// Signed integers as floats, times the floats of `factor`.
+    #[inline(always)]
+    pub fn scale_ints(self, factor: Self) -> Self {
+        // SAFETY: NEON is part of AArch64.
+        Self(unsafe {
+            let floats = vcvtq_f32_s32(vreinterpretq_s32_u32(self.0));
+            vreinterpretq_u32_f32(vmulq_f32(floats, vreinterpretq_f32_u32(factor.0)))
+        })
+    }
+
+    /// `self * factor + addend`, as floats that are rounded once.
+    #[inline(always)]
+    pub fn mul_add_floats(self, factor: Self, addend: Self) -> Self {
+        // SAFETY: NEON is part of AArch64.
+        Self(unsafe {
+            let (a, b) = (vreinterpretq_f32_u32(self.0), vreinterpretq_f32_u32(factor.0));
+            vreinterpretq_u32_f32(vfmaq_f32(vreinterpretq_f32_u32(addend.0), a, b))
+        })
+    }
 }
 
 impl Mmla {
@@ -80,6 +137,26 @@ impl Mmla {
             if BYTES { usmmla(sums.0, first.0, second.0) } else { bfmmla(sums.0, first.0, second.0) }
         })
     }
+
+    /// As [`Mmla::multiply`] with `BYTES`, where all the bytes are signed.
+    #[inline(always)]
+    pub fn multiply_signed(self, sums: Words, first: Words, second: Words) -> Words {
+        // SAFETY: `self` proves the feature.
+        Words(unsafe { smmla(sums.0, first.0, second.0) })
+    }
+}
+
+#[inline]
+#[target_feature(enable = "i8mm")]
+fn smmla(mut sums: uint32x4_t, a: uint32x4_t, b: uint32x4_t) -> uint32x4_t {
+    // SAFETY: it touches only registers, and the function has its feature.
+    unsafe {
+        asm!(
+            "smmla {:v}.4s, {:v}.16b, {:v}.16b",
+            inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
 }
 
 #[inline]

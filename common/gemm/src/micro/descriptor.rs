@@ -8,6 +8,7 @@ use opwright_simd::Feature;
 use opwright_simd::amx::TILE_ROWS;
 
 use super::{MAX_PANELS, blocks, codes, dots, vector};
+use crate::blocks::{Scaling, Scheme};
 use crate::format::PANEL;
 
 /// A microkernel, on any machine. [`VectorKernel`](super::VectorKernel), [`CodeKernels`](super::CodeKernels) and
@@ -47,7 +48,7 @@ pub(crate) struct Microkernel {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Setup {
     None,
-    /// Hold a [`TileGuard`](opwright_simd::amx::TileGuard).
+    /// Hold a [`TileGuard`](opwright_simd::amx::TileGuard) for products of KR steps.
     ConfigureTiles,
 }
 
@@ -122,6 +123,38 @@ const USMMLA: Microkernel = Microkernel {
     ..BFMMLA
 };
 
+/// Block formats with two levels of scales: two tiles of rows, by the two planes of a panel. As for every kernel of a
+/// block format, `max_kc` counts superblocks. With two, 512 rows of them take less of the second-level cache than
+/// their sums.
+const AMX_PLANES: Microkernel = Microkernel {
+    name: "amx_planes",
+    nr: PANEL,
+    max_kc: 2,
+    block_panels: blocks::matrix::PANELS,
+    // Where a stand-alone kernel of this design, and one by groups, overtook VNNI on Sapphire Rapids at N = K = 4096.
+    min_rows: 8,
+    code_excess: 0,
+    flops_per_cycle: 320.0,
+    ..AMX_INT8
+};
+
+/// Block formats with a float for each group. An instruction takes one group, which sets `kr`.
+const AMX_GROUPS: Microkernel =
+    Microkernel { name: "amx_groups", mr: TILE_ROWS, flops_per_cycle: 256.0, ..AMX_PLANES };
+
+/// Any block format, in 16 registers of 2 by 2 sums.
+const SMMLA: Microkernel = Microkernel {
+    name: "smmla_blocks",
+    mr: 4,
+    nr: PANEL,
+    max_kc: 4,
+    block_panels: blocks::matrix::PANELS,
+    // By the count of instructions, expanding the codes pays once the vector kernel would decode them twice.
+    min_rows: 5,
+    code_excess: 0,
+    ..USMMLA
+};
+
 impl Microkernel {
     /// The kernel on the matrix unit of `isa` for panels of `right`, if there is one.
     #[inline]
@@ -130,6 +163,16 @@ impl Microkernel {
             .into_iter()
             .find(|kernel| kernel.right == right && kernel.runs_on(isa))
             .copied()
+    }
+
+    /// The kernel on the matrix unit of `isa` for a block format, if there is one.
+    #[inline]
+    pub(crate) fn matrix_for_blocks(isa: Isa, scheme: &Scheme) -> Option<Self> {
+        let amx = match scheme.scaling {
+            Scaling::Floats => Self { kr: scheme.group / 4, ..AMX_GROUPS },
+            Scaling::TwoLevel => AMX_PLANES,
+        };
+        [amx, SMMLA].into_iter().find(|kernel| kernel.runs_on(isa))
     }
 
     /// The kernel in vector registers for `right`. Every instruction set has one for every type.

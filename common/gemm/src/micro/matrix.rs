@@ -48,9 +48,9 @@ enum Guard {
 
 /// [`Microkernel::matrix`], set up on this thread for as long as the value lives.
 pub(crate) struct MatrixKernel {
-    kernel: Microkernel,
-    token: Token,
-    unit: MatrixUnit,
+    pub(super) kernel: Microkernel,
+    pub(super) token: Token,
+    pub(super) unit: MatrixUnit,
     _guard: Guard,
 }
 
@@ -61,8 +61,12 @@ impl MatrixKernel {
             token.matrix_unit().filter(|_| kernel.runs_on(token.isa())).expect("the plan's matrix unit");
         let guard = match (kernel.setup, unit) {
             #[cfg(target_arch = "x86_64")]
-            (Setup::ConfigureTiles, MatrixUnit::Amx(unit)) => Guard::Amx(TileGuard::new(unit)),
-            (Setup::ConfigureTiles, MatrixUnit::AmxModel(unit)) => Guard::AmxModel(TileGuard::new(unit)),
+            (Setup::ConfigureTiles, MatrixUnit::Amx(unit)) => {
+                Guard::Amx(TileGuard::with_depth(unit, kernel.kr))
+            }
+            (Setup::ConfigureTiles, MatrixUnit::AmxModel(unit)) => {
+                Guard::AmxModel(TileGuard::with_depth(unit, kernel.kr))
+            }
             _ => Guard::None,
         };
         Self { kernel, token, unit, _guard: guard }

@@ -28,7 +28,7 @@ pub(super) struct WeightBlock {
     pub(super) blocking: Blocking,
     /// Which of the blocks that take turns on these steps it is, and how many there are.
     pub(super) turn: usize,
-    turns: usize,
+    pub(super) turns: usize,
     /// Where its panels start in the weight, and how many there are.
     pub(super) starts: [*const u8; MAX_PANELS],
     pub(super) count: usize,
@@ -40,7 +40,7 @@ pub(super) struct Macrokernel<'a> {
     pub(super) token: Token,
     /// For the weight's own type. It also packs and widens blocks for the other kernels.
     vector: VectorKernel,
-    matrix: Option<MatrixKernel>,
+    pub(super) matrix: Option<MatrixKernel>,
     pub(super) packed_left: &'a [u8],
     pub(super) sums: &'a mut [f32],
     pub(super) block: &'a mut [u8],
@@ -150,7 +150,10 @@ impl<'a> Macrokernel<'a> {
         let Operands { input, weight, .. } = self.operands;
         let shape = &product.problem.weight;
         if let Some(coding) = shape.blocks() {
-            return self.multiply_blocks(coding, block, next, finish);
+            return match block.blocking.on_matrix_unit {
+                true => self.multiply_blocks_on_matrix_unit(coding, block, next, finish),
+                false => self.multiply_blocks(coding, block, next, finish),
+            };
         }
         let Blocking { route, on_matrix_unit, stride, .. } = block.blocking;
         let kernel = product.matrix.as_ref().filter(|_| on_matrix_unit).unwrap_or(&product.vector);

@@ -6,6 +6,7 @@ mod given;
 mod input;
 mod levels;
 mod macrokernel;
+mod matrix_blocks;
 mod pack_blocks;
 mod packed_left;
 mod packing;

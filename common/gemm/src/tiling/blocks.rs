@@ -8,6 +8,7 @@ use crate::blocks::Blocks;
 use crate::format::PANEL;
 use crate::micro::Microkernel;
 use crate::micro::blocks::Expanded;
+use crate::micro::blocks::matrix::MatrixScratch;
 use crate::micro::blocks::rows::QuantisedRow;
 
 impl Product {
@@ -21,30 +22,42 @@ impl Product {
         let vector = Microkernel::blocks(hardware.isa);
         let few_rows = if coding.scheme().bits == 8 { usize::MAX } else { knob("FEW", 2 * vector.mr) };
         let kc = knob("KC", vector.max_kc);
-        let tasks = TaskShape::new(&problem, &vector, None, hardware);
+        let matrix = Microkernel::matrix_for_blocks(hardware.isa, coding.scheme());
+        let matrix = matrix.filter(|matrix| rows >= matrix.min_rows);
+        let few_rows = matrix.map_or(few_rows, |matrix| matrix.min_rows - 1);
+        let tasks = TaskShape::new(&problem, &vector, matrix.as_ref(), hardware);
 
         let mut slot = WorkspaceLayout::default();
         let superblocks = problem.widest_block(&vector).1 / PANEL * kc.min(weight.steps());
         let scratch = Scratch {
             combined: slot.reserve(&[problem.combined_rows.unwrap_or(0), tasks.columns]),
-            sums: slot.reserve(&[tasks.sums(&problem, &vector)]),
-            block: slot.reserve(&[usize::from(rows > few_rows), superblocks, size_of::<Expanded>()]),
+            sums: slot.reserve(&[tasks
+                .sums(&problem, &vector)
+                .max(matrix.map_or(0, |matrix| tasks.sums(&problem, &matrix)))]),
+            block: match matrix {
+                Some(_) => {
+                    slot.reserve(&[size_of::<MatrixScratch>().next_multiple_of(size_of::<Expanded>())])
+                }
+                None => slot.reserve(&[usize::from(rows > few_rows), superblocks, size_of::<Expanded>()]),
+            },
             scales: slot.reserve(&[superblocks]),
             widened: slot.reserve(&[0]),
             widened_stride: 0,
         };
+        let overrun = matrix.map_or(0, |matrix| matrix.row_multiple - 1);
+        let quantised_rows = rows.saturating_mul(weight.steps()).saturating_add(overrun);
         let quantising = Work::bytes(rows.saturating_mul(weight.inner).saturating_mul(8));
         Self {
             problem,
             isa: hardware.isa,
             vector,
-            matrix: None,
+            matrix,
             few_rows,
             growth: 1,
             kc,
             tasks,
             block_ends: workspace.reserve(&[weight.groups]),
-            packed_left: workspace.reserve(&[rows, weight.steps(), size_of::<QuantisedRow>()]),
+            packed_left: workspace.reserve(&[quantised_rows, size_of::<QuantisedRow>()]),
             packing: Split::even(rows, quantising, hardware),
             slots: workspace.reserve_slots(tasks.workers, slot),
             scratch,

@@ -255,6 +255,9 @@ impl Product {
         let (nr, stride) = self.problem.widest_block(kernel);
         let (route, kc, nc) = match weight.form {
             // These routes give the same bits.
+            _ if weight.blocks().is_some() && matrix.is_some() => {
+                (Route::Expanded, kernel.max_kc, if rows <= MEMORY_BOUND_ROWS { stride } else { NC })
+            }
             _ if weight.blocks().is_some() => {
                 let route = if rows <= self.few_rows { Route::Codes } else { Route::Expanded };
                 (route, self.kc, if rows <= MEMORY_BOUND_ROWS { stride } else { NC })

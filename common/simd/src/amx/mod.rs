@@ -127,7 +127,7 @@ pub trait Amx: Copy {
     unsafe fn multiply<const C: usize, const A: usize, const B: usize>(self, product: TileProduct);
 }
 
-/// Keeps this thread's tiles in [`TileConfig::FULL`], and then puts back the configuration that it found.
+/// Keeps this thread's tiles in one configuration, and then puts back the configuration that it found.
 ///
 /// Other libraries use the tiles on the same threads. torch releases them after each of its calls, so ours can
 /// never be assumed to last; ggml configures each thread once and trusts that, so its own must come back.
@@ -140,11 +140,19 @@ pub struct TileGuard<U: Amx> {
 }
 
 impl<U: Amx> TileGuard<U> {
-    /// It takes about 150 ns, and so does the drop.
+    /// Sets [`TileConfig::FULL`]. It takes about 150 ns, and so does the drop.
     pub fn new(unit: U) -> Self {
+        Self::with_depth(unit, TILE_ROWS)
+    }
+
+    /// Shapes the tiles for products that take so many `words` of each row of A. Tiles 0 to 3 are for C, 4 and 5 for
+    /// A, and 6 and 7 for B. Panics unless there are 1 to 16 words.
+    pub fn with_depth(unit: U, words: usize) -> Self {
+        assert!((1..=TILE_ROWS).contains(&words));
+        let [c, a, b] = [(TILE_ROWS, ROW_BYTES), (TILE_ROWS, 4 * words), (words, ROW_BYTES)];
         let found = unit.config();
         // SAFETY: the configuration is valid.
-        unsafe { unit.set_config(&TileConfig::FULL) };
+        unsafe { unit.set_config(&TileConfig::new(&[c, c, c, c, a, a, b, b])) };
         Self { unit, found, on_one_thread: PhantomData }
     }
 }

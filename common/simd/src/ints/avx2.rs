@@ -87,6 +87,11 @@ impl Ints for Ymm2Ints {
     }
 
     #[inline(always)]
+    fn mul_add_i16(self, factor: Self, addend: Self) -> Self {
+        halves!(a = self, b = factor, c = addend => _mm256_add_epi16(_mm256_mullo_epi16(a, b), c))
+    }
+
+    #[inline(always)]
     fn low_bytes(self) -> [u8; LANES] {
         let Self([low, high]) = halves!(a = self => _mm256_and_si256(a, _mm256_set1_epi32(0xff)));
         // SAFETY: `self` proves the features.

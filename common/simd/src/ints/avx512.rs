@@ -1,5 +1,6 @@
 //! AVX-512's integers: one register.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -70,6 +71,18 @@ where
     }
 
     #[inline(always)]
+    fn compute_now(self, floats: Zmm<BF16>) -> Zmm<BF16> {
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        fn through_assembly(mut value: __m512i) -> __m512i {
+            // SAFETY: there is no instruction. As it is not `pure`, it keeps its place among other assembly.
+            unsafe { asm!("/* {} */", inout(zmm_reg) value, options(nomem, nostack, preserves_flags)) };
+            value
+        }
+        self.as_floats(register!(a = self.as_ints(floats) => through_assembly(a)))
+    }
+
+    #[inline(always)]
     fn dot_i16(self, sum: ZmmInts, a: ZmmInts, b: ZmmInts) -> ZmmInts {
         register!(sum = sum, a = a, b = b => match VNNI {
             true => _mm512_dpwssd_epi32(sum, a, b),
@@ -82,6 +95,11 @@ impl Ints for ZmmInts {
     #[inline(always)]
     fn shift_right_signed(self, bits: u32) -> Self {
         register!(a = self => _mm512_srav_epi32(a, _mm512_set1_epi32(bits as i32)))
+    }
+
+    #[inline(always)]
+    fn mul_add_i16(self, factor: Self, addend: Self) -> Self {
+        register!(a = self, b = factor, c = addend => _mm512_add_epi16(_mm512_mullo_epi16(a, b), c))
     }
 
     #[inline(always)]

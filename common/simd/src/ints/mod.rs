@@ -45,6 +45,20 @@ pub trait IntSimd: Simd {
         unreachable!("{} sums its products in pairs", Self::ISA)
     }
 
+    /// [`IntSimd::dot`] with one of `words` in every lane. `index` should be a constant. NEON picks the word from a
+    /// register, so that four products share a load.
+    #[inline(always)]
+    fn dot_word(self, sum: Self::Ints, codes: Self::Ints, words: &[i32; 4], index: usize) -> Self::Ints {
+        self.dot(sum, codes, self.splat_int(words[index]))
+    }
+
+    /// Returns `floats`, and keeps the compiler from putting off their computation until after a later AMX
+    /// instruction. It would have to spill their inputs for that.
+    #[inline(always)]
+    fn compute_now(self, floats: Self::Vector) -> Self::Vector {
+        floats
+    }
+
     /// Adds to each lane of `sum` the two products of its signed 16-bit halves in `a` and in `b`.
     fn dot_i16(self, sum: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
 }
@@ -69,6 +83,9 @@ pub trait Ints:
     fn signed_field(self, at: u32, bits: u32) -> Self {
         (self << (32 - bits - at)).shift_right_signed(32 - bits)
     }
+
+    /// `self * factor + addend` in each 16-bit half apart.
+    fn mul_add_i16(self, factor: Self, addend: Self) -> Self;
 
     /// The lowest byte of each lane.
     fn low_bytes(self) -> [u8; LANES];

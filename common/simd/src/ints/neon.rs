@@ -1,6 +1,7 @@
 //! NEON's integers: four registers.
 
 use std::arch::aarch64::*;
+use std::arch::asm;
 use std::mem::transmute;
 
 use super::{IntSimd, Ints, operators};
@@ -37,6 +38,19 @@ operators!(QuadInts, quarters, |a, b| {
     Shl shl: vshlq_s32(a, vdupq_n_s32(bits as i32)),
     Shr shr: vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(a), vdupq_n_s32(-(bits as i32)))),
 });
+
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn sdot_by_element<const INDEX: usize>(mut sum: int32x4_t, a: int32x4_t, words: int32x4_t) -> int32x4_t {
+    // SAFETY: it touches only registers, and the function has its feature.
+    unsafe {
+        asm!(
+            "sdot {:v}.4s, {:v}.16b, {:v}.4b[{}]",
+            inout(vreg) sum, in(vreg) a, in(vreg) words, const INDEX, options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
 
 impl<const BF16: bool, const DOT: bool> IntSimd for Neon<BF16, DOT>
 where
@@ -88,6 +102,23 @@ where
     }
 
     #[inline(always)]
+    fn dot_word(self, sum: QuadInts, codes: QuadInts, words: &[i32; 4], index: usize) -> QuadInts {
+        if !DOT {
+            return self.dot(sum, codes, self.splat_int(words[index]));
+        }
+        quarters!(sum = sum, a = codes => {
+            let words = transmute::<[i32; 4], int32x4_t>(*words);
+            match index {
+                0 => sdot_by_element::<0>(sum, a, words),
+                1 => sdot_by_element::<1>(sum, a, words),
+                2 => sdot_by_element::<2>(sum, a, words),
+                3 => sdot_by_element::<3>(sum, a, words),
+                _ => panic!("a register has four words"),
+            }
+        })
+    }
+
+    #[inline(always)]
     fn dot_i16(self, sum: QuadInts, a: QuadInts, b: QuadInts) -> QuadInts {
         quarters!(sum = sum, a = a, b = b => {
             let (a, b) = (vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b));
@@ -100,6 +131,13 @@ impl Ints for QuadInts {
     #[inline(always)]
     fn shift_right_signed(self, bits: u32) -> Self {
         quarters!(a = self => vshlq_s32(a, vdupq_n_s32(-(bits as i32))))
+    }
+
+    #[inline(always)]
+    fn mul_add_i16(self, factor: Self, addend: Self) -> Self {
+        quarters!(a = self, b = factor, c = addend => {
+            vreinterpretq_s32_s16(vmlaq_s16(vreinterpretq_s16_s32(c), vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b)))
+        })
     }
 
     #[inline(always)]

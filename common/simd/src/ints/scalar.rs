@@ -79,6 +79,14 @@ impl Ints for IntLanes {
     }
 
     #[inline(always)]
+    fn mul_add_i16(self, factor: Self, addend: Self) -> Self {
+        lanes!(a = self, b = factor, c = addend => {
+            let half = |at: u32| (a >> at).wrapping_mul(b >> at).wrapping_add(c >> at) & 0xffff;
+            half(16) << 16 | half(0)
+        })
+    }
+
+    #[inline(always)]
     fn low_bytes(self) -> [u8; LANES] {
         self.0.map(|lane| lane as u8)
     }

@@ -5,6 +5,7 @@
 //! | [`rows`] | rounds the activations to bytes |
 //! | [`decode`] | reads a format's scales, and can expand its codes to bytes |
 //! | [`tile`] | the register tile, for codes as they are stored or as bytes |
+//! | [`matrix`] | the loops around the kernels on a matrix unit: [`amx_groups`], [`amx_planes`], and `mmla` on Arm |
 //!
 //! Every kernel gets the exact integer sum of each group, and then takes the same float steps in the order of k:
 //!
@@ -15,7 +16,12 @@
 //!
 //! So a row's result depends neither on the other rows, nor on the tile or the route that it takes.
 
+mod amx_groups;
+mod amx_planes;
 mod decode;
+pub(crate) mod matrix;
+#[cfg(target_arch = "aarch64")]
+mod mmla;
 pub(crate) mod rows;
 mod tile;
 

@@ -250,10 +250,11 @@ impl<S: IntSimd, C: Codes, const GROUPS: usize, const R: usize, const P: usize> 
         }
         each_sum!(|row, panel| {
             // SAFETY: the tile has this row.
-            let left = simd.splat_int(unsafe { self.row(row) }.codes[block * STEPS + step]);
+            let words = &unsafe { self.row(row) }.codes.as_chunks().0[block * STEPS / 4 + step / 4];
+            let left = simd.splat_int(words[step % 4]);
             let (dot, codes) = (dots[row][panel], codes[panel]);
             dots[row][panel] = if const { !Self::IN_PAIRS } {
-                simd.dot(dot, codes, left)
+                simd.dot_word(dot, codes, words, step % 4)
             } else if const { C::SIGNED } {
                 codes.pair_products::<true>(left)
             } else {

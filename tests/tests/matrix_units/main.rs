@@ -1,9 +1,12 @@
 //! What is particular to the kernels on a matrix unit: on this processor's, if it has one, and on the model of AMX.
 
+mod blocks;
+
 use opwright::DType::{Bf16, F32, I32};
 use opwright::{
-    Call, Context, Draw, Executor, Isa, Quant, Serial, Tensor, Token, attention, attention_backward, check,
-    fused_moe, gated_ffn, grouped_linear, linear, linear_backward, pack,
+    BlockFormat, Call, Context, Draw, Executor, Isa, Quant, Serial, Tensor, Token, attention,
+    attention_backward, check, fused_moe, gated_ffn, grouped_linear, linear, linear_backward, pack,
+    pack_blocks,
 };
 use opwright_simd::MatrixUnit;
 use opwright_simd::amx::{Amx, TileConfig};
@@ -174,6 +177,11 @@ fn every_user_of_the_tiles(cpu: &Context) {
     let mut draw = Draw::new(Bf16, 5);
     let (x, square) = (draw.floats(&[128, 256]), draw.floats(&[256, 256]));
     linear(&x, &pack(&square).quant(Quant::W8a8).run(cpu).unwrap()).run(cpu).unwrap();
+    // Each of these shapes the tiles in its own way.
+    for format in [BlockFormat::Q4K, BlockFormat::Q4_0, BlockFormat::Nvfp4] {
+        let blocks = format.random_blocks(&mut draw, &[128, 256]);
+        linear(&x, &pack_blocks(&blocks, format).run(cpu).unwrap()).run(cpu).unwrap();
+    }
     linear_backward(&x, &x, &square).run(cpu).unwrap();
     gated_ffn(&x, &square, &draw.floats(&[256, 128])).run(cpu).unwrap();
     let (ids, scales) = (tensor(I32, &[128, 1], &[0.0, 1.0]), tensor(F32, &[128, 1], &[1.0]));
