@@ -187,13 +187,24 @@ impl Token {
     }
 }
 
+/// The first four letters of the vendor's name on x86-64. Under a hypervisor, asking takes microseconds.
+static VENDOR: LazyLock<[u8; 4]> = LazyLock::new(|| {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes();
+    #[cfg(not(target_arch = "x86_64"))]
+    [0; 4]
+});
+
 /// On Intel's cores a BF16 dot product does at best as many multiply-adds in a cycle as plain `f32` does,
 /// and on Sapphire Rapids half as many.
 fn is_intel() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu";
-    #[cfg(not(target_arch = "x86_64"))]
-    false
+    *VENDOR == *b"Genu"
+}
+
+/// Whether the processor is AMD's. Only choices that change no result may depend on it.
+#[inline]
+pub fn is_amd() -> bool {
+    *VENDOR == *b"Auth"
 }
 
 /// Evaluates an expression with a [`Token`]'s [`Simd`] value, without enabling its features.

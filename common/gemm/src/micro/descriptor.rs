@@ -216,13 +216,12 @@ impl Microkernel {
     /// The vector kernel for a block format. Its steps are superblocks.
     #[inline]
     pub(crate) fn blocks(isa: Isa) -> Self {
-        let (mr, panels) = blocks::tile_size(isa.registers());
+        let mr = blocks::tile_rows(isa.registers());
         Self {
             name: "block_dots",
             mr,
-            nr: panels * PANEL,
-            max_kc: 4,
-            block_panels: blocks::BLOCK_PANELS,
+            nr: blocks::tile_panels(isa.registers(), mr) * PANEL,
+            max_kc: 8,
             flops_per_cycle: 128.0,
             ..Self::vector(isa, DType::U8)
         }

@@ -6,17 +6,17 @@
 use std::ops::Range;
 
 use opwright_core::{Context, ViewMut, with_float};
-use opwright_simd::{Float, IntSimd, LANES, Simd, Span, SpanMut, select_exact};
+use opwright_simd::{Float, IntSimd, LANES, Simd, Span, SpanMut, prefetch_far, select_exact};
 
 use super::Operands;
 use super::epilogue::Finished;
 use super::macrokernel::{Macrokernel, WeightBlock};
 use crate::blocks::{BLOCK, Blocks, SUPERBLOCK};
 use crate::format::LINE;
+use crate::micro::Accumulators;
+use crate::micro::blocks::BlockOperands;
 use crate::micro::blocks::rows::{QuantisedRow, Quantiser};
-use crate::micro::blocks::{BlockPanels, Expanded, Superblocks};
-use crate::micro::{Accumulators, Walk};
-use crate::tiling::{Product, Route};
+use crate::tiling::Product;
 
 impl Product {
     /// Quantises the rows of every group. Gathered rows are gathered here.
@@ -43,7 +43,12 @@ impl Product {
                         let quantiser = Quantiser::new(simd, coding.scheme());
                         for row in rows {
                             let x = operands.input.bytes(row, 0..weight.inner * size_of::<T>()).cast::<T>();
+                            // Gathered rows lie anywhere, and are too short for the hardware to get ahead.
+                            let next = operands.input.row((row + 1).min(end - 1)).cast::<T>();
                             for superblock in 0..weight.steps() {
+                                for at in (0..SUPERBLOCK).step_by(LINE / size_of::<T>()) {
+                                    prefetch_far(next.wrapping_add(superblock * SUPERBLOCK + at));
+                                }
                                 let values = load_superblock(simd, x, order, superblock * SUPERBLOCK);
                                 let at = start * weight.steps() + superblock * (end - start) + row - start;
                                 to.set(at, quantiser.quantise(&values));
@@ -103,47 +108,58 @@ impl Macrokernel<'_> {
         finish: &mut dyn FnMut(Finished),
     ) {
         let shape = &self.product.problem.weight;
-        let kernels = (coding.definition.kernels)(self.token);
         let blocks_in = |steps: &Range<usize>| {
             (shape.inner.min(steps.end * SUPERBLOCK) - steps.start * SUPERBLOCK).div_ceil(BLOCK)
         };
-        let (steps, blocks) = (block.steps.len(), blocks_in(&block.steps));
-        let is_expanded = block.blocking.route == Route::Expanded;
-
-        let mut starts = block.starts;
-        let scales = &mut self.scales[..block.count * steps];
-        let expanded: &mut [Expanded] = bytemuck::cast_slice_mut(self.block);
-        for (panel, start) in starts[..block.count].iter_mut().enumerate() {
-            // SAFETY: `locate` found these superblocks within the weight.
-            let bytes = unsafe { Span::from_raw(*start, coding.panel_bytes(blocks)) };
-            let superblocks = Superblocks { coding, bytes, blocks };
-            kernels.load_scales(superblocks, &mut scales[panel * steps..]);
-            if is_expanded {
-                kernels.expand(superblocks, &mut expanded[panel * steps..]);
-            }
-        }
-        if is_expanded {
-            starts = std::array::from_fn(|panel| expanded.as_ptr().wrapping_add(panel * steps).cast());
-        }
-        let right = BlockPanels {
+        let blocks = blocks_in(&block.steps);
+        let bytes = coding.panel_bytes(blocks);
+        // SAFETY: `locate` found these superblocks within the weight.
+        let panels = block.starts.map(|start| unsafe { Span::from_raw(start, bytes) });
+        let quantised: &[QuantisedRow] = bytemuck::cast_slice(self.packed_left);
+        let operands = BlockOperands {
             coding,
-            starts,
-            count: block.count,
-            is_expanded,
+            left: &quantised[block.first_quantised_row(shape.steps(), block.steps.start)..],
+            panels: &panels[..block.count],
             blocks,
-            scales,
-            next: next.map(|next| Walk::straight(next.starts, LINE as isize)),
-            next_lines: next.map_or(0, |next| coding.panel_bytes(blocks_in(&next.steps)) / LINE),
+            next_left: &quantised[block.next_quantised_rows(shape.steps())],
+            next_panels: next.map(|next| &next.starts),
+            next_blocks: next.map_or(0, |next| blocks_in(&next.steps)),
         };
 
         let (height, stride) = (block.rows.len(), block.blocking.stride);
-        let first = block.rows.start * shape.steps() + block.steps.start * height;
-        let left = &bytemuck::cast_slice(self.packed_left)[first..][..steps * height];
-        let mut sums = Accumulators::new(&mut self.sums[block.turn * height * stride..], height, stride);
-        // SAFETY: the kernels are those of `coding`, and each panel's codes have just been found or expanded.
-        unsafe { kernels.multiply(left, &right, &mut sums, block.start()) };
+        let sums = &mut self.sums[block.turn * height * stride..][..height * stride];
+        if block.steps.start == 0 {
+            sums.fill(0.0);
+        }
+        let mut sums = Accumulators::new(sums, height, stride);
+        let scratch = bytemuck::from_bytes_mut(self.block);
+        // SAFETY: the kernels are those of `coding`, and this worker has set up no other.
+        unsafe {
+            match self.matrix.as_ref().filter(|_| block.blocking.on_matrix_unit) {
+                Some(matrix) => matrix.multiply_blocks(&operands, &mut sums, scratch),
+                None => (coding.definition.kernels)(self.token).multiply(&operands, &mut sums, scratch),
+            }
+        }
         if block.steps.end == shape.steps() {
             finish(block.finished(self.product, 0..height, &sums));
         }
+    }
+}
+
+impl WeightBlock {
+    /// Where its rows' superblock number `step` starts, if a row has `all_steps`.
+    fn first_quantised_row(&self, all_steps: usize, step: usize) -> usize {
+        self.rows.start * all_steps + step * self.rows.len()
+    }
+
+    /// The blocks that take turns on these rows each prefetch a share of their next range of K, or else of the first.
+    fn next_quantised_rows(&self, all_steps: usize) -> Range<usize> {
+        if self.turns == 1 {
+            return 0..0;
+        }
+        let step = if self.steps.end < all_steps { self.steps.end } else { 0 };
+        let count = self.blocking.kc.min(all_steps - step) * self.rows.len();
+        let share = |turn: usize| self.first_quantised_row(all_steps, step) + count * turn / self.turns;
+        share(self.turn)..share(self.turn + 1)
     }
 }

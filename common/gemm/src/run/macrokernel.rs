@@ -9,7 +9,6 @@ use super::epilogue::{self, Finished};
 use super::source::Panel;
 use super::{Operands, OutputBlock};
 use crate::format::{LINE, PANEL};
-use crate::micro::blocks::Scales;
 use crate::micro::{
     Accumulators, CodeKernels, CodePanels, Columns, MAX_PANELS, MatrixKernel, MatrixLeft, Panels, Start,
     Steps, VectorKernel, Walk, chunks,
@@ -44,7 +43,6 @@ pub(super) struct Macrokernel<'a> {
     pub(super) packed_left: &'a [u8],
     pub(super) sums: &'a mut [f32],
     pub(super) block: &'a mut [u8],
-    pub(super) scales: &'a mut [Scales],
     widened: &'a mut [f32],
     /// The rows that `widened` holds.
     widened_rows: Range<usize>,
@@ -68,7 +66,6 @@ impl<'a> Macrokernel<'a> {
             packed_left,
             sums: slot.take(product.scratch.sums),
             block: slot.take(product.scratch.block),
-            scales: slot.take(product.scratch.scales),
             widened: slot.take(product.scratch.widened),
             widened_rows: 0..0,
         }
@@ -150,10 +147,7 @@ impl<'a> Macrokernel<'a> {
         let Operands { input, weight, .. } = self.operands;
         let shape = &product.problem.weight;
         if let Some(coding) = shape.blocks() {
-            return match block.blocking.on_matrix_unit {
-                true => self.multiply_blocks_on_matrix_unit(coding, block, next, finish),
-                false => self.multiply_blocks(coding, block, next, finish),
-            };
+            return self.multiply_blocks(coding, block, next, finish);
         }
         let Blocking { route, on_matrix_unit, stride, .. } = block.blocking;
         let kernel = product.matrix.as_ref().filter(|_| on_matrix_unit).unwrap_or(&product.vector);
@@ -302,7 +296,7 @@ impl<'a> Macrokernel<'a> {
 }
 
 impl WeightBlock {
-    pub(super) fn start(&self) -> Start<'static> {
+    fn start(&self) -> Start<'static> {
         if self.steps.start > 0 { Start::Resume } else { Start::Zero }
     }
 

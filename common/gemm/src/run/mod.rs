@@ -6,7 +6,6 @@ mod given;
 mod input;
 mod levels;
 mod macrokernel;
-mod matrix_blocks;
 mod pack_blocks;
 mod packed_left;
 mod packing;

@@ -8,7 +8,7 @@ use crate::blocks::formats::BlockFormat;
 use crate::blocks::scales::minimum_position;
 use crate::blocks::{BLOCK, BLOCKS, Blocks, Offsets, SUPERBLOCK, Scaling};
 use crate::format::PANEL;
-use crate::micro::blocks::{Expanded, Scales, Superblocks};
+use crate::micro::blocks::{Expanded, Scales, Superblock};
 use crate::micro::chunks;
 use crate::shape::WeightShape;
 
@@ -88,18 +88,18 @@ impl Blocks {
     ) {
         let (scheme, kernels) = (self.scheme(), (self.definition.kernels)(token));
         let bias = scheme.bias();
-        let mut scales: [Scales; 1] = bytemuck::Zeroable::zeroed();
-        let mut codes: [Expanded; 1] = [[[0.0; PANEL]; SUPERBLOCK / 4]];
+        let mut scales: Scales = bytemuck::Zeroable::zeroed();
+        let mut codes: Expanded = [[0.0; PANEL]; SUPERBLOCK / 4];
         let mut values = [0.0; SUPERBLOCK];
         for ks in chunks(0..inner, SUPERBLOCK) {
             let bytes = panel.slice(self.panel_bytes(ks.start / BLOCK)..panel.len());
-            let superblock = Superblocks { coding: self, bytes, blocks: ks.len().div_ceil(BLOCK) };
-            kernels.load_scales(superblock, &mut scales);
-            kernels.expand(superblock, &mut codes);
+            let superblock = Superblock { coding: self, bytes, blocks: ks.len().div_ceil(BLOCK) };
+            kernels.load_scales(&superblock, &mut scales);
+            kernels.expand(&superblock, &mut codes);
 
-            let groups = values.chunks_mut(scheme.group).zip(codes[0].chunks(scheme.group / 4));
+            let groups = values.chunks_mut(scheme.group).zip(codes.chunks(scheme.group / 4));
             for (group, (values, lines)) in groups.take(ks.len().div_ceil(scheme.group)).enumerate() {
-                let (scale, offset) = scales[0].of_channel(scheme.scaling, group, channel);
+                let (scale, offset) = scales.of_channel(scheme.scaling, group, channel);
                 let shifted = self.shifted_zero_point(panel, inner, ks.start + group * scheme.group, channel);
                 let (shift, offset) = shifted.unwrap_or((0.0, offset));
                 for (values, line) in values.as_chunks_mut::<4>().0.iter_mut().zip(lines) {

@@ -5,10 +5,8 @@ use opwright_core::{Hardware, Split, Work, WorkspaceLayout};
 use super::tasks::TaskShape;
 use super::{Problem, Product, Scratch};
 use crate::blocks::Blocks;
-use crate::format::PANEL;
 use crate::micro::Microkernel;
-use crate::micro::blocks::Expanded;
-use crate::micro::blocks::matrix::MatrixScratch;
+use crate::micro::blocks::BlockScratch;
 use crate::micro::blocks::rows::QuantisedRow;
 
 impl Product {
@@ -20,27 +18,17 @@ impl Product {
     ) -> Self {
         let Problem { rows, weight, .. } = problem;
         let vector = Microkernel::blocks(hardware.isa);
-        let few_rows = if coding.scheme().bits == 8 { usize::MAX } else { knob("FEW", 2 * vector.mr) };
-        let kc = knob("KC", vector.max_kc);
         let matrix = Microkernel::matrix_for_blocks(hardware.isa, coding.scheme());
         let matrix = matrix.filter(|matrix| rows >= matrix.min_rows);
-        let few_rows = matrix.map_or(few_rows, |matrix| matrix.min_rows - 1);
+        let few_rows = matrix.map_or(usize::MAX, |matrix| matrix.min_rows - 1);
         let tasks = TaskShape::new(&problem, &vector, matrix.as_ref(), hardware);
 
         let mut slot = WorkspaceLayout::default();
-        let superblocks = problem.widest_block(&vector).1 / PANEL * kc.min(weight.steps());
+        let sums = [vector, matrix.unwrap_or(vector)].map(|kernel| tasks.sums(&problem, &kernel));
         let scratch = Scratch {
             combined: slot.reserve(&[problem.combined_rows.unwrap_or(0), tasks.columns]),
-            sums: slot.reserve(&[tasks
-                .sums(&problem, &vector)
-                .max(matrix.map_or(0, |matrix| tasks.sums(&problem, &matrix)))]),
-            block: match matrix {
-                Some(_) => {
-                    slot.reserve(&[size_of::<MatrixScratch>().next_multiple_of(size_of::<Expanded>())])
-                }
-                None => slot.reserve(&[usize::from(rows > few_rows), superblocks, size_of::<Expanded>()]),
-            },
-            scales: slot.reserve(&[superblocks]),
+            sums: slot.reserve(&[sums[0].max(sums[1])]),
+            block: slot.reserve(&[size_of::<BlockScratch>()]),
             widened: slot.reserve(&[0]),
             widened_stride: 0,
         };
@@ -54,7 +42,7 @@ impl Product {
             matrix,
             few_rows,
             growth: 1,
-            kc,
+            kc: vector.max_kc,
             tasks,
             block_ends: workspace.reserve(&[weight.groups]),
             packed_left: workspace.reserve(&[quantised_rows, size_of::<QuantisedRow>()]),
@@ -63,11 +51,4 @@ impl Product {
             scratch,
         }
     }
-}
-
-pub(crate) fn knob(name: &str, default: usize) -> usize {
-    if let Ok(v) = std::env::var(name) {
-        return v.parse().unwrap();
-    }
-    default
 }

@@ -15,7 +15,6 @@ use opwright_core::{Hardware, Isa, Phase, Region, SlotsRegion, Split, Work, Work
 
 use self::tasks::TaskShape;
 use crate::format::{self, LINE, PANEL};
-use crate::micro::blocks::Scales;
 use crate::micro::{MAX_PANELS, Microkernel};
 use crate::shape::{Form, WeightShape};
 
@@ -169,8 +168,6 @@ pub(crate) struct Scratch {
     pub(crate) sums: Region<f32>,
     /// A block of the weight that has been packed or expanded.
     pub(crate) block: Region<u8>,
-    /// The scales of that block, if the weight is in a block format.
-    pub(crate) scales: Region<Scales>,
     /// A few rows as `f32`, where the input is in the matrix unit's type and the vector kernel cannot read that.
     pub(crate) widened: Region<f32>,
     pub(crate) widened_stride: usize,
@@ -217,7 +214,6 @@ impl Product {
                 growth,
                 kc.min(weight.steps()),
             ]),
-            scales: slot.reserve(&[0]),
             widened: slot.reserve(&[widened_rows, widened_stride]),
             widened_stride,
         };
@@ -254,14 +250,13 @@ impl Product {
         let kernel = matrix.unwrap_or(&self.vector);
         let (nr, stride) = self.problem.widest_block(kernel);
         let (route, kc, nc) = match weight.form {
-            // These routes give the same bits.
-            _ if weight.blocks().is_some() && matrix.is_some() => {
-                (Route::Expanded, kernel.max_kc, if rows <= MEMORY_BOUND_ROWS { stride } else { NC })
-            }
-            _ if weight.blocks().is_some() => {
-                let route = if rows <= self.few_rows { Route::Codes } else { Route::Expanded };
-                (route, self.kc, if rows <= MEMORY_BOUND_ROWS { stride } else { NC })
-            }
+            // All the kernels of a block format give the same bits. They decode a superblock at a time, so KC only
+            // keeps the rows in the cache.
+            _ if weight.blocks().is_some() => match rows {
+                ..=MEMORY_BOUND_ROWS if matrix.is_none() => (Route::Codes, usize::MAX, stride),
+                ..=MEMORY_BOUND_ROWS => (Route::Codes, kernel.max_kc, stride),
+                _ => (Route::Codes, kernel.max_kc, NC),
+            },
             Form::Packed if self.growth > 1 && !few => (Route::Expanded, self.kc, NC),
             Form::Packed if self.growth > 1 && weight.coding.is_some() => (Route::Codes, usize::MAX, stride),
             // One tile streams through its panels and needs no cache. A few keep their rows cached anyway.

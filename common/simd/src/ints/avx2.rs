@@ -1,5 +1,6 @@
 //! AVX2's integers: two registers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -30,6 +31,16 @@ operators!(Ymm2Ints, halves, |a, b| {
     Shl shl: _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32)),
     Shr shr: _mm256_srlv_epi32(a, _mm256_set1_epi32(bits as i32)),
 });
+
+/// Keeps a sum where it is written. The compiler would add a tile's products one sum after another, and spill their
+/// operands for that.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_order(mut sum: __m256i) -> __m256i {
+    // SAFETY: there is no instruction. As it is not `pure`, it keeps its place among other assembly.
+    unsafe { asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
 
 impl<const VNNI: bool> IntSimd for Avx2<VNNI>
 where
@@ -75,7 +86,7 @@ where
     fn dot_i16(self, sum: Ymm2Ints, a: Ymm2Ints, b: Ymm2Ints) -> Ymm2Ints {
         halves!(sum = sum, a = a, b = b => match VNNI {
             true => _mm256_dpwssd_avx_epi32(sum, a, b),
-            false => _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)),
+            false => in_order(_mm256_add_epi32(sum, _mm256_madd_epi16(a, b))),
         })
     }
 }
@@ -117,6 +128,6 @@ impl Ints for Ymm2Ints {
 
     #[inline(always)]
     fn add_i16(self, other: Self) -> Self {
-        halves!(a = self, b = other => _mm256_add_epi16(a, b))
+        halves!(a = self, b = other => in_order(_mm256_add_epi16(a, b)))
     }
 }

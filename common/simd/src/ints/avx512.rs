@@ -33,6 +33,15 @@ operators!(ZmmInts, register, |a, b| {
     Shr shr: _mm512_srlv_epi32(a, _mm512_set1_epi32(bits as i32)),
 });
 
+/// Keeps a value where it is written. The compiler would put off or regroup its computation, and spill the operands.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn in_order(mut value: __m512i) -> __m512i {
+    // SAFETY: there is no instruction. As it is not `pure`, it keeps its place among other assembly.
+    unsafe { asm!("/* {} */", inout(zmm_reg) value, options(nomem, nostack, preserves_flags)) };
+    value
+}
+
 impl<const BF16: bool, const VNNI: bool> IntSimd for Avx512<BF16, VNNI>
 where
     Self: Features,
@@ -72,21 +81,14 @@ where
 
     #[inline(always)]
     fn compute_now(self, floats: Zmm<BF16>) -> Zmm<BF16> {
-        #[inline]
-        #[target_feature(enable = "avx512f")]
-        fn through_assembly(mut value: __m512i) -> __m512i {
-            // SAFETY: there is no instruction. As it is not `pure`, it keeps its place among other assembly.
-            unsafe { asm!("/* {} */", inout(zmm_reg) value, options(nomem, nostack, preserves_flags)) };
-            value
-        }
-        self.as_floats(register!(a = self.as_ints(floats) => through_assembly(a)))
+        self.as_floats(register!(a = self.as_ints(floats) => in_order(a)))
     }
 
     #[inline(always)]
     fn dot_i16(self, sum: ZmmInts, a: ZmmInts, b: ZmmInts) -> ZmmInts {
         register!(sum = sum, a = a, b = b => match VNNI {
             true => _mm512_dpwssd_epi32(sum, a, b),
-            false => _mm512_add_epi32(sum, _mm512_madd_epi16(a, b)),
+            false => in_order(_mm512_add_epi32(sum, _mm512_madd_epi16(a, b))),
         })
     }
 }
@@ -126,6 +128,6 @@ impl Ints for ZmmInts {
 
     #[inline(always)]
     fn add_i16(self, other: Self) -> Self {
-        register!(a = self, b = other => _mm512_add_epi16(a, b))
+        register!(a = self, b = other => in_order(_mm512_add_epi16(a, b)))
     }
 }

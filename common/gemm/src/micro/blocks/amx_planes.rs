@@ -7,7 +7,8 @@
 use opwright_simd::amx::{Amx, ROW_BYTES, TILE_ROWS, TileProduct};
 use opwright_simd::{IntSimd, Ints, LANES, Vector};
 
-use super::matrix::{BURSTS, MatrixScratch, PANELS, Prefetches, SumTile, SuperblockProduct};
+use super::BlockScratch;
+use super::matrix::{BURSTS, PANELS, Prefetches, SumTile, SuperblockProduct};
 use super::rows::QuantisedRow;
 use super::{Expanded, Line};
 use crate::blocks::{Levels, SUPERBLOCK, Scheme};
@@ -43,7 +44,7 @@ pub(super) unsafe fn kernel<U: Amx, S: IntSimd>(unit: U, simd: S, product: Super
                 let left = &left[first..left.len().min(first + MR)];
                 // The first panel's tiles have time to reach memory while the second is multiplied.
                 for panel in 0..panels {
-                    let MatrixScratch { codes, high_planes, products, .. } = &mut *product.scratch;
+                    let BlockScratch { codes, high_planes, products, .. } = &mut *product.scratch;
                     let planes = [&codes[panel], &high_planes[panel]];
                     // SAFETY: the caller vouches for the configuration, and for whole tiles of rows.
                     unsafe {
@@ -71,7 +72,7 @@ fn ints<S: IntSimd>(simd: S, line: Line) -> S::Ints {
 
 /// Turns a panel's codes into its low plane, and writes its high plane. Returns their shift.
 #[inline(always)]
-fn split<S: IntSimd>(simd: S, scheme: &Scheme, scratch: &mut MatrixScratch, panel: usize) -> u32 {
+fn split<S: IntSimd>(simd: S, scheme: &Scheme, scratch: &mut BlockScratch, panel: usize) -> u32 {
     /// The steps in the smallest group.
     const STEPS: usize = 4;
     let scales = &scratch.scales[panel].groups[..SUPERBLOCK / scheme.group];

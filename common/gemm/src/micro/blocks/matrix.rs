@@ -3,60 +3,23 @@
 //! One superblock of two panels is expanded at a time. It stays in the first-level cache while every row passes.
 
 use opwright_simd::amx::{Amx, TILE_ROWS};
-use opwright_simd::{IntSimd, MatrixUnit, Span, SpanMut, Vector, Vectors, select_exact};
+use opwright_simd::{IntSimd, MatrixUnit, SpanMut, Vector, Vectors, select_exact};
 
 use super::rows::QuantisedRow;
-use super::{Expanded, Line, Scales, Superblocks, amx_groups, amx_planes};
-use crate::blocks::{BLOCK, BLOCKS, Blocks, Offsets, SUPERBLOCK, Scaling, Scheme};
+use super::{BlockOperands, BlockScratch, Line, Scales, Superblock, TILE_PANELS, amx_groups, amx_planes};
+use crate::blocks::{BLOCK, BLOCKS, Offsets, SUPERBLOCK, Scaling, Scheme};
 use crate::format::{LINE, PANEL};
 use crate::micro::prefetch::BurstPrefetch;
 use crate::micro::step::unrolled;
-use crate::micro::{Accumulators, MatrixKernel, Start, Walk};
+use crate::micro::{Accumulators, MatrixKernel, Walk};
 
 /// The panels that are expanded together.
-pub(crate) const PANELS: usize = 2;
+pub(crate) const PANELS: usize = TILE_PANELS;
 /// How often a kernel prefetches during one register tile of a superblock.
 pub(super) const BURSTS: usize = 4;
 
 /// An AMX tile of sums in memory: floats, or the bits of integers.
 pub(super) type SumTile = [Line; TILE_ROWS];
-
-/// A worker's scratch memory.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct MatrixScratch {
-    pub(super) scales: [Scales; PANELS],
-    /// A kernel finds the codes [`Expanded`], and rewrites them in the form that its instruction takes.
-    pub(super) codes: [Expanded; PANELS],
-    /// For [`amx_planes`] alone.
-    pub(super) high_planes: [Expanded; PANELS],
-    /// Where AMX stores its tiles. That takes 7 ns in the first-level cache, and 29 in the second.
-    pub(super) products: [SumTile; 8],
-}
-
-// SAFETY: it is floats alone, with no padding.
-unsafe impl bytemuck::Zeroable for MatrixScratch {}
-// SAFETY: likewise.
-unsafe impl bytemuck::Pod for MatrixScratch {}
-
-// A tile whose rows cross cache lines loads six times more slowly.
-const _: () =
-    assert!(size_of::<QuantisedRow>().is_multiple_of(LINE) && size_of::<Scales>().is_multiple_of(LINE));
-
-/// Some superblocks of a few panels, and the rows that they multiply.
-pub(crate) struct BlockOperands<'a> {
-    pub(crate) coding: &'a Blocks,
-    /// By superblock and then by row. It goes on past the last, up to a multiple of
-    /// [`row_multiple`](crate::micro::Microkernel::row_multiple).
-    pub(crate) left: &'a [QuantisedRow],
-    /// As they are stored, and the blocks in each.
-    pub(crate) panels: &'a [Span<'a, u8>],
-    pub(crate) blocks: usize,
-    /// What is prefetched meanwhile: rows, and so many lines of each stream of the weight.
-    pub(crate) next_left: &'a [QuantisedRow],
-    pub(crate) next_right: Option<Walk>,
-    pub(crate) next_lines: usize,
-}
 
 /// One call of a kernel: all the rows, by one superblock of one or two panels.
 pub(super) struct SuperblockProduct<'a> {
@@ -69,7 +32,7 @@ pub(super) struct SuperblockProduct<'a> {
     /// From the first panel's on, with `stride` lines from a row to the next.
     pub(super) sums: SpanMut<'a, Line>,
     pub(super) stride: usize,
-    pub(super) scratch: &'a mut MatrixScratch,
+    pub(super) scratch: &'a mut BlockScratch,
     pub(super) next: &'a mut Prefetches,
 }
 
@@ -88,7 +51,7 @@ impl Prefetches {
 }
 
 impl MatrixKernel {
-    /// Adds the product to `sums`, or writes it there. `scratch` must hold a [`MatrixScratch`].
+    /// Adds the product to `sums`.
     ///
     /// # Safety
     /// This must be the kernel for the operands' format, and no other set-up may be in force on this thread.
@@ -96,35 +59,30 @@ impl MatrixKernel {
         &self,
         operands: &BlockOperands,
         sums: &mut Accumulators,
-        start: Start,
-        scratch: &mut [u8],
+        scratch: &mut BlockScratch,
     ) {
-        let BlockOperands { coding, left, panels, blocks, next_left, next_right, next_lines } = *operands;
+        let BlockOperands { coding, left, panels, blocks, next_left, next_panels, next_blocks } = *operands;
         let (rows, stride) = (sums.rows, sums.stride / PANEL);
         assert!(panels.len() <= stride);
-        if matches!(start, Start::Zero) {
-            sums.sums.fill(0.0);
-        }
         let sums = SpanMut::from(&mut *sums.sums).cast::<Line>();
-        let scratch: &mut MatrixScratch =
-            bytemuck::from_bytes_mut(&mut scratch[..size_of::<MatrixScratch>()]);
         let decoder = (coding.definition.kernels)(self.token);
 
         let superblocks = blocks.div_ceil(BLOCKS);
         let bursts = superblocks * panels.len() * rows.div_ceil(self.kernel.mr) * BURSTS;
         let along_rows = Walk::straight([next_left.as_ptr().cast(); Walk::STREAMS], LINE as isize);
+        let along_panels = next_panels.map(|&starts| Walk::straight(starts, LINE as isize));
         let mut next = Prefetches {
             left: BurstPrefetch::new(Some(along_rows), size_of_val(next_left) / LINE, bursts),
-            right: BurstPrefetch::new(next_right, next_lines, bursts),
+            right: BurstPrefetch::new(along_panels, coding.panel_bytes(next_blocks) / LINE, bursts),
         };
         for superblock in 0..superblocks {
             let blocks = BLOCKS.min(blocks - superblock * BLOCKS);
             let first_byte = superblock * coding.superblock_bytes(BLOCKS);
             for (pair, panels) in panels.chunks(PANELS).enumerate() {
                 for (index, panel) in panels.iter().enumerate() {
-                    let stored = Superblocks { coding, bytes: panel.slice(first_byte..panel.len()), blocks };
-                    decoder.load_scales(stored, &mut scratch.scales[index..]);
-                    decoder.expand(stored, &mut scratch.codes[index..]);
+                    let stored = Superblock { coding, bytes: panel.slice(first_byte..panel.len()), blocks };
+                    decoder.load_scales(&stored, &mut scratch.scales[index]);
+                    decoder.expand(&stored, &mut scratch.codes[index]);
                 }
                 let product = SuperblockProduct {
                     scheme: coding.scheme(),

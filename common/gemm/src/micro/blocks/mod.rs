@@ -4,7 +4,7 @@
 //! |---|---|
 //! | [`rows`] | rounds the activations to bytes |
 //! | [`decode`] | reads a format's scales, and can expand its codes to bytes |
-//! | [`tile`] | the register tile, for codes as they are stored or as bytes |
+//! | [`vector`] | the loops around the register [`tile`], which takes codes as they are stored or as bytes |
 //! | [`matrix`] | the loops around the kernels on a matrix unit: [`amx_groups`], [`amx_planes`], and `mmla` on Arm |
 //!
 //! Every kernel gets the exact integer sum of each group, and then takes the same float steps in the order of k:
@@ -24,30 +24,34 @@ pub(crate) mod matrix;
 mod mmla;
 pub(crate) mod rows;
 mod tile;
+mod vector;
 
 use opwright_core::Token;
 use opwright_simd::{IntSimd, LANES, Span, select_exact};
 
 use self::rows::QuantisedRow;
-use self::tile::{Tile, TileKernel};
-use super::prefetch::BurstPrefetch;
-use super::vector::even_tiles;
-use super::{Accumulators, MAX_PANELS, Start, Walk, chunks};
+use self::tile::TileKernel;
+use super::MAX_PANELS;
 use crate::blocks::{BLOCKS, Blocks, Format, Levels, SUPERBLOCK, Scheme};
-use crate::format::{LINE, PANEL};
+use crate::format::LINE;
 
-/// The tallest tile that is compiled.
+/// The tallest tile that is compiled, and the widest.
 const MAX_ROWS: usize = 6;
-/// The panels in a block of the weight.
-pub(super) const BLOCK_PANELS: usize = 2;
+const TILE_PANELS: usize = 2;
 
-/// The rows and the panels of the largest tile. Each of its sums takes two registers, or one and a place in memory.
-pub(super) const fn tile_size(registers: usize) -> (usize, usize) {
+/// The rows of the tallest tile. Each of its sums takes two registers, or one and a place in memory.
+pub(super) const fn tile_rows(registers: usize) -> usize {
     match registers {
-        32.. => (MAX_ROWS, 2),
-        8.. => (4, 1),
-        _ => (1, 1),
+        32.. => MAX_ROWS,
+        8.. => 4,
+        _ => 1,
     }
+}
+
+/// The panels of a tile of so many rows. A few rows are bound by memory, and with one panel at a time they read the
+/// weight as a single stream. On Zen 5 that is an eighth faster than two.
+pub(super) const fn tile_panels(registers: usize, rows: usize) -> usize {
+    if registers >= 32 && rows > 2 { TILE_PANELS } else { 1 }
 }
 
 /// A value for each channel of a panel: floats, or the bits of integers.
@@ -73,40 +77,60 @@ unsafe impl bytemuck::Pod for Scales {}
 /// The codes of one superblock of a panel, as unsigned bytes: a line for each step.
 pub(crate) type Expanded = [Line; SUPERBLOCK / 4];
 
-/// Some superblocks of one panel, as they are stored.
+/// One superblock of one panel, as it is stored.
 #[derive(Clone, Copy)]
-pub(crate) struct Superblocks<'a> {
+pub(crate) struct Superblock<'a> {
     pub(crate) coding: &'a Blocks,
+    /// From its start on.
     pub(crate) bytes: Span<'a, u8>,
-    /// The blocks in all of them.
     pub(crate) blocks: usize,
 }
 
-/// The right operand of a product: the same superblocks of a few panels.
-pub(crate) struct BlockPanels<'a> {
+/// Some superblocks of a few panels, and the rows that they multiply.
+pub(crate) struct BlockOperands<'a> {
     pub(crate) coding: &'a Blocks,
-    /// Where each panel's codes start. Those past `count` repeat one.
-    pub(crate) starts: [*const u8; MAX_PANELS],
-    pub(crate) count: usize,
-    /// Whether the codes are [`Expanded`].
-    pub(crate) is_expanded: bool,
+    /// By superblock and then by row. It goes on past the last, up to a multiple of
+    /// [`row_multiple`](crate::micro::Microkernel::row_multiple).
+    pub(crate) left: &'a [QuantisedRow],
+    /// As they are stored, and the blocks in each.
+    pub(crate) panels: &'a [Span<'a, u8>],
     pub(crate) blocks: usize,
-    /// By panel, then by superblock.
-    pub(crate) scales: &'a [Scales],
-    /// The memory that will be needed next, and the lines in each of its streams.
-    pub(crate) next: Option<Walk>,
-    pub(crate) next_lines: usize,
+    /// What is needed next, and may be prefetched meanwhile: rows, and so many blocks of the panels that start there.
+    pub(crate) next_left: &'a [QuantisedRow],
+    pub(crate) next_panels: Option<&'a [*const u8; MAX_PANELS]>,
+    pub(crate) next_blocks: usize,
 }
+
+/// A worker's room for one superblock of each panel of a tile.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct BlockScratch {
+    scales: [Scales; TILE_PANELS],
+    /// A kernel on a matrix unit rewrites them in the form that its instruction takes.
+    codes: [Expanded; TILE_PANELS],
+    /// For [`amx_planes`] alone.
+    high_planes: [Expanded; TILE_PANELS],
+    /// Where AMX stores its tiles. That takes 7 ns in the first-level cache, and 29 in the second.
+    products: [matrix::SumTile; 8],
+}
+
+// SAFETY: it is floats alone, with no padding.
+unsafe impl bytemuck::Zeroable for BlockScratch {}
+// SAFETY: likewise.
+unsafe impl bytemuck::Pod for BlockScratch {}
+
+// An AMX tile whose rows cross cache lines loads six times more slowly.
+const _: () = assert!(size_of::<Line>() == LINE && size_of::<QuantisedRow>().is_multiple_of(LINE));
 
 /// The kernels of one format on one instruction set.
 pub(crate) struct BlockKernels {
-    mr: usize,
-    panels: usize,
+    registers: usize,
+    table: [u8; 16],
     /// By rows less one.
     stored: [TileKernel; MAX_ROWS],
     expanded: [TileKernel; MAX_ROWS],
-    load_scales: unsafe fn(Superblocks, &mut [Scales]),
-    expand: unsafe fn(Superblocks, &mut [Expanded]),
+    load_scales: unsafe fn(&Superblock, &mut Scales),
+    expand: unsafe fn(&Superblock, &[u8; 16], &mut Expanded),
 }
 
 impl BlockKernels {
@@ -116,10 +140,9 @@ impl BlockKernels {
 
     fn on<S: IntSimd, F: Format>(_: S) -> &'static Self {
         &const {
-            let (mr, panels) = tile_size(S::REGISTERS);
             Self {
-                mr,
-                panels,
+                registers: S::REGISTERS,
+                table: F::SCHEME.unsigned_table(),
                 stored: tile::table::<S>(&F::SCHEME, false),
                 expanded: tile::table::<S>(&F::SCHEME, true),
                 load_scales: decode::load_scales::<S, F>,
@@ -128,79 +151,28 @@ impl BlockKernels {
         }
     }
 
-    /// Fills one of `to` for each superblock.
-    pub(crate) fn load_scales(&self, from: Superblocks, to: &mut [Scales]) {
+    #[inline]
+    pub(crate) fn load_scales(&self, from: &Superblock, to: &mut Scales) {
         // SAFETY: the table exists only for a detected instruction set.
         unsafe { (self.load_scales)(from, to) }
     }
 
-    /// Likewise.
-    pub(crate) fn expand(&self, from: Superblocks, to: &mut [Expanded]) {
+    #[inline]
+    pub(crate) fn expand(&self, from: &Superblock, to: &mut Expanded) {
         // SAFETY: the table exists only for a detected instruction set.
-        unsafe { (self.expand)(from, to) }
-    }
-
-    /// Adds `left * right` to `sums`, or writes it there. `left` is by superblock, then by row.
-    ///
-    /// # Safety
-    /// `right` must be in the format of these kernels, and each of its panels must have the codes of its blocks.
-    pub(crate) unsafe fn multiply(
-        &self,
-        left: &[QuantisedRow],
-        right: &BlockPanels,
-        sums: &mut Accumulators,
-        start: Start,
-    ) {
-        let superblocks = right.blocks.div_ceil(BLOCKS);
-        assert!(left.len() == superblocks * sums.rows && right.scales.len() == right.count * superblocks);
-        assert!(right.count.next_multiple_of(self.panels) * PANEL <= sums.stride);
-        if superblocks == 0 {
-            return sums.sums.fill(0.0);
-        }
-        let scheme = right.coding.scheme();
-        let table = if right.is_expanded { &self.expanded } else { &self.stored };
-        let tiles = even_tiles(sums.rows, self.mr);
-        let bursts = tiles.len() * right.count.div_ceil(self.panels) * right.blocks;
-        let mut tile = Tile {
-            left: std::ptr::null(),
-            left_stride: sums.rows,
-            codes: [std::ptr::null(); BLOCK_PANELS],
-            codes_stride: match right.is_expanded {
-                true => size_of::<Expanded>(),
-                false => right.coding.superblock_bytes(BLOCKS),
-            },
-            scales: [std::ptr::null(); BLOCK_PANELS],
-            blocks: right.blocks,
-            table: scheme.unsigned_table(),
-            offsets: scheme.offsets,
-            sums: std::ptr::null_mut(),
-            stride: sums.stride,
-            resume: !matches!(start, Start::Zero),
-            next: BurstPrefetch::new(right.next, right.next_lines, bursts),
-        };
-        for rows in tiles {
-            tile.left = left[rows.start..].as_ptr();
-            for panels in chunks(0..right.count, self.panels) {
-                // A tile that lacks its second panel multiplies the first again.
-                let both = [panels.start, panels.end - 1];
-                tile.codes = both.map(|panel| right.starts[panel]);
-                tile.scales = both.map(|panel| right.scales[panel * superblocks..].as_ptr());
-                tile.sums = sums.slice(rows.clone()).column(panels.start * PANEL);
-                // SAFETY: the table exists only for a detected instruction set. The rows, the scales and the sums
-                // have been checked above, and the caller vouches for the codes.
-                unsafe { table[rows.len() - 1](&mut tile) };
-            }
-        }
+        unsafe { (self.expand)(from, &self.table, to) }
     }
 }
 
 impl Scheme {
     /// The unsigned byte that each 4-bit code is decoded to, if there is a table.
-    fn unsigned_table(&self) -> [u8; 16] {
-        let Levels::Table(levels) = self.levels else { return [0; 16] };
-        let bias = self.bias();
-        levels.map(|level| (i32::from(level) + bias) as u8)
+    const fn unsigned_table(&self) -> [u8; 16] {
+        let mut table = [0; 16];
+        let mut code = 0;
+        while let (Levels::Table(levels), ..16) = (&self.levels, code) {
+            table[code] = (levels[code] as i32 + self.bias()) as u8;
+            code += 1;
+        }
+        table
     }
 }
-
-const _: () = assert!(size_of::<Line>() == LINE);

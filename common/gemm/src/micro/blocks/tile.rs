@@ -1,37 +1,73 @@
 //! The register tile: `R` rows by `P` panels, over some superblocks.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
-use opwright_simd::{ByteProduct, IntSimd, Ints, Vector};
+use opwright_simd::{ByteProduct, IntSimd, Ints, Vector, prefetch, prefetch_far};
 
 use super::rows::{QuantisedRow, takes_signed};
-use super::{BLOCK_PANELS, MAX_ROWS, Scales, tile_size};
+use super::{MAX_ROWS, Scales, TILE_PANELS, tile_panels, tile_rows};
 use crate::blocks::bits::{self, STEPS};
 use crate::blocks::{BLOCK, BLOCKS, Levels, Offsets, Scaling, Scheme};
 use crate::format::{LINE, PANEL};
-use crate::micro::prefetch::BurstPrefetch;
 use crate::micro::step::unrolled;
 
-/// One call of a kernel.
+/// What a kernel multiplies: one superblock.
 pub(super) struct Tile {
-    /// The first row's first superblock. The other rows follow it, and the next superblock is `left_stride` rows on.
-    pub(super) left: *const QuantisedRow,
-    pub(super) left_stride: usize,
-    /// Each panel's first codes, and the bytes from one superblock's to the next.
-    pub(super) codes: [*const u8; BLOCK_PANELS],
-    pub(super) codes_stride: usize,
-    pub(super) scales: [*const Scales; BLOCK_PANELS],
+    pub(super) codes: [*const u8; TILE_PANELS],
+    pub(super) scales: [*const Scales; TILE_PANELS],
     pub(super) blocks: usize,
     pub(super) table: [u8; 16],
     pub(super) offsets: Offsets,
-    pub(super) sums: *mut f32,
     /// The sums from a row to the next.
     pub(super) stride: usize,
-    pub(super) resume: bool,
-    pub(super) next: BurstPrefetch,
+    pub(super) next: Lookahead,
 }
 
-pub(super) type TileKernel = unsafe fn(&mut Tile);
+/// Adds the products of some rows to their sums, for so many tiles of them.
+pub(super) type TileKernel = unsafe fn(&mut Tile, *const QuantisedRow, *mut f32, usize);
+
+/// Prefetches a later superblock of each panel, evenly over the blocks of all the tiles that use this one. A core has
+/// only so many misses in flight, and loses bandwidth whenever it pauses to ask for more.
+#[derive(Clone, Copy)]
+pub(super) struct Lookahead {
+    pub(super) streams: [*const u8; TILE_PANELS],
+    /// The bytes that each block moves them on.
+    pub(super) step: usize,
+    /// Whether lines go straight to the first-level cache. On Zen 5 that reads a tenth faster, but Intel's cores keep
+    /// three times as many misses in flight for the second.
+    pub(super) near: bool,
+}
+
+impl Lookahead {
+    #[inline(always)]
+    fn fetch<const P: usize>(&mut self, bits: usize) {
+        match self.near {
+            true => self.fetch_with::<P>(bits, prefetch),
+            false => self.fetch_with::<P>(bits, prefetch_far),
+        }
+    }
+
+    /// It may ask for a line twice, which costs less than a loop.
+    #[inline(always)]
+    fn fetch_with<const P: usize>(&mut self, bits: usize, hint: impl Fn(*const u8)) {
+        let fetch = |lines: Range<usize>| {
+            for line in lines {
+                self.streams[..P].iter().for_each(|stream| hint(stream.wrapping_add(line * LINE)));
+            }
+        };
+        fetch(0..1);
+        if self.step > LINE {
+            fetch(1..3);
+            if self.step > 3 * LINE {
+                fetch(3..bits + 1);
+            }
+        }
+        for stream in &mut self.streams[..P] {
+            *stream = stream.wrapping_add(self.step);
+        }
+    }
+}
 
 /// How codes are read.
 trait Codes {
@@ -100,15 +136,17 @@ pub(super) const fn table<S: IntSimd>(scheme: &Scheme, expanded: bool) -> [TileK
 
     const fn by_rows<S: IntSimd, C: Codes, const GROUPS: usize, const TWO_LEVEL: bool>()
     -> [TileKernel; MAX_ROWS] {
-        macro_rules! heights {
-            ($panels:literal: $($rows:literal)+) => { [$(kernel::<S, C, GROUPS, TWO_LEVEL, $rows, $panels>),+] };
+        macro_rules! tiles {
+            ($($rows:literal x $panels:literal),+) => {{
+                $(assert!(tile_panels(S::REGISTERS, $rows) == $panels);)+
+                [$(kernel::<S, C, GROUPS, TWO_LEVEL, $rows, $panels>),+]
+            }};
         }
         // Tiles that are too tall are never asked for.
-        match tile_size(S::REGISTERS) {
-            (6, 2) => heights!(2: 1 2 3 4 5 6),
-            (4, 1) => heights!(1: 1 2 3 4 4 4),
-            (1, 1) => heights!(1: 1 1 1 1 1 1),
-            _ => panic!("no tile has this size"),
+        match tile_rows(S::REGISTERS) {
+            6 => tiles!(1 x 1, 2 x 1, 3 x 2, 4 x 2, 5 x 2, 6 x 2),
+            4 => tiles!(1 x 1, 2 x 1, 3 x 1, 4 x 1, 4 x 1, 4 x 1),
+            _ => tiles!(1 x 1, 1 x 1, 1 x 1, 1 x 1, 1 x 1, 1 x 1),
         }
     }
 
@@ -137,22 +175,39 @@ unsafe fn kernel<
     const P: usize,
 >(
     tile: &mut Tile,
+    left: *const QuantisedRow,
+    sums: *mut f32,
+    count: usize,
 ) {
     // SAFETY: both are the caller's promise.
     unsafe {
         let simd = S::assume();
         simd.vectorize(
             #[inline(always)]
-            || {
-                let at = Cursor::<S, C, GROUPS, R, P> {
+            move || {
+                let mut at = Cursor::<S, C, GROUPS, R, P> {
                     simd,
-                    left: tile.left,
+                    left,
                     codes: std::array::from_fn(|panel| tile.codes[panel]),
                     scales: std::array::from_fn(|panel| tile.scales[panel]),
                     table: tile.table,
+                    sums,
+                    stride: tile.stride,
                     kind: PhantomData,
                 };
-                if const { TWO_LEVEL } { at.two_level(tile) } else { at.float_scales(tile) }
+                let mut next = Lookahead { streams: [std::ptr::null(); TILE_PANELS], ..tile.next };
+                for panel in 0..P {
+                    next.streams[panel] = tile.next.streams[panel];
+                }
+                for _ in 0..count {
+                    if const { TWO_LEVEL } {
+                        at.two_level(tile.offsets, &mut next);
+                    } else {
+                        at.float_scales(tile.blocks, tile.offsets, &mut next);
+                    }
+                    (at.left, at.sums) = (at.left.wrapping_add(R), at.sums.wrapping_add(R * at.stride));
+                }
+                tile.next.streams[..P].copy_from_slice(&next.streams[..P]);
             },
         );
     }
@@ -176,6 +231,8 @@ struct Cursor<S, C, const GROUPS: usize, const R: usize, const P: usize> {
     codes: [*const u8; P],
     scales: [*const Scales; P],
     table: [u8; 16],
+    sums: *mut f32,
+    stride: usize,
     kind: PhantomData<C>,
 }
 
@@ -197,12 +254,8 @@ impl<S: IntSimd, C: Codes, const GROUPS: usize, const R: usize, const P: usize> 
     }
 
     #[inline(always)]
-    fn advance(&mut self, tile: &Tile) {
-        self.left = self.left.wrapping_add(tile.left_stride);
-        for panel in 0..P {
-            self.codes[panel] = self.codes[panel].wrapping_add(tile.codes_stride);
-            self.scales[panel] = self.scales[panel].wrapping_add(1);
-        }
+    fn home(&self, row: usize, panel: usize) -> *mut f32 {
+        self.sums.wrapping_add(row * self.stride + panel * PANEL)
     }
 
     /// Adds the dot products of one group to `totals`, each times its integer scale if it is `SCALED`. `part` says
@@ -265,95 +318,80 @@ impl<S: IntSimd, C: Codes, const GROUPS: usize, const R: usize, const P: usize> 
 
     /// For [`Scaling::Floats`].
     #[inline(always)]
-    unsafe fn float_scales(mut self, tile: &mut Tile) {
+    unsafe fn float_scales(&self, blocks: usize, offsets: Offsets, next: &mut Lookahead) {
         let simd = self.simd;
-        let Tile { blocks: mut remaining, mut next, sums: homes, stride, .. } = *tile;
-        let home = |row: usize, panel: usize| homes.wrapping_add(row * stride + panel * PANEL);
+        let blocks = blocks.min(BLOCKS);
         let mut sums = [[simd.zero(); P]; R];
         // SAFETY: the tile has these sums, and these blocks of every row and panel.
         unsafe {
-            if tile.resume {
-                each_sum!(|row, panel| sums[row][panel] = simd.load(home(row, panel)));
+            each_sum!(|row, panel| sums[row][panel] = simd.load(self.home(row, panel)));
+            for block in 0..blocks {
+                next.fetch::<P>(C::BITS);
+                unrolled!(GROUPS, |part| {
+                    let mut dots = [[simd.splat_int(0); P]; R];
+                    self.add_group::<false>(block, part, &mut dots);
+                    each_sum!(|row, panel| {
+                        let scale = simd.vector(self.scales(panel).groups[block * GROUPS + part]);
+                        let scaled = simd.to_floats(dots[row][panel]) * scale;
+                        sums[row][panel] =
+                            scaled.mul_add(simd.splat(self.row(row).scales[block]), sums[row][panel]);
+                    });
+                });
             }
-            while remaining > 0 {
-                let blocks = remaining.min(BLOCKS);
+            // A short superblock prefetches a whole one too.
+            (blocks..BLOCKS).for_each(|_| next.fetch::<P>(C::BITS));
+            if const { GROUPS == 1 } && offsets != Offsets::None {
                 for block in 0..blocks {
-                    next.fetch::<BLOCK_PANELS>();
-                    unrolled!(GROUPS, |part| {
-                        let mut dots = [[simd.splat_int(0); P]; R];
-                        self.add_group::<false>(block, part, &mut dots);
-                        each_sum!(|row, panel| {
-                            let scale = simd.vector(self.scales(panel).groups[block * GROUPS + part]);
-                            let scaled = simd.to_floats(dots[row][panel]) * scale;
-                            sums[row][panel] =
-                                scaled.mul_add(simd.splat(self.row(row).scales[block]), sums[row][panel]);
-                        });
+                    each_sum!(|row, panel| {
+                        let minimum = self.scales(panel).minimum(simd, offsets, block);
+                        let row_sum = simd.as_floats(simd.splat_int(self.row(row).sums[block]));
+                        sums[row][panel] = minimum.mul_add(row_sum, sums[row][panel]);
                     });
                 }
-                if GROUPS == 1 && tile.offsets != Offsets::None {
-                    for block in 0..blocks {
-                        for panel in 0..P {
-                            let minimum = self.scales(panel).minimum(simd, tile.offsets, block);
-                            for row in 0..R {
-                                let row_sum = simd.as_floats(simd.splat_int(self.row(row).sums[block]));
-                                sums[row][panel] = minimum.mul_add(row_sum, sums[row][panel]);
-                            }
-                        }
-                    }
-                }
-                remaining -= blocks;
-                self.advance(tile);
             }
-            each_sum!(|row, panel| simd.store(home(row, panel), sums[row][panel]));
+            each_sum!(|row, panel| simd.store(self.home(row, panel), sums[row][panel]));
         }
-        tile.next = next;
     }
 
     /// For [`Scaling::TwoLevel`], whose superblocks are whole.
     #[inline(always)]
-    unsafe fn two_level(mut self, tile: &mut Tile) {
+    unsafe fn two_level(&self, offsets: Offsets, next: &mut Lookahead) {
         let simd = self.simd;
-        let Tile { mut next, sums: homes, stride, .. } = *tile;
-        let home = |row: usize, panel: usize| homes.wrapping_add(row * stride + panel * PANEL);
-        // SAFETY: the tile has these sums, and these superblocks of every row and panel.
+        let mut totals = [[simd.splat_int(0); P]; R];
+        let mut scaled = [[simd.zero(); P]; R];
+        // SAFETY: the tile has these sums, and this superblock of every row and panel.
         unsafe {
-            if !tile.resume {
-                each_sum!(|row, panel| simd.store(home(row, panel), simd.zero()));
+            for block in 0..BLOCKS {
+                next.fetch::<P>(C::BITS);
+                unrolled!(GROUPS, |part| self.add_group::<true>(block, part, &mut totals));
             }
-            for _ in 0..tile.blocks / BLOCKS {
-                let mut totals = [[simd.splat_int(0); P]; R];
-                for block in 0..BLOCKS {
-                    next.fetch::<BLOCK_PANELS>();
-                    unrolled!(GROUPS, |part| self.add_group::<true>(block, part, &mut totals));
-                }
-                let mut scaled = [[simd.zero(); P]; R];
-                each_sum!(|row, panel| {
-                    scaled[row][panel] =
-                        simd.to_floats(totals[row][panel]) * simd.vector(self.scales(panel).super_scale);
-                });
-                if tile.offsets != Offsets::None {
-                    let mut minima = [[simd.splat_int(0); P]; R];
-                    for pair in 0..BLOCKS * GROUPS / 2 {
-                        each_sum!(|row, panel| {
-                            let both = simd.as_ints(simd.vector(self.scales(panel).offsets[pair]));
-                            let row_sums = simd.splat_int(self.row(row).sums[pair]);
-                            minima[row][panel] = simd.dot_i16(minima[row][panel], both, row_sums);
-                        });
-                    }
+            each_sum!(|row, panel| {
+                scaled[row][panel] =
+                    simd.to_floats(totals[row][panel]) * simd.vector(self.scales(panel).super_scale);
+            });
+            if offsets != Offsets::None {
+                let mut minima = [[simd.splat_int(0); P]; R];
+                for pair in 0..BLOCKS * GROUPS / 2 {
                     each_sum!(|row, panel| {
-                        let factor = simd.vector(self.scales(panel).super_minimum);
-                        scaled[row][panel] =
-                            simd.to_floats(minima[row][panel]).mul_add(factor, scaled[row][panel]);
+                        let both = simd.as_ints(simd.vector(self.scales(panel).offsets[pair]));
+                        let row_sums = simd.splat_int(self.row(row).sums[pair]);
+                        minima[row][panel] = simd.dot_i16(minima[row][panel], both, row_sums);
                     });
                 }
                 each_sum!(|row, panel| {
-                    let (home, row_scale) = (home(row, panel), simd.splat(self.row(row).scales[0]));
-                    simd.store(home, scaled[row][panel].mul_add(row_scale, simd.load(home)));
+                    let factor = simd.vector(self.scales(panel).super_minimum);
+                    scaled[row][panel] =
+                        simd.to_floats(minima[row][panel]).mul_add(factor, scaled[row][panel]);
                 });
-                self.advance(tile);
             }
+            each_sum!(|row, panel| {
+                let home = self.home(row, panel);
+                simd.store(
+                    home,
+                    scaled[row][panel].mul_add(simd.splat(self.row(row).scales[0]), simd.load(home)),
+                );
+            });
         }
-        tile.next = next;
     }
 }
 
