@@ -40,6 +40,11 @@ pub(super) struct Lookahead {
 }
 
 impl Lookahead {
+    /// Prefetches the share of so many blocks at once.
+    pub(super) fn catch_up<const P: usize>(&mut self, blocks: usize, bits: usize) {
+        (0..blocks).for_each(|_| self.fetch::<P>(bits));
+    }
+
     #[inline(always)]
     fn fetch<const P: usize>(&mut self, bits: usize) {
         match self.near {
@@ -269,37 +274,62 @@ impl<S: IntSimd, C: Codes, const GROUPS: usize, const R: usize, const P: usize> 
     ) {
         let simd = self.simd;
         let group = block * GROUPS + part;
+        let first_step = part * STEPS / GROUPS;
         // SAFETY: the tile has this block of every row and panel.
         unsafe {
+            let mut factors = [simd.splat_int(0x0001_0001); P];
+            if SCALED {
+                for (panel, factor) in factors.iter_mut().enumerate() {
+                    *factor = simd.as_ints(simd.vector(self.scales(panel).groups[group]));
+                }
+            }
+            if const { Self::IN_PAIRS && C::SIGNED } {
+                return unrolled!(STEPS / GROUPS, |step| self.add_step(
+                    block,
+                    first_step + step,
+                    factors,
+                    totals
+                ));
+            }
             unrolled!(STEPS / GROUPS / Self::RUN, |run| {
                 let mut dots = [[simd.splat_int(0); P]; R];
                 // Levels that take more than one run have no bias.
                 if const { !C::SIGNED && Self::RUN == STEPS / GROUPS } {
                     each_sum!(|row, panel| dots[row][panel] = simd.splat_int(self.row(row).starts[group]));
                 }
-                let first = part * STEPS / GROUPS + run * Self::RUN;
-                unrolled!(Self::RUN, |step| self.add_step(block, first + step, &mut dots));
+                unrolled!(Self::RUN, |step| self.add_step(
+                    block,
+                    first_step + run * Self::RUN + step,
+                    factors,
+                    &mut dots
+                ));
                 each_sum!(|row, panel| {
                     let (total, dot) = (totals[row][panel], dots[row][panel]);
-                    let scale = simd.as_ints(simd.vector(self.scales(panel).groups[group]));
                     totals[row][panel] = if const { Self::IN_PAIRS } {
-                        simd.dot_i16(total, dot, if SCALED { scale } else { simd.splat_int(0x0001_0001) })
+                        simd.dot_i16(total, dot, factors[panel])
                     } else {
-                        total + if SCALED { dot * scale } else { dot }
+                        total + if SCALED { dot * factors[panel] } else { dot }
                     }
                 });
             });
         }
     }
 
+    /// Adds one step's products to `dots`. Pairs of signed levels fill 16 bits, so they are widened at once, and
+    /// multiplied by `factors` on the way.
     #[inline(always)]
-    unsafe fn add_step(&self, block: usize, step: usize, dots: &mut [[S::Ints; P]; R]) {
+    unsafe fn add_step(
+        &self,
+        block: usize,
+        step: usize,
+        factors: [S::Ints; P],
+        dots: &mut [[S::Ints; P]; R],
+    ) {
         let simd = self.simd;
         let mut codes = [simd.splat_int(0); P];
-        for panel in 0..P {
+        for (codes, start) in codes.iter_mut().zip(self.codes) {
             // SAFETY: the tile has this block of every panel.
-            codes[panel] =
-                unsafe { C::decode(simd, self.codes[panel].add(block * C::BITS * LINE), step, self.table) };
+            *codes = unsafe { C::decode(simd, start.add(block * C::BITS * LINE), step, self.table) };
         }
         each_sum!(|row, panel| {
             // SAFETY: the tile has this row.
@@ -309,7 +339,7 @@ impl<S: IntSimd, C: Codes, const GROUPS: usize, const R: usize, const P: usize> 
             dots[row][panel] = if const { !Self::IN_PAIRS } {
                 simd.dot_word(dot, codes, words, step % 4)
             } else if const { C::SIGNED } {
-                codes.pair_products::<true>(left)
+                simd.dot_i16(dot, codes.pair_products::<true>(left), factors[panel])
             } else {
                 dot.add_i16(codes.pair_products::<false>(left))
             }
@@ -320,12 +350,13 @@ impl<S: IntSimd, C: Codes, const GROUPS: usize, const R: usize, const P: usize> 
     #[inline(always)]
     unsafe fn float_scales(&self, blocks: usize, offsets: Offsets, next: &mut Lookahead) {
         let simd = self.simd;
-        let blocks = blocks.min(BLOCKS);
+        // The remainder spares every index its check. With `min`, the compiler would write out eight turns of each loop.
+        let blocks = (0..blocks).map(|block| block % BLOCKS);
         let mut sums = [[simd.zero(); P]; R];
         // SAFETY: the tile has these sums, and these blocks of every row and panel.
         unsafe {
             each_sum!(|row, panel| sums[row][panel] = simd.load(self.home(row, panel)));
-            for block in 0..blocks {
+            for block in blocks.clone() {
                 next.fetch::<P>(C::BITS);
                 unrolled!(GROUPS, |part| {
                     let mut dots = [[simd.splat_int(0); P]; R];
@@ -338,10 +369,8 @@ impl<S: IntSimd, C: Codes, const GROUPS: usize, const R: usize, const P: usize> 
                     });
                 });
             }
-            // A short superblock prefetches a whole one too.
-            (blocks..BLOCKS).for_each(|_| next.fetch::<P>(C::BITS));
             if const { GROUPS == 1 } && offsets != Offsets::None {
-                for block in 0..blocks {
+                for block in blocks {
                     each_sum!(|row, panel| {
                         let minimum = self.scales(panel).minimum(simd, offsets, block);
                         let row_sum = simd.as_floats(simd.splat_int(self.row(row).sums[block]));

@@ -130,6 +130,8 @@ impl BlockKernels {
                     let homes = homes.add(first_shorter * tile.stride);
                     kernels[height - 1](&mut tile, left.add(first_shorter), homes, tiles - taller);
                 }
+                // A short superblock prefetches a whole one too.
+                tile.next.catch_up::<P>((BLOCKS - tile.blocks) * tiles, coding.scheme().bits);
             }
         }
     }
