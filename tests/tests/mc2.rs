@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use opwright::DType::{Bf16, F16, F32, I32};
 use opwright::{
-    Context, DType, Draw, Group, Hardware, Serial, Tensor, View, add_rms_norm, all_gather_matmul,
-    grouped_linear, linear, matmul_all_reduce, matmul_all_reduce_add_rms_norm, matmul_reduce_scatter,
-    moe_combine, moe_dispatch, pack, permute, unpermute,
+    BlockFormat, Context, DType, Draw, Group, Hardware, Serial, Tensor, View, add, add_rms_norm,
+    all_gather_matmul, grouped_linear, linear, matmul_all_reduce, matmul_all_reduce_add_rms_norm,
+    matmul_reduce_scatter, moe_combine, moe_dispatch, pack, pack_blocks, permute, unpermute,
 };
 use opwright_tests::ranks::in_group;
-use opwright_tests::{POOL, tensor};
+use opwright_tests::{POOL, assert_close, tensor};
 
 const SIZES: [usize; 5] = [1, 2, 3, 4, 8];
 
@@ -79,6 +79,35 @@ fn products_match_one_process() {
                     );
                 }
             }
+        });
+    }
+}
+
+#[test]
+fn each_rank_may_have_a_block_format_of_its_own() {
+    const RANKS: usize = 3;
+    let formats = [BlockFormat::Q4K, BlockFormat::Q8_0, BlockFormat::Iq2Xs];
+    // One round, and several chunks.
+    for rows in [RANKS, 600] {
+        in_group(RANKS, |group| {
+            let cpu = context(&group);
+            // Every rank draws the operands of all, and so knows what they add up to.
+            let draw = &mut Draw::new(F32, 7);
+            let parts = formats.map(|format| {
+                let weight = pack_blocks(&format.random_blocks(draw, &[35, 256]), format).run(&cpu).unwrap();
+                (draw.floats(&[rows, 256]), weight)
+            });
+            let product = |x: &Tensor, weight: &Tensor| linear(x, weight).run(&cpu).unwrap();
+            let products = parts.iter().map(|(x, weight)| product(x, weight));
+            let sum = products.reduce(|sum, next| add(&sum, &next).run(&cpu).unwrap()).unwrap();
+            // Instruction sets may differ in the last bits of a sum of magnitude 30 or less.
+            let assert_near = |got: Tensor, expected: View| assert_close(&got, &expected.to_f64(), 2e-5);
+
+            let (x, weight) = &parts[group.rank()];
+            assert_near(matmul_all_reduce(x, weight, &group).run(&cpu).unwrap(), sum.view());
+            assert_near(matmul_reduce_scatter(x, weight, &group).run(&cpu).unwrap(), part(&sum, 0, &group));
+            let gathered = all_gather_matmul(part(&parts[0].0, 0, &group), weight, &group).run(&cpu).unwrap();
+            assert_same(&gathered, product(&parts[0].0, weight).view());
         });
     }
 }

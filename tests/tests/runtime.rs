@@ -4,9 +4,11 @@ use std::alloc::{GlobalAlloc, System};
 use std::cell::Cell;
 
 use opwright::DType::{F32, I64};
+use opwright::check::Format;
 use opwright::{
-    Context, DType, Device, Draw, ErrorKind, Layout, Plan, Pool, Serial, Tensor, Value, View, ViewMut,
-    Workspace, add, add_rms_norm, attention, context, fused_moe, gated_ffn, linear, pack, rms_norm,
+    Context, DType, Definition, Device, Draw, ErrorKind, Layout, Param, Plan, Pool, Quant, Serial, Tensor,
+    Value, View, ViewMut, Workspace, add, add_rms_norm, attention, context, fused_moe, gated_ffn, linear,
+    pack, rms_norm,
 };
 use opwright_tests::{everywhere, tensor};
 
@@ -31,6 +33,18 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+fn assert_allocates_nothing(cpu: &Context, definition: &'static Definition, sample: &mut [Value<Tensor>]) {
+    // SAFETY: the views go to this one call.
+    let args = unsafe { definition.lend(sample) };
+    let plan = Plan::for_views(definition, &args, None, &cpu.hardware()).unwrap();
+    let mut outputs = plan.allocate_outputs().unwrap();
+    let mut workspace = vec![0; plan.workspace_size()];
+    let mut views: Vec<_> = outputs.iter_mut().map(Tensor::view_mut).collect();
+    let before = ALLOCATIONS.get();
+    plan.run_values(cpu, &args, &mut views, &mut workspace).unwrap();
+    assert_eq!(ALLOCATIONS.get(), before, "{plan}");
+}
+
 #[test]
 fn running_a_plan_allocates_nothing() {
     let cpu = Context::new(&Serial).unwrap();
@@ -38,16 +52,28 @@ fn running_a_plan_allocates_nothing() {
         let samples: Vec<_> =
             DType::FLOATS.iter().flat_map(|&dtype| definition.samples(&mut Draw::new(dtype, 0))).collect();
         assert!(!samples.is_empty(), "{definition:?} has no samples");
-        for mut sample in samples {
-            // SAFETY: the views go to this one call.
-            let args = unsafe { definition.lend(&mut sample) };
-            let plan = Plan::for_views(definition, &args, None, &cpu.hardware()).unwrap();
-            let (mut outputs, mut workspace) =
-                (plan.allocate_outputs().unwrap(), vec![0; plan.workspace_size()]);
-            let mut views: Vec<_> = outputs.iter_mut().map(Tensor::view_mut).collect();
-            let before = ALLOCATIONS.get();
-            plan.run_values(&cpu, &args, &mut views, &mut workspace).unwrap();
-            assert_eq!(ALLOCATIONS.get(), before, "{plan}");
+        samples.into_iter().for_each(|mut sample| assert_allocates_nothing(&cpu, definition, &mut sample));
+    }
+}
+
+#[test]
+fn products_with_block_formats_allocate_nothing() {
+    let is_weight = |param: &Param| param.kind.accepts().is_some_and(|accepts| accepts.packable);
+    let draw = &mut Draw::new(DType::Bf16, 0);
+    for token in opwright_tests::tokens() {
+        let cpu = Context::with_token(&Serial, token);
+        for definition in opwright::definitions().filter(|definition| definition.params.iter().any(is_weight))
+        {
+            for mut sample in definition.samples(draw) {
+                for (param, value) in definition.params.iter().zip(&mut sample) {
+                    if let (true, Value::Tensor(weight)) = (is_weight(param), value) {
+                        let mut formats = Format::fitting(weight.width());
+                        formats.push(Format::Mode(Quant::W4a8, None));
+                        *weight = formats[draw.below(formats.len())].pack(weight.view(), draw, &cpu).unwrap();
+                    }
+                }
+                assert_allocates_nothing(&cpu, definition, &mut sample);
+            }
         }
     }
 }

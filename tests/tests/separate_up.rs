@@ -4,9 +4,9 @@ use opwright::DType::{Bf16, F16, F32, I32};
 use opwright::Quant::{Fp8, Int4, Int8, W4a8, W8a8};
 use opwright::{
     Activation, Call, Context, DType, Draw, ErrorKind, Plan, Quant, Tensor, Value, View, ViewMut, Workspace,
-    context, fused_moe, gated_ffn, pack, unpack,
+    check, context, fused_moe, gated_ffn, pack,
 };
-use opwright_core::reference::{Array, Quantised};
+use opwright_core::reference::Array;
 use opwright_tests::{everywhere, tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,12 +47,12 @@ fn assert_conforms<'a>(cpu: &Context, call: impl Call<'a>, [gate, up, down]: [Fo
         let array = |name: &str, view: &View| {
             let format =
                 [("gate_up", gate), ("up", up), ("down", down)].into_iter().find(|one| one.0 == name);
-            let quantised = match format {
+            let format = match format {
                 None | Some((_, Plain)) => return Array::new(view),
-                Some((_, Packed)) => None,
-                Some((_, Codes(quant))) => Some(Quantised { rounding: dtype, input: quant == W8a8 }),
+                Some((_, Packed)) => check::Format::Floats,
+                Some((_, Codes(quant))) => check::Format::Mode(quant, None),
             };
-            Array { quantised, ..Array::new(&unpack(view).run(cpu).unwrap().view()) }
+            format.values(*view, dtype, cpu).unwrap()
         };
         let named = definition.params.iter().zip(args);
         let arrays: Vec<_> = named.map(|(param, value)| value.map(|view| array(param.name, view))).collect();

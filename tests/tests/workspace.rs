@@ -19,8 +19,22 @@ fn the_workspace_of_a_product_stops_growing_with_its_rows() {
         (Isa::Avx2, F16, Value::Absent),
         (Isa::Avx2, F32, Value::Choice("w8a8")),
         (Isa::Amx, Bf16, Value::Choice("int4")),
+        (Isa::AvxVnni, F32, Value::Choice("w4a8")),
+        (Isa::Avx512Vnni, F16, Value::Choice("q4_k")),
+        (Isa::Amx, Bf16, Value::Choice("q8_0")),
     ] {
         let weight = |shape: &[usize]| {
+            if let Value::Choice(name) = quant
+                && let Ok(format) = name.parse::<opwright::BlockFormat>()
+            {
+                let mut shape = shape.to_vec();
+                shape
+                    .last_mut()
+                    .into_iter()
+                    .for_each(|k| *k = *k / format.block_values() * format.block_bytes());
+                let args = [of(DType::U8, &shape), quant.clone()];
+                return Value::Tensor(opwright::PACK_BLOCKS.infer(&args).unwrap()[0]);
+            }
             let args = opwright::PACK.with_defaults(vec![of(dtype, shape), quant.clone()]).unwrap();
             Value::Tensor(opwright::PACK.infer(&args).unwrap()[0])
         };

@@ -22,8 +22,19 @@ pub struct Array {
 pub struct Quantised {
     /// The type to which a dequantised element may be rounded.
     pub rounding: DType,
-    /// Whether the rows that it multiplies are quantised too.
-    pub input: bool,
+    /// How the rows that it multiplies are quantised.
+    pub input: InputScales,
+}
+
+/// Which values of an input row share a scale, when they are rounded to 8 bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InputScales {
+    /// They stay floats.
+    None,
+    /// All of them.
+    Row,
+    /// Each block of so many.
+    Blocks(usize),
 }
 
 impl Array {

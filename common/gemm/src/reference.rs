@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
 use opwright_core::DType;
-use opwright_core::reference::{Array, Expected, unit_roundoff};
+use opwright_core::reference::{Array, Expected, InputScales, unit_roundoff};
 
 use crate::Activation;
 
@@ -16,14 +16,23 @@ pub fn product(
 ) -> Vec<Expected> {
     let columns = weight.shape[weight.shape.len() - 2];
     let mut row: Vec<Expected> = row.iter().map(|&x| x.into()).collect();
-    if weight.quantised.is_some_and(|quantised| quantised.input) {
-        quantise(&mut row);
+    // How many floats are added up. In a block format, at least 16 values are summed exactly before that.
+    let mut float_terms = row.len();
+    match input_scales(weight) {
+        InputScales::None => {}
+        InputScales::Row => quantise(&mut row),
+        InputScales::Blocks(values) => {
+            row.chunks_mut(values).for_each(quantise);
+            // Taking the other code at a tie uses up its slack, and that error is then rounded with the result.
+            row.iter_mut().for_each(|x| x.slack *= 1.0 + 2.0 * unit_roundoff(DType::Bf16));
+            float_terms = row.len().div_ceil(16) + 1;
+        }
     }
     let element = |column: usize| {
         let channel = weight.row(group * columns + column);
         // Codes and offsets are summed apart, and neither is above twice the channel's greatest element.
         let apart =
-            8.0 * (row.len() as f64).sqrt() * unit_roundoff(DType::F32) * greatest(channel.iter().copied());
+            8.0 * (float_terms as f64).sqrt() * unit_roundoff(DType::F32) * greatest(channel.iter().copied());
         let element = |value: f64| match weight.quantised {
             Some(quantised) => Expected { value, slack: apart }.rounded(quantised.rounding),
             None => Expected::exact(value),
@@ -34,11 +43,20 @@ pub fn product(
     (0..columns).map(element).collect()
 }
 
+/// The type to which the hidden rows of a network may be rounded, if it multiplies rows of `dtype`.
+pub fn hidden_dtype(dtype: DType, down: &Array) -> DType {
+    if matches!(input_scales(down), InputScales::Blocks(_)) { DType::F32 } else { dtype }
+}
+
+fn input_scales(weight: &Array) -> InputScales {
+    weight.quantised.map_or(InputScales::None, |quantised| quantised.input)
+}
+
 fn greatest(values: impl Iterator<Item = f64>) -> f64 {
     values.fold(0.0, |greatest, value| value.abs().max(greatest))
 }
 
-/// Rounds a row to 127 steps either side of zero. Near a tie, a kernel may take either code.
+/// Rounds a row or a block to 127 steps either side of zero. Near a tie, a kernel may take either code.
 fn quantise(row: &mut [Expected]) {
     let step = (greatest(row.iter().map(|x| x.value)) / 127.0).max(f32::MIN_POSITIVE.into());
     let step_slack = greatest(row.iter().map(|x| x.slack)) / 127.0 + 4.0 * unit_roundoff(DType::F32) * step;

@@ -1,7 +1,8 @@
 //! Runs a case, and decides whether what happened was allowed.
 
+use opwright::check::{self, Format};
 use opwright::{
-    Context, DType, Error, Expected, Hardware, Kind, Layout, Plan, Result, Value, View, ViewMut, check, pack,
+    Context, DType, Draw, Error, Expected, Hardware, Kind, Layout, Plan, Result, Value, View, ViewMut,
 };
 use opwright_core::reference::Array;
 
@@ -59,15 +60,24 @@ impl Case {
         // An empty tensor may still have more rows than a reference can count.
         let is_countable =
             |layout: &Layout| layout.shape().iter().map(|&n| n.max(1)).product::<usize>() <= MOST_ELEMENTS;
-        let arrays: Vec<_> = views.iter().map(|value| value.map(Array::new)).collect();
+        let mut arrays: Vec<_> = views.iter().map(|value| value.map(Array::new)).collect();
+
+        let described: Vec<_> = definition.outputs_for(&views).collect();
+        let has_packed = self.pack_some(&mut inputs, &mut arrays, context, dice)?;
+        // The rows of a quantised table have another dtype than those of the plain one.
+        let as_packed = inputs.iter().map(|value| value.map(|placed| *placed.view().layout()));
+        let inferred = if has_packed {
+            definition.infer(&as_packed.collect::<Vec<_>>())?
+        } else {
+            plan.outputs().to_vec()
+        };
 
         let mut outputs = Vec::new();
-        for (output, layout) in definition.outputs_for(&views).zip(plan.outputs()) {
+        for (output, layout) in described.into_iter().zip(&inferred) {
             let (blank, strides) =
                 (Operand::blank(layout), if output.dense { Strides::Dense } else { strides });
             outputs.push(Placed::new(&blank.tensor()?, &blank.shape, strides, dice)?);
         }
-        let has_packed = self.pack_some(&mut inputs, context, dice)?;
         let mut call = Run { case: self, inputs, outputs };
         let has_results = call.results().any(|result| !result.is_empty());
         // Attention owes each key a score, even where heads have no elements.
@@ -96,18 +106,35 @@ impl Case {
         Ok(Outcome::Matched)
     }
 
-    /// Returns whether any weight was packed.
-    fn pack_some(&self, inputs: &mut [Value<Placed>], context: &Context, dice: &mut Dice) -> Result<bool> {
+    /// Returns whether any weight was packed. Random blocks may take its place, and then that of its array too.
+    fn pack_some(
+        &self,
+        inputs: &mut [Value<Placed>],
+        arrays: &mut [Value<Array>],
+        context: &Context,
+        dice: &mut Dice,
+    ) -> Result<bool> {
         let mut any = false;
-        for (param, value) in self.definition.params.iter().zip(inputs) {
-            if let Value::Tensor(weight) = value
-                && param.kind.accepts().is_some_and(|accepts| accepts.packable)
-                && weight.view().dtype().is_float()
-                && dice.one_in(3)
-            {
-                let packed = pack(weight.view()).run(context)?;
-                (*weight, any) = (Placed::new(&packed, packed.shape(), Strides::Dense, dice)?, true);
+        for ((param, value), array) in self.definition.params.iter().zip(inputs).zip(arrays) {
+            let Value::Tensor(weight) = value else { continue };
+            let plain = weight.view();
+            if !param.kind.accepts().is_some_and(|accepts| accepts.packable) || !plain.dtype().is_float() {
+                continue;
             }
+            let fitting = if plain.is_empty() { Vec::new() } else { Format::fitting(plain.width()) };
+            let format = if !fitting.is_empty() && dice.one_in(2) {
+                dice.pick(&fitting)
+            } else if dice.one_in(3) {
+                Format::Floats
+            } else {
+                continue;
+            };
+            let packed = format.pack(plain, &mut Draw::new(DType::F32, 2), context)?;
+            if format != Format::Floats {
+                *array = Value::Tensor(format.values(packed.view(), plain.dtype(), context)?);
+            }
+            *weight = Placed::new(&packed, packed.shape(), Strides::Dense, dice)?;
+            any = true;
         }
         Ok(any)
     }

@@ -51,8 +51,8 @@ fn infer(Embedding { ids, weight, dtype }: &Embedding<Layout>) -> Result<[Layout
 }
 
 fn samples(draw: &mut Draw) -> Vec<Embedding<Tensor>> {
-    // The shape of the ids, N and K: around a panel's 16 rows, a step's values of k, and a group.
-    let problems: [(&[usize], usize, usize); 8] = [
+    // The shape of the ids, N and K: around a panel's 16 rows, a step's values of k, a group and a superblock.
+    let problems: [(&[usize], usize, usize); 9] = [
         (&[0], 0, 4),
         (&[2], 3, 0),
         (&[], 1, 1),
@@ -60,6 +60,7 @@ fn samples(draw: &mut Draw) -> Vec<Embedding<Tensor>> {
         (&[1, 9], 16, 32),
         (&[2, 1, 3], 17, 33),
         (&[40], 35, 131),
+        (&[3], 17, 256),
         (&[3, 7], 48, 70),
     ];
     let dtypes = [DType::F16, draw.dtype, DType::F32];

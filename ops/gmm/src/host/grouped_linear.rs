@@ -46,12 +46,13 @@ pub(super) fn infer(GroupedLinear { x, weight, ends, bias }: &GroupedLinear<Layo
 }
 
 pub(super) fn samples(draw: &mut Draw) -> Vec<GroupedLinear<Tensor>> {
-    let shapes: [(usize, &[i64], usize, usize); 7] = [
+    let shapes: [(usize, &[i64], usize, usize); 8] = [
         (0, &[0, 0], 5, 4),
         (3, &[], 5, 4),
         (4, &[0, 0, 0], 17, 3),
         (1, &[1], 1, 1),
         (9, &[0, 3, 3, 3, 5, 5], 33, 18),
+        (4, &[1, 1, 3], 3, 256),
         (33, &[1, 7, 14, 33], 70, 65),
         (171, &[49, 49, 50, 169], 19, 34),
     ];

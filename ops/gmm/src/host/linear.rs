@@ -45,7 +45,7 @@ fn infer(Linear { x, weight, bias, .. }: &Linear<Layout>) -> Result<[Layout; 1]>
 
 fn samples(draw: &mut Draw) -> Vec<Linear<Tensor>> {
     // Rows around the tiles of 6, 12, 16 and 32 and the changes of route; columns around a panel and a block; K
-    // around a step, a vector and a block.
+    // around a step, a vector and a block. Every block format fits a K of 256 or 512.
     let shapes = [
         (0, 5, 4),
         (2, 0, 4),
@@ -69,6 +69,8 @@ fn samples(draw: &mut Draw) -> Vec<Linear<Tensor>> {
         (48, 20, 66),
         (49, 81, 47),
         (107, 300, 19),
+        (2, 17, 512),
+        (13, 3, 256),
     ];
     let mut cases = Vec::new();
     for ((rows, columns, inner), &activation) in shapes.into_iter().zip(Activation::ALL.iter().cycle()) {

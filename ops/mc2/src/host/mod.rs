@@ -32,9 +32,19 @@ fn product_samples<T>(
     draw: &mut Draw,
     case: impl Fn(&mut Draw, Tensor, Tensor, Handle, Option<Tensor>) -> T,
 ) -> Vec<T> {
-    // M, N and K. The engine's own edges are `linear`'s to test: these are those of the sum and the chunks.
-    let shapes =
-        [[0, 5, 4], [2, 0, 4], [3, 18, 0], [1, 1, 1], [1, 200, 33], [2, 63, 16], [7, 65, 31], [600, 3, 5]];
+    // M, N and K. The engine's own edges are `linear`'s to test: these are those of the sum and the chunks,
+    // and a K that every block format fits.
+    let shapes = [
+        [0, 5, 4],
+        [2, 0, 4],
+        [3, 18, 0],
+        [1, 1, 1],
+        [1, 200, 33],
+        [2, 63, 16],
+        [2, 5, 256],
+        [7, 65, 31],
+        [600, 3, 5],
+    ];
     let group = alone();
     let sample = |(index, [rows, columns, inner]): (usize, [usize; 3])| {
         let (x, weight) = (draw.floats(&[rows, inner]), draw.floats(&[columns, inner]));

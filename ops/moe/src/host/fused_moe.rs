@@ -76,6 +76,9 @@ fn samples(draw: &mut Draw) -> Vec<FusedMoe<Tensor>> {
         [2, 3, 4, 2, 0],
         [1, 1, 1, 1, 1],
         [1, 130, 48, 4, 9],
+        // Every block format fits the weights up, and then the weight down.
+        [2, 256, 3, 2, 2],
+        [3, 4, 256, 2, 2],
         [5, 33, 17, 3, 6],
         [23, 70, 32, 2, 5],
         [85, 18, 7, 2, 2],

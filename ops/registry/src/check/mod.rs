@@ -1,18 +1,22 @@
 //! Conformance: an operator's sample cases against its `f64` reference, under hostile conditions.
 //!
 //! The test suite and `opwright check` both run this. Every case runs with its tensors dense,
-//! padded, transposed and reversed, with plain, packed and quantised weights, and in place where that is
-//! allowed. Outputs, padding and workspace start as NaN, and every byte around them must survive. Each run is
+//! padded, transposed and reversed, with plain, packed and quantised weights, with GGUF's block formats
+//! where K allows them, and in place where that is allowed.
+//!
+//! Outputs, padding and workspace start as NaN, and every byte around them must survive. Each run is
 //! repeated on several threads with a tiny cache, and must give the same bits.
 
 mod gpu;
 mod mirrors;
 mod npu;
 mod placed;
+#[cfg(feature = "gmm")]
+mod weights;
 
 use std::fmt;
 
-use opwright_core::reference::{Array, Expected, Quantised};
+use opwright_core::reference::Expected;
 use opwright_core::{
     Context, DType, Definition, Draw, Executor, Hardware, Kind, Plan, Serial, Tensor, Token, Value, View,
 };
@@ -21,6 +25,9 @@ use opwright_device::Stream;
 pub use self::gpu::{case_on_gpu, samples_on_gpu};
 pub use self::npu::{case_on_npu, samples_on_npu};
 use self::placed::{Placed, Placement, Skew};
+#[cfg(feature = "gmm")]
+#[doc(hidden)]
+pub use self::weights::Format;
 
 /// The first case that went wrong.
 #[derive(Clone, Debug)]
@@ -92,60 +99,23 @@ pub fn case(
         })
     };
     Variant::all(definition).into_iter().try_for_each(|variant| check(args, variant, &expected, ""))?;
-    if !definition.params.iter().any(|param| is_weight(param.kind)) {
-        return Ok(());
-    }
 
-    let context = Context::with_token(executor, Token::best());
-    for quant in [None, Some("int8"), Some("int4"), Some("w8a8"), Some("fp8")] {
-        let packed = Packed::new(definition, args, quant, &context).map_err(|fault| fail("", fault))?;
+    // Only operators that need this family have weights.
+    #[cfg(feature = "gmm")]
+    for formats in weights::rounds(definition, args) {
+        let names: Vec<_> = formats.iter().map(Format::to_string).collect();
+        let weights = format!(", with weights that are {}", names.join(", "));
+        let context = Context::with_token(executor, Token::best());
+        let packed = weights::Packed::new(definition, args, &formats, &context)
+            .map_err(|error| fail(&weights, error.into()))?;
         let args: Vec<_> = packed.args.iter().map(|value| value.map(Tensor::view)).collect();
-        let weights = format!(", {} weights", quant.unwrap_or("packed"));
-        check(
-            &args,
-            Variant::Placed(Placement::Padded),
-            packed.expected.as_ref().unwrap_or(&expected),
-            &weights,
-        )?;
-        if quant.is_none() {
-            check(&args, Variant::Placed(Placement::Dense), &expected, &weights)?;
+        let expected = packed.expected.as_ref().unwrap_or(&expected);
+        check(&args, Variant::Placed(Placement::Padded), expected, &weights)?;
+        if packed.expected.is_none() {
+            check(&args, Variant::Placed(Placement::Dense), expected, &weights)?;
         }
     }
     Ok(())
-}
-
-/// A call with its weights packed.
-struct Packed {
-    args: Vec<Value<Tensor>>,
-    /// If they are quantised, the reference for the values that `unpack` finds in them.
-    expected: Option<Vec<Vec<Expected>>>,
-}
-
-impl Packed {
-    fn new(
-        definition: &Definition,
-        plain: &[Value<View>],
-        quant: Option<&'static str>,
-        context: &Context,
-    ) -> Result<Self, Fault> {
-        let [pack, unpack] = ["pack", "unpack"].map(|name| crate::find(name).ok_or("this build cannot pack"));
-        let (pack, unpack, mut args, mut arrays) = (pack?, unpack?, Vec::new(), Vec::new());
-        for (param, value) in definition.params.iter().zip(plain) {
-            let (Value::Tensor(weight), true) = (value, is_weight(param.kind)) else {
-                args.push(value.try_map(|view| view.to_tensor())?);
-                arrays.push(value.map(Array::new));
-                continue;
-            };
-            let options =
-                pack.with_defaults(vec![value.clone(), quant.map_or(Value::Absent, Value::Choice)])?;
-            let packed = pack.call(context, &options)?.remove(0);
-            let values = Array::new(&unpack.call(context, &[Value::Tensor(packed.view())])?[0].view());
-            let quantised = Some(Quantised { rounding: weight.dtype(), input: quant == Some("w8a8") });
-            arrays.push(Value::Tensor(Array { quantised, ..values }));
-            args.push(Value::Tensor(packed));
-        }
-        Ok(Self { args, expected: quant.map(|_| definition.reference_of(&arrays)).transpose()? })
-    }
 }
 
 /// The conditions of one run.
