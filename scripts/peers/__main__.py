@@ -11,7 +11,7 @@ import torch
 
 import opwright
 
-from . import formats, products, report, serving, streams, sweep, timing
+from . import errors, formats, products, report, serving, streams, sweep, timing
 from .case import OURS, Case
 
 ROOT = Path(__file__).parents[2]
@@ -58,6 +58,7 @@ def main() -> None:
     )
     mode.add_argument("--formats", action="store_true", help="GGUF's block formats, beside ggml, instead")
     mode.add_argument("--sweep", action="store_true", help="those formats alone, for cliffs among the rows")
+    mode.add_argument("--errors", action="store_true", help="each format's size and error, with no timing")
     parser.add_argument(
         "--workloads", type=Path, default=ROOT / "ffi/cli/workloads.json", help="as for `opwright bench`"
     )
@@ -65,7 +66,9 @@ def main() -> None:
         "--seconds", type=float, help="the least time for each workload (2, or 0.4 with --formats)"
     )
     parser.add_argument(
-        "--write", metavar="SECTION", help="put the table in this section of docs/performance.md"
+        "--write",
+        metavar="SECTION",
+        help="put the table in this section of docs/performance.md, or with --errors of docs/formats.md",
     )
     formats.add_options(parser)
     options = parser.parse_intermixed_args()
@@ -80,6 +83,10 @@ def main() -> None:
         sweep.run(formats.select(parser, options), options.rows, options.seconds)
     elif options.rows or options.dense or options.moe:
         parser.error("--rows, --dense and --moe need --formats or --sweep")
+    elif options.errors:
+        if options.filters:
+            parser.error("--errors takes no filter")
+        errors.run(options.write)
     else:
         run_workloads(parser, options)
 

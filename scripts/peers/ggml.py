@@ -110,7 +110,8 @@ def quantise(weight: torch.Tensor, kind: Format) -> torch.Tensor:
     """The blocks of a matrix or of a stack of them, as a GGUF file holds them."""
     blocks = torch.empty(quant_shape_to_byte_shape(weight.shape, kind), dtype=torch.uint8)
     importance = torch.ones(weight.shape[-1])
-    needed = importance.data_ptr() if call("quantize_requires_imatrix", kind.value, returns=c_bool) else None
+    # These formats are made for an importance matrix, and some cannot do without one.
+    needed = importance.data_ptr() if kind.name.startswith(("IQ1", "IQ2")) else None
     matrices = weight.view(-1, *weight.shape[-2:])
     for matrix, to in zip(matrices, blocks.view(len(matrices), -1), strict=True):
         floats = matrix.float()

@@ -31,6 +31,7 @@ def block(page, language, text=""):
 # test_package.py, in the suite `python`.
 PYTHON = block("python.md", "python", "opwright.linear")
 PYTHON_CANN = block("cann.md", "python")
+PYTHON_GGUF = block("formats.md", "python")
 PYTHON_RANK = block("mc2.md", "python")
 
 # test_tree.py, in the suite `c`.

@@ -1,6 +1,7 @@
 """The Python examples that need no checkpoint, each against the same sum in plain torch."""
 
 import examples
+import gguf
 import torch
 from torch.nn.functional import silu
 
@@ -25,6 +26,22 @@ def test_the_first_call_of_cann(user):
     x, weight1, weight2, y = variables(user, examples.PYTHON_CANN, "x, weight1, weight2, y")
     up, gate = (x @ weight1).chunk(2, dim=-1)
     assert_rounded(y, (up * silu(gate)) @ weight2, torch.float16)
+
+
+def test_a_tensor_from_a_gguf_file(user):
+    kind = gguf.GGMLQuantizationType.Q4_0
+    blocks = gguf.quants.quantize(torch.randn(40, 96).numpy(), kind)
+    writer = gguf.GGUFWriter(user.folder / "model.gguf", "llama")
+    writer.add_tensor("blk.0.ffn_down.weight", blocks, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+    x, y = variables(user, examples.PYTHON_GGUF, "x, y")
+    weight = torch.from_numpy(gguf.quants.dequantize(blocks, kind)).double()
+    half_steps = x.unflatten(1, (-1, 32)).abs().amax(-1).repeat_interleave(32, 1) / 254
+    assert y.shape == (3, 40) and ((y - x @ weight.T).abs() <= half_steps @ weight.abs().T).all()
 
 
 def test_two_ranks_get_the_same_sum(user):

@@ -1,5 +1,7 @@
 """Weights, models and caches as releases stored them. A new format adds a file, and changes none."""
 
+import json
+
 import pytest
 import torch
 from checkout import ROOT
@@ -31,9 +33,20 @@ def test_a_stored_weight_keeps_its_values(name):
     torch.testing.assert_close(product, values.mT.flatten(0, -2))
 
 
-def test_the_version_that_is_written_now_is_stored():
-    version = ow.pack(torch.ones(1, 1)).flatten()[8:16].view(torch.int64).item()
-    assert f"packed-{version}" in FILES
+def version_and_name(packed):
+    """From its header. Version 1 has no name there."""
+    header = packed.flatten()[:64].numpy().tobytes()
+    return int.from_bytes(header[8:16], "little"), header[56:].rstrip(b"\0").decode()
+
+
+def test_every_version_and_format_that_is_written_now_is_stored():
+    operators = {each["name"]: each for each in json.loads((ROOT / "ops/ops.json").read_text())["operators"]}
+    modes, formats = (operators[name]["params"][1]["choices"] for name in ("pack", "pack_blocks"))
+    written = [ow.pack(torch.ones(1, 32), quant) for quant in (None, *modes)]
+    written.append(ow.pack(torch.ones(1, 32), "w8a8", 32))
+    written += [ow.pack_blocks(torch.empty(1, 0, dtype=torch.uint8), format) for format in formats]
+    stored = {version_and_name(packed) for packed, _ in STORED.values()}
+    assert set(map(version_and_name, written)) <= stored
 
 
 @pytest.mark.parametrize("name", ["llama", "mixtral_int8"])
