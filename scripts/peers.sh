@@ -25,11 +25,13 @@ set_up() (
         cmake -S target/ggml/llama.cpp -B "target/ggml/$ggml" -DCMAKE_BUILD_TYPE=Release -DLLAMA_BUILD_COMMON=OFF "${flags[@]}"
         cmake --build "target/ggml/$ggml" --target ggml-cpu --parallel "$(nproc)"
     fi
+    cc -O2 -fopenmp -shared -fPIC scripts/peers/read.c -o "$READ_LIB"
     cargo build --locked --release --package opwright-python --package opwright-cli
     install target/release/libopwright_python.so ffi/python/opwright/_native.abi3.so
 )
 # torch.compile's cache does not tell the instruction sets apart.
 export GGML_LIB=$root/target/ggml/$ggml/bin TORCHINDUCTOR_CACHE_DIR=$root/target/ggml/$ggml/inductor
+export READ_LIB=$root/target/ggml/libread.so
 set_up >&2
 if [[ " $* " =~ \ --(formats|sweep)\  ]]; then
     # Huge pages for all. Otherwise a weight's pages depend on who last had its part of the heap.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from gguf import GGML_QUANT_SIZES
 
-from . import ggml, report, timing
+from . import bandwidth, ggml, report, timing
 from .blocks import LAYERS, Spec
 from .case import OURS
 
@@ -75,17 +75,21 @@ def select(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list
 class Result:
     flops: float
     bytes: float
-    #: For `OURS` and for each of ggml's buffer types.
+    #: For `OURS` and for each of ggml's buffer types. With the fewest rows, also for plain reads of as many bytes.
     times: dict[str, float]
     errors: dict[str, float]
 
     @property
     def peer(self) -> str:
-        return min((name for name in self.times if name != OURS), key=self.times.__getitem__)
+        return min((name for name in self.errors if name != OURS), key=self.times.__getitem__)
 
     @property
     def speedup(self) -> float:
         return self.times[self.peer] / self.times[OURS]
+
+    @property
+    def share_of_bandwidth(self) -> float:
+        return min(self.times[name] for name in bandwidth.READS) / self.times[OURS]
 
     def __str__(self) -> str:
         ours = self.times[OURS]
@@ -104,6 +108,8 @@ def measure(spec: Spec, contenders: list[str], rows: list[int], seconds: float) 
     for count in rows:
         case = layer.case(count)
         errors = timing.check(case, torch.float32)
+        if count == rows[0] and OURS in contenders:
+            case.contenders |= bandwidth.reads(int(case.bytes))
         times = timing.medians(case, seconds) if case.contenders else {}
         yield Result(case.flops, case.bytes, times, errors)
 
@@ -127,7 +133,6 @@ def compare(spec: Spec, rows: list[int], seconds: float) -> Iterator[Result]:
 
 
 def table(results: dict[Spec, list[Result]], rows: list[int], readings: list[timing.Ceilings]) -> str:
-    read = max(reading.read for reading in readings) * 1e9
     labels = [f"{count} row{'s' * (count > 1)}" for count in rows]
     headings = [
         "Weight",
@@ -140,7 +145,7 @@ def table(results: dict[Spec, list[Result]], rows: list[int], readings: list[tim
         [
             str(spec).replace("moe", "MoE"),
             *(f"{result.speedup:.2f}x" for result in line),
-            f"{line[0].bytes / line[0].times[OURS] / read:.0%}",
+            f"{line[0].share_of_bandwidth:.0%}",
             f"{line[-1].flops / line[-1].times[OURS] / 1e9:.0f}",
             line[-1].error(),
         ]

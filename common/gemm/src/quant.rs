@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use opwright_core::choice;
 
-use crate::blocks::{BLOCK, Blocks, SUPERBLOCK};
+use crate::blocks::{BLOCK, BLOCKS, Blocks, SUPERBLOCK};
 use crate::format::LINE;
 
 choice! {
@@ -54,7 +54,7 @@ impl Coding {
     pub(crate) fn bytes_before(self, step: usize) -> usize {
         match self {
             Self::Affine(coding) => coding.lines_before(step) * LINE,
-            Self::Blocks(coding) => coding.panel_bytes(step * SUPERBLOCK / BLOCK),
+            Self::Blocks(coding) => step * coding.superblock_bytes(BLOCKS),
         }
     }
 

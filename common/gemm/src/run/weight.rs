@@ -15,7 +15,7 @@ use crate::shape::{Form, WeightShape};
 pub struct Weight<'a> {
     storage: Storage<'a>,
     shape: WeightShape,
-    /// Of a plain weight, in bytes: between groups, columns and values of k.
+    /// In bytes: between groups, columns and values of k. A packed weight has only the first two, for its panels.
     strides: [isize; 3],
 }
 
@@ -37,6 +37,8 @@ impl<'a> Weight<'a> {
         } else if !view.is_empty() {
             let bytes = view.reshape(&[view.len()])?.row::<u8>(0);
             format::check_header(argument, &shape, bytes.cast::<[u8; HEADER]>().get(0))?;
+            let panel_bytes = shape.panel_bytes();
+            strides = [shape.panels() * panel_bytes, panel_bytes, 0].map(|bytes| bytes as isize);
         }
         Ok(Self { storage: Storage::Tensor(view), shape, strides })
     }
@@ -88,7 +90,8 @@ impl<'a> Weight<'a> {
         let Storage::Tensor(view) = &self.storage else { return std::ptr::null() };
         if shape.form == Form::Packed {
             let within = shape.coding.map_or(step * format::LINE, |coding| coding.bytes_before(step));
-            let panel = shape.panel_offset(group * shape.panels() + column / PANEL);
+            let [group_bytes, panel_bytes, _] = self.strides.map(|bytes| bytes as usize);
+            let panel = HEADER + group * group_bytes + column / PANEL * panel_bytes;
             return view.as_ptr().wrapping_add(panel + within);
         }
         let index = [group, column, step * format::depth(shape.dtype)];
