@@ -12,11 +12,11 @@ use super::Operands;
 use super::epilogue::Finished;
 use super::macrokernel::{Macrokernel, WeightBlock};
 use crate::blocks::{BLOCK, Blocks, SUPERBLOCK};
-use crate::format::LINE;
+use crate::format::{LINE, PANEL};
 use crate::micro::Accumulators;
 use crate::micro::blocks::BlockOperands;
 use crate::micro::blocks::rows::{QuantisedRow, Quantiser};
-use crate::tiling::Product;
+use crate::tiling::{NC, Product};
 
 impl Product {
     /// Quantises the rows of every group. Gathered rows are gathered here.
@@ -113,13 +113,19 @@ impl Macrokernel<'_> {
         };
         let blocks = blocks_in(&block.steps);
         let bytes = coding.panel_bytes(blocks);
-        // SAFETY: `locate` found these superblocks within the weight.
-        let panels = block.starts.map(|start| unsafe { Span::from_raw(start, bytes) });
+        let mut panels = [Span::from(&[][..]); NC / PANEL];
+        let mut count = 0;
+        for (panel, columns) in panels.iter_mut().zip(self.panels(block)) {
+            let start = self.operands.weight.address(block.group, columns.start, block.steps.start);
+            // SAFETY: these superblocks of this panel lie within the weight.
+            *panel = unsafe { Span::from_raw(start, bytes) };
+            count += 1;
+        }
         let quantised: &[QuantisedRow] = bytemuck::cast_slice(self.packed_left);
         let operands = BlockOperands {
             coding,
             left: &quantised[block.first_quantised_row(shape.steps(), block.steps.start)..],
-            panels: &panels[..block.count],
+            panels: &panels[..count],
             blocks,
             next_left: &quantised[block.next_quantised_rows(shape.steps())],
             next_panels: next.map(|next| &next.starts),
@@ -129,7 +135,8 @@ impl Macrokernel<'_> {
         let (height, stride) = (block.rows.len(), block.blocking.stride);
         let sums = &mut self.sums[block.turn * height * stride..][..height * stride];
         if block.steps.start == 0 {
-            sums.fill(0.0);
+            let used = count.next_multiple_of(2) * PANEL;
+            sums.chunks_exact_mut(stride).for_each(|row| row[..used].fill(0.0));
         }
         let mut sums = Accumulators::new(sums, height, stride);
         let scratch = bytemuck::from_bytes_mut(self.block);

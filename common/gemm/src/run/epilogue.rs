@@ -8,8 +8,8 @@ use opwright_simd::{Float, LANES, Simd, Span, SpanMut, Vector, dispatch};
 use super::{Combine, Gates, Input, Operands};
 use crate::Activation;
 use crate::format::PANEL;
-use crate::micro::{Accumulators, CodePanels, MAX_PANELS, Microkernel, load_scales};
-use crate::tiling::Product;
+use crate::micro::{Accumulators, CodePanels, Microkernel, load_scales};
+use crate::tiling::{NC, Product};
 
 /// Sums that are complete.
 pub(super) struct Finished<'a> {
@@ -116,15 +116,18 @@ impl<'a> Epilogue<'a> {
     #[inline(always)]
     unsafe fn store_as<S: Simd, T: Float + Element>(&self, simd: S, tile: &Finished, out: &ViewMut) {
         // Adding -0 changes no sum, not even a zero's sign.
-        let mut bias = [-0.0; MAX_PANELS * PANEL];
+        let mut given;
+        let mut bias = &[-0.0; NC];
         if let Some(view) = &self.bias {
+            given = *bias;
             for (at, first) in
                 [(0, 0), (tile.up_at, out.width())].into_iter().take(1 + usize::from(self.gated))
             {
                 let (to, columns) =
-                    (SpanMut::from(&mut bias[at..]), first + tile.columns.start..first + tile.columns.end);
+                    (SpanMut::from(&mut given[at..]), first + tile.columns.start..first + tile.columns.end);
                 with_float!(view.dtype(), B => to.convert_from(simd, view.row::<B>(tile.group).slice(columns)));
             }
+            bias = &given;
         }
         let (gate, up) = if self.gated && self.gate_last { (tile.up_at, 0) } else { (0, tile.up_at) };
         // SAFETY: the caller has given the tile's elements to this thread.

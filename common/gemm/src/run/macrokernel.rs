@@ -19,7 +19,7 @@ use crate::tiling::{Blocking, Product, Route};
 
 /// A KC by NR block of the weight, and the rows that it is about to multiply.
 pub(super) struct WeightBlock {
-    group: usize,
+    pub(super) group: usize,
     pub(super) rows: Range<usize>,
     /// Output columns.
     columns: Range<usize>,
@@ -28,14 +28,14 @@ pub(super) struct WeightBlock {
     /// Which of the blocks that take turns on these steps it is, and how many there are.
     pub(super) turn: usize,
     pub(super) turns: usize,
-    /// Where its panels start in the weight, and how many there are.
+    /// Where its panels start in the weight, and how many there are. One of a block format may have more.
     pub(super) starts: [*const u8; MAX_PANELS],
-    pub(super) count: usize,
+    count: usize,
 }
 
 pub(super) struct Macrokernel<'a> {
     pub(super) product: &'a Product,
-    operands: &'a Operands<'a>,
+    pub(super) operands: &'a Operands<'a>,
     pub(super) token: Token,
     /// For the weight's own type. It also packs and widens blocks for the other kernels.
     vector: VectorKernel,
@@ -120,7 +120,7 @@ impl<'a> Macrokernel<'a> {
     }
 
     /// Those columns, a panel at a time.
-    fn panels(&self, block: &WeightBlock) -> impl Iterator<Item = Range<usize>> + use<> {
+    pub(super) fn panels(&self, block: &WeightBlock) -> impl Iterator<Item = Range<usize>> + use<> {
         let packed = self.product.problem.weight.form == Form::Packed;
         self.parts(block).flat_map(move |part| {
             chunks(part.start - if packed { part.start % PANEL } else { 0 }..part.end, PANEL)
@@ -129,7 +129,7 @@ impl<'a> Macrokernel<'a> {
 
     /// Finds a block's panels in the weight.
     fn locate(&self, block: &mut WeightBlock) {
-        for columns in self.panels(block) {
+        for columns in self.panels(block).take(MAX_PANELS) {
             // A narrow block repeats its last panel, so that every stream is worth prefetching.
             let start = self.operands.weight.address(block.group, columns.start, block.steps.start);
             block.starts[block.count..].fill(start);

@@ -3,7 +3,7 @@
 use opwright_core::{Hardware, Split, Work, WorkspaceLayout};
 
 use super::tasks::TaskShape;
-use super::{Problem, Product, Scratch};
+use super::{Blocking, MEMORY_BOUND_ROWS, NC, Problem, Product, Route, Scratch};
 use crate::blocks::Blocks;
 use crate::micro::Microkernel;
 use crate::micro::blocks::BlockScratch;
@@ -24,10 +24,9 @@ impl Product {
         let tasks = TaskShape::new(&problem, &vector, matrix.as_ref(), hardware);
 
         let mut slot = WorkspaceLayout::default();
-        let sums = [vector, matrix.unwrap_or(vector)].map(|kernel| tasks.sums(&problem, &kernel));
         let scratch = Scratch {
             combined: slot.reserve(&[problem.combined_rows.unwrap_or(0), tasks.columns]),
-            sums: slot.reserve(&[sums[0].max(sums[1])]),
+            sums: slot.reserve(&[tasks.mc, NC]),
             block: slot.reserve(&[size_of::<BlockScratch>()]),
             widened: slot.reserve(&[0]),
             widened_stride: 0,
@@ -49,6 +48,28 @@ impl Product {
             packing: Split::even(rows, quantising, hardware),
             slots: workspace.reserve_slots(tasks.workers, slot),
             scratch,
+        }
+    }
+
+    /// All the kernels of a block format give the same bits, so the choice may rest on the rows at hand. They decode a
+    /// superblock at a time, and KC only keeps many rows in the cache.
+    pub(super) fn blocking_of_blocks(&self, matrix: Option<&Microkernel>, rows: usize) -> Blocking {
+        let kernel = matrix.unwrap_or(&self.vector);
+        let is_memory_bound = rows <= MEMORY_BOUND_ROWS;
+        let (nr, stride) = match self.problem.widest_block(kernel) {
+            // Memory idles between two blocks, which costs one row a tenth of its time if they are narrow.
+            _ if matrix.is_none() && !self.problem.up_straddles_panels() => {
+                (NC >> usize::from(self.problem.gated), NC)
+            }
+            (nr, stride) => (nr.min(self.tasks.nr), stride),
+        };
+        Blocking {
+            route: Route::Codes,
+            on_matrix_unit: matrix.is_some(),
+            kc: if is_memory_bound && matrix.is_none() { usize::MAX } else { kernel.max_kc },
+            nr,
+            stride,
+            turns: if is_memory_bound { 1 } else { NC / stride },
         }
     }
 }

@@ -21,7 +21,7 @@ use crate::shape::{Form, WeightShape};
 /// Up to here, a block of rows is bound by reading the weights more than by arithmetic.
 const MEMORY_BOUND_ROWS: usize = 48;
 /// The sums that each row of a task keeps at once, counting both halves of a gated product.
-const NC: usize = 256;
+pub(crate) const NC: usize = 256;
 /// The same for a few rows and a weight that lies along N, so that each of its rows is read in long runs.
 const IN_PLACE_NC: usize = 1024;
 
@@ -118,7 +118,7 @@ pub(crate) enum Route {
     InPlace,
     /// Packed into scratch memory.
     Repacked,
-    /// From quantised panels, decoded in the registers.
+    /// From quantised panels, which the kernel decodes.
     Codes,
     /// From panels that are quantised or narrower than the input, expanded into scratch memory.
     Expanded,
@@ -196,7 +196,8 @@ impl Product {
         let tasks = TaskShape::new(&problem, &vector, matrix.as_ref(), hardware);
 
         let mut slot = WorkspaceLayout::default();
-        let shared_sums = tasks.sums(&problem, kernel);
+        let (nr, stride) = problem.widest_block(kernel);
+        let shared_sums = NC.min(tasks.columns.div_ceil(nr.min(tasks.nr)) * stride) * tasks.mc;
         let few_sums = if weight.form == Form::ColumnsDense { IN_PLACE_NC } else { MAX_PANELS * PANEL };
         let copies_blocks = match weight.form {
             Form::Packed => growth > 1 && rows > few_rows,
@@ -248,15 +249,11 @@ impl Product {
         let few = group_rows <= self.few_rows;
         let matrix = self.matrix.as_ref().filter(|_| !few);
         let kernel = matrix.unwrap_or(&self.vector);
+        if weight.blocks().is_some() {
+            return self.blocking_of_blocks(matrix, rows);
+        }
         let (nr, stride) = self.problem.widest_block(kernel);
         let (route, kc, nc) = match weight.form {
-            // All the kernels of a block format give the same bits. They decode a superblock at a time, so KC only
-            // keeps the rows in the cache.
-            _ if weight.blocks().is_some() => match rows {
-                ..=MEMORY_BOUND_ROWS if matrix.is_none() => (Route::Codes, usize::MAX, stride),
-                ..=MEMORY_BOUND_ROWS => (Route::Codes, kernel.max_kc, stride),
-                _ => (Route::Codes, kernel.max_kc, NC),
-            },
             Form::Packed if self.growth > 1 && !few => (Route::Expanded, self.kc, NC),
             Form::Packed if self.growth > 1 && weight.coding.is_some() => (Route::Codes, usize::MAX, stride),
             // One tile streams through its panels and needs no cache. A few keep their rows cached anyway.

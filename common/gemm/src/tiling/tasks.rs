@@ -83,12 +83,6 @@ impl TaskShape {
         }
     }
 
-    /// The sums that a task keeps at once.
-    pub(super) fn sums(&self, problem: &Problem, kernel: &Microkernel) -> usize {
-        let (nr, stride) = problem.widest_block(kernel);
-        NC.min(self.columns.div_ceil(nr.min(self.nr)) * stride) * self.mc
-    }
-
     fn row_tasks(&self, problem: &Problem) -> usize {
         match problem.combined_rows {
             Some(_) => 1,

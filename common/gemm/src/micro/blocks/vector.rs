@@ -7,6 +7,7 @@ use super::{BlockKernels, BlockOperands, BlockScratch, Superblock, TILE_PANELS, 
 use crate::blocks::BLOCKS;
 use crate::format::PANEL;
 use crate::micro::{Accumulators, MAX_PANELS};
+use crate::tiling::NC;
 
 /// How far ahead each panel is prefetched, at least. A superblock's header comes last and is needed first, so on Zen 5
 /// one superblock of 4-bit codes is too little, and two to four do equally well.
@@ -84,7 +85,7 @@ impl BlockKernels {
         };
 
         // The panels in the order in which they are read. The last run on into their own start, which is cached.
-        let mut order = [panels[0].as_ptr(); 2 * MAX_PANELS];
+        let mut order = [panels[0].as_ptr(); NC / PANEL + MAX_PANELS];
         let own = panels.len().next_multiple_of(P);
         order[..own]
             .iter_mut()
