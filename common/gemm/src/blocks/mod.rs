@@ -7,7 +7,8 @@
 //! # Bytes
 //!
 //! A panel is a run of *superblocks*, each of eight *blocks* of 32 values of k. The last may have fewer blocks. A
-//! superblock is the [codes](bits) of its blocks, and then their [header](scales), padded to a whole line.
+//! superblock is a [header](scales), padded to a whole line, and then the [codes](bits) of its blocks. So kernels
+//! read a panel strictly in order.
 //!
 //! If K is permuted, all the panels are followed by K 32-bit indices for each matrix: the k of each stored code.
 
@@ -198,11 +199,16 @@ impl Blocks {
         (blocks * BLOCK + self.span - 1) >> self.span.trailing_zeros()
     }
 
+    /// The bytes that come before the codes, in a superblock of so many blocks.
+    #[inline(always)]
+    pub(crate) fn header_bytes(&self, blocks: usize) -> usize {
+        (self.entries(blocks) * self.definition.entry_bytes * PANEL).next_multiple_of(LINE)
+    }
+
     /// The bytes in a superblock of so many blocks.
     #[inline(always)]
     pub(crate) fn superblock_bytes(&self, blocks: usize) -> usize {
-        let header = self.entries(blocks) * self.definition.entry_bytes * PANEL;
-        self.code_bytes(blocks) + header.next_multiple_of(LINE)
+        self.header_bytes(blocks) + self.code_bytes(blocks)
     }
 
     /// The bytes in a panel of so many blocks.

@@ -100,7 +100,7 @@ impl Blocks {
             let groups = values.chunks_mut(scheme.group).zip(codes.chunks(scheme.group / 4));
             for (group, (values, lines)) in groups.take(ks.len().div_ceil(scheme.group)).enumerate() {
                 let (scale, offset) = scales.of_channel(scheme.scaling, group, channel);
-                let shifted = self.shifted_zero_point(panel, inner, ks.start + group * scheme.group, channel);
+                let shifted = self.shifted_zero_point(panel, ks.start + group * scheme.group, channel);
                 let (shift, offset) = shifted.unwrap_or((0.0, offset));
                 for (values, line) in values.as_chunks_mut::<4>().0.iter_mut().zip(lines) {
                     let levels = line[channel].to_le_bytes().map(|byte| (i32::from(byte) - bias) as f32);

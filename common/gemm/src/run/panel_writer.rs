@@ -36,7 +36,7 @@ impl<'a> PanelWriter<'a> {
     pub(super) fn write_scales(&self, ks: Range<usize>, scales: &Scales<[f32; PANEL]>, shift: u8) {
         match self.coding {
             Coding::Blocks(coding) => ks.step_by(coding.span).for_each(|k| {
-                coding.write_entry(self.to, self.inner, k, &[scales.scale, scales.offset], shift);
+                coding.write_entry(self.to, k, &[scales.scale, scales.offset], shift);
             }),
             Coding::Affine(coding) if coding.group == 0 => self.write_scale_lines(coding, 0, scales),
             Coding::Affine(coding) => {
@@ -117,7 +117,9 @@ impl<'a> PanelWriter<'a> {
                 bits::encode_step(bits, step, &words, &mut lines);
             }
             let k = ks.start + first;
-            let start = coding.panel_bytes(k / SUPERBLOCK * BLOCKS) + coding.code_bytes(k / BLOCK % BLOCKS);
+            let first_block = k / SUPERBLOCK * BLOCKS;
+            let header = coding.header_bytes(BLOCKS.min(self.inner.div_ceil(BLOCK) - first_block));
+            let start = coding.panel_bytes(first_block) + header + coding.code_bytes(k / BLOCK - first_block);
             for (line, &words) in (start / LINE..).zip(&lines[..bits]) {
                 self.to.cast().set(line, words);
             }

@@ -99,26 +99,15 @@ impl Blocks {
         DEFINITIONS[self.scheme().bits / 8].iter().position(is_own).map(|index| ENTRIES[index])
     }
 
-    /// Where the entry that serves `k` starts, in a panel of `inner` values.
-    fn entry_start(&self, inner: usize, k: usize) -> usize {
-        let first_block = k / SUPERBLOCK * BLOCKS;
-        let blocks = BLOCKS.min(inner.div_ceil(BLOCK) - first_block);
+    /// Where in a panel the entry that serves `k` starts.
+    fn entry_start(&self, k: usize) -> usize {
         let entries_before = k % SUPERBLOCK / self.span;
-        self.panel_bytes(first_block)
-            + self.code_bytes(blocks)
-            + entries_before * self.definition.entry_bytes * PANEL
+        self.panel_bytes(k / SUPERBLOCK * BLOCKS) + entries_before * self.definition.entry_bytes * PANEL
     }
 
     /// Writes as much of `[scales, zero_points]` and `shift` as the entry that serves `k` has room for.
-    pub(crate) fn write_entry(
-        &self,
-        panel: SpanMut<u8>,
-        inner: usize,
-        k: usize,
-        floats: &[[f32; PANEL]; 2],
-        shift: u8,
-    ) {
-        let to = panel.slice(self.entry_start(inner, k)..panel.len());
+    pub(crate) fn write_entry(&self, panel: SpanMut<u8>, k: usize, floats: &[[f32; PANEL]; 2], shift: u8) {
+        let to = panel.slice(self.entry_start(k)..panel.len());
         let entry = self.entry().expect("the format is grouped");
         let (dtype, floats) = match entry {
             Entry::Scale(dtype) => (dtype, &floats[..1]),
@@ -135,17 +124,11 @@ impl Blocks {
 
     /// The shift and the zero point of one channel at `k`, if entries are [`Entry::Shifted`]. Kernels see only their
     /// difference, which is rounded.
-    pub(crate) fn shifted_zero_point(
-        &self,
-        panel: Span<u8>,
-        inner: usize,
-        k: usize,
-        channel: usize,
-    ) -> Option<(f32, f32)> {
+    pub(crate) fn shifted_zero_point(&self, panel: Span<u8>, k: usize, channel: usize) -> Option<(f32, f32)> {
         if !std::ptr::eq(self.definition, &DEFINITIONS[self.scheme().bits / 8][ENTRIES.len() - 1]) {
             return None;
         }
-        let field = |at: usize| panel.slice(self.entry_start(inner, k) + at * PANEL..panel.len());
+        let field = |at: usize| panel.slice(self.entry_start(k) + at * PANEL..panel.len());
         Some((field(SHIFT_AT).get(channel).into(), field(ZERO_POINT_AT).cast().get(channel)))
     }
 }

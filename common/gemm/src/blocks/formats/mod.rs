@@ -90,19 +90,19 @@ impl Import {
 
 fn write_channel<F: Gguf>(coding: &Blocks, from: Span<u8>, channel: usize, to: SpanMut<u8>) {
     let entries = from.len() / F::BYTES;
-    let header = coding.code_bytes(entries * F::VALUES / BLOCK);
+    let lines = to.slice(coding.header_bytes(entries * F::VALUES / BLOCK)..to.len()).cast::<u32>();
     // No format takes two bytes for a value.
     let mut block = [0; 2 * SUPERBLOCK];
     for entry in 0..entries {
         let block = &mut block[..F::BYTES];
         SpanMut::from(&mut *block).copy_from(from.slice(entry * F::BYTES..(entry + 1) * F::BYTES));
         let codes = &mut [0; SUPERBLOCK][..F::VALUES];
-        let bytes = to.slice(header + entry * F::ENTRY_BYTES * PANEL..to.len());
+        let bytes = to.slice(entry * F::ENTRY_BYTES * PANEL..to.len());
         F::split(block, codes, HeaderMut { bytes, channel });
         for (index, codes) in (entry * F::VALUES / BLOCK..).zip(codes.as_chunks().0) {
             let words = bits::encode(F::SCHEME.bits, codes);
             for (line, &word) in (index * F::SCHEME.bits..).zip(&words[..F::SCHEME.bits]) {
-                to.cast::<u32>().set(line * PANEL + channel, word);
+                lines.set(line * PANEL + channel, word);
             }
         }
     }

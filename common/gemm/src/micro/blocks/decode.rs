@@ -6,7 +6,7 @@ use super::{Expanded, Line, Scales, Superblock};
 use crate::blocks::bits::{self, STEPS};
 use crate::blocks::scales::{Header, ScalesMut};
 use crate::blocks::{BLOCK, BLOCKS, Format, Levels, Offsets, SUPERBLOCK, Scheme};
-use crate::format::{LINE, PANEL};
+use crate::format::PANEL;
 use crate::micro::step::unrolled;
 
 /// # Safety
@@ -20,9 +20,9 @@ pub(super) unsafe fn load_scales<S: IntSimd, F: Format>(from: &Superblock, to: &
             let Superblock { coding, bytes, blocks } = *from;
             // With constants, the usual case needs no loop and one check of its bounds.
             if F::VALUES == SUPERBLOCK || blocks == BLOCKS && coding.span == F::VALUES {
-                return load_entries::<S, F>(simd, bytes, BLOCKS, SUPERBLOCK / F::VALUES, to);
+                return load_entries::<S, F>(simd, bytes, SUPERBLOCK / F::VALUES, to);
             }
-            load_entries::<S, F>(simd, bytes, blocks, coding.entries(blocks), to);
+            load_entries::<S, F>(simd, bytes, coding.entries(blocks), to);
             if F::VALUES == BLOCK && coding.span > BLOCK {
                 // Each entry serves several blocks.
                 let shift = (coding.span / BLOCK).ilog2();
@@ -38,16 +38,9 @@ pub(super) unsafe fn load_scales<S: IntSimd, F: Format>(from: &Superblock, to: &
 }
 
 #[inline(always)]
-fn load_entries<S: IntSimd, F: Format>(
-    simd: S,
-    superblock: Span<u8>,
-    blocks: usize,
-    entries: usize,
-    scales: &mut Scales,
-) {
+fn load_entries<S: IntSimd, F: Format>(simd: S, superblock: Span<u8>, entries: usize, scales: &mut Scales) {
     let entry_bytes = F::ENTRY_BYTES * PANEL;
-    let start = blocks * F::SCHEME.bits * LINE;
-    let header = superblock.slice(start..start + entries * entry_bytes);
+    let header = superblock.slice(0..entries * entry_bytes);
     for entry in 0..entries {
         let bytes = header.slice(entry * entry_bytes..(entry + 1) * entry_bytes);
         let first = entry * F::VALUES / F::SCHEME.group;
@@ -83,7 +76,8 @@ unsafe fn expand<S: IntSimd, const BITS: usize, const TABLE: bool>(
         #[inline(always)]
         move || {
             let table = *table;
-            let lines = from.bytes.slice(0..from.blocks * BITS * LINE).cast::<Line>();
+            let lines =
+                from.bytes.slice(from.coding.header_bytes(from.blocks)..from.bytes.len()).cast::<Line>();
             for (block, to) in to.as_chunks_mut::<STEPS>().0[..from.blocks].iter_mut().enumerate() {
                 let lines = lines.slice(block * BITS..(block + 1) * BITS);
                 let mut loaded = [simd.splat_int(0); BITS];

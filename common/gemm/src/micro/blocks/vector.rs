@@ -9,9 +9,8 @@ use crate::format::PANEL;
 use crate::micro::{Accumulators, MAX_PANELS};
 use crate::tiling::NC;
 
-/// How far ahead each panel is prefetched, at least. A superblock's header comes last and is needed first, so on Zen 5
-/// one superblock of 4-bit codes is too little, and two to four do equally well.
-const PREFETCH_BYTES: usize = 4096;
+/// How far ahead each panel is prefetched, at least. On Zen 5, 4 to 8 KiB do equally well.
+const PREFETCH_BYTES: usize = 6 << 10;
 
 impl BlockKernels {
     /// Adds the product to `sums`. A superblock is decoded once, and stays in the first-level cache while every row
@@ -58,6 +57,7 @@ impl BlockKernels {
         let rows = sums.rows;
         let superblocks = blocks.div_ceil(BLOCKS);
         let stride = coding.superblock_bytes(BLOCKS);
+        let whole_header = coding.header_bytes(BLOCKS);
         let panel_bytes = coding.panel_bytes(blocks);
         assert!(left.len() >= superblocks * rows && panels.len().next_multiple_of(P) * PANEL <= sums.stride);
         assert!(panels.iter().all(|panel| panel.len() >= panel_bytes));
@@ -99,6 +99,8 @@ impl BlockKernels {
             let homes = sums.column(first * PANEL);
             for superblock in 0..superblocks {
                 tile.blocks = BLOCKS.min(blocks - superblock * BLOCKS);
+                let header =
+                    if tile.blocks == BLOCKS { whole_header } else { coding.header_bytes(tile.blocks) };
                 for index in 0..P {
                     let offset = superblock * stride;
                     // SAFETY: every panel has been checked to have these bytes.
@@ -107,7 +109,7 @@ impl BlockKernels {
                     let stored = Superblock { coding, bytes, blocks: tile.blocks };
                     self.load_scales(&stored, &mut scratch.scales[index]);
                     tile.scales[index] = &raw const scratch.scales[index];
-                    tile.codes[index] = bytes.as_ptr();
+                    tile.codes[index] = bytes.as_ptr().wrapping_add(header);
                     if expands {
                         self.expand(&stored, &mut scratch.codes[index]);
                         tile.codes[index] = (&raw const scratch.codes[index]).cast();
