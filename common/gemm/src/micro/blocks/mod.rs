@@ -27,7 +27,7 @@ mod tile;
 mod vector;
 
 use opwright_core::Token;
-use opwright_simd::{IntSimd, LANES, Span, select_exact};
+use opwright_simd::{ByteProduct, IntSimd, LANES, Span, select_exact};
 
 use self::rows::QuantisedRow;
 use self::tile::TileKernel;
@@ -125,6 +125,8 @@ const _: () = assert!(size_of::<Line>() == LINE && size_of::<QuantisedRow>().is_
 /// The kernels of one format on one instruction set.
 pub(crate) struct BlockKernels {
     registers: usize,
+    /// The most rows for which there are kernels that take the codes as they are stored.
+    most_stored: usize,
     table: [u8; 16],
     /// By rows less one.
     stored: [TileKernel; MAX_ROWS],
@@ -140,11 +142,22 @@ impl BlockKernels {
 
     fn on<S: IntSimd, F: Format>(_: S) -> &'static Self {
         &const {
+            let tallest = tile_rows(S::REGISTERS);
+            // Plain code and AVX-512 without VNNI are rare, and would be a third of all the kernels.
+            let most_stored = match (S::REGISTERS, S::PRODUCT) {
+                _ if F::SCHEME.bits == 8 => usize::MAX,
+                (..8, _) => 0,
+                (32.., ByteProduct::Pairs) => 2,
+                _ => usize::MAX,
+            };
+            // Otherwise only several tiles are worth expanding for, and each of those has half the greatest height.
+            let shortest_expanded = if most_stored < tallest { most_stored + 1 } else { tallest / 2 };
             Self {
                 registers: S::REGISTERS,
+                most_stored,
                 table: F::SCHEME.unsigned_table(),
-                stored: tile::table::<S>(&F::SCHEME, false),
-                expanded: tile::table::<S>(&F::SCHEME, true),
+                stored: tile::table::<S>(&F::SCHEME, false, 1..=most_stored),
+                expanded: tile::table::<S>(&F::SCHEME, true, shortest_expanded..=tallest),
                 load_scales: decode::load_scales::<S, F>,
                 expand: decode::expander::<S>(&F::SCHEME),
             }

@@ -1,7 +1,7 @@
 //! The register tile: `R` rows by `P` panels, over some superblocks.
 
 use std::marker::PhantomData;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use opwright_simd::{ByteProduct, IntSimd, Ints, Vector, prefetch, prefetch_far};
 
@@ -116,7 +116,12 @@ impl<const BITS: usize, const TABLE: bool, const RUN: usize> Codes for Packed<BI
 }
 
 /// The kernels for `scheme`, by rows less one. Schemes that differ in nothing that matters on `S` share theirs.
-pub(super) const fn table<S: IntSimd>(scheme: &Scheme, expanded: bool) -> [TileKernel; MAX_ROWS] {
+/// Only those of these `heights` are compiled.
+pub(super) const fn table<S: IntSimd>(
+    scheme: &Scheme,
+    expanded: bool,
+    heights: RangeInclusive<usize>,
+) -> [TileKernel; MAX_ROWS] {
     const fn by_run<S: IntSimd, const BITS: usize, const TABLE: bool>(
         scheme: &Scheme,
     ) -> [TileKernel; MAX_ROWS] {
@@ -155,7 +160,7 @@ pub(super) const fn table<S: IntSimd>(scheme: &Scheme, expanded: bool) -> [TileK
         }
     }
 
-    match (scheme.levels, scheme.bits) {
+    let mut kernels = match (scheme.levels, scheme.bits) {
         _ if expanded => by_run::<S, 8, false>(scheme),
         (Levels::Table(_), _) => by_run::<S, 4, true>(scheme),
         (_, 2) => by_run::<S, 2, false>(scheme),
@@ -164,7 +169,15 @@ pub(super) const fn table<S: IntSimd>(scheme: &Scheme, expanded: bool) -> [TileK
         (_, 5) => by_run::<S, 5, false>(scheme),
         (_, 6) => by_run::<S, 6, false>(scheme),
         _ => by_run::<S, 8, false>(scheme),
+    };
+    let mut rows = 1;
+    while rows <= MAX_ROWS {
+        if rows < *heights.start() || rows > *heights.end() {
+            kernels[rows - 1] = |_, _, _, _| unreachable!("no tile has this height");
+        }
+        rows += 1;
     }
+    kernels
 }
 
 /// `GROUPS` is the number in a block.

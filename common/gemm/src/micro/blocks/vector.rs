@@ -35,7 +35,7 @@ impl BlockKernels {
     }
 
     /// Whether so many tiles of rows are worth expanding the codes to bytes once, instead of decoding them in each.
-    fn expands(&self, bits: usize, tiles: usize) -> bool {
+    fn expanding_pays(&self, bits: usize, tiles: usize) -> bool {
         match bits {
             8 => false,
             // AMD's cores shift and mask in two pipes that do not multiply. On Zen 5, expanding these codes loses 10%
@@ -68,7 +68,7 @@ impl BlockKernels {
         // Tiles of nearly equal height, with the taller ones first.
         let tiles = rows.div_ceil(tile_rows(self.registers));
         let (height, taller) = (rows / tiles, rows % tiles);
-        let expands = self.expands(coding.scheme().bits, tiles);
+        let expands = rows > self.most_stored || self.expanding_pays(coding.scheme().bits, tiles);
         let kernels = if expands { &self.expanded } else { &self.stored };
         let mut tile = Tile {
             codes: [std::ptr::null(); TILE_PANELS],
