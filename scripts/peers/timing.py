@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import random
 import statistics
 import subprocess
 import time
@@ -81,19 +82,22 @@ def medians(case: Case, seconds: float) -> dict[str, float]:
     """Each contender's median time. Every call gets the next copy; of shared ones, whoever had the last."""
     times: dict[str, list[float]] = {name: [] for name in case.contenders}
     running, copy = list(times), itertools.count(1)
+    order, spent = random.Random(0), 0.0
     for turn in itertools.count(1):
-        for name in running:
+        # Each finds the caches and the threads as the one before left them, so nobody keeps one place.
+        for name in order.sample(running, len(running)):
             calls = case.contenders[name]
             call = calls[(next(copy) if case.shares_copies else turn) % len(calls)]
             start = time.perf_counter()
             call()
             times[name].append(time.perf_counter() - start)
+            spent += times[name][-1]
         if turn == 2:
             # A peer that is far behind, and slow enough for that to be no accident, can stop.
             best = min((min(taken) for name, taken in times.items() if not name.startswith(OURS)), default=0)
             running = [
                 name for name in running if name.startswith(OURS) or min(times[name]) < max(2 * best, 0.1)
             ]
-        if turn >= FEWEST_TURNS and sum(map(sum, times.values())) > seconds:
+        if turn >= FEWEST_TURNS and spent > seconds:
             break
     return {name: statistics.median(taken) for name, taken in times.items()}
