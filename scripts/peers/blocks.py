@@ -19,6 +19,8 @@ from .case import COLD_BYTES, OURS, Call, Case, weight
 PERIOD = 251
 #: Weights so small that they need more copies than this are timed warmer than they should be.
 MOST_COPIES = 256
+#: Calls of up to this many rows are short, and are timed in runs of as many.
+RUN = 4
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class Layer(ABC):
         case = Case(
             *self.cost(rows), self.expected[:rows], tolerance=0.02 * len(self.weights), shares_copies=False
         )
+        case.run = RUN if rows <= RUN else 1
         if self.packed:
             case.contenders[OURS] = self.our_calls(rows)
         for name in self.nodes:

@@ -37,6 +37,8 @@ class Case:
     factors: dict[str, torch.Tensor] = field(default_factory=dict)
     #: Whether some contenders read the same copies.
     shares_copies: bool = True
+    #: The calls in each turn. In a model they follow each other, with cold weights but warm code.
+    run: int = 1
 
     def add(self, name: str, call: Call) -> None:
         self.contenders.setdefault(name, []).append(call)

@@ -87,11 +87,12 @@ def medians(case: Case, seconds: float) -> dict[str, float]:
         # Each finds the caches and the threads as the one before left them, so nobody keeps one place.
         for name in order.sample(running, len(running)):
             calls = case.contenders[name]
-            call = calls[(next(copy) if case.shares_copies else turn) % len(calls)]
-            start = time.perf_counter()
-            call()
-            times[name].append(time.perf_counter() - start)
-            spent += times[name][-1]
+            for index in range(turn * case.run, (turn + 1) * case.run):
+                call = calls[(next(copy) if case.shares_copies else index) % len(calls)]
+                start = time.perf_counter()
+                call()
+                times[name].append(time.perf_counter() - start)
+                spent += times[name][-1]
         if turn == 2:
             # A peer that is far behind, and slow enough for that to be no accident, can stop.
             best = min((min(taken) for name, taken in times.items() if not name.startswith(OURS)), default=0)
