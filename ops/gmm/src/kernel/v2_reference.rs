@@ -186,14 +186,6 @@ impl Weight<'_> {
             };
             for first in (0..inner).step_by(256) {
                 let end = inner.min(first + 256);
-                for line in (first..end.next_multiple_of(32)).step_by(32 / bits) {
-                    for (column, place) in
-                        columns.iter().flat_map(|&column| (line..line + 4).map(move |k| (column, k)))
-                    {
-                        let high = if bits == 4 { code(column, place + 4) << 4 } else { 0 };
-                        bytes.push(Some(code(column, place) | high));
-                    }
-                }
                 for k in (first..end).step_by(span) {
                     let moved = if is_shifted { 0.0 } else { middle };
                     for (numbers, moved) in
@@ -209,6 +201,14 @@ impl Weight<'_> {
                     bytes.extend([Some(middle as u8); 16].into_iter().filter(|_| is_shifted));
                 }
                 bytes.resize(bytes.len().next_multiple_of(64), Some(0));
+                for line in (first..end.next_multiple_of(32)).step_by(32 / bits) {
+                    for (column, place) in
+                        columns.iter().flat_map(|&column| (line..line + 4).map(move |k| (column, k)))
+                    {
+                        let high = if bits == 4 { code(column, place + 4) << 4 } else { 0 };
+                        bytes.push(Some(code(column, place) | high));
+                    }
+                }
             }
         }
         if self.args.scales.is_none() {
