@@ -1,4 +1,4 @@
-"""Plain reads of cold memory, to take turns with a product. On a shared machine, bandwidth changes by the second."""
+"""Plain reads of cold memory. They take turns with a product, since a shared machine's bandwidth varies."""
 
 import ctypes
 import os
@@ -21,7 +21,8 @@ def reads(size: int) -> dict[str, list[Call]]:
         read_lines(memory.data_ptr(), size, streams, torch.get_num_threads())
         return memory
 
+    shape = COLD_BYTES // size + 1, size
     return {
-        name: [partial(read, streams, copy) for copy in torch.ones(COLD_BYTES // size + 1, size, dtype=torch.uint8)]
+        name: [partial(read, streams, copy) for copy in torch.ones(shape, dtype=torch.uint8)]
         for name, streams in READS.items()
     }

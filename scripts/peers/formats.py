@@ -75,7 +75,7 @@ def select(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list
 class Result:
     flops: float
     bytes: float
-    #: For `OURS` and for each of ggml's buffer types. With the fewest rows, also for plain reads of as many bytes.
+    #: For `OURS` and each of ggml's buffer types. With the fewest rows, also for reading as many bytes.
     times: dict[str, float]
     errors: dict[str, float]
 

@@ -119,12 +119,6 @@ impl Isa {
         self.vectors().vector_registers()
     }
 
-    /// Its [`IntSimd::PRODUCT`](crate::IntSimd::PRODUCT).
-    #[inline]
-    pub fn byte_product(self) -> ByteProduct {
-        self.vectors().vector_byte_product()
-    }
-
     /// What [`Simd::dot_bytes`](crate::Simd::dot_bytes) takes off each unsigned byte. Arm multiplies only
     /// like with like.
     #[inline]
@@ -161,7 +155,7 @@ impl Isa {
         self.has_bf16_dot() || matches!(self, Self::AvxVnni | Self::Avx512Vnni | Self::NeonDot)
     }
 
-    pub(crate) const fn vector_byte_product(self) -> ByteProduct {
+    pub(crate) const fn byte_product(self) -> ByteProduct {
         match self {
             Self::Avx2 | Self::Avx512 => ByteProduct::Pairs,
             Self::AvxVnni | Self::Avx512Vnni | Self::Avx512Bf16 => ByteProduct::UnsignedDot,

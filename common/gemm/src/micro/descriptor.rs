@@ -221,7 +221,8 @@ impl Microkernel {
             name: "block_dots",
             mr,
             nr: blocks::tile_panels(isa.registers(), mr) * PANEL,
-            max_kc: 8,
+            // MC rows of so many take three eighths of the second-level cache. On Zen 5, 2 to 16 do equally well.
+            max_kc: 4,
             flops_per_cycle: 128.0,
             ..Self::vector(isa, DType::U8)
         }

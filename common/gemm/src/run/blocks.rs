@@ -14,8 +14,8 @@ use super::macrokernel::{Macrokernel, WeightBlock};
 use crate::blocks::{BLOCK, Blocks, SUPERBLOCK};
 use crate::format::{LINE, PANEL};
 use crate::micro::Accumulators;
-use crate::micro::blocks::BlockOperands;
 use crate::micro::blocks::rows::{QuantisedRow, Quantiser};
+use crate::micro::blocks::{BlockOperands, TILE_PANELS};
 use crate::tiling::{NC, Product};
 
 impl Product {
@@ -135,7 +135,7 @@ impl Macrokernel<'_> {
         let (height, stride) = (block.rows.len(), block.blocking.stride);
         let sums = &mut self.sums[block.turn * height * stride..][..height * stride];
         if block.steps.start == 0 {
-            let used = count.next_multiple_of(2) * PANEL;
+            let used = count.next_multiple_of(TILE_PANELS) * PANEL;
             sums.chunks_exact_mut(stride).for_each(|row| row[..used].fill(0.0));
         }
         let mut sums = Accumulators::new(sums, height, stride);

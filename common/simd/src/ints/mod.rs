@@ -18,7 +18,7 @@ pub trait IntSimd: Simd {
     /// Sixteen 32-bit lanes.
     type Ints: Ints;
     /// Which of [`IntSimd::dot`] and [`Ints::pair_products`] it has, and for which bytes.
-    const PRODUCT: ByteProduct = Self::ISA.vector_byte_product();
+    const PRODUCT: ByteProduct = Self::ISA.byte_product();
 
     /// The bits of each lane.
     fn as_ints(self, floats: Self::Vector) -> Self::Ints;

@@ -37,7 +37,7 @@ use crate::format::LINE;
 
 /// The tallest tile that is compiled, and the widest.
 const MAX_ROWS: usize = 6;
-const TILE_PANELS: usize = 2;
+pub(crate) const TILE_PANELS: usize = 2;
 
 /// The rows of the tallest tile. Each of its sums takes two registers, or one and a place in memory.
 pub(super) const fn tile_rows(registers: usize) -> usize {

@@ -84,14 +84,16 @@ impl BlockKernels {
             },
         };
 
-        // The panels in the order in which they are read. The last run on into their own start, which is cached.
+        // The panels in the order in which they are read. If none follow, the first does, which is cached.
         let mut order = [panels[0].as_ptr(); NC / PANEL + MAX_PANELS];
         let own = panels.len().next_multiple_of(P);
-        order[..own]
-            .iter_mut()
-            .enumerate()
-            .for_each(|(index, start)| *start = panels[index.min(panels.len() - 1)].as_ptr());
-        next_panels.inspect(|&next| order[own..][..MAX_PANELS].copy_from_slice(next));
+        for (index, start) in order[..own].iter_mut().enumerate() {
+            *start = panels[index.min(panels.len() - 1)].as_ptr();
+        }
+        if let Some(next) = next_panels {
+            order[own..][..MAX_PANELS].copy_from_slice(next);
+        }
+        // Prefetching goes through the same superblocks, this many ahead.
         let lead = PREFETCH_BYTES.div_ceil(stride).min(superblocks * MAX_PANELS / P);
         let (mut next_panel, mut next_superblock) = (lead / superblocks * P, lead % superblocks);
 
