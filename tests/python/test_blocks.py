@@ -256,6 +256,7 @@ def test_rows_must_have_the_depth_of_the_blocks(format):
         ((4, 18), torch.float32, "q4_0", TypeError, "blocks"),
         ((18,), torch.uint8, "q4_0", ValueError, "blocks"),
         ((2, 2, 4, 18), torch.uint8, "q4_0", ValueError, "blocks"),
+        ((0, 50 * 2**57), torch.uint8, "iq1_s", ValueError, "blocks"),
     ],
 )
 def test_a_bad_argument_is_named(shape, dtype, format, error, argument):

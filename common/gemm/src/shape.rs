@@ -79,7 +79,10 @@ impl WeightShape {
         let got = || format!("rows of {} bytes", layout.width());
         ensure!(layout.width().is_multiple_of(bytes), Shape, argument, expected(), got());
         let shape = Self::plain_layout(argument, layout)?.packed(Some(Coding::Blocks(format.blocks())));
-        Ok(Self { inner: (layout.width() / bytes).saturating_mul(values), ..shape })
+        let inner =
+            (layout.width() / bytes).checked_mul(values).filter(|&inner| isize::try_from(inner).is_ok());
+        let too_long = || Error::new(ErrorKind::Shape, argument, "rows whose values can be counted", got());
+        Ok(Self { inner: inner.ok_or_else(too_long)?, ..shape })
     }
 
     /// The shape of `[groups, columns, inner]` codes from a [`Source`](crate::Source), which multiply rows of
