@@ -168,7 +168,7 @@ def test_a_second_call_that_runs_out_of_memory_unpacks_nothing(monkeypatch):
     pack = _operators.pack
 
     def scarce(weight, **options):
-        if weight.numel() > 1:
+        if len(weight) > 1:
             raise MemoryError
         return pack(weight, **options)
 
@@ -188,8 +188,9 @@ def test_a_second_call_that_runs_out_of_memory_unpacks_nothing(monkeypatch):
         (("fp8",), "fp8"),
     ],
 )
-def test_the_report_names_the_format_and_a_second_call_keeps_it(options, form):
-    model = opwright.accelerate(build("llama", hidden_size=64, intermediate_size=96), *options)
+@pytest.mark.parametrize("intermediate_size", [96, 80], ids=["whole blocks", "part of a block"])
+def test_the_report_names_the_format_and_a_second_call_keeps_it(options, form, intermediate_size):
+    model = opwright.accelerate(build("llama", hidden_size=64, intermediate_size=intermediate_size), *options)
     assert re.search(rf"{form}(?! in groups)", str(opwright.report(model)))
     down = model.model.layers[0].mlp.down_proj
     operand = down.weight.matrix.operand

@@ -14,6 +14,7 @@ from .matrix import Matrix, quantisation
 from .weights import PackedWeight, exchange, floating_parameter, hook_state_dict, is_reachable, matrix_of
 
 TIED, TOO_LARGE = "tied", "too large to copy"
+_BLOCK, _LARGEST_GROUP = 32, 128
 
 
 class Packer:
@@ -33,8 +34,7 @@ class Packer:
     ) -> None:
         self._quantise = partial(ops.pack, quant=quant, group_size=group_size)
         # A bad option is an error before the model has changed.
-        whole_groups = torch.zeros(1, 128, dtype=torch.float32, device="cpu")
-        self.quantisation = quantisation(self._quantise(whole_groups))
+        self.quantisation = self._name_at(depth=0)
         if quant is not None and any(parameter.is_cuda for parameter in model.parameters()):
             raise ValueError(f"accelerate: quant: expected none for a model on a GPU, got {quant!r}")
         self._kept_in_floats = kept_in_floats
@@ -48,12 +48,25 @@ class Packer:
         self._spare = max(self._SPARE_SHARE * size, self._SPARE_BYTES)
         self._dropped = 0
 
+    def _name_at(self, depth: int) -> str | None:
+        """What a weight with this K comes to be called. If it ends in part of a block, its groups are blocks."""
+        row = torch.zeros(1, _LARGEST_GROUP + depth % _BLOCK, dtype=torch.float32, device="cpu")
+        return quantisation(self._quantise(row))
+
+    def _held_quantisation(self, weight: Tensor) -> str | None:
+        """Equal to :attr:`quantisation` if the weight is already what the options make of it."""
+        matrix = matrix_of(weight)
+        if matrix is None or matrix.quantisation is None:
+            return None
+        is_as_wanted = matrix.quantisation == self._name_at(weight.shape[-2 if matrix.transposed else -1])
+        return self.quantisation if is_as_wanted else matrix.quantisation
+
     def wanted_quantisation(self, weight: Tensor) -> str | None:
         return None if id(weight) in self._kept_in_floats else self.quantisation
 
     def obstacle(self, weights: Sequence[Tensor]) -> str | None:
         """Why these weights cannot be one matrix, if they cannot."""
-        wanted = {self.wanted_quantisation(weight) or _quantisation_of(weight) for weight in weights}
+        wanted = {self.wanted_quantisation(weight) or self._held_quantisation(weight) for weight in weights}
         if len(wanted) > 1:
             return "of different precisions"
         if _whole_matrix(weights):
@@ -71,7 +84,7 @@ class Packer:
         first, whole = weights[0], _whole_matrix(weights)
         if whole is not None:
             whole.review()
-        wanted, held = self.wanted_quantisation(first), _quantisation_of(first)
+        wanted, held = self.wanted_quantisation(first), self._held_quantisation(first)
         if whole is not None and (first.is_cuda or (whole.is_packed and wanted in (None, held))):
             return
         if len(weights) == 1 and whole is None:
@@ -153,11 +166,6 @@ def _whole_matrix(weights: Sequence[Tensor]) -> Matrix | None:
             return None
         start += weight.shape[0]
     return matrix if matrix is not None and matrix.is_all(slice(0, start)) else None
-
-
-def _quantisation_of(weight: Tensor) -> str | None:
-    matrix = matrix_of(weight)
-    return matrix.quantisation if matrix else None
 
 
 def _identity(tensor: Tensor) -> int:
