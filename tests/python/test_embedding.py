@@ -31,10 +31,17 @@ def test_a_dtype_goes_by_any_of_its_names(dtype, requires_grad):
     assert opwright.embedding(torch.tensor([1]), weight, dtype).dtype == torch.float16
 
 
+@pytest.mark.parametrize("dtype", [torch.half, np.float16, np.dtype("float16"), "f16"])
+def test_the_compiler_takes_each_kind_of_dtype(dtype):
+    torch.compiler.reset()
+    look_up = torch.compile(lambda ids, table: opwright.embedding(ids, table, dtype), backend="eager")
+    assert_same(look_up(torch.tensor([1]), torch.ones(2, 3)), torch.ones(1, 3).half())
+
+
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_bad_arguments_are_named(requires_grad):
     weight = torch.ones(2, 3, requires_grad=requires_grad)
-    for dtype in (torch.int32, torch.float64, "f17", 3):
+    for dtype in (torch.int32, torch.float64, float, "f17", 3):
         with pytest.raises(ValueError, match="embedding: dtype: expected f32, f16 or bf16"):
             opwright.embedding(torch.tensor([1]), weight, dtype)
     with pytest.raises(ValueError, match=r"embedding: ids: .* got 2 at \[1\]"):

@@ -101,12 +101,18 @@ def _as_torch(name: str, parameter: str, role: str, arg: Any) -> Any:
             raise TypeError(f"{name}: {parameter}: expected a number, got Tensor")
         return arg
     if role == "dtype" and arg is not None:
-        # The torch operator takes its name.
-        return arg.__name__ if isinstance(arg, type) else str(arg)
+        return _dtype_name(arg)
     # The compiler makes tensors of arrays itself.
     if arg is None or role not in ("read", "written") or is_dynamo_compiling():
         return arg
     return from_dlpack(OPERATORS[name].for_torch(arg, parameter, role == "written"))
+
+
+def _dtype_name(dtype: Any) -> str:
+    """What the torch operator takes. Python's ``float`` is f64 to torch and NumPy, though the word is f32."""
+    if isinstance(dtype, type):
+        return "float64" if dtype is float else dtype.__name__
+    return getattr(dtype, "name", None) or str(dtype)
 
 
 def _copy_into(name: str, results: list[Tensor], outs: list[Any]) -> list[Tensor]:

@@ -5,7 +5,7 @@ use opwright_core::Attribute;
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyList, PyString, PyTuple};
+use pyo3::types::{PyBool, PyFloat, PyList, PyString, PyTuple};
 
 use crate::error::{Failure, Result};
 use crate::torch::Torch;
@@ -51,6 +51,8 @@ pub(crate) fn read<'py, T>(
             Value::Float(object.extract().map_err(|error| unreadable(error, &object))?)
         }
         Kind::Bool => Value::Bool(object.extract().map_err(|_| wrong(&object))?),
+        // Python's `float` is f64 to torch and NumPy, though the word is f32.
+        DType::KIND if object.is(object.py().get_type::<PyFloat>()) => param.choice("float64")?,
         // torch's and NumPy's dtypes print as their names, and NumPy's scalar types have them.
         DType::KIND if !object.is_instance_of::<PyString>() => {
             let name = object.getattr_opt("__name__")?.as_ref().unwrap_or(&object).str()?;
