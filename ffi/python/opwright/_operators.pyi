@@ -737,9 +737,9 @@ def fused_moe(
     """A whole layer of gated experts: each token goes through its experts, and their results are
     summed with its weights.
 
-    No row is copied. The first product gathers its rows as it loads them, and the second adds
-    into each token's f32 sum, in the order of the experts. The weights of an expert with no
-    tokens are not read. The gated intermediate may be rounded to x's dtype.
+    The tokens are never permuted. The first product gathers its rows as it loads them, and the
+    second adds into each token's f32 sum, in the order of the experts. The weights of an expert with
+    no tokens are not read. The gated intermediate may be rounded to x's dtype.
 
         out[t] = sum over j of weights[t, j] * gated_ffn(x[t], gate_up[ids[t, j]], down[ids[t, j]])
 

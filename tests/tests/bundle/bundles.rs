@@ -16,7 +16,7 @@ fn ffn_alone_is_smaller_and_holds_no_attention() {
 
     let site = Site::with(&bundle);
     let operators = Manifest::read(&site.tree()).unwrap().operators;
-    assert_eq!(Vec::from_iter(operators.keys()), ["ffn", "gated_ffn", "pack", "unpack"]);
+    assert_eq!(Vec::from_iter(operators.keys()), ["ffn", "gated_ffn", "pack", "pack_blocks", "unpack"]);
     assert_eq!(exports(&site.tree().join(OPERATOR_LIBRARY)), operators.into_values().flatten().collect());
     for file in [OPERATOR_LIBRARY, "op_api/lib/libopwright.a", "bin/opwright"] {
         let bytes = fs::read(site.tree().join(file)).unwrap();

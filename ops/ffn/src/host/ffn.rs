@@ -10,7 +10,7 @@ operator! {
     /// The activated intermediate may be rounded to x's dtype.
     pub fn ffn -> Ffn, FFN;
     formula: "out = activation(x @ up^T + up_bias) @ down^T + down_bias",
-    needs: ["pack", "unpack"],
+    needs: ["pack", "pack_blocks", "unpack"],
     required {
         /// `[..., H]`.
         x: tensor(FLOAT),

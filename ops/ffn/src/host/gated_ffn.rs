@@ -10,7 +10,7 @@ operator! {
     /// Gate and up stay in f32. Their product may be rounded to x's dtype.
     pub fn gated_ffn -> GatedFfn, GATED_FFN;
     formula: "g, u = split(x @ gate_up^T), or with up: g, u = x @ gate_up^T, x @ up^T\nout = (activation(g) * u) @ down^T",
-    needs: ["pack", "unpack"],
+    needs: ["pack", "pack_blocks", "unpack"],
     required {
         /// `[..., H]`.
         x: tensor(FLOAT),

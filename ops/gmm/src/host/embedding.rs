@@ -11,7 +11,7 @@ operator! {
     /// `dtype` cannot hold them.
     pub fn embedding -> Embedding, EMBEDDING;
     formula: "out[..., :] = weight[ids[...], :]",
-    needs: ["pack", "unpack"],
+    needs: ["pack", "pack_blocks", "unpack"],
     required {
         /// Of any shape. Each is from 0 to N - 1.
         ids: tensor(INDEX),

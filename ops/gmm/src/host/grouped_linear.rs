@@ -9,7 +9,7 @@ operator! {
     /// Groups may be empty, and their weights are then not read. Rows past the last group come out zero.
     pub fn grouped_linear -> GroupedLinear, GROUPED_LINEAR;
     formula: "out[r] = x[r] @ weight[g]^T + bias[g]   for ends[g-1] <= r < ends[g]",
-    needs: ["pack", "unpack"],
+    needs: ["pack", "pack_blocks", "unpack"],
     required {
         /// `[M, K]`, sorted by group.
         x: tensor(FLOAT),

@@ -9,7 +9,7 @@ operator! {
     /// Sums, bias and activation are computed in f32, and the result is rounded once.
     pub fn linear -> Linear, LINEAR;
     formula: "out = activation(x @ weight^T + bias)",
-    needs: ["pack", "unpack"],
+    needs: ["pack", "pack_blocks", "unpack"],
     required {
         /// `[..., K]`.
         x: tensor(FLOAT),

@@ -10,7 +10,7 @@ operator! {
     /// slices may differ in size.
     pub fn all_gather_matmul -> AllGatherMatmul, ALL_GATHER_MATMUL;
     formula: "out = concat(x[r] for r in ranks) @ weight^T + bias",
-    needs: ["pack", "unpack"],
+    needs: ["pack", "pack_blocks", "unpack"],
     required {
         /// `[M, K]`, of the same shape on every rank.
         x: tensor(FLOAT),

@@ -10,7 +10,7 @@ operator! {
     /// may differ in size. The products stay in f32, are summed in rank order and are rounded once.
     pub fn matmul_all_reduce -> MatmulAllReduce, MATMUL_ALL_REDUCE;
     formula: "out = sum(x[r] @ weight[r]^T for r in ranks) + bias",
-    needs: ["pack", "unpack"],
+    needs: ["pack", "pack_blocks", "unpack"],
     required {
         /// `[..., K]`, with as many rows on every rank.
         x: tensor(FLOAT),

@@ -11,7 +11,7 @@ operator! {
     pub fn matmul_all_reduce_add_rms_norm -> MatmulAllReduceAddRmsNorm, MATMUL_ALL_REDUCE_ADD_RMS_NORM;
     formula: "summed = sum(x[r] @ weight[r]^T for r in ranks) + bias + residual\n\
               normed = summed / sqrt(mean(summed^2) + eps) * norm_weight",
-    needs: ["pack", "unpack"],
+    needs: ["pack", "pack_blocks", "unpack"],
     required {
         /// `[..., K]`, with as many rows on every rank.
         x: tensor(FLOAT),

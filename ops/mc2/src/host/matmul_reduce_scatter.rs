@@ -9,7 +9,7 @@ operator! {
     /// With W ranks, rank r gets rows `r * M / W` to `(r + 1) * M / W` of what `matmul_all_reduce` gives.
     pub fn matmul_reduce_scatter -> MatmulReduceScatter, MATMUL_REDUCE_SCATTER;
     formula: "out = split(sum(x[r] @ weight[r]^T for r in ranks) + bias)[rank]",
-    needs: ["pack", "unpack"],
+    needs: ["pack", "pack_blocks", "unpack"],
     required {
         /// `[M, K]`, with M the same on every rank and a multiple of W.
         x: tensor(FLOAT),

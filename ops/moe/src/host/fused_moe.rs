@@ -7,12 +7,12 @@ operator! {
     /// A whole layer of gated experts: each token goes through its experts, and their results are
     /// summed with its weights.
     ///
-    /// No row is copied. The first product gathers its rows as it loads them, and the second adds
-    /// into each token's f32 sum, in the order of the experts. The weights of an expert with no
-    /// tokens are not read. The gated intermediate may be rounded to x's dtype.
+    /// The tokens are never permuted. The first product gathers its rows as it loads them, and the
+    /// second adds into each token's f32 sum, in the order of the experts. The weights of an expert with
+    /// no tokens are not read. The gated intermediate may be rounded to x's dtype.
     pub fn fused_moe -> FusedMoe, FUSED_MOE;
     formula: "out[t] = sum over j of weights[t, j] * gated_ffn(x[t], gate_up[ids[t, j]], down[ids[t, j]])",
-    needs: ["pack", "unpack"],
+    needs: ["pack", "pack_blocks", "unpack"],
     required {
         /// `[T, H]`.
         x: tensor(FLOAT),

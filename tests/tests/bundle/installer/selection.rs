@@ -20,7 +20,7 @@ fn a_bundle_has_only_the_operators_that_were_chosen() {
 fn the_list_includes_what_is_needed() {
     let listing = packaging().args(["--list", "--ops", "Gated-FFN"]).ok();
     let names: Vec<_> = listing.lines().filter_map(|line| line.split_whitespace().nth(1)).collect();
-    assert_eq!(names, ["pack", "unpack", "gated_ffn"]);
+    assert_eq!(names, ["pack", "pack_blocks", "unpack", "gated_ffn"]);
 }
 
 #[test]
