@@ -49,7 +49,7 @@ class Packer:
         self._dropped = 0
 
     def _name_at(self, depth: int) -> str | None:
-        """What a weight with this K comes to be called. If it ends in part of a block, its groups are blocks."""
+        """What a weight with this K is called. If it ends in part of a block, its groups are blocks."""
         row = torch.zeros(1, _LARGEST_GROUP + depth % _BLOCK, dtype=torch.float32, device="cpu")
         return quantisation(self._quantise(row))
 

@@ -211,13 +211,15 @@ pub(crate) fn pack_blocks(&PackBlocks { blocks, format }: &PackBlocks<&Array>) -
     [(0..len).map(|at| header.get(at).map_or(Expected::ANY, |&byte| Expected::exact(byte.into()))).collect()]
 }
 
-/// Whether no two values are too close for 256 levels. Rounding can bring levels to over a third of a step.
+/// Whether no two values lie in the same third of a step, if 256 levels span their range. Rounding cannot bring two
+/// levels so close.
 fn may_lie_on_a_grid(values: &[f64]) -> bool {
     let mut levels = values.to_vec();
     levels.sort_by(f64::total_cmp);
     levels.dedup();
     let [low, .., high] = levels[..] else { return levels.iter().any(|&level| level != 0.0) };
-    levels.len() <= 256 && levels.windows(2).all(|pair| pair[1] - pair[0] >= (high - low) / 255.0 / 3.0)
+    let third = |level: f64| ((level - low) * ((3.0 * 256.0 - 1.0) / (high - low))).floor();
+    levels.len() <= 256 && levels.windows(2).all(|pair| third(pair[0]) != third(pair[1]))
 }
 
 pub(crate) fn unpack(Unpack { packed }: &Unpack<&Array>) -> [Vec<Expected>; 1] {
