@@ -57,5 +57,5 @@ pub use isa::{ByteProduct, Feature, Isa, IsaError};
 pub use number::{Float, FloatKind, Number};
 pub use span::{Span, SpanMut};
 pub use stream::NonTemporal;
-pub use token::{MatrixUnit, Token, Vectors, is_amd};
+pub use token::{MatrixUnit, Token, Vectors, is_amd, is_zen5_or_later};
 pub use vector::{LANES, Simd, Vector};

@@ -207,6 +207,23 @@ pub fn is_amd() -> bool {
     *VENDOR == *b"Auth"
 }
 
+/// The family number on x86-64.
+static FAMILY: LazyLock<u32> = LazyLock::new(|| {
+    #[cfg(target_arch = "x86_64")]
+    {
+        let signature = std::arch::x86_64::__cpuid(1).eax;
+        (signature >> 8 & 0xf) + (signature >> 20 & 0xff)
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    0
+});
+
+/// Whether it is. As for [`is_amd`], no result may depend on it.
+#[inline]
+pub fn is_zen5_or_later() -> bool {
+    is_amd() && *FAMILY >= 0x1a
+}
+
 /// Evaluates an expression with a [`Token`]'s [`Simd`] value, without enabling its features.
 /// Use it to pick function pointers, and [`dispatch!`](crate::dispatch) to compute.
 ///

@@ -64,7 +64,8 @@ impl Case {
 
         let described: Vec<_> = definition.outputs_for(&views).collect();
         // Packed, even an empty row takes some bytes.
-        let has_packed = layouts().all(is_countable) && self.pack_some(&mut inputs, &mut arrays, context, dice)?;
+        let has_packed =
+            layouts().all(is_countable) && self.pack_some(&mut inputs, &mut arrays, context, dice)?;
         // The rows of a quantised table have another dtype than those of the plain one.
         let as_packed = inputs.iter().map(|value| value.map(|placed| *placed.view().layout()));
         let inferred = if has_packed {

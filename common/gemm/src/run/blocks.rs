@@ -16,6 +16,7 @@ use crate::format::{LINE, PANEL};
 use crate::micro::Accumulators;
 use crate::micro::blocks::rows::{QuantisedRow, Quantiser};
 use crate::micro::blocks::{BlockOperands, TILE_PANELS};
+use crate::shape::WeightShape;
 use crate::tiling::{NC, Product};
 
 impl Product {
@@ -98,7 +99,31 @@ fn gather<T: Float>(x: Span<T>, order: Option<Span<u32>>, ks: Range<usize>, to: 
     }
 }
 
-impl Macrokernel<'_> {
+/// Room for the panels of the widest block.
+type Panels<'a> = [Span<'a, u8>; NC / PANEL];
+
+impl<'a> Macrokernel<'a> {
+    /// The stored bytes of each of a block's panels.
+    fn locate_panels<'b>(
+        &self,
+        coding: &Blocks,
+        block: &WeightBlock,
+        room: &'b mut Panels<'a>,
+    ) -> &'b [Span<'a, u8>] {
+        let (shape, weight) = (&self.product.problem.weight, &self.operands.weight);
+        let bytes = coding.panel_bytes(block.blocks(shape));
+        let first = weight.address(block.group, 0, block.steps.start);
+        let mut count = 0;
+        for (panel, columns) in room.iter_mut().zip(self.panels(block)) {
+            assert!(columns.start < shape.columns);
+            let start = first.wrapping_add(columns.start / PANEL * weight.panel_stride());
+            // SAFETY: these superblocks of this panel lie within the weight.
+            *panel = unsafe { Span::from_raw(start, bytes) };
+            count += 1;
+        }
+        &room[..count]
+    }
+
     /// As [`Macrokernel::multiply`]. A step is a superblock.
     pub(super) fn multiply_blocks(
         &mut self,
@@ -108,34 +133,22 @@ impl Macrokernel<'_> {
         finish: &mut dyn FnMut(Finished),
     ) {
         let shape = &self.product.problem.weight;
-        let blocks_in = |steps: &Range<usize>| {
-            (shape.inner.min(steps.end * SUPERBLOCK) - steps.start * SUPERBLOCK).div_ceil(BLOCK)
-        };
-        let blocks = blocks_in(&block.steps);
-        let bytes = coding.panel_bytes(blocks);
-        let mut panels = [Span::from(&[][..]); NC / PANEL];
-        let mut count = 0;
-        for (panel, columns) in panels.iter_mut().zip(self.panels(block)) {
-            let start = self.operands.weight.address(block.group, columns.start, block.steps.start);
-            // SAFETY: these superblocks of this panel lie within the weight.
-            *panel = unsafe { Span::from_raw(start, bytes) };
-            count += 1;
-        }
+        let [mut panels, mut next_panels] = [[Span::from(&[][..]); NC / PANEL]; 2];
+        let panels = self.locate_panels(coding, block, &mut panels);
         let quantised: &[QuantisedRow] = bytemuck::cast_slice(self.packed_left);
         let operands = BlockOperands {
             coding,
             left: &quantised[block.first_quantised_row(shape.steps(), block.steps.start)..],
-            panels: &panels[..count],
-            blocks,
+            panels,
+            blocks: block.blocks(shape),
             next_left: &quantised[block.next_quantised_rows(shape.steps())],
-            next_panels: next.map(|next| &next.starts),
-            next_blocks: next.map_or(0, |next| blocks_in(&next.steps)),
+            next_panels: next.map_or(&[], |next| self.locate_panels(coding, next, &mut next_panels)),
         };
 
         let (height, stride) = (block.rows.len(), block.blocking.stride);
         let sums = &mut self.sums[block.turn * height * stride..][..height * stride];
         if block.steps.start == 0 {
-            let used = count.next_multiple_of(TILE_PANELS) * PANEL;
+            let used = panels.len().next_multiple_of(TILE_PANELS) * PANEL;
             sums.chunks_exact_mut(stride).for_each(|row| row[..used].fill(0.0));
         }
         let mut sums = Accumulators::new(sums, height, stride);
@@ -154,6 +167,11 @@ impl Macrokernel<'_> {
 }
 
 impl WeightBlock {
+    /// The blocks of 32 that it has along K.
+    fn blocks(&self, shape: &WeightShape) -> usize {
+        (shape.inner.min(self.steps.end * SUPERBLOCK) - self.steps.start * SUPERBLOCK).div_ceil(BLOCK)
+    }
+
     /// Where its rows' superblock number `step` starts, if a row has `all_steps`.
     fn first_quantised_row(&self, all_steps: usize, step: usize) -> usize {
         self.rows.start * all_steps + step * self.rows.len()

@@ -28,8 +28,8 @@ pub(super) struct WeightBlock {
     /// Which of the blocks that take turns on these steps it is, and how many there are.
     pub(super) turn: usize,
     pub(super) turns: usize,
-    /// Where its panels start in the weight, and how many there are. One of a block format may have more.
-    pub(super) starts: [*const u8; MAX_PANELS],
+    /// Where its panels start in the weight, and how many there are. Unused for a block format.
+    starts: [*const u8; MAX_PANELS],
     count: usize,
 }
 
@@ -96,7 +96,9 @@ impl<'a> Macrokernel<'a> {
                             starts: [std::ptr::null(); MAX_PANELS],
                             count: 0,
                         };
-                        self.locate(&mut next);
+                        if self.product.problem.weight.blocks().is_none() {
+                            self.locate(&mut next);
+                        }
                         if let Some(block) = &pending {
                             self.multiply(block, Some(&next), finish);
                         }

@@ -99,6 +99,11 @@ impl<'a> Weight<'a> {
             .wrapping_offset(index.iter().zip(self.strides).map(|(&i, stride)| i as isize * stride).sum())
     }
 
+    /// The bytes from one panel of a packed weight to the next.
+    pub(super) fn panel_stride(&self) -> usize {
+        self.strides[1] as usize
+    }
+
     /// The walk over `steps` of the panels at `starts`. They are `paired` if each odd one follows the one before.
     pub(super) fn walk(&self, starts: [*const u8; MAX_PANELS], steps: usize, paired: bool) -> Option<Walk> {
         let straight = Walk::straight(starts, format::LINE as isize);

@@ -45,6 +45,8 @@ impl TaskShape {
         }
         if let Some(matrix) = matrix {
             shape.widen_for(matrix, problem);
+        } else if problem.weight.blocks().is_some() && problem.typical_rows() <= vector.mr {
+            shape.widen_for_streams(problem);
         }
 
         // A task should take about 100,000 cycles.
@@ -80,6 +82,14 @@ impl TaskShape {
             } else {
                 self.columns /= 2;
             }
+        }
+    }
+
+    /// A few rows read a block format fastest in long streams, which end with the task's columns.
+    fn widen_for_streams(&mut self, problem: &Problem) {
+        self.columns = (NC >> usize::from(problem.gated)).max(self.nr);
+        while self.has_fewer_tasks_than(FEWEST_TASKS, problem) && self.columns > self.nr {
+            self.columns /= 2;
         }
     }
 

@@ -42,6 +42,17 @@ fn in_order(mut sum: __m256i) -> __m256i {
     sum
 }
 
+/// Has both halves of a product issued before either is added. Zen 3 then picks their pipes better, and gains 5%.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn together(Ymm2Ints([mut low, mut high]): Ymm2Ints) -> Ymm2Ints {
+    // SAFETY: there is no instruction.
+    unsafe {
+        asm!("/* {} {} */", inout(ymm_reg) low, inout(ymm_reg) high, options(nomem, nostack, preserves_flags))
+    };
+    Ymm2Ints([low, high])
+}
+
 impl<const VNNI: bool> IntSimd for Avx2<VNNI>
 where
     Self: Features,
@@ -128,6 +139,8 @@ impl Ints for Ymm2Ints {
 
     #[inline(always)]
     fn add_i16(self, other: Self) -> Self {
+        // SAFETY: `self` proves the features.
+        let other = unsafe { together(other) };
         halves!(a = self, b = other => in_order(_mm256_add_epi16(a, b)))
     }
 }

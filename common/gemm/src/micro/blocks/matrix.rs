@@ -61,7 +61,7 @@ impl MatrixKernel {
         sums: &mut Accumulators,
         scratch: &mut BlockScratch,
     ) {
-        let BlockOperands { coding, left, panels, blocks, next_left, next_panels, next_blocks } = *operands;
+        let BlockOperands { coding, left, panels, blocks, next_left, next_panels } = *operands;
         let (rows, stride) = (sums.rows, sums.stride / PANEL);
         assert!(panels.len() <= stride);
         let sums = SpanMut::from(&mut *sums.sums).cast::<Line>();
@@ -70,10 +70,15 @@ impl MatrixKernel {
         let superblocks = blocks.div_ceil(BLOCKS);
         let bursts = superblocks * panels.len() * rows.div_ceil(self.kernel.mr) * BURSTS;
         let along_rows = Walk::straight([next_left.as_ptr().cast(); Walk::STREAMS], LINE as isize);
-        let along_panels = next_panels.map(|&starts| Walk::straight(starts, LINE as isize));
+        // A narrow block repeats its last panel, so that every stream is worth prefetching.
+        let along_panels = next_panels.last().map(|last| {
+            let starts = std::array::from_fn(|index| next_panels.get(index).unwrap_or(last).as_ptr());
+            Walk::straight(starts, LINE as isize)
+        });
+        let panel_lines = next_panels.first().map_or(0, |panel| panel.len() / LINE);
         let mut next = Prefetches {
             left: BurstPrefetch::new(Some(along_rows), size_of_val(next_left) / LINE, bursts),
-            right: BurstPrefetch::new(along_panels, coding.panel_bytes(next_blocks) / LINE, bursts),
+            right: BurstPrefetch::new(along_panels, panel_lines, bursts),
         };
         for superblock in 0..superblocks {
             let blocks = BLOCKS.min(blocks - superblock * BLOCKS);

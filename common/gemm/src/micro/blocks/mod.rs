@@ -5,6 +5,7 @@
 //! | [`rows`] | rounds the activations to bytes |
 //! | [`decode`] | reads a format's scales, and can expand its codes to bytes |
 //! | [`vector`] | the loops around the register [`tile`], which takes codes as they are stored or as bytes |
+//! | [`lookahead`] | prefetches the weight for that tile |
 //! | [`matrix`] | the loops around the kernels on a matrix unit: [`amx_groups`], [`amx_planes`], and `mmla` on Arm |
 //!
 //! Every kernel gets the exact integer sum of each group, and then takes the same float steps in the order of k:
@@ -19,6 +20,7 @@
 mod amx_groups;
 mod amx_planes;
 mod decode;
+mod lookahead;
 pub(crate) mod matrix;
 #[cfg(target_arch = "aarch64")]
 mod mmla;
@@ -31,7 +33,6 @@ use opwright_simd::{ByteProduct, IntSimd, LANES, Span, select_exact};
 
 use self::rows::QuantisedRow;
 use self::tile::TileKernel;
-use super::MAX_PANELS;
 use crate::blocks::{BLOCKS, Blocks, Format, Levels, SUPERBLOCK, Scheme};
 use crate::format::LINE;
 
@@ -48,8 +49,8 @@ pub(super) const fn tile_rows(registers: usize) -> usize {
     }
 }
 
-/// The panels of a tile of so many rows. A few rows are bound by memory, and with one panel at a time they read the
-/// weight as a single stream. On Zen 5 that is an eighth faster than two.
+/// The panels of a tile of so many rows. A few rows are bound by memory, and with one panel at a time they can read
+/// the weight as a single stream.
 pub(super) const fn tile_panels(registers: usize, rows: usize) -> usize {
     if registers >= 32 && rows > 2 { TILE_PANELS } else { 1 }
 }
@@ -95,10 +96,9 @@ pub(crate) struct BlockOperands<'a> {
     /// As they are stored, and the blocks in each.
     pub(crate) panels: &'a [Span<'a, u8>],
     pub(crate) blocks: usize,
-    /// What is needed next, and may be prefetched meanwhile: rows, and so many blocks of the panels that start there.
+    /// What is needed next, and may be prefetched meanwhile: rows, and panels, if any follow.
     pub(crate) next_left: &'a [QuantisedRow],
-    pub(crate) next_panels: Option<&'a [*const u8; MAX_PANELS]>,
-    pub(crate) next_blocks: usize,
+    pub(crate) next_panels: &'a [Span<'a, u8>],
 }
 
 /// A worker's room for one superblock of each panel of a tile.

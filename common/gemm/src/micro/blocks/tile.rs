@@ -1,10 +1,11 @@
 //! The register tile: `R` rows by `P` panels, over some superblocks.
 
 use std::marker::PhantomData;
-use std::ops::{Range, RangeInclusive};
+use std::ops::RangeInclusive;
 
-use opwright_simd::{ByteProduct, IntSimd, Ints, Vector, prefetch, prefetch_far};
+use opwright_simd::{ByteProduct, IntSimd, Ints, Vector};
 
+use super::lookahead::Lookahead;
 use super::rows::{QuantisedRow, takes_signed};
 use super::{MAX_ROWS, Scales, TILE_PANELS, tile_panels, tile_rows};
 use crate::blocks::bits::{self, STEPS};
@@ -26,53 +27,6 @@ pub(super) struct Tile {
 
 /// Adds the products of some rows to their sums, for so many tiles of them.
 pub(super) type TileKernel = unsafe fn(&mut Tile, *const QuantisedRow, *mut f32, usize);
-
-/// Prefetches a later superblock of each panel, evenly over the blocks of all the tiles that use this one. A core has
-/// only so many misses in flight, and loses bandwidth whenever it pauses to ask for more.
-#[derive(Clone, Copy)]
-pub(super) struct Lookahead {
-    pub(super) streams: [*const u8; TILE_PANELS],
-    /// The bytes that each block moves them on.
-    pub(super) step: usize,
-    /// Whether lines go straight to the first-level cache. On Zen 5 that reads a tenth faster, but Intel's cores keep
-    /// three times as many misses in flight for the second.
-    pub(super) near: bool,
-}
-
-impl Lookahead {
-    /// Prefetches the share of so many blocks at once.
-    pub(super) fn catch_up<const P: usize>(&mut self, blocks: usize, bits: usize) {
-        (0..blocks).for_each(|_| self.fetch::<P>(bits));
-    }
-
-    #[inline(always)]
-    fn fetch<const P: usize>(&mut self, bits: usize) {
-        match self.near {
-            true => self.fetch_with::<P>(bits, prefetch),
-            false => self.fetch_with::<P>(bits, prefetch_far),
-        }
-    }
-
-    /// It may ask for a line twice, which costs less than a loop.
-    #[inline(always)]
-    fn fetch_with<const P: usize>(&mut self, bits: usize, hint: impl Fn(*const u8)) {
-        let fetch = |lines: Range<usize>| {
-            for line in lines {
-                self.streams[..P].iter().for_each(|stream| hint(stream.wrapping_add(line * LINE)));
-            }
-        };
-        fetch(0..1);
-        if self.step > LINE {
-            fetch(1..3);
-            if self.step > 3 * LINE {
-                fetch(3..bits + 1);
-            }
-        }
-        for stream in &mut self.streams[..P] {
-            *stream = stream.wrapping_add(self.step);
-        }
-    }
-}
 
 /// How codes are read.
 trait Codes {
@@ -213,19 +167,15 @@ unsafe fn kernel<
                     stride: tile.stride,
                     kind: PhantomData,
                 };
-                let mut next = Lookahead { streams: [std::ptr::null(); TILE_PANELS], ..tile.next };
-                for panel in 0..P {
-                    next.streams[panel] = tile.next.streams[panel];
-                }
                 for _ in 0..count {
                     if const { TWO_LEVEL } {
-                        at.two_level(tile.offsets, &mut next);
+                        at.two_level(tile.offsets, &tile.next);
                     } else {
-                        at.float_scales(tile.blocks, tile.offsets, &mut next);
+                        at.float_scales(tile.blocks, tile.offsets, &tile.next);
                     }
                     (at.left, at.sums) = (at.left.wrapping_add(R), at.sums.wrapping_add(R * at.stride));
+                    tile.next.advance();
                 }
-                tile.next.streams[..P].copy_from_slice(&next.streams[..P]);
             },
         );
     }
@@ -359,9 +309,27 @@ impl<S: IntSimd, C: Codes, const GROUPS: usize, const R: usize, const P: usize> 
         });
     }
 
+    /// Adds one group's dot products to `sums`, times its float scales and the rows'.
+    #[inline(always)]
+    unsafe fn add_scaled(
+        &self,
+        block: usize,
+        part: usize,
+        dots: &[[S::Ints; P]; R],
+        sums: &mut [[S::Vector; P]; R],
+    ) {
+        let simd = self.simd;
+        each_sum!(|row, panel| {
+            // SAFETY: the tile has this row and this panel.
+            let (scales, row_scales) = unsafe { (self.scales(panel), &self.row(row).scales) };
+            let scaled = simd.to_floats(dots[row][panel]) * simd.vector(scales.groups[block * GROUPS + part]);
+            sums[row][panel] = scaled.mul_add(simd.splat(row_scales[block]), sums[row][panel]);
+        });
+    }
+
     /// For [`Scaling::Floats`].
     #[inline(always)]
-    unsafe fn float_scales(&self, blocks: usize, offsets: Offsets, next: &mut Lookahead) {
+    unsafe fn float_scales(&self, blocks: usize, offsets: Offsets, next: &Lookahead) {
         let simd = self.simd;
         // The remainder spares every index its check. With `min`, the compiler would write out eight turns of each loop.
         let blocks = (0..blocks).map(|block| block % BLOCKS);
@@ -369,18 +337,25 @@ impl<S: IntSimd, C: Codes, const GROUPS: usize, const R: usize, const P: usize> 
         // SAFETY: the tile has these sums, and these blocks of every row and panel.
         unsafe {
             each_sum!(|row, panel| sums[row][panel] = simd.load(self.home(row, panel)));
+            // One row has too few sums to hide the latency of scaling them, so that waits until the next block is summed.
+            let mut late = [[simd.splat_int(0); P]; R];
             for block in blocks.clone() {
-                next.fetch::<P>(C::BITS);
+                next.fetch::<R, P>(block, C::BITS);
                 unrolled!(GROUPS, |part| {
                     let mut dots = [[simd.splat_int(0); P]; R];
                     self.add_group::<false>(block, part, &mut dots);
-                    each_sum!(|row, panel| {
-                        let scale = simd.vector(self.scales(panel).groups[block * GROUPS + part]);
-                        let scaled = simd.to_floats(dots[row][panel]) * scale;
-                        sums[row][panel] =
-                            scaled.mul_add(simd.splat(self.row(row).scales[block]), sums[row][panel]);
-                    });
+                    if const { R > 1 || GROUPS > 1 } {
+                        self.add_scaled(block, part, &dots, &mut sums);
+                    } else if let Some(before) = block.checked_sub(1) {
+                        self.add_scaled(before, part, &late, &mut sums);
+                    }
+                    late = dots;
                 });
+            }
+            if const { R == 1 && GROUPS == 1 }
+                && let Some(last) = blocks.clone().next_back()
+            {
+                self.add_scaled(last, 0, &late, &mut sums);
             }
             if const { GROUPS == 1 } && offsets != Offsets::None {
                 for block in blocks {
@@ -397,14 +372,14 @@ impl<S: IntSimd, C: Codes, const GROUPS: usize, const R: usize, const P: usize> 
 
     /// For [`Scaling::TwoLevel`], whose superblocks are whole.
     #[inline(always)]
-    unsafe fn two_level(&self, offsets: Offsets, next: &mut Lookahead) {
+    unsafe fn two_level(&self, offsets: Offsets, next: &Lookahead) {
         let simd = self.simd;
         let mut totals = [[simd.splat_int(0); P]; R];
         let mut scaled = [[simd.zero(); P]; R];
         // SAFETY: the tile has these sums, and this superblock of every row and panel.
         unsafe {
             for block in 0..BLOCKS {
-                next.fetch::<P>(C::BITS);
+                next.fetch::<R, P>(block, C::BITS);
                 unrolled!(GROUPS, |part| self.add_group::<true>(block, part, &mut totals));
             }
             each_sum!(|row, panel| {
