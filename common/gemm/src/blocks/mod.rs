@@ -161,7 +161,7 @@ impl Definition {
             Levels::Less(zero) => {
                 assert!(zero as i32 == F::SCHEME.bias(), "wide codes must be centred bytes")
             }
-            Levels::Table(_) => assert!(bits == 4),
+            Levels::Table(_) => assert!(bits == 4 && F::SCHEME.range().0 > -128),
         }
         match scaling {
             Scaling::Floats => assert!(group == BLOCK || matches!(offsets, Offsets::None)),

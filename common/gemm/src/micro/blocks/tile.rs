@@ -302,7 +302,11 @@ impl<S: IntSimd, C: Codes, const GROUPS: usize, const R: usize, const P: usize> 
             dots[row][panel] = if const { !Self::IN_PAIRS } {
                 simd.dot_word(dot, codes, words, step % 4)
             } else if const { C::SIGNED } {
-                simd.dot_i16(dot, codes.pair_products::<true>(left), factors[panel])
+                // The first operand's magnitudes are taken, and one row has half as many as a panel. Only a table's
+                // levels can be the second, since none of them is -128.
+                let (first, second) =
+                    if const { R == 1 && C::BITS < 8 } { (left, codes) } else { (codes, left) };
+                simd.dot_i16(dot, first.pair_products::<true>(second), factors[panel])
             } else {
                 dot.add_i16(codes.pair_products::<false>(left))
             }
@@ -337,7 +341,7 @@ impl<S: IntSimd, C: Codes, const GROUPS: usize, const R: usize, const P: usize> 
         // SAFETY: the tile has these sums, and these blocks of every row and panel.
         unsafe {
             each_sum!(|row, panel| sums[row][panel] = simd.load(self.home(row, panel)));
-            // One row has too few sums to hide the latency of scaling them, so that waits until the next block is summed.
+            // One row has too few sums to hide the latency of scaling them. That waits until the next block is summed.
             let mut late = [[simd.splat_int(0); P]; R];
             for block in blocks.clone() {
                 next.fetch::<R, P>(block, C::BITS);
