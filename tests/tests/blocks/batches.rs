@@ -129,6 +129,7 @@ fn so_does_every_operator() {
     // With the last two, a gate's half of the stacked weight ends inside a panel.
     for (formats, hidden) in [
         ([blocks(BlockFormat::Q4K), blocks(BlockFormat::Q5_1)], 32),
+        ([blocks(BlockFormat::Iq4Xs), blocks(BlockFormat::Q8_0)], 160),
         ([blocks(BlockFormat::Mxfp4), Format::Mode(Quant::W4a8, None)], 19),
         ([blocks(BlockFormat::Q6K), Format::Mode(Quant::W8a8, Some(32))], 7),
     ] {

@@ -145,17 +145,30 @@ fn random_row(format: BlockFormat, inner: usize, draw: &mut Draw) -> Vec<u8> {
 }
 
 /// One dropped or misplaced term cannot hide in a tolerance.
+fn assert_exact_on_small_integers(format: BlockFormat, channels: usize, draw: &mut Draw) {
+    let inner = depth_above(512, Format::Blocks(format));
+    let blocks: Vec<_> = (0..channels).map(|_| random_row(format, inner, draw)).collect();
+    // Each block has one element of 127, so its scale is 1.
+    let mut row = |peak: usize| {
+        (0..inner).map(|k| if k % 32 == peak { 127.0 } else { draw.below(7) as f64 - 3.0 }).collect()
+    };
+    assert_exact(&[0, 5, 14, 19, 31].map(&mut row), &blocks, format);
+}
+
 #[test]
 fn products_of_small_integers_are_exact() {
     let draw = &mut Draw::new(F32, 1);
-    for &format in BlockFormat::ALL {
-        let inner = depth_above(512, Format::Blocks(format));
-        let blocks: Vec<_> = (0..35).map(|_| random_row(format, inner, draw)).collect();
-        // Each block has one element of 127, so its scale is 1.
-        let mut row = |peak: usize| {
-            (0..inner).map(|k| if k % 32 == peak { 127.0 } else { draw.below(7) as f64 - 3.0 }).collect()
-        };
-        assert_exact(&[0, 5, 14, 19, 31].map(&mut row), &blocks, format);
+    BlockFormat::ALL.iter().for_each(|&format| assert_exact_on_small_integers(format, 35, draw));
+}
+
+/// The number of panels decides how many are read side by side, and in how many rounds.
+#[test]
+fn so_they_are_with_any_number_of_panels() {
+    let draw = &mut Draw::new(F32, 5);
+    for panels in [1, 2, 4, 6, 7, 8, 12, 15, 16, 21, 36] {
+        for format in [Q4_0, Q6K] {
+            assert_exact_on_small_integers(format, 16 * panels - 3, draw);
+        }
     }
 }
 
