@@ -11,7 +11,7 @@ conform() {
 
 arm=(scripts/aarch64.sh cargo test --target aarch64-unknown-linux-gnu)
 QEMU_CPU=max "${arm[@]}" --locked --package opwright-simd --tests
-QEMU_CPU=max "${arm[@]}" --locked --package opwright-tests --test matrix_units
+QEMU_CPU=max "${arm[@]}" --locked --package opwright-tests --test matrix_units --test blocks
 for isa in neoni8mm neonbf16; do
     QEMU_CPU=max OPWRIGHT_ISA=$isa conform scalar,neon,neondot,neonbf16,neoni8mm "${arm[@]}"
 done
