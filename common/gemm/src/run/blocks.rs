@@ -99,16 +99,13 @@ fn gather<T: Float>(x: Span<T>, order: Option<Span<u32>>, ks: Range<usize>, to: 
     }
 }
 
-/// Room for the panels of the widest block.
-type Panels<'a> = [Span<'a, u8>; NC / PANEL];
-
 impl<'a> Macrokernel<'a> {
     /// The stored bytes of each of a block's panels.
     fn locate_panels<'b>(
         &self,
         coding: &Blocks,
         block: &WeightBlock,
-        room: &'b mut Panels<'a>,
+        room: &'b mut [Span<'a, u8>; NC / PANEL],
     ) -> &'b [Span<'a, u8>] {
         let (shape, weight) = (&self.product.problem.weight, &self.operands.weight);
         let bytes = coding.panel_bytes(block.blocks(shape));

@@ -44,9 +44,13 @@ impl TaskShape {
             shape.columns = shape.nr;
         }
         if let Some(matrix) = matrix {
-            shape.widen_for(matrix, problem);
+            // Every task reads all its rows of the input, so narrow tasks would keep a matrix unit waiting for memory.
+            // It gets NC columns, or for a few rows eight columns a row.
+            let rows = problem.typical_rows().min(shape.mc);
+            shape.widen((8 * rows).next_power_of_two().min(NC), matrix, problem);
         } else if problem.weight.blocks().is_some() && problem.typical_rows() <= vector.mr {
-            shape.widen_for_streams(problem);
+            // A few rows read a block format fastest in long streams, which end with the task's columns.
+            shape.widen(NC, vector, problem);
         }
 
         // A task should take about 100,000 cycles.
@@ -69,27 +73,18 @@ impl TaskShape {
         Self { workers: workers.min(shape.count(problem)), ..shape }
     }
 
-    /// Every task reads all its rows of the input, so narrow tasks would keep a matrix unit waiting for memory.
-    /// This starts from NC columns, or for a few rows eight columns a row. While there are too few tasks, it halves
-    /// their rows or their columns, whichever are more.
-    fn widen_for(&mut self, matrix: &Microkernel, problem: &Problem) {
+    /// Starts from so many columns of the weight. While there are too few tasks, it halves their rows or their
+    /// columns, whichever are more.
+    fn widen(&mut self, columns: usize, kernel: &Microkernel, problem: &Problem) {
         let halves = 1 + usize::from(problem.gated);
         let rows = |mc: usize| problem.typical_rows().min(mc);
-        self.columns = ((8 * rows(self.mc)).next_power_of_two().min(NC) / halves).max(self.nr);
+        self.columns = (columns / halves).max(self.nr);
         while self.has_fewer_tasks_than(FEWEST_TASKS, problem) && self.columns > self.nr {
-            if problem.combined_rows.is_none() && rows(self.mc) > (self.columns * halves).max(2 * matrix.mr) {
+            if problem.combined_rows.is_none() && rows(self.mc) > (self.columns * halves).max(2 * kernel.mr) {
                 self.mc = self.mc.div_ceil(2);
             } else {
                 self.columns /= 2;
             }
-        }
-    }
-
-    /// A few rows read a block format fastest in long streams, which end with the task's columns.
-    fn widen_for_streams(&mut self, problem: &Problem) {
-        self.columns = (NC >> usize::from(problem.gated)).max(self.nr);
-        while self.has_fewer_tasks_than(FEWEST_TASKS, problem) && self.columns > self.nr {
-            self.columns /= 2;
         }
     }
 
