@@ -19,9 +19,7 @@ set_up() (
     source scripts/suite-helpers.sh
     python_packages cmake gguf matplotlib numpy torch
     if [[ ! -e $GGML_LIB/libggml-cpu.so ]]; then
-        # llama-cpp-python's source archive is the one that has ggml on PyPI. Nothing else in it is built.
-        python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest target/ggml llama-cpp-python==0.3.38
-        tar -xzf target/ggml/llama_cpp_python-*.tar.gz -C target/ggml --strip-components=2 --wildcards '*/vendor/llama.cpp'
+        llama_cpp_source
         cmake -S target/ggml/llama.cpp -B "target/ggml/$ggml" -DCMAKE_BUILD_TYPE=Release -DLLAMA_BUILD_COMMON=OFF "${flags[@]}"
         cmake --build "target/ggml/$ggml" --target ggml-cpu --parallel "$(nproc)"
     fi

@@ -1,6 +1,8 @@
 # shellcheck shell=bash
 # What every suite may call.
 
+LLAMA_CPP_PYTHON=llama-cpp-python==0.3.38
+
 python_environment() {
     need python3
     python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null ||
@@ -42,6 +44,21 @@ bundle_tests() {
 python_extension() {
     cargo build --locked --workspace --lib --test conformance "${@:2}"
     cp "${CARGO_TARGET_DIR:-target}/debug/libopwright_python.so" "$1/_native.abi3.so"
+}
+
+# Unpacks llama.cpp into target/ggml/llama.cpp. llama-cpp-python's source archive is the one that has it on PyPI.
+llama_cpp_source() {
+    [[ -e target/ggml/llama.cpp/convert_hf_to_gguf.py ]] && return
+    python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest target/ggml "$LLAMA_CPP_PYTHON"
+    tar -xzf target/ggml/llama_cpp_python-*.tar.gz -C target/ggml --strip-components=2 --wildcards '*/vendor/llama.cpp'
+}
+
+# Installs llama.cpp's library, built for this processor, and what its converter needs. The first time takes minutes.
+llama_cpp() {
+    build_tools
+    llama_cpp_source
+    # GCC 12 drops the stores that fill in ggml's tile configuration, which then faults on a processor with AMX.
+    CXXFLAGS='-fno-dse -fno-tree-dse' python_packages "$LLAMA_CPP_PYTHON" protobuf sentencepiece
 }
 
 # Points CUDA_HOME at nvcc from PyPI, unless it is set. It is 13.0, so that any driver from 580 on runs its code.

@@ -11,10 +11,7 @@ use rustix::process::{Resource, getrlimit};
 const STACK_BYTES: u64 = 2 << 20;
 
 /// The system's allocator, but that the command exits with 1 where it would fail.
-struct ExitOnFailure;
-
-#[global_allocator]
-static ALLOCATOR: ExitOnFailure = ExitOnFailure;
+pub struct ExitOnFailure;
 
 // SAFETY: each method is `System`'s, or does not return. None unwinds.
 unsafe impl GlobalAlloc for ExitOnFailure {

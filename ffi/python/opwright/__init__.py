@@ -1,19 +1,21 @@
 """Fast transformer operators for PyTorch, NumPy and any tensor with DLPack.
 
 Each operator is a function here, and also ``torch.ops.opwright.<name>`` once torch is imported.
-``accelerate`` moves a transformers model onto them. ``cann`` has the operators with CANN's signatures.
+``accelerate`` moves a transformers model onto them, and ``from_pretrained`` loads a checkpoint straight onto them.
+``cann`` has the operators with CANN's signatures.
 """
 
 from . import _dispatch, _imports, _models, _native, _operators, cann
 from ._cuda import synchronize
 from ._info import Info, info
-from ._models import accelerate, report
+from ._models import accelerate, from_pretrained, load_tokenizer, report, save_pretrained
 from ._native import Array, Group
 from ._operators import *  # noqa: F403
 from ._report import Report
 
 __version__ = _native.VERSION
 __all__ = ["Array", "Group", "Info", "Report", "accelerate", "cann", "info", "report", "synchronize"]
+__all__ += ["from_pretrained", "load_tokenizer", "save_pretrained"]
 __all__ += _operators.__all__
 
 _imports.when_imported("torch", _dispatch.attach_torch)

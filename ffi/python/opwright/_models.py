@@ -1,9 +1,11 @@
 """The entry points for transformers models. Importing this imports neither transformers nor torch."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 from re import Pattern
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -35,12 +37,55 @@ def accelerate(
     Routers, tied weights and the model's ``_keep_in_fp32_modules`` keep their precision, and so do the
     modules that ``skip`` names: ``"lm_head"``, ``"layers.0"``, ``"*.mlp.down_*"`` or a compiled regular
     expression. Weights on a GPU stay plain, and cannot be quantised.
+
+    The layers of a quantised checkpoint that transformers has loaded keep their codes, which are packed.
     """
     module = _module_of(model)
+    from ._checkpoints import adoption, loading, reader
     from ._transformers import accelerate
 
-    accelerate.accelerate(module, quant, group_size, skip)
+    adoption.adopt(module)
+    run = loading.accelerate if any(reader.deferred_tensors(module)) else accelerate.accelerate
+    run(module, quant, group_size, skip)
     return model
+
+
+def from_pretrained(source: str | os.PathLike[str], quant: str | None = None, **options: Any) -> Any:
+    """Loads a checkpoint as an accelerated transformers model of the usual class. Its floats never exist as a whole.
+
+    ``source`` is a GGUF file, a folder, or the name of a model on the hub. ``gguf_file`` chooses among the GGUF files
+    of the last two. Quantised weights keep the very values that they have: GGUF's, and those of AWQ, GPTQ,
+    compressed-tensors, FP8, MXFP4 and NVFP4 in safetensors. ``quant`` quantises the matrices that are floats, one at a
+    time. ``group_size`` and ``skip`` are as for `accelerate`, and other options go to transformers.
+    """
+    _require_transformers()
+    from ._checkpoints import loading
+
+    return loading.load(source, quant, options)
+
+
+def load_tokenizer(source: str | os.PathLike[str], **options: Any) -> Any:
+    """The tokenizer and the chat template of a source that `from_pretrained` takes, also from inside a GGUF file."""
+    _require_transformers()
+    from ._checkpoints import loading
+
+    return loading.load_tokenizer(source, options)
+
+
+def save_pretrained(model: object, folder: str | os.PathLike[str]) -> None:
+    """Writes a model's weights as they are packed, and its configuration. `from_pretrained` gives back the same bits.
+
+    An earlier save in the folder is replaced only once the new one is whole. The model's own ``save_pretrained`` still
+    writes floats.
+    """
+    module = _module_of(model)
+    from transformers import PreTrainedModel
+
+    from ._checkpoints import saved
+
+    if not isinstance(module, PreTrainedModel):
+        raise TypeError(f"model: expected a PreTrainedModel, got {type(module).__name__}")
+    saved.save(module, Path(folder).expanduser())
 
 
 def report(model: object) -> Report:
@@ -56,11 +101,16 @@ def _module_of(model: Any) -> "nn.Module":
     module = model.model if pipelines is not None and isinstance(model, pipelines.Pipeline) else model
     if torch is None or not isinstance(module, torch.nn.Module):
         raise TypeError(f"model: expected a torch.nn.Module, got {type(module).__name__}")
+    _require_transformers()
+    return module  # type: ignore[no-any-return]
+
+
+def _require_transformers() -> None:
+    import torch  # noqa: F401
     import transformers
 
     if problem := _dispatch.torch_problem or _imports.too_old(transformers, OLDEST_TRANSFORMERS):
         raise ImportError(problem)
-    return module  # type: ignore[no-any-return]
 
 
 def register_interfaces() -> None:

@@ -241,9 +241,10 @@ def pack_blocks(
     Args:
         blocks: `[N, bytes]`, or `[E, N, bytes]` for groups or experts, as the file stores them. A row
             is whole blocks.
-        format: The tensor's type in the file. One of "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q4_0",
-            "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "iq4_xs", "mxfp4", "nvfp4", "iq1_s", "iq1_m",
-            "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s".
+        format: The tensor's type in the file. For an NVFP4 tensor that has a scale of its own, put that
+            after each block, as a little-endian f32, and pass `nvfp4f32`. One of "q2_k", "q3_k",
+            "q4_k", "q5_k", "q6_k", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "iq4_xs", "mxfp4",
+            "nvfp4", "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "nvfp4f32".
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:

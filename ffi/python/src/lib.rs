@@ -46,6 +46,13 @@ fn release_free_memory() {
     }
 }
 
+/// Runs a subcommand that the bundle's program has too, and returns its exit status.
+#[pyfunction]
+fn command(python: Python, arguments: Vec<std::ffi::OsString>) -> u8 {
+    let own = [("generate", "Answer a prompt, or chat, with a GGUF file, a folder or a model of the hub")];
+    python.detach(|| opwright_cli::main(arguments, &own))
+}
+
 #[pymodule]
 #[pyo3(name = "_native")]
 fn native(module: &Bound<PyModule>) -> PyResult<()> {
@@ -60,6 +67,7 @@ fn native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<array::Array>()?;
     module.add_class::<group::Group>()?;
     module.add_class::<operator::Operator>()?;
+    module.add_function(wrap_pyfunction!(command, module)?)?;
     module.add_function(wrap_pyfunction!(cuda::gpus, module)?)?;
     module.add_function(wrap_pyfunction!(cuda::raise_fault, module)?)?;
     module.add_function(wrap_pyfunction!(group::call_collective, module)?)?;

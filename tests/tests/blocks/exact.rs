@@ -24,6 +24,10 @@ fn set_scale(block: &mut [u8], format: BlockFormat, scale: Scale) {
     let places: &[usize] = match format {
         Mxfp4 => return block[0] = [128, 200, 40, 255][scale as usize],
         Nvfp4 => return block[..4].fill([0x40, 0x7e, 0x01, 0x7f][scale as usize]),
+        Nvfp4F32 => {
+            block[..4].fill([0x38, 0x7e, 0x01, 0x38][scale as usize]);
+            return block[36..40].copy_from_slice(&[2.0, -64.0, 0.5, f32::NAN][scale as usize].to_le_bytes());
+        }
         Iq1M => {
             let nibbles = (0..4).map(|nibble| (half >> (4 * nibble)) as u8 & 15);
             let tops = block[49..].iter_mut().step_by(2);

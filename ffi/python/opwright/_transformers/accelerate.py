@@ -18,6 +18,7 @@ from .._native import release_free_memory
 from . import interfaces
 from .attention import Attention
 from .copies import Reducer
+from .embedding import Embedding
 from .layer import DecoderLayer
 from .linear import Linear, Mlp
 from .moe import Experts, Router
@@ -29,7 +30,16 @@ from .replacement import Replacement, replacement_of
 from .weights import is_reachable, matrix_of
 
 # Parents claim their linear layers before `Linear` does, and a decoder layer builds on its norm.
-REPLACEMENTS: tuple[type[Replacement], ...] = (Attention, Mlp, Experts, Router, Linear, Norm, DecoderLayer)
+REPLACEMENTS: tuple[type[Replacement], ...] = (
+    Attention,
+    Mlp,
+    Experts,
+    Router,
+    Linear,
+    Embedding,
+    Norm,
+    DecoderLayer,
+)
 # On a module: why it stays on torch.
 REASON = "_opwright_reason"
 # On a module: why each of its matrices that is not quantised was left so.
@@ -51,6 +61,11 @@ def accelerate(
     """Each step leaves the model right, and none is undone first, so a second call finishes the job."""
     kept = kept_in_floats(model, skip)
     packer = Packer(model, quant, group_size, kept)
+    replace_modules(model, packer)
+    explain_weights(model, packer, kept)
+
+
+def replace_modules(model: nn.Module, packer: Packer) -> None:
     owners = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     reasons = {owner: _KEEPS + obstacle for owner in owners if (obstacle := _attention_obstacle(owner))}
     if any(owner not in reasons and owner.config._attn_implementation != interfaces.NAME for owner in owners):
@@ -84,7 +99,6 @@ def accelerate(
     for owner in owners:
         if id(owner.config) not in unswitched:
             _switch_attention(owner)
-    _explain_weights(model, packer, kept)
 
 
 def recognise_copy(module: nn.Module) -> None:
@@ -185,7 +199,7 @@ def _attends_as_we_do(model: Any) -> bool:
     )
 
 
-def _explain_weights(model: nn.Module, packer: Packer, kept: dict[int, str]) -> None:
+def explain_weights(model: nn.Module, packer: Packer, kept: dict[int, str]) -> None:
     """Notes why each matrix is not as asked, and warns of those that the manual does not exempt."""
     missed: list[str] = []
     too_late: list[str] = []
@@ -226,7 +240,7 @@ def _summary(names: list[str]) -> str:
 
 def matrices_of(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
     """The module's own parameters that products may read, as opposed to tables, filters and vectors."""
-    if isinstance(module, nn.Embedding | nn.modules.conv._ConvNd):
+    if isinstance(module, nn.Embedding | nn.modules.conv._ConvNd) and not Embedding.resembles(module):
         return []
     return [
         (name, weight)

@@ -81,8 +81,10 @@ class Attention(Replacement):
         self.norms_by_head = variant.norms and all(
             p.shape[-1] == module.head_dim for p in module.q_norm.parameters()
         )
-        self.qkv, self.output = Stack(self, variant.projections, packer), Stack(self, ["o_proj"], packer)
-        self.summary = "linear (Q, K and V as one), rope, cache in place, attention, linear"
+        self.qkv = Stack.several(self, variant.projections, packer)
+        self.output = Stack(self, ["o_proj"], packer)
+        products = "as one" if len(self.qkv) == 1 else f"in {len(self.qkv)} formats"
+        self.summary = f"linear (Q, K and V {products}), rope, cache in place, attention, linear"
 
     @staticmethod
     def resembles(module: nn.Module) -> bool:
@@ -170,7 +172,8 @@ class Attention(Replacement):
         module, variant, heads, kv_heads = self.module, self.variant, self.heads, self.kv_heads
         batch, length, _ = hidden_states.shape
         cos, sin = self.tables(*position_embeddings)
-        qkv = ops.linear(hidden_states, self.qkv.weight(), self.qkv.bias())
+        parts = [ops.linear(hidden_states, stack.weight(), stack.bias()) for stack in self.qkv]
+        qkv = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
         qkv = qkv.view(batch, length, heads + 2 * kv_heads, module.head_dim)
         if variant.norms:
             q, k, v = qkv.split_with_sizes((heads, kv_heads, kv_heads), 2)

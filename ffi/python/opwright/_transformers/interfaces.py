@@ -25,6 +25,10 @@ _UNSUPPORTED = ("block_indices", "head_mask", "sinks")
 # Every keyword that `attention` heeds.
 OPTIONS = frozenset({*_UNSUPPORTED, "is_causal", "output_attentions", "position_bias", "s_aux", "softcap"})
 
+#: The first projection, the second, and the first one's up half if that is held apart. Each is ``[E, out, in]``, plain
+#: or packed.
+ExpertWeights = tuple[Tensor, Tensor, Tensor | None]
+
 
 def attention(
     module: nn.Module,
@@ -173,28 +177,34 @@ def experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     if module.is_transposed:
         up, down = up.mT, down.mT
     x = hidden_states.to(up.dtype) if torch.is_autocast_enabled(hidden_states.device.type) else hidden_states
-    return run_experts(module, up, down, x, top_k_index, top_k_weights).to(hidden_states.dtype)
+    return run_experts(module, (up, down, None), x, top_k_index, top_k_weights).to(hidden_states.dtype)
 
 
 def up_name(module: Any) -> str:
     return "gate_up_proj" if module.has_gate else "up_proj"
 
 
-def run_experts(module: Any, up: Tensor, down: Tensor, x: Tensor, ids: Tensor, weights: Tensor) -> Any:
-    """`experts`, given the weights as ``[E, out, in]``, plain or packed."""
+def run_experts(module: Any, operands: ExpertWeights, x: Tensor, ids: Tensor, weights: Tensor) -> Any:
+    """`experts`, given the weights."""
+    up, down, second_up = operands
     count = up.shape[0]
     if module._is_expert_parallel:
         ids = ids.masked_fill(ids >= count, -1)
     if weights.dtype is not x.dtype:
         weights = weights.float()
     if activation := fused_activation(module):
-        return ops.fused_moe(x, up, down, ids, weights, activation)
+        return ops.fused_moe(x, up, down, ids, weights, activation, second_up)
 
     up_bias = down_bias = None
     if module.has_bias:
         up_bias, down_bias = getattr(module, up_name(module) + "_bias"), module.down_proj_bias
     rows, slots, ends = ops.permute(x, ids, count)
-    rows = ops.grouped_linear(rows, up, ends, up_bias)
+    if second_up is None:
+        rows = ops.grouped_linear(rows, up, ends, up_bias)
+    else:
+        biases = (None, None) if up_bias is None else up_bias.chunk(2, -1)
+        halves = zip((up, second_up), biases, strict=True)
+        rows = torch.cat([ops.grouped_linear(rows, half, ends, bias) for half, bias in halves], -1)
     rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
     rows = ops.grouped_linear(rows, down, ends, down_bias)
     if module.has_post_expert_norm:

@@ -97,8 +97,10 @@ def check_stacks(parent: nn.Module, stacks: Sequence[Sequence[str]], packer: Pac
             dtypes |= {parameter.dtype for parameter in layer.parameters()}
         if len({(layer.weight.shape[1], layer.bias is None) for layer in layers}) > 1:
             raise Unrecognised(f"{' and '.join(names)} differ in their inputs or biases")
-        if len(layers) > 1 and (obstacle := packer.obstacle([layer.weight for layer in layers])):
-            raise Unrecognised(f"its weights are {obstacle}")
+        weights = [layer.weight for layer in layers]
+        for run in packer.runs(weights) if len(layers) > 1 else ():
+            if obstacle := packer.obstacle(weights[run]):
+                raise Unrecognised(f"its weights are {obstacle}")
     if len(dtypes) > 1:
         raise Unrecognised("its weights differ in dtype")
     return dtypes.pop()
@@ -120,9 +122,16 @@ class Stack:
                 raise Unrecognised(f"its {name} is a part of another module's matrix")
             parent.guard.skip(parent.module, name)
             parent.guard.include(own.guard, layer)
+        self.width: int = sum(layer.weight.shape[0] for layer in layers)
         self._first = layers[0]._parameters
         self._is_packed = matrix_of(layers[0].weight) is not None
         self._biased = [layer._parameters for layer in layers if layer.bias is not None]
+
+    @classmethod
+    def several(cls, parent: Replacement, names: Sequence[str], packer: Packer) -> list["Stack"]:
+        """One, unless a checkpoint has quantised the children in different formats."""
+        runs = packer.runs([parent.module._modules[name].weight for name in names])
+        return [cls(parent, names[run], packer) for run in runs]
 
     def weight(self) -> Tensor:
         weight: Any = self._first["weight"]
@@ -156,7 +165,10 @@ class Mlp(Replacement):
             raise Unrecognised(f"its activation, {type(children[activation]).__name__}, has no kernel")
         if self.gated and any(children[name].bias is not None for name in (*ups, down)):
             raise Unrecognised("it is gated and has biases")
-        self.up, self.down = Stack(self, ups, packer), Stack(self, [down], packer)
+        self.up, *others = Stack.several(self, ups, packer)
+        self.second_up = others[0] if others else None
+        """The up projection, if `up` is the gate alone."""
+        self.down = Stack(self, [down], packer)
         skip_activation(self.guard, module, activation)
         self.summary = "gated_ffn" if self.gated else "ffn"
 
@@ -199,7 +211,12 @@ class Mlp(Replacement):
         )
 
     def run(self, x: Tensor) -> Tensor:
-        up, down = self.up.weight(), self.down.weight()
         if self.gated:
-            return ops.gated_ffn(x, up, down, self.activation)
+            return ops.gated_ffn(x, *self.gated_operands())
+        up, down = self.up.weight(), self.down.weight()
         return ops.ffn(x, up, down, self.up.bias(), self.down.bias(), self.activation)
+
+    def gated_operands(self) -> tuple[Tensor, Tensor, str, Tensor | None]:
+        """What ``gated_ffn`` takes after its input."""
+        up = None if self.second_up is None else self.second_up.weight()
+        return self.up.weight(), self.down.weight(), self.activation, up

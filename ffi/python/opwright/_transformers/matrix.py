@@ -93,12 +93,16 @@ class Matrix:
     """
 
     _operand: Tensor
+    up: Tensor | None
+    """Of experts whose gate and up differ in format: the second half of the rows. `operand` is then the first."""
     is_packed: bool
     quantisation: str | None
     _floats: Tensor | None
     _loan: _Loan | None
 
-    def __init__(self, operand: Tensor, dtype: torch.dtype, transposed: bool) -> None:
+    def __init__(
+        self, operand: Tensor, dtype: torch.dtype, transposed: bool, up: Tensor | None = None
+    ) -> None:
         self.dtype = dtype
         self.device = operand.device
         self.transposed = transposed
@@ -109,15 +113,19 @@ class Matrix:
         # What each thread has borrowed for the sake of an address alone.
         self._addressed = threading.local()
         self._read_in_part: Tensor | None = None
-        self._hold(operand)
+        self._hold(operand, up)
 
-    def _hold(self, operand: Tensor) -> None:
+    def _hold(self, operand: Tensor, up: Tensor | None = None) -> None:
         is_packed = operand.dtype is torch.uint8
+        name = quantisation(operand)
+        if up is not None:
+            name = f"{name or 'floats'} and {quantisation(up) or 'floats'}"
         # In one step, which Ctrl-C cannot split.
         vars(self).update(
             _operand=operand,
+            up=up,
             is_packed=is_packed,
-            quantisation=quantisation(operand),
+            quantisation=name,
             _floats=None if is_packed else self._oriented(operand),
             _loan=None,
         )
@@ -138,7 +146,7 @@ class Matrix:
 
     def size_of(self, rows: slice) -> int:
         """Their share of the operand's bytes."""
-        size = self._operand.nbytes
+        size = self._operand.nbytes + (0 if self.up is None else self.up.nbytes)
         return size if self.is_all(rows) else int(size * (rows.stop - rows.start) // len(self._operand))
 
     def repack(self, operand: Tensor) -> None:
@@ -239,6 +247,8 @@ class Matrix:
         self.review()
         if self.is_packed or self._loan is None:
             self._operand.share_memory_()
+            if self.up is not None:
+                self.up.share_memory_()
         elif not self.is_shared():
             # Sharing moves the memory, which borrowers still point to.
             self.repack(self._operand.clone().share_memory_())
@@ -307,7 +317,7 @@ class Matrix:
         with _privately():
             torch.autograd.graph.increment_version(self._operand)
             operand = self._oriented(self._current_floats())
-            vars(self).update(_operand=operand, is_packed=False, quantisation=None)
+            vars(self).update(_operand=operand, up=None, is_packed=False, quantisation=None)
             self._update_watch()
 
     def _current_floats(self) -> Tensor:
@@ -319,7 +329,10 @@ class Matrix:
         return tensor.mT if self.transposed else tensor
 
     def _unpacked(self) -> Tensor:
-        return self._oriented(ops.unpack(self._operand).to(self.dtype)).contiguous()
+        floats = ops.unpack(self._operand).to(self.dtype)
+        if self.up is not None:
+            floats = torch.cat((floats, ops.unpack(self.up).to(self.dtype)), -2)
+        return self._oriented(floats).contiguous()
 
     def _update_watch(self) -> None:
         self._is_watched = bool(self.aliases) or (self.is_packed and self._loan is not None)
@@ -327,14 +340,15 @@ class Matrix:
             _watched[self._operand.data_ptr()] = self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"operand": self.operand, "dtype": self.dtype, "transposed": self.transposed}
+        return {"operand": self.operand, "dtype": self.dtype, "transposed": self.transposed, "up": self.up}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Matrix.__init__(self, state["operand"], state["dtype"], state["transposed"])
+        Matrix.__init__(self, state["operand"], state["dtype"], state["transposed"], state.get("up"))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Matrix":
         with _privately():
-            return Matrix(copy.deepcopy(self.operand, memo), self.dtype, self.transposed)
+            operand, up = copy.deepcopy((self.operand, self.up), memo)
+            return Matrix(operand, self.dtype, self.transposed, up)
 
 
 def _lies_in(part: Tensor, whole: Tensor | None) -> bool:

@@ -24,7 +24,7 @@ from .recognition import (
     require_agreement,
 )
 from .replacement import Replacement, replacement_of
-from .weights import floating_parameter, operand_of
+from .weights import floating_parameter, operand_of, up_operand_of
 
 _SOFTMAX_WORDS = (
     *("F", "bias", "dtype", "float", "float32", "functional", "hidden_dim", "linear", "nn", "norm_topk_prob"),
@@ -201,15 +201,15 @@ class Experts(Replacement):
         args = probe.random(5, 8), probe.random(5, count).argsort()[:, :2], probe.random(5, count)[:, :2]
         require_agreement(attempt(twin, *args), attempt(interfaces.experts, twin, *args))
 
-    def operands(self) -> tuple[Tensor, Tensor]:
-        up, down = self._names
-        return operand_of(self._parameters[up]), operand_of(self._parameters[down])
+    def operands(self) -> interfaces.ExpertWeights:
+        first, down = self._parameters[self._names[0]], self._parameters[self._names[1]]
+        return operand_of(first), operand_of(down), up_operand_of(first)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if len(args) == 3 and not kwargs else None
         if not (isinstance(x, Tensor) and (x.dtype is self.dtype or self.autocasts()) and self.reaches(x)):
             return self.stock(*args, **kwargs)
-        result = interfaces.run_experts(self.module, *self.operands(), x.to(self.dtype), *args[1:])
+        result = interfaces.run_experts(self.module, self.operands(), x.to(self.dtype), *args[1:])
         return self.fenced(result).to(x.dtype)
 
 

@@ -1,8 +1,10 @@
 """Packs the weights of a model."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,15 +40,29 @@ class Packer:
         if quant is not None and any(parameter.is_cuda for parameter in model.parameters()):
             raise ValueError(f"accelerate: quant: expected none for a model on a GPU, got {quant!r}")
         self._kept_in_floats = kept_in_floats
+        self.count_users(model)
+        size = sum(parameter.nbytes for parameter in model.parameters() if parameter.layout is torch.strided)
+        self._spare = max(self._SPARE_SHARE * size, self._SPARE_BYTES)
+        self._dropped = 0
+
+    def count_users(self, model: nn.Module) -> None:
+        """Notes which of the model's tensors are tied, and which share a storage."""
         tables = [table for module in model.modules() for table in (module._parameters, module._buffers)]
         tensors = [one for table in tables for one in table.values() if one is not None]
         self._users = Counter(map(_identity, tensors))
         self._by_storage: defaultdict[int, list[Tensor]] = defaultdict(list)
         for tensor in {id(one): one for one in tensors if _is_ordinary(one)}.values():
             self._by_storage[tensor.untyped_storage()._cdata].append(tensor)
-        size = sum(parameter.nbytes for parameter in model.parameters() if parameter.layout is torch.strided)
-        self._spare = max(self._SPARE_SHARE * size, self._SPARE_BYTES)
-        self._dropped = 0
+
+    def is_tied(self, weight: Tensor) -> bool:
+        return self._users[_identity(weight)] > 1
+
+    def make_room(self, size: int) -> None:
+        """Before packing a weight that will leave so many bytes free."""
+        if self._dropped >= self._RELEASE_BYTES:
+            self._dropped = 0
+            release_free_memory()
+        self._dropped += size
 
     def _name_at(self, depth: int) -> str | None:
         """What a weight with this K is called. If it ends in part of a block, its groups are blocks."""
@@ -64,6 +80,14 @@ class Packer:
     def wanted_quantisation(self, weight: Tensor) -> str | None:
         return None if id(weight) in self._kept_in_floats else self.quantisation
 
+    def runs(self, weights: Sequence[Tensor]) -> list[slice]:
+        """Which of these weights are to be one matrix: all, unless they are quantised apart and stay so."""
+        held = list(map(self._held_quantisation, weights))
+        stay = all(
+            self.wanted_quantisation(one) in (None, own) for one, own in zip(weights, held, strict=True)
+        )
+        return _by_matrix(weights) if stay and any(held) else [slice(0, len(weights))]
+
     def obstacle(self, weights: Sequence[Tensor]) -> str | None:
         """Why these weights cannot be one matrix, if they cannot."""
         wanted = {self.wanted_quantisation(weight) or self._held_quantisation(weight) for weight in weights}
@@ -73,7 +97,7 @@ class Packer:
             return None
         if len(weights) > 1 and wanted != {self.wanted_quantisation(weights[0])}:
             return "quantised apart"
-        if any(self._users[_identity(weight)] > 1 for weight in weights):
+        if any(map(self.is_tied, weights)):
             return TIED
         copies = (1.0 if wanted == {None} else 0.5) + (len(weights) > 1)
         return TOO_LARGE if copies * sum(weight.nbytes for weight in weights) > self._spare else None
@@ -87,6 +111,8 @@ class Packer:
         wanted, held = self.wanted_quantisation(first), self._held_quantisation(first)
         if whole is not None and (first.is_cuda or (whole.is_packed and wanted in (None, held))):
             return
+        if held and self.is_tied(first):
+            return
         if len(weights) == 1 and whole is None:
             # Quantised rows are not rounded again for the sake of a matrix of their own.
             if (held and wanted in (None, held)) or self.obstacle(weights):
@@ -94,10 +120,7 @@ class Packer:
             if first.is_cuda and not transposed:
                 return
 
-        if self._dropped >= self._RELEASE_BYTES:
-            self._dropped = 0
-            release_free_memory()
-        self._dropped += sum(weight.nbytes for weight in weights)
+        self.make_room(sum(weight.nbytes for weight in weights))
         with torch.inference_mode(False), torch.no_grad():
             floats = whole.lend() if whole is not None else _stacked(weights)
             arrange = Tensor.contiguous if first.is_cuda else self._quantise if wanted else ops.pack
@@ -122,7 +145,7 @@ class Packer:
                 left.append((weight.matrix, weight.rows))
             elif isinstance(weight, PackedWeight):
                 matrix.watch(Alias(weight.floats(), rows, summed=True))
-            elif alias := self._alias(weight, rows):
+            elif _is_ordinary(weight) and (alias := self._alias(weight, rows)):
                 matrix.watch(alias)
         exchange(pairs)
         for earlier, rows in left:
@@ -146,11 +169,26 @@ class AsTheyAre(Packer):
     def __init__(self) -> None:
         pass
 
+    def runs(self, weights: Sequence[Tensor]) -> list[slice]:
+        return _by_matrix(weights)
+
     def obstacle(self, weights: Sequence[Tensor]) -> str | None:
         return None if _whole_matrix(weights) else "not packed together; call accelerate again"
 
     def pack(self, places: Sequence[tuple[nn.Module, str]], transposed: bool = False) -> None:
         pass
+
+
+def consecutive(items: Sequence[Any], belong_together: Callable[[Any, Any], bool]) -> list[slice]:
+    """Cuts between the neighbours that do not."""
+    cuts = [index for index in range(1, len(items)) if not belong_together(items[index - 1], items[index])]
+    return [slice(*ends) for ends in pairwise([0, *cuts, len(items)])]
+
+
+def _by_matrix(weights: Sequence[Tensor]) -> list[slice]:
+    """A run for each matrix, if the weights are whole matrices."""
+    runs = consecutive(weights, lambda one, other: matrix_of(one) is matrix_of(other))
+    return runs if all(_whole_matrix(weights[run]) for run in runs) else [slice(0, len(weights))]
 
 
 def _stacked(weights: Sequence[Tensor]) -> Tensor:

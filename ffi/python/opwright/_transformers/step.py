@@ -52,6 +52,16 @@ class _Sizes(NamedTuple):
     top_k: int
 
 
+class _Splits(dict[tuple[int, ...], tuple[Tensor, ...]]):
+    """A tensor's columns in parts of given widths. Each split is made once."""
+
+    def __init__(self, whole: Tensor) -> None:
+        self._whole = whole
+
+    def __missing__(self, widths: tuple[int, ...]) -> tuple[Tensor, ...]:
+        return self.setdefault(widths, self._whole.split(widths, -1))
+
+
 class _Buffers:
     """The intermediate results of a step. Nothing that outlives the step may refer to them."""
 
@@ -72,6 +82,7 @@ class _Buffers:
         self.q, self.k, self.v = by_head.split((heads, kv_heads, kv_heads), 1)
         self.qk, self.kv = by_head[:, : heads + kv_heads], by_head[:, heads:]
         self.flat_q, self.flat_k, _ = self.qkv.split((heads * width, kv_heads * width, kv_heads * width), 2)
+        self.qkv_parts = _Splits(self.qkv)
         # Adding it copies every bit.
         self.minus_zero = torch.full((), -0.0, dtype=dtype, device=device)
 
@@ -124,6 +135,7 @@ class Step:
         ):
             raise Unrecognised("its norms have another dtype")
         self.on_cpu = attention.on_cpu
+        self.qkv_widths = tuple(stack.width for stack in attention.qkv)
         self.config = vars(module.config)
         # In training these would drop out or jitter.
         self.evaluating = [vars(module)]
@@ -208,9 +220,7 @@ class Step:
             _rms_norm((buffers.residual, *self.second_norm.operands()), buffers.normed)
 
         if mlp := self.mlp:
-            _gated_ffn(
-                (buffers.normed, mlp.up.weight(), mlp.down.weight(), mlp.activation, None), buffers.branch
-            )
+            _gated_ffn((buffers.normed, *mlp.gated_operands()), buffers.branch)
         elif self.mixture:
             self._mix(buffers, *self.mixture)
         else:
@@ -226,7 +236,8 @@ class Step:
     def _attend(self, buffers: _Buffers, kwargs: dict[str, Any]) -> None:
         attention = self.attention
         module, variant = self.module, attention.variant
-        _linear((buffers.normed, attention.qkv.weight(), attention.qkv.bias(), None), buffers.qkv)
+        for stack, columns in zip(attention.qkv, buffers.qkv_parts[self.qkv_widths], strict=True):
+            _linear((buffers.normed, stack.weight(), stack.bias(), None), columns)
         if self.head_norms:
             parts = (buffers.q, buffers.k) if attention.norms_by_head else (buffers.flat_q, buffers.flat_k)
             for norm, part in zip(self.head_norms, parts, strict=True):
@@ -262,10 +273,8 @@ class Step:
             (buffers.logits, self.sizes.top_k, "softmax", router.renormalizes(), None, 1, 1, 1.0),
             buffers.routing,
         )
-        _fused_moe(
-            (buffers.normed_rows, *experts.operands(), ids, weights, activation, None),
-            buffers.branch_rows,
-        )
+        gate_up, down, up = experts.operands()
+        _fused_moe((buffers.normed_rows, gate_up, down, ids, weights, activation, up), buffers.branch_rows)
 
 
 _is_training = itemgetter("training")

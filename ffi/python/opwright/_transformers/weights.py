@@ -282,6 +282,11 @@ def operand_of(weight: Any) -> Tensor:
     return weight.matrix.operand if type(weight) is PackedWeight else weight
 
 
+def up_operand_of(weight: Any) -> Tensor | None:
+    """See `Matrix.up`. Call `operand_of` first, which takes in any write."""
+    return weight.matrix.up if type(weight) is PackedWeight else None
+
+
 def is_reachable(tensor: Tensor) -> bool:
     """Whether this build has kernels for the tensor's device."""
     return tensor.is_cpu or (tensor.is_cuda and gpus()[0] > 0)
@@ -292,7 +297,7 @@ def floating_parameter(module: nn.Module, name: str) -> Tensor:
     weight = module._parameters.get(name)
     if weight is None or weight.layout is not torch.strided:
         raise Unrecognised(f"it has no dense parameter named {name}")
-    if type(weight) not in (nn.Parameter, PackedWeight):
+    if type(weight) is not nn.Parameter and not isinstance(weight, StandIn):
         raise Unrecognised(f"its {name} is a {type(weight).__name__}, and no ordinary parameter")
     if not is_reachable(weight) or weight.dtype not in FLOATS or not weight.numel():
         raise Unrecognised(

@@ -16,7 +16,8 @@ operator! {
     required {
         /// `[N, bytes]`, or `[E, N, bytes]` for groups or experts, as the file stores them. A row is whole blocks.
         blocks: tensor(Accepts::dtypes(&[DType::U8])),
-        /// The tensor's type in the file.
+        /// The tensor's type in the file. For an NVFP4 tensor that has a scale of its own, put that after each
+        /// block, as a little-endian f32, and pass `nvfp4f32`.
         format: value(BlockFormat),
     }
     optional {}

@@ -69,6 +69,8 @@ gguf_formats! {
     "iq3_xxs" => iq3_xxs::Iq3Xxs,
     /// 3.4375 bits in a file, and 4-bit codes once it is packed.
     "iq3_s" => iq3_s::Iq3S,
+    /// 5 bits. It is no type of GGUF: each block of `nvfp4` is followed by a little-endian f32 that multiplies it.
+    "nvfp4f32" => nvfp4f32::Nvfp4F32,
 }
 
 /// A [`Gguf`] format as data.

@@ -5,6 +5,19 @@ use super::prelude::*;
 
 pub(super) struct Nvfp4;
 
+impl Nvfp4 {
+    /// The scale of one of an entry's four groups.
+    #[inline(always)]
+    pub(super) fn scale<S: IntSimd>(simd: S, entry: Header<S>, group: usize) -> S::Vector {
+        // E4M3's bias is 7, and the scale is halved as MXFP4's is.
+        let byte = entry.u8(group);
+        let normal = simd.as_floats((byte << 20) + simd.splat_int((127 - 8) << 23));
+        let number = simd.to_floats(byte);
+        let is_subnormal = number.less(simd.splat(8.0));
+        Vector::select(is_subnormal, number * simd.splat(1.0 / 1024.0), normal)
+    }
+}
+
 impl Format for Nvfp4 {
     const SCHEME: Scheme = Scheme { group: 16, ..Mxfp4::SCHEME };
     const VALUES: usize = 64;
@@ -13,12 +26,7 @@ impl Format for Nvfp4 {
     #[inline(always)]
     fn load_scales<S: IntSimd>(simd: S, entry: Header<S>, mut to: ScalesMut<S>) {
         for group in 0..4 {
-            // E4M3's bias is 7, and the scale is halved as MXFP4's is.
-            let byte = entry.u8(group);
-            let normal = simd.as_floats((byte << 20) + simd.splat_int((127 - 8) << 23));
-            let number = simd.to_floats(byte);
-            let is_subnormal = number.less(simd.splat(8.0));
-            to.scale(group, Vector::select(is_subnormal, number * simd.splat(1.0 / 1024.0), normal));
+            to.scale(group, Self::scale(simd, entry, group));
         }
     }
 }

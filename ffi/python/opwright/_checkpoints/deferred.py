@@ -1,0 +1,110 @@
+"""Tensors that carry `Stored` weights through transformers' loader."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .._transformers.standin import StandIn
+from . import stored
+from .stored import Stored
+
+_aten = torch.ops.aten
+
+
+class Deferred(StandIn):
+    """It stays unread through what transformers does to a checkpoint's tensors: a new dtype, and stacking experts.
+
+    Any other operation gets the floats. Those of a quantised weight would be far larger, so then it is an error.
+    """
+
+    runs: tuple[Stored, ...]
+    """Its rows. Each run is in a format that does not stack with its neighbours'."""
+    transposed: bool
+    """Whether it is ``[..., K, N]``."""
+
+    def __new__(cls, runs: Sequence[Stored], dtype: torch.dtype, transposed: bool = False) -> "Deferred":
+        *leading, _, inner = runs[0].shape
+        rows = sum(run.shape[-2] for run in runs)
+        shape = (*leading, inner, rows) if transposed else (*leading, rows, inner)
+        tensor = cls.hollow(shape, dtype, torch.device("cpu"))
+        tensor.runs, tensor.transposed = merged(runs), transposed
+        return tensor
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @property
+    def is_quantised(self) -> bool:
+        return any(run.is_quantised for run in self.runs)
+
+    def floats(self) -> Tensor:
+        """Perhaps the file's own memory, which must not be written."""
+        parts = [run.floats().to(self.dtype) for run in self.runs]
+        whole = parts[0] if len(parts) == 1 else torch.cat(parts, -2)
+        return whole.mT if self.transposed else whole
+
+    def forget(self) -> None:
+        """Before it is exchanged for a real tensor, which would inherit its attributes and keep the file mapped."""
+        for name in ("runs", "transposed", "_is_param"):
+            vars(self).pop(name, None)
+
+    def exposed(self) -> Tensor:
+        return self.floats().clone(memory_format=torch.contiguous_format)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if (result := _unread(func.overloadpacket, args, kwargs)) is not None:
+            return result
+        for leaf in tree_leaves((args, kwargs)):
+            # Tied weights that are both in the checkpoint are compared.
+            if isinstance(leaf, cls) and leaf.is_quantised and func.overloadpacket is not _aten.equal:
+                raise ValueError(
+                    f"{leaf.runs[0].name} is quantised, and loading it would need {func} of its floats"
+                )
+        args, kwargs = tree_map_only(cls, cls.exposed, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def merged(runs: Sequence[Stored]) -> tuple[Stored, ...]:
+    """Joins the neighbours that stack."""
+    groups: list[list[Stored]] = []
+    for run in runs:
+        if groups and groups[-1][0].stacks_with(run):
+            groups[-1].append(run)
+        else:
+            groups.append([run])
+    return tuple(map(stored.joined, groups))
+
+
+def _unread(operation: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
+    """The operation's result, if that needs no element."""
+    if operation in (_aten.cat, _aten.stack):
+        return _stacked(operation is _aten.stack, args[0], args[1] if len(args) > 1 else 0)
+    if not isinstance(tensor := args[0], Deferred):
+        return None
+    if operation in (_aten.alias, _aten.clone, _aten.detach):
+        return Deferred(tensor.runs, tensor.dtype, tensor.transposed)
+    if operation is _aten._to_copy and kwargs.get("device", tensor.device) == tensor.device:
+        return Deferred(tensor.runs, kwargs.get("dtype", tensor.dtype), tensor.transposed)
+    if operation is _aten.transpose and {axis % tensor.ndim for axis in args[1:]} == {
+        tensor.ndim - 2,
+        tensor.ndim - 1,
+    }:
+        return Deferred(tensor.runs, tensor.dtype, not tensor.transposed)
+    return None
+
+
+def _stacked(adds_axis: bool, tensors: Sequence[Any], axis: int) -> Deferred | None:
+    if not all(isinstance(tensor, Deferred) and not tensor.transposed for tensor in tensors):
+        return None
+    first, runs = tensors[0], [run for tensor in tensors for run in tensor.runs]
+    if adds_axis and axis == 0 and first.ndim == 2 and len(runs) == len(tensors):
+        return Deferred([stored.experts(runs)], first.dtype)
+    others_agree = len({(*run.shape[:-2], run.shape[-1]) for run in runs}) == 1
+    if not adds_axis and axis % first.ndim == first.ndim - 2 and others_agree:
+        return Deferred(runs, first.dtype)
+    return None

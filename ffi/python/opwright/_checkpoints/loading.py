@@ -1,0 +1,95 @@
+"""From a source to an accelerated model, or to a tokenizer."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from transformers import AutoTokenizer
+from transformers.utils import logging
+
+from .._transformers.accelerate import explain_weights, replace_modules
+from .._transformers.precision import Pattern, kept_in_floats
+from . import gguf, safetensors, saved
+from .gguf.file import GgufFile
+from .gguf.tokenizer import tokenizer_of
+from .reader import Reader, deferred_tensors
+from .source import Source
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
+# A load that takes less shows no progress bar.
+_PATIENCE_SECONDS = 1.0
+
+
+def load(name: str | os.PathLike[str], quant: str | None, options: dict[str, Any]) -> Any:
+    source = Source(name, options)
+    group_size, skip = options.pop("group_size", None), options.pop("skip", None)
+    _refuse_code(options)
+    if "quantization_config" in options:
+        raise ValueError("quantization_config: expected none; quant= quantises floats")
+
+    install = None
+    if (file := source.gguf_name(unless=_has_safetensors)) is not None:
+        checkpoint = gguf.read(GgufFile(source, file), options)
+    else:
+        settings = safetensors.read_json(source.require(safetensors.CONFIG, "and no GGUF file"))
+        if saved.KEY in settings:
+            checkpoint, install = saved.read(source, settings, options)
+        else:
+            checkpoint = safetensors.read(source, settings, options)
+    model = checkpoint.instantiate(options)
+    model.name_or_path = model.config.name_or_path = source.name
+    if install is not None:
+        install(model)
+    accelerate(model, quant, group_size, skip)
+    return model
+
+
+def accelerate(
+    model: Any, quant: str | None, group_size: int | None, skip: Pattern | Iterable[Pattern] | None
+) -> None:
+    """`opwright.accelerate` for a model that has deferred tensors."""
+    kept = kept_in_floats(model, skip)
+    tensors = {id(tensor): tensor for _, _, tensor in deferred_tensors(model)}
+    total = sum(run.nbytes for tensor in tensors.values() for run in tensor.runs)
+    with logging.tqdm(
+        total=total, desc="Loading weights", unit="B", unit_scale=True, delay=_PATIENCE_SECONDS
+    ) as bar:
+        reader = Reader(model, quant, group_size, kept, bar.update)
+        reader.read_plain()
+        replace_modules(model, reader)
+        reader.read_rest()
+    explain_weights(model, reader, kept)
+
+
+def load_tokenizer(name: str | os.PathLike[str], options: dict[str, Any]) -> Any:
+    source = Source(name, options)
+    _refuse_code(options)
+    if (file := source.gguf_name(unless=_has_tokenizer)) is not None:
+        return tokenizer_of(GgufFile(source, file, with_tensors=False), **options)
+    if not _has_tokenizer(source):
+        raise FileNotFoundError(
+            f"{source.location} has no tokenizer; tokenizer.save_pretrained(folder) adds one"
+        )
+    return AutoTokenizer.from_pretrained(
+        source.location, trust_remote_code=False, **source.hub_options, **options
+    )
+
+
+def _has_safetensors(source: Source) -> bool:
+    """Folders of GGUF files often have a configuration too."""
+    config = source.find(safetensors.CONFIG)
+    return config is not None and (
+        saved.KEY in safetensors.read_json(config)
+        or any(map(source.find, (safetensors.INDEX, safetensors.WEIGHTS)))
+    )
+
+
+def _has_tokenizer(source: Source) -> bool:
+    return any(map(source.find, _TOKENIZER_FILES))
+
+
+def _refuse_code(options: dict[str, Any]) -> None:
+    if options.pop("trust_remote_code", False):
+        raise ValueError(
+            "trust_remote_code: a checkpoint's code is never run; load it with transformers, and accelerate that"
+        )

@@ -1,0 +1,148 @@
+"""Gives a model's deferred parameters their elements."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .. import _operators as ops
+from .._transformers import interfaces
+from .._transformers.linear import Linear
+from .._transformers.matrix import Matrix
+from .._transformers.moe import Experts
+from .._transformers.packer import Packer, consecutive
+from .._transformers.weights import exchange, hook_state_dict, matrix_of
+from .deferred import Deferred, merged
+
+
+class Reader(Packer):
+    """Packs each deferred weight as `accelerate` comes to it, so that one matrix at a time exists twice.
+
+    `read_plain` must come before that, and `read_rest` after it.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        quant: str | None,
+        group_size: int | None,
+        kept_in_floats: Mapping[int, str],
+        advance: Callable[[int], object],
+    ) -> None:
+        """``advance`` is told how many of the checkpoint's bytes have just been read."""
+        quantised = {id(weight): "" for weight in model.parameters() if _is_quantised(weight)}
+        # What the checkpoint has quantised is never rounded again.
+        super().__init__(model, quant, group_size, {**kept_in_floats, **quantised})
+        self._model, self._advance = model, advance
+        matrices = [
+            weight
+            for module in model.modules()
+            for name, weight in module._parameters.items()
+            if _is_multiplied(module, name)
+        ]
+        if (
+            quant
+            and quantised
+            and not any(self.wanted_quantisation(weight) and not self.is_tied(weight) for weight in matrices)
+        ):
+            raise ValueError(
+                f"quant: expected none, since the checkpoint is quantised already, got {quant!r}"
+            )
+
+    def read_plain(self) -> None:
+        """Reads all but the matrices of products, and packs the quantised tables. Tied floats stay plain."""
+        for module, name, weight in deferred_tensors(self._model):
+            if weight.is_quantised and isinstance(module, nn.Embedding):
+                self.pack([(module, name)])
+            elif not _is_multiplied(module, name) or (self.is_tied(weight) and not weight.is_quantised):
+                self._read_floats(weight)
+        self.count_users(self._model)
+
+    def read_rest(self) -> None:
+        """Reads the matrices of the modules that stay on torch."""
+        quantised = []
+        for module, name, weight in deferred_tensors(self._model):
+            if weight.is_quantised:
+                quantised.append(weight.runs[0].name)
+                self.pack([(module, name)], weight.transposed)
+            else:
+                self._read_floats(weight)
+        if quantised:
+            warnings.warn(
+                f"{len(quantised)} quantised matrices, such as {quantised[0]}, are in modules that stay on torch, "
+                "and are unpacked for each call; opwright.report says why",
+                stacklevel=1,
+            )
+
+    def runs(self, weights: Sequence[Tensor]) -> list[slice]:
+        if not _all_deferred(weights):
+            return super().runs(weights)
+        return consecutive(weights, lambda one, other: one.runs[-1].stacks_with(other.runs[0]))
+
+    def obstacle(self, weights: Sequence[Tensor]) -> str | None:
+        if not _all_deferred(weights):
+            return super().obstacle(weights)
+        return "of different precisions" if len(set(map(self.wanted_quantisation, weights))) > 1 else None
+
+    def pack(self, places: Sequence[tuple[nn.Module, str]], transposed: bool = False) -> None:
+        weights = [module._parameters[name] for module, name in places]
+        deferred = [weight for weight in weights if isinstance(weight, Deferred)]
+        if len(deferred) < len(weights):
+            for weight in deferred:
+                self._read_floats(weight)
+            return super().pack(places, transposed)
+
+        first, runs = deferred[0], merged([run for weight in deferred for run in weight.runs])
+        self.make_room(sum(run.nbytes for run in runs))
+        if any(run.is_quantised for run in runs):
+            is_gate_and_up = len(runs) == 2 and first.ndim == 3 and runs[0].shape == runs[1].shape
+            if first.transposed != transposed or not (len(runs) == 1 or is_gate_and_up):
+                raise ValueError(
+                    f"{runs[0].name} is quantised along another axis than its layer sums, or in parts"
+                )
+            operands = [
+                run.pack() if run.is_quantised else ops.pack(run.floats().to(first.dtype)) for run in runs
+            ]
+        else:
+            floats = Deferred(runs, first.dtype, first.transposed).floats()
+            arrange = self._quantise if self.wanted_quantisation(first) else ops.pack
+            operands = [arrange(floats.mT if transposed else floats)]
+        for (module, _), weight in zip(places, deferred, strict=True):
+            hook_state_dict(module)
+            weight.requires_grad_(weight.requires_grad and not weight.is_quantised)
+            self._forget(weight)
+        self._move(deferred, Matrix(operands[0], first.dtype, transposed, *operands[1:]))
+
+    def _read_floats(self, weight: Deferred) -> None:
+        floats = weight.exposed()
+        is_parameter = isinstance(weight, nn.Parameter)
+        self._forget(weight)
+        exchange([(weight, nn.Parameter(floats, weight.requires_grad) if is_parameter else floats)])
+
+    def _forget(self, weight: Deferred) -> None:
+        self._advance(sum(run.nbytes for run in weight.runs))
+        weight.forget()
+
+
+def deferred_tensors(model: nn.Module) -> Iterator[tuple[nn.Module, str, Deferred]]:
+    """Each with its module and its name there. One that is read meanwhile does not come again for a tie."""
+    for module in model.modules():
+        for name, tensor in (module._parameters | module._buffers).items():
+            if isinstance(tensor, Deferred):
+                yield module, name, tensor
+
+
+def _is_quantised(weight: Tensor) -> bool:
+    matrix = matrix_of(weight)
+    return weight.is_quantised if isinstance(weight, Deferred) else bool(matrix and matrix.quantisation)
+
+
+def _all_deferred(weights: Sequence[Tensor]) -> bool:
+    return all(isinstance(weight, Deferred) for weight in weights)
+
+
+def _is_multiplied(module: nn.Module, name: str) -> bool:
+    if Experts.resembles(module):
+        return name in (interfaces.up_name(module), "down_proj")
+    return Linear.resembles(module) and name == "weight"

@@ -1,0 +1,171 @@
+"""opwright's own checkpoints, whose weights are packed already. docs/checkpoints.md has their format."""
+
+import contextlib
+import copy
+import json
+import os
+import re
+import uuid
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from .._transformers.matrix import Matrix
+from .._transformers.weights import PackedWeight, exchange, hook_state_dict, matrix_of
+from .checkpoint import Checkpoint, skeleton
+from .deferred import Deferred
+from .safetensors import CONFIG, GENERATION_CONFIG, configuration, generation_config, read_json, tensors_in
+from .source import Source
+from .stored import Floats, Stored
+
+#: In ``config.json``, and in the metadata of the weights.
+KEY = "opwright"
+FORMAT = 1
+
+_WEIGHTS = re.compile(r"opwright-[0-9a-f]{16}\.safetensors")
+_OTHER_WEIGHTS = re.compile(r"(model|pytorch_model)\b.*\.(safetensors|bin)")
+
+
+def save(model: Any, folder: Path) -> None:
+    """``config.json`` names the file of the weights, so replacing it turns the old checkpoint into the new one."""
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    tensors, matrices = _contents(model, skeleton(config))
+    folder.mkdir(parents=True, exist_ok=True)
+    if others := sorted(filter(_OTHER_WEIGHTS.fullmatch, os.listdir(folder))):
+        raise FileExistsError(f"{folder} has another checkpoint, {others[0]}, whose {CONFIG} would be lost")
+
+    weights = f"opwright-{uuid.uuid4().hex[:16]}.safetensors"
+    setattr(config, KEY, {"format": FORMAT, "weights": weights})
+    texts = {CONFIG: config.to_json_string()}
+    if model.can_generate():
+        texts = {GENERATION_CONFIG: model.generation_config.to_json_string(), **texts}
+    drafts = [folder / f"{weights}.{name}" for name in texts]
+    try:
+        metadata = {"format": "pt", KEY: json.dumps(matrices)}
+        save_file(tensors, folder / weights, metadata)
+        for draft, text in zip(drafts, texts.values(), strict=True):
+            draft.write_text(text, encoding="utf-8")
+        (folder / weights).chmod(drafts[0].stat().st_mode)
+        for path in (folder / weights, *drafts):
+            _flush(path)
+        # No bytecode runs between the renamings, so Ctrl-C cannot come between them.
+        list(map(os.replace, drafts, [folder / name for name in texts]))
+        _flush(folder)
+    finally:
+        _remove_unused(folder)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove_unused(folder: Path) -> None:
+    """The files of earlier saves, and of those that were interrupted."""
+    used = None
+    with contextlib.suppress(FileNotFoundError):
+        used = read_json(folder / CONFIG).get(KEY, {}).get("weights")
+    for name in os.listdir(folder):
+        if _WEIGHTS.match(name) and name != used:
+            (folder / name).unlink()
+
+
+def _contents(model: Any, wanted: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors to store, and what each packed one stands for."""
+    state = model.state_dict(keep_vars=True)
+    for tied, source in model.all_tied_weights_keys.items():
+        if state.get(tied) is state.get(source):
+            state.pop(tied, None)
+    for name in sorted(state.keys() | wanted.keys()):
+        is_untied = name in model.all_tied_weights_keys
+        if not is_untied and (
+            name not in state or name not in wanted or state[name].shape != wanted[name].shape
+        ):
+            raise ValueError(
+                f"save_pretrained: the model's configuration does not describe its {name}, so it could not be loaded"
+            )
+
+    tensors: dict[str, Tensor] = {}
+    matrices: dict[str, Any] = {}
+    names: dict[Matrix, str] = {}
+    storages: set[int] = set()
+    for name, tensor in state.items():
+        if (matrix := matrix_of(tensor)) is not None:
+            matrix.review()
+        if matrix is None or not matrix.is_packed:
+            plain = tensor.floats() if isinstance(tensor, PackedWeight) else tensor.detach()
+            is_shared = (
+                plain.untyped_storage().data_ptr() in storages
+                or plain.nbytes != plain.untyped_storage().nbytes()
+            )
+            tensors[name] = plain.to(
+                "cpu", copy=is_shared, memory_format=torch.contiguous_format
+            ).contiguous()
+            storages.add(plain.untyped_storage().data_ptr())
+            continue
+        if (own := names.setdefault(matrix, f"{name}.packed")) not in matrices:
+            tensors |= {own: matrix.operand} | ({} if matrix.up is None else {f"{own}.up": matrix.up})
+            dtype = str(matrix.dtype).removeprefix("torch.")
+            matrices[own] = {"dtype": dtype, "transposed": matrix.transposed, "parameters": {}}
+        matrices[own]["parameters"][name] = {"first_row": tensor.rows.start, "shape": list(tensor.shape)}
+    return tensors, matrices
+
+
+def read(
+    source: Source, settings: dict[str, Any], options: dict[str, Any]
+) -> tuple[Checkpoint, Callable[[Any], None]]:
+    """Also returns what puts the packed weights into the model that is built from the checkpoint."""
+    own = settings.pop(KEY)
+    if (
+        not isinstance(own, dict)
+        or own.get("format") != FORMAT
+        or not _WEIGHTS.fullmatch(str(own.get("weights")))
+    ):
+        raise ValueError(
+            f"{source.name}: expected format {FORMAT} of opwright's checkpoints, got {own}; a later release may read it"
+        )
+    path = source.require(own["weights"], f"which {CONFIG} names")
+    tensors, metadata = tensors_in(path)
+    places: dict[str, tuple[Matrix, slice]] = {}
+    state: dict[str, Tensor] = {}
+    try:
+        for key, entry in json.loads(metadata[KEY]).items():
+            # A copy is aligned, and outlives the file.
+            operands = [
+                tensors.pop(name).clone() for name in (key, f"{key}.up") if name == key or name in tensors
+            ]
+            matrix = Matrix(operands[0], getattr(torch, entry["dtype"]), entry["transposed"], *operands[1:])
+            for name, parameter in entry["parameters"].items():
+                shape, first = tuple(parameter["shape"]), parameter["first_row"]
+                places[name] = matrix, slice(first, first + shape[0])
+                floats = partial(_lent, *places[name])
+                state[name] = Deferred([Stored(name, shape, Floats(), floats, 0)], matrix.dtype)
+    except (KeyError, TypeError, AttributeError, RuntimeError, ValueError) as error:
+        raise ValueError(f"{path}: its list of packed weights is damaged ({error!r})") from None
+    state |= {name: tensor.clone() for name, tensor in tensors.items()}
+    checkpoint = Checkpoint(source.name, configuration(settings, options), generation_config(source), state)
+    return checkpoint, partial(_install, places)
+
+
+def _lent(matrix: Matrix, rows: slice) -> tuple[Tensor]:
+    return (matrix.lend(rows),)
+
+
+def _install(places: dict[str, tuple[Matrix, slice]], model: Any) -> None:
+    for name, (matrix, rows) in places.items():
+        weight = model.get_parameter(name)
+        # Floats in another dtype, or on another device, are packed anew.
+        if isinstance(weight, Deferred) and (matrix.quantisation or weight.dtype is matrix.dtype):
+            matrix.dtype = weight.dtype
+            weight.forget()
+            hook_state_dict(model.get_submodule(name.rpartition(".")[0]))
+            exchange([(weight, PackedWeight(matrix, rows, weight.shape, not matrix.quantisation))])
