@@ -7,7 +7,7 @@ import llama_cpp
 import pytest
 from bench_transformers import CHECKPOINTS
 from llama_cpp_files import SOURCE, file_of
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 import opwright
 from opwright._checkpoints.gguf.tokenizer import SPLITTINGS
@@ -70,11 +70,10 @@ def test_each_way_to_split_text_is_llama_cpp_s(splitting, vocabulary, tmp_path):
 
 
 @pytest.mark.parametrize("checkpoint", CHECKPOINTS)
-def test_a_converted_tokenizer_chats_as_the_original_does(checkpoint):
-    ours, theirs = (
-        opwright.load_tokenizer(file_of(checkpoint, "Q8_0")),
-        AutoTokenizer.from_pretrained(checkpoint),
-    )
+def test_a_converted_tokenizer_is_the_original(checkpoint):
+    ours = opwright.load_tokenizer(file_of(checkpoint, "Q8_0"))
+    # transformers' class for these two would put GPT-2's pattern in place of the file's.
+    theirs = PreTrainedTokenizerFast.from_pretrained(checkpoint)
     for text in TEXTS:
         chat = [{"role": "user", "content": text}]
         assert ours.encode(text) == theirs.encode(text)

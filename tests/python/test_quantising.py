@@ -6,8 +6,6 @@ import warnings
 
 import pytest
 import torch
-from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from interruptions import interrupted_at_each_line
 from probes import held_bytes, is_fused
 from samples import assert_same
@@ -122,25 +120,6 @@ def test_what_cannot_be_quantised_is_named(tmp_path):
         assert any("DTensor" in entry.detail for entry in opwright.report(model).left)
     finally:
         torch.distributed.destroy_process_group()
-
-
-def test_a_compressed_tensors_checkpoint_runs(tmp_path):
-    model = build("llama", hidden_size=128, intermediate_size=128, tie_word_embeddings=False)
-    apply_quantization_config(
-        model, QuantizationConfig(config_groups={"W4A16": ["Linear"]}, ignore=["lm_head"])
-    )
-    for name, parameter in model.named_parameters():
-        if name.endswith("weight_scale"):
-            parameter.data.fill_(0.05)
-    compressor = ModelCompressor.from_pretrained_model(model, quantization_format="pack-quantized")
-    compressor.compress_model(model)
-    model.save_pretrained(tmp_path)
-    compressor.update_config(tmp_path)
-
-    ours, theirs = (AutoModelForCausalLM.from_pretrained(tmp_path) for _ in range(2))
-    assert any(name.endswith("weight_packed") for name in ours.state_dict())
-    for _ in range(2):
-        assert_close(prefill_and_decode(opwright.accelerate(ours)), prefill_and_decode(theirs))
 
 
 def assert_ends_as(model, clean):

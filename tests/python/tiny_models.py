@@ -113,3 +113,9 @@ def prefill_and_decode(model):
 
 def assert_close(got, expected):
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
+def assert_near(got, expected):
+    """For products that round their inputs to 8 bits. That may send a few tokens to other experts."""
+    errors = (got.float() - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.median() < 0.04, errors

@@ -1,5 +1,6 @@
 """Quantised models that transformers has loaded, with the modules of another package in place of linear layers."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,8 +26,8 @@ def adopt(model: Any) -> None:
         return
     try:
         settings = Settings.of(quantizer.quantization_config.to_dict())
-        if settings.method == "compressed-tensors" and _was_decompressed(model):
-            quantizer.compressor.compress_model(model)
+        if any(getattr(module, "quantization_status", None) == "decompressed" for module in model.modules()):
+            _compress_again(model)
         layers = {
             path: _linear(module, settings, model.dtype)
             for path, module in model.named_modules()
@@ -46,13 +47,19 @@ def adopt(model: Any) -> None:
             vars(getattr(module, "config", module)).pop("quantization_config", None)
 
 
-def _was_decompressed(model: Any) -> bool:
-    """compressed-tensors does that in the first forward pass. The floats still lie on their grids."""
-    return any(getattr(module, "quantization_status", None) == "decompressed" for module in model.modules())
+def _compress_again(model: Any) -> None:
+    """In the first forward pass, compressed-tensors makes floats of the codes and wraps every module."""
+    from compressed_tensors.offload.module import remove_module_offload
+
+    for module in model.modules():
+        remove_module_offload(module, onload_tensors=True)
+        if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:
+            del module.forward
+    model.hf_quantizer.compressor.compress_model(model)
 
 
 def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
-    return {name: one for name, one in (module._parameters | module._buffers).items() if one is not None}
+    return {name: one for name, one in {**module._parameters, **module._buffers}.items() if one is not None}
 
 
 def _is_quantised(module: nn.Module) -> bool:
@@ -60,7 +67,13 @@ def _is_quantised(module: nn.Module) -> bool:
 
 
 def _linear(module: nn.Module, settings: Settings, dtype: torch.dtype) -> nn.Linear:
-    tensors = {f"layer.{name}": tensor.detach() for name, tensor in _tensors_of(module).items()}
+    # GPTQModel keeps masks of its own, and changes the zero points as it loads them.
+    own = {name: one for name, one in _tensors_of(module).items() if not name.startswith("wf_unsqueeze")}
+    tensors = {f"layer.{name}": tensor.detach() for name, tensor in own.items()}
+    if hasattr(module, "qzero_format"):
+        settings = replace(settings, zeros_less_one=module.qzero_format() == 1)
+    if getattr(module, "linear_mode", None) == "inference":
+        raise ValueError("GPTQModel has rearranged it for a kernel")
     decoded, bias = take_quantised(tensors, settings).get("layer.weight"), tensors.pop("layer.bias", None)
     if (
         decoded is None

@@ -128,7 +128,7 @@ class Reader(Packer):
 def deferred_tensors(model: nn.Module) -> Iterator[tuple[nn.Module, str, Deferred]]:
     """Each with its module and its name there. One that is read meanwhile does not come again for a tie."""
     for module in model.modules():
-        for name, tensor in (module._parameters | module._buffers).items():
+        for name, tensor in {**module._parameters, **module._buffers}.items():
             if isinstance(tensor, Deferred):
                 yield module, name, tensor
 

@@ -5,6 +5,7 @@ import copy
 import json
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -45,18 +47,21 @@ def save(model: Any, folder: Path) -> None:
     texts = {CONFIG: config.to_json_string()}
     if model.can_generate():
         texts = {GENERATION_CONFIG: model.generation_config.to_json_string(), **texts}
-    drafts = [folder / f"{weights}.{name}" for name in texts]
+    draft, names = folder / f"{weights}.draft", [weights, *texts]
     try:
-        metadata = {"format": "pt", KEY: json.dumps(matrices)}
-        save_file(tensors, folder / weights, metadata)
-        for draft, text in zip(drafts, texts.values(), strict=True):
-            draft.write_text(text, encoding="utf-8")
-        (folder / weights).chmod(drafts[0].stat().st_mode)
-        for path in (folder / weights, *drafts):
-            _flush(path)
+        draft.mkdir()
+        save_file(tensors, draft / weights, {"format": "pt", KEY: json.dumps(matrices)})
+        for name, text in texts.items():
+            (draft / name).write_text(text, encoding="utf-8")
+        # safetensors makes a file that only its owner can read.
+        shutil.copymode(draft / CONFIG, draft / weights)
+        for name in names:
+            _flush(draft / name)
         # No bytecode runs between the renamings, so Ctrl-C cannot come between them.
-        list(map(os.replace, drafts, [folder / name for name in texts]))
+        list(map(os.replace, [str(draft / name) for name in names], [str(folder / name) for name in names]))
         _flush(folder)
+    except SafetensorError as error:
+        raise OSError(f"{folder}: {error}") from None
     finally:
         _remove_unused(folder)
 
@@ -76,7 +81,7 @@ def _remove_unused(folder: Path) -> None:
         used = read_json(folder / CONFIG).get(KEY, {}).get("weights")
     for name in os.listdir(folder):
         if _WEIGHTS.match(name) and name != used:
-            (folder / name).unlink()
+            (shutil.rmtree if (folder / name).is_dir() else os.unlink)(folder / name)
 
 
 def _contents(model: Any, wanted: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:

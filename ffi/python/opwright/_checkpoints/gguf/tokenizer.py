@@ -21,14 +21,11 @@ def _words(digits: str) -> str:
     return rf"{_CLITIC}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
-def _cased_words(clitic: str, digits: str, after_signs: str = r"\r\n/", but: str = "") -> str:
+def _cased_words(clitic: str, digits: str) -> str:
     """GPT-4o's, which also splits where the case changes."""
-    upper, lower = (
-        rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]",
-        rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]",
-    )
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
     words = rf"{_LEAD}{upper}*{lower}+{clitic}|{_LEAD}{upper}+{lower}*{clitic}"
-    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[{after_signs}]*|{_SPACES}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,6 @@ _DEEPSEEK = (
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
 )
-_KIMI = r"\p{Han}+|" + _cased_words(f"{_CLITIC}?", r"\p{N}{1,3}", r"\r\n", but=r"&&[^\p{Han}]")
 #: By ``tokenizer.ggml.pre``.
 SPLITTINGS = {
     name: splitting
@@ -62,7 +58,6 @@ SPLITTINGS = {
         "tekken pixtral": _Splitting((_cased_words("", r"\p{N}"),), False, True, True),
         "gpt-4o llama4": _Splitting((_cased_words(f"{_CLITIC}?", r"\p{N}{1,3}"),)),
         "deepseek-v3": _Splitting(_DEEPSEEK),
-        "kimi-k2": _Splitting((_KIMI,)),
     }.items()
     for name in names.split()
 }

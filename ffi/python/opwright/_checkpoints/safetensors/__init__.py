@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 
 from ..._transformers.weights import FLOATS
-from ..checkpoint import Checkpoint, override, skeleton
+from ..checkpoint import Checkpoint, model_class, override, skeleton
 from ..deferred import Deferred
 from ..source import Source, refuse_pointer
 from ..stored import Stored
@@ -72,6 +72,7 @@ def configuration(settings: dict[str, Any], options: dict[str, Any]) -> PreTrain
         )
     config = options.pop("config", None) or CONFIG_MAPPING[kind].from_dict(_without_kernels(settings))
     override(config, options)
+    model_class(config)
     return config
 
 

@@ -87,9 +87,9 @@ def _awq(module: _Module, settings: Settings) -> Stored:
 def _gptq(module: _Module, settings: Settings) -> Stored:
     words, scales, zeros = module.codes, module.take("scales"), module.take("qzeros")
     columns = scales.shape[-1]
-    bits = _one_of(
-        "number of bits", [bits for bits in settings.bits if -(-columns * bits // 32) == zeros.shape[-1]]
-    )
+    # GPTQModel lays out other widths in planes.
+    widths = [bits for bits in settings.bits if bits in (2, 3, 4, 8)]
+    bits = _one_of("number of bits", [bits for bits in widths if -(-columns * bits // 32) == zeros.shape[-1]])
     group_indices = module.take_if_there("g_idx")
     inner = len(words) * 32 // bits if group_indices is None else len(group_indices)
     _expect("qweight", words, torch.int32, (-(-inner * bits // 32), columns))
