@@ -129,9 +129,9 @@ fn execute(Cli { command, json, machine }: Cli) -> Result<ExitCode> {
 pub fn main(arguments: impl IntoIterator<Item = OsString>, others: &[(&'static str, &'static str)]) -> u8 {
     let others = others.iter().map(|&(name, summary)| clap::Command::new(name).about(summary));
     let mut command = Cli::command().subcommands(others);
-    let parsed = command.try_get_matches_from_mut(arguments).and_then(|matches| {
-        Cli::from_arg_matches(&matches).map_err(|error| error.format(&mut command))
-    });
+    let parsed = command
+        .try_get_matches_from_mut(arguments)
+        .and_then(|matches| Cli::from_arg_matches(&matches).map_err(|error| error.format(&mut command)));
     match parsed.map(execute) {
         Ok(Ok(status)) => u8::from(status != ExitCode::SUCCESS),
         Ok(Err(error)) => {

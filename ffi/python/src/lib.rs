@@ -20,6 +20,7 @@ mod error;
 mod group;
 mod guard;
 mod interrupt;
+mod nibbles;
 mod operator;
 mod plans;
 mod tensor;
@@ -46,6 +47,16 @@ fn release_free_memory() {
     }
 }
 
+/// Asks for huge pages behind a dense tensor that has not been written yet. Filling it then takes far fewer page faults.
+#[pyfunction]
+fn advise_huge_pages(tensor: Bound<PyAny>) -> error::Result<()> {
+    let mut owners = Vec::new();
+    // SAFETY: only its address and its size are read.
+    let view = unsafe { tensor::borrow(tensor, "tensor", &mut owners) }?;
+    opwright_core::advise_huge_pages(view.as_ptr().cast_mut(), view.bytes());
+    Ok(())
+}
+
 /// Runs a subcommand that the bundle's program has too, and returns its exit status.
 #[pyfunction]
 fn command(python: Python, arguments: Vec<std::ffi::OsString>) -> u8 {
@@ -67,12 +78,14 @@ fn native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<array::Array>()?;
     module.add_class::<group::Group>()?;
     module.add_class::<operator::Operator>()?;
+    module.add_function(wrap_pyfunction!(advise_huge_pages, module)?)?;
     module.add_function(wrap_pyfunction!(command, module)?)?;
     module.add_function(wrap_pyfunction!(cuda::gpus, module)?)?;
     module.add_function(wrap_pyfunction!(cuda::raise_fault, module)?)?;
     module.add_function(wrap_pyfunction!(group::call_collective, module)?)?;
     module.add_function(wrap_pyfunction!(guard::checks_pass, module)?)?;
     module.add_function(wrap_pyfunction!(hardware, module)?)?;
+    module.add_function(wrap_pyfunction!(nibbles::rewrite_nibbles, module)?)?;
     module.add_function(wrap_pyfunction!(release_free_memory, module)?)?;
     module.add_function(wrap_pyfunction!(torch::attach_torch, module)?)
 }

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._transformers.standin import StandIn
 from . import stored
+from .memory import copy_of
 from .stored import Stored
 
 _aten = torch.ops.aten
@@ -40,9 +41,9 @@ class Deferred(StandIn):
     def is_quantised(self) -> bool:
         return any(run.is_quantised for run in self.runs)
 
-    def floats(self) -> Tensor:
+    def floats(self, as_stored: bool = False) -> Tensor:
         """Perhaps the file's own memory, which must not be written."""
-        parts = [run.floats().to(self.dtype) for run in self.runs]
+        parts = [run.floats() if as_stored else run.floats().to(self.dtype) for run in self.runs]
         whole = parts[0] if len(parts) == 1 else torch.cat(parts, -2)
         return whole.mT if self.transposed else whole
 
@@ -52,7 +53,7 @@ class Deferred(StandIn):
             vars(self).pop(name, None)
 
     def exposed(self) -> Tensor:
-        return self.floats().clone(memory_format=torch.contiguous_format)
+        return copy_of(self.floats(as_stored=True), self.dtype)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

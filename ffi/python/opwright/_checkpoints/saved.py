@@ -21,6 +21,7 @@ from .._transformers.matrix import Matrix
 from .._transformers.weights import PackedWeight, exchange, hook_state_dict, matrix_of
 from .checkpoint import Checkpoint, skeleton
 from .deferred import Deferred
+from .memory import copy_of
 from .safetensors import CONFIG, GENERATION_CONFIG, configuration, generation_config, read_json, tensors_in
 from .source import Source
 from .stored import Floats, Stored
@@ -144,9 +145,8 @@ def read(
     state: dict[str, Tensor] = {}
     try:
         for key, entry in json.loads(metadata[KEY]).items():
-            # A copy is aligned, and outlives the file.
             operands = [
-                tensors.pop(name).clone() for name in (key, f"{key}.up") if name == key or name in tensors
+                copy_of(tensors.pop(name)) for name in (key, f"{key}.up") if name == key or name in tensors
             ]
             matrix = Matrix(operands[0], getattr(torch, entry["dtype"]), entry["transposed"], *operands[1:])
             for name, parameter in entry["parameters"].items():
@@ -156,7 +156,7 @@ def read(
                 state[name] = Deferred([Stored(name, shape, Floats(), floats, 0)], matrix.dtype)
     except (KeyError, TypeError, AttributeError, RuntimeError, ValueError) as error:
         raise ValueError(f"{path}: its list of packed weights is damaged ({error!r})") from None
-    state |= {name: tensor.clone() for name, tensor in tensors.items()}
+    state |= {name: copy_of(tensor) for name, tensor in tensors.items()}
     checkpoint = Checkpoint(source.name, configuration(settings, options), generation_config(source), state)
     return checkpoint, partial(_install, places)
 

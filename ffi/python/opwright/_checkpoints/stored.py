@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _operators as ops
+from .memory import empty
 
 #: Tensors that all have the weight's leading axes, so that the same indices pick its rows in each.
 Parts = tuple[Tensor, ...]
@@ -136,7 +137,7 @@ def _concatenate(readers: Sequence[Callable[[], Parts]], sizes: Sequence[int], a
     for read, size in zip(readers, sizes, strict=True):
         for index, part in enumerate(read()):
             if index == len(wholes):
-                wholes.append(part.new_empty(*part.shape[:axis], sum(sizes), *part.shape[axis + 1 :]))
+                wholes.append(_empty_like(part, (*part.shape[:axis], sum(sizes), *part.shape[axis + 1 :])))
             # Floats may come in several dtypes.
             wholes[index] = wholes[index].to(torch.promote_types(wholes[index].dtype, part.dtype))
             wholes[index].narrow(axis, start, size).copy_(part)
@@ -144,21 +145,8 @@ def _concatenate(readers: Sequence[Callable[[], Parts]], sizes: Sequence[int], a
     return tuple(wholes)
 
 
-def blocks(name: str, shape: Sequence[int], format: str, data: Tensor) -> Stored:
-    """``data`` has the bytes of each row along its last axis."""
-    return Stored(name, tuple(shape), Blocks(format), lambda: (data,), data.nbytes)
-
-
-def scaled_nvfp4(weight: Stored, scale: Tensor) -> Stored:
-    """Blocks of NVFP4, times a number for the whole matrix or for each expert."""
-    block_bytes = 36
-
-    def read() -> Parts:
-        (data,) = weight.read()
-        each = data.unflatten(-1, (-1, block_bytes)).view(torch.int32)
-        factor = scale.float().reshape(-1, *[1] * (each.ndim - 1)).view(torch.int32)
-        return (torch.cat((each, factor.expand(*each.shape[:-1], 1)), -1).view(torch.uint8).flatten(-2),)
-
-    if scale.numel() not in (1, *weight.shape[:-2]):
-        raise ValueError(f"{weight.name}: expected one scale for each matrix, got {list(scale.shape)}")
-    return replace(weight, format=Blocks("nvfp4f32"), read=read)
+def _empty_like(part: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Transposing bytes is slow, and `pack` takes them either way."""
+    if part.ndim > 1 and part.stride(-1) > part.stride(-2):
+        return empty((*shape[:-2], shape[-1], shape[-2]), part.dtype).mT
+    return empty(shape, part.dtype)

@@ -1,17 +1,16 @@
 """A GGUF file's tensors as a state dict of transformers."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import stored
 from ..deferred import Deferred, merged
-from ..stored import Codes, Floats, Stored
+from ..stored import Blocks, Codes, Floats, Parts, Stored
 from .families import TENSORS, Family
-from .file import FLOATS, GgufFile
+from .file import FLOATS, GgufFile, GgufTensor
 
 _OUTSIDE_LAYERS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _IN_CONFIGURATION = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
@@ -61,16 +60,32 @@ def _read(file: GgufFile, layers: int) -> _Named:
         elif tensor.type == "f8_e4m3":
             weight = _fp8(name, tensor.data, torch.ones(()) if scale is None else scale)
         else:
-            weight = stored.blocks(name, tensor.shape, tensor.type, tensor.data)
-            weight = weight if scale is None else stored.scaled_nvfp4(weight, scale)
+            weight = _blocks(name, tensor, scale)
         named[name] = [weight]
     return named
 
 
+def _blocks(name: str, tensor: GgufTensor, scale: Tensor | None) -> Stored:
+    """Only NVFP4 comes with a scale, which goes after each of its blocks."""
+    if scale is None:
+        return Stored(name, tensor.shape, Blocks(tensor.type), lambda: (tensor.data,), tensor.data.nbytes)
+    blocks = tensor.data.view(torch.int32).unflatten(-1, (tensor.shape[-1] // 64, -1))
+    factors = _for_each_row(name, scale, tensor.shape).view(torch.int32)[..., None, None].expand(*blocks.shape[:-1], 1)
+
+    def read() -> Parts:
+        return (torch.cat((blocks, factors), -1).view(torch.uint8).flatten(-2),)
+
+    return Stored(name, tensor.shape, Blocks("nvfp4f32"), read, tensor.data.nbytes)
+
+
+def _for_each_row(name: str, scale: Tensor, shape: Sequence[int]) -> Tensor:
+    if scale.numel() not in (1, *shape[:-2]):
+        raise ValueError(f"expected one scale for each matrix of {name}, got {list(scale.shape)}")
+    return scale.float().reshape(-1, *[1] * (len(shape) - 2)).expand(shape[:-1])
+
+
 def _fp8(name: str, codes: Tensor, scale: Tensor) -> Stored:
-    if scale.numel() not in (1, *codes.shape[:-2]):
-        raise ValueError(f"{name}: expected one scale for each matrix, got {list(scale.shape)}")
-    scales = scale.float().reshape(-1, *[1] * (codes.ndim - 2)).expand(codes.shape[:-1])
+    scales = _for_each_row(name, scale, codes.shape)
     format = Codes("fp8", None, (codes.dtype, scales.dtype))
     return Stored(name, tuple(codes.shape), format, lambda: (codes, scales), codes.nbytes)
 

@@ -1,48 +1,59 @@
-"""Taking apart the words into which checkpoints pack their codes."""
+"""Taking apart the words into which checkpoints pack their codes. Each function returns new bytes."""
 
 import torch
 from torch import Tensor
 
-# For each of eight columns, its nibble in a word of AWQ.
-_AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
+from ..._native import rewrite_nibbles
+from ..memory import copy_of, empty
 
 
-def fields(words: Tensor, bits: int, count: int) -> Tensor:
-    """The first ``count`` fields of each row, from its lowest bit on, as new bytes."""
+def along_rows(words: Tensor, bits: int, count: int) -> Tensor:
+    """The first ``count`` codes of each row, from its lowest bit on."""
     data = words.contiguous().view(torch.uint8)
     if bits == 8:
-        return data[..., :count].clone()
+        return copy_of(data[..., :count])
     if bits == 4:
-        pairs = data.to(torch.int16)
-        return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)[..., :count]
-    # So many bytes hold eight fields.
+        return _rewritten(data, "along", 2 * data.shape[-1])[..., :count]
+    # So many bytes hold eight codes.
     runs = torch.nn.functional.pad(data, (0, -data.shape[-1] % bits)).unflatten(-1, (-1, bits))
     result = runs.new_empty(*runs.shape[:-1], 8)
     for index in range(8):
         byte, shift = divmod(index * bits, 8)
-        field = runs[..., byte] >> shift
+        code = runs[..., byte] >> shift
         if shift + bits > 8:
-            field |= runs[..., byte + 1] << (8 - shift)
-        result[..., index] = field & (1 << bits) - 1
+            code |= runs[..., byte + 1] << (8 - shift)
+        result[..., index] = code & (1 << bits) - 1
     return result.flatten(-2)[..., :count]
 
 
-def awq_rows(words: Tensor) -> Tensor:
-    """From words ``[K, N / 8]`` to codes ``[N, K]``."""
-    data = words.view(torch.uint8).T.contiguous().unflatten(0, (-1, 4))
-    codes = data.new_empty(len(data), 8, data.shape[-1])
-    for column, nibble in enumerate(_AWQ_ORDER):
-        byte = data[:, nibble // 2]
-        if nibble % 2:
-            torch.bitwise_right_shift(byte, 4, out=codes[:, column])
-        else:
-            torch.bitwise_and(byte, 15, out=codes[:, column])
-    return codes.flatten(0, 1)
+def along_columns(words: Tensor, bits: int, count: int) -> Tensor:
+    """The same for each column of a matrix of 32-bit words."""
+    if bits != 4:
+        return along_rows(words.T, bits, count).T
+    return _rewritten(words, "across", 8 * words.shape[1]).view(-1, words.shape[1])[:count]
 
 
-def halves_of_groups(data: Tensor, group: int) -> Tensor:
-    """From bytes that hold neighbouring nibbles to GGUF's, where byte j of a group has its values j and j + half."""
-    low, high = (
-        fields(data, 4, 2 * data.shape[-1]).view(torch.int64).unflatten(-1, (-1, 2, group // 16)).unbind(-2)
-    )
-    return (high << 4).bitwise_or_(low).flatten(-2).view(torch.uint8)
+def awq_codes(words: Tensor) -> Tensor:
+    """Eight for each word."""
+    return _rewritten(words, "awq", 8 * words.shape[-1])
+
+
+def mxfp4_blocks(data: Tensor, exponents: Tensor) -> Tensor:
+    """For `pack_blocks`, from bytes that hold neighbouring values."""
+    blocks = _rewritten(data, "mxfp4", data.shape[-1] // 16 * 17)
+    blocks[..., ::17] = exponents
+    return blocks
+
+
+def nvfp4_blocks(data: Tensor, scales: Tensor, factor: Tensor) -> Tensor:
+    """Likewise. ``factor`` is one number, or one for each expert."""
+    blocks = _rewritten(data, "nvfp4f32", data.shape[-1] // 32 * 40)
+    blocks.view(torch.int32)[..., ::10] = scales.view(torch.int32)
+    blocks.view(torch.float32)[..., 9::10] = factor.reshape(-1, *[1] * (data.ndim - 1))
+    return blocks
+
+
+def _rewritten(source: Tensor, layout: str, width: int) -> Tensor:
+    out = empty((*source.shape[:-1], width), torch.uint8)
+    rewrite_nibbles(source.contiguous().view(torch.uint8), out, layout)
+    return out

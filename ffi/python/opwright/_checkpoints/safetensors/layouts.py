@@ -1,15 +1,13 @@
 """The tensors in which each method of quantising keeps one weight."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from .. import stored
 from ..stored import Blocks, Codes, Parts, Stored
-from .bits import awq_rows, fields, halves_of_groups
+from .bits import along_columns, along_rows, awq_codes, mxfp4_blocks, nvfp4_blocks
 from .settings import Settings
 
 # Activations and caches get their scales as they come, or stay floats. Either is more exact than a fixed scale.
@@ -81,7 +79,7 @@ def _awq(module: _Module, settings: Settings) -> Stored:
     _expect("qweight", words, torch.int32, (len(words), scales.shape[-1] // 8))
     _expect("qzeros", zeros, torch.int32, (len(scales), words.shape[1]))
     shape = (8 * words.shape[1], len(words))
-    return _integers(module, settings, shape, 4, lambda: awq_rows(words), scales.T, lambda: awq_rows(zeros))
+    return _integers(module, settings, shape, 4, lambda: awq_codes(words).T, scales.T, lambda: awq_codes(zeros).T)
 
 
 def _gptq(module: _Module, settings: Settings) -> Stored:
@@ -97,14 +95,14 @@ def _gptq(module: _Module, settings: Settings) -> Stored:
 
     def zero_points() -> Tensor:
         if not settings.zeros_less_one:
-            return fields(zeros, bits, columns).T
+            return along_rows(zeros, bits, columns).T
         if 32 % bits:
-            return (fields(zeros, bits, columns) + 1 & (1 << bits) - 1).T
+            return (along_rows(zeros, bits, columns) + 1 & (1 << bits) - 1).T
         # The ones were taken off the whole word, so a zero has borrowed from its neighbour.
-        return fields(zeros + sum(1 << shift for shift in range(0, 32, bits)), bits, columns).T
+        return along_rows(zeros + sum(1 << shift for shift in range(0, 32, bits)), bits, columns).T
 
     def codes() -> Tensor:
-        return fields(words.T, bits, inner)
+        return along_columns(words, bits, inner).T
 
     return _integers(module, settings, (columns, inner), bits, codes, scales.T, zero_points, group_indices)
 
@@ -127,7 +125,7 @@ def _packed_integers(module: _Module, settings: Settings) -> Stored:
     def zero_points() -> Tensor:
         assert zeros is not None
         if zeros.dtype is torch.int32:
-            return fields(zeros.T, bits, columns).T
+            return along_columns(zeros, bits, columns)
         return (zeros.short() + (1 << bits - 1)).to(torch.uint8)
 
     group_indices = module.take_if_there("weight_g_idx")
@@ -136,7 +134,7 @@ def _packed_integers(module: _Module, settings: Settings) -> Stored:
         settings,
         shape,
         bits,
-        lambda: fields(words, bits, inner),
+        lambda: along_rows(words, bits, inner),
         scales,
         None if zeros is None else zero_points,
         group_indices,
@@ -202,32 +200,20 @@ def _fp4(module: _Module, settings: Settings) -> Stored:
             f"expected bytes for a multiple of 64 values in each row, got {data.dtype}{list(data.shape)}"
         )
 
-    def read() -> Parts:
-        parts = (
-            scales.view(torch.uint8).unflatten(-1, (-1, 4)),
-            halves_of_groups(data, 16).unflatten(-1, (-1, 32)),
-        )
-        return (torch.cat([part.view(torch.int32) for part in parts], -1).view(torch.uint8).flatten(-2),)
-
     # ModelOpt's multiplies, and that of compressed-tensors divides.
     factor = module.take_if_there("weight_scale_2")
     factor = module.take("weight_global_scale").float().reciprocal() if factor is None else factor
+    if factor.numel() not in (1, *data.shape[:-2]):
+        raise ValueError(f"expected one scale for each matrix, got {list(factor.shape)}")
     shape = (*data.shape[:-1], 2 * data.shape[-1])
-    return stored.scaled_nvfp4(Stored(module.name, shape, Blocks("nvfp4"), read, data.nbytes), factor)
+    return Stored(module.name, shape, Blocks("nvfp4f32"), lambda: (nvfp4_blocks(data, scales, factor),), data.nbytes)
 
 
 def _mxfp4(name: str, data: Tensor, exponents: Tensor) -> Stored:
     _expect("the codes", data, torch.uint8, (*exponents.shape[:-1], 16 * exponents.shape[-1]))
     _expect("the scales", exponents, torch.uint8, exponents.shape)
-
-    def read() -> Parts:
-        return (
-            torch.cat((exponents[..., None], halves_of_groups(data, 32).unflatten(-1, (-1, 16))), -1).flatten(
-                -2
-            ),
-        )
-
-    return replace(stored.blocks(name, (*data.shape[:-1], 2 * data.shape[-1]), "mxfp4", data), read=read)
+    shape = (*data.shape[:-1], 2 * data.shape[-1])
+    return Stored(name, shape, Blocks("mxfp4"), lambda: (mxfp4_blocks(data, exponents),), data.nbytes)
 
 
 class _Grid:
