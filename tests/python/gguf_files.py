@@ -4,11 +4,15 @@ The suite ``models`` has the same families through llama.cpp's converter.
 """
 
 import copy
+import json
+import pydoc_data.topics
 import re
+from functools import cache
 
 import gguf
 import torch
 from tiny_models import build
+from tokenizers import ByteLevelBPETokenizer
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "max_position_embeddings": 128}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -163,3 +167,30 @@ def _tensors(model, architecture):
                 ).transpose(1, 2)
             values = view.reshape(tensor.shape) + (architecture.startswith("gemma") and "norm" in own)
             yield own, values, lambda values, view=view: view.copy_(values.view(view.shape))
+
+
+CHAT = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+VOCABULARY = 400
+
+
+@cache
+def byte_level():
+    """A small tokenizer of GPT-2's kind."""
+    tokenizer, special = ByteLevelBPETokenizer(), ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    lines = pydoc_data.topics.topics["execmodel"].splitlines()
+    tokenizer.train_from_iterator(lines, VOCABULARY, special_tokens=special, show_progress=False)
+    return tokenizer
+
+
+def add_byte_level(writer):
+    model = json.loads(byte_level().to_str())["model"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(sorted(model["vocab"], key=model["vocab"].get))
+    writer.add_token_types([gguf.TokenType.CONTROL] * 3 + [gguf.TokenType.NORMAL] * (VOCABULARY - 3))
+    writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
+    writer.add_eos_token_id(0)
+    writer.add_chat_template(CHAT)

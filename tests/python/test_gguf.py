@@ -264,3 +264,13 @@ def test_the_model_does_not_depend_on_the_file_once_it_is_loaded(file):
         assert str(file) not in maps.read()
     file.write_bytes(b"")
     assert_same(logits(model), expected)
+
+
+def test_only_a_long_load_shows_its_progress(file, capsys, monkeypatch):
+    write(model_of("llama"), file, mixture)
+    monkeypatch.setattr("opwright._checkpoints.loading._PATIENCE_SECONDS", 1000)
+    opwright.from_pretrained(file)
+    assert capsys.readouterr() == ("", "")
+    monkeypatch.setattr("opwright._checkpoints.loading._PATIENCE_SECONDS", 0)
+    opwright.from_pretrained(file)
+    assert "Loading weights: 100%" in capsys.readouterr().err

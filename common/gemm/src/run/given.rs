@@ -1,8 +1,9 @@
 //! Packing a weight that comes quantised.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use opwright_core::{Context, DType, Element, Result, Split, View, ViewMut, ensure, with_element};
+use opwright_core::{Context, DType, Element, Result, Split, View, ViewMut, Work, ensure, with_element};
 use opwright_simd::{Simd, Span, dispatch};
 
 use super::packing::write_panels;
@@ -53,7 +54,7 @@ impl Codes<'_> {
         let middle =
             if self.codes.dtype() == DType::U8 && !is_fp8 { 1 << (quantisation.bits() - 1) } else { 0 };
         if quantisation.bits() == 4 {
-            self.check_nibbles(&shape, middle)?;
+            self.check_nibbles(&shape, middle, context)?;
         }
         self.check_offsets()?;
 
@@ -93,14 +94,22 @@ impl Codes<'_> {
         self.codes.matrix(&[index][..self.codes.rank() - 2])
     }
 
-    fn check_nibbles(&self, shape: &WeightShape, middle: u8) -> Result<()> {
+    fn check_nibbles(&self, shape: &WeightShape, middle: u8, context: &Context) -> Result<()> {
         let lowest = middle.wrapping_sub(8);
         let excess = |byte: u8| byte.wrapping_sub(lowest) & 0xf0;
         for index in 0..if self.codes.is_empty() { 0 } else { shape.groups } {
             let codes = self.matrix(index);
             let dense = [codes, codes.transpose(0, 1)?].into_iter().find(|codes| codes.has_dense_rows());
             let row_fits = |row: Span<u8>| row.iter().fold(0, |all, byte| all | excess(byte)) == 0;
-            if dense.is_some_and(|codes| (0..codes.rows()).all(|row| row_fits(codes.row(row)))) {
+            let all_fit = |codes: View| {
+                let fit = AtomicBool::new(true);
+                let split = Split::even(codes.rows(), Work::bytes(codes.len()), &context.hardware());
+                context.for_each(split, |mut rows| {
+                    fit.fetch_and(rows.all(|row| row_fits(codes.row(row))), Ordering::Relaxed);
+                });
+                fit.into_inner()
+            };
+            if dense.is_some_and(all_fit) {
                 continue;
             }
             for (column, k) in

@@ -70,7 +70,11 @@ def _blocks(name: str, tensor: GgufTensor, scale: Tensor | None) -> Stored:
     if scale is None:
         return Stored(name, tensor.shape, Blocks(tensor.type), lambda: (tensor.data,), tensor.data.nbytes)
     blocks = tensor.data.view(torch.int32).unflatten(-1, (tensor.shape[-1] // 64, -1))
-    factors = _for_each_row(name, scale, tensor.shape).view(torch.int32)[..., None, None].expand(*blocks.shape[:-1], 1)
+    factors = (
+        _for_each_row(name, scale, tensor.shape)
+        .view(torch.int32)[..., None, None]
+        .expand(*blocks.shape[:-1], 1)
+    )
 
     def read() -> Parts:
         return (torch.cat((blocks, factors), -1).view(torch.uint8).flatten(-2),)

@@ -79,7 +79,9 @@ def _awq(module: _Module, settings: Settings) -> Stored:
     _expect("qweight", words, torch.int32, (len(words), scales.shape[-1] // 8))
     _expect("qzeros", zeros, torch.int32, (len(scales), words.shape[1]))
     shape = (8 * words.shape[1], len(words))
-    return _integers(module, settings, shape, 4, lambda: awq_codes(words).T, scales.T, lambda: awq_codes(zeros).T)
+    return _integers(
+        module, settings, shape, 4, lambda: awq_codes(words).T, scales.T, lambda: awq_codes(zeros).T
+    )
 
 
 def _gptq(module: _Module, settings: Settings) -> Stored:
@@ -206,7 +208,9 @@ def _fp4(module: _Module, settings: Settings) -> Stored:
     if factor.numel() not in (1, *data.shape[:-2]):
         raise ValueError(f"expected one scale for each matrix, got {list(factor.shape)}")
     shape = (*data.shape[:-1], 2 * data.shape[-1])
-    return Stored(module.name, shape, Blocks("nvfp4f32"), lambda: (nvfp4_blocks(data, scales, factor),), data.nbytes)
+    return Stored(
+        module.name, shape, Blocks("nvfp4f32"), lambda: (nvfp4_blocks(data, scales, factor),), data.nbytes
+    )
 
 
 def _mxfp4(name: str, data: Tensor, exponents: Tensor) -> Stored:
