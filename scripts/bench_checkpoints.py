@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures `opwright.from_pretrained`: its time and memory, and how near a GGUF file's logits are to those of f32.
+"""Measures the time and memory of `from_pretrained`, and how near a GGUF file's logits are to f32's.
 
 The suite ``models`` installs what it needs.
 """
@@ -148,7 +148,7 @@ def write_random(format: str, folder: Path) -> Path:
     )
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, weight in model.named_parameters():
         module = name.removesuffix("weight")
         own = draw(*weight.shape) if name.endswith("_proj.weight") else {"weight": scales(*weight.shape)}

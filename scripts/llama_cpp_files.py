@@ -38,7 +38,7 @@ def quantise(file: Path, to: Path, mixture: str) -> Path:
     """``mixture`` is the end of a file's usual name, such as ``Q4_K_M``."""
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{mixture}")
-    if llama_cpp.llama_model_quantize(bytes(file), bytes(to), ctypes.byref(options)):  # type: ignore[arg-type]
+    if llama_cpp.llama_model_quantize(bytes(file), bytes(to), ctypes.byref(options)):
         raise RuntimeError(f"llama.cpp could not quantise {file}")
     return to
 

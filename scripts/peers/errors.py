@@ -112,6 +112,17 @@ def from_blocks(weight: Tensor) -> Iterator[Entry]:
         rounding = BY_256 if GGML_QUANT_SIZES[format][0] == 256 else BY_32
         packed = opwright.pack_blocks(blocks, name)
         yield Entry(f"`{name}`", packed, rounding, f"GGUF {files}: `pack_blocks`", file_bytes=blocks.nbytes)
+        if name == "nvfp4":
+            each = blocks.view(torch.float32).unflatten(1, (INNER // 64, -1))
+            scaled = torch.cat((each, torch.ones(*each.shape[:2], 1)), 2).view(torch.uint8).flatten(1)
+            source = "NVFP4 with a scale for the tensor: `pack_blocks`"
+            yield Entry(
+                "`nvfp4f32`",
+                opwright.pack_blocks(scaled, "nvfp4f32"),
+                rounding,
+                source,
+                file_bytes=blocks.nbytes,
+            )
 
 
 def relative_error(got: Tensor, exact: Tensor) -> str:

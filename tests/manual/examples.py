@@ -50,7 +50,11 @@ DEPENDENCY, FIRST_PROGRAM = block("README.md", "toml"), block("README.md", "rust
 ONE_FAMILY, PLANNED_PROGRAM = block("rust.md", "toml"), block("rust.md", "rust")
 
 # test_models.py, in the suite `models`.
-ACCELERATE = block("README.md", "python")
+FROM_PRETRAINED, GENERATE_COMMAND = (
+    block("README.md", "python"),
+    block("README.md", "sh", "opwright generate"),
+)
+CHECKPOINTS = block("checkpoints.md", "python")
 REPORT, REPORTED = block("python.md", "python", "opwright.report"), block("python.md", "text")
 QUANTISE = block("python.md", "python", "quant=")
 INTERFACES = block("python.md", "python", "attn_implementation")

@@ -1,12 +1,26 @@
 """The examples that download a checkpoint."""
 
 import examples
+from bench_transformers import CHECKPOINTS
+from llama_cpp_files import file_of
 
 IMPLEMENTATION = "print(model.config._attn_implementation)"
 
 
-def test_accelerate(user):
-    assert user.python(examples.ACCELERATE, IMPLEMENTATION) == "opwright\n"
+def test_from_pretrained(user):
+    printed = user.python(examples.FROM_PRETRAINED, IMPLEMENTATION)
+    assert "Paris" in printed and printed.endswith("opwright\n")
+
+
+def test_the_command(user):
+    user.first = 'opwright() { python -m opwright "$@"; }\n'
+    assert "Paris" in user.shell(examples.GENERATE_COMMAND)
+
+
+def test_a_gguf_file_saved_packed(user):
+    (user.folder / "model-Q4_K_M.gguf").symlink_to(file_of(CHECKPOINTS[0], "Q4_K_M"))
+    assert user.python(examples.CHECKPOINTS, IMPLEMENTATION) == "opwright\n"
+    assert "Paris" in user.shell("python -m opwright generate packed 'What is the capital of France?'")
 
 
 def test_the_report_and_then_quantising(user):

@@ -136,7 +136,7 @@ def _add_keys(writer, config):
 
 
 def _tensors(model, architecture):
-    """Each tensor's name in the file, its values there, and a function that puts other values in the model."""
+    """Each tensor's name in the file, its values there, and a function that puts others in the model."""
     config = model.config
     number = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(number, config.num_hidden_layers)

@@ -110,6 +110,16 @@ def test_any_bytes_unpack_to_the_values_of_gguf(format):
         assert_unpacks_exactly(torch.from_numpy(as_stored(random_bytes(format, *shape))), format)
 
 
+def test_nvfp4f32_is_nvfp4_times_the_float_after_each_block():
+    blocks = random_bytes("nvfp4", 2, 19, 320)
+    factors = np.random.default_rng(0).normal(size=(2, 19, 5, 1)).astype(np.float32)
+    scaled = as_stored(np.concatenate((blocks, factors.view(np.uint8)), -1))
+    values = np.from_dlpack(opwright.unpack(opwright.pack_blocks(scaled, "nvfp4f32")))
+    np.testing.assert_allclose(
+        values, dequantise(as_stored(blocks), "nvfp4") * factors.repeat(64, -1).reshape(2, 19, 320), rtol=2e-7
+    )
+
+
 @every_format
 def test_any_scales_unpack_to_the_values_of_gguf(format):
     if format in ("mxfp4", "nvfp4"):

@@ -109,7 +109,7 @@ CHANGES = {
     "it has no tensor for model.layers.1.mlp.up_proj.weight": lambda writer: writer.tensors[0].pop(
         "blk.1.ffn_up.weight"
     ),
-    "make model.layers.1.mlp.up_proj.weight [96, 64], and its tensor blk.1.ffn_up.weight makes it [64, 96]": reshape,
+    "up_proj.weight [96, 64], and its tensor blk.1.ffn_up.weight makes it [64, 96]": reshape,
     "it has the setting llama.attention.max_alibi_bias": lambda writer: writer.add_max_alibi_bias(8.0),
     "it has the setting prism.hadamard.version": lambda writer: writer.add_uint32(
         "prism.hadamard.version", 1

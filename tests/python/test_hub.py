@@ -14,7 +14,7 @@ COMMIT = "0" * 40
 
 @pytest.fixture
 def hub(tmp_path):
-    """Its folder, which has one for each repository; the files that were downloaded; and a client's variables."""
+    """Its folder of repositories, the files that were downloaded, and the variables for a client."""
     root, downloads = tmp_path / "hub", []
 
     class Handler(BaseHTTPRequestHandler):
@@ -73,11 +73,12 @@ def test_only_the_files_that_are_needed_are_downloaded(hub, fresh_python):
             opwright.from_pretrained("a/several")
         except ValueError as error:
             print(error)
+        others = "a/one", "a/floats"
         for offline in (False, True):
             first = {"gguf_file": "Q8_0/m-00001-of-00002.gguf", "local_files_only": offline}
             print(len(opwright.load_tokenizer("a/several", **first)), end=" ")
             models = [opwright.from_pretrained("a/several", **first)]
-            models += [opwright.from_pretrained(name, local_files_only=offline) for name in ("a/one", "a/floats")]
+            models += [opwright.from_pretrained(name, local_files_only=offline) for name in others]
             print(*(opwright.report(model).weights[0].format for model in models), sep=", ")
     """
     assert fresh_python(program, **variables).splitlines() == [

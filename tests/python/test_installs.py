@@ -46,6 +46,7 @@ def check_install(requirement, folder):
     python = folder / "env/bin/python"
     run(python, "-m", "pip", "install", "numpy", requirement, cwd=folder)
     assert run(python, "-c", WITHOUT_TORCH, cwd=folder) == "20.0"
+    assert "rms_norm" in run(folder / "env/bin/opwright", "list", cwd=folder)
 
     # torch takes minutes to install, so the new environment borrows this one's.
     site = run(python, "-c", "import site; print(site.getsitepackages()[0])", cwd=folder)

@@ -12,7 +12,7 @@ from samples import assert_same
 from tiny_models import assert_close, build, logits, prefill_and_decode
 from torch import nn
 from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel
 
 import opwright
 from opwright import _operators

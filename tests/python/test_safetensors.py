@@ -155,7 +155,7 @@ def test_gpt_oss_s_mxfp4_is_what_transformers_reads(tmp_path):
     ("bits", "group_size", "scatters"), [(4, 32, True), (4, -1, False), (8, 128, True), (2, 64, False)]
 )
 def test_gptq_with_groups_that_differ_between_matrices(family, bits, group_size, scatters, tmp_path):
-    """The suite ``models`` has GPTQ's oracles. This holds the ways through the loader to the format's definition."""
+    """By the format's definition. The suite ``models`` compares with GPTQModel."""
     values = {}
 
     def quantise(name, weight):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from checkout import ROOT
 from safetensors.torch import load_file
+from tiny_models import assert_near
 
 import opwright as ow
 
@@ -59,3 +60,16 @@ def test_a_pickled_model_keeps_its_weights_and_decodes_from_its_pickled_cache(na
     assert ow.report(model).replaced[0].detail == "one run of native calls"
     logits = model(stored["token"], cache=stored["cache"]).logits
     torch.testing.assert_close(logits, stored["logits"], rtol=1e-4, atol=1e-4)
+
+
+def test_a_saved_checkpoint_keeps_its_weights_and_its_logits():
+    """It has a tied table, Q, K and V in two formats, experts whose gate and up differ, and packed floats."""
+    expected = load_file(RELEASES / "checkpoint-1/expected.safetensors")
+    model, ids, logits = (
+        ow.from_pretrained(RELEASES / "checkpoint-1"),
+        expected.pop("ids"),
+        expected.pop("logits"),
+    )
+    torch.testing.assert_close(dict(model.state_dict()), expected, rtol=0, atol=0)
+    assert_near(model(ids).logits, logits)
+    assert model.generation_config.eos_token_id == [5]

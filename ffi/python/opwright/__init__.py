@@ -1,8 +1,8 @@
 """Fast transformer operators for PyTorch, NumPy and any tensor with DLPack.
 
 Each operator is a function here, and also ``torch.ops.opwright.<name>`` once torch is imported.
-``accelerate`` moves a transformers model onto them, and ``from_pretrained`` loads a checkpoint straight onto them.
-``cann`` has the operators with CANN's signatures.
+``accelerate`` moves a transformers model onto them, and ``from_pretrained`` loads a checkpoint straight onto
+them. ``cann`` has the operators with CANN's signatures.
 """
 
 from . import _dispatch, _imports, _models, _native, _operators, cann

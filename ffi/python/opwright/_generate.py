@@ -19,7 +19,7 @@ def _positive(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    summary = "Answers a prompt, or chats if there is none. The reply goes to standard output, and its speed to standard error."
+    summary = "Answers a prompt, or chats if there is none. Speeds go to standard error."
     parser = argparse.ArgumentParser(prog="opwright generate", description=summary)
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a GGUF file, a folder, or the name of a model on the hub")
@@ -132,7 +132,7 @@ class _Speaker:
         context = getattr(self.model.config.get_text_config(), "max_position_embeddings", 1 << 20)
         if not 0 < len(ids) < context:
             raise ValueError(
-                f"expected a prompt of 1 to {context - 1} tokens, which the model's context holds, got {len(ids)}"
+                f"expected a prompt of 1 to {context - 1} tokens, for this model, got {len(ids)}"
             )
         continues = len(self.seen) < len(ids) and ids[: len(self.seen)] == self.seen
         known, stream = len(self.seen) if continues else 0, _Stream(self.tokenizer)

@@ -51,12 +51,13 @@ def accelerate(
 
 
 def from_pretrained(source: str | os.PathLike[str], quant: str | None = None, **options: Any) -> Any:
-    """Loads a checkpoint as an accelerated transformers model of the usual class. Its floats never exist as a whole.
+    """Loads a checkpoint as an accelerated transformers model of the usual class, without dequantising it.
 
-    ``source`` is a GGUF file, a folder, or the name of a model on the hub. ``gguf_file`` chooses among the GGUF files
-    of the last two. Quantised weights keep the very values that they have: GGUF's, and those of AWQ, GPTQ,
-    compressed-tensors, FP8, MXFP4 and NVFP4 in safetensors. ``quant`` quantises the matrices that are floats, one at a
-    time. ``group_size`` and ``skip`` are as for `accelerate`, and other options go to transformers.
+    ``source`` is a GGUF file, a folder, or the name of a model on the hub. ``gguf_file`` chooses among the
+    GGUF files of the last two. Quantised weights keep the very values that they have: GGUF's, and those of
+    AWQ, GPTQ, compressed-tensors, FP8, MXFP4 and NVFP4 in safetensors. ``quant`` quantises the matrices that
+    are floats, one at a time. ``group_size`` and ``skip`` are as for `accelerate`, and other options go to
+    transformers.
     """
     _require_transformers()
     from ._checkpoints import loading
@@ -65,7 +66,7 @@ def from_pretrained(source: str | os.PathLike[str], quant: str | None = None, **
 
 
 def load_tokenizer(source: str | os.PathLike[str], **options: Any) -> Any:
-    """The tokenizer and the chat template of a source that `from_pretrained` takes, also from inside a GGUF file."""
+    """The tokenizer and chat template of a source of `from_pretrained`, also from inside a GGUF file."""
     _require_transformers()
     from ._checkpoints import loading
 
@@ -73,10 +74,10 @@ def load_tokenizer(source: str | os.PathLike[str], **options: Any) -> Any:
 
 
 def save_pretrained(model: object, folder: str | os.PathLike[str]) -> None:
-    """Writes a model's weights as they are packed, and its configuration. `from_pretrained` gives back the same bits.
+    """Writes a model's weights as they are packed, and its configuration.
 
-    An earlier save in the folder is replaced only once the new one is whole. The model's own ``save_pretrained`` still
-    writes floats.
+    `from_pretrained` gives back the same bits. An earlier save in the folder is replaced only once the new
+    one is whole. The model's own ``save_pretrained`` still writes floats.
     """
     module = _module_of(model)
     from transformers import PreTrainedModel

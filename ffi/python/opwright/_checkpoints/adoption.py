@@ -1,4 +1,4 @@
-"""Quantised models that transformers has loaded, with the modules of another package in place of linear layers."""
+"""Quantised models that transformers has loaded, whose linear layers are another package's modules."""
 
 from dataclasses import replace
 from typing import Any
@@ -20,7 +20,7 @@ _HOOKS = (
 
 
 def adopt(model: Any) -> None:
-    """Makes each such module an ``nn.Linear`` with a deferred weight. If one is not understood, none changes."""
+    """Makes each an ``nn.Linear`` with a deferred weight. If one is not understood, none changes."""
     quantizer = getattr(model, "hf_quantizer", None)
     if quantizer is None or not all(parameter.is_cpu for parameter in model.parameters()):
         return
@@ -66,7 +66,7 @@ def _is_quantised(module: nn.Module) -> bool:
     return not _tensors_of(module).keys().isdisjoint(("qweight", "weight_scale", "weight_scale_inv"))
 
 
-def _linear(module: nn.Module, settings: Settings, dtype: torch.dtype) -> nn.Linear:
+def _linear(module: Any, settings: Settings, dtype: torch.dtype) -> nn.Linear:
     # GPTQModel keeps masks of its own, and changes the zero points as it loads them.
     own = {name: one for name, one in _tensors_of(module).items() if not name.startswith("wf_unsqueeze")}
     tensors = {f"layer.{name}": tensor.detach() for name, tensor in own.items()}

@@ -16,9 +16,10 @@ _aten = torch.ops.aten
 
 
 class Deferred(StandIn):
-    """It stays unread through what transformers does to a checkpoint's tensors: a new dtype, and stacking experts.
+    """It stays unread through what transformers does to a tensor as it loads: a new dtype, and stacking.
 
-    Any other operation gets the floats. Those of a quantised weight would be far larger, so then it is an error.
+    Any other operation gets the floats. Those of a quantised weight would be far larger, so then it is an
+    error.
     """
 
     runs: tuple[Stored, ...]
@@ -48,7 +49,7 @@ class Deferred(StandIn):
         return whole.mT if self.transposed else whole
 
     def forget(self) -> None:
-        """Before it is exchanged for a real tensor, which would inherit its attributes and keep the file mapped."""
+        """Before it becomes a real tensor, which would inherit its attributes and keep the file mapped."""
         for name in ("runs", "transposed", "_is_param"):
             vars(self).pop(name, None)
 

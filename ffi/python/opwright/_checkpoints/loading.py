@@ -91,5 +91,5 @@ def _has_tokenizer(source: Source) -> bool:
 def _refuse_code(options: dict[str, Any]) -> None:
     if options.pop("trust_remote_code", False):
         raise ValueError(
-            "trust_remote_code: a checkpoint's code is never run; load it with transformers, and accelerate that"
+            "trust_remote_code: a checkpoint's code is never run; accelerate what transformers loads"
         )

@@ -2,8 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .. import _operators as ops
@@ -35,7 +35,7 @@ class Reader(Packer):
         # What the checkpoint has quantised is never rounded again.
         super().__init__(model, quant, group_size, {**kept_in_floats, **quantised})
         self._model, self._advance = model, advance
-        matrices = [
+        matrices: list[Any] = [
             weight
             for module in model.modules()
             for name, weight in module._parameters.items()
@@ -70,8 +70,8 @@ class Reader(Packer):
                 self._read_floats(weight)
         if quantised:
             warnings.warn(
-                f"{len(quantised)} quantised matrices, such as {quantised[0]}, are in modules that stay on torch, "
-                "and are unpacked for each call; opwright.report says why",
+                f"{len(quantised)} quantised matrices, such as {quantised[0]}, are in modules that stay "
+                "on torch, and are unpacked for each call; opwright.report says why",
                 stacklevel=1,
             )
 
@@ -86,7 +86,7 @@ class Reader(Packer):
         return "of different precisions" if len(set(map(self.wanted_quantisation, weights))) > 1 else None
 
     def pack(self, places: Sequence[tuple[nn.Module, str]], transposed: bool = False) -> None:
-        weights = [module._parameters[name] for module, name in places]
+        weights: list[Any] = [module._parameters[name] for module, name in places]
         deferred = [weight for weight in weights if isinstance(weight, Deferred)]
         if len(deferred) < len(weights):
             for weight in deferred:

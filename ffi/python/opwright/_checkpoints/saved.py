@@ -35,7 +35,7 @@ _OTHER_WEIGHTS = re.compile(r"(model|pytorch_model)\b.*\.(safetensors|bin)")
 
 
 def save(model: Any, folder: Path) -> None:
-    """``config.json`` names the file of the weights, so replacing it turns the old checkpoint into the new one."""
+    """``config.json`` names the file of the weights, so the new checkpoint counts once that is replaced."""
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     tensors, matrices = _contents(model, skeleton(config))
@@ -97,7 +97,7 @@ def _contents(model: Any, wanted: dict[str, Tensor]) -> tuple[dict[str, Tensor],
             name not in state or name not in wanted or state[name].shape != wanted[name].shape
         ):
             raise ValueError(
-                f"save_pretrained: the model's configuration does not describe its {name}, so it could not be loaded"
+                f"save_pretrained: the configuration does not describe its {name}, so no load would work"
             )
 
     tensors: dict[str, Tensor] = {}
@@ -137,7 +137,8 @@ def read(
         or not _WEIGHTS.fullmatch(str(own.get("weights")))
     ):
         raise ValueError(
-            f"{source.name}: expected format {FORMAT} of opwright's checkpoints, got {own}; a later release may read it"
+            f"{source.name}: expected format {FORMAT} of opwright's checkpoints, got {own}; "
+            "a later release may read it"
         )
     path = source.require(own["weights"], f"which {CONFIG} names")
     tensors, metadata = tensors_in(path)

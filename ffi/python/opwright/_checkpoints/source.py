@@ -15,7 +15,8 @@ HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "re
 
 #: The end of the name of a part of a split GGUF file.
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-# GGUF files that lie beside a language model and are none: encoders of images, importance matrices and drafts.
+# GGUF files that lie beside a language model and are none: encoders of images, importance matrices and
+# drafts.
 _COMPANION = re.compile(r"mmproj|(^|[._-])imatrix\.gguf$|^(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -76,7 +77,7 @@ class Source:
 
     def _names(self) -> list[str]:
         """Those of the files in a folder and in its own folders, or in a repository."""
-        options = {name: self.hub_options.get(name) for name in ("revision", "token")}
+        options: dict[str, Any] = {name: self.hub_options.get(name) for name in ("revision", "token")}
         if self.is_local:
             root = Path(self.location)
         elif self.hub_options.get("local_files_only") or is_offline_mode():

@@ -25,8 +25,8 @@ _UNSUPPORTED = ("block_indices", "head_mask", "sinks")
 # Every keyword that `attention` heeds.
 OPTIONS = frozenset({*_UNSUPPORTED, "is_causal", "output_attentions", "position_bias", "s_aux", "softcap"})
 
-#: The first projection, the second, and the first one's up half if that is held apart. Each is ``[E, out, in]``, plain
-#: or packed.
+#: The first projection, the second, and the first one's up half if that is held apart. Each is ``[E, out,
+#: in]``, plain or packed.
 ExpertWeights = tuple[Tensor, Tensor, Tensor | None]
 
 

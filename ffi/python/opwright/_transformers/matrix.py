@@ -94,7 +94,7 @@ class Matrix:
 
     _operand: Tensor
     up: Tensor | None
-    """Of experts whose gate and up differ in format: the second half of the rows. `operand` is then the first."""
+    """Of experts whose gate and up differ in format: the second half of the rows, after `operand`."""
     is_packed: bool
     quantisation: str | None
     _floats: Tensor | None

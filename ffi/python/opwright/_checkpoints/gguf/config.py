@@ -75,7 +75,8 @@ def _scaling(keys: Keys, family: Family, rotated: int) -> dict[str, Any]:
             raise keys.error(f"expected {rotated // 2} floats in {name}.weight")
         return None if tensor is None else tensor.data.tolist()
 
-    # LongRoPE divides each frequency by a number of its own. With the same numbers at any length, so does Llama 3.1.
+    # LongRoPE divides each frequency by a number of its own. With the same numbers at any length, so does
+    # Llama 3.1.
     short, long = (
         divisors(f"rope_factors_{length}") or divisors("rope_freqs") for length in ("short", "long")
     )
@@ -113,7 +114,7 @@ def _scaling(keys: Keys, family: Family, rotated: int) -> dict[str, Any]:
 
 
 def _dtype(file: GgufFile) -> torch.dtype:
-    """f32 loses least between the products, and is no slower. But floats are multiplied in their own dtype."""
+    """f32 loses least between products, and is no slower. But floats are multiplied in their own dtype."""
     halves = [tensor.data for tensor in file.tensors.values() if tensor.type in ("f16", "bf16")]
     if sum(half.nbytes for half in halves) <= _MOST_WIDENED * sum(
         one.data.nbytes for one in file.tensors.values()

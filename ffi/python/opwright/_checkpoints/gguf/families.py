@@ -43,11 +43,11 @@ class Family:
     tensors: Mapping[str, str] = field(default_factory=dict)
     """Beside `TENSORS`, or in their place."""
     interleaves_halves: bool = False
-    """Whether rows 2i and 2i + 1 of a head of Q or K are those that transformers has at i and at i plus half a head."""
+    """Whether a head of Q or K has the rows of its two halves by turns. transformers has them apart."""
     norms_plus_one: bool = False
     """Whether the file has one more than transformers for each weight of a norm."""
     interleaves_experts: bool = False
-    """Whether transformers has experts as ``[E, K, N]``, with the gate's rows and the up projection's by turns."""
+    """Whether transformers has experts as ``[E, K, N]``, with the outputs of gate and up by turns."""
 
 
 def _biases(keys: Keys) -> dict[str, Any]:
@@ -58,7 +58,7 @@ def _biases(keys: Keys) -> dict[str, Any]:
 
 
 def _windows(keys: Keys, period: int) -> dict[str, Any]:
-    """All but the last of each ``period`` layers have a sliding window, unless the file has a pattern of its own."""
+    """All but the last of each ``period`` layers have a sliding window, unless the file has a pattern."""
     window = keys.get("attention.sliding_window", 0)
     pattern = keys.get("attention.sliding_window_pattern", period)
     slides = (

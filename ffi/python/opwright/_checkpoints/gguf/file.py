@@ -125,7 +125,7 @@ class _Header:
         return self.memory[start : self.position].decode(errors="replace")
 
     def value(self, kind: int) -> Any:
-        """An array comes as a function that reads it, since a vocabulary is large and a model needs little of it."""
+        """An array comes as a function that reads it, since a model needs little of a large vocabulary."""
         if kind == _STRING:
             return self.string()
         if kind in _NUMBERS:
@@ -185,7 +185,7 @@ def _read(path: Path, with_tensors: bool) -> tuple[dict[str, Any], dict[str, Ggu
 
 
 def _tensors(header: _Header, count: int, alignment: int) -> dict[str, GgufTensor]:
-    described: dict[str, tuple[tuple[int, ...], int, int]] = {}
+    described: dict[str, Any] = {}
     for _ in range(count):
         if (name := header.string()) in described:
             raise ValueError(f"its header has the tensor {name!r} twice")

@@ -11,7 +11,7 @@ _DESCRIPTIVE = ("general.", "quantize.", "split.", "tokenizer.")
 
 
 class Keys:
-    """Those of the file's architecture, by their names after its own. It notes which ones nobody has asked for."""
+    """Those of the file's architecture, by their names after its own. It notes which were asked for."""
 
     def __init__(self, file: GgufFile) -> None:
         self.file, self.error = file, file.error

@@ -15,7 +15,8 @@ from .file import FLOATS, GgufFile, GgufTensor
 _OUTSIDE_LAYERS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _IN_CONFIGURATION = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 
-#: The rows of one parameter, by its name in the file. A vector, or a table of biases, has rows of one element.
+#: The rows of one parameter, by its name in the file. A vector, or a table of biases, has rows of one
+#: element.
 _Named = dict[str, list[Stored]]
 
 
@@ -42,7 +43,8 @@ def _read(file: GgufFile, layers: int) -> _Named:
         stem, _, suffix = name.rpartition(".")
         layer = re.match(r"blk\.(\d+)\.", name)
         is_draft = layer is not None and layers <= int(layer[1]) < blocks
-        # Activations get their scales as they come, which is more exact than an ``input_scale`` for all of them.
+        # Activations get their scales as they come, which is more exact than an ``input_scale`` for all of
+        # them.
         is_scale = suffix in ("scale", "input_scale") and f"{stem}.weight" in tensors
         if is_scale and (
             tensor.type not in FLOATS or tensors[f"{stem}.weight"].type not in ("nvfp4", "f8_e4m3")
@@ -130,7 +132,7 @@ def _rearrange(named: _Named, prefix: str, family: Family, config: Any) -> None:
 
 
 def _expansion(keys: Stored, values: Stored) -> Stored:
-    """DeepSeek's projection of the latent vector. The keys' half is quantised across its rows, so it becomes floats."""
+    """DeepSeek's ``kv_b_proj``. The keys' half is quantised across its rows, so it becomes floats."""
     if len(keys.shape) != 3 or len(values.shape) != 3 or keys.shape[:2] != values.shape[::2]:
         raise ValueError(f"{keys.name} and {values.name} do not go together")
     heads, rank, size = keys.shape

@@ -140,7 +140,7 @@ def _byte_level(file: GgufFile, tokens: list[str]) -> tuple[Tokenizer, bool]:
 
 
 def _sentencepiece(file: GgufFile, tokens: list[str], kinds: list[int]) -> tuple[Tokenizer, bool]:
-    """It joins the two neighbours that make the token with the best score, which merges in that order do too."""
+    """It joins the neighbours that make the token with the best score, as merges in that order do."""
     vocabulary, scores = _vocabulary(tokens), file.get("tokenizer.ggml.scores", [0.0] * len(tokens))
     if len(scores) != len(tokens):
         raise file.error(f"its tokenizer has {len(tokens)} tokens and {len(scores)} scores")

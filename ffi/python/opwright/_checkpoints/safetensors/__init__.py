@@ -108,7 +108,7 @@ def _take_quantisation(source: Source, settings: dict[str, Any]) -> dict[str, An
         place.pop(key, None) for place in places for key in ("quantization_config", "compression_config")
     ]
     if any(found):
-        return next(filter(None, found))
+        return dict(next(filter(None, found)))
     # ModelOpt's first checkpoints have it in a file of its own.
     path = source.find("hf_quant_config.json")
     return None if path is None else {"quant_method": "modelopt", **read_json(path).get("quantization", {})}

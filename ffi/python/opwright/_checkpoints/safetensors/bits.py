@@ -15,7 +15,7 @@ def along_rows(words: Tensor, bits: int, count: int) -> Tensor:
     if bits == 4:
         return _rewritten(data, "along", 2 * data.shape[-1])[..., :count]
     # So many bytes hold eight codes.
-    runs = torch.nn.functional.pad(data, (0, -data.shape[-1] % bits)).unflatten(-1, (-1, bits))
+    runs: Tensor = torch.nn.functional.pad(data, (0, -data.shape[-1] % bits)).unflatten(-1, (-1, bits))
     result = runs.new_empty(*runs.shape[:-1], 8)
     for index in range(8):
         byte, shift = divmod(index * bits, 8)

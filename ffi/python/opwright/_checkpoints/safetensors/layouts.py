@@ -10,7 +10,8 @@ from ..stored import Blocks, Codes, Parts, Stored
 from .bits import along_columns, along_rows, awq_codes, mxfp4_blocks, nvfp4_blocks
 from .settings import Settings
 
-# Activations and caches get their scales as they come, or stay floats. Either is more exact than a fixed scale.
+# Activations and caches get their scales as they come, or stay floats. Either is more exact than a fixed
+# scale.
 _OF_ACTIVATIONS = {
     f"{what}_{kind}"
     for what in ("input", "input_global", "output", "activation", "q", "k", "v", "kv", "prob")
@@ -27,7 +28,7 @@ class Decoded(NamedTuple):
 
 
 def take_quantised(tensors: dict[str, Tensor], settings: Settings) -> dict[str, Decoded]:
-    """Takes each quantised weight's tensors out. Returns the weights by the names that they have as floats."""
+    """Takes each quantised weight's tensors out. Returns the weights by their names as floats."""
     weights = {}
     for name in list(tensors):
         module, _, own = name.rpartition(".")

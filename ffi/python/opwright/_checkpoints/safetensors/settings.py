@@ -1,25 +1,26 @@
 """A checkpoint's ``quantization_config``.
 
-Tensors tell most of their format by their names, dtypes and shapes. This has the rest, and refuses what would change
-their meaning.
+Tensors tell most of their format by their names, dtypes and shapes. This has the rest, and refuses what would
+change their meaning.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-# How the checkpoint was made, which modules were left out, and hints for other kernels. None changes a weight.
-# Neither does how activations or caches were to be rounded: here they keep at least that precision.
+# How the checkpoint was made, which modules were left out, and hints for other kernels. None changes a
+# weight. Neither does how activations or caches were to be rounded: here they keep at least that precision.
 _OF_EVERY_METHOD = """
     quant_method version backend dequantize modules_to_not_convert modules_to_convert ignore ignored_layers
     exclude_modules meta lm_head activation_scheme kv_cache_scheme
 """
 _OF_GPTQ_AND_AWQ = """
-    bits group_size sym zero_point format checkpoint_format pack_dtype pack_impl desc_act dynamic static_groups
-    damp_percent damp_auto_increment true_sequential act_group_aware dataset tokenizer batch_size pad_token_id
-    model_seqlen max_input_length cache_block_outputs model_name_or_path model_file_base_name block_name_to_quantize
-    module_name_preceding_first_block modules_in_block_to_quantize use_cuda_fp16 use_exllama disable_exllama
-    exllama_config is_marlin_format do_fuse fuse_max_seq_len modules_to_fuse method
+    bits group_size sym zero_point format checkpoint_format pack_dtype pack_impl desc_act dynamic
+    static_groups damp_percent damp_auto_increment true_sequential act_group_aware dataset tokenizer
+    batch_size pad_token_id model_seqlen max_input_length cache_block_outputs model_name_or_path
+    model_file_base_name block_name_to_quantize module_name_preceding_first_block modules_in_block_to_quantize
+    use_cuda_fp16 use_exllama disable_exllama exllama_config is_marlin_format do_fuse fuse_max_seq_len
+    modules_to_fuse method
 """
 _KNOWN = {
     "awq": _OF_GPTQ_AND_AWQ,
@@ -80,7 +81,7 @@ class Settings:
                 f"its quantization_config gives weights a {key}, which opwright does not understand"
             )
         groups += [config, *(config.get("dynamic") or {}).values()]
-        blocks = [(1, size) for group in groups if (size := group.get("group_size") or 0) > 0]
+        blocks: list[Any] = [(1, size) for group in groups if (size := group.get("group_size") or 0) > 0]
         blocks += [tuple(size) for group in groups if (size := group.get("block_structure"))]
         if method in ("fp8", "mxfp8"):
             blocks.append(
