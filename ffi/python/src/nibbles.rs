@@ -17,15 +17,14 @@ struct Rewriting {
 }
 
 fn rewriting(name: &str) -> Option<Rewriting> {
-    let (from, to, row): (_, _, fn(Span<u8>, SpanMut<u8>)) = match name {
-        "along" => (4, 8, |from, to| each_word(from, to, spread)),
-        "awq" => (4, 8, |from, to| each_word(from, to, spread_awq)),
-        "across" => (4, 8, across),
-        "mxfp4" => (16, 17, mxfp4),
-        "nvfp4f32" => (32, 40, nvfp4),
+    Some(match name {
+        "along" => Rewriting { from: 4, to: 8, row: |from, to| each_word(from, to, spread) },
+        "awq" => Rewriting { from: 4, to: 8, row: |from, to| each_word(from, to, spread_awq) },
+        "across" => Rewriting { from: 4, to: 8, row: across },
+        "mxfp4" => Rewriting { from: 16, to: 17, row: mxfp4 },
+        "nvfp4f32" => Rewriting { from: 32, to: 40, row: nvfp4 },
         _ => return None,
-    };
-    Some(Rewriting { from, to, row })
+    })
 }
 
 /// Rewrites each row of the bytes `source` into that of `out`. The layouts are:
