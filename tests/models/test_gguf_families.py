@@ -72,6 +72,7 @@ CASES = {
     "llama": ("llama", {"rope_parameters": LLAMA_3, "tie_word_embeddings": True}),
     "llama_with_biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 128}),
     "mistral": ("mistral", {"sliding_window": None}),
+    "mistral3": ("mistral", {"sliding_window": None}),
     "mixtral": ("mixtral", LOCAL_EXPERTS),
     "qwen2": ("qwen2", {"rope_parameters": YARN}),
     "qwen3": ("qwen3", {"head_dim": 128}),
@@ -90,7 +91,7 @@ CASES = {
     ),
     "deepseek_v3": ("deepseek_v3", DEEPSEEK),
 }
-WITH_SENTENCEPIECE = ("mistral", "mixtral", "qwen2", "qwen3", "gemma2", "gemma3", "phi3")
+WITH_SENTENCEPIECE = ("mistral", "mistral3", "mixtral", "qwen2", "qwen3", "gemma2", "gemma3", "phi3")
 IDS = torch.randint(3, 500, (48,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
@@ -123,6 +124,10 @@ def converted(request, tmp_path_factory):
         is_scale = "norm" in name and "gemma" not in kind
         tensor.normal_(float(is_scale), 0.3 if tensor.ndim == 1 else 0.06)
     model.save_pretrained(folder)
+    if request.param == "mistral3":
+        # The language model of one that also sees images.
+        path = folder / "config.json"
+        path.write_text(path.read_text().replace("MistralForCausalLM", "Mistral3ForConditionalGeneration"))
     yield model, convert(folder, folder / "f32.gguf", "--outtype", "f32", "--model-name", request.param)
     shutil.rmtree(folder)
 

@@ -13,6 +13,7 @@ from gguf_files import VOCABULARY, add_byte_level, model_of, write
 
 import opwright
 from opwright.__main__ import main
+from opwright._generate import _Stream
 
 SPEEDS = r"\[prompt: (\d+) tokens, [\d.]+ tokens a second; reply: (\d+) tokens, [\d.]+ tokens a second\]\n"
 
@@ -96,8 +97,24 @@ def test_a_seed_repeats_a_sample(file, generate):
     assert generate(*sample, "1")[1] == generate(*sample, "1")[1] != generate(*sample, "2")[1]
 
 
+def test_the_headers_of_gpt_oss_s_messages_are_no_part_of_its_reply(file, capsys):
+    tokenizer = opwright.load_tokenizer(file)
+    tokenizer.add_tokens(
+        ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>"], special_tokens=True
+    )
+    text = (
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Hi 🙂<|return|>"
+    )
+    stream = _Stream(tokenizer)
+    for token in [9, *tokenizer.encode(text)]:
+        stream.put(torch.tensor([token]))
+    stream.end()
+    assert (capsys.readouterr().out, stream.text) == ("Hm.\n\nHi 🙂\n", "Hi 🙂")
+
+
 def test_errors_are_one_message_and_a_status(file, generate):
     assert generate("absent.gguf", "Hello") == (1, "", "error: absent.gguf: no such file or folder\n")
+    assert generate(file, "caf\udce9")[2].startswith("error: expected text in")
     status, _, err = generate(file, "Hello", "--quant", "int3")
     assert status == 1 and "int3" in err
     for arguments in (["--raw"], ["Hello", "--max-new-tokens", "0"], ["Hello", "--temperature", "nan"]):

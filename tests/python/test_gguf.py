@@ -178,6 +178,41 @@ def test_the_layers_that_only_draft_are_left_out_as_by_transformers(file):
     assert_close(logits(opwright.from_pretrained(file)), logits(stock))
 
 
+def add_hybrid_sizes(writer):
+    writer.add_expert_shared_feed_forward_length(96)
+    writer.add_ssm_conv_kernel(4)
+    writer.add_head_count_kv([2, 2])
+
+
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 32}
+PUBLISHED = {
+    "Qwen3-Coder": ("qwen3_moe", {}, lambda writer: writer.add_expert_shared_feed_forward_length(0)),
+    "the first Phi-3": (
+        "phi3",
+        {},
+        lambda writer: writer.kv_data[0].pop("phi3.rope.scaling.original_context_length"),
+    ),
+    "Granite 4": ("granite", {}, add_hybrid_sizes),
+    "vLLM's attn_factor": (
+        "qwen3",
+        {"rope_parameters": YARN},
+        lambda writer: writer.add_rope_scaling_yarn_attn_factor(0.878),
+    ),
+    "attention_factor": (
+        "qwen3",
+        {"rope_parameters": {**YARN, "attention_factor": 1.5}},
+        lambda writer: writer.add_rope_scaling_yarn_attn_factor(1.5),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_keys_that_published_files_add_or_lack(name, file):
+    family, settings, change = PUBLISHED[name]
+    stock = write(model_of(family, **settings), file, change=change)
+    assert_close(logits(opwright.from_pretrained(file)), logits(stock))
+
+
 def test_fused_projections_are_taken_apart(file):
     def fuse(writer):
         tensors = writer.tensors[0]
@@ -240,6 +275,7 @@ def test_options_go_to_accelerate_and_to_transformers(file):
     assert_same(
         dict(model.state_dict()), dict(opwright.accelerate(stock.bfloat16(), "int4", **options).state_dict())
     )
+    assert opwright.from_pretrained(file, config=model.config).config.max_position_embeddings == 50
     with pytest.raises(TypeError, match="colour"):
         opwright.from_pretrained(file, colour="red")
 
@@ -254,6 +290,8 @@ def test_quantised_weights_are_never_rounded_again(file):
     write(stock, file, lambda name: "Q8_0")
     with pytest.raises(ValueError, match="quant: expected none, since the checkpoint is quantised already"):
         opwright.from_pretrained(file, "int4")
+    with pytest.raises(ValueError, match="device_map: expected the CPU"):
+        opwright.from_pretrained(file, device_map="meta")
 
 
 def test_the_model_does_not_depend_on_the_file_once_it_is_loaded(file):

@@ -74,7 +74,7 @@ def test_a_big_endian_file(file):
         ("clip", "model", "it is an mmproj"),
         ("clip", "mmproj", "it is an mmproj"),
         ("llama", "adapter", "it is no model, but of the type 'adapter'"),
-        ("rwkv7", "model", "its architecture is 'rwkv7', and not one of llama, qwen2"),
+        ("rwkv7", "model", "its architecture is 'rwkv7', and not one of llama, mistral3"),
     ],
 )
 def test_a_file_of_another_kind(architecture, kind, cause, file):
@@ -118,6 +118,10 @@ CHANGES = {
     "expected whole heads of 16 to be rotated, got 8": lambda writer: writer.add_rope_dimension_count(8),
     "expected the same llama.attention.head_count_kv for all": lambda writer: writer.add_head_count_kv(
         [2, 4]
+    ),
+    "is not a multiple of the number of attention heads": lambda writer: (
+        writer.add_head_count(5),
+        writer.add_key_length(0),
     ),
     "it should have 4000000000 layers": lambda writer: writer.add_block_count(4_000_000_000),
     "its rope scaling, 'longrope', does not go": lambda writer: writer.add_string(

@@ -69,6 +69,7 @@ def test_sentencepiece(prefixes, tmp_path):
 
 
 def test_byte_level_with_its_template_and_after_saving(tmp_path):
+    (tmp_path / "tokenizer_config.json").write_text("{}")
     tokenizer = tokenizer_from(tmp_path, add_byte_level, padding_side="left")
     tokenizer.save_pretrained(tmp_path / "saved")
     chat = [{"role": "user", "content": "Hi"}]

@@ -138,6 +138,22 @@ def test_block_fp8_is_what_transformers_reads(family, tmp_path):
     assert is_fused(assert_loads_as(tmp_path, floats_of(tmp_path), "fp8 in groups of 128"))
 
 
+def test_experts_in_square_blocks_of_fp8_may_lie_either_way(tmp_path):
+    """GPT-OSS's lie as ``[E, K, N]``, as do Qwen3-VL's in its files."""
+    values = {}
+
+    def quantise(name, weight):
+        codes, own = (weight * 500).to(torch.float8_e4m3fn), name.rpartition(".")[2]
+        scales = torch.rand(len(weight), weight.shape[1] // 128, weight.shape[2] // 128) / 1000 + 0.001
+        values[name] = codes.float() * scales.repeat_interleave(128, 1).repeat_interleave(128, 2)
+        return {own: codes, f"{own}_scale_inv": scales}
+
+    (stock := model_of("gpt_oss")).save_pretrained(tmp_path)
+    rewrite(tmp_path, quantise, {"quant_method": "fp8"}, lambda name: name.endswith("_proj"))
+    stock.load_state_dict(values, strict=False)
+    assert_loads_as(tmp_path, stock, "fp8 in groups of 128")
+
+
 def test_gpt_oss_s_mxfp4_is_what_transformers_reads(tmp_path):
     def quantise(name, weight):
         experts, inner, columns = weight.shape
@@ -221,6 +237,13 @@ def test_floats_come_out_as_from_accelerate(family, quant, tmp_path):
         assert str(tmp_path) not in maps.read()
 
 
+def test_an_old_name_of_the_class_and_a_layer_that_only_drafts(tmp_path):
+    (stock := build("deepseek_v3")).save_pretrained(tmp_path)
+    edit(lambda tensors: tensors.update({"model.layers.2.enorm.weight": torch.ones(48)}))(tmp_path)
+    configure(tmp_path, architectures=["DeepSeekV3ForCausalLM"], num_nextn_predict_layers=1)
+    assert_close(logits(opwright.from_pretrained(tmp_path)), logits(stock))
+
+
 def test_a_model_that_generates_nothing_has_its_own_class(tmp_path):
     stock = build("llama").model
     stock.save_pretrained(tmp_path)
@@ -267,7 +290,17 @@ FAULTS = {
     "no model of the type 'other', and a checkpoint's own code": lambda folder: configure(
         folder, model_type="other"
     ),
-    "no class for the architecture ['Other']": lambda folder: configure(folder, architectures=["Other"]),
+    "no class for ['Other']": lambda folder: configure(
+        folder, architectures=["Other"], auto_map={"AutoModel": "a.Other"}
+    ),
+    "has quant_algo = 'W4A16_AWQ'": lambda folder: configure(
+        folder, quantization_config={"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}
+    ),
+    "expected torch.float8_e4m3fn[97, 16] for weight_scale, got torch.float32[97, 2]": edit(
+        lambda tensors: tensors.update(
+            {"lm_head.weight": torch.ones(97, 128).byte(), "lm_head.weight_scale": torch.ones(97, 2)}
+        )
+    ),
     "it is quantised by 'bitsandbytes', and not by one of awq": quantised_by(quant_method="bitsandbytes"),
     "has version = 'gemv', which": quantised_by(version="gemv"),
     "has rotation = 'hadamard', which": quantised_by(rotation="hadamard"),

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -18,6 +19,11 @@ from tiny_models import FAMILIES, build, logits, prefill_and_decode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import opwright
+
+
+def files_in(folder):
+    """But for the empty one that saves lock."""
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".opwright.lock"}
 
 
 def assert_comes_back(model, folder):
@@ -51,7 +57,7 @@ def test_a_gguf_file_s_model_comes_back_and_can_replace_itself(family, tmp_path)
     twin = assert_comes_back(opwright.from_pretrained(tmp_path / "model.gguf"), tmp_path / "saved")
     assert (twin.lm_head.weight is twin.model.embed_tokens.weight) == twin.config.tie_word_embeddings
     assert_comes_back(twin, tmp_path / "saved")
-    assert len(os.listdir(tmp_path / "saved")) == 3
+    assert len(files_in(tmp_path / "saved")) == 3
 
 
 @pytest.mark.filterwarnings("ignore:a packed weight was written to")
@@ -99,7 +105,7 @@ def test_an_interrupted_save_leaves_one_whole_checkpoint(tmp_path):
         assert_same(logits(model), logits(expected))
         assert model.generation_config == expected.generation_config
         kinds.add(type(model))
-    assert len(kinds) == 2 and len(os.listdir(tmp_path)) == 3
+    assert len(kinds) == 2 and len(files_in(tmp_path)) == 3
 
 
 def test_a_save_that_is_killed_or_finds_no_room_leaves_what_was_there(tmp_path):
@@ -124,15 +130,32 @@ def test_a_save_that_is_killed_or_finds_no_room_leaves_what_was_there(tmp_path):
     assert (done.returncode, done.stdout.strip()) == (-signal.SIGXFSZ, str(before)), done.stderr
     assert_same(logits(opwright.from_pretrained(tmp_path)), logits(old))
     opwright.save_pretrained(old, tmp_path)
-    assert len(os.listdir(tmp_path)) == 3
+    assert len(files_in(tmp_path)) == 3
 
 
-def test_another_checkpoint_s_folder_is_refused(tmp_path):
-    build("llama").save_pretrained(tmp_path)
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    with pytest.raises(FileExistsError, match=r"has another checkpoint, model\.safetensors"):
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_another_checkpoint_s_folder_is_refused(name, tmp_path):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(FileExistsError, match=f"has {name} of another checkpoint"):
         opwright.save_pretrained(opwright.accelerate(build("qwen2")), tmp_path)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert files_in(tmp_path) == {name: b"{}"}
+
+
+def test_a_save_removes_no_file_but_its_own(tmp_path):
+    model = opwright.accelerate(build("qwen2"))
+    opwright.save_pretrained(model, tmp_path)
+    (weights,) = tmp_path.glob("*.safetensors")
+    (backup := tmp_path / f"{weights.name}.bak").write_text("mine")
+    opwright.save_pretrained(model, tmp_path)
+    assert backup.exists() and not weights.exists()
+
+
+def test_saves_into_one_folder_at_once_all_succeed(tmp_path):
+    model = opwright.accelerate(build("qwen2"), "int8")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: opwright.save_pretrained(model, tmp_path), range(24)))
+    assert_same(logits(opwright.from_pretrained(tmp_path)), logits(model))
+    assert len(files_in(tmp_path)) == 3
 
 
 def test_a_model_that_could_not_be_loaded_again_is_refused(tmp_path):

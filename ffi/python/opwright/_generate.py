@@ -50,8 +50,10 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     if options.raw and (options.prompt is None or options.system is not None):
         parser.error("--raw needs a prompt, and takes no --system")
-    if options.temperature is not None and not 0 <= options.temperature < float("inf"):
-        parser.error(f"argument --temperature: expected 0 or more, got {options.temperature}")
+    if options.temperature is not None and not (
+        options.temperature == 0 or 1e-6 <= options.temperature <= 1e6
+    ):
+        parser.error(f"argument --temperature: expected 0, or from 1e-6 to 1e6, got {options.temperature}")
     try:
         _converse(options)
     except KeyboardInterrupt:
@@ -89,6 +91,8 @@ def _converse(options: argparse.Namespace) -> None:
     messages = [] if options.system is None else [{"role": "system", "content": options.system}]
     for prompt in _lines() if options.prompt is None else [options.prompt]:
         messages.append({"role": "user", "content": prompt})
+        if any("\ud800" <= sign <= "\udfff" for sign in f"{options.system}{prompt}"):
+            raise ValueError(f"expected text in {sys.getfilesystemencoding()}, got other bytes")
         if is_chat:
             text = _rendered(tokenizer, messages)
             ids = tokenizer.encode(text, add_special_tokens=False)
@@ -152,39 +156,51 @@ class _Speaker:
 
 
 class _Stream:
-    """A streamer for ``generate``, which prints each token's text as soon as its characters are whole."""
+    """A streamer for ``generate``, which prints each token's text as soon as its characters are whole.
+
+    GPT-OSS replies in several messages, each after a header: its reasoning, and then its answer. All are
+    printed, and `text` is the last.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer, self.text = tokenizer, ""
-        self.ids: list[int] = []
-        # The tokens from `start` to `printed` are only the context in which the rest are decoded.
-        self.start = self.printed = 0
+        # The tokens that have been printed last are the context in which those that wait are decoded.
+        self.printed: list[int] = []
+        self.waiting: list[int] = []
+        self.is_header = False
         # Of the prompt, and then of each token.
         self.times: list[float] = []
 
     def put(self, ids: Any) -> None:
         self.times.append(time.perf_counter())
-        self.ids += ids.flatten().tolist()
+        token = int(ids.flatten()[-1])
+        name = self.tokenizer.convert_ids_to_tokens(token)
         if len(self.times) == 1:
-            self.start, self.printed = len(self.ids) - 1, len(self.ids)
-        elif (text := self._unprinted()) and not text.endswith("\N{REPLACEMENT CHARACTER}"):
-            self._print(text)
+            self.printed = [token]
+        elif name in ("<|start|>", "<|channel|>", "<|message|>"):
+            self.is_header = name != "<|message|>"
+            if self.text and not self.is_header:
+                print("\n")
+                self.text = ""
+        elif not self.is_header:
+            self.waiting.append(token)
+            if (text := self._unprinted()) and not text.endswith("\N{REPLACEMENT CHARACTER}"):
+                self._print(text)
 
     def end(self) -> None:
         self._print(self._unprinted())
         print(flush=True)
 
     def _unprinted(self) -> str:
-        before, whole = (
-            self.tokenizer.decode(self.ids[self.start : end], skip_special_tokens=True)
-            for end in (self.printed, None)
+        before, whole = self.tokenizer.decode(
+            [self.printed, self.printed + self.waiting], skip_special_tokens=True
         )
         return str(whole[len(before) :])
 
     def _print(self, text: str) -> None:
         print(text, end="", flush=True)
         self.text += text
-        self.start, self.printed = self.printed, len(self.ids)
+        self.printed, self.waiting = self.waiting, []
 
     def summary(self, prompt_tokens: int) -> str:
         start, first, *later = self.times

@@ -1,12 +1,14 @@
 """What a reader makes of a checkpoint, and how that becomes a model."""
 
 import contextlib
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
@@ -50,10 +52,12 @@ def model_class(config: PreTrainedConfig) -> Any:
             found, PreTrainedModel
         ):
             return found
-    if config.architectures or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(
-            f"transformers has no class for the architecture {config.architectures or config.model_type}"
-        )
+    # With an ``auto_map``, the name is that of the checkpoint's own code. Without, it is one that
+    # transformers once had.
+    if (config.architectures and hasattr(config, "auto_map")) or type(
+        config
+    ) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(f"transformers has no class for {config.architectures or config.model_type}")
     return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
@@ -66,10 +70,16 @@ def skeleton(config: PreTrainedConfig) -> dict[str, Tensor]:
     }
 
 
-def override(config: PreTrainedConfig, options: dict[str, Any]) -> None:
-    """Takes the options that are the configuration's attributes, as transformers does."""
-    for name in [name for name in options if hasattr(config, name) and name not in ("dtype", "torch_dtype")]:
-        setattr(config, name, options.pop(name))
+def configured(name: str, make: Callable[[], PreTrainedConfig], options: dict[str, Any]) -> PreTrainedConfig:
+    """Takes out the options that are a configuration, or its attributes, as transformers does."""
+    try:
+        config = copy.deepcopy(options.pop("config", None)) or make()
+        for key in [key for key in options if hasattr(config, key) and key not in ("dtype", "torch_dtype")]:
+            setattr(config, key, options.pop(key))
+        model_class(config)
+    except (StrictDataclassError, TypeError, ValueError) as error:
+        raise ValueError(f"{name}: {error}") from None
+    return config
 
 
 @contextlib.contextmanager

@@ -42,9 +42,9 @@ class Deferred(StandIn):
     def is_quantised(self) -> bool:
         return any(run.is_quantised for run in self.runs)
 
-    def floats(self, as_stored: bool = False) -> Tensor:
-        """Perhaps the file's own memory, which must not be written."""
-        parts = [run.floats() if as_stored else run.floats().to(self.dtype) for run in self.runs]
+    def floats(self) -> Tensor:
+        """In the checkpoint's dtype, and perhaps the file's own memory, which must not be written."""
+        parts = [run.floats() for run in self.runs]
         whole = parts[0] if len(parts) == 1 else torch.cat(parts, -2)
         return whole.mT if self.transposed else whole
 
@@ -54,7 +54,7 @@ class Deferred(StandIn):
             vars(self).pop(name, None)
 
     def exposed(self) -> Tensor:
-        return copy_of(self.floats(as_stored=True), self.dtype)
+        return copy_of(self.floats(), self.dtype)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -64,6 +64,10 @@ class Deferred(StandIn):
         for leaf in tree_leaves((args, kwargs)):
             # Tied weights that are both in the checkpoint are compared.
             if isinstance(leaf, cls) and leaf.is_quantised and func.overloadpacket is not _aten.equal:
+                if func.overloadpacket is _aten._to_copy:
+                    raise ValueError(
+                        f"device_map: expected the CPU, which alone multiplies {leaf.runs[0].name}"
+                    )
                 raise ValueError(
                     f"{leaf.runs[0].name} is quantised, and loading it would need {func} of its floats"
                 )

@@ -24,8 +24,8 @@ def load(name: str | os.PathLike[str], quant: str | None, options: dict[str, Any
     source = Source(name, options)
     group_size, skip = options.pop("group_size", None), options.pop("skip", None)
     _refuse_code(options)
-    if "quantization_config" in options:
-        raise ValueError("quantization_config: expected none; quant= quantises floats")
+    for refused in options.keys() & ("quantization_config", "state_dict", "output_loading_info"):
+        raise ValueError(f"{refused}: opwright.from_pretrained does not take this option of transformers")
 
     install = None
     if (file := source.gguf_name(unless=_has_safetensors)) is not None:
@@ -64,9 +64,9 @@ def accelerate(
 def load_tokenizer(name: str | os.PathLike[str], options: dict[str, Any]) -> Any:
     source = Source(name, options)
     _refuse_code(options)
-    if (file := source.gguf_name(unless=_has_tokenizer)) is not None:
+    if (file := source.gguf_name(unless=_has_own_tokenizer)) is not None:
         return tokenizer_of(GgufFile(source, file, with_tensors=False), **options)
-    if not _has_tokenizer(source):
+    if not any(map(source.find, _TOKENIZER_FILES)):
         raise FileNotFoundError(
             f"{source.location} has no tokenizer; tokenizer.save_pretrained(folder) adds one"
         )
@@ -84,8 +84,9 @@ def _has_safetensors(source: Source) -> bool:
     )
 
 
-def _has_tokenizer(source: Source) -> bool:
-    return any(map(source.find, _TOKENIZER_FILES))
+def _has_own_tokenizer(source: Source) -> bool:
+    """Beside GGUF files there may be a part of one, which would not load."""
+    return _has_safetensors(source) or source.find("tokenizer.json") is not None
 
 
 def _refuse_code(options: dict[str, Any]) -> None:

@@ -41,11 +41,8 @@ class Reader(Packer):
             for name, weight in module._parameters.items()
             if _is_multiplied(module, name)
         ]
-        if (
-            quant
-            and quantised
-            and not any(self.wanted_quantisation(weight) and not self.is_tied(weight) for weight in matrices)
-        ):
+        has_floats = any(self.wanted_quantisation(one) and not self.is_tied(one) for one in matrices)
+        if quant and quantised and not has_floats:
             raise ValueError(
                 f"quant: expected none, since the checkpoint is quantised already, got {quant!r}"
             )
@@ -96,8 +93,11 @@ class Reader(Packer):
         first, runs = deferred[0], merged([run for weight in deferred for run in weight.runs])
         self.make_room(sum(run.nbytes for run in runs))
         if any(run.is_quantised for run in runs):
+            has_rows_as_needed = first.transposed == transposed
+            if not has_rows_as_needed and len(runs) == 1 and runs[0].transpose is not None:
+                runs, has_rows_as_needed = (runs[0].transpose(),), True
             is_gate_and_up = len(runs) == 2 and first.ndim == 3 and runs[0].shape == runs[1].shape
-            if first.transposed != transposed or not (len(runs) == 1 or is_gate_and_up):
+            if not has_rows_as_needed or not (len(runs) == 1 or is_gate_and_up):
                 raise ValueError(
                     f"{runs[0].name} is quantised along another axis than its layer sums, or in parts"
                 )
@@ -105,7 +105,7 @@ class Reader(Packer):
                 run.pack() if run.is_quantised else ops.pack(run.floats().to(first.dtype)) for run in runs
             ]
         else:
-            floats = Deferred(runs, first.dtype, first.transposed).floats()
+            floats = Deferred(runs, first.dtype, first.transposed).floats().to(first.dtype)
             arrange = self._quantise if self.wanted_quantisation(first) else ops.pack
             operands = [arrange(floats.mT if transposed else floats)]
         for (module, _), weight in zip(places, deferred, strict=True):

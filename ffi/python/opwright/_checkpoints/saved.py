@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
+import fcntl
 import json
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ KEY = "opwright"
 FORMAT = 1
 
 _WEIGHTS = re.compile(r"opwright-[0-9a-f]{16}\.safetensors")
+_LOCK = ".opwright.lock"
 _OTHER_WEIGHTS = re.compile(r"(model|pytorch_model)\b.*\.(safetensors|bin)")
 
 
@@ -38,33 +40,47 @@ def save(model: Any, folder: Path) -> None:
     """``config.json`` names the file of the weights, so the new checkpoint counts once that is replaced."""
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
-    tensors, matrices = _contents(model, skeleton(config))
-    folder.mkdir(parents=True, exist_ok=True)
-    if others := sorted(filter(_OTHER_WEIGHTS.fullmatch, os.listdir(folder))):
-        raise FileExistsError(f"{folder} has another checkpoint, {others[0]}, whose {CONFIG} would be lost")
-
+    tensors, matrices = _contents(_state_of(model, skeleton(config)))
     weights = f"opwright-{uuid.uuid4().hex[:16]}.safetensors"
     setattr(config, KEY, {"format": FORMAT, "weights": weights})
-    texts = {CONFIG: config.to_json_string()}
-    if model.can_generate():
-        texts = {GENERATION_CONFIG: model.generation_config.to_json_string(), **texts}
-    draft, names = folder / f"{weights}.draft", [weights, *texts]
-    try:
-        draft.mkdir()
-        save_file(tensors, draft / weights, {"format": "pt", KEY: json.dumps(matrices)})
-        for name, text in texts.items():
-            (draft / name).write_text(text, encoding="utf-8")
-        # safetensors makes a file that only its owner can read.
-        shutil.copymode(draft / CONFIG, draft / weights)
-        for name in names:
-            _flush(draft / name)
-        # No bytecode runs between the renamings, so Ctrl-C cannot come between them.
-        list(map(os.replace, [str(draft / name) for name in names], [str(folder / name) for name in names]))
-        _flush(folder)
-    except SafetensorError as error:
-        raise OSError(f"{folder}: {error}") from None
-    finally:
-        _remove_unused(folder)
+    texts = {GENERATION_CONFIG: model.generation_config.to_json_string()} if model.can_generate() else {}
+    texts[CONFIG] = config.to_json_string()
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with _locked(folder):
+        others = sorted(filter(_OTHER_WEIGHTS.fullmatch, os.listdir(folder)))
+        if others or ((folder / CONFIG).exists() and _weights_in_use(folder) is None):
+            raise FileExistsError(
+                f"{folder} has {[*others, CONFIG][0]} of another checkpoint; choose another folder"
+            )
+        draft, names = folder / f"{weights}.draft", [weights, *texts]
+        try:
+            draft.mkdir()
+            save_file(tensors, draft / weights, {"format": "pt", KEY: json.dumps(matrices)})
+            for name, text in texts.items():
+                (draft / name).write_text(text, encoding="utf-8")
+            # safetensors makes a file that only its owner can read.
+            shutil.copymode(draft / CONFIG, draft / weights)
+            for name in names:
+                _flush(draft / name)
+            # No bytecode runs between the renamings, so Ctrl-C cannot come between them.
+            list(
+                map(os.replace, [str(draft / name) for name in names], [str(folder / name) for name in names])
+            )
+            _flush(folder)
+        except SafetensorError as error:
+            raise OSError(f"{folder}: {error}") from None
+        finally:
+            _remove_unused(folder)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Saves into one folder take turns, as each would remove the other's files."""
+    # NFS locks only a file that is open for writing.
+    with (folder / _LOCK).open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 def _flush(path: Path) -> None:
@@ -75,31 +91,33 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def _weights_in_use(folder: Path) -> str | None:
+    path = folder / CONFIG
+    return read_json(path).get(KEY, {}).get("weights") if path.exists() else None
+
+
 def _remove_unused(folder: Path) -> None:
     """The files of earlier saves, and of those that were interrupted."""
-    used = None
-    with contextlib.suppress(FileNotFoundError):
-        used = read_json(folder / CONFIG).get(KEY, {}).get("weights")
+    used = _weights_in_use(folder)
     for name in os.listdir(folder):
-        if _WEIGHTS.match(name) and name != used:
+        if _WEIGHTS.fullmatch(name.removesuffix(".draft")) and name != used:
             (shutil.rmtree if (folder / name).is_dir() else os.unlink)(folder / name)
 
 
-def _contents(model: Any, wanted: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors to store, and what each packed one stands for."""
-    state = model.state_dict(keep_vars=True)
+def _state_of(model: Any, wanted: dict[str, Tensor]) -> dict[str, Any]:
+    """With each tied weight once. It must be what a model of the same configuration has."""
+    state: dict[str, Any] = model.state_dict(keep_vars=True)
     for tied, source in model.all_tied_weights_keys.items():
         if state.get(tied) is state.get(source):
             state.pop(tied, None)
-    for name in sorted(state.keys() | wanted.keys()):
-        is_untied = name in model.all_tied_weights_keys
-        if not is_untied and (
-            name not in state or name not in wanted or state[name].shape != wanted[name].shape
-        ):
-            raise ValueError(
-                f"save_pretrained: the configuration does not describe its {name}, so no load would work"
-            )
+    for name in sorted((state.keys() | wanted.keys()) - model.all_tied_weights_keys.keys()):
+        if name not in state or name not in wanted or state[name].shape != wanted[name].shape:
+            raise ValueError(f"model: its configuration does not describe its {name}, so no load would work")
+    return state
 
+
+def _contents(state: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors to store, and what each packed one stands for."""
     tensors: dict[str, Tensor] = {}
     matrices: dict[str, Any] = {}
     names: dict[Matrix, str] = {}
@@ -109,14 +127,11 @@ def _contents(model: Any, wanted: dict[str, Tensor]) -> tuple[dict[str, Tensor],
             matrix.review()
         if matrix is None or not matrix.is_packed:
             plain = tensor.floats() if isinstance(tensor, PackedWeight) else tensor.detach()
-            is_shared = (
-                plain.untyped_storage().data_ptr() in storages
-                or plain.nbytes != plain.untyped_storage().nbytes()
-            )
-            tensors[name] = plain.to(
-                "cpu", copy=is_shared, memory_format=torch.contiguous_format
-            ).contiguous()
-            storages.add(plain.untyped_storage().data_ptr())
+            storage = plain.untyped_storage()
+            # safetensors takes only tensors that each have a whole storage.
+            is_alone = storage.data_ptr() not in storages and plain.nbytes == storage.nbytes()
+            tensors[name] = plain if is_alone and plain.is_cpu and plain.is_contiguous() else copy_of(plain)
+            storages.add(storage.data_ptr())
             continue
         if (own := names.setdefault(matrix, f"{name}.packed")) not in matrices:
             tensors |= {own: matrix.operand} | ({} if matrix.up is None else {f"{own}.up": matrix.up})
@@ -131,10 +146,8 @@ def read(
 ) -> tuple[Checkpoint, Callable[[Any], None]]:
     """Also returns what puts the packed weights into the model that is built from the checkpoint."""
     own = settings.pop(KEY)
-    if (
-        not isinstance(own, dict)
-        or own.get("format") != FORMAT
-        or not _WEIGHTS.fullmatch(str(own.get("weights")))
+    if not (
+        isinstance(own, dict) and own.get("format") == FORMAT and _WEIGHTS.fullmatch(str(own.get("weights")))
     ):
         raise ValueError(
             f"{source.name}: expected format {FORMAT} of opwright's checkpoints, got {own}; "
@@ -158,7 +171,9 @@ def read(
     except (KeyError, TypeError, AttributeError, RuntimeError, ValueError) as error:
         raise ValueError(f"{path}: its list of packed weights is damaged ({error!r})") from None
     state |= {name: copy_of(tensor) for name, tensor in tensors.items()}
-    checkpoint = Checkpoint(source.name, configuration(settings, options), generation_config(source), state)
+    checkpoint = Checkpoint(
+        source.name, configuration(source, settings, options), generation_config(source), state
+    )
     return checkpoint, partial(_install, places)
 
 

@@ -47,6 +47,8 @@ class Stored:
     """In the checkpoint."""
     group_indices: Tensor | None = None
     """The group of each k, if the groups are scattered."""
+    transpose: Callable[[], "Stored"] | None = None
+    """Gives its transpose, if its scales are for square blocks."""
 
     @classmethod
     def of_floats(cls, name: str, tensor: Tensor) -> "Stored":
@@ -82,6 +84,7 @@ class Stored:
             shape=(*self.shape[:-2], count, self.shape[-1]),
             read=lambda: tuple(part[key] for part in self.read()),
             nbytes=self.nbytes * count // self.shape[-2],
+            transpose=None,
         )
 
     def stacks_with(self, other: "Stored") -> bool:
@@ -101,6 +104,7 @@ def joined(weights: Sequence[Stored]) -> Stored:
         shape=(*first.shape[:axis], sum(weight.shape[-2] for weight in weights), first.shape[-1]),
         read=lambda: _concatenate([weight.read for weight in weights], [w.shape[-2] for w in weights], axis),
         nbytes=sum(weight.nbytes for weight in weights),
+        transpose=None,
     )
 
 
@@ -126,6 +130,7 @@ def experts(weights: Sequence[Stored]) -> Stored:
         shape=(len(weights), *first.shape),
         read=lambda: _concatenate(list(map(reader, weights)), [1] * len(weights), 0),
         nbytes=sum(weight.nbytes for weight in weights),
+        transpose=None,
         group_indices=group_indices,
     )
 

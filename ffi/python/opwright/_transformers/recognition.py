@@ -155,7 +155,6 @@ def _function_of(named: Any) -> FunctionType | None:
 
 
 @cache
-@cache
 def _reads(code: CodeType) -> frozenset[tuple[Any, bool]]:
     """Each name or number in the code, and whether it is a global."""
     reads: set[tuple[Any, bool]] = set()

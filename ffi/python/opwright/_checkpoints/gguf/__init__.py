@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from ..checkpoint import Checkpoint, override, skeleton
-from .config import generation_config, model_config
+from transformers import AutoConfig
+
+from ..checkpoint import Checkpoint, configured, skeleton
+from .config import generation_config, model_settings
 from .families import family_of
 from .file import GgufFile
 from .keys import Keys
@@ -13,7 +15,7 @@ from .tensors import state_dict
 def read(file: GgufFile, options: dict[str, Any]) -> Checkpoint:
     keys = Keys(file)
     family = family_of(keys)
-    config = model_config(keys, family)
-    override(config, options)
+    settings = model_settings(keys, family)
+    config = configured(str(file.path), lambda: AutoConfig.for_model(family.model_type, **settings), options)
     state = state_dict(file, family, config, skeleton(config))
     return Checkpoint(str(file.path), config, generation_config(file), state)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig
 
 from .families import SETTINGS, Family
 from .file import FLOATS, GgufFile
@@ -15,7 +15,7 @@ _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p":
 _MOST_WIDENED = 0.1
 
 
-def model_config(keys: Keys, family: Family) -> PreTrainedConfig:
+def model_settings(keys: Keys, family: Family) -> dict[str, Any]:
     file = keys.file
     if "token_embd.weight" not in file.tensors:
         raise keys.error("it has no tensor token_embd.weight")
@@ -34,7 +34,7 @@ def model_config(keys: Keys, family: Family) -> PreTrainedConfig:
     settings |= family.derived(keys)
     settings["rope_parameters"] = _rope(keys, family, settings["head_dim"])
     if family.model_type == "phi3":
-        settings["original_max_position_embeddings"] = keys["rope.scaling.original_context_length"]
+        settings["original_max_position_embeddings"] = _original_length(keys)
 
     # The tensors' shapes tell these too, and are checked against the model.
     for key in ("vocab_size", "feed_forward_length", "attention.value_length"):
@@ -44,7 +44,11 @@ def model_config(keys: Keys, family: Family) -> PreTrainedConfig:
         keys.expect("expert_count", 0)
         keys.expect("expert_used_count", 0)
     keys.refuse_the_rest()
-    return AutoConfig.for_model(family.model_type, **settings)
+    return settings
+
+
+def _original_length(keys: Keys) -> Any:
+    return keys.get("rope.scaling.original_context_length") or keys["context_length"]
 
 
 def _rope(keys: Keys, family: Family, head_size: int) -> dict[str, Any]:
@@ -66,7 +70,7 @@ def _rope(keys: Keys, family: Family, head_size: int) -> dict[str, Any]:
 def _scaling(keys: Keys, family: Family, rotated: int) -> dict[str, Any]:
     factor = keys.get("rope.scaling.factor") or keys.get("rope.scale_linear") or 1.0
     kind = keys.get("rope.scaling.type", "linear")
-    original = keys.get("rope.scaling.original_context_length", keys["context_length"])
+    original = _original_length(keys)
     keys.get("rope.scaling.finetuned")
 
     def divisors(name: str) -> list[float] | None:
@@ -106,7 +110,9 @@ def _scaling(keys: Keys, family: Family, rotated: int) -> dict[str, Any]:
         # GPT-OSS's first files are older than the key.
         "truncate": keys.get("rope.scaling.yarn_truncate", family.model_type != "gpt_oss"),
     }
-    if attention_factor := keys.get("rope.scaling.yarn_attn_factor"):
+    # The converter also puts vLLM's ``attn_factor`` here, which is less than 1. Neither transformers nor
+    # llama.cpp uses it.
+    if (attention_factor := keys.get("rope.scaling.yarn_attn_factor", 0)) >= 1:
         yarn["attention_factor"] = attention_factor
     if family.model_type == "deepseek_v3" and (tenth := keys.get("rope.scaling.yarn_log_multiplier")):
         yarn["mscale"] = yarn["mscale_all_dim"] = round(10 * tenth, 6)

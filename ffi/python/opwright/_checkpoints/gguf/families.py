@@ -86,7 +86,15 @@ def _gemma(keys: Keys, period: int, layers_of_27b: int) -> dict[str, Any]:
 def _granite(keys: Keys) -> dict[str, Any]:
     # This key turns the rotary embedding off.
     keys.expect("rope.scaling.finetuned", True)
-    return _biases(keys) | {
+    # Granite 4's files have the sizes of its hybrids' layers. Any tensor of such a layer is refused by its
+    # name.
+    for size in ("conv_kernel", "state_size", "group_count", "inner_size", "time_step_rank"):
+        keys.get(f"ssm.{size}")
+    shared = keys.get("expert_shared_feed_forward_length")
+    dense = {"intermediate_size": shared} if shared and keys.has_tensor("ffn_down.weight") else {}
+    return {
+        **_biases(keys),
+        **dense,
         "attention_multiplier": keys.get("attention.scale") or keys.head_size**-0.5,
         "embedding_multiplier": keys.get("embedding_scale") or 1.0,
         "residual_multiplier": keys.get("residual_scale") or 1.0,
@@ -103,6 +111,11 @@ def _qwen_moe(keys: Keys, renormalizes: bool) -> dict[str, Any]:
 def _qwen2_moe(keys: Keys) -> dict[str, Any]:
     shared = keys.get("expert_shared_feed_forward_length") or keys["feed_forward_length"]
     return _qwen_moe(keys, False) | {"shared_expert_intermediate_size": shared}
+
+
+def _qwen3_moe(keys: Keys) -> dict[str, Any]:
+    keys.expect("expert_shared_feed_forward_length", 0)
+    return _qwen_moe(keys, True)
 
 
 def _deepseek(keys: Keys) -> dict[str, Any]:
@@ -146,6 +159,7 @@ _FOUR_NORMS = {
 #: By ``general.architecture``.
 FAMILIES = {
     "llama": Family("llama", derived=_biases, interleaves_halves=True),
+    "mistral3": Family("mistral", derived=lambda keys: {"sliding_window": None}, interleaves_halves=True),
     "qwen2": Family("qwen2"),
     "qwen3": Family("qwen3"),
     "qwen2moe": Family(
@@ -154,7 +168,7 @@ FAMILIES = {
         _qwen2_moe,
         _shared("shared_expert") | {"ffn_gate_inp_shexp": "mlp.shared_expert_gate"},
     ),
-    "qwen3moe": Family("qwen3_moe", _experts("num_experts"), lambda keys: _qwen_moe(keys, True)),
+    "qwen3moe": Family("qwen3_moe", _experts("num_experts"), _qwen3_moe),
     "gemma2": Family("gemma2", {}, lambda keys: _gemma(keys, 2, 46), _FOUR_NORMS, norms_plus_one=True),
     "gemma3": Family("gemma3_text", {}, lambda keys: _gemma(keys, 6, 62), _FOUR_NORMS, norms_plus_one=True),
     "phi3": Family(
@@ -207,16 +221,15 @@ FAMILIES = {
         },
     ),
 }
-_MISTRAL = Family("mistral", derived=lambda keys: {"sliding_window": None}, interleaves_halves=True)
 _MIXTRAL = Family("mixtral", _experts("num_local_experts"), interleaves_halves=True)
 
 
 def family_of(keys: Keys) -> Family:
     if keys.architecture not in FAMILIES:
         raise keys.error(f"its architecture is {keys.architecture!r}, and not one of {', '.join(FAMILIES)}")
-    # Mistral's models are Llamas to GGUF.
+    # Most of Mistral's models are Llamas to GGUF.
     if keys.architecture == "llama" and keys.has_tensor("ffn_gate_inp.weight"):
         return _MIXTRAL
     if keys.architecture == "llama" and "mistral" in str(keys.file.get("general.name")).lower():
-        return FAMILIES["llama"] if any(_biases(keys).values()) else _MISTRAL
+        return FAMILIES["llama" if any(_biases(keys).values()) else "mistral3"]
     return FAMILIES[keys.architecture]

@@ -19,7 +19,7 @@ class Kind(IntEnum):
 # A file names one token that ends a text, and chat models end their turns with others.
 _ENDS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"),
-    *("<end_of_turn>", "<|return|>", "<|call|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+    *("<eos>", "<end_of_turn>", "<|return|>", "<|call|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
 )
 # SentencePiece's own, which a file need not name.
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}

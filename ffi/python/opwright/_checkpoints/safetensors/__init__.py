@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 
 from ..._transformers.weights import FLOATS
-from ..checkpoint import Checkpoint, model_class, override, skeleton
+from ..checkpoint import Checkpoint, configured, skeleton
 from ..deferred import Deferred
 from ..source import Source, refuse_pointer
 from ..stored import Stored
@@ -28,10 +28,11 @@ def read(source: Source, settings: dict[str, Any], options: dict[str, Any]) -> C
         if twice := own.keys() & tensors.keys():
             raise ValueError(f"{path}: another file has {min(twice)} too")
         tensors |= own
+    quantisation = _take_quantisation(source, settings)
+    config = configuration(source, settings, options)
+    _drop_draft_layers(tensors, config)
     try:
-        quantisation = _take_quantisation(source, settings)
         weights = take_quantised(tensors, Settings.of(quantisation)) if quantisation else {}
-        config = configuration(settings, options)
         if quantisation and quantisation.get("quant_method") == "gptq":
             _drop_idle_biases(tensors, config)
         state = {name: _loadable(name, tensor) for name, tensor in tensors.items()}
@@ -65,15 +66,15 @@ def tensors_in(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         raise ValueError(f"{path}: it is cut short, or no safetensors file ({error})") from None
 
 
-def configuration(settings: dict[str, Any], options: dict[str, Any]) -> PreTrainedConfig:
-    if (kind := settings.get("model_type")) not in CONFIG_MAPPING:
-        raise ValueError(
-            f"transformers has no model of the type {kind!r}, and a checkpoint's own code is never run"
-        )
-    config = options.pop("config", None) or CONFIG_MAPPING[kind].from_dict(_without_kernels(settings))
-    override(config, options)
-    model_class(config)
-    return config
+def configuration(source: Source, settings: dict[str, Any], options: dict[str, Any]) -> PreTrainedConfig:
+    def make() -> PreTrainedConfig:
+        if (kind := settings.get("model_type")) not in CONFIG_MAPPING:
+            raise ValueError(
+                f"transformers has no model of the type {kind!r}, and a checkpoint's own code is never run"
+            )
+        return CONFIG_MAPPING[kind].from_dict(_without_kernels(settings))
+
+    return configured(source.name, make, options)
 
 
 def generation_config(source: Source) -> GenerationConfig | None:
@@ -112,6 +113,14 @@ def _take_quantisation(source: Source, settings: dict[str, Any]) -> dict[str, An
     # ModelOpt's first checkpoints have it in a file of its own.
     path = source.find("hf_quant_config.json")
     return None if path is None else {"quant_method": "modelopt", **read_json(path).get("quantization", {})}
+
+
+def _drop_draft_layers(tensors: dict[str, Tensor], config: PreTrainedConfig) -> None:
+    """They follow the model's own, and only guess further tokens. transformers runs none."""
+    if count := getattr(config, "num_nextn_predict_layers", 0):
+        drafts = tuple(f"model.layers.{config.num_hidden_layers + index}." for index in range(count))
+        for name in [name for name in tensors if name.startswith(drafts)]:
+            del tensors[name]
 
 
 def _drop_idle_biases(tensors: dict[str, Tensor], config: PreTrainedConfig) -> None:

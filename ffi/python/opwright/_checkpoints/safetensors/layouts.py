@@ -1,6 +1,7 @@
 """The tensors in which each method of quantising keeps one weight."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ _OF_ACTIVATIONS = {
     for kind in ("scale", "zero_point")
 }
 _BLOCK = 32
+_EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 _T = TypeVar("_T")
 
 
@@ -184,20 +186,29 @@ def _bytes(module: _Module, settings: Settings) -> Stored:
     zeros = zeros if zeros is not None and zeros.float().any() else None
     if codes.ndim not in (2, 3) or (is_fp8 and zeros is not None):
         raise ValueError("expected a matrix or a stack of them, and no zero points for FP8")
-    grid = _Grid(tuple(codes.shape), scales, settings)
-    others = (scales,) if zeros is None else (scales, zeros)
-    codes = codes.view(torch.uint8) if is_fp8 else codes
-    format = Codes("fp8" if is_fp8 else "w8a8", grid.group_size, tuple(one.dtype for one in (codes, *others)))
-    return Stored(
-        module.name, tuple(codes.shape), format, lambda: (codes, *map(grid.by_row, others)), codes.nbytes
+    quant, codes = ("fp8", codes.view(torch.uint8)) if is_fp8 else ("w8a8", codes)
+
+    def weight(codes: Tensor, *others: Tensor) -> Stored:
+        grid = _Grid(tuple(codes.shape), others[0], settings)
+        format = Codes(quant, grid.group_size, tuple(part.dtype for part in (codes, *others)))
+        return Stored(
+            module.name, tuple(codes.shape), format, lambda: (codes, *map(grid.by_row, others)), codes.nbytes
+        )
+
+    if zeros is not None:
+        return weight(codes, scales, zeros)
+    is_square = scales.ndim == codes.ndim and all(rows == size for rows, size in settings.blocks)
+    return replace(
+        weight(codes, scales),
+        transpose=(lambda: weight(codes.mT, scales.mT)) if is_square and settings.blocks else None,
     )
 
 
 def _fp4(module: _Module, settings: Settings) -> Stored:
     data, scales = module.codes, module.take("weight_scale")
-    if scales.dtype is not torch.float8_e4m3fn:
+    if scales.dtype in _EXPONENTS:
         return _mxfp4(module.name, data, scales.view(torch.uint8))
-    _expect("weight_scale", scales, scales.dtype, (*data.shape[:-1], data.shape[-1] // 8))
+    _expect("weight_scale", scales, torch.float8_e4m3fn, (*data.shape[:-1], data.shape[-1] // 8))
     if data.dtype is not torch.uint8 or data.shape[-1] % 32:
         raise ValueError(
             f"expected bytes for a multiple of 64 values in each row, got {data.dtype}{list(data.shape)}"
@@ -227,10 +238,8 @@ class _Grid:
     def __init__(self, shape: tuple[int, ...], scales: Tensor, settings: Settings) -> None:
         *self._leading, self._columns, inner = shape
         matrices = self._leading[0] if self._leading else 1
-        if scales.numel() in (matrices, matrices * self._columns) and scales.shape[len(shape) - 1 :] in (
-            (),
-            (1,),
-        ):
+        has_groups = scales.shape[len(shape) - 1 :] not in ((), (1,))
+        if not has_groups and scales.numel() in (matrices, matrices * self._columns):
             self._rows, self.group_size = self._columns * matrices // scales.numel(), inner
         else:
             fitting = [
@@ -254,11 +263,7 @@ class _Grid:
 
 def _as_floats(scales: Tensor) -> Tensor:
     """Some are exponents of two."""
-    return (
-        scales.view(torch.float8_e8m0fnu).bfloat16()
-        if scales.dtype in (torch.uint8, torch.float8_e8m0fnu)
-        else scales
-    )
+    return scales.view(torch.float8_e8m0fnu).bfloat16() if scales.dtype in _EXPONENTS else scales
 
 
 def _one_of(what: str, fitting: list[_T]) -> _T:

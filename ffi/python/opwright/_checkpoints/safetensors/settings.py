@@ -20,7 +20,9 @@ _OF_GPTQ_AND_AWQ = """
     batch_size pad_token_id model_seqlen max_input_length cache_block_outputs model_name_or_path
     model_file_base_name block_name_to_quantize module_name_preceding_first_block modules_in_block_to_quantize
     use_cuda_fp16 use_exllama disable_exllama exllama_config is_marlin_format do_fuse fuse_max_seq_len
-    modules_to_fuse method
+    modules_to_fuse method autoround_version provider iters lr minmax_lr nsamples seqlen amp
+    enable_quanted_input enable_minmax_tuning enable_norm_bias_tuning gradient_accumulate_steps
+    low_gpu_mem_usage scale_dtype to_quant_block_names
 """
 _KNOWN = {
     "awq": _OF_GPTQ_AND_AWQ,
@@ -40,6 +42,7 @@ _CHOICES: dict[str, dict[str, tuple[Any, ...]]] = {
     "awq": {"bits": (4,), "version": ("gemm",), "format": ("gemm",), "checkpoint_format": ("gemm",)},
     "gptq": {"format": ("gptq", "gptq_v2"), "checkpoint_format": ("gptq", "gptq_v2"), "is_marlin_format": ()},
     "compressed-tensors": {"transform_config": (), "moe_sparsity_config": ()},
+    "modelopt": {"quant_algo": ("fp8", "fp8_per_channel_per_token", "nvfp4", "mixed_precision")},
     "fp8": {"fmt": ("e4m3",), "expert_dtype": ("fp8",)},
 }
 _OF_WEIGHTS = {
@@ -71,22 +74,19 @@ class Settings:
                     f"its quantization_config has {key} = {value!r:.80}, which opwright does not understand"
                 )
 
-        groups = [
-            group["weights"] for group in (config.get("config_groups") or {}).values() if group.get("weights")
-        ]
-        for key in (
-            key for group in groups for key, value in group.items() if value and key not in _OF_WEIGHTS
-        ):
+        schemes = (config.get("config_groups") or {}).values()
+        groups = [scheme["weights"] for scheme in schemes if scheme.get("weights")]
+        if unknown := {key for group in groups for key, value in group.items() if value} - _OF_WEIGHTS:
             raise ValueError(
-                f"its quantization_config gives weights a {key}, which opwright does not understand"
+                f"its quantization_config gives weights a {min(unknown)}, which opwright does not understand"
             )
-        groups += [config, *(config.get("dynamic") or {}).values()]
+        # GPTQ's ``dynamic`` has other settings for some modules, or leaves them out.
+        groups += [config, *(one for one in (config.get("dynamic") or {}).values() if isinstance(one, dict))]
         blocks: list[Any] = [(1, size) for group in groups if (size := group.get("group_size") or 0) > 0]
         blocks += [tuple(size) for group in groups if (size := group.get("block_structure"))]
         if method in ("fp8", "mxfp8"):
-            blocks.append(
-                tuple(config.get("weight_block_size") or ((128, 128) if method == "fp8" else (1, 32)))
-            )
+            usual = (128, 128) if method == "fp8" else (1, 32)
+            blocks.append(tuple(config.get("weight_block_size") or usual))
         bits = {group.get("num_bits") or group.get("bits") for group in groups} & set(range(2, 9))
         is_second = "gptq_v2" in map(_plain, (config.get("format"), config.get("checkpoint_format")))
         return cls(
