@@ -7,6 +7,7 @@ import llama_cpp
 import pytest
 from bench_transformers import CHECKPOINTS
 from llama_cpp_files import SOURCE, file_of
+from tokenizers import pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import opwright
@@ -72,8 +73,13 @@ def test_each_way_to_split_text_is_llama_cpp_s(splitting, vocabulary, tmp_path):
 @pytest.mark.parametrize("checkpoint", CHECKPOINTS)
 def test_a_converted_tokenizer_is_the_original(checkpoint):
     ours = opwright.load_tokenizer(file_of(checkpoint, "Q8_0"))
-    # transformers' class for these two would put GPT-2's pattern in place of the file's.
+    # transformers' class for SmolLM2 would put GPT-2's pattern in place of the file's.
     theirs = PreTrainedTokenizerFast.from_pretrained(checkpoint)
+    if "granite" in checkpoint:
+        # The converter takes its splitting for Refact's, which first cuts out each digit.
+        backend = theirs.backend_tokenizer
+        digits = pre_tokenizers.Digits(individual_digits=True)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
     for text in TEXTS:
         chat = [{"role": "user", "content": text}]
         assert ours.encode(text) == theirs.encode(text)
