@@ -19,7 +19,7 @@ CASES = {
         "act_group_aware": False,
         "sym": False,
     },
-    "one group": {"bits": 4, "group_size": -1},
+    "one group": {"bits": 4, "group_size": -1, "act_group_aware": False},
     "second format": {"bits": 4, "group_size": 32, "sym": False, "format": "gptq_v2"},
     "2 bits": {"bits": 2, "group_size": 32, "sym": False},
     "3 bits": {"bits": 3, "group_size": 32, "sym": False},
@@ -43,9 +43,8 @@ def test_a_checkpoint_has_the_weights_that_gptqmodel_reads(name, tmp_path, monke
     floats.model.layers[0].mlp.up_proj.weight[::3].abs_()
     floats.save_pretrained("floats")
     AutoTokenizer.from_pretrained(CHECKPOINTS[0]).save_pretrained("floats")
-    maker = gptqmodel.GPTQModel.load(
-        "floats", gptqmodel.QuantizeConfig(device="cpu", offload_to_disk=False, **CASES[name])
-    )
+    settings = gptqmodel.QuantizeConfig(device="cpu", offload_to_disk=False, **CASES[name])
+    maker = gptqmodel.GPTQModel.load("floats", settings, dtype=torch.float16)
     maker.quantize([{"input_ids": ids.tolist(), "attention_mask": [1] * len(ids)} for ids in IDS])
     maker.save("quantised")
 

@@ -345,3 +345,13 @@ def test_nothing_in_a_checkpoint_is_run(original, tmp_path):
     with pytest.raises(ValueError, match="trust_remote_code: a checkpoint's code is never run"):
         opwright.from_pretrained(folder, trust_remote_code=True)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "setting", [{"hidden_act": "SILU"}, {"rope_parameters": {"rope_type": "SILU", "rope_theta": 1e4}}]
+)
+def test_a_setting_that_transformers_does_not_know_is_named(setting, tmp_path):
+    build("qwen2").save_pretrained(tmp_path)
+    configure(tmp_path, **setting)
+    with pytest.raises(ValueError, match=f"{tmp_path}: transformers does not know 'SILU'"):
+        opwright.from_pretrained(tmp_path)

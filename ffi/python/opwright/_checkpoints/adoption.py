@@ -70,8 +70,9 @@ def _linear(module: Any, settings: Settings, dtype: torch.dtype) -> nn.Linear:
     # GPTQModel keeps masks of its own, and changes the zero points as it loads them.
     own = {name: one for name, one in _tensors_of(module).items() if not name.startswith("wf_unsqueeze")}
     tensors = {f"layer.{name}": tensor.detach() for name, tensor in own.items()}
-    if hasattr(module, "qzero_format"):
-        settings = replace(settings, zeros_less_one=module.qzero_format() == 1)
+    # That is 2 only once it has changed them: it stays 1 for a file in the second format.
+    if hasattr(module, "qzero_format") and module.qzero_format() == 2:
+        settings = replace(settings, zeros_less_one=False)
     if getattr(module, "linear_mode", None) == "inference":
         raise ValueError("GPTQModel has rearranged it for a kernel")
     decoded, bias = take_quantised(tensors, settings).get("layer.weight"), tensors.pop("layer.bias", None)

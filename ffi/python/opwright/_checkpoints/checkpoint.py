@@ -25,7 +25,7 @@ class Checkpoint:
 
     def instantiate(self, options: dict[str, Any]) -> Any:
         """The model, as transformers builds it. Every tensor must be one of its own."""
-        with _without_progress_bar():
+        with _without_progress_bar(), _naming_unknown_settings(self.name):
             model, outcome = model_class(self.config).from_pretrained(
                 None,
                 config=self.config,
@@ -63,7 +63,7 @@ def model_class(config: PreTrainedConfig) -> Any:
 
 def skeleton(config: PreTrainedConfig) -> dict[str, Tensor]:
     """The state dict of a model that has no memory, but for the tensors that are tied to others."""
-    with torch.device("meta"):
+    with torch.device("meta"), _naming_unknown_settings(config.name_or_path):
         model = model_class(config)._from_config(config)
     return {
         name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys
@@ -77,9 +77,19 @@ def configured(name: str, make: Callable[[], PreTrainedConfig], options: dict[st
         for key in [key for key in options if hasattr(config, key) and key not in ("dtype", "torch_dtype")]:
             setattr(config, key, options.pop(key))
         model_class(config)
+        config.name_or_path = name
     except (StrictDataclassError, TypeError, ValueError) as error:
         raise ValueError(f"{name}: {error}") from None
     return config
+
+
+@contextlib.contextmanager
+def _naming_unknown_settings(name: str) -> Iterator[None]:
+    """A model looks up its activation and its kind of rope only as it is built."""
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"{name}: transformers does not know {error}, which its settings name") from error
 
 
 @contextlib.contextmanager
