@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._transformers.packer import consecutive
 from .._transformers.standin import StandIn
 from . import stored
 from .memory import copy_of
@@ -77,13 +78,7 @@ class Deferred(StandIn):
 
 def merged(runs: Sequence[Stored]) -> tuple[Stored, ...]:
     """Joins the neighbours that stack."""
-    groups: list[list[Stored]] = []
-    for run in runs:
-        if groups and groups[-1][0].stacks_with(run):
-            groups[-1].append(run)
-        else:
-            groups.append([run])
-    return tuple(map(stored.joined, groups))
+    return tuple(stored.joined(runs[group]) for group in consecutive(runs, Stored.stacks_with))
 
 
 def _unread(operation: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:

@@ -33,8 +33,6 @@ def model_settings(keys: Keys, family: Family) -> dict[str, Any]:
     }
     settings |= family.derived(keys)
     settings["rope_parameters"] = _rope(keys, family, settings["head_dim"])
-    if family.model_type == "phi3":
-        settings["original_max_position_embeddings"] = _original_length(keys)
 
     # The tensors' shapes tell these too, and are checked against the model.
     for key in ("vocab_size", "feed_forward_length", "attention.value_length"):
@@ -45,10 +43,6 @@ def model_settings(keys: Keys, family: Family) -> dict[str, Any]:
         keys.expect("expert_used_count", 0)
     keys.refuse_the_rest()
     return settings
-
-
-def _original_length(keys: Keys) -> Any:
-    return keys.get("rope.scaling.original_context_length") or keys["context_length"]
 
 
 def _rope(keys: Keys, family: Family, head_size: int) -> dict[str, Any]:
@@ -70,7 +64,7 @@ def _rope(keys: Keys, family: Family, head_size: int) -> dict[str, Any]:
 def _scaling(keys: Keys, family: Family, rotated: int) -> dict[str, Any]:
     factor = keys.get("rope.scaling.factor") or keys.get("rope.scale_linear") or 1.0
     kind = keys.get("rope.scaling.type", "linear")
-    original = _original_length(keys)
+    original = keys.original_length
     keys.get("rope.scaling.finetuned")
 
     def divisors(name: str) -> list[float] | None:

@@ -83,6 +83,13 @@ def _gemma(keys: Keys, period: int, layers_of_27b: int) -> dict[str, Any]:
     }
 
 
+def _phi3(keys: Keys) -> dict[str, Any]:
+    return {
+        "sliding_window": keys.get("attention.sliding_window") or None,
+        "original_max_position_embeddings": keys.original_length,
+    }
+
+
 def _granite(keys: Keys) -> dict[str, Any]:
     # This key turns the rotary embedding off.
     keys.expect("rope.scaling.finetuned", True)
@@ -173,7 +180,7 @@ FAMILIES = {
     "gemma3": Family("gemma3_text", {}, lambda keys: _gemma(keys, 6, 62), _FOUR_NORMS, norms_plus_one=True),
     "phi3": Family(
         "phi3",
-        derived=lambda keys: {"sliding_window": keys.get("attention.sliding_window") or None},
+        derived=_phi3,
         tensors={"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
     ),
     "granite": Family("granite", derived=_granite, interleaves_halves=True),

@@ -130,9 +130,10 @@ class _Header:
             return self.string()
         if kind in _NUMBERS:
             return self.numbers(_NUMBERS[kind])[0]
-        (element,), (count,) = (self.numbers("I"), self.numbers("Q")) if kind == _ARRAY else ((None,), (0,))
+        element = self.numbers("I")[0] if kind == _ARRAY else None
         if element != _STRING and element not in _NUMBERS:
             raise ValueError("its header has a value of an unknown type")
+        (count,) = self.numbers("Q")
         if element in _NUMBERS:
             code = f"<{count}{_NUMBERS[element]}"
             start = self.skip(count * struct.calcsize(f"<{_NUMBERS[element]}"))

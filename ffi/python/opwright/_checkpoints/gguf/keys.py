@@ -64,6 +64,11 @@ class Keys:
             self.get("attention.key_length") or self["embedding_length"] // self["attention.head_count"]
         )
 
+    @property
+    def original_length(self) -> Any:
+        """Of the context, before rope was scaled."""
+        return self.get("rope.scaling.original_context_length") or self["context_length"]
+
     def has_tensor(self, name: str, layer: int = 0) -> bool:
         return f"blk.{layer}.{name}" in self.file.tensors
 

@@ -37,9 +37,10 @@ def state_dict(
 
 
 def _read(file: GgufFile, layers: int) -> _Named:
-    tensors, named = dict(file.tensors), {}
+    tensors = file.tensors
+    named: _Named = {}
     blocks = file.get(f"{file.get('general.architecture')}.block_count")
-    for name, tensor in file.tensors.items():
+    for name, tensor in tensors.items():
         stem, _, suffix = name.rpartition(".")
         layer = re.match(r"blk\.(\d+)\.", name)
         is_draft = layer is not None and layers <= int(layer[1]) < blocks
