@@ -47,6 +47,7 @@ impl Executor for Serial {
 pub struct Context<'a> {
     executor: &'a dyn Executor,
     token: Token,
+    invariant: bool,
 }
 
 impl<'a> Context<'a> {
@@ -68,7 +69,16 @@ impl<'a> Context<'a> {
 
     /// Uses the given instruction set.
     pub fn with_token(executor: &'a dyn Executor, token: Token) -> Self {
-        Self { executor, token }
+        Self { executor, token, invariant: false }
+    }
+
+    /// Whether calls choose their kernels without regard to the number of rows.
+    ///
+    /// A token's results then have the same bits decoded, prefilled, in chunks or in any batch. Products with
+    /// block formats always have that. The others and attention are slower for it.
+    #[must_use]
+    pub fn invariant(self, invariant: bool) -> Self {
+        Self { invariant, ..self }
     }
 
     /// The instruction set, for [`dispatch!`](opwright_simd::dispatch).
@@ -85,7 +95,7 @@ impl<'a> Context<'a> {
     /// The description to plan for.
     pub fn hardware(&self) -> Hardware {
         let hardware = Hardware::new(self.token.isa(), self.executor.threads());
-        Hardware { min_workers: self.executor.min_workers(), ..hardware }
+        Hardware { invariant: self.invariant, min_workers: self.executor.min_workers(), ..hardware }
     }
 }
 

@@ -197,6 +197,8 @@ pub enum Device {
     Cuda(u16),
     /// The Ascend device with this ordinal.
     Ascend(u16),
+    /// Nowhere yet: it is a [`Slot`](crate::Slot) of a program that is being recorded.
+    Program,
 }
 
 impl FromStr for Device {
@@ -226,6 +228,7 @@ impl fmt::Display for Device {
             Self::Cpu => write!(f, "cpu"),
             Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
             Self::Ascend(ordinal) => write!(f, "ascend:{ordinal}"),
+            Self::Program => write!(f, "a program that is being recorded"),
         }
     }
 }

@@ -7,7 +7,8 @@
 //! 2. `tiling` turns them and a [`Hardware`] description into a [`Tiling`];
 //! 3. `kernel` computes on [`View`]s, given a [`Context`] and an [`Arena`] of workspace.
 //!
-//! A [`Plan`] is the result of the first two, and can run the third any number of times.
+//! A [`Plan`] is the result of the first two, and can run the third any number of times. A [`Program`] is a
+//! sequence of plans, with the buffers between them.
 //!
 //! ```
 //! use opwright_core::{DType, Tensor};
@@ -36,6 +37,7 @@ pub mod npu;
 mod overlap;
 mod param;
 mod plan;
+mod program;
 pub mod reference;
 mod report;
 mod sample;
@@ -60,6 +62,7 @@ pub use memory::advise_huge_pages;
 pub use opwright_simd::{Isa, IsaError, Token, bf16, f16};
 pub use param::{Accepts, FLOAT, INDEX, Kind, Output, Param, WEIGHT};
 pub use plan::{Call, Plan};
+pub use program::{Bindings, Program, Recorder, Slot};
 pub use sample::Draw;
 #[doc(hidden)]
 pub use strided::StridedRowMut;

@@ -90,7 +90,7 @@ macro_rules! operator {
             }
         }
 
-        impl $Args<$crate::View<'_>> {
+        impl<'a> $Args<$crate::View<'a>> {
             /// Plans, allocates and runs. Returns:
             $(#[doc = concat!("- `", stringify!($output), "`:", $($outdoc),+)])*
             #[allow(unused_parens, unused_mut, unused_variables, clippy::unused_unit, reason = "there may be one output, or none")]
@@ -123,6 +123,28 @@ macro_rules! operator {
             ) -> $crate::Result<$crate::Plan> {
                 let args = self.into_values().iter().map(|value| value.map(|view| *view.layout())).collect();
                 $crate::Plan::new(&$DEFINITION, args, outputs, hardware)
+            }
+
+            /// Adds the call to a program. Returns slots for what [`run`](Self::run) would return.
+            #[allow(unused_parens, unused_mut, unused_variables, clippy::unused_unit, reason = "there may be one output, or none")]
+            pub fn record(self, recorder: &mut $crate::Recorder<'a>) -> $crate::Result<($($crate::__parameter!(slot $output)),*)> {
+                let mut outputs = self.record_all(recorder)?.into_iter();
+                $(let $output = outputs.next().expect("every required output is inferred");)*
+                Ok(($($output),*))
+            }
+
+            /// As [`record`](Self::record), with the optional outputs that were asked for.
+            pub fn record_all(self, recorder: &mut $crate::Recorder<'a>) -> $crate::Result<Vec<$crate::Slot>> {
+                recorder.record_values(&$DEFINITION, &self.into_values(), None)
+            }
+
+            /// Adds the call to a program, with these slots as its outputs.
+            pub fn record_into<const N: usize>(
+                self,
+                recorder: &mut $crate::Recorder<'a>,
+                outputs: [$crate::Slot; N],
+            ) -> $crate::Result<()> {
+                recorder.record_values(&$DEFINITION, &self.into_values(), Some(&outputs)).map(drop)
             }
         }
 
@@ -240,6 +262,7 @@ macro_rules! __parameter {
     (set $kind:ident, $value:ident) => { Some($value.into()) };
 
     (output $name:ident) => { $crate::Tensor };
+    (slot $name:ident) => { $crate::Slot };
     (or $fallback:expr) => { $fallback };
     (or $fallback:expr, $given:expr) => { $given };
 }

@@ -14,12 +14,14 @@ use crate::npu::Npu;
 
 /// A description of a processor, which need not be this one.
 ///
-/// Only `isa`, `gpu` and `npu` can change a result. The other fields move work about, and never reorder a sum.
+/// Only `isa`, `invariant`, `gpu` and `npu` can change a result. The other fields move work about, and never reorder a sum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Hardware {
     /// The instruction set that kernels will use.
     pub isa: Isa,
+    /// Whether a row's result has the same bits whatever other rows a call has. See [`Context::invariant`](crate::Context::invariant).
+    pub invariant: bool,
     /// The most threads that may work on one call.
     pub threads: usize,
     /// One core's share of the second-level cache, in bytes. Where cores differ, the least.
@@ -44,6 +46,7 @@ impl Hardware {
         // Handing work to a spinning thread and joining it takes about a microsecond.
         Self {
             isa,
+            invariant: false,
             threads: threads.max(1),
             cache,
             shared_cache,

@@ -202,6 +202,13 @@ impl<'a> ViewMut<'a> {
         Ok(Self(unsafe { View::from_raw(data, layout) }, PhantomData))
     }
 
+    /// # Safety
+    /// As for [`ViewMut::from_raw`], and no two elements may share memory.
+    #[inline]
+    pub(crate) unsafe fn unchecked(view: View<'a>) -> Self {
+        Self(view, PhantomData)
+    }
+
     /// The address of the element at index zero.
     #[inline]
     pub fn as_mut_ptr(&self) -> *mut u8 {

@@ -40,17 +40,21 @@ impl Workspace {
 
     /// Enough bytes to run `plan`. Unlike [`Plan::run_in`], it frees nothing afterwards.
     pub fn fit(&mut self, plan: &Plan) -> Result<&mut [u8]> {
-        let size = plan.workspace_size();
+        self.reserve(plan.workspace_size()).map_err(|error| plan.cannot_prepare(error))
+    }
+
+    /// At least `size` bytes, such as a [`Program`](crate::Program) needs. It frees nothing afterwards.
+    pub fn reserve(&mut self, size: usize) -> Result<&mut [u8]> {
         if self.capacity() < size {
             self.buffer = None;
-            let buffer = Buffer::zeroed(size, "workspace");
-            self.buffer = Some(buffer.map_err(|error| plan.cannot_prepare(error))?);
+            self.buffer = Some(Buffer::zeroed(size, "workspace")?);
         }
         Ok(self.buffer.as_mut().map_or(&mut [], Buffer::bytes_mut))
     }
 
     /// Ends a call that has used `size` bytes.
-    pub(crate) fn release_after(&mut self, size: usize) {
+    #[doc(hidden)]
+    pub fn release_after(&mut self, size: usize) {
         let is_in_a_loop = self.grace > 0;
         let is_needed = size > ALWAYS_KEPT.max(self.capacity() / 4);
         self.grace = if is_needed { GRACE_CALLS } else { self.grace.saturating_sub(1) };

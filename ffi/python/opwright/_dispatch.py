@@ -34,6 +34,14 @@ def call(name: str, args: tuple[Any, ...], out: Any) -> Any:
     return _through_torch(name, args, out)
 
 
+def refuse_tracing(name: str) -> None:
+    """For native work that is no torch operator, and that a trace would so leave out."""
+    if torch_problem is None and _is_watched():
+        from . import _torch
+
+        _torch.refuse_tracing(name)
+
+
 def attach_torch() -> None:
     """Runs as part of ``import torch``, so an unusable torch is reported only when it meets opwright."""
     global _is_watched, _through_torch, torch_problem

@@ -77,13 +77,17 @@ def _check_that_torch_may_miss(name: str, tensors: Sequence[Tensor]) -> None:
     refuse_gradients(name, tensors)
     if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         raise no_gradient(name, " in forward mode")
+    refuse_tracing(name)
+    for tensor in tensors:
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise TypeError(f"{name}: expected tensors that are their memory, got {type(tensor).__name__}")
+
+
+def refuse_tracing(name: str) -> None:
     if _is_tracing() or _are_functorch_transforms_active() or _is_making_fx():
         raise NotImplementedError(
             f"opwright.{name} is no torch operator, so it cannot be traced, exported or transformed"
         )
-    for tensor in tensors:
-        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            raise TypeError(f"{name}: expected tensors that are their memory, got {type(tensor).__name__}")
 
 
 def _is_making_fx() -> bool:

@@ -51,13 +51,7 @@ pub(crate) fn read<'py, T>(
             Value::Float(object.extract().map_err(|error| unreadable(error, &object))?)
         }
         Kind::Bool => Value::Bool(object.extract().map_err(|_| wrong(&object))?),
-        // Python's `float` is f64 to torch and NumPy, though the word is f32.
-        DType::KIND if object.is(object.py().get_type::<PyFloat>()) => param.choice("float64")?,
-        // torch's and NumPy's dtypes print as their names, and NumPy's scalar types have them.
-        DType::KIND if !object.is_instance_of::<PyString>() => {
-            let name = object.getattr_opt("__name__")?.as_ref().unwrap_or(&object).str()?;
-            param.choice(&name.to_string_lossy())?
-        }
+        DType::KIND => param.choice(&dtype_name(&object)?)?,
         Kind::Choice(_) => {
             param.choice(&object.cast::<PyString>().map_err(|_| wrong(&object))?.to_string_lossy())?
         }
@@ -66,6 +60,15 @@ pub(crate) fn read<'py, T>(
         }
         _ => return Err(wrong(&object)),
     })
+}
+
+/// torch's and NumPy's dtypes print as their names, and NumPy's scalar types have them.
+pub(crate) fn dtype_name(object: &Bound<PyAny>) -> PyResult<String> {
+    // Python's `float` is f64 to torch and NumPy, though the word is f32.
+    if object.is(object.py().get_type::<PyFloat>()) {
+        return Ok("float64".into());
+    }
+    Ok(object.getattr_opt("__name__")?.as_ref().unwrap_or(object).str()?.to_string_lossy().into())
 }
 
 /// The inverse of [`read`].

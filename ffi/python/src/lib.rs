@@ -23,6 +23,8 @@ mod interrupt;
 mod nibbles;
 mod operator;
 mod plans;
+mod program;
+mod slot;
 mod tensor;
 mod torch;
 
@@ -78,6 +80,8 @@ fn native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<array::Array>()?;
     module.add_class::<group::Group>()?;
     module.add_class::<operator::Operator>()?;
+    module.add_class::<program::Program>()?;
+    module.add_class::<slot::Slot>()?;
     module.add_function(wrap_pyfunction!(advise_huge_pages, module)?)?;
     module.add_function(wrap_pyfunction!(command, module)?)?;
     module.add_function(wrap_pyfunction!(cuda::gpus, module)?)?;
@@ -86,6 +90,7 @@ fn native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(guard::checks_pass, module)?)?;
     module.add_function(wrap_pyfunction!(hardware, module)?)?;
     module.add_function(wrap_pyfunction!(nibbles::rewrite_nibbles, module)?)?;
+    module.add_function(wrap_pyfunction!(program::set_invariant, module)?)?;
     module.add_function(wrap_pyfunction!(release_free_memory, module)?)?;
     module.add_function(wrap_pyfunction!(torch::attach_torch, module)?)
 }

@@ -10,6 +10,8 @@ use pyo3::{IntoPyObjectExt, intern};
 use crate::array::Array;
 use crate::error::{Failure, Result};
 use crate::plans::Kept;
+use crate::program::{Program, is_invariant};
+use crate::slot::Slot;
 use crate::tensor::{self, Library, Owner};
 use crate::torch::Torch;
 use crate::{argument, cuda};
@@ -25,8 +27,6 @@ type Outline = (Vec<usize>, String);
 #[derive(Clone, Copy, PartialEq)]
 enum Caller {
     User,
-    /// Its `out` is a buffer that autograd has never seen.
-    Layer,
     /// torch's dispatcher, which has told the profiler itself.
     Dispatcher,
 }
@@ -57,9 +57,16 @@ impl Operator {
         tensor::for_torch(tensor, parameter, is_written).map_err(|failure| self.own(failure))
     }
 
-    /// Runs it, or returns `NotImplemented` if the call has to go through torch's dispatcher.
+    /// Runs or records it, or returns `NotImplemented` if the call has to go through torch's dispatcher.
     fn try_run<'py>(&self, args: &Bound<'py, PyTuple>, out: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>> {
         let py = args.py();
+        if let Some(slot) = first_slot(args, out) {
+            let record = |args: Vec<_>| Program::record_call(slot.get().program.bind(py), self.0, &args, out);
+            return self
+                .read(args, |_, object| Ok(object))
+                .and_then(record)
+                .map_err(|failure| self.own(failure));
+        }
         let recording = Torch::attached().map_or(Ok(false), |torch| torch.records_gradients(py))?;
         let is_set = |tensor: &Bound<PyAny>, flag| tensor.getattr(flag)?.is_truthy();
         let needs_dispatcher = self.any_torch_tensor(args, out, |torch, tensor| {
@@ -86,15 +93,6 @@ impl Operator {
     /// Runs it on the tensors' memory, whatever their classes and gradients.
     fn run<'py>(&self, args: &Bound<'py, PyTuple>, out: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>> {
         self.call(args, out, Caller::User).map_err(|failure| self.own(failure))
-    }
-
-    /// As `run`, for an `out` that autograd has never seen, and so need not be told of.
-    fn run_in_scratch<'py>(
-        &self,
-        args: &Bound<'py, PyTuple>,
-        out: &Bound<'py, PyAny>,
-    ) -> Result<Bound<'py, PyAny>> {
-        self.call(args, out, Caller::Layer).map_err(|failure| self.own(failure))
     }
 
     /// As `run`, for the kernel of the torch operator.
@@ -189,7 +187,6 @@ impl Operator {
             Some(torch) if caller != Caller::Dispatcher => torch.profile(py, definition.name)?,
             _ => None,
         };
-        let marks_out = caller != Caller::Layer;
         // The views' owners. They outlive every use of the views.
         let mut inputs: Vec<Owner> = Vec::with_capacity(args.len());
         let mut outputs: Vec<Owner> = Vec::with_capacity(definition.outputs.len());
@@ -211,12 +208,13 @@ impl Operator {
                 // SAFETY: `outputs` lasts until the call is over.
                 results.push(unsafe { tensor::borrow_mut(object, "out", &mut outputs) }?);
             }
-            outputs.iter().filter(|_| marks_out).try_for_each(|owner| owner.check_not_frozen("out"))?;
+            outputs.iter().try_for_each(|owner| owner.check_not_frozen("out"))?;
         }
         let context =
             inputs.iter().find_map(|input| input.torch).map_or_else(opwright::context, Torch::context)?;
         let stream = cuda::stream_of(&views, &inputs)?;
-        let hardware = stream.as_ref().map_or_else(|| context.hardware(), Stream::hardware);
+        let hardware =
+            stream.as_ref().map_or_else(|| context.invariant(is_invariant()).hardware(), Stream::hardware);
         let library = match inputs.first() {
             Some(first) if !given => Library::of(first, hardware.device())?,
             _ => Library::Unknown,
@@ -234,18 +232,33 @@ impl Operator {
             Ok(py.detach(|| plan.run_in(&context, &views, &mut results, workspace))?)
         })?;
 
-        inputs.iter().filter(|owner| owner.is_written).try_for_each(|owner| owner.finish_writing(true))?;
-        outputs.iter().filter(|_| given).try_for_each(|owner| owner.finish_writing(marks_out))?;
-        let mut outputs = outputs.into_iter().map(|output| library.adopt(output));
-        Ok(match outputs.len() {
-            0 | 1 => outputs.next().unwrap_or_else(|| Ok(py.None().into_bound(py)))?,
-            _ => PyTuple::new(py, outputs.collect::<PyResult<Vec<_>>>()?)?.into_any(),
-        })
+        inputs.iter().filter(|owner| owner.is_written).try_for_each(|owner| owner.finish_writing())?;
+        outputs.iter().filter(|_| given).try_for_each(|owner| owner.finish_writing())?;
+        returned(py, outputs.into_iter().map(|output| library.adopt(output)))
     }
 }
 
+/// One among the arguments or the outputs makes a call a recorded one.
+fn first_slot<'py>(args: &Bound<'py, PyTuple>, out: &Bound<'py, PyAny>) -> Option<Bound<'py, Slot>> {
+    let as_slot = |object: &Bound<'py, PyAny>| object.cast_exact::<Slot>().ok().cloned();
+    let among = |objects: &Bound<'py, PyTuple>| objects.iter_borrowed().find_map(|object| as_slot(&object));
+    among(args)
+        .or_else(|| if out.is_none() { None } else { as_slot(out).or_else(|| among(&argument::items(out)?)) })
+}
+
+/// What a call returns: its one result, a tuple of several, or `None`.
+pub(crate) fn returned<'py>(
+    py: Python<'py>,
+    mut results: impl ExactSizeIterator<Item = PyResult<Bound<'py, PyAny>>>,
+) -> Result<Bound<'py, PyAny>> {
+    Ok(match results.len() {
+        0 | 1 => results.next().unwrap_or_else(|| Ok(py.None().into_bound(py)))?,
+        _ => PyTuple::new(py, results.collect::<PyResult<Vec<_>>>()?)?.into_any(),
+    })
+}
+
 /// `out=`: a tuple with a tensor for each output, or the only output's tensor.
-fn given_outputs<'py>(out: &Bound<'py, PyAny>, count: usize) -> Result<Bound<'py, PyTuple>> {
+pub(crate) fn given_outputs<'py>(out: &Bound<'py, PyAny>, count: usize) -> Result<Bound<'py, PyTuple>> {
     let expected = || format!("a tuple of {count} tensors");
     match argument::items(out) {
         Some(items) if items.len() == count => Ok(items),

@@ -33,11 +33,11 @@ impl Owner<'_> {
         Ok(())
     }
 
-    /// Hands what the kernel wrote to the tensor itself, and tells autograd if `marks` is set.
-    pub(crate) fn finish_writing(&self, marks: bool) -> PyResult<()> {
+    /// Hands what the kernel wrote to the tensor itself, and tells autograd.
+    pub(crate) fn finish_writing(&self) -> PyResult<()> {
         match (&self.resolved, self.torch) {
             (Some(resolved), _) => self.object.call_method1("copy_", (&resolved.copy,)).map(drop),
-            (None, Some(torch)) if marks => torch.mark_written(&self.object),
+            (None, Some(torch)) => torch.mark_written(&self.object),
             _ => Ok(()),
         }
     }

@@ -108,6 +108,28 @@ impl Plan {
     }
 }
 
+// For programs.
+impl Plan {
+    /// Checks a call's slots and constants for overlap.
+    pub(crate) fn check_recorded(&self, args: &[Value<View>], outputs: &[ViewMut]) -> Result<()> {
+        self.check_overlap(args, outputs, View::new::<u8>(&[], &[0])?)
+    }
+
+    /// Runs a call whose views have the planned layouts, and lie as those did that were checked.
+    pub(crate) fn run_recorded(
+        &self,
+        context: &Context,
+        args: &[Value<View>],
+        outputs: &mut [ViewMut],
+        workspace: &mut [u8],
+    ) -> Result<()> {
+        Attempt::call(args).run(|| {
+            let place = Place::Cpu(context, Arena::new(workspace));
+            self.execute(args, outputs, place).map_err(|error| error.in_operator(self.definition.name))
+        })
+    }
+}
+
 impl Definition {
     /// Plans, allocates the outputs and a workspace, and runs.
     pub fn call(&'static self, context: &Context, args: &[Value<View>]) -> Result<Vec<Tensor>> {

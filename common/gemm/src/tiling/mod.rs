@@ -87,12 +87,16 @@ impl Problem {
 
     /// The most rows of a group that `vector` multiplies by the weight as it lies. More rows are worth packing or
     /// expanding it, or a matrix unit.
-    fn few_rows(&self, isa: Isa, vector: &Microkernel, matrix: Option<&Microkernel>) -> usize {
+    fn few_rows(&self, hardware: &Hardware, vector: &Microkernel, matrix: Option<&Microkernel>) -> usize {
         let weight = &self.weight;
         let decodes = weight.coding.is_some() && !weight.quantises_input();
-        let decoding = Microkernel::decoding(isa, weight.dtype);
+        let decoding = Microkernel::decoding(hardware.isa, weight.dtype);
         match (weight.form, matrix) {
             (Form::Scattered, _) => 0,
+            // Inner products, decoded codes and matrix units each sum in an order of their own, so one serves all rows.
+            (Form::InnerDense, _) if hardware.invariant => usize::MAX,
+            (Form::Packed, None) if hardware.invariant && decodes => usize::MAX,
+            (_, Some(_)) if hardware.invariant => 0,
             // One register tile keeps up with memory, and a second would not. These are estimates.
             (Form::InnerDense | Form::ColumnsDense, Some(_)) => vector.mr,
             (Form::Packed, Some(_)) if decodes => decoding.mr,
@@ -182,7 +186,7 @@ impl Product {
         }
         let vector = Microkernel::vector(hardware.isa, weight.panel_dtype());
         let matrix = Microkernel::matrix(hardware.isa, weight.panel_dtype());
-        let few_rows = problem.few_rows(hardware.isa, &vector, matrix.as_ref());
+        let few_rows = problem.few_rows(hardware, &vector, matrix.as_ref());
         let input = weight.input_dtype(hardware.isa);
         let matrix = matrix.filter(|_| rows > few_rows);
         let kernel = matrix.as_ref().unwrap_or(&vector);
@@ -204,11 +208,11 @@ impl Product {
             Form::InnerDense => rows > few_rows,
             Form::ColumnsDense | Form::Scattered => true,
         };
-        let widened_rows = if input == vector.left { 0 } else { few_rows.min(rows) };
+        let widened_rows = if input == vector.left { 0 } else { few_rows.min(tasks.mc) };
         let widened_stride = (weight.inner.div_ceil(PANEL) | 1).saturating_mul(PANEL);
         let scratch = Scratch {
             combined: slot.reserve(&[problem.combined_rows.unwrap_or(0), tasks.columns]),
-            sums: slot.reserve(&[shared_sums.max(few_sums * few_rows.min(rows))]),
+            sums: slot.reserve(&[shared_sums.max(few_sums * few_rows.min(tasks.mc))]),
             block: slot.reserve(&[
                 usize::from(copies_blocks),
                 MAX_PANELS * LINE,

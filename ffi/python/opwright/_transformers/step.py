@@ -27,7 +27,7 @@ from .recognition import Unrecognised
 from .replacement import Replacement, replacement_of
 
 _add, _add_rms_norm, _attention, _fused_moe, _gated_ffn, _linear, _rms_norm, _rope, _route = (
-    OPERATORS[name].run_in_scratch
+    OPERATORS[name].run
     for name in (
         "add",
         "add_rms_norm",

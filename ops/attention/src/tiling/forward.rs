@@ -1,6 +1,9 @@
 //! The forward pass. A KV head with few query rows is also cut along its keys into *chunks*, whose partial
 //! results are merged. The kernel and the chunks depend on nothing but the KV head's own shape, which
 //! is why neither the batch nor the number of threads can change a result.
+//!
+//! For [`Hardware::invariant`], every query row goes through the decode kernel, in one chunk. That kernel sums each row
+//! by itself, in blocks of keys that start at fixed multiples.
 
 use std::ops::Range;
 
@@ -91,6 +94,7 @@ pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], hardware: &Hardwa
     let heads = kv_heads.div_ceil(kv_heads.div_ceil(most).max(1)).max(1);
 
     let chunked_queries = match longest.queries.min(CHUNKED_ROWS / group.max(1)) {
+        _ if hardware.invariant => 0,
         queries if longest.keys <= DECODE_CHUNK || (extents.uniform && queries < longest.queries) => 0,
         queries => queries,
     };
@@ -105,14 +109,14 @@ pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], hardware: &Hardwa
     let (merged, repair) =
         (slot.reserve(&[extents.value_size]), DecodeScratch::reserve(&mut slot, &extents, 1, 1));
     let fewest_rows = if extents.uniform { longest.query_rows() } else { group };
-    let decode = (fewest_rows <= DECODE_ROWS)
+    let decode = (fewest_rows <= DECODE_ROWS || hardware.invariant)
         .then(|| DecodeScratch::reserve(&mut slot, &extents, heads, longest.query_rows().min(DECODE_ROWS)));
     let format = Format::new(hardware.isa, extents.stored);
-    let prefill = (longest.query_rows() > DECODE_ROWS)
+    let prefill = (longest.query_rows() > DECODE_ROWS && !hardware.invariant)
         .then(|| PrefillScratch::reserve(&mut slot, &extents, tiles, format, spec.is_masked()));
     Ok(ForwardTiling {
         extents,
-        block: tiles * TILE_WIDTH,
+        block: if hardware.invariant { DECODE_ROWS } else { tiles * TILE_WIDTH },
         heads,
         workers,
         hardware: *hardware,
@@ -130,9 +134,10 @@ pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], hardware: &Hardwa
 impl ForwardTiling {
     pub(crate) fn cut(&self, geometry: &Geometry) -> Cut {
         let query_rows = geometry.query_rows();
-        let (seen, decode) = (geometry.visible_to_any(&(0..query_rows)), query_rows <= DECODE_ROWS);
+        let seen = geometry.visible_to_any(&(0..query_rows));
+        let decode = query_rows <= DECODE_ROWS || self.hardware.invariant;
         let least = if decode { DECODE_CHUNK } else { PREFILL_CHUNK };
-        let chunk = if query_rows <= CHUNKED_ROWS {
+        let chunk = if query_rows <= CHUNKED_ROWS && !self.hardware.invariant {
             seen.len().div_ceil(MOST_CHUNKS * least).max(1) * least
         } else {
             usize::MAX
@@ -142,6 +147,13 @@ impl ForwardTiling {
         let items = self.extents.kv_heads.div_ceil(heads) * blocks * chunks.len();
         let merged_rows = if chunks.len() > 1 { self.extents.kv_heads * query_rows } else { 0 };
         Cut { decode, heads, blocks, chunk, chunks, items, merged_rows }
+    }
+
+    /// The keys that the decode kernel passes over for these visible ones.
+    pub(crate) fn decoded_keys(&self, visible: Range<usize>) -> Range<usize> {
+        let skipped =
+            if self.hardware.invariant && !visible.is_empty() { visible.start % DECODE_KEYS } else { 0 };
+        visible.start - skipped..visible.end
     }
 
     /// If all items are for the decode kernel, consecutive ones make one task, so that prefetching runs on from

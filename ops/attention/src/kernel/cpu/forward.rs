@@ -126,7 +126,7 @@ impl Wave<'_> {
                                 sequence,
                                 heads,
                                 query_rows,
-                                [keys].into_iter(),
+                                [tiling.decoded_keys(keys)].into_iter(),
                                 emit,
                             );
                         }
