@@ -1,0 +1,186 @@
+"""A decoder as one program, from the embedding to the logits or to the last hidden state."""
+
+import copy
+import sys
+from contextvars import ContextVar
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, PreTrainedModel
+from transformers.utils import ModelOutput
+
+from ..._native import set_invariant
+from ..._torch import is_watched
+from .. import masks
+from ..packer import Packer
+from ..recognition import Unrecognised, attempt
+from ..replacement import Replacement, replacement_of
+from .batch import Batch
+from .graph import TOKENS, Graph
+from .layer import DecoderLayer
+from .recorded import INVARIANT, Recorded
+from .stubs import Surroundings
+
+_KEYWORDS = frozenset({"attention_mask", "cache", "input_ids", "position_ids", "return_dict", "use_cache"})
+_INTEGERS = torch.int32, torch.int64
+# Whether a model further out needs the results at the padding, for a loss or for a padded last position.
+_padding_matters: ContextVar[bool] = ContextVar("padding_matters", default=False)
+
+
+class Decoder(Recorded):
+    kind = "model"
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.keywords = _KEYWORDS | ({"logits_to_keep"} if module._supports_logits_to_keep() else set())
+        self._output: tuple[Any, str] = ModelOutput, ""
+        """The class that it returns, and the field of the result."""
+        self._settings = copy.deepcopy(vars(module.config))
+
+    @staticmethod
+    def resembles(module: nn.Module) -> bool:
+        is_model = isinstance(module, PreTrainedModel) and (module.base_model is module or module.can_generate())
+        return is_model and any(isinstance(replacement_of(one), DecoderLayer) for one in module.modules())
+
+    @classmethod
+    def recognise(cls, module: Any, packer: Packer) -> Replacement:
+        decoder = cls(module)
+        decoder.adopt(*(partial(decoder._trace, is_told) for is_told in (True, False)))
+        # No mask is made for a program, so a patch of the code that makes them would be missed.
+        masking: Any = sys.modules["transformers.masking_utils"]
+        registry = masking.ALL_MASK_ATTENTION_FUNCTIONS
+        for scope in (vars(masking), registry._global_mapping, registry._local_mapping):
+            functions = [name for name, value in scope.items() if isinstance(value, FunctionType)]
+            for name in (*functions, *registry._global_mapping):
+                decoder.guard.keep_global(scope, name)
+        return decoder
+
+    def _trace(self, is_told: bool) -> Graph:
+        """With positions and padding that it ``is_told``, or else with those that it takes by default."""
+        module, past = self.module, 4
+        sequences, length = TOKENS
+        cache = DynamicCache(config=module.config)
+        for index in range(len(cache.layers)):
+            attempt(cache.update, *torch.zeros(2, sequences, 1, past, 1), index)
+        positions = torch.arange(past, past + length)[None]
+        padding = None
+        if is_told:
+            positions = positions.flip(1) * torch.arange(2, sequences + 2)[:, None]
+            padding = torch.arange(past + length) >= past - torch.arange(sequences)[:, None]
+
+        def window_of(mask: Any) -> int | None:
+            band = masks.causal_band(mask, (sequences, past, length))
+            if band is None or (band[1] is None) != (padding is None) or (is_told and not (band[1] == padding.numpy()).all()):  # type: ignore[union-attr]
+                raise Unrecognised("its masks are not simply causal")
+            return band[0]
+
+        tracer = self.tracer(Surroundings(cache, positions, window_of))
+        ids = tracer.follow(torch.zeros(TOKENS, dtype=torch.int64))
+        # The positions are the second input of a program.
+        tracer.follow(torch.zeros(0))
+        keywords = {"attention_mask": padding, "position_ids": positions} if is_told else {}
+        keywords |= {"logits_to_keep": 1} if "logits_to_keep" in self.keywords else {}
+        output = tracer.call(module, input_ids=ids, cache=cache, use_cache=True, **keywords)
+
+        fields = [*output] if isinstance(output, ModelOutput) else []
+        operations = [node.operation for node in tracer.nodes]
+        if len(fields) != 2 or output.get("cache") is not cache or operations.count("look_up") != 1:
+            raise Unrecognised("it returns more than its result and its cache")
+        is_kept_last = "keep" in operations and "attend" not in operations[operations.index("keep") :]
+        if operations.count("keep") != ("logits_to_keep" in keywords) or ("keep" in operations) != is_kept_last:
+            raise Unrecognised("it does not keep the last positions as others do")
+        self._output = type(output), fields[0]
+        return tracer.graph(output[fields[0]])
+
+    def obstacle(self) -> str | None:
+        return super().obstacle() or (None if self._has_settings() else "its configuration has changed")
+
+    def _has_settings(self) -> bool:
+        return bool(vars(self.module.config) == self._settings)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_watched():
+            return self.stock(*args, **kwargs)
+        given = {name: value for name, value in kwargs.items() if value is not None}
+        if len(args) == 1 and "input_ids" not in given:
+            given["input_ids"] = args[0]
+        elif args:
+            given.clear()
+        needs_padding = "labels" in given or _padding_matters.get()
+        if "input_ids" in given and given.keys() <= self.keywords and self.can_run() and self._is_current():
+            output, needs_padding = self._run(needs_padding, **given)
+            if output is not None:
+                return output
+        token = _padding_matters.set(needs_padding)
+        try:
+            return self.stock(*args, **kwargs)
+        finally:
+            _padding_matters.reset(token)
+
+    def _is_current(self) -> bool:
+        """Programs often change a configuration, and mostly in ways that leave the graph as it is."""
+        if not self._has_settings():
+            self._settings = copy.deepcopy(vars(self.module.config))
+            with torch.inference_mode(False):
+                self._is_outdated = attempt(self._retraced) != self.runner.graph
+        return not self._is_outdated
+
+    _is_outdated = False
+
+    def _retraced(self) -> Graph:
+        return type(self).recognise(self.module, None).runner.graph  # type: ignore[arg-type,attr-defined,no-any-return]
+
+    def _run(
+        self,
+        needs_padding: bool,
+        input_ids: Any,
+        attention_mask: Any = None,
+        position_ids: Any = None,
+        cache: Any = None,
+        use_cache: Any = None,
+        logits_to_keep: Any = 0,
+        return_dict: bool = True,
+    ) -> tuple[ModelOutput | None, bool]:
+        """The output if a program can give it, and whether the padding's results matter."""
+        config = self.module.config
+        refusal = None, needs_padding
+        use_cache = vars(config).get("use_cache") if use_cache is None else use_cache
+        is_usual = _is_matrix(input_ids, _INTEGERS) and type(logits_to_keep) is int and logits_to_keep >= 0
+        if not (is_usual and return_dict) or not (type(cache) is DynamicCache and use_cache or cache is None):
+            return refusal
+        sequences, length = input_ids.shape
+        past = 0 if cache is None else cache.get_seq_length()
+        last = min(logits_to_keep or length, length)
+
+        real = None
+        if attention_mask is not None:
+            if not _is_matrix(attention_mask) or attention_mask.shape != (sequences, past + length):
+                return refusal
+            real = masks.real_tokens(attention_mask)
+        batch = Batch(sequences, past, length, real)
+        if batch.has_new_padding and (needs_padding or (logits_to_keep and batch.has_padding_after_tokens(last))):
+            return None, True
+        # With no cache to fill, layer after layer takes less memory, and transformers looks for packed texts.
+        if not use_cache and not batch.has_new_padding:
+            return refusal
+
+        if position_ids is None:
+            position_ids = torch.arange(past, past + length)[None]
+        if not _is_matrix(position_ids, _INTEGERS) or position_ids.shape not in (input_ids.shape, (1, length)):
+            return refusal
+        if position_ids.shape[0] != sequences:
+            position_ids = position_ids.expand(sequences, length)
+        if cache is None:
+            cache = DynamicCache(config=config)
+        rows = [one.reshape(-1).contiguous() for one in (input_ids, position_ids)]
+        if (result := self.runner(rows, batch, cache, self.runner.windows, last)) is None:
+            return refusal
+        kind, field = self._output
+        return kind(**{field: result, "cache": cache if use_cache else None}), needs_padding
+
+
+def _is_matrix(tensor: Any, dtypes: tuple[torch.dtype, ...] | None = None) -> bool:
+    return type(tensor) is Tensor and tensor.dim() == 2 and tensor.is_cpu and (not dtypes or tensor.dtype in dtypes)
