@@ -16,7 +16,6 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.mixtral import modeling_mixtral as mixtral
 
 import opwright
-from opwright._transformers import recognition
 
 pytestmark = pytest.mark.filterwarnings("ignore:a packed weight was written to")
 
@@ -97,10 +96,6 @@ def test_the_report_says_where_a_patch_is(monkeypatch):
     assert (
         f"rarely_clamped from {__file__}:{rarely_clamped.__code__.co_firstlineno}; undo" in left["LlamaMLP"]
     )
-
-
-def test_numbers_are_read_from_the_slices_that_python_3_14_folds():
-    assert recognition._numbers((..., slice(None, 4096, None), frozenset({0.5}))) == [4096, 0.5]
 
 
 def doubled(function):

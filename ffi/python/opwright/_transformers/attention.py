@@ -1,7 +1,10 @@
 """Self-attention in Llama's pattern: project, perhaps normalise, rotate, cache, attend and project."""
 
 import copy
+import inspect
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -12,49 +15,21 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from .. import _operators as ops
 from . import interfaces
 from .cache import update
+from .extents import Opaque
 from .linear import Stack, check_stacks
 from .packer import Packer
-from .recognition import (
-    Probe,
-    Unrecognised,
-    attempt,
-    callees,
-    check_vocabulary,
-    is_patched,
-    require_agreement,
-)
+from .patches import callees, is_patched, strings
+from .recognition import Probe, Unrecognised, agree, attempt, require_agreement
 from .replacement import Replacement
+from .trace import Allowed, Trace, trace
 
 _SEPARATE, _JOINED = ("q_proj", "k_proj", "v_proj"), ("qkv_proj",)
-_WORDS = (
-    *_SEPARATE,
-    *_JOINED,
-    *("o_proj", "q_norm", "k_norm", "head_dim", "layer_idx", "scaling", "update"),
-    *(
-        "ALL_ATTENTION_FUNCTIONS",
-        "_attn_implementation",
-        "config",
-        "eager_attention_forward",
-        "get_interface",
-    ),
-    *("attention_dropout", "attn_logit_softcapping", "getattr", "sinks", "sliding_window", "training"),
-    *(
-        "cat",
-        "chunk",
-        "contiguous",
-        "dtype",
-        "reshape",
-        "shape",
-        "to",
-        "torch",
-        "transpose",
-        "unsqueeze",
-        "view",
-    ),
-    *("num_attention_heads", "num_key_value_heads"),
-)
-# OLMoE's, which does nothing unless the configuration asks.
-_CLIP_WORDS = ("clip_qkv", "clamp_")
+_NORMS = ("q_norm", "k_norm")
+_ARGUMENTS = ("hidden_states", "position_embeddings", "attention_mask", "cache")
+# The rotation's. The children and the attention function do the rest.
+_OPERATIONS = ("add", "mul", "neg", "sub")
+# The options that `Attention.run` passes to the attention function, and the attributes that hold them.
+_SETTINGS = {"scaling": "scaling", "softcap": "attn_logit_softcapping", "s_aux": "sinks"}
 
 
 @dataclass(frozen=True)
@@ -66,6 +41,10 @@ class _Variant:
     half_tables: bool = False
     """Whether the rotary tables hold each angle once."""
 
+    @property
+    def options(self) -> list[str]:
+        return ["scaling", *["softcap"] * self.softcap, *["s_aux"] * self.sinks]
+
 
 class Attention(Replacement):
     kind = "attention"
@@ -74,7 +53,6 @@ class Attention(Replacement):
         super().__init__(module, check_stacks(module, [variant.projections, ["o_proj"]], packer))
         self.variant = variant
         self.guard.keep_own(module, "config", "head_dim")
-        self.guard.keep(vars(module.config), "clip_qkv")
         self.heads = module.o_proj.weight.shape[1] // module.head_dim
         outputs = sum(module._modules[name].weight.shape[0] for name in variant.projections)
         self.kv_heads = (outputs // module.head_dim - self.heads) // 2
@@ -94,23 +72,24 @@ class Attention(Replacement):
 
     @classmethod
     def recognise(cls, module: Any, packer: Packer) -> Replacement:
-        variant = cls.examine(module, packer)
+        variant, traced = cls.examine(module, packer)
         functions = _attention_functions(module)
         replacement = cls(module, variant, packer)
+        live = ["_attn_implementation", "_attn_implementation_internal", "attention_dropout", "layer_idx"]
+        live += [_SETTINGS[option] for option in variant.options]
+        traced.guard(replacement.guard, module, (*live, *_NORMS) if variant.norms else live)
         for scope, name in functions:
             replacement.guard.keep_global(scope, name)
         return replacement
 
     @classmethod
-    def examine(cls, module: Any, packer: Packer) -> _Variant:
+    def examine(cls, module: Any, packer: Packer) -> tuple[_Variant, Trace]:
         """Compares with the model's own eager attention, over a prompt and a further step."""
-        clips = getattr(getattr(module, "config", None), "clip_qkv", True) is not None
-        used = check_vocabulary(module, _WORDS if clips else _WORDS + _CLIP_WORDS)
-        projections = _JOINED if "qkv_proj" in used else _SEPARATE
-        if not all(name in used for name in (*projections, "o_proj", "head_dim", "update", "get_interface")):
+        projections = _JOINED if "qkv_proj" in module._modules else _SEPARATE
+        has_children = all(module._modules.get(name) is not None for name in (*projections, "o_proj"))
+        if not (has_children and all(hasattr(module, name) for name in ("config", "head_dim", "layer_idx"))):
             raise Unrecognised("it is not a decoder's self-attention")
-        check_stacks(module, [projections, ["o_proj"]], packer)
-        variant = _Variant(projections, "q_norm" in used, "attn_logit_softcapping" in used, "sinks" in used)
+        dtype = check_stacks(module, [projections, ["o_proj"]], packer)
 
         width, shapes = (
             module.head_dim,
@@ -136,6 +115,8 @@ class Attention(Replacement):
             return (*results, history.layers[-1].keys, history.layers[-1].values)
 
         full, half = (attempt(converse, None, table_width) for table_width in (width, width // 2))
+        table_width = width // 2 if full is None else width
+        variant, traced = _trace(module, projections, shapes, table_width, dtype, packer)
         if full is None:
             variant = replace(variant, half_tables=True)
         else:
@@ -143,7 +124,7 @@ class Attention(Replacement):
         # Narrow tables either hold each angle once or rotate part of a head, if they are taken at all.
         if full is None or half is not None:
             require_agreement(half, attempt(converse, variant, width // 2))
-        return variant
+        return variant, traced
 
     def obstacle(self) -> str | None:
         if (name := self.module.config._attn_implementation) != interfaces.NAME:
@@ -207,6 +188,88 @@ class Attention(Replacement):
         return norm(x) if self.norms_by_head else norm(x.flatten(2)).view(x.shape)
 
 
+class _Surroundings:
+    """Stands in for the cache and the attention function, and checks what a traced twin hands to them."""
+
+    def __init__(self, twin: Any) -> None:
+        self.options: set[str] = set()
+        """What the twin passes to the attention function of its own accord."""
+        self._received: dict[str, Any] = {}
+        self._updates: list[Any] = []
+        self._named = inspect.signature(type(twin).forward).parameters.keys() - {"self"}
+        keys = {*self._named, *strings(type(twin)), *interfaces.OPTIONS}
+        self._keywords = {key: Opaque() for key in keys.difference(_ARGUMENTS, ["self"])}
+
+    def update(self, keys: Tensor, values: Tensor, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        self._updates.append(layer)
+        return keys, values
+
+    def attend(
+        self, twin: Any, q: Tensor, k: Tensor, v: Tensor, /, attention_mask: Any, **options: Any
+    ) -> Any:
+        self._received = {"attention_mask": attention_mask, **options}
+        return (q * k[:, :1] + v[:, :1]).transpose(1, 2).contiguous(), None
+
+    def call(self, twin: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
+        """The twin's result, if that is the same with every optional argument as with none."""
+        bare, _ = twin(x, position_embeddings=(cos, sin), attention_mask=None)
+        self.options = {
+            key for key, value in self._received.items() if value is not None or key not in self._named
+        }
+        expected = {option: getattr(twin, _SETTINGS[option]) for option in self.options & _SETTINGS.keys()}
+        # A mask holds the window, so our attention function has no use for that.
+        if self.options - expected.keys() - {"dropout", "sliding_window"} or "scaling" not in expected:
+            return None
+
+        keywords = {key: value for key, value in self._keywords.items() if key not in self.options}
+        keywords["attention_mask"] = Opaque()
+        expected |= {key: keywords[key] for key in ("attention_mask", *interfaces.OPTIONS) if key in keywords}
+        self._updates.clear()
+        result, _ = twin(x, position_embeddings=(cos, sin), cache=self, **keywords)
+        dropout = self._received["dropout"] if "dropout" in self.options else 0.0
+        expected_dropout = getattr(twin, "attention_dropout", 0.0) if twin.training else 0.0
+        is_handed_on = (
+            all(self._received.get(key) is value for key, value in expected.items())
+            and self._received.keys() <= {*self.options, *keywords}
+            and (dropout is expected_dropout or dropout == expected_dropout)
+            and [layer is twin.layer_idx for layer in self._updates] == [True]
+        )
+        return torch.stack([bare, result]) if is_handed_on else None
+
+
+def _trace(
+    module: Any,
+    projections: tuple[str, ...],
+    shapes: Mapping[str, Sequence[int]],
+    width: int,
+    dtype: torch.dtype,
+    packer: Packer,
+) -> tuple[_Variant, Trace]:
+    """``width`` is that of the rotary tables."""
+    probe = Probe()
+    twin = probe.miniature(module, shapes)
+    surroundings = _Surroundings(twin)
+    # The replacement reads these on each call, which is right only if the module just passes them on.
+    for name in vars(twin).keys() & {"attention_dropout", "layer_idx", *_SETTINGS.values()}:
+        vars(twin)[name] = Opaque()
+    inputs = probe.random(2, 3, 8), probe.random(2, 3, width), probe.random(2, 3, width)
+    allowed = Allowed(dtype, _OPERATIONS, children=(*projections, "o_proj", *_NORMS))
+    twin.config = copy.copy(module.config)
+    name = twin.config._attn_implementation_internal = f"{interfaces.NAME}_{get_ident()}"
+    ALL_ATTENTION_FUNCTIONS[name] = surroundings.attend
+    try:
+        traced = trace(module, twin, inputs, allowed, packer, surroundings.call)
+    finally:
+        del ALL_ATTENTION_FUNCTIONS[name]
+    if not agree(*traced.result):
+        raise Unrecognised("its result depends on an optional argument")
+    norms = [name for name in traced.accesses.names(module) if name in _NORMS and name in module._modules]
+    if len(norms) == 1:
+        raise Unrecognised(f"it has only a {norms[0]}")
+    options = surroundings.options
+    return _Variant(projections, bool(norms), "softcap" in options, "s_aux" in options), traced
+
+
 def _attention_functions(module: Any) -> list[tuple[dict[str, Any], str]]:
     """Where ours is registered, and where the one that it replaces lies. Raises if either is patched."""
     if ALL_ATTENTION_FUNCTIONS[interfaces.NAME] is not interfaces.attention:
@@ -219,6 +282,8 @@ def _attention_functions(module: Any) -> list[tuple[dict[str, Any], str]]:
         replaced = getattr(module, interfaces.REPLACED, None)
     if replaced in ("eager", "sdpa"):
         scope, name = interfaces.home_of(type(module), replaced)
+        if name not in scope:
+            raise Unrecognised(f"its file has no {name}")
         if is_patched(scope[name], scope.get("__file__")):
             raise Unrecognised(
                 f"its {replaced} attention function is patched; undo that and call accelerate again"

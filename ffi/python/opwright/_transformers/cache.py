@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from .._torch import is_watched
-from .recognition import is_patch
+from .patches import is_patch
 
 _BUFFER = "_opwright_buffer"
 

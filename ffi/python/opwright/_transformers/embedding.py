@@ -6,12 +6,14 @@ from torch import Tensor, nn
 
 from .. import _operators as ops
 from .packer import Packer
-from .recognition import Probe, Unrecognised, attempt, check_vocabulary, is_patch, require_agreement
+from .patches import is_patch
+from .recognition import Probe, Unrecognised, attempt, require_agreement
 from .replacement import Replacement
+from .trace import Allowed, trace
 from .weights import matrix_of, operand_of
 
-# Gemma's multiplies the rows by its ``embed_scale``.
-_SCALED_WORDS = ("dtype", "embed_scale", "forward", "super", "to", "weight")
+# These affect only the table's gradient, or matter only with ``max_norm``.
+_IRRELEVANT = ("norm_type", "padding_idx", "scale_grad_by_freq", "sparse")
 
 
 class Embedding(Replacement):
@@ -37,14 +39,18 @@ class Embedding(Replacement):
             raise Unrecognised("its weight is shared with another packed one")
         if module.max_norm is not None or is_patch(nn.Embedding.forward) or is_patch(nn.functional.embedding):
             raise Unrecognised("it does more than look up rows")
-        scaled = type(module).forward is not nn.Embedding.forward
-        if scaled:
-            check_vocabulary(module, _SCALED_WORDS)
-            probe = Probe()
-            twin, ids = probe.miniature(module, {"weight": (7, 5)}), probe.random(2, 7).argsort()
-            twin.padding_idx = None
-            require_agreement(attempt(twin, ids), attempt(cls(twin, scaled).run, ids))
-        return cls(module, scaled)
+        if type(module).forward is nn.Embedding.forward:
+            return cls(module, scaled=False)
+
+        # Gemma's multiplies the rows by its ``embed_scale``.
+        probe = Probe()
+        twin, ids = probe.miniature(module, {"weight": (7, 5)}), probe.random(2, 7).argsort()
+        twin.padding_idx = None
+        traced = trace(module, twin, (ids,), Allowed(module.weight.dtype, ["embedding", "mul"]), packer)
+        require_agreement(traced.result, attempt(cls(twin, scaled=True).run, ids))
+        replacement = cls(module, scaled=True)
+        traced.guard(replacement.guard, module, live=("embed_scale", *_IRRELEVANT))
+        return replacement
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         ids = args[0] if len(args) == 1 and not kwargs else None

@@ -1,9 +1,10 @@
 """Checks, before each call, that a replacement still means what the modules that it skips would do."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from itertools import chain, repeat
 from operator import contains
+from types import MethodType
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ from torch.nn.modules import module as global_hooks
 from transformers.utils import output_capturing
 
 from .._native import checks_pass
-from .recognition import bindings
+from .accesses import Accesses
+from .patches import bindings
 from .weights import matrix_of
 
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
+_TRAINING = "it computes something else in training mode; call model.eval()"
 
 
 class _Kept:
@@ -82,11 +85,47 @@ class Guard:
         """A packed parameter must keep its place. A plain one, read on each call, its class and dtype."""
         if (parameter := owner._parameters.get(name)) is None:
             return self.keep(owner._parameters, name)
+        kept = zip(self._tables, self._parameters, strict=True)
+        if any(table is owner._parameters and known == name for table, known in kept):
+            return None
         for trait in ("place",) if matrix_of(parameter) else ("__class__", "dtype"):
             self._tables.append(owner._parameters)
             self._parameters.append(name)
             self._traits.append(trait)
             self._expected.append(getattr(parameter, trait))
+
+    def keep_reads(
+        self, module: nn.Module, accesses: Accesses, live: Collection[str] = (), eval_only: bool = False
+    ) -> None:
+        """Keeps what a twin of ``module`` has read, of itself, its descendants and their configurations.
+
+        A child that it read is skipped. ``live`` names what the replacement itself reads on each call, of
+        the module or its configuration. ``training`` may change, unless the replacement is ``eval_only``.
+        """
+        config = vars(module).get("config")
+        for (_, name), owner in accesses.reads.items():
+            state, kept = vars(owner), self._own if owner is module else self._entries
+            table = None if owner is module else state
+            if name == "training":
+                if eval_only:
+                    kept.add(table, name, False)
+            elif name in live and (owner is module or owner is config):
+                continue
+            elif (child := state.get("_modules", {}).get(name)) is not None:
+                if child not in self.skipped:
+                    self.skip(owner, name)
+            elif isinstance(owner, nn.Module) and name in owner._parameters:
+                self.keep_parameter(owner, name)
+            else:
+                kept.add(table, name, state.get(name))
+                if name not in state and hasattr(type(owner), name):
+                    # A class method is bound anew on each look-up.
+                    if not isinstance(getattr(type(owner), name), MethodType):
+                        self.keep_attribute(type(owner), name)
+                elif isinstance(owner, nn.Module) and state.get(name) is None:
+                    # nn.Module files a new child or tensor elsewhere, and an absent entry passes for None.
+                    for members in (owner._modules, owner._parameters, owner._buffers):
+                        self.keep(members, name)
 
     def _keep_code(self, owner: type[nn.Module]) -> list[str]:
         """Nothing that ``forward`` runs may be patched. Returns the methods that an instance could hide."""
@@ -188,10 +227,10 @@ class Guard:
                 return f"a parameter named {name} was replaced or converted"
         for _, name, value in self._own.rows:
             if module.__dict__.get(name) is not value:
-                return f"its {name} was replaced"
+                return _TRAINING if name == "training" else f"its {name} was replaced"
         for table, name, value in [*self._entries.rows, *self._globals.rows]:
             if table.get(name) is not value:
-                return f"the {name} that it relies on was replaced"
+                return _TRAINING if name == "training" else f"the {name} that it relies on was replaced"
         for owner, name, value in self._attributes.rows:
             if getattr(owner, name, None) is not value:
                 return f"the {name} that it relies on was replaced"

@@ -14,7 +14,7 @@ from .. import _operators as ops
 from . import masks
 from .activations import activation_name
 from .masks import Terms
-from .recognition import is_patched
+from .patches import is_patched
 
 NAME = "opwright"
 # On a module: the name of the attention function that `accelerate` has put ours in place of.

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from .. import _operators as ops
 from .norm import Norm
 from .packer import Packer
-from .recognition import Probe, Unrecognised, attempt, check_vocabulary, require_agreement
+from .patches import require_unpatched
+from .recognition import Probe, Unrecognised, attempt, require_agreement
 from .replacement import Replacement, replacement_of
 from .step import Step, branch_of
 
@@ -43,8 +44,8 @@ class DecoderLayer(Replacement):
     @classmethod
     def recognise(cls, module: Any, packer: Packer) -> Replacement:
         feed_forward = next(name for name in _FEED_FORWARDS if name in module._modules)
-        words = ["input_layernorm", "self_attn", _SECOND_NORM, feed_forward, "residual_multiplier"]
-        replacement = cls(module, feed_forward, "residual_multiplier" in check_vocabulary(module, words))
+        require_unpatched(module)
+        replacement = cls(module, feed_forward, hasattr(module, "residual_multiplier"))
 
         probe, norm = Probe(), replacement.norm
         twin, twin_norm = probe.shell(module), probe.miniature(norm.module)

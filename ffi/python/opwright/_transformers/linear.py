@@ -11,8 +11,10 @@ from .. import _operators as ops
 from .activations import activation_name, settings
 from .guard import Guard
 from .packer import Packer
-from .recognition import Probe, Unrecognised, attempt, check_vocabulary, is_patch, require_agreement
+from .patches import is_patch
+from .recognition import Probe, Unrecognised, attempt, require_agreement
 from .replacement import Replacement, replacement_of
+from .trace import Allowed, trace
 from .weights import FLOATS, PackedWeight, floating_parameter, matrix_of, operand_of
 
 
@@ -149,6 +151,14 @@ def skip_activation(guard: Guard, parent: nn.Module, name: str) -> None:
     guard.keep(vars(activation), *settings(activation))
 
 
+def _children(module: nn.Module) -> tuple[list[str], list[str]]:
+    """The names of its linear layers, and of the others that compute something in eval mode."""
+    children = dict(module.named_children())
+    linears = [name for name, child in children.items() if isinstance(child, nn.Linear)]
+    known = nn.Linear | nn.Dropout | nn.Identity
+    return linears, [name for name, child in children.items() if not isinstance(child, known)]
+
+
 class Mlp(Replacement):
     """Linear layers and an activation under any names: up and down, or gate, up and down."""
 
@@ -174,21 +184,15 @@ class Mlp(Replacement):
 
     @staticmethod
     def resembles(module: nn.Module) -> bool:
-        linears = sum(isinstance(child, nn.Linear) for child in module.children())
-        return (
-            linears in (2, 3)
-            and len(list(module.children())) == linears + 1
-            and not isinstance(module, nn.Sequential)
-        )
+        linears, others = _children(module)
+        return len(linears) in (2, 3) and len(others) == 1 and not isinstance(module, nn.Sequential)
 
     @classmethod
     def recognise(cls, module: Any, packer: Packer) -> Replacement:
-        check_vocabulary(module, [*module._modules, "chunk"])
-        linears = [name for name, child in module.named_children() if isinstance(child, nn.Linear)]
-        (activation,) = (name for name, _ in module.named_children() if name not in linears)
+        linears, (activation,) = _children(module)
         down = next((name for name in linears if "down" in name), linears[-1])
         ups = sorted((name for name in linears if name != down), key=lambda name: "gate" not in name)
-        check_stacks(module, [ups, [down]], packer)
+        dtype = check_stacks(module, [ups, [down]], packer)
 
         inner, shapes = (
             module._modules[down].weight.shape[1],
@@ -199,9 +203,11 @@ class Mlp(Replacement):
             shapes |= {f"{name}.weight": (outputs, 7), f"{name}.bias": (outputs,)}
         probe = Probe()
         twin, x = probe.miniature(module, shapes), probe.random(2, 3, 7)
-        expected = attempt(twin, x)
-        require_agreement(expected, attempt(cls(twin, ups, down, activation, Packer(twin)).run, x))
-        return cls(module, ups, down, activation, packer)
+        traced = trace(module, twin, (x,), Allowed(dtype, ["mul"], children=[*linears, activation]), packer)
+        require_agreement(traced.result, attempt(cls(twin, ups, down, activation, Packer(twin)).run, x))
+        replacement = cls(module, ups, down, activation, packer)
+        traced.guard(replacement.guard, module)
+        return replacement
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return (

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from .._torch import is_watched
 from .compiling import settled_when_compiling
-from .recognition import is_patched
+from .patches import is_patched
 from .standin import StandIn
 
 # The most elements of a mask that numbers cannot express to be made at once.

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -12,70 +13,21 @@ from .. import _operators as ops
 from . import interfaces
 from .linear import check_operand, skip_activation
 from .packer import Packer
-from .recognition import (
-    Probe,
-    Unrecognised,
-    agree,
-    attempt,
-    callees,
-    check_vocabulary,
-    is_patch,
-    is_patched,
-    require_agreement,
-)
+from .patches import callees, is_patch, is_patched, require_unpatched
+from .recognition import Probe, Unrecognised, agree, attempt, require_agreement
 from .replacement import Replacement, replacement_of
+from .trace import Allowed, Trace, trace
 from .weights import floating_parameter, operand_of, up_operand_of
 
-_SOFTMAX_WORDS = (
-    *("F", "bias", "dtype", "float", "float32", "functional", "hidden_dim", "linear", "nn", "norm_topk_prob"),
-    *("reshape", "softmax", "sum", "to", "top_k", "topk", "torch", "type_as", "view", "weight"),
-)
+_SOFTMAX_OPERATIONS = ("_softmax", "addmm", "div", "mm", "sum", "topk")
 # DeepSeek-V3's, whose logits are f32.
-_GROUPED_WORDS = (
-    *_SOFTMAX_WORDS,
-    *("e_score_correction_bias", "num_experts", "num_group", "routed_scaling_factor", "topk_group", 1e-20),
-    *("bool", "expand", "gather", "masked_fill", "scatter_", "sigmoid", "type", "unsqueeze", "zeros_like"),
+_GROUPED_OPERATIONS = (
+    *("_to_copy", "add", "bitwise_not", "div", "gather", "masked_fill", "mm", "mul", "scatter", "sigmoid"),
+    *("sum", "topk", "zeros_like"),
 )
-# Mixtral's jitter applies in training alone.
-_BLOCK_WORDS = (
-    "input_size",
-    "reshape",
-    "shape",
-    "size",
-    "view",
-    "empty_like",
-    "jitter_noise",
-    "torch",
-    "training",
-    "uniform_",
-)
+_GROUPED_SETTINGS = ("e_score_correction_bias", "num_group", "routed_scaling_factor", "topk_group")
 # Mixtral's loop over the experts, which other classes repeat.
-_EXPERTS_WORDS = (
-    *(
-        "act_fn",
-        "chunk",
-        "down_proj",
-        "dtype",
-        "functional",
-        "gate_up_proj",
-        "greater",
-        "index_add_",
-        "linear",
-    ),
-    *(
-        "nn",
-        "no_grad",
-        "nonzero",
-        "num_experts",
-        "one_hot",
-        "permute",
-        "sum",
-        "to",
-        "torch",
-        "where",
-        "zeros_like",
-    ),
-)
+_EXPERTS_OPERATIONS = ("index", "index_add", "mm", "mul", "zeros_like")
 _FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated", "_apply_gate")
 
 
@@ -84,10 +36,11 @@ class Router(Replacement):
 
     kind = "router"
 
-    def __init__(self, module: Any, used: frozenset[Any]) -> None:
+    def __init__(self, module: Any, reads: Collection[str], flattens: bool) -> None:
+        """``reads`` names the attributes that the module's own ``forward`` reads."""
         super().__init__(module, floating_parameter(module, "weight").dtype)
-        self.grouped, self.has_bias = "sigmoid" in used, "bias" in used
-        self.flattens, self.may_renormalize = "hidden_dim" in used, "norm_topk_prob" in used
+        self.grouped, self.has_bias = "num_group" in reads, "bias" in reads
+        self.flattens, self.may_renormalize = flattens, "norm_topk_prob" in reads
         sample = attempt(type(module).forward, module, module.weight.new_zeros(1, module.weight.shape[1]))
         if not isinstance(sample, tuple) or len(sample) != 3:
             raise Unrecognised("it does not return logits, weights and ids")
@@ -102,16 +55,35 @@ class Router(Replacement):
 
     @classmethod
     def recognise(cls, module: Any, packer: Packer) -> Replacement:
-        used = check_vocabulary(module, _GROUPED_WORDS if hasattr(module, "num_group") else _SOFTMAX_WORDS)
-        replacement, probe = cls(module, used), Probe()
+        dtype, probe = floating_parameter(module, "weight").dtype, Probe()
         experts, hidden = module.weight.shape
         twin, x = probe.miniature(module), probe.random(8, hidden) * hidden**-0.5
+        allowed = Allowed(dtype, _SOFTMAX_OPERATIONS, other_dtypes=True)
+        if hasattr(module, "num_group"):
+            constants = 1e-20, -torch.inf, getattr(module, "routed_scaling_factor", 1)
+            allowed = Allowed(dtype, _GROUPED_OPERATIONS, constants, other_dtypes=True)
 
-        def by_expert(forward: Any) -> tuple[Tensor, Tensor]:
-            logits, weights, ids = forward(x)
+        def by_expert(result: Any) -> tuple[Tensor, Tensor]:
+            logits, weights, ids = result
             return logits, weights.new_zeros(len(x), experts).scatter(1, ids, weights)
 
-        require_agreement(attempt(by_expert, twin), attempt(by_expert, cls(twin, used)))
+        traces = [trace(module, twin, (x,), allowed, packer)]
+        reads = traces[0].accesses.names(module)
+        flattens = agree(traces[0].result, attempt(twin, x.view(2, 4, hidden)))
+        candidate = cls(twin, reads, flattens)
+        require_agreement(attempt(by_expert, traces[0].result), attempt(lambda: by_expert(candidate(x))))
+        # The replacement reads this flag on each call, so it must be right for both values.
+        if candidate.may_renormalize:
+            twin.norm_topk_prob = not twin.norm_topk_prob
+            traces.append(trace(module, twin, (x,), allowed, packer))
+            require_agreement(attempt(by_expert, traces[1].result), attempt(lambda: by_expert(candidate(x))))
+
+        live = {"top_k", *(_GROUPED_SETTINGS if candidate.grouped else ())}
+        if missing := live - reads:
+            raise Unrecognised(f"it does not heed its {min(missing)}")
+        replacement = cls(module, reads, flattens)
+        for traced in traces:
+            traced.guard(replacement.guard, module, {*live, "norm_topk_prob"})
         return replacement
 
     def renormalizes(self) -> bool:
@@ -185,21 +157,27 @@ class Experts(Replacement):
         inner = forward
         while not is_patch(inner) and hasattr(inner, "__wrapped__"):
             inner = inner.__wrapped__
-        if is_patch(inner):
-            if inner is not inspect.unwrap(inner):
-                raise Unrecognised("its forward is wrapped in other code")
-            cls.examine(module)
-        return cls(module, packer)
+        if not is_patch(inner):
+            return cls(module, packer)
+        if inner is not inspect.unwrap(inner):
+            raise Unrecognised("its forward is wrapped in other code")
+        traced = cls.examine(module, packer)
+        replacement = cls(module, packer)
+        traced.guard(replacement.guard, module, live=("_experts_implementation", "act_fn"))
+        return replacement
 
     @classmethod
-    def examine(cls, module: Any) -> None:
-        check_vocabulary(module, _EXPERTS_WORDS)
-        probe, count = Probe(), floating_parameter(module, "down_proj").shape[0]
+    def examine(cls, module: Any, packer: Packer) -> Trace:
+        probe, down = Probe(), floating_parameter(module, "down_proj")
+        count = down.shape[0]
         twin = probe.miniature(module, {"gate_up_proj": (count, 12, 8), "down_proj": (count, 8, 6)})
         twin.config = copy.copy(module.config)
         twin.config._experts_implementation_internal = "eager"
         args = probe.random(5, 8), probe.random(5, count).argsort()[:, :2], probe.random(5, count)[:, :2]
-        require_agreement(attempt(twin, *args), attempt(interfaces.experts, twin, *args))
+        allowed = Allowed(down.dtype, _EXPERTS_OPERATIONS, [count], children=["act_fn"], indices=True)
+        traced = trace(module, twin, args, allowed, packer)
+        require_agreement(traced.result, attempt(interfaces.experts, twin, *args))
+        return traced
 
     def operands(self) -> interfaces.ExpertWeights:
         first, down = self._parameters[self._names[0]], self._parameters[self._names[1]]
@@ -224,8 +202,7 @@ def mixture_parts(block: nn.Module, dtype: torch.dtype) -> tuple[str, str] | Non
     fusable = interfaces.fused_activation(experts.module) and not experts.module._is_expert_parallel
     if router.grouped or not fusable or {router.dtype, experts.dtype} != {dtype}:
         return None
-    if attempt(check_vocabulary, block, (*parts, *_BLOCK_WORDS)) is None:
-        return None
+    require_unpatched(block)
 
     probe = Probe()
     twin, x = probe.shell(block), probe.random(3, 2, router.module.weight.shape[1])

@@ -6,16 +6,12 @@ from torch import Tensor, nn
 
 from .. import _operators as ops
 from .packer import Packer
-from .recognition import Probe, Unrecognised, agree, attempt, check_vocabulary, require_agreement
+from .recognition import Probe, Unrecognised, agree, require_agreement
 from .replacement import Replacement
+from .trace import Allowed, trace
 from .weights import floating_parameter
 
-_EPSILONS = ("variance_epsilon", "eps")
-_NORM_WORDS = (
-    *_EPSILONS,
-    *("F", "dtype", "float", "float32", "mean", "normalized_shape", "pow", "rms_norm", "rsqrt", "square"),
-    *("to", "torch", "type_as", "weight"),
-)
+_OPERATIONS = ("_fused_rms_norm", "add", "div", "mean", "mul", "pow", "rsqrt", "sqrt")
 
 
 class Norm(Replacement):
@@ -31,25 +27,34 @@ class Norm(Replacement):
     @staticmethod
     def resembles(module: nn.Module) -> bool:
         weight = module._parameters.get("weight")
-        return weight is not None and weight.dim() == 1 and any(hasattr(module, name) for name in _EPSILONS)
+        return weight is not None and weight.dim() == 1 and any("eps" in name for name in vars(module))
 
     @classmethod
     def recognise(cls, module: Any, packer: Packer) -> Replacement:
-        used = check_vocabulary(module, _NORM_WORDS)
-        epsilon = next((name for name in _EPSILONS if name in used), "")
-        if not isinstance(getattr(module, epsilon, None), float):
-            raise Unrecognised("it has no fixed epsilon")
         weight, probe = floating_parameter(module, "weight"), Probe()
-        x = probe.random(2, 3, weight.shape[0])
-        if getattr(attempt(type(module).forward, module, x.to(weight)), "dtype", None) is not weight.dtype:
-            raise Unrecognised("it changes the dtype")
-
+        epsilons = {
+            name: value for name, value in vars(module).items() if "eps" in name and type(value) is float
+        }
+        if not epsilons:
+            raise Unrecognised("it has no fixed epsilon")
         # In some rows epsilon outweighs the mean square.
-        twin, x = probe.miniature(module), x * x.new_tensor([[1e-3], [1.0], [1e3]])
-        expected = attempt(twin, x)
-        centred = not agree(expected, cls(twin, epsilon, False)(x))
-        require_agreement(expected, cls(twin, epsilon, centred)(x))
-        return cls(module, epsilon, centred)
+        x = probe.random(2, 3, weight.shape[0])
+        x = x * x.new_tensor([[1e-3], [1.0], [1e3]])
+        # torch's own norm rounds it to f32.
+        rounded = x.new_tensor([*epsilons.values()]).tolist()
+        allowed = Allowed(weight.dtype, _OPERATIONS, (*epsilons.values(), *rounded, 0.5, -0.5))
+        twin = probe.miniature(module)
+        traced = trace(module, twin, (x,), allowed, packer)
+        used = traced.accesses.names(module) & epsilons.keys()
+        if len(used) != 1:
+            raise Unrecognised("it has no fixed epsilon")
+
+        epsilon = used.pop()
+        centred = not agree(traced.result, cls(twin, epsilon, False)(x))
+        require_agreement(traced.result, cls(twin, epsilon, centred)(x))
+        replacement = cls(module, epsilon, centred)
+        traced.guard(replacement.guard, module, live=[epsilon])
+        return replacement
 
     def operands(self) -> tuple[Tensor, float]:
         """The weight and epsilon, as they are now."""
