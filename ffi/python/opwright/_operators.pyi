@@ -35,6 +35,7 @@ __all__ = [
     "rope",
     "rope_backward",
     "rope_in_place",
+    "rope_tables",
     "route",
     "unpack",
     "unpermute",
@@ -1698,6 +1699,74 @@ def rope_backward(
 
     Returns:
         grad_x: The gradient of `x`.
+    """
+
+def rope_tables(
+    positions: _T,
+    width: int,
+    theta: float = 10000.0,
+    interleaved: bool = False,
+    frequencies: _Tensor | None = None,
+    scale: float | None = None,
+    dtype: str | _DType = "f32",
+    scaling: str = "none",
+    factor: float | None = None,
+    original_max_position_embeddings: int | None = None,
+    seq_len: int | None = None,
+    low_freq_factor: float = 1.0,
+    high_freq_factor: float = 4.0,
+    beta_fast: float = 32.0,
+    beta_slow: float = 1.0,
+    truncate: bool = True,
+    mscale: float = 0.0,
+    mscale_all_dim: float = 0.0,
+    *,
+    out: tuple[_T, _T] | None = None,
+) -> tuple[_T, _T]:
+    """The cosines and sines of each position's angles, as `rope` takes them.
+
+    `scaling` and its parameters mean what they do in a transformers configuration. The frequencies and
+    the angles are computed in f64, so a distant position is as accurate as a near one. With `frequencies`
+    an angle is instead the f32 product of position and frequency, as in transformers. Each result is
+    rounded to f32, and from there to `dtype`. Its bits depend only on its own position and feature.
+
+        frequency[i] = scaling(theta ^ (-2 i / width))
+        cos = scale * cos(positions * frequency)
+        sin = scale * sin(positions * frequency)
+
+    Args:
+        positions: Of any shape. `[T, 1]` gives tables that broadcast against `[T, heads, D]`.
+        width: How many features of a head are rotated: an even number, up to 65,536.
+        theta: The base of the frequencies, above 1.
+        interleaved: Lays the tables out as `[c0, c0, c1, c1, ...]`, for `rope` with the same option.
+            Otherwise they are `[c0, c1, ..., c0, c1, ...]`.
+        frequencies: `[width / 2]`: a model's own `inv_freq`, such as LongRoPE's. It takes the place of
+            `theta`, and does not go with a `scaling`.
+        scale: Multiplies both tables, as transformers' `attention_scaling` does. Without it that is 1,
+            or for `yarn`, `m(1)` with `m(s) = 1 + 0.1 s ln(factor)`.
+        dtype: The dtype of the tables. One of "f32", "f16", "bf16".
+        scaling: How the frequencies are changed for a longer context. One of "none", "linear",
+            "dynamic", "llama3", "yarn".
+        factor: By how much the context is stretched: 1 or more. Every scaling needs it.
+        original_max_position_embeddings: The context before it was stretched, which `dynamic`, `llama3`
+            and `yarn` need. For `dynamic` it is the configuration's `max_position_embeddings`.
+        seq_len: For `dynamic`: the length of the whole sequence. Without it, the original context.
+        low_freq_factor: For `llama3`: a pair that turns fewer times in the original context is slowed
+            by the whole factor.
+        high_freq_factor: For `llama3`: a pair that turns more times in the original context keeps its
+            frequency.
+        beta_fast: For `yarn`: a pair that turns more times in the original context keeps its frequency.
+        beta_slow: For `yarn`: a pair that turns fewer times in the original context is slowed by the
+            whole factor.
+        truncate: For `yarn`: widens the blend between those two to whole pairs.
+        mscale: For `yarn`: if this and `mscale_all_dim` are both above 0, the default of `scale` is
+            `m(mscale) / m(mscale_all_dim)`.
+        mscale_all_dim: For `yarn`: see `mscale`.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        cos: The cosines, each twice.
+        sin: The sines, each twice.
     """
 
 def matmul_all_reduce(

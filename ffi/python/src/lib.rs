@@ -37,6 +37,12 @@ fn hardware() -> error::Result<(String, Option<String>, usize)> {
     Ok((hardware.isa.to_string(), refusal, hardware.threads))
 }
 
+/// What torch and NumPy call a dtype that is given in any of its spellings.
+#[pyfunction]
+fn long_dtype_name(name: &str) -> error::Result<&'static str> {
+    Ok(name.parse::<opwright::DType>()?.long_name())
+}
+
 /// Returns freed memory to the system. glibc keeps it for the thread that allocated it.
 #[pyfunction]
 fn release_free_memory() {
@@ -85,6 +91,7 @@ fn native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(group::call_collective, module)?)?;
     module.add_function(wrap_pyfunction!(guard::checks_pass, module)?)?;
     module.add_function(wrap_pyfunction!(hardware, module)?)?;
+    module.add_function(wrap_pyfunction!(long_dtype_name, module)?)?;
     module.add_function(wrap_pyfunction!(nibbles::rewrite_nibbles, module)?)?;
     module.add_function(wrap_pyfunction!(release_free_memory, module)?)?;
     module.add_function(wrap_pyfunction!(torch::attach_torch, module)?)

@@ -25,6 +25,8 @@ use opwright_device as _;
 pub use host::rope::*;
 pub use host::rope_backward::*;
 pub use host::rope_in_place::*;
+pub use host::rope_tables::*;
 
 /// The operators of this family.
-pub static DEFINITIONS: &[&opwright_core::Definition] = &[&ROPE, &ROPE_IN_PLACE, &ROPE_BACKWARD];
+pub static DEFINITIONS: &[&opwright_core::Definition] =
+    &[&ROPE, &ROPE_IN_PLACE, &ROPE_BACKWARD, &ROPE_TABLES];

@@ -135,7 +135,10 @@ fn check_reports_each_operator_on_each_instruction_set() {
     let shell = Shell::new();
     let report = shell.json("check posembedding permute --isa scalar --seed 7");
     assert_eq!((&report["passed"], &report["isas"]), (&json!(true), &json!(["scalar"])));
-    assert_eq!(column(&report["operators"], "name"), ["permute", "rope", "rope_in_place", "rope_backward"]);
+    assert_eq!(
+        column(&report["operators"], "name"),
+        ["permute", "rope", "rope_in_place", "rope_backward", "rope_tables"]
+    );
     assert!(shell.text("check unpermute").contains("1 of 1 operators passed on scalar"));
 }
 

@@ -52,7 +52,7 @@ _DType = Any
 import torch
 from torch import broadcast_shapes
 
-from ._schema import Schema
+from ._schema import Schema, named_dtype
 
 SCHEMAS = {{
 {schemas}}}
@@ -209,11 +209,14 @@ fn schema(operator: &Operator) -> String {
     let position = |name: &str| params.iter().position(|param| param.name == name);
     let flags = outputs.iter().map(|output| output.when.as_deref().and_then(position));
     let flags = tuple(flags.map(|flag| flag.map_or("None".into(), |index| index.to_string())));
+    let dtype_of = |source: &str| match position(source).map(|index| &params[index]) {
+        Some(param) if is_tensor(param) => Some(format!("{source}.dtype")),
+        Some(_) => Some(format!("named_dtype({source})")),
+        None => Some(format!("torch.{}", source.parse::<DType>().ok()?.long_name())),
+    };
     let symbolic = |output: &Output| {
-        let dtype = match position(&output.dtype) {
-            Some(_) => format!("{}.dtype", output.dtype),
-            None => format!("torch.{}", output.dtype.parse::<DType>().ok()?.long_name()),
-        };
+        // As in `dtype or x`, where an option that is absent leaves the choice to a tensor.
+        let dtype = output.dtype.split(" or ").map(dtype_of).collect::<Option<Vec<_>>>()?.join(" or ");
         (!output.shape.is_empty()).then(|| format!("({}, {dtype})", output.shape))
     };
     let outputs = outputs.iter().map(symbolic).collect::<Option<Vec<_>>>().map_or("None".into(), |outputs| {

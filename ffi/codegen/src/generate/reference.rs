@@ -139,9 +139,12 @@ fn param_row(param: &Param) -> String {
 }
 
 fn output_row(operator: &Operator, output: &Output) -> String {
+    let is_parameter = |name: &str| operator.params.iter().any(|param| param.name == name);
     let dtype = match output.dtype.as_str() {
         "" => "inferred".into(),
-        name if operator.params.iter().any(|param| param.name == name) => format!("as {}", code(name)),
+        names if names.split(" or ").all(is_parameter) => {
+            format!("as {}", names.split(" or ").map(code).collect::<Vec<_>>().join(", or else "))
+        }
         name => name.into(),
     };
     let shape = if output.shape.is_empty() { "inferred".into() } else { code(&output.shape) };

@@ -4,6 +4,7 @@ pub(crate) mod ascend;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 pub(crate) mod reference;
+pub(crate) mod tables;
 
 use opwright_core::gpu::Rows;
 use opwright_core::{MAX_RANK, Result, View};

@@ -2,6 +2,7 @@
 
 pub(crate) mod ascend;
 pub(crate) mod cuda;
+pub(crate) mod tables;
 
 use opwright_core::{
     Hardware, Layout, MAX_RANK, Phase, Region, Result, Split, Tiling, Work, WorkspaceLayout,

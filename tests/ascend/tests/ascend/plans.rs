@@ -115,9 +115,9 @@ fn every_sample_has_a_sound_plan() {
         }
     }
     assert!(
-        unplanned
-            .iter()
-            .all(|name| name.ends_with("_backward") || name.contains("pack") || *name == "embedding"),
+        unplanned.iter().all(|name| name.ends_with("_backward")
+            || name.contains("pack")
+            || ["embedding", "rope_tables"].contains(name)),
         "{unplanned:?}"
     );
 }
