@@ -120,7 +120,7 @@ def warn_if_busy(readings: list[Ceilings]) -> None:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which then takes the place of ``path``. A failure leaves the old one."""
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
@@ -136,7 +136,7 @@ def write(page: Path, section: str, text: str) -> None:
     updated, count = marked.subn(lambda match: f"{match[1]}{text}\n{match[2]}", page.read_text())
     if count != 1:
         raise SystemExit(f"{page} has no section marked <!-- {section} -->")
-    with _replacing(page) as draft:
+    with replacing(page) as draft:
         draft.write_text(updated)
 
 
@@ -152,5 +152,5 @@ def chart(rows: list[Row], path: Path) -> None:
     axes.invert_yaxis()
     axes.margins(y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
-    with _replacing(path) as draft:
+    with replacing(path) as draft:
         figure.savefig(draft, metadata={"Date": None, "Creator": None})

@@ -26,11 +26,19 @@ def packed_names(model):
     return {name for name, p in model.named_parameters() if hasattr(p, "matrix") and p.matrix.is_packed}
 
 
-def is_fused(model):
-    """Whether generation calls each decoder layer, and no module inside one."""
+def called_modules(model, work):
     called, call = set(), torch.nn.Module.__call__
     with patch.object(
         torch.nn.Module, "__call__", lambda self, *a, **k: called.add(self) or call(self, *a, **k)
     ):
-        model.generate(**padded_batch(), max_new_tokens=2)
-    return called & set(model.model.layers.modules()) == set(model.model.layers)
+        work()
+    return {name for name, module in model.named_modules() if module in called}
+
+
+def is_fused(model):
+    """Whether generation calls no module inside the decoder."""
+    return called_modules(model, lambda: model.generate(**padded_batch(), max_new_tokens=2)) <= {
+        "",
+        "model",
+        "lm_head",
+    }

@@ -26,11 +26,16 @@ def accelerate(
     group_size: int | None = None,
     *,
     skip: str | Pattern[str] | Iterable[str | Pattern[str]] | None = None,
+    invariant: bool | None = None,
 ) -> _Model:
     """Moves a transformers model, or a pipeline's, onto opwright for inference, in place, and returns it.
 
     Attention, experts, routers, linear layers, MLPs and norms that are recognised get a new ``forward``,
-    and their weights are packed. The rest stays on torch; `report` tells which is which.
+    and their weights are packed. A decoder that is made of them runs as one `Program`. The rest stays on
+    torch; `report` tells which is which.
+
+    With ``invariant=True``, a token's logits have the same bits decoded, prefilled, in chunks or in any
+    batch. That holds until a later call says ``invariant=False``.
 
     ``quant`` ("int8", "int4", "w8a8", "w4a8" or "fp8") and ``group_size`` go to `pack`. Quantising cannot be
     undone.
@@ -42,9 +47,11 @@ def accelerate(
     """
     module = _module_of(model)
     from ._checkpoints import adoption, loading, reader
-    from ._transformers import accelerate
+    from ._transformers import accelerate, invariance
 
     adoption.adopt(module)
+    if invariant is not None:
+        invariance.mark(module, invariant)
     run = loading.accelerate if any(reader.deferred_tensors(module)) else accelerate.accelerate
     run(module, quant, group_size, skip)
     return model
@@ -56,8 +63,8 @@ def from_pretrained(source: str | os.PathLike[str], quant: str | None = None, **
     ``source`` is a GGUF file, a folder, or the name of a model on the hub. ``gguf_file`` chooses among the
     GGUF files of the last two. Quantised weights keep the very values that they have: GGUF's, and those of
     AWQ, GPTQ, compressed-tensors, FP8, MXFP4 and NVFP4 in safetensors. ``quant`` quantises the matrices that
-    are floats, one at a time. ``group_size`` and ``skip`` are as for `accelerate`, and other options go to
-    transformers.
+    are floats, one at a time. ``group_size``, ``skip`` and ``invariant`` are as for `accelerate`, and other
+    options go to transformers.
     """
     _require_transformers()
     from ._checkpoints import loading

@@ -7,7 +7,8 @@ from typing import Any
 from transformers import AutoTokenizer
 from transformers.utils import logging
 
-from .._transformers.accelerate import explain_weights, replace_modules
+from .._transformers import invariance
+from .._transformers.accelerate import explain_weights, record_programs, replace_modules
 from .._transformers.precision import Pattern, kept_in_floats
 from . import gguf, safetensors, saved
 from .gguf.file import GgufFile
@@ -23,6 +24,7 @@ _PATIENCE_SECONDS = 1.0
 def load(name: str | os.PathLike[str], quant: str | None, options: dict[str, Any]) -> Any:
     source = Source(name, options)
     group_size, skip = options.pop("group_size", None), options.pop("skip", None)
+    invariant = options.pop("invariant", False)
     _refuse_code(options)
     for refused in options.keys() & ("quantization_config", "state_dict", "output_loading_info"):
         raise ValueError(f"{refused}: opwright.from_pretrained does not take this option of transformers")
@@ -40,6 +42,7 @@ def load(name: str | os.PathLike[str], quant: str | None, options: dict[str, Any
     model.name_or_path = model.config.name_or_path = source.name
     if install is not None:
         install(model)
+    invariance.mark(model, invariant)
     accelerate(model, quant, group_size, skip)
     return model
 
@@ -58,6 +61,7 @@ def accelerate(
         reader.read_plain()
         replace_modules(model, reader)
         reader.read_rest()
+    record_programs(model, reader)
     explain_weights(model, reader, kept)
 
 

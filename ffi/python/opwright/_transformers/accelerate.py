@@ -15,31 +15,26 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .._native import release_free_memory
-from . import interfaces
+from . import interfaces, invariance
 from .attention import Attention
 from .copies import Reducer
 from .embedding import Embedding
-from .layer import DecoderLayer
 from .linear import Linear, Mlp
 from .moe import Experts, Router
 from .norm import Norm
 from .packer import TIED, AsTheyAre, Packer
 from .precision import SKIPPED, Pattern, kept_in_floats
+from .programs.layer import DecoderLayer
+from .programs.model import Decoder
 from .recognition import Unrecognised, attempt
 from .replacement import Replacement, replacement_of
 from .weights import is_reachable, matrix_of
 
-# Parents claim their linear layers before `Linear` does, and a decoder layer builds on its norm.
-REPLACEMENTS: tuple[type[Replacement], ...] = (
-    Attention,
-    Mlp,
-    Experts,
-    Router,
-    Linear,
-    Embedding,
-    Norm,
-    DecoderLayer,
-)
+# Parents claim their linear layers before `Linear` does.
+PARTS: tuple[type[Replacement], ...] = (Attention, Mlp, Experts, Router, Linear, Embedding, Norm)
+# These are recorded from their parts.
+PROGRAMS: tuple[type[Replacement], ...] = (DecoderLayer, Decoder)
+REPLACEMENTS = PARTS + PROGRAMS
 # On a module: why it stays on torch.
 REASON = "_opwright_reason"
 # On a module: why each of its matrices that is not quantised was left so.
@@ -62,6 +57,7 @@ def accelerate(
     kept = kept_in_floats(model, skip)
     packer = Packer(model, quant, group_size, kept)
     replace_modules(model, packer)
+    record_programs(model, packer)
     explain_weights(model, packer, kept)
 
 
@@ -74,7 +70,7 @@ def replace_modules(model: nn.Module, packer: Packer) -> None:
     # Models that share a configuration share its attention function.
     unswitched = {id(owner.config) for owner in reasons}
     replaced: set[nn.Module] = set()
-    for replacement in REPLACEMENTS:
+    for replacement in PARTS:
         for module in model.modules():
             if module in replaced or not replacement.resembles(module):
                 continue
@@ -99,6 +95,24 @@ def replace_modules(model: nn.Module, packer: Packer) -> None:
     for owner in owners:
         if id(owner.config) not in unswitched:
             _switch_attention(owner)
+
+
+def record_programs(model: nn.Module, packer: Packer) -> None:
+    """Once every weight has its last form. A module comes after those inside it."""
+    for replacement in PROGRAMS:
+        for module in reversed(list(model.modules())):
+            if not (isinstance(replacement_of(module), replacement) or replacement.resembles(module)):
+                continue
+            if reason := _replace(module, replacement, packer):
+                _leave(module, reason)
+    if invariance.is_invariant(model) and not any(
+        isinstance(replacement_of(module), Decoder) for module in model.modules()
+    ):
+        warnings.warn(
+            "accelerate: invariant: the model is not recorded whole, and what stays on torch may give other "
+            "bits in another batch; opwright.report says what that is",
+            stacklevel=4,
+        )
 
 
 def recognise_copy(module: nn.Module) -> None:

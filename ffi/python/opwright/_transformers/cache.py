@@ -2,18 +2,21 @@
 
 import weakref
 from abc import ABCMeta
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from .._native import advise_huge_pages
 from .._torch import is_watched
 from .patches import is_patch
 
 _BUFFER = "_opwright_buffer"
+# On a cache: the length that it is likely to reach.
+_EXPECTED = "_opwright_expected_length"
 
 
 class Form(NamedTuple):
@@ -26,48 +29,63 @@ class Form(NamedTuple):
     device: torch.device
 
 
-class _Buffer(NamedTuple):
+class Buffer(NamedTuple):
     memory: Tensor
     """``[batch, 2 * heads, capacity, width]``: the keys' heads, then the values', as projected."""
+    by_head: Tensor
+    """The same as it lies, ``[2 * heads, batch * capacity, width]``, which a program cuts into pages."""
     form: Form
     capacity: int
-    length: int
+    first: int
+    """The position of its first key. Only a sliding window loses any."""
     owner: weakref.ref[Any]
     """The one layer that may write past ``length``."""
+    length: int
 
     @classmethod
-    def empty(cls, layer: Any, form: Form, length: int, capacity: int) -> "_Buffer":
-        shape = (form.batch, 2 * form.heads, capacity, form.width)
+    def empty(cls, layer: Any, form: Form, length: int, capacity: int, first: int = 0) -> "Buffer":
+        batch, heads, width, dtype, device = form
         with torch.inference_mode(False):
-            memory = torch.empty(shape, dtype=form.dtype, device=form.device)
-        return cls(memory, form, capacity, length, weakref.ref(layer))
+            by_head = torch.empty((2 * heads, batch * capacity, width), dtype=dtype, device=device)
+            memory = by_head.view(2 * heads, batch, capacity, width).transpose(0, 1)
+        if by_head.is_cpu:
+            advise_huge_pages(by_head)
+        return cls(memory, by_head, form, capacity, first, weakref.ref(layer), length)
 
     def filled(self) -> Tensor:
         return self.memory[:, :, : self.length]
 
 
 def _capacity(length: int, is_growing: bool = False) -> int:
-    """Spare positions in proportion: a quarter more for a short sequence, a sixteenth for a long one.
+    """Spare positions in proportion: up to a quarter more for a short sequence, a sixteenth for a long one.
 
-    One that has outgrown a buffer is being decoded, and a short one would soon outgrow the next.
+    One that has outgrown a buffer is being decoded, and a short one would soon outgrow the next. Nearby
+    lengths get the same capacity, and so share their programs.
     """
-    return length + min(length if is_growing else length // 4, length // 16 + 32)
+    spare = min(length if is_growing else length // 4, length // 16 + 32)
+    step = 1 << max(spare.bit_length() - 2, 0)
+    return (length + spare) // step * step
+
+
+def expect_length(cache: DynamicCache, length: int) -> None:
+    """For a cache that nobody keeps afterwards: its buffers may have more room, so that they seldom grow."""
+    vars(cache)[_EXPECTED] = length
 
 
 class _EqualToItsBase(ABCMeta):
     """transformers asks whether ``type(layer) in (DynamicLayer, ...)`` before it exports or wraps a cache."""
 
     def __eq__(cls, other: object) -> bool:
-        return other is cls or other is DynamicLayer
+        return other is cls or other is cls.__bases__[-1]
 
     __hash__ = ABCMeta.__hash__
 
 
-class GrowingLayer(DynamicLayer, metaclass=_EqualToItsBase):  # type: ignore[misc]
-    """What a ``DynamicLayer`` is while its keys and values lie in a buffer with spare positions.
+class _Buffered(DynamicLayer):  # type: ignore[misc]
+    """What a layer is while its keys and values lie in a buffer with spare positions.
 
     Nothing but the kernels ever sees that buffer. To read or set ``keys`` or ``values``, or to copy or pickle
-    the layer, turns it back into a ``DynamicLayer`` with tensors of its own, as stock would have them.
+    the layer, turns it back into one of transformers' with tensors of its own, as stock would have them.
     """
 
     @property
@@ -90,6 +108,12 @@ class GrowingLayer(DynamicLayer, metaclass=_EqualToItsBase):  # type: ignore[mis
         _settle(self)
         return self.__reduce_ex__(protocol)
 
+
+class SlidingLayer(_Buffered, DynamicSlidingWindowLayer, metaclass=_EqualToItsBase):  # type: ignore[misc]
+    """Only programs append to it."""
+
+
+class GrowingLayer(_Buffered, DynamicLayer, metaclass=_EqualToItsBase):  # type: ignore[misc]
     def get_seq_length(self) -> Any:
         buffer = _buffer_of(self)
         return DynamicLayer.get_seq_length(self) if buffer is None else buffer.length
@@ -104,16 +128,15 @@ class GrowingLayer(DynamicLayer, metaclass=_EqualToItsBase):  # type: ignore[mis
             DynamicLayer.crop(self, tokens_to_remove)
         elif tokens_to_remove:
             length = buffer.length + int(tokens_to_remove)
-            cropped = _Buffer.empty(self, buffer.form, length, _capacity(buffer.length))
+            cropped = Buffer.empty(self, buffer.form, length, _capacity(buffer.length))
             cropped.filled().copy_(buffer.memory[:, :, :length])
             self.__dict__[_BUFFER] = cropped
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if (buffer := _buffer_of(self)) is None or is_patch(DynamicLayer.reorder_cache):
             return DynamicLayer.reorder_cache(self, beam_idx)  # type: ignore[no-any-return]
-        # A beam search reorders again after one more token.
         form = buffer.form._replace(batch=beam_idx.numel())
-        reordered = _Buffer.empty(self, form, buffer.length, buffer.length + 1)
+        reordered = Buffer.empty(self, form, buffer.length, _capacity(buffer.length, is_growing=True))
         torch.index_select(buffer.filled(), 0, beam_idx.to(form.device), out=reordered.filled())
         self.__dict__[_BUFFER] = reordered
 
@@ -122,22 +145,28 @@ class GrowingLayer(DynamicLayer, metaclass=_EqualToItsBase):  # type: ignore[mis
 def _settle(layer: Any) -> dict[str, Any]:
     state: dict[str, Any] = layer.__dict__
     while (buffer := state.get(_BUFFER)) is not None:
-        keys, values = _split(buffer)
+        keys, values = _split(buffer, _held(layer, buffer.length))
         if state.get(_BUFFER) is buffer:
             state.update({_BUFFER: None, "keys": keys, "values": values})
     if not is_dynamo_compiling():
         state.pop(_BUFFER, None)
-        layer.__class__ = DynamicLayer
+        layer.__class__ = DynamicSlidingWindowLayer if layer.is_sliding else DynamicLayer
     return state
 
 
-def _buffer_of(layer: Any) -> _Buffer | None:
+def _buffer_of(layer: Any) -> Buffer | None:
     return layer.__dict__.get(_BUFFER) if layer.is_initialized else None
 
 
-def _split(buffer: _Buffer) -> list[Tensor]:
+def _held(layer: Any, length: int) -> int:
+    """How many of so many last positions stock would hold."""
+    return min(length, layer.sliding_window - 1) if layer.is_sliding else length  # type: ignore[no-any-return]
+
+
+def _split(buffer: Buffer, held: int) -> list[Tensor]:
     def copies() -> list[Tensor]:
-        return [half.clone(memory_format=torch.contiguous_format) for half in buffer.filled().chunk(2, 1)]
+        halves = buffer.memory[:, :, buffer.length - held : buffer.length].chunk(2, 1)
+        return [half.clone(memory_format=torch.contiguous_format) for half in halves]
 
     if is_dynamo_compiling():
         return copies()
@@ -145,99 +174,144 @@ def _split(buffer: _Buffer) -> list[Tensor]:
         return copies()
 
 
-# The methods whose work `append` does, unless they were patched before this ran.
-_CACHE_UPDATE, _LAYER_UPDATE = (
-    None if is_patch(owner.update) else owner.update for owner in (DynamicCache, DynamicLayer)
+# The methods whose work is done here, unless they were patched before this ran.
+_CACHE_UPDATE, _FULL_UPDATE, _SLIDING_UPDATE = (
+    None if is_patch(owner.update) else owner.update
+    for owner in (DynamicCache, DynamicLayer, DynamicSlidingWindowLayer)
 )
+# By the ``id`` of each class of layer that is appended to: the class that it then has, and its own method.
+_KINDS = {
+    **dict.fromkeys(map(id, (DynamicLayer, GrowingLayer)), (GrowingLayer, _FULL_UPDATE)),
+    **dict.fromkeys(map(id, (DynamicSlidingWindowLayer, SlidingLayer)), (SlidingLayer, _SLIDING_UPDATE)),
+}
 
 
-def append(
-    cache: Any, index: int, form: Form, added: int, fill: Callable[[Tensor], Any]
-) -> tuple[Tensor, Tensor] | None:
-    """Lengthens one layer of a plain dynamic cache, or else does nothing and returns None.
+def _is_plain(cache: Any) -> bool:
+    has_own_update = (
+        getattr(cache.update, "__func__", False) is _CACHE_UPDATE if type(cache) is DynamicCache else False
+    )
+    return has_own_update and not cache.offloading
 
-    ``fill`` writes the new positions, ``[batch, 2 * heads, added, width]``. Returns all the keys and values,
-    which the caller may show to nothing but a kernel.
-    """
-    if type(cache) is not DynamicCache or cache.offloading or index >= len(cache.layers) or not added:
+
+def _with_room(layer: Any, form: Form, added: int, expected: int = 0) -> Buffer | None:
+    """The layer's buffer, or a new one with its contents, if it is a plain layer of this form."""
+    kind, state = type(layer), layer.__dict__
+    if id(kind) not in _KINDS or "update" in state or kind.update is not _KINDS[id(kind)][1]:
         return None
-    layer = cache.layers[index]
-    if (
-        type(layer) not in (GrowingLayer, DynamicLayer)
-        or getattr(cache.update, "__func__", False) is not _CACHE_UPDATE
-        or getattr(layer.update, "__func__", False) is not _LAYER_UPDATE
-    ):
-        return None
-    state = layer.__dict__
-    buffer = state.get(_BUFFER) if state["is_initialized"] else None
-    if is_new := (
-        buffer is None
-        or buffer.form != form
-        or buffer.length + added > buffer.capacity
-        or buffer.owner() is not layer
-    ):
-        if (buffer := _grown(layer, buffer, form, added)) is None:
+    buffer: Buffer | None = state.get(_BUFFER) if state["is_initialized"] else None
+    fits = buffer is not None and buffer.length + added <= buffer.capacity
+    if kind.is_sliding:
+        if state["record_past"] or state["sliding_window"] < 2:
             return None
-        layer.__class__ = GrowingLayer
-
-    # One kind of view for all three: between kernels each new path through torch misses the caches.
-    memory, _, capacity, start, owner = buffer
-    batch, heads, width, _, device = form
-    view, strides = memory.as_strided, memory.stride()
-    fill(view((batch, 2 * heads, added, width), strides, start * width))
-    # One step, and the last, so that an interrupted call leaves the layer as it was.
-    longer = tuple.__new__(_Buffer, (memory, form, capacity, start + added, owner))
-    if is_new:
-        state.update(
-            {_BUFFER: longer, "keys": None, "values": None, "device": device, "is_initialized": True}
-        )
-    else:
-        state[_BUFFER] = longer
-    # Another thread may have read the layer meanwhile.
-    if type(layer) is not GrowingLayer:
-        layer.__class__ = GrowingLayer
-    shape = (batch, heads, start + added, width)
-    return view(shape, strides, 0), view(shape, strides, heads * strides[1])
+        # What a long prompt has left goes with the next step.
+        fits = fits and buffer.length <= 2 * state["sliding_window"] + 64  # type: ignore[union-attr]
+    if fits and buffer.form == form and buffer.owner() is layer:  # type: ignore[union-attr]
+        return buffer
+    return _grown(layer, buffer, form, added, expected)
 
 
-def _grown(layer: Any, old: _Buffer | None, form: Form, added: int) -> _Buffer | None:
-    """A new buffer with the layer's contents and room for more, if they have this form."""
-    length = layer.get_seq_length()
+def _grown(layer: Any, old: Buffer | None, form: Form, added: int, expected: int) -> Buffer | None:
+    seen = layer.get_seq_length()
+    length = _held(layer, seen)
+    needed = length + added
+    capacity = _capacity(needed, is_growing=old is not None and added == 1)
+    if expected > seen + added and not layer.is_sliding:
+        capacity = max(capacity, min(-(-expected // 64) * 64, 1 << max(needed.bit_length() + 1, 8)))
     if old is not None and old.form == form:
-        buffer = _Buffer.empty(layer, form, length, _capacity(length + added, is_growing=added == 1))
-        buffer.filled().copy_(old.filled())
+        buffer = Buffer.empty(layer, form, length, capacity, seen - length)
+        buffer.filled().copy_(old.memory[:, :, old.length - length : old.length])
         return buffer
 
     # Assignment would broadcast or convert what concatenation refuses or promotes.
     held = (layer.keys, layer.values) if layer.is_initialized else ()
-    expected = (Tensor, form.dtype, form.device, False)
-    if any((type(one), one.dtype, one.device, one.requires_grad) != expected for one in held):
+    plain = (Tensor, form.dtype, form.device, False)
+    if any((type(one), one.dtype, one.device, one.requires_grad) != plain for one in held):
         return None
-    if any(
-        one.shape != (form.batch, form.heads, length, form.width) and (length or one.numel()) for one in held
-    ):
+    shape = (form.batch, form.heads, length, form.width)
+    if (length and not held) or any(one.shape != shape and (length or one.numel()) for one in held):
         return None
-    buffer = _Buffer.empty(layer, form, length, _capacity(length + added))
+    buffer = Buffer.empty(layer, form, length, capacity, seen - length)
     if length:
         for half, one in zip(buffer.filled().chunk(2, 1), held, strict=True):
             half.copy_(one)
     return buffer
 
 
+def _lengthen(layers: Sequence[Any], buffers: Sequence[Buffer], added: int) -> None:
+    """Makes the positions that have been written a part of the layers."""
+    states, changes = [], []
+    for layer, buffer in zip(layers, buffers, strict=True):
+        length = buffer.length + added
+        change = {_BUFFER: tuple.__new__(Buffer, (*buffer[:-1], length))}
+        state = layer.__dict__
+        if state.get(_BUFFER) is not buffer:
+            layer.__class__ = _KINDS[id(type(layer))][0]
+            change.update(keys=None, values=None, device=buffer.form.device, is_initialized=True)
+        if "cumulative_length" in state:
+            change["cumulative_length"] = buffer.first + length
+        states.append(state)
+        changes.append(change)
+    # No bytecode runs between these, so an interrupted call leaves every layer as it was.
+    list(map(dict.update, states, changes))
+    # Another thread may have read a layer meanwhile.
+    for layer in layers:
+        if not isinstance(layer, _Buffered):
+            layer.__class__ = _KINDS[id(type(layer))][0]
+
+
+def reserve(
+    cache: Any,
+    indices: Sequence[int],
+    forms: Sequence[Form],
+    windows: Sequence[int | None],
+    past: int,
+    added: int,
+) -> list[Buffer] | None:
+    """For a program: a buffer with room for each of these layers, which all have ``past`` positions.
+
+    It is None unless they are plain layers of a dynamic cache. They stay as they are until `commit`.
+    """
+    if not _is_plain(cache):
+        return None
+    layers = cache.layers
+    while cache.layer_class_to_replicate is not None and len(layers) <= max(indices):
+        layers.append(cache.layer_class_to_replicate())
+    if len(layers) <= max(indices):
+        return None
+    expected = vars(cache).get(_EXPECTED, 0)
+    buffers = []
+    for index, form, window in zip(indices, forms, windows, strict=True):
+        layer = layers[index]
+        buffer = _with_room(layer, form, added, expected)
+        if buffer is None or buffer.first + buffer.length != past:
+            return None
+        if layer.is_sliding and layer.sliding_window != window:
+            return None
+        buffers.append(buffer)
+    return buffers
+
+
+def commit(cache: Any, indices: Sequence[int], buffers: Sequence[Buffer], added: int) -> None:
+    _lengthen([cache.layers[index] for index in indices], buffers, added)
+
+
 def update(
     cache: Any, keys: Tensor, values: Tensor, index: int, recorded: bool, kwargs: dict[str, Any]
 ) -> Any:
-    """``cache.update``, in place where `append` can. Autograd must not save a buffer that will change."""
+    """``cache.update``, in place for a plain layer. The caller may show the result to nothing but a kernel.
+
+    Autograd must not save a buffer that will change.
+    """
     batch, heads, added, width = keys.shape
-
-    def fill(place: Tensor) -> None:
-        place[:, :heads] = keys
-        place[:, heads:] = values
-
     ordinary = not (is_watched() or recorded or keys.requires_grad or values.requires_grad)
-    form = Form(batch, heads, width, keys.dtype, keys.device)
-    if ordinary and type(keys) is Tensor and (appended := append(cache, index, form, added, fill)):
-        return appended
+    if ordinary and type(keys) is Tensor and added and _is_plain(cache) and index < len(cache.layers):
+        layer, form = cache.layers[index], Form(batch, heads, width, keys.dtype, keys.device)
+        if not getattr(layer, "is_sliding", False) and (buffer := _with_room(layer, form, added)):
+            all_keys, all_values = buffer.memory[:, :, : buffer.length + added].chunk(2, 1)
+            all_keys[:, :, buffer.length :] = keys
+            all_values[:, :, buffer.length :] = values
+            _lengthen([layer], [buffer], added)
+            return all_keys, all_values
     # They are views of a projection that has the queries too.
     return cache.update(keys.clone(), values.clone(), index, kwargs=kwargs)
 

@@ -45,7 +45,7 @@ class Guard:
 
     def __init__(self, module: nn.Module) -> None:
         self.skipped: list[nn.Module] = []
-        self._class = type(module)
+        self._class, self._served = type(module), id(module)
         self._skipped_classes: list[type] = []
         self._places: list[tuple[dict[str, Any], str]] = []
         # Entries of the module's own ``__dict__``, and of other modules' dictionaries.
@@ -57,10 +57,11 @@ class Guard:
         self._expected: list[Any] = []
         # The ``__dict__`` of each module that is skipped.
         self._states: list[dict[str, Any]] = []
-        # The code, which layers have in common: globals, attributes of classes and functions, and the
-        # ``__dict__`` of each class that must not get a ``__call__``.
+        # The code, which layers have in common: globals, attributes of classes and functions, and each
+        # class that must not get a ``__call__``.
         self._globals, self._attributes = _Kept(), _Kept()
-        self._uncallable: list[Mapping[str, Any]] = []
+        self._uncallable: list[type] = []
+        self._visited: set[tuple[int, str | None]] = set()
         self.keep_own(module, *self._keep_code(type(module)))
         self.keep_own(module, *(table for table in ("_modules", "_parameters") if vars(module)[table]))
 
@@ -73,6 +74,12 @@ class Guard:
         """Likewise for attributes of the module that the guard serves."""
         for name in names:
             self._own.add(None, name, vars(module).get(name))
+
+    def keep_settings(self, module: nn.Module, names: Collection[str]) -> None:
+        """Attributes of the module that the guard serves, or of one that it skips. It must be in eval mode."""
+        kept, table = (self._own, None) if id(module) == self._served else (self._entries, vars(module))
+        for name in names:
+            kept.add(table, name, False if name == "training" else vars(module).get(name))
 
     def keep_global(self, scope: dict[str, Any], name: str) -> None:
         self._globals.add(scope, name, scope.get(name))
@@ -141,12 +148,14 @@ class Guard:
     def skip(self, parent: nn.Module, name: str) -> Any:
         """A child is not called. Returns the child."""
         child: Any = parent._modules[name]
+        if self._has_visited(parent, name):
+            return child
         self.keep(parent._modules, name)
         self.keep(vars(child), "forward", *self._keep_code(type(child)))
         if child._modules:
             self.keep(vars(child), "_modules")
         if "__call__" not in vars(type(child)):
-            self._uncallable.append(vars(type(child)))
+            self._uncallable.append(type(child))
         self._states.append(vars(child))
         self.skipped.append(child)
         self._skipped_classes.append(type(child))
@@ -155,6 +164,8 @@ class Guard:
 
     def include(self, other: "Guard", module: nn.Module) -> None:
         """Takes over the checks of the guard that serves a skipped ``module``."""
+        if self._has_visited(module, None):
+            return
         for _, name, value in other._own.rows:
             self._entries.add(vars(module), name, value)
         for kept in ("_entries", "_globals", "_attributes"):
@@ -164,10 +175,10 @@ class Guard:
             if isinstance(column, list):
                 getattr(self, name).extend(column)
 
-    def code_fingerprint(self) -> int:
-        """Equal for guards whose `code_holds` checks the same things."""
-        rows = (*self._globals.rows, *self._attributes.rows)
-        return hash((*((id(owner), name, id(value)) for owner, name, value in rows), *self._skipped_classes))
+    def _has_visited(self, module: nn.Module, name: str | None) -> bool:
+        count = len(self._visited)
+        self._visited.add((id(module), name))
+        return len(self._visited) == count
 
     def holds(self, module: nn.Module) -> bool:
         if is_dynamo_compiling():
@@ -175,9 +186,9 @@ class Guard:
             return self.obstacle(module) is None
         if not self._states:
             return type(module) is self._class and checks_pass(self._leaf_checks, module.__dict__)
-        return self.modules_hold(module) and self.code_holds()
+        return self._modules_hold(module) and self._code_holds()
 
-    def modules_hold(self, module: nn.Module) -> bool:
+    def _modules_hold(self, module: nn.Module) -> bool:
         if type(module) is not self._class:
             return False
         checks, with_no_hooks = self._module_checks
@@ -185,9 +196,9 @@ class Guard:
             return not (self._states and torch.is_grad_enabled() and self._is_hooked())
         return checks_pass(checks, module.__dict__) and not self._is_hooked()
 
-    def code_holds(self) -> bool:
+    def _code_holds(self) -> bool:
         return checks_pass(self._code_checks, {}) and not any(
-            map(contains, self._uncallable, repeat("__call__"))
+            map(contains, self._classes, repeat("__call__"))
         )
 
     # Made on first use, when the replacement has said all that it relies on.
@@ -204,6 +215,10 @@ class Guard:
             (vars(global_hooks), "_global" + name, bool, None) for name in _FORWARD_HOOKS if self._states
         ]
         return tuple(chain(*checks)), tuple(chain(*checks, *hooks))
+
+    @cached_property
+    def _classes(self) -> list[Mapping[str, Any]]:
+        return [vars(kind) for kind in dict.fromkeys(self._uncallable)]
 
     @cached_property
     def _leaf_checks(self) -> tuple[Any, ...]:
@@ -234,7 +249,7 @@ class Guard:
         for owner, name, value in self._attributes.rows:
             if getattr(owner, name, None) is not value:
                 return f"the {name} that it relies on was replaced"
-        if any(map(contains, self._uncallable, repeat("__call__"))):
+        if any("__call__" in vars(kind) for kind in self._uncallable):
             return "the __call__ that it relies on was replaced"
         return "a module inside it has a hook" if self._states and self._is_hooked() else None
 

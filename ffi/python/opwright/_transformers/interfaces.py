@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .. import _operators as ops
 from . import masks
 from .activations import activation_name
+from .invariance import invariantly, is_invariant
 from .masks import Terms
 from .patches import is_patched
 
@@ -48,6 +49,8 @@ def attention(
             if replaced == "eager" and mask is not None and mask.dtype is torch.bool:
                 mask = torch.where(mask, query.new_zeros(()), torch.finfo(query.dtype).min)
             return scope[name](module, query, key, value, mask, *args, **kwargs)
+    if is_invariant(module):
+        return invariantly(attend, module, query, key, value, attention_mask, *args, **kwargs), None
     return attend(module, query, key, value, attention_mask, *args, **kwargs), None
 
 
@@ -128,20 +131,32 @@ def attend(
     out = None
     if queries > 1 and not torch.compiler.is_compiling():
         out = query.new_empty(batch, queries, heads, value.shape[-1]).transpose(1, 2)
-    result = ops.attention(
-        query,
-        key,
-        value,
-        visible,
-        causal=terms.causal,
-        causal_offset=terms.causal_offset,
-        scale=scaling,
-        window=terms.window,
-        softcap=softcap,
-        sinks=s_aux,
-        out=out,
-    )
+    options = {
+        "causal": terms.causal,
+        "scale": scaling,
+        "window": terms.window,
+        "softcap": softcap,
+        "sinks": s_aux,
+    }
+    is_padding = visible is not None and visible.dtype is torch.bool and visible.shape[:-1] == (batch, 1, 1)
+    if is_padding and is_invariant(module) and not torch.compiler.is_compiling():
+        result = _without_left_padding(query, key, value, terms, options)
+    else:
+        result = ops.attention(
+            query, key, value, visible, causal_offset=terms.causal_offset, out=out, **options
+        )
     return result.transpose(1, 2).contiguous()
+
+
+def _without_left_padding(query: Tensor, key: Tensor, value: Tensor, terms: Any, options: Any) -> Tensor:
+    """Keys are summed in blocks from the first, so each sequence must start at its own."""
+    results = []
+    for index, start in enumerate(terms.mask.flatten(1).int().argmax(1).tolist()):
+        own = slice(index, index + 1)
+        offset = None if terms.causal_offset is None else terms.causal_offset - start
+        operands = query[own], key[own, :, start:], value[own, :, start:], terms.mask[own, ..., start:]
+        results.append(ops.attention(*operands, causal_offset=offset, **options))
+    return torch.cat(results)
 
 
 def terms_of(

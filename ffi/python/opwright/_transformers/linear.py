@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from .. import _operators as ops
 from .activations import activation_name, settings
 from .guard import Guard
+from .invariance import is_invariant
 from .packer import Packer
 from .patches import is_patch
 from .recognition import Probe, Unrecognised, attempt, require_agreement
@@ -118,14 +119,15 @@ class Stack:
             check_operand(layer.weight, transposed=False)
             # A shallow copy of the parent has the same children.
             own = replacement_of(layer)
-            if not isinstance(own, Linear) or own.obstacle():
+            if not isinstance(own, Linear) or own.obstacle() or (type(own) is Linear) == is_invariant(layer):
                 (own := Linear(layer)).install()
             if len(layers) == 1 and own.columns is not None:
                 raise Unrecognised(f"its {name} is a part of another module's matrix")
             parent.guard.skip(parent.module, name)
             parent.guard.include(own.guard, layer)
         self.width: int = sum(layer.weight.shape[0] for layer in layers)
-        self._first = layers[0]._parameters
+        self.tables: list[dict[str, Any]] = [layer._parameters for layer in layers]
+        """Each child's parameters. The first one's weight leads to the whole matrix."""
         self._is_packed = matrix_of(layers[0].weight) is not None
         self._biased = [layer._parameters for layer in layers if layer.bias is not None]
 
@@ -136,7 +138,7 @@ class Stack:
         return [cls(parent, names[run], packer) for run in runs]
 
     def weight(self) -> Tensor:
-        weight: Any = self._first["weight"]
+        weight: Any = self.tables[0]["weight"]
         return weight.matrix.operand if self._is_packed else weight  # type: ignore[no-any-return]
 
     def bias(self) -> Tensor | None:

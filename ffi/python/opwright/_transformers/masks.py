@@ -185,6 +185,30 @@ def terms_of(mask: Tensor, queries: int, keys: int, dtype: torch.dtype) -> Terms
     return Terms(usable(mask, dtype))
 
 
+def causal_band(mask: Any, sizes: tuple[int, int, int]) -> tuple[int | None, Any] | None:
+    """The window and the `real_tokens` of a mask that is causal and otherwise says only those.
+
+    ``sizes`` are the sequences, the positions before the first query, and the queries.
+    """
+    if type(mask) is not Mask or mask.pattern.dense is not None or mask.terms is None or mask.first:
+        return None
+    arguments = mask.pattern.arguments
+    band, padding = _band(arguments["mask_function"]), arguments["attention_mask"]
+    sequences, past, length = sizes
+    fits = (arguments["batch_size"], arguments["q_offset"], mask.extents[0]) == sizes
+    if not fits or band is None or band[1] != 0:
+        return None
+    if padding is not None and padding.shape != (sequences, past + length):
+        return None
+    return None if band[0] is None else band[0] + 1, None if padding is None else real_tokens(padding)
+
+
+def real_tokens(padding: Tensor) -> Any:
+    """A mask of padding as NumPy's flags, or None if it hides nothing."""
+    flags = padding.bool().numpy()
+    return None if flags.all() else flags
+
+
 def usable(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return mask if mask.dtype in (torch.bool, dtype, torch.float32) else mask.float()
 

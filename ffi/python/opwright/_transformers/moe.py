@@ -13,9 +13,9 @@ from .. import _operators as ops
 from . import interfaces
 from .linear import check_operand, skip_activation
 from .packer import Packer
-from .patches import callees, is_patch, is_patched, require_unpatched
+from .patches import callees, is_patch, is_patched
 from .recognition import Probe, Unrecognised, agree, attempt, require_agreement
-from .replacement import Replacement, replacement_of
+from .replacement import Replacement
 from .trace import Allowed, Trace, trace
 from .weights import floating_parameter, operand_of, up_operand_of
 
@@ -189,23 +189,3 @@ class Experts(Replacement):
             return self.stock(*args, **kwargs)
         result = interfaces.run_experts(self.module, self.operands(), x.to(self.dtype), *args[1:])
         return self.fenced(result).to(x.dtype)
-
-
-def mixture_parts(block: nn.Module, dtype: torch.dtype) -> tuple[str, str] | None:
-    """The names of its router and experts, if the block is ``route`` and ``fused_moe`` and nothing else."""
-    names = {type(replacement_of(child)): name for name, child in block.named_children()}
-    if names.keys() != {Router, Experts} or "forward" in vars(block):
-        return None
-    parts = names[Router], names[Experts]
-    router: Any = replacement_of(block._modules[parts[0]])
-    experts: Any = replacement_of(block._modules[parts[1]])
-    fusable = interfaces.fused_activation(experts.module) and not experts.module._is_expert_parallel
-    if router.grouped or not fusable or {router.dtype, experts.dtype} != {dtype}:
-        return None
-    require_unpatched(block)
-
-    probe = Probe()
-    twin, x = probe.shell(block), probe.random(3, 2, router.module.weight.shape[1])
-    twin._modules[parts[0]] = lambda rows: (None, rows.sin(), rows.cos())
-    twin._modules[parts[1]] = lambda rows, ids, weights: rows * ids + weights
-    return parts if agree(x * x.cos() + x.sin(), attempt(twin, x)) else None

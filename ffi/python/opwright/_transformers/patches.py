@@ -41,6 +41,11 @@ def require_unpatched(module: nn.Module) -> None:
             )
 
 
+def names(owner: type[nn.Module]) -> set[str]:
+    """Every attribute that the code of ``forward`` can name."""
+    return strings(owner).union(name for one in _read(owner).functions for name, _ in _reads(one.__code__))
+
+
 def strings(owner: type[nn.Module]) -> set[str]:
     """The strings in the code that ``forward`` runs. It can look up no other key in its ``**kwargs``."""
     return {string for function in _read(owner).functions for string in _strings(function.__code__)}

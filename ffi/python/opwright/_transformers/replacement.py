@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from . import copies
 from .guard import Guard
+from .invariance import invariant_kind, is_invariant
 from .packer import Packer
 
 
@@ -68,6 +69,8 @@ class Replacement:
 
     def install(self) -> None:
         module = self.module
+        if is_invariant(module):
+            self.__class__ = invariant_kind(type(self))
         vars(module).update(forward=self, __reduce_ex__=copies.Reducer(module))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

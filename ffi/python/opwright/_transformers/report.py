@@ -8,7 +8,7 @@ from .._report import Entry, Report, Weight, size_text
 from . import interfaces
 from .accelerate import REASON, REPLACEMENTS, WEIGHT_REASONS, matrices_of
 from .attention import Attention
-from .layer import DecoderLayer
+from .programs.recorded import Recorded
 from .replacement import replacement_of
 from .weights import matrix_of
 
@@ -20,18 +20,22 @@ def report(model: nn.Module) -> Report:
     replaced: list[Entry] = []
     left: list[Entry] = []
     absorbed: set[nn.Module] = set()
+    recorded: set[nn.Module] = set()
     for name, module in model.named_modules():
         own, kind = replacement_of(module), type(module).__name__
         if module in absorbed:
             continue
         if own is None:
-            if reason := _reason(module):
+            if module not in recorded and (reason := _reason(module)):
                 left.append(Entry(name, kind, reason))
         elif obstacle := own.obstacle():
             left.append(Entry(name, kind, f"{obstacle}; undo that, or call accelerate again"))
+        elif isinstance(own, Recorded):
+            recorded.update(own.guard.skipped)
+            replaced.append(Entry(name, kind, own.summary))
         else:
             absorbed.update(own.guard.skipped)
-            users = [] if isinstance(own, DecoderLayer) else [module, *own.guard.skipped]
+            users = [module, *own.guard.skipped]
             held = [weights[id(weight)] for user in users for _, weight in matrices_of(user)]
             replaced.append(Entry(name, kind, own.summary + _formats(held)))
     return Report(tuple(replaced), tuple(left), tuple(weights.values()))

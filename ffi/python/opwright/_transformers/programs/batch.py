@@ -83,9 +83,13 @@ class Batch:
     def chunks(self, last: int) -> Iterator[Chunk]:
         """They are nearly equal, so that few programs serve them all."""
         total, kept = len(self.tokens), self.kept(last)
-        ends = np.searchsorted(self.tokens, np.arange(self.length, (self.sequences + 1) * self.length, self.length))
+        ends = np.searchsorted(
+            self.tokens, np.arange(self.length, (self.sequences + 1) * self.length, self.length)
+        )
         if total <= CHUNK:
-            lengths = np.full(self.sequences, self.past + self.length) if self.real is None else self.real.sum(1)
+            lengths = (
+                np.full(self.sequences, self.past + self.length) if self.real is None else self.real.sum(1)
+            )
             yield Chunk(slice(0, total), lengths, ends, kept, slice(0, len(kept)))
             return
         before = self.past if self.real is None else self.real[:, : self.past].sum(1)

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from ..guard import Guard
-from ..patches import is_patch, require_unpatched
+from ..patches import is_patch, names, require_unpatched
 from ..recognition import Unrecognised
 
 #: The batch and the length of a trace. No width is taken for their product.
@@ -78,7 +78,9 @@ class Tracer(TorchFunctionMode):
     def add(self, operation: str, detail: Any, inputs: Sequence[Any], *outputs: Tensor) -> Any:
         """Adds a node, and returns its one output or a tuple."""
         read = tuple(map(self.value_of, inputs))
-        self.nodes.append(Node(operation, detail, read, tuple(self.value_of(self.follow(one)) for one in outputs)))
+        self.nodes.append(
+            Node(operation, detail, read, tuple(self.value_of(self.follow(one)) for one in outputs))
+        )
         return outputs[0] if len(outputs) == 1 else outputs
 
     def graph(self, result: Any) -> Graph:
@@ -107,7 +109,7 @@ class Tracer(TorchFunctionMode):
         if isinstance(module, nn.ModuleList):
             # It is indexed and never called.
             self._adopt_children(module, twin)
-            self.guard.keep_length(module._modules)
+            self.guard.keep(module._modules, str(len(module)))
             if place is not None:
                 self.guard.skip(*place)
         return twin
@@ -136,11 +138,7 @@ class Tracer(TorchFunctionMode):
         if inspect.unwrap(forward, stop=is_patch) is not inspect.unwrap(forward):
             raise Unrecognised(f"the forward of {type(module).__name__} is wrapped in other code")
         is_library = not is_patch(inspect.unwrap(forward))
-        settings = [name for name in vars(module) if name != "forward" and not name.startswith("__")]
-        settings = [name for name in settings if not (name.startswith("_") and (is_library or name in _BUILT_IN))]
-        if not is_library and any(isinstance(vars(module)[name], list | dict | set) for name in settings):
-            raise Unrecognised(f"{type(module).__name__} has a setting that could change unnoticed")
-        self.guard.keep_settings(module, [name for name in settings if name not in _IGNORED])
+        self._keep_settings(module, is_library)
         self._adopt_children(module, twin)
 
         before = dict(vars(twin))
@@ -151,6 +149,20 @@ class Tracer(TorchFunctionMode):
             raise Unrecognised(f"{type(module).__name__} changes its attributes")
         return result
 
+    def _keep_settings(self, module: Any, is_library: bool) -> None:
+        """Those that its code names, of the module and of its configuration."""
+        named = names(type(module))
+        owners = [module, module.config] if "config" in named and "config" in vars(module) else [module]
+        for owner in owners:
+            aliases = getattr(type(owner), "attribute_map", {})
+            read = vars(owner).keys() & {aliases.get(name, name) for name in named} - {"forward"}
+            if not is_library and any(isinstance(vars(owner)[name], list | dict | set) for name in read):
+                raise Unrecognised(f"{type(module).__name__} has a setting that could change unnoticed")
+            if owner is module:
+                self.guard.keep_settings(module, read)
+            else:
+                self.guard.keep(vars(owner), *read)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
@@ -158,7 +170,9 @@ class Tracer(TorchFunctionMode):
         # Only the libraries' code is known to do the same for every length.
         if not followed or name in _QUESTIONS or (name in _SIZES and self._in_library[-1]):
             return func(*args, **kwargs)
-        if (note := self._operation(name.strip("_") if name.startswith("__") else name, args, kwargs)) is None:
+        if (
+            note := self._operation(name.strip("_") if name.startswith("__") else name, args, kwargs)
+        ) is None:
             raise Unrecognised(f"it does `{name}` between its parts")
         return note(func(*args, **kwargs))
 
@@ -183,16 +197,14 @@ class Tracer(TorchFunctionMode):
         return None
 
     def _same_rows(self, x: Tensor, result: Tensor) -> Tensor:
-        has_same_rows = result.shape[-1] == x.shape[-1] and result.shape[:-1] in (TOKENS, (TOKENS[0] * TOKENS[1],))
+        has_same_rows = result.shape[-1] == x.shape[-1] and result.shape[:-1] in (
+            TOKENS,
+            (TOKENS[0] * TOKENS[1],),
+        )
         if not has_same_rows or (result.dtype, result.device) != (x.dtype, x.device):
             raise Unrecognised("it converts or regroups its rows between its parts")
         self._values[id(result)] = result, self.value_of(x)
         return result
-
-
-_BUILT_IN = frozenset(vars(nn.Module()))
-# What `generate` and the loaders keep on a model. No ``forward`` reads them.
-_IGNORED = frozenset({"generate", "generation_config", "name_or_path", "warnings_issued"})
 
 
 def _is_last_position(index: Any) -> bool:

@@ -59,20 +59,26 @@ class DecoderLayer(Recorded):
 
     def _run(self, x: Any, kwargs: dict[str, Any]) -> Tensor | None:
         tables, mask, cache = kwargs["position_embeddings"], kwargs.get("attention_mask"), kwargs.get("cache")
-        if type(tables) is not tuple or any(type(one) is not Tensor or one.dim() != 3 for one in (x, *tables)):
+        if type(tables) is not tuple or any(
+            type(one) is not Tensor or one.dim() != 3 for one in (x, *tables)
+        ):
             return None
         sequences, length, _ = x.shape
         (index,) = self.runner.layers
         if cache is None:
             cache = DynamicCache()
-        if type(cache) is not DynamicCache or any(one.shape[:2] not in (x.shape[:2], (1, length)) for one in tables):
+        if type(cache) is not DynamicCache or any(
+            one.shape[:2] not in (x.shape[:2], (1, length)) for one in tables
+        ):
             return None
         past = cache.get_seq_length(index)
 
         # A step that sees all of its cache is given no mask.
         window, padding = None, None
         if mask is None and length == 1:
-            window = getattr(cache.layers[index], "sliding_window", None) if index < len(cache.layers) else None
+            window = (
+                getattr(cache.layers[index], "sliding_window", None) if index < len(cache.layers) else None
+            )
         elif (band := masks.causal_band(mask, (sequences, past, length))) is not None:
             window, padding = band
         else:
@@ -81,5 +87,8 @@ class DecoderLayer(Recorded):
         # Whatever keeps the model from being a program may look at the padding's rows too.
         if batch.has_new_padding:
             return None
-        rows = [one.expand(sequences, length, -1).reshape(sequences * length, -1).contiguous() for one in (x, *tables)]
+        rows = [
+            one.expand(sequences, length, -1).reshape(sequences * length, -1).contiguous()
+            for one in (x, *tables)
+        ]
         return self.runner(rows, batch, cache, (window,), length)

@@ -226,7 +226,9 @@ class Lowering:
     def rotary_tables(self, tables: Tables) -> Any:
         frequencies = self._in_f32(self._weight(tables.buffers, tables.name))
         width, positions = 2 * frequencies.shape[0], self._values[1]
-        return ops.rope_tables(positions, width, frequencies=frequencies, scale=tables.scale, dtype=tables.dtype)
+        return ops.rope_tables(
+            positions, width, frequencies=frequencies, scale=tables.scale, dtype=tables.dtype
+        )
 
     def norm(self, norm: Norm, x: Slot, out: Slot | None = None) -> Any:
         module = norm.module
@@ -266,7 +268,11 @@ class Lowering:
         for stack in part.qkv:
             ops.linear(x, *self._stack(stack), out=qkv.reshape(tokens, -1).narrow(1, start, stack.width))
             start += stack.width
-        q, k, v = qkv.narrow(1, 0, heads), qkv.narrow(1, heads, kv_heads), qkv.narrow(1, heads + kv_heads, kv_heads)
+        q, k, v = (
+            qkv.narrow(1, 0, heads),
+            qkv.narrow(1, heads, kv_heads),
+            qkv.narrow(1, heads + kv_heads, kv_heads),
+        )
         for norm, rows in zip(attending.norms, (q, k), strict=False):
             rows = rows if part.norms_by_head else rows.reshape(tokens, -1)
             self.norm(norm, rows, rows)

@@ -12,16 +12,16 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 from transformers.utils import ModelOutput
 
-from ..._native import set_invariant
 from ..._torch import is_watched
 from .. import masks
 from ..packer import Packer
 from ..recognition import Unrecognised, attempt
 from ..replacement import Replacement, replacement_of
 from .batch import Batch
+from .generation import Generate
 from .graph import TOKENS, Graph
 from .layer import DecoderLayer
-from .recorded import INVARIANT, Recorded
+from .recorded import Recorded
 from .stubs import Surroundings
 
 _KEYWORDS = frozenset({"attention_mask", "cache", "input_ids", "position_ids", "return_dict", "use_cache"})
@@ -35,18 +35,25 @@ class Decoder(Recorded):
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
-        self.keywords = _KEYWORDS | ({"logits_to_keep"} if module._supports_logits_to_keep() else set())
+        self.keywords = _KEYWORDS | ({"logits_to_keep"} & self.__signature__.parameters.keys())
         self._output: tuple[Any, str] = ModelOutput, ""
         """The class that it returns, and the field of the result."""
-        self._settings = copy.deepcopy(vars(module.config))
+        self._settings = _snapshot(module.config)
+        self._is_outdated = False
 
     @staticmethod
     def resembles(module: nn.Module) -> bool:
-        is_model = isinstance(module, PreTrainedModel) and (module.base_model is module or module.can_generate())
+        is_model = isinstance(module, PreTrainedModel) and (
+            module.base_model is module or module.can_generate()
+        )
         return is_model and any(isinstance(replacement_of(one), DecoderLayer) for one in module.modules())
 
     @classmethod
     def recognise(cls, module: Any, packer: Packer) -> Replacement:
+        return cls.examine(module)
+
+    @classmethod
+    def examine(cls, module: Any) -> "Decoder":
         decoder = cls(module)
         decoder.adopt(*(partial(decoder._trace, is_told) for is_told in (True, False)))
         # No mask is made for a program, so a patch of the code that makes them would be missed.
@@ -73,7 +80,11 @@ class Decoder(Recorded):
 
         def window_of(mask: Any) -> int | None:
             band = masks.causal_band(mask, (sequences, past, length))
-            if band is None or (band[1] is None) != (padding is None) or (is_told and not (band[1] == padding.numpy()).all()):  # type: ignore[union-attr]
+            if (
+                band is None
+                or (band[1] is None) != (padding is None)
+                or (is_told and not (band[1] == padding.numpy()).all())
+            ):  # type: ignore[union-attr]
                 raise Unrecognised("its masks are not simply causal")
             return band[0]
 
@@ -90,16 +101,22 @@ class Decoder(Recorded):
         if len(fields) != 2 or output.get("cache") is not cache or operations.count("look_up") != 1:
             raise Unrecognised("it returns more than its result and its cache")
         is_kept_last = "keep" in operations and "attend" not in operations[operations.index("keep") :]
-        if operations.count("keep") != ("logits_to_keep" in keywords) or ("keep" in operations) != is_kept_last:
+        if (
+            operations.count("keep") != ("logits_to_keep" in keywords)
+            or ("keep" in operations) != is_kept_last
+        ):
             raise Unrecognised("it does not keep the last positions as others do")
         self._output = type(output), fields[0]
         return tracer.graph(output[fields[0]])
 
-    def obstacle(self) -> str | None:
-        return super().obstacle() or (None if self._has_settings() else "its configuration has changed")
+    def install(self) -> None:
+        super().install()
+        state = vars(self.module)
+        if self.module.can_generate() and isinstance(state.get("generate"), Generate | None):
+            state["generate"] = Generate(self.module)
 
-    def _has_settings(self) -> bool:
-        return bool(vars(self.module.config) == self._settings)
+    def obstacle(self) -> str | None:
+        return super().obstacle() or (None if self._is_current() else "its configuration has changed")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_watched():
@@ -121,17 +138,13 @@ class Decoder(Recorded):
             _padding_matters.reset(token)
 
     def _is_current(self) -> bool:
-        """Programs often change a configuration, and mostly in ways that leave the graph as it is."""
-        if not self._has_settings():
-            self._settings = copy.deepcopy(vars(self.module.config))
-            with torch.inference_mode(False):
-                self._is_outdated = attempt(self._retraced) != self.runner.graph
+        """Users often change a configuration, and mostly in ways that leave the graph as it is."""
+        config = self.module.config
+        if not attempt(vars(config).__eq__, self._settings):
+            retraced = attempt(self.examine, self.module)
+            self._is_outdated = retraced is None or retraced.runner.graph != self.runner.graph
+            self._settings = _snapshot(config)
         return not self._is_outdated
-
-    _is_outdated = False
-
-    def _retraced(self) -> Graph:
-        return type(self).recognise(self.module, None).runner.graph  # type: ignore[arg-type,attr-defined,no-any-return]
 
     def _run(
         self,
@@ -149,7 +162,9 @@ class Decoder(Recorded):
         refusal = None, needs_padding
         use_cache = vars(config).get("use_cache") if use_cache is None else use_cache
         is_usual = _is_matrix(input_ids, _INTEGERS) and type(logits_to_keep) is int and logits_to_keep >= 0
-        if not (is_usual and return_dict) or not (type(cache) is DynamicCache and use_cache or cache is None):
+        if not (is_usual and return_dict) or not (
+            (type(cache) is DynamicCache and use_cache) or cache is None
+        ):
             return refusal
         sequences, length = input_ids.shape
         past = 0 if cache is None else cache.get_seq_length()
@@ -161,7 +176,9 @@ class Decoder(Recorded):
                 return refusal
             real = masks.real_tokens(attention_mask)
         batch = Batch(sequences, past, length, real)
-        if batch.has_new_padding and (needs_padding or (logits_to_keep and batch.has_padding_after_tokens(last))):
+        if batch.has_new_padding and (
+            needs_padding or (logits_to_keep and batch.has_padding_after_tokens(last))
+        ):
             return None, True
         # With no cache to fill, layer after layer takes less memory, and transformers looks for packed texts.
         if not use_cache and not batch.has_new_padding:
@@ -169,7 +186,10 @@ class Decoder(Recorded):
 
         if position_ids is None:
             position_ids = torch.arange(past, past + length)[None]
-        if not _is_matrix(position_ids, _INTEGERS) or position_ids.shape not in (input_ids.shape, (1, length)):
+        if not _is_matrix(position_ids, _INTEGERS) or position_ids.shape not in (
+            input_ids.shape,
+            (1, length),
+        ):
             return refusal
         if position_ids.shape[0] != sequences:
             position_ids = position_ids.expand(sequences, length)
@@ -182,5 +202,17 @@ class Decoder(Recorded):
         return kind(**{field: result, "cache": cache if use_cache else None}), needs_padding
 
 
+def _snapshot(config: Any) -> dict[str, Any]:
+    return {
+        name: copy.deepcopy(value) if type(value) in (list, dict) else value
+        for name, value in vars(config).items()
+    }
+
+
 def _is_matrix(tensor: Any, dtypes: tuple[torch.dtype, ...] | None = None) -> bool:
-    return type(tensor) is Tensor and tensor.dim() == 2 and tensor.is_cpu and (not dtypes or tensor.dtype in dtypes)
+    return (
+        type(tensor) is Tensor
+        and tensor.dim() == 2
+        and tensor.is_cpu
+        and (not dtypes or tensor.dtype in dtypes)
+    )

@@ -8,14 +8,12 @@ import torch
 from torch import nn
 
 from ..._torch import is_watched
+from ..invariance import is_invariant
 from ..recognition import Unrecognised
 from ..replacement import Replacement
 from .graph import Graph, Tracer
 from .runner import Runner
 from .stubs import Surroundings, stub_for
-
-# On a module: that `accelerate` was asked for invariant results. It is copied and pickled with the module.
-INVARIANT = "_opwright_invariant"
 
 
 class Recorded(Replacement):
@@ -39,11 +37,13 @@ class Recorded(Replacement):
         if not layers or len(set(layers)) < len(layers):
             raise Unrecognised("it does not give each attention a layer of the cache")
         self.dtype = graph.dtype
-        self.runner = Runner(graph, vars(self.module).get(INVARIANT, False))
+        self.runner = Runner(graph, is_invariant(self.module))
 
     def can_run(self) -> bool:
         """Whether a program means the same as the module at this moment."""
-        return not (is_watched() or torch.is_grad_enabled() or self.autocasts()) and self.guard.holds(self.module)
+        return not (is_watched() or torch.is_grad_enabled() or self.autocasts()) and self.guard.holds(
+            self.module
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError

@@ -71,7 +71,9 @@ class Runner:
             is_whole = tokens.stop - tokens.start == len(batch.tokens)
             own = rows if is_whole else [one[tokens] for one in rows]
             shapes = tuple([(tuple(one.shape), one.dtype) for one in own])
-            sizes = Sizes(shapes, batch.sequences, len(kept), pagings, layers, windows, scale, torch.get_num_threads())
+            sizes = Sizes(
+                shapes, batch.sequences, len(kept), pagings, layers, windows, scale, torch.get_num_threads()
+            )
             paged = [one for pair in zip(slots, tables, strict=True) for one in (pair[0][tokens], pair[1])]
             out = None
             if places is None and len(kept):

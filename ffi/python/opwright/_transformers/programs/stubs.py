@@ -14,6 +14,7 @@ from ..embedding import Embedding
 from ..linear import Linear, Mlp
 from ..moe import Experts, Router
 from ..norm import Norm
+from ..packer import AsTheyAre
 from ..patches import is_patch, require_unpatched
 from ..recognition import Unrecognised, agree, attempt
 from ..replacement import Replacement, replacement_of
@@ -41,10 +42,10 @@ def stub_for(surroundings: Surroundings, tracer: Tracer, module: nn.Module) -> C
         return partial(_rotary_tables, surroundings.positions, tracer, module)
     if part is None and module._parameters:
         raise Unrecognised(f"its {type(module).__name__} stays on torch")
-    if part is None or type(part) not in _STUBS:
+    if part is None or part.kind not in _STUBS:
         return None
     _absorb(tracer, part)
-    stub: Any = _STUBS[type(part)]
+    stub: Any = _STUBS[part.kind]
     return partial(stub, surroundings, tracer, part) if stub is _attention else partial(stub, tracer, part)
 
 
@@ -117,7 +118,9 @@ def _attention(
     is_usual = module.is_causal is True and not attention.variant.half_tables and hidden_states.dim() == 3
     if not is_usual or cache is not surroundings.cache or not interfaces.OPTIONS.isdisjoint(others):
         raise Unrecognised("its attention is not causal, or is given more than a program takes")
-    tracer.guard.keep_settings(module, ["attn_logit_softcapping", "is_causal", "layer_idx", "scaling", "training"])
+    tracer.guard.keep_settings(
+        module, ["attn_logit_softcapping", "is_causal", "layer_idx", "scaling", "training"]
+    )
     tracer.guard.keep(vars(module.config), "_attn_implementation_internal")
     if attention.variant.sinks:
         tracer.guard.keep_parameter(module, "sinks")
@@ -135,7 +138,14 @@ def _attention(
     return tracer.add("attend", detail, [hidden_states, *position_embeddings], result), None
 
 
-_STUBS = {Attention: _attention, Experts: _experts, Linear: _linear, Mlp: _mlp, Norm: _norm, Router: _router}
+_STUBS = {
+    Attention.kind: _attention,
+    Experts.kind: _experts,
+    Linear.kind: _linear,
+    Mlp.kind: _mlp,
+    Norm.kind: _norm,
+    Router.kind: _router,
+}
 
 
 def _embedding(tracer: Tracer, module: Any, ids: Tensor) -> Any:
@@ -145,12 +155,14 @@ def _embedding(tracer: Tracer, module: Any, ids: Tensor) -> Any:
     else:
         if type(weight) is not nn.Parameter or not weight.is_cpu:
             raise Unrecognised("its embedding is no ordinary table")
-        part = Embedding.examine(module)
+        part = Embedding.examine(module, AsTheyAre())
         tracer.guard.include(part.guard, module)
     rows = torch.zeros(*ids.shape, weight.shape[1], dtype=weight.dtype)
     if part.scaled and module._buffers.get("embed_scale", ids).shape:
         raise Unrecognised("its embedding's scale is no single number")
-    return tracer.add("look_up", Lookup(module._parameters, module._buffers if part.scaled else None), [ids], rows)
+    return tracer.add(
+        "look_up", Lookup(module._parameters, module._buffers if part.scaled else None), [ids], rows
+    )
 
 
 def _rotary_tables(
@@ -173,4 +185,6 @@ def _rotary_tables(
     tracer.guard.keep(vars(module), "_buffers", "rope_type", prefix + "attention_scaling")
     dtype = type(module).forward(module, x, far, *kind)[0].dtype
     tables = (torch.zeros(*TOKENS, 2 * len(frequencies), dtype=dtype) for _ in range(2))
-    return tracer.add("rotary_tables", Tables(module._buffers, prefix + "inv_freq", scale, dtype), [], *tables)
+    return tracer.add(
+        "rotary_tables", Tables(module._buffers, prefix + "inv_freq", scale, dtype), [], *tables
+    )

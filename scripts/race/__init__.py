@@ -1,0 +1,1 @@
+"""Races whole models against llama.cpp and OpenVINO. ``scripts/race.sh`` runs it."""

@@ -1,0 +1,119 @@
+"""Races ``model.generate`` against llama.cpp on the same GGUF file, and against OpenVINO where that reads it.
+
+The contenders take turns, and the medians count. llama.cpp runs with and without repacking and flash
+attention, and gets the best of the four for each phase.
+"""
+
+import argparse
+import itertools
+import os
+import statistics
+import sys
+from pathlib import Path
+
+import numpy as np
+from bench_transformers import english
+
+from . import report
+from .engines import Contender, Job, llama_cpp_engine, openvino_engine, opwright_engine
+from .files import DENSE, GRANITE, NAMES, SMOL, made
+from .report import Rates, Row
+
+STEPS = 32
+#: The sequences and the length of their prompts, and the files that each is run on.
+SECTIONS = {
+    "short": (
+        (1, 512),
+        [
+            (SMOL, "Q8_0"),
+            (SMOL, "Q4_0"),
+            (GRANITE, "Q8_0"),
+            (GRANITE, "Q4_K_M"),
+            (DENSE, "Q4_0"),
+            (DENSE, "Q4_K_M"),
+        ],
+    ),
+    "long": ((1, 8192 - STEPS - 1), [(SMOL, "Q8_0"), (GRANITE, "Q4_K_M"), (DENSE, "Q4_K_M")]),
+    "batch": ((8, 128), [(SMOL, "Q8_0"), (GRANITE, "Q4_K_M"), (DENSE, "Q4_K_M")]),
+}
+#: The most by which the engines' logits may differ, relative to their spread. Both round rows to 8 bits.
+TOLERANCE = 0.2
+#: A form of llama.cpp that is further behind its best in both phases takes no more turns.
+BEHIND = 1.15
+
+
+def rates(job: Job, contenders: list[Contender]) -> Rates:
+    """The best contender's tokens a second, in each phase."""
+    prefill, decode = (
+        min(statistics.median(lap[phase] for lap in one.laps) for one in contenders) for phase in (0, 1)
+    )
+    return Rates(job.prompts.size / prefill, len(job.prompts) * job.steps / decode)
+
+
+def race(name: str, job: Job, options: argparse.Namespace) -> Row:
+    ours = Contender(opwright_engine, job, invariant=options.invariant)
+    forms = itertools.product((True, False), repeat=2)
+    llamas = [Contender(llama_cpp_engine, job, repack=repack, flash=flash) for repack, flash in forms]
+    others = []
+    try:
+        others += [Contender(openvino_engine, job)] if options.openvino else []
+    except RuntimeError as error:
+        print(
+            f"OpenVINO does not read {job.file.name}: {str(error).strip().splitlines()[-1]}", file=sys.stderr
+        )
+
+    for _ in range(options.rounds):
+        for contender in (ours, *llamas, *others):
+            contender.run()
+        best = [min(one.laps[0][phase] for one in llamas) for phase in (0, 1)]
+        for one in [
+            one for one in llamas if all(one.laps[0][phase] > BEHIND * best[phase] for phase in (0, 1))
+        ]:
+            llamas.remove(one)
+            one.close()
+    for contender in (ours, *llamas, *others):
+        contender.close()
+
+    got, expected = ours.laps[0].logits, llamas[0].laps[0].logits
+    if not (error := np.std(got - expected) / np.std(expected)) < TOLERANCE:
+        raise SystemExit(f"{name}: the logits differ from llama.cpp's by {error:.2f} of their spread")
+    outside = 1 - statistics.median(lap.in_kernels or 0 for lap in ours.laps)
+    return Row(name, rates(job, [ours]), rates(job, llamas), rates(job, others) if others else None, outside)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/race.sh", description=__doc__)
+    parser.add_argument("files", nargs="*", type=Path, help="GGUF files to race instead of the usual ones")
+    parser.add_argument("--section", choices=SECTIONS, action="append", help="by default, all")
+    parser.add_argument("--only", default="", help="only the usual files whose rows have this in their names")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--invariant", action="store_true", help="load with invariant=True")
+    parser.add_argument("--no-openvino", dest="openvino", action="store_false")
+    parser.add_argument("--write", action="store_true", help="update docs/performance.md and the chart")
+    options = parser.parse_args()
+    if options.write and (options.files or options.only or options.invariant or not options.openvino):
+        parser.error("--write takes the usual files and contenders")
+
+    for section in options.section or SECTIONS:
+        (sequences, length), usual = SECTIONS[section]
+        named = {f"{NAMES[model]} {mixture}": (model, mixture) for model, mixture in usual}
+        files = {file.name: file for file in options.files} or {
+            name: made(*what) for name, what in named.items() if options.only.lower() in name.lower()
+        }
+        if not files:
+            parser.error(f"--only: no row of the section {section} has {options.only!r} in its name")
+        # Any vocabulary has these ids, and the experts that they meet are as uneven as a text's.
+        prompts = english(SMOL, sequences * length).numpy().reshape(sequences, length) % 32000
+        rows = []
+        for name, file in files.items():
+            rows.append(race(name, Job(file, prompts, STEPS, options.threads), options))
+            print(report.line(rows[-1].cells()), file=sys.stderr, flush=True)
+        table = report.table(rows, sequences, length, options.threads)
+        print(table, end="\n\n", flush=True)
+        if options.write:
+            report.write(section, table, rows)
+
+
+if __name__ == "__main__":
+    main()
