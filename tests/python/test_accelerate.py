@@ -20,11 +20,10 @@ import opwright
 
 # What stays on torch besides the embeddings and the rotary tables.
 LEFT = {
-    "deepseek_v3": {"DeepseekV3Attention"},
-    "gemma2": {"Gemma2DecoderLayer"},
-    "gemma3_text": {"Gemma3DecoderLayer"},
-    "phi3": {"Phi3DecoderLayer", "Dropout"},
-    "gpt_neox": {"GPTNeoXAttention", "LayerNorm", "Dropout"},
+    "deepseek_v3": {"DeepseekV3Attention", "DeepseekV3DecoderLayer"},
+    "gemma2": {"Gemma2ForCausalLM"},
+    "gpt_oss": {"GptOssDecoderLayer"},
+    "gpt_neox": {"GPTNeoXAttention", "GPTNeoXLayer", "LayerNorm", "Dropout"},
 }
 GENERATIONS = {
     "one prompt": (prompt, {}),
@@ -102,7 +101,8 @@ def test_the_report_names_what_runs_where():
     replaced = {entry.name: entry.detail for entry in report.replaced}
     assert replaced["model.layers.1.mlp"] == "gated_ffn"
     assert "plain" in replaced["lm_head"]
-    assert [entry.name for entry in report.left] == ["model.embed_tokens", "model.rotary_emb"]
+    assert replaced[""] == replaced["model.layers.0"] == "one run of native calls"
+    assert report.left == ()
     assert "    2 x LlamaMLP: gated_ffn" in str(report).splitlines()
     assert opwright.report(stock("llama")).replaced == ()
     with pytest.raises(TypeError, match=r"expected a torch\.nn\.Module, got str"):
@@ -176,8 +176,10 @@ def test_tied_weights_stay_one_tensor():
     assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "olmoe", "granitemoe"])
-def test_generation_calls_no_module_inside_a_layer(family):
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen3_moe", "olmoe", "granitemoe", "gemma2", "gemma3_text", "phi3"]
+)
+def test_generation_calls_no_module_inside_the_decoder(family):
     assert is_fused(opwright.accelerate(build(family)))
     assert not is_fused(stock(family))
 
@@ -209,7 +211,7 @@ def test_copies_and_pickles_are_models_of_their_own(family):
     for twin in twins:
         assert_close(logits(twin), logits(stock(family)))
         assert packed_names(twin)
-        assert left_kinds(twin) == set()
+        assert left_kinds(twin) == LEFT.get(family, set())
 
 
 def test_inductor_runs_packed_weights():
@@ -280,11 +282,11 @@ def test_recorded_outputs():
 
 
 @torch.no_grad()
-def test_a_fused_layer_takes_a_negated_view_and_names_its_calls_to_the_profiler():
+def test_a_recorded_layer_takes_a_negated_view_and_shows_in_the_profiler():
     model = opwright.accelerate(build("llama"))
     x = torch.randn(1, 3, model.config.hidden_size, dtype=model.dtype)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         logits = model(inputs_embeds=torch.complex(x, -x).conj().imag).logits
     torch.testing.assert_close(logits, model(inputs_embeds=x).logits)
     names = [event.name for event in profile.events()]
-    assert names.count("opwright::add_rms_norm") == model.config.num_hidden_layers
+    assert names.count("opwright::program") == model.config.num_hidden_layers

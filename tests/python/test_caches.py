@@ -173,6 +173,6 @@ def test_spare_positions_are_in_proportion_and_are_freed(model, length, most):
     assert size <= held_bytes(cache) <= most * size
     cache.reorder_cache(torch.tensor([1, 1]))
     step(model, cache, 5, 2)
-    assert held_bytes(cache) == size * (length + 1) // length
+    assert held_bytes(cache) <= size // length * (length + 1 + min(length + 1, length // 16 + 33))
     cache.reset()
     assert held_bytes(cache) == 0

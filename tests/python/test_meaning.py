@@ -385,7 +385,7 @@ def test_a_converted_model_runs_on_torch_until_it_is_accelerated_again():
     model = opwright.accelerate(build("mixtral")).half()
     assert (logits(model) - logits(build("mixtral").half())).abs().median() < 0.01
     assert opwright.report(model).replaced == ()
-    assert len(opwright.report(opwright.accelerate(model)).left) == 2
+    assert opwright.report(opwright.accelerate(model)).left == ()
 
 
 def test_a_weight_that_alone_wants_a_gradient_gets_it():

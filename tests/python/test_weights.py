@@ -273,8 +273,9 @@ def test_the_old_floats_are_freed_with_the_last_tensor_that_was_taken_before():
     logits(opwright.accelerate(model, "int4"))
     assert_same(dict(state), dict(stock("qwen2").state_dict()))
     del state
-    logits(model)
-    assert held_bytes(model) == held_bytes(opwright.accelerate(build("qwen2"), "int4"))
+    other = opwright.accelerate(build("qwen2"), "int4")
+    assert_same(logits(model), logits(other))
+    assert held_bytes(model) == held_bytes(other)
 
 
 def test_a_distributed_checkpoint_loads_in_place(tmp_path):

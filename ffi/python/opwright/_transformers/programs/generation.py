@@ -34,8 +34,6 @@ _OTHER_MODES = frozenset(
     {"assistant_model", "assistant_tokenizer", "custom_generate", "synced_gpus", "tokenizer"}
 )
 _MODEL_KEYWORDS = frozenset({"attention_mask", "cache", "logits_to_keep", "position_ids", "use_cache"})
-# These read a row's scores in any order, and ignore those that are minus infinity.
-_TRUNCATIONS = stock.TopPLogitsWarper, stock.MinPLogitsWarper
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 
@@ -77,11 +75,9 @@ class Generate:
 
         # transformers passes on only the keywords that its own loop lacks, and the streamer is none of them.
         def decode(model: Any, input_ids: Tensor, **others: Any) -> Any:
-            if streamer is not None:
-                streamer.put(input_ids.cpu())
-            loop = _Loop if _Loop.takes(input_ids, **others) else type(model)._sample
-            result = loop(model, input_ids, streamer=streamer, **others)
-            return result.run() if isinstance(result, _Loop) else result
+            if _Loop.takes(input_ids, **others):
+                return _Loop(model, input_ids, streamer=streamer, **others).run()
+            return type(model)._sample(model, input_ids, streamer=streamer, **others)
 
         return own(custom_generate=decode)
 
@@ -218,41 +214,41 @@ class _Loop:
         return [was or other or is_long or token in self.stop_ids for was, other, (token,) in rows]
 
 
-def _is_stock(subject: Any, *kinds: type) -> bool:
-    return type(subject) in kinds and not is_patch(type(subject).__call__)
+def _is_stock(subject: Any, kind: type) -> bool:
+    return type(subject) is kind and not is_patch(type(subject).__call__)
 
 
 def _processors(given: list[Any]) -> list[Processor]:
-    """The same ones, where three kinds do their work without a pass over the whole vocabulary."""
+    """The same ones, where three kinds do their work with no search or sort of the whole vocabulary."""
     processors: list[Processor] = []
-    most = 0
-    for one in given:
+    for before, one in zip([None, *given], given, strict=False):
         if _is_stock(one, stock.MinNewTokensLengthLogitsProcessor):
-            processors.append(
-                partial(_without_ends, one.prompt_length_to_skip + one.min_new_tokens, one.eos_token_id)
-            )
+            length = one.prompt_length_to_skip + one.min_new_tokens
+            processors.append(partial(_without_ends, length, one.eos_token_id.flatten().tolist()))
         elif _is_stock(one, stock.MinLengthLogitsProcessor):
-            processors.append(partial(_without_ends, one.min_length, one.eos_token_id))
-        elif most and _is_stock(one, *_TRUNCATIONS) and one.filter_value == -torch.inf:
-            processors.append(partial(_among_survivors, one))
-            continue
+            processors.append(partial(_without_ends, one.min_length, one.eos_token_id.flatten().tolist()))
+        elif _is_stock(before, stock.TopKLogitsWarper) and _is_stock(one, stock.TopPLogitsWarper):
+            processors.append(partial(_top_p_of_survivors, one))
         else:
             processors.append(one)
-        most = one.top_k if _is_stock(one, stock.TopKLogitsWarper) and one.filter_value == -torch.inf else 0
     return processors
 
 
-def _without_ends(length: int, ends: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+def _without_ends(length: int, ends: list[int], ids: Tensor, scores: Tensor) -> Tensor:
     """No sequence ends before it has this length."""
-    allowed = scores.clone()
+    allowed = scores.numpy().copy()
     if ids.shape[1] < length:
-        allowed.numpy()[:, [end for end in ends.flatten().tolist() if 0 <= end < scores.shape[1]]] = -np.inf
-    return allowed
+        allowed[:, [end for end in ends if 0 <= end < allowed.shape[1]]] = -np.inf
+    return torch.from_numpy(allowed)
 
 
-def _among_survivors(truncation: Processor, ids: Tensor, scores: Tensor) -> Tensor:
-    """Sorts only the tokens that top-k has left in some row."""
-    columns = torch.from_numpy(np.flatnonzero((scores.numpy() != -np.inf).any(0)))
-    if len(columns) <= truncation.min_tokens_to_keep:  # type: ignore[attr-defined]
-        return truncation(ids, scores)
-    return scores.index_copy(1, columns, truncation(ids, scores[:, columns]))
+def _top_p_of_survivors(top_p: Any, ids: Tensor, scores: Tensor) -> Any:
+    """Sorts only the tokens that top-k has left in some row. Which of two equal scores is kept rests on the
+    whole sort, so those take that."""
+    columns = np.flatnonzero((scores.numpy() != -np.inf).any(0))
+    survivors = scores.numpy()[:, columns]
+    ordered = np.sort(survivors)
+    has_ties = ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] != -np.inf)).any()
+    if has_ties or len(columns) <= top_p.min_tokens_to_keep or top_p.filter_value != -np.inf:
+        return top_p(ids, scores)
+    return scores.index_copy(1, torch.from_numpy(columns), top_p(ids, torch.from_numpy(survivors)))

@@ -5,6 +5,7 @@ reshaped. Anything else that touches them raises `Unrecognised`.
 """
 
 import inspect
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -105,7 +106,8 @@ class Tracer(TorchFunctionMode):
         for own in ("forward", "__reduce_ex__", "_compiled_call_impl"):
             state.pop(own, None)
         if place is not None:
-            state["forward"] = partial(self._run_child, module, place, twin)
+            # A cycle would keep the real modules until the collector ran.
+            state["forward"] = partial(self._run_child, module, place, weakref.ref(twin))
         if isinstance(module, nn.ModuleList):
             # It is indexed and never called.
             self._adopt_children(module, twin)
@@ -119,7 +121,7 @@ class Tracer(TorchFunctionMode):
             twin._modules[name] = None if child is None else self._twin(child, (module, name))
 
     def _run_child(
-        self, module: nn.Module, place: tuple[nn.Module, str], twin: nn.Module, *args: Any, **kwargs: Any
+        self, module: nn.Module, place: tuple[nn.Module, str], twin: Any, *args: Any, **kwargs: Any
     ) -> Any:
         self.guard.skip(*place)
         if vars(module).get("_compiled_call_impl") is not None:
@@ -130,7 +132,7 @@ class Tracer(TorchFunctionMode):
                 return stub(*args, **kwargs)
         finally:
             self._is_paused = False
-        return self._run_own(module, twin, *args, **kwargs)
+        return self._run_own(module, twin(), *args, **kwargs)
 
     def _run_own(self, module: nn.Module, twin: Any, *args: Any, **kwargs: Any) -> Any:
         forward = type(module).forward

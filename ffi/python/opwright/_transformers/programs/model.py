@@ -54,6 +54,9 @@ class Decoder(Recorded):
 
     @classmethod
     def examine(cls, module: Any) -> "Decoder":
+        for layer in filter(DecoderLayer.resembles, module.modules()):
+            if not isinstance(replacement_of(layer), DecoderLayer):
+                raise Unrecognised(f"a {type(layer).__name__} is not recorded")
         decoder = cls(module)
         decoder.adopt(*(partial(decoder._trace, is_told) for is_told in (True, False)))
         # No mask is made for a program, so a patch of the code that makes them would be missed.
