@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -137,9 +137,9 @@ def _leaves(value: Any) -> list[Any]:
     return [value]
 
 
-def _memory(value: Any) -> set[int]:
+def _memory(value: Any) -> set[UntypedStorage]:
     with torch._C.DisableTorchFunction():
-        return {leaf.untyped_storage()._cdata for leaf in _leaves(value) if isinstance(leaf, Tensor)}
+        return {leaf.untyped_storage() for leaf in _leaves(value) if isinstance(leaf, Tensor)}
 
 
 class _Tracer(TorchFunctionMode):
@@ -224,9 +224,9 @@ class _Kernels(TorchDispatchMode):
         super().__init__()
         self.allowed = allowed
         self.grad_enabled = torch.is_grad_enabled()
-        self.given: set[int] = set()
+        self.given: set[UntypedStorage] = set()
         """The memory of the inputs and of the twin's random tensors."""
-        self.made: set[int] = set()
+        self.made: set[UntypedStorage] = set()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
