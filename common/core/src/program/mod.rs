@@ -98,6 +98,12 @@ impl Program<'_> {
         &self.outputs
     }
 
+    /// The tensors in memory that its calls read.
+    #[doc(hidden)]
+    pub fn constants(&self) -> &[View<'_>] {
+        &self.constants
+    }
+
     /// Bytes of workspace that a run needs, with any alignment and any contents.
     pub fn workspace_size(&self) -> usize {
         self.buffer_bytes + self.scratch_bytes + opwright_simd::CACHE_LINE

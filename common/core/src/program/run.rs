@@ -1,11 +1,13 @@
 //! Running a program: calling each kernel on its share of the tensors.
 
+use std::fmt::Display;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use opwright_simd::{CACHE_LINE, DefaultFloatMode};
 
 use super::{Bindings, MAX_OUTPUTS, MAX_PARAMS, Place, Program, Source, region};
+use crate::attempt::Attempt;
 use crate::context::Context;
 use crate::ensure;
 use crate::error::Result;
@@ -18,6 +20,7 @@ impl Program<'_> {
     /// Runs the calls in order. It allocates nothing.
     ///
     /// An index inside a tensor is checked by the call that reads it. If that fails, the earlier calls have run.
+    /// The other ranks of a collective that the run has not reached then fail in it.
     pub fn run(&self, context: &Context, bindings: Bindings, workspace: &mut [u8]) -> Result<()> {
         self.run_timed(context, &bindings, workspace, None)
     }
@@ -42,6 +45,21 @@ impl Program<'_> {
         workspace: &mut [u8],
         times: Option<&mut [Duration]>,
     ) -> Result<()> {
+        self.check_run(context, bindings, workspace).inspect_err(|error| self.refuse(error))?;
+
+        let skip = workspace.as_ptr().align_offset(CACHE_LINE);
+        let (buffers, scratch) = workspace[skip..self.workspace_size()].split_at_mut(self.buffer_bytes);
+        // Whichever thread leads takes it.
+        let state = Mutex::new((buffers, scratch, times, Ok(())));
+        region::run(context, self.workers, &|context| {
+            let (buffers, scratch, times, result) =
+                &mut *state.lock().unwrap_or_else(PoisonError::into_inner);
+            *result = self.run_calls(context, bindings, buffers, scratch, times.as_deref_mut());
+        });
+        state.into_inner().unwrap_or_else(PoisonError::into_inner).3
+    }
+
+    fn check_run(&self, context: &Context, bindings: &Bindings, workspace: &mut [u8]) -> Result<()> {
         let isa = context.token().isa();
         ensure!(
             isa == self.hardware.isa,
@@ -58,19 +76,25 @@ impl Program<'_> {
             format!("at least {needed} bytes"),
             workspace.len()
         );
-        let workspace = &mut workspace[..needed];
-        self.check(bindings, workspace)?;
+        self.check(bindings, &mut workspace[..needed])
+    }
 
-        let skip = workspace.as_ptr().align_offset(CACHE_LINE);
-        let (buffers, scratch) = workspace[skip..].split_at_mut(self.buffer_bytes);
-        // Whichever thread leads takes it.
-        let state = Mutex::new((buffers, scratch, times, Ok(())));
-        region::run(context, self.workers, &|context| {
-            let (buffers, scratch, times, result) =
-                &mut *state.lock().unwrap_or_else(PoisonError::into_inner);
-            *result = self.run_calls(context, bindings, buffers, scratch, times.as_deref_mut());
-        });
-        state.into_inner().unwrap_or_else(PoisonError::into_inner).3
+    /// Tells the other ranks of its collectives that a run has failed before its first call.
+    #[doc(hidden)]
+    pub fn refuse(&self, failure: &dyn Display) {
+        self.refuse_from(0, &[], failure);
+    }
+
+    /// Tells the groups of the calls from `first` on, but for those among `told`, that this rank will not come. They
+    /// would otherwise take its next run for this one.
+    fn refuse_from(&self, first: usize, told: &[Value<Layout>], failure: &dyn Display) {
+        let mut groups = Vec::new();
+        for value in self.calls[first..].iter().flat_map(|&plan| self.plans[plan].args()) {
+            if matches!(value, Value::Handle(_)) && !told.contains(value) && !groups.contains(value) {
+                groups.push(value.clone());
+            }
+        }
+        Attempt::call(&groups).end(Some(failure));
     }
 
     fn run_calls(
@@ -121,7 +145,8 @@ impl Program<'_> {
                 &args[..plan.args().len()],
                 &mut outputs[..plan.outputs().len()],
                 scratch,
-            )?;
+            )
+            .inspect_err(|error| self.refuse_from(call + 1, plan.args(), error))?;
             if let Some((times, start)) = times.as_mut().zip(start) {
                 times[call] = start.elapsed();
             }
