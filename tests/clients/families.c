@@ -91,7 +91,7 @@ static void ffn(void) {
     OK(aclnnOwGatedFfnGetWorkspaceSize(f32(x, "1 2"), up, f32(down, "2 1"), &gated, f32(out, "1 2"), PLANNED));
     OK(run(aclnnOwGatedFfn));
     EXPECT(out, 4, 6);
-    FAILS(aclnnOwFfnGetWorkspaceSize(rows, tensor(ACL_BF16, x, "2 2"), up, NULL, rows, PLANNED), 161002, "ffn: up: ");
+    FAILS(aclnnOwFfnGetWorkspaceSize(tensor(ACL_BF16, x, "2 2"), rows, up, NULL, rows, PLANNED), 161002, "ffn: up: ");
 }
 
 static void moe(void) {
@@ -168,6 +168,20 @@ static void posembedding(void) {
     FAILS(aclnnOwRopeGetWorkspaceSize(row, tensor(ACL_INT32, x, "4"), sin_table, NULL, result, PLANNED), 161002, "rope: cos: ");
 }
 
+static void sampling(void) {
+    float logits[] = {0, 2, 1, 2}, random[] = {0.7f};
+    int32_t id[] = {-1};
+    aclnnOwSampleOptions options = aclnnOwSampleDefaults();
+    OK(aclnnOwSampleGetWorkspaceSize(f32(logits, "1 4"), NULL, tensor(ACL_INT32, id, "1"), PLANNED));
+    OK(run(aclnnOwSample));
+    CHECK(id[0] == 1);
+    options.random = f32(random, "1");
+    options.top_k = 2;
+    OK(aclnnOwSampleGetWorkspaceSize(f32(logits, "1 4"), &options, tensor(ACL_INT32, id, "1"), PLANNED));
+    OK(run(aclnnOwSample));
+    CHECK(id[0] == 3);
+}
+
 int main(void) {
     add();
     gmm();
@@ -175,5 +189,6 @@ int main(void) {
     moe();
     attention();
     posembedding();
+    sampling();
     return finish();
 }

@@ -44,16 +44,24 @@ pub fn operators_named(list: &str) -> Vec<&'static Definition> {
     list.split(',').map(find).collect()
 }
 
-/// Whether a call gives a gated operator its `up` weight apart, which only the CPU takes.
-pub fn has_separate_up<T>(definition: &Definition, args: &[Value<T>]) -> bool {
-    let mut given = definition.params.iter().zip(args).filter(|(_, value)| !matches!(value, Value::Absent));
-    given.any(|(param, _)| param.name == "up" && param.default.is_some())
+/// Whether only the CPU takes a call: it gives a gated operator its `up` weight apart, has f32 rows with a 16-bit
+/// weight or cache, or asks for a result of another dtype.
+pub fn is_cpu_only(definition: &Definition, args: &[Value<Tensor>]) -> bool {
+    let rows = args[0].tensors()[0].dtype();
+    definition.params.iter().zip(args).any(|(param, value)| match (param.name, value) {
+        ("up", Value::Tensor(_)) if param.default.is_some() => true,
+        ("weight" | "up" | "gate_up" | "down" | "k_cache", Value::Tensor(tensor)) => {
+            rows == DType::F32 && [DType::F16, DType::Bf16].contains(&tensor.dtype())
+        }
+        ("dtype", Value::Choice(name)) => *name != rows.name(),
+        _ => false,
+    })
 }
 
-/// How many of an operator's samples, over all floating types, do that.
-pub fn samples_with_separate_up(definition: &Definition) -> usize {
+/// How many of an operator's samples, over all floating types, are such calls.
+pub fn cpu_only_samples(definition: &Definition) -> usize {
     let samples = DType::FLOATS.iter().flat_map(|&dtype| definition.samples(&mut Draw::new(dtype, 1)));
-    samples.filter(|sample| has_separate_up(definition, sample)).count()
+    samples.filter(|sample| is_cpu_only(definition, sample)).count()
 }
 
 /// Each instruction set of this processor, and then the model of AMX.

@@ -1,7 +1,9 @@
 //! What plans promise about machines larger than this one, and about long sequences.
 
 use opwright::DType::{Bf16, F16, F32, I32};
-use opwright::{DType, Hardware, Isa, Layout, Plan, Value};
+use opwright::ascend::{Npu, Soc};
+use opwright::cuda::Gpu;
+use opwright::{DType, Draw, ErrorKind, Hardware, Isa, Layout, Plan, Value};
 
 /// Plans a call from its first arguments, with defaults for the rest.
 fn plan(name: &str, threads: usize, args: Vec<Value<Layout>>) -> Plan {
@@ -131,4 +133,22 @@ fn a_lowering_does_not_walk_the_rows_of_an_empty_tensor() {
     let plan =
         plan("aclnnRotaryPositionEmbedding", 1, vec![x.clone(), table.clone(), table, Value::Int(3), x]);
     assert!(plan.phases().is_empty(), "{plan}");
+}
+
+#[test]
+fn accelerators_refuse_the_calls_that_only_the_cpu_takes() {
+    for name in
+        ["linear", "grouped_linear", "ffn", "gated_ffn", "fused_moe", "paged_attention", "write_cache"]
+    {
+        let definition = opwright::find(name).unwrap();
+        assert!(opwright_tests::cpu_only_samples(definition) > 0, "{name}");
+        for sample in DType::FLOATS.iter().flat_map(|&dtype| definition.samples(&mut Draw::new(dtype, 1))) {
+            let expected = opwright_tests::is_cpu_only(definition, &sample).then_some(ErrorKind::Unsupported);
+            for hardware in [Hardware::from(Gpu::H100), Npu::from(Soc::Ascend910b).into()] {
+                let layouts = sample.iter().map(|value| value.map(|tensor| tensor.on(hardware.device())));
+                let error = Plan::new(definition, layouts.collect(), None, &hardware).err();
+                assert_eq!(error.as_ref().map(|error| error.kind()), expected, "{name}: {error:?}");
+            }
+        }
+    }
 }

@@ -226,7 +226,13 @@ fn up_must_have_the_shape_of_the_gate() {
     assert_eq!(with(&gate).unwrap().to_f64(), [48.0; 4]);
     refused(with(&ones(F32, &[6, 4])), ErrorKind::Shape, "the shape [3, 4] of gate_up");
     refused(with(&ones(F32, &[3, 5])), ErrorKind::Shape, "the shape [N, 4]");
-    refused(with(&ones(F16, &[3, 4])), ErrorKind::Type, "f32, like x");
+    assert_eq!(with(&ones(F16, &[3, 4])).unwrap().to_f64(), [48.0; 4]);
+    let [narrow_x, narrow_gate, narrow_down] = [&x, &gate, &down].map(|tensor| tensor.cast(F16).unwrap());
+    refused(
+        gated_ffn(&narrow_x, &narrow_gate, &narrow_down).up(&gate).run(&cpu),
+        ErrorKind::Type,
+        "f16, like x",
+    );
     let mut damaged = Packed.of(gate.view());
     damaged.as_bytes_mut()[0] = 0;
     refused(with(&damaged), ErrorKind::Value, "the bytes that pack returns");

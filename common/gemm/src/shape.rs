@@ -41,6 +41,8 @@ pub struct WeightShape {
     pub inner: usize,
     /// How its elements lie.
     pub form: Form,
+    /// Whether it has 16-bit elements and multiplies rows of `f32`, for which kernels widen them.
+    pub widened: bool,
 }
 
 impl WeightShape {
@@ -66,7 +68,16 @@ impl WeightShape {
             [.., 1, _] => Form::ColumnsDense,
             _ => Form::Scattered,
         };
-        Ok(Self { dtype: layout.dtype(), coding: None, grouped, groups, columns, inner, form })
+        Ok(Self {
+            dtype: layout.dtype(),
+            coding: None,
+            grouped,
+            groups,
+            columns,
+            inner,
+            form,
+            widened: false,
+        })
     }
 
     /// What rows of GGUF's blocks are once they have been packed.
@@ -97,19 +108,46 @@ impl WeightShape {
             columns,
             inner,
             form: Form::Scattered,
+            widened: false,
         }
     }
 
     /// What this plain weight is once it has been packed.
     #[must_use]
     pub fn packed(self, coding: Option<Coding>) -> Self {
-        Self { coding, form: Form::Packed, ..self }.times(DType::F32)
+        let dtype = if coding.is_some() { DType::F32 } else { self.dtype };
+        Self { dtype, coding, form: Form::Packed, ..self }
     }
 
-    /// The same weight, to multiply rows of `dtype`. Only a quantised one has the choice.
+    /// The same weight, to multiply rows of `dtype`. A quantised one takes any, and another its own or `f32`.
     #[must_use]
     pub fn times(self, dtype: DType) -> Self {
-        if self.coding.is_some() { Self { dtype, ..self } } else { self }
+        match self.coding {
+            Some(_) => Self { dtype, ..self },
+            None => Self { widened: dtype == DType::F32 && self.dtype != dtype, ..self },
+        }
+    }
+
+    /// The type of the rows that it multiplies.
+    pub(crate) fn row_dtype(&self) -> DType {
+        if self.widened { DType::F32 } else { self.dtype }
+    }
+
+    /// Refuses a [`widened`](#structfield.widened) weight, for an operator that takes none.
+    pub fn expect_same_dtype(self, argument: &str) -> Result<Self> {
+        ensure!(!self.widened, Type, argument, "f32, like x", self);
+        Ok(self)
+    }
+
+    /// Refuses weights that would be widened for `x`, as the kernels of `device` multiply one type only.
+    pub fn expect_unmixed(x: &Layout, weights: &[(&str, &Layout)], device: &str) -> Result<()> {
+        weights.iter().try_for_each(|&(argument, layout)| {
+            let weight = Self::new(argument, layout)?.times(x.dtype());
+            let expected =
+                || format!("f32, like x, as the {device} has no kernel for a 16-bit weight with f32 rows");
+            ensure!(!weight.widened, Unsupported, argument, expected(), weight);
+            Ok(())
+        })
     }
 
     /// A weight `[N, K]` that can multiply the rows of `x`.
@@ -124,7 +162,7 @@ impl WeightShape {
 
     fn for_input(self, argument: &str, grouped: bool, x: &Layout) -> Result<Self> {
         let inner = expect::width("x", x)?;
-        ensure!(self.dtype == x.dtype(), Type, argument, format!("{}, like x", x.dtype()), self);
+        ensure!(self.row_dtype() == x.dtype(), Type, argument, format!("{}, like x", x.dtype()), self);
         let expected =
             || format!("the shape [{}N, {inner}], to multiply {x}", if grouped { "E, " } else { "" });
         ensure!(self.grouped == grouped && self.inner == inner, Shape, argument, expected(), self);
@@ -189,7 +227,10 @@ impl WeightShape {
 
     /// The type in which kernels read the rows that it multiplies.
     pub(crate) fn input_dtype(&self, isa: Isa) -> DType {
-        if self.blocks().is_some() { DType::F32 } else { Microkernel::best(isa, self.panel_dtype()).left }
+        if self.blocks().is_some() || self.widened {
+            return DType::F32;
+        }
+        Microkernel::best(isa, self.panel_dtype()).left
     }
 
     /// Whether it can also read rows of `dtype` as they are.

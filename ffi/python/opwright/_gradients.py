@@ -83,7 +83,9 @@ def _through_activation(name: str, grad: Tensor, sums: Tensor) -> Tensor:
 def _product(call: Pass, grad: Tensor, forward: Any, backward: Any, *ends: Tensor) -> Gradients:
     x, weight = call.given.x, call.given.weight
     if weight.dtype is torch.uint8:
-        weight = ops.unpack(weight).to(x.dtype)
+        weight = ops.unpack(weight)
+    # The backward operators take one dtype. Autograd rounds each gradient to that of its input.
+    grad, weight = grad.to(x.dtype), weight.to(x.dtype)
     if call.needed == {"x"}:
         return {"x": forward(grad, weight.mT, *ends)}
     results = backward(grad, x, weight, *ends, return_grad_bias="bias" in call.needed)

@@ -37,6 +37,7 @@ __all__ = [
     "rope_in_place",
     "rope_tables",
     "route",
+    "sample",
     "unpack",
     "unpermute",
     "unpermute_backward",
@@ -274,20 +275,24 @@ def linear(
     weight: _Tensor,
     bias: _Tensor | None = None,
     activation: str | None = None,
+    dtype: str | _DType | None = None,
     *,
     out: _T | None = None,
 ) -> _T:
     """Multiplies rows by a weight, with an optional bias and activation.
 
-    Sums, bias and activation are computed in f32, and the result is rounded once.
+    Sums, bias and activation are computed in f32, and the result is rounded once. Rows of f32 may
+    multiply a weight of f16 or bf16, which is widened: the rows are not rounded. Only the CPU takes those.
 
         out = activation(x @ weight^T + bias)
 
     Args:
         x: `[..., K]`.
-        weight: `[N, K]` of x's dtype, with any strides, or packed.
+        weight: `[N, K]` of x's dtype, or of any if that is f32, with any strides, or packed.
         bias: `[N]`, of x's dtype or f32.
         activation: Applied after the bias. One of "relu", "silu", "gelu", "gelu_tanh", "quick_gelu".
+        dtype: The dtype of the result, such as f32 for the logits of a 16-bit model. Without it, x's.
+            Only the CPU takes any other. One of "f32", "f16", "bf16".
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -305,12 +310,13 @@ def grouped_linear(
     """Multiplies each run of rows by a weight of its own.
 
     Groups may be empty, and their weights are then not read. Rows past the last group come out zero.
+    Rows of f32 may multiply weights of f16 or bf16, as in `linear`.
 
         out[r] = x[r] @ weight[g]^T + bias[g]   for ends[g-1] <= r < ends[g]
 
     Args:
         x: `[M, K]`, sorted by group.
-        weight: `[E, N, K]` of x's dtype, with any strides, or packed.
+        weight: `[E, N, K]` of x's dtype, or of any if that is f32, with any strides, or packed.
         ends: `[E]`: the rows in each group and all before it, with no leading zero.
         bias: `[E, N]`, of x's dtype or f32.
         out: Where to put the result: a tensor, or a tuple with one for each output.
@@ -547,12 +553,13 @@ def ffn(
     """A feed-forward network: a projection up, an activation and a projection down.
 
     The activated intermediate may be rounded to x's dtype.
+    Rows of f32 may multiply weights of f16 or bf16, as in `linear`.
 
         out = activation(x @ up^T + up_bias) @ down^T + down_bias
 
     Args:
         x: `[..., H]`.
-        up: `[I, H]` of x's dtype, with any strides, or packed.
+        up: `[I, H]` of x's dtype, or of any if that is f32, with any strides, or packed.
         down: `[N, I]`, likewise. N is usually H.
         up_bias: `[I]`, of x's dtype or f32.
         down_bias: `[N]`, of x's dtype or f32.
@@ -576,14 +583,15 @@ def gated_ffn(
     """A gated feed-forward network, such as SwiGLU or GeGLU.
 
     Gate and up stay in f32. Their product may be rounded to x's dtype.
+    Rows of f32 may multiply weights of f16 or bf16, as in `linear`.
 
         g, u = split(x @ gate_up^T), or with up: g, u = x @ gate_up^T, x @ up^T
         out = (activation(g) * u) @ down^T
 
     Args:
         x: `[..., H]`.
-        gate_up: `[2I, H]` of x's dtype, the gate's rows first, with any strides, or packed. With `up`,
-            it is the gate alone: `[I, H]`.
+        gate_up: `[2I, H]` of x's dtype, or of any if that is f32, the gate's rows first, with any
+            strides, or packed. With `up`, it is the gate alone: `[I, H]`.
         down: `[N, I]`, likewise. N is usually H.
         activation: The function of the gate. One of "relu", "silu", "gelu", "gelu_tanh", "quick_gelu".
         up: `[I, H]`, for a gate and an up projection that are kept apart. Each may be plain, or packed
@@ -742,13 +750,14 @@ def fused_moe(
     The tokens are never permuted. The first product gathers its rows as it loads them, and the
     second adds into each token's f32 sum, in the order of the experts. The weights of an expert with
     no tokens are not read. The gated intermediate may be rounded to x's dtype.
+    Rows of f32 may multiply weights of f16 or bf16, as in `linear`.
 
         out[t] = sum over j of weights[t, j] * gated_ffn(x[t], gate_up[ids[t, j]], down[ids[t, j]])
 
     Args:
         x: `[T, H]`.
-        gate_up: `[E, 2I, H]` of x's dtype, the gate's rows first, with any strides, or packed. With
-            `up`, it holds the gates alone: `[E, I, H]`.
+        gate_up: `[E, 2I, H]` of x's dtype, or of any if that is f32, the gate's rows first, with any
+            strides, or packed. With `up`, it holds the gates alone: `[E, I, H]`.
         down: `[E, H, I]`, likewise.
         ids: `[T, k]`: the experts of each token, or -1 for an empty slot.
         weights: `[T, k]`, of x's dtype or f32. Those of empty slots are ignored.
@@ -1088,12 +1097,17 @@ def paged_attention(
     For multi-head latent attention, `v_cache` is a slice of `k_cache`, such as its first 512
     features of 576. Each row is then read from memory once.
 
+    A `q` of f32 may read caches of f16 or bf16, and the result is then f32. With a cache of bf16, an
+    instruction set that multiplies bf16 rounds the queries and the probabilities to it. With f16 nothing is
+    rounded. Only the CPU takes these.
+
         k[j] = k_cache[block_table[b, j / page_size], j % page_size]   for j < lengths[b], and v likewise
         out[the queries of b] = attention(q[the queries of b], k, v)
 
     Args:
         q: `[T, heads, D]`, with any strides.
-        k_cache: `[pages, page_size, kv_heads, D]` of q's dtype, or of i8 with `k_scales`.
+        k_cache: `[pages, page_size, kv_heads, D]` of q's dtype, of f16 or bf16 if that is f32, or of i8
+            with `k_scales`.
         v_cache: `[pages, page_size, kv_heads, Dv]` of the same dtype.
         block_table: `[B, most_pages]`: the pages of each sequence, in order.
         lengths: `[B]`: the keys of each sequence, those of its new tokens included.
@@ -1148,12 +1162,17 @@ def paged_attention(
     For multi-head latent attention, `v_cache` is a slice of `k_cache`, such as its first 512
     features of 576. Each row is then read from memory once.
 
+    A `q` of f32 may read caches of f16 or bf16, and the result is then f32. With a cache of bf16, an
+    instruction set that multiplies bf16 rounds the queries and the probabilities to it. With f16 nothing is
+    rounded. Only the CPU takes these.
+
         k[j] = k_cache[block_table[b, j / page_size], j % page_size]   for j < lengths[b], and v likewise
         out[the queries of b] = attention(q[the queries of b], k, v)
 
     Args:
         q: `[T, heads, D]`, with any strides.
-        k_cache: `[pages, page_size, kv_heads, D]` of q's dtype, or of i8 with `k_scales`.
+        k_cache: `[pages, page_size, kv_heads, D]` of q's dtype, of f16 or bf16 if that is f32, or of i8
+            with `k_scales`.
         v_cache: `[pages, page_size, kv_heads, Dv]` of the same dtype.
         block_table: `[B, most_pages]`: the pages of each sequence, in order.
         lengths: `[B]`: the keys of each sequence, those of its new tokens included.
@@ -1208,12 +1227,17 @@ def paged_attention(
     For multi-head latent attention, `v_cache` is a slice of `k_cache`, such as its first 512
     features of 576. Each row is then read from memory once.
 
+    A `q` of f32 may read caches of f16 or bf16, and the result is then f32. With a cache of bf16, an
+    instruction set that multiplies bf16 rounds the queries and the probabilities to it. With f16 nothing is
+    rounded. Only the CPU takes these.
+
         k[j] = k_cache[block_table[b, j / page_size], j % page_size]   for j < lengths[b], and v likewise
         out[the queries of b] = attention(q[the queries of b], k, v)
 
     Args:
         q: `[T, heads, D]`, with any strides.
-        k_cache: `[pages, page_size, kv_heads, D]` of q's dtype, or of i8 with `k_scales`.
+        k_cache: `[pages, page_size, kv_heads, D]` of q's dtype, of f16 or bf16 if that is f32, or of i8
+            with `k_scales`.
         v_cache: `[pages, page_size, kv_heads, Dv]` of the same dtype.
         block_table: `[B, most_pages]`: the pages of each sequence, in order.
         lengths: `[B]`: the keys of each sequence, those of its new tokens included.
@@ -1253,6 +1277,8 @@ def write_cache(
 
     An i8 cache gets each head's row rounded to 127 steps either side of zero, and the step as its
     scale. A row that is not finite gets a scale of NaN. If two tokens name one slot, the later wins.
+    Keys and values of f32 may go into caches of f16 or bf16, and are rounded to nearest even. Only the CPU
+    takes those.
 
     Where values are a slice of the keys, pass a `v` and a `v_cache` with no features.
 
@@ -1261,7 +1287,8 @@ def write_cache(
     Args:
         k: `[T, kv_heads, D]`.
         v: `[T, kv_heads, Dv]` of k's dtype.
-        k_cache: `[pages, page_size, kv_heads, D]` of k's dtype, or of i8 with `k_scales`.
+        k_cache: `[pages, page_size, kv_heads, D]` of k's dtype, of f16 or bf16 if that is f32, or of i8
+            with `k_scales`.
         v_cache: `[pages, page_size, kv_heads, Dv]` of the same dtype.
         slots: `[T]`: for each token, its page times the page size plus its place there, or -1 to skip
             it.
@@ -1767,6 +1794,45 @@ def rope_tables(
     Returns:
         cos: The cosines, each twice.
         sin: The sines, each twice.
+    """
+
+def sample(
+    logits: _T,
+    random: _Tensor | None = None,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """Chooses a token for each row of logits: the likeliest, or one that is drawn at random.
+
+    Without `random`, or at a temperature of 0, it is the first of the greatest logits. Otherwise
+    `temperature`, `top_k`, `top_p` and `min_p` apply in that order, as transformers' warpers do, and
+    always keep the likeliest token. The probabilities of the kept tokens are then added up in the order
+    of their ids, and the token at which the sum passes the row's random number is drawn. They are computed
+    in f32, so a number within about 1e-5 of the boundary between two tokens may draw either.
+
+    A logit of -inf is never chosen. A row with NaN, with +inf or with nothing but -inf is an error, and
+    so is a random number out of range. Nothing is written then.
+
+        p = softmax(min_p(top_p(top_k(logits / temperature))))
+        ids = the first i with p[0] + ... + p[i] > random
+
+    Args:
+        logits: `[..., V]`.
+        random: `[...]`: a uniform random number for each row, from 0 and below 1.
+        temperature: Divides the logits. It is 0 or more.
+        top_k: Keeps this many of the greatest logits, and any that tie with the last of them. 0 keeps
+            all.
+        top_p: From 0 to 1. Keeps the fewest of the likeliest tokens that together have this share of
+            what `top_k` has kept. Among equal logits, lower ids are kept first.
+        min_p: From 0 to 1. Drops each token whose probability is below this share of the greatest.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        ids: The chosen tokens.
     """
 
 def matmul_all_reduce(

@@ -45,9 +45,9 @@ SCHEMAS = {
         None,
     ),
     "linear": Schema(
-        '(Tensor x, Tensor weight, Tensor? bias=None, str? activation=None) -> Tensor',
+        '(Tensor x, Tensor weight, Tensor? bias=None, str? activation=None, str? dtype=None) -> Tensor',
         (None,),
-        lambda x, weight, bias, activation: [([*x.shape[:-1], weight.shape[0]], x.dtype)],
+        lambda x, weight, bias, activation, dtype: [([*x.shape[:-1], weight.shape[0]], named_dtype(dtype) or x.dtype)],
     ),
     "grouped_linear": Schema(
         '(Tensor x, Tensor weight, Tensor ends, Tensor? bias=None) -> Tensor',
@@ -153,5 +153,10 @@ SCHEMAS = {
         '(Tensor positions, SymInt width, float theta=10000.0, bool interleaved=False, Tensor? frequencies=None, float? scale=None, str dtype="f32", str scaling="none", float? factor=None, SymInt? original_max_position_embeddings=None, SymInt? seq_len=None, float low_freq_factor=1.0, float high_freq_factor=4.0, float beta_fast=32.0, float beta_slow=1.0, bool truncate=True, float mscale=0.0, float mscale_all_dim=0.0) -> (Tensor, Tensor)',
         (None, None),
         lambda positions, width, theta, interleaved, frequencies, scale, dtype, scaling, factor, original_max_position_embeddings, seq_len, low_freq_factor, high_freq_factor, beta_fast, beta_slow, truncate, mscale, mscale_all_dim: [([*positions.shape, width], named_dtype(dtype)), ([*positions.shape, width], named_dtype(dtype))],
+    ),
+    "sample": Schema(
+        '(Tensor logits, Tensor? random=None, float temperature=1.0, SymInt top_k=0, float top_p=1.0, float min_p=0.0) -> Tensor',
+        (None,),
+        lambda logits, random, temperature, top_k, top_p, min_p: [(logits.shape[:-1], torch.int32)],
     ),
 }

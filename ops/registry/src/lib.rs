@@ -65,6 +65,7 @@ families! {
     "moe" => moe,
     "attention" => attention,
     "posembedding" => posembedding,
+    "sampling" => sampling,
     "mc2" => mc2,
     "cann" => cann,
 }

@@ -2,7 +2,7 @@
 
 use opwright::Expected;
 use opwright::{DType, Draw, check, grouped_linear};
-use opwright_tests::{has_separate_up, samples_with_separate_up, tensor};
+use opwright_tests::{cpu_only_samples, is_cpu_only, tensor};
 
 #[test]
 fn every_operator_matches_its_reference() {
@@ -11,7 +11,7 @@ fn every_operator_matches_its_reference() {
         let start = std::time::Instant::now();
         match check::samples_on_gpu(&crate::gpu(), definition, 1) {
             Ok([cases, refused]) => {
-                assert_eq!(refused, samples_with_separate_up(definition), "{definition:?}");
+                assert_eq!(refused, cpu_only_samples(definition), "{definition:?}");
                 println!("{}: {cases} cases in {:.1?}", definition.name, start.elapsed());
             }
             Err(failure) => failures.push(failure.to_string()),
@@ -26,7 +26,7 @@ fn each_sample_once() {
     for definition in opwright_tests::chosen_operators().filter(|definition| definition.has_cuda()) {
         // Every dtype has the same barriers.
         for mut sample in definition.samples(&mut Draw::new(DType::Bf16, 1)) {
-            if has_separate_up(definition, &sample) {
+            if is_cpu_only(definition, &sample) {
                 continue;
             }
             // SAFETY: the views go to the one call below.

@@ -88,6 +88,7 @@ pub(crate) fn decode(layout: &Layout) -> Option<WeightShape> {
         columns: leading[leading.len() - 1],
         inner: 0,
         form: Form::Packed,
+        widened: false,
     };
     let shape = v2::decode(empty, tail).or_else(|| v1::decode(empty, tail))?;
     (encode(&shape).ok()?.on(layout.device()) == *layout).then_some(shape)

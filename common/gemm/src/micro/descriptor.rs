@@ -205,6 +205,12 @@ impl Microkernel {
         }
     }
 
+    /// The vector kernel that reads rows of `f32` and widens `right`, even where `isa` has dot products of it.
+    #[inline]
+    pub(crate) fn widening(isa: Isa, right: DType) -> Self {
+        Self { right, ..Self::vector(isa, DType::F32) }
+    }
+
     /// The vector kernel that decodes a quantised weight in the registers, for a few rows of `dtype`.
     #[inline]
     pub(crate) fn decoding(isa: Isa, dtype: DType) -> Self {

@@ -94,13 +94,23 @@ pub(crate) struct VectorKernel {
 
 impl VectorKernel {
     /// `right` is a floating type, `u8` for panels of codes, or `i8` for a plain matrix that is widened to `f32`.
+    #[inline]
+    pub(crate) fn new(token: Token, right: DType) -> Self {
+        Self::of(token, &Microkernel::vector(token.isa(), right))
+    }
+
+    /// [`Microkernel::widening`] on this processor.
+    #[inline]
+    pub(crate) fn widening(token: Token, right: DType) -> Self {
+        Self::of(token, &Microkernel::widening(token.isa(), right))
+    }
+
     // Inlined, every crate that calls it would compile all the kernels again.
     #[inline(never)]
-    pub(crate) fn new(token: Token, right: DType) -> Self {
-        let kernel = Microkernel::vector(token.isa(), right);
-        let table = match right {
+    fn of(token: Token, kernel: &Microkernel) -> Self {
+        let table = match kernel.right {
             DType::U8 => select_exact!(token, |simd| Table::of_codes(simd)),
-            _ => select!(token, |simd| Table::of_floats(simd, &kernel)),
+            _ => select!(token, |simd| Table::of_floats(simd, kernel)),
         };
         Self { table, mr: kernel.mr, accumulators: kernel.mr * kernel.nr / PANEL }
     }

@@ -61,7 +61,10 @@ impl<'a> Macrokernel<'a> {
             product,
             operands,
             token,
-            vector: VectorKernel::new(token, product.vector.right),
+            vector: match product.problem.weight.widened {
+                true => VectorKernel::widening(token, product.vector.right),
+                false => VectorKernel::new(token, product.vector.right),
+            },
             matrix: product.matrix.map(|kernel| MatrixKernel::new(token, kernel)),
             packed_left,
             sums: slot.take(product.scratch.sums),

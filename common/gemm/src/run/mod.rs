@@ -239,7 +239,7 @@ impl Product {
         let (problem, input) = (&self.problem, &operands.input);
         assert!(
             context.token().isa() == self.isa
-                && operands.weight.shape().times(problem.weight.dtype) == problem.weight
+                && operands.weight.shape().times(problem.weight.row_dtype()) == problem.weight
         );
         assert!(problem.weight.reads(input.dtype(), self.isa) && input.covers(&problem.weight));
         assert!(input.rows() <= problem.rows && out.width() == problem.columns());

@@ -180,8 +180,11 @@ impl Product {
         if let Some(coding) = weight.blocks() {
             return Self::of_blocks(problem, coding, hardware, workspace);
         }
-        let vector = Microkernel::vector(hardware.isa, weight.panel_dtype());
-        let matrix = Microkernel::matrix(hardware.isa, weight.panel_dtype());
+        let vector = match weight.widened {
+            true => Microkernel::widening(hardware.isa, weight.dtype),
+            false => Microkernel::vector(hardware.isa, weight.panel_dtype()),
+        };
+        let matrix = Microkernel::matrix(hardware.isa, weight.panel_dtype()).filter(|_| !weight.widened);
         let few_rows = problem.few_rows(hardware.isa, &vector, matrix.as_ref());
         let input = weight.input_dtype(hardware.isa);
         let matrix = matrix.filter(|_| rows > few_rows);

@@ -237,7 +237,7 @@ class Step:
         attention = self.attention
         module, variant = self.module, attention.variant
         for stack, columns in zip(attention.qkv, buffers.qkv_parts[self.qkv_widths], strict=True):
-            _linear((buffers.normed, stack.weight(), stack.bias(), None), columns)
+            _linear((buffers.normed, stack.weight(), stack.bias(), None, None), columns)
         if self.head_norms:
             parts = (buffers.q, buffers.k) if attention.norms_by_head else (buffers.flat_q, buffers.flat_k)
             for norm, part in zip(self.head_norms, parts, strict=True):
@@ -263,12 +263,12 @@ class Step:
         else:
             arguments = module, buffers.q, keys, values, mask, 0.0, module.scaling
             buffers.attended.copy_(interfaces.attend(*arguments, softcap=softcap, s_aux=sinks).flatten(2))
-        _linear((buffers.attended, attention.output.weight(), attention.output.bias(), None), buffers.branch)
+        _linear((buffers.attended, attention.output.weight(), attention.output.bias(), None, None), buffers.branch)
 
     def _mix(self, buffers: _Buffers, router: Router, experts: Experts, activation: str) -> None:
         parameters, (weights, ids) = router.module._parameters, buffers.routing
         bias = parameters["bias"] if router.has_bias else None
-        _linear((buffers.normed_rows, parameters["weight"], bias, None), buffers.logits)
+        _linear((buffers.normed_rows, parameters["weight"], bias, None, None), buffers.logits)
         _route(
             (buffers.logits, self.sizes.top_k, "softmax", router.renormalizes(), None, 1, 1, 1.0),
             buffers.routing,

@@ -16,6 +16,10 @@ attention_operator! {
         ///
         /// For multi-head latent attention, `v_cache` is a slice of `k_cache`, such as its first 512
         /// features of 576. Each row is then read from memory once.
+        ///
+        /// A `q` of f32 may read caches of f16 or bf16, and the result is then f32. With a cache of bf16, an
+        /// instruction set that multiplies bf16 rounds the queries and the probabilities to it. With f16 nothing is
+        /// rounded. Only the CPU takes these.
         pub fn paged_attention -> PagedAttention, PAGED_ATTENTION;
         formula: "k[j] = k_cache[block_table[b, j / page_size], j % page_size]   for j < lengths[b], and v likewise\n\
                   out[the queries of b] = attention(q[the queries of b], k, v)",
@@ -23,7 +27,7 @@ attention_operator! {
         required {
             /// `[T, heads, D]`, with any strides.
             q: tensor(FLOAT),
-            /// `[pages, page_size, kv_heads, D]` of q's dtype, or of i8 with `k_scales`.
+            /// `[pages, page_size, kv_heads, D]` of q's dtype, of f16 or bf16 if that is f32, or of i8 with `k_scales`.
             k_cache: tensor(CACHE.picked_by(&["block_table"])),
             /// `[pages, page_size, kv_heads, Dv]` of the same dtype.
             v_cache: tensor(CACHE.picked_by(&["block_table"])),

@@ -129,6 +129,17 @@ pub(super) fn varlen_attention(draw: &mut Draw) -> Vec<VarlenAttention<Tensor>> 
 
 pub(super) fn paged_attention(draw: &mut Draw) -> Vec<PagedAttention<Tensor>> {
     let mut cases = Vec::new();
+    if draw.dtype != DType::F32 {
+        for (index, batch) in BATCHES.into_iter().enumerate() {
+            let mut call = paged(draw, batch, 16, false).causal(true);
+            call.q = match index % 2 {
+                // The cache's type holds these queries exactly, so the bound allows them no rounding.
+                0 => call.q.cast(DType::F32).expect("a sample fits in memory"),
+                _ => draw.tensor(DType::F32, call.q.shape(), |draw, _| draw.number()),
+            };
+            cases.push(call);
+        }
+    }
     for (index, batch @ ([heads, ..], _)) in BATCHES.into_iter().enumerate() {
         let mut pages = [16, 1, 7, 256].into_iter().cycle().skip(index);
         cases.extend(with_options!(draw, heads, paged(draw, batch, pages.next().unwrap_or(1), false)));

@@ -162,7 +162,10 @@ impl Spec<Layout> {
             }
             Batch::Ragged(_) => unreachable!("no definition has it"),
         };
-        if !matches!(batch, Batch::Paged { scales: Some(_), .. }) {
+        // `check_cache_scales` has seen that paged caches share one dtype.
+        let cache_may_differ =
+            matches!(batch, Batch::Paged { scales, .. } if scales.is_some() || q.dtype() == DType::F32);
+        if !cache_may_differ {
             expect::dtype(k_name, k, q.dtype())?;
             expect::dtype(v_name, v, q.dtype())?;
         }

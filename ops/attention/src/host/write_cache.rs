@@ -1,4 +1,5 @@
 use opwright_core::{DType, Draw, FLOAT, INDEX, Layout, Result, Tensor, expect, operator};
+use opwright_simd::LANES;
 
 use super::paged_attention::CACHE;
 use super::spec::{F32, check_cache_scales};
@@ -9,6 +10,8 @@ operator! {
     ///
     /// An i8 cache gets each head's row rounded to 127 steps either side of zero, and the step as its
     /// scale. A row that is not finite gets a scale of NaN. If two tokens name one slot, the later wins.
+    /// Keys and values of f32 may go into caches of f16 or bf16, and are rounded to nearest even. Only the CPU
+    /// takes those.
     ///
     /// Where values are a slice of the keys, pass a `v` and a `v_cache` with no features.
     pub fn write_cache -> WriteCache, WRITE_CACHE;
@@ -18,7 +21,7 @@ operator! {
         k: tensor(FLOAT),
         /// `[T, kv_heads, Dv]` of k's dtype.
         v: tensor(FLOAT),
-        /// `[pages, page_size, kv_heads, D]` of k's dtype, or of i8 with `k_scales`.
+        /// `[pages, page_size, kv_heads, D]` of k's dtype, of f16 or bf16 if that is f32, or of i8 with `k_scales`.
         k_cache: updated(CACHE.picked_by(&["slots"])),
         /// `[pages, page_size, kv_heads, Dv]` of the same dtype.
         v_cache: updated(CACHE.picked_by(&["slots"])),
@@ -48,7 +51,7 @@ fn infer(
     expect::dtype("v", v, k.dtype())?;
     expect::shape("v", v, &[tokens, heads, v.width()])?;
     check_cache_scales([k_cache, v_cache], [*k_scales, *v_scales])?;
-    if k_scales.is_none() {
+    if k_scales.is_none() && k.dtype() != DType::F32 {
         expect::dtype("k_cache", k_cache, k.dtype())?;
     }
     let (pages, page) = (k_cache.shape()[0], k_cache.shape()[1]);
@@ -67,7 +70,9 @@ fn samples(draw: &mut Draw) -> Vec<WriteCache<Tensor>> {
         [3, 4, 16, 1, 46, 0],
         [40, 5, 3, 2, 17, 32],
     ];
-    let (mut cases, dtype) = (Vec::new(), draw.dtype);
+    let dtype = draw.dtype;
+    let mut cases = Vec::new();
+    let mut rounded = Vec::new();
     for [tokens, pages, page, heads, size, value_size] in shapes {
         let slots: Vec<_> = (0..tokens).map(|_| draw.below(pages * page + 1) as i64 - 1).collect();
         let mut call = |dtype| {
@@ -80,6 +85,13 @@ fn samples(draw: &mut Draw) -> Vec<WriteCache<Tensor>> {
         let (codes, floats) = (call(DType::I8), call(dtype));
         let mut scales = || draw.integers(DType::F32, &[pages, page, heads], 1..9);
         cases.extend([floats, codes.k_scales(scales()).v_scales(scales())]);
+        if dtype != DType::F32 && size > LANES {
+            let [k, v] = [size, value_size]
+                .map(|width| draw.tensor(DType::F32, &[tokens, heads, width], |draw, _| draw.number()));
+            let [k_cache, v_cache] =
+                [size, value_size].map(|width| draw.floats(&[pages, page, heads, width]));
+            rounded.push(WriteCache::new(k, v, k_cache, v_cache, draw.indices(&[tokens], &slots)));
+        }
     }
-    cases
+    rounded.into_iter().chain(cases).collect()
 }

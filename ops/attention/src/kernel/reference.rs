@@ -1,7 +1,7 @@
 //! The formulas in plain `f64`, one query at a time.
 
 use opwright_core::DType;
-use opwright_core::reference::{Array, Expected, indices, unit_roundoff};
+use opwright_core::reference::{Array, Expected, indices, round_to, unit_roundoff};
 
 use crate::WriteCache;
 use crate::host::spec::{Batch, Lower, LowerBackward, Spec, Upstream};
@@ -59,6 +59,11 @@ fn factor(spec: &Spec<&Array>, which: usize, row: usize) -> f64 {
     if let Batch::Paged { scales: Some(scales), .. } = spec.batch { scales[which].data[row] } else { 1.0 }
 }
 
+/// The type to which queries and probabilities may be rounded.
+fn rounding(spec: &Spec<&Array>) -> DType {
+    if spec.k.dtype == DType::Bf16 { DType::Bf16 } else { spec.q.dtype }
+}
+
 fn queries<'a>(spec: &'a Spec<&Array>) -> impl Iterator<Item = Query> + 'a {
     let (Spec { q, k, options, .. }, rank) = (spec, spec.q.shape.len());
     let scale = options.scale.unwrap_or(1.0 / (q.width().max(1) as f64).sqrt());
@@ -69,6 +74,9 @@ fn queries<'a>(spec: &'a Spec<&Array>) -> impl Iterator<Item = Query> + 'a {
         let last =
             position as i128 + options.causal_offset.map_or(rows.len() as i128 - queries as i128, i128::from);
         let (mut keys, mut largest) = (Vec::new(), 0.0f64);
+        // The most that rounding the query moves a score. It is zero if q has the cache's type.
+        let mut shift = 0.0f64;
+        let residues: Vec<_> = query.iter().map(|&q| (q - round_to(rounding(spec), q)).abs()).collect();
         for (j, &row) in rows.iter().enumerate() {
             let behind = last - j as i128;
             let in_window = !options.causal
@@ -90,10 +98,14 @@ fn queries<'a>(spec: &'a Spec<&Array>) -> impl Iterator<Item = Query> + 'a {
                 let slope = scale * options.softcap.map_or(1.0, |cap| 1.0 - (capped / cap).powi(2));
                 keys.push(Seen { row, score: capped + added, slope });
                 largest = largest.max(products().map(f64::abs).sum::<f64>() + added.abs());
+                shift = shift.max(
+                    residues.iter().zip(k.row(row)).map(|(residue, k)| (scale * residue * k).abs()).sum(),
+                );
             }
         }
         let sink = options.sinks.map(|sinks| sinks.data[index[1]]);
-        Query { keys, sink, error: 4.0 * largest * unit_roundoff(DType::F32) }
+        // A probability is a ratio, and the shift may move both of its terms.
+        Query { keys, sink, error: 4.0 * largest * unit_roundoff(DType::F32) + (2.0 * shift).exp_m1() }
     })
 }
 
@@ -118,7 +130,7 @@ pub(crate) fn attend(spec: &Spec<&Array>) -> [Vec<Expected>; 2] {
         }
         let weight = |key: &Seen| {
             let value = (key.score - top).exp() / total;
-            Expected { value, slack: error * value }.rounded(spec.q.dtype).times(factor(spec, 1, key.row))
+            Expected { value, slack: error * value }.rounded(rounding(spec)).times(factor(spec, 1, key.row))
         };
         let weights: Vec<_> = keys.iter().map(weight).collect();
         let feature = |d: usize| {

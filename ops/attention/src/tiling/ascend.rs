@@ -19,6 +19,7 @@ const CHUNK: usize = 1024;
 
 pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], schedule: &mut Schedule) -> Result<()> {
     let (spec, npu) = (args.spec(), schedule.npu);
+    super::expect_unmixed(&spec.q, &spec.k, "NPU")?;
     schedule.expect_cube("q", &spec.q)?;
     let Extents { sequences, kv_heads, group, size, value_size, longest, typical, .. } = Extents::new(&spec);
     let (dtype, units) = (spec.q.dtype(), sequences.saturating_mul(kv_heads));
@@ -83,6 +84,7 @@ pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], schedule: &mut Sc
 }
 
 pub(crate) fn write_cache(args: &WriteCache<Layout>, _: &[Layout], schedule: &mut Schedule) -> Result<()> {
+    super::expect_unmixed(&args.k, &args.k_cache, "NPU")?;
     for (names, rows) in [(["k", "store the keys"], &args.k), (["v", "store the values"], &args.v)] {
         schedule.expect_vector(names[0], rows)?;
         let work = if args.k_cache.dtype() == DType::I8 {

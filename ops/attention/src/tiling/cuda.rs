@@ -39,6 +39,7 @@ pub(crate) struct Launch {
 
 pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], gpu: &Gpu) -> Result<ForwardTiling> {
     let spec = args.spec();
+    super::expect_unmixed(&spec.q, &spec.k, "GPU")?;
     let extents @ Extents { sequences, kv_heads, group, size, value_size, longest, .. } = Extents::new(&spec);
     let (paged, one_each) = match spec.batch {
         Batch::Paged { q_ends, .. } => (true, q_ends.is_none()),
@@ -144,6 +145,7 @@ impl Tiling for ForwardTiling {
 }
 
 pub(crate) fn write_cache(args: &WriteCache<Layout>, _: &[Layout], _: &Gpu) -> Result<OneLaunch> {
+    super::expect_unmixed(&args.k, &args.k_cache, "GPU")?;
     Ok(OneLaunch {
         grid: Grid::new(args.slots.len(), WRITE_THREADS as usize),
         names: ["store", "block_of_token"],

@@ -11,7 +11,7 @@ pub(crate) mod forward;
 pub(crate) mod geometry;
 pub(crate) mod scratch;
 
-use opwright_core::{Hardware, Layout, Phase, Result, Split, Tiling, Work};
+use opwright_core::{Hardware, Layout, Phase, Result, Split, Tiling, Work, ensure};
 
 pub(crate) use self::backward::backward;
 pub(crate) use self::forward::forward;
@@ -34,4 +34,12 @@ impl Tiling for WriteCacheTiling {
     fn phases(&self) -> Vec<Phase> {
         vec![Phase::new("store", "scatter", self.0)]
     }
+}
+
+/// Refuses a 16-bit cache with `rows` of f32, for a `device` whose kernels would read both as one type.
+fn expect_unmixed(rows: &Layout, cache: &Layout, device: &str) -> Result<()> {
+    let is_mixed = cache.dtype().is_float() && cache.dtype() != rows.dtype();
+    let expected = || format!("f32, as the {device} has no kernel for a 16-bit cache with f32 rows");
+    ensure!(!is_mixed, Unsupported, "k_cache", expected(), cache);
+    Ok(())
 }

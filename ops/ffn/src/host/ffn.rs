@@ -1,4 +1,4 @@
-use opwright_core::{Draw, FLOAT, Layout, Output, Result, Tensor, WEIGHT, expect, operator};
+use opwright_core::{DType, Draw, FLOAT, Layout, Output, Result, Tensor, WEIGHT, expect, operator};
 use opwright_gemm::{Activation, WeightShape};
 
 use super::SAMPLE_SHAPES;
@@ -8,13 +8,14 @@ operator! {
     /// A feed-forward network: a projection up, an activation and a projection down.
     ///
     /// The activated intermediate may be rounded to x's dtype.
+    /// Rows of f32 may multiply weights of f16 or bf16, as in `linear`.
     pub fn ffn -> Ffn, FFN;
     formula: "out = activation(x @ up^T + up_bias) @ down^T + down_bias",
     needs: ["pack", "pack_blocks", "unpack"],
     required {
         /// `[..., H]`.
         x: tensor(FLOAT),
-        /// `[I, H]` of x's dtype, with any strides, or packed.
+        /// `[I, H]` of x's dtype, or of any if that is f32, with any strides, or packed.
         up: tensor(WEIGHT),
         /// `[N, I]`, likewise. N is usually H.
         down: tensor(WEIGHT),
@@ -51,6 +52,12 @@ fn infer(Ffn { x, up, down, up_bias, down_bias, .. }: &Ffn<Layout>) -> Result<[L
 
 fn samples(draw: &mut Draw) -> Vec<Ffn<Tensor>> {
     let mut cases = Vec::new();
+    if draw.dtype != DType::F32 {
+        for rows in [2, 50] {
+            let x = draw.tensor(DType::F32, &[rows, 18], |draw, _| draw.number());
+            cases.push(Ffn::new(x, draw.floats(&[21, 18]), draw.floats(&[18, 21])));
+        }
+    }
     for ((rows, hidden, inner), &activation) in SAMPLE_SHAPES.into_iter().zip(Activation::ALL.iter().cycle())
     {
         let mut case = |out| {

@@ -1,4 +1,4 @@
-use opwright_core::{Draw, FLOAT, Layout, Output, Result, Tensor, WEIGHT, operator};
+use opwright_core::{DType, Draw, FLOAT, Layout, Output, Result, Tensor, WEIGHT, operator};
 use opwright_gemm::{Activation, UpWeights, WeightShape};
 
 use super::SAMPLE_SHAPES;
@@ -8,14 +8,15 @@ operator! {
     /// A gated feed-forward network, such as SwiGLU or GeGLU.
     ///
     /// Gate and up stay in f32. Their product may be rounded to x's dtype.
+    /// Rows of f32 may multiply weights of f16 or bf16, as in `linear`.
     pub fn gated_ffn -> GatedFfn, GATED_FFN;
     formula: "g, u = split(x @ gate_up^T), or with up: g, u = x @ gate_up^T, x @ up^T\nout = (activation(g) * u) @ down^T",
     needs: ["pack", "pack_blocks", "unpack"],
     required {
         /// `[..., H]`.
         x: tensor(FLOAT),
-        /// `[2I, H]` of x's dtype, the gate's rows first, with any strides, or packed. With `up`, it
-        /// is the gate alone: `[I, H]`.
+        /// `[2I, H]` of x's dtype, or of any if that is f32, the gate's rows first, with any strides, or
+        /// packed. With `up`, it is the gate alone: `[I, H]`.
         gate_up: tensor(WEIGHT),
         /// `[N, I]`, likewise. N is usually H.
         down: tensor(WEIGHT),
@@ -50,6 +51,19 @@ fn infer(GatedFfn { x, gate_up, down, up, .. }: &GatedFfn<Layout>) -> Result<[La
 
 fn samples(draw: &mut Draw) -> Vec<GatedFfn<Tensor>> {
     let mut cases = Vec::new();
+    if draw.dtype != DType::F32 {
+        let wide = |draw: &mut Draw, shape: &[usize]| draw.tensor(DType::F32, shape, |draw, _| draw.number());
+        for rows in [2, 50] {
+            cases.push(GatedFfn::new(
+                wide(draw, &[rows, 18]),
+                draw.floats(&[42, 18]),
+                draw.floats(&[18, 21]),
+            ));
+        }
+        // With an odd H, a 16-bit gate reads padded rows and an f32 up projection does not.
+        let apart = GatedFfn::new(wide(draw, &[3, 19]), draw.floats(&[16, 19]), draw.floats(&[19, 16]));
+        cases.push(apart.up(wide(draw, &[16, 19])));
+    }
     for ((rows, hidden, inner), &activation) in SAMPLE_SHAPES.into_iter().zip(Activation::ALL.iter().cycle())
     {
         let mut case = |first_rows: usize| {

@@ -14,6 +14,7 @@ pub(crate) struct FfnTiling {
 }
 
 pub(crate) fn ffn(args: &Ffn<Layout>, outputs: &[Layout], schedule: &mut Schedule) -> Result<FfnTiling> {
+    WeightShape::expect_unmixed(&args.x, &[("up", &args.up), ("down", &args.down)], "NPU")?;
     tile("up", [&args.up, &args.down, &outputs[0]], schedule)
 }
 
@@ -23,6 +24,7 @@ pub(crate) fn gated_ffn(
     schedule: &mut Schedule,
 ) -> Result<FfnTiling> {
     UpWeights::expect_stacked(args.up, "NPU")?;
+    WeightShape::expect_unmixed(&args.x, &[("gate_up", &args.gate_up), ("down", &args.down)], "NPU")?;
     tile("gate_up", [&args.gate_up, &args.down, &outputs[0]], schedule)
 }
 

@@ -1,4 +1,4 @@
-use opwright_core::{Draw, FLOAT, INDEX, Layout, Output, Result, Tensor, WEIGHT, expect, operator};
+use opwright_core::{DType, Draw, FLOAT, INDEX, Layout, Output, Result, Tensor, WEIGHT, expect, operator};
 use opwright_gemm::WeightShape;
 
 use crate::{kernel, tiling};
@@ -7,13 +7,14 @@ operator! {
     /// Multiplies each run of rows by a weight of its own.
     ///
     /// Groups may be empty, and their weights are then not read. Rows past the last group come out zero.
+    /// Rows of f32 may multiply weights of f16 or bf16, as in `linear`.
     pub fn grouped_linear -> GroupedLinear, GROUPED_LINEAR;
     formula: "out[r] = x[r] @ weight[g]^T + bias[g]   for ends[g-1] <= r < ends[g]",
     needs: ["pack", "pack_blocks", "unpack"],
     required {
         /// `[M, K]`, sorted by group.
         x: tensor(FLOAT),
-        /// `[E, N, K]` of x's dtype, with any strides, or packed.
+        /// `[E, N, K]` of x's dtype, or of any if that is f32, with any strides, or packed.
         weight: tensor(WEIGHT),
         /// `[E]`: the rows in each group and all before it, with no leading zero.
         ends: tensor(INDEX),
@@ -45,7 +46,17 @@ pub(super) fn infer(GroupedLinear { x, weight, ends, bias }: &GroupedLinear<Layo
     Ok([x.with_width(weight.columns)?])
 }
 
-pub(super) fn samples(draw: &mut Draw) -> Vec<GroupedLinear<Tensor>> {
+fn samples(draw: &mut Draw) -> Vec<GroupedLinear<Tensor>> {
+    let mut cases = Vec::new();
+    if draw.dtype != DType::F32 {
+        let x = draw.tensor(DType::F32, &[66, 35], |draw, _| draw.number());
+        cases.push(GroupedLinear::new(x, draw.floats(&[4, 19, 35]), draw.indices(&[4], &[2, 2, 15, 65])));
+    }
+    cases.extend(samples_of_one_dtype(draw));
+    cases
+}
+
+pub(super) fn samples_of_one_dtype(draw: &mut Draw) -> Vec<GroupedLinear<Tensor>> {
     let shapes: [(usize, &[i64], usize, usize); 8] = [
         (0, &[0, 0], 5, 4),
         (3, &[], 5, 4),

@@ -1,4 +1,5 @@
 use opwright_core::{Draw, FLOAT, INDEX, Layout, Output, Result, Tensor, operator};
+use opwright_gemm::WeightShape;
 
 use super::{grouped_linear, linear_backward};
 use crate::{GroupedLinear, kernel, tiling};
@@ -45,11 +46,12 @@ operator! {
 
 fn infer(args: &GroupedLinearBackward<Layout>) -> Result<Vec<Layout>> {
     grouped_linear::infer(&GroupedLinear::new(args.x, args.weight, args.ends))?;
+    WeightShape::stack("weight", &args.weight, &args.x)?.expect_same_dtype("weight")?;
     linear_backward::gradients(&args.grad, &args.x, &args.weight, args.return_grad_bias)
 }
 
 fn samples(draw: &mut Draw) -> Vec<GroupedLinearBackward<Tensor>> {
-    let forward = grouped_linear::samples(draw).into_iter();
+    let forward = grouped_linear::samples_of_one_dtype(draw).into_iter();
     let case = |GroupedLinear { x, weight, ends, bias }: GroupedLinear<Tensor>| {
         let grad = draw.floats(&[x.rows(), weight.shape()[1]]);
         GroupedLinearBackward::new(grad, x, weight, ends).return_grad_bias(bias.is_some())

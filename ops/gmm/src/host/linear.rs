@@ -1,4 +1,4 @@
-use opwright_core::{Draw, FLOAT, Layout, Output, Result, Tensor, WEIGHT, expect, operator};
+use opwright_core::{DType, Draw, FLOAT, Layout, Output, Result, Tensor, WEIGHT, expect, operator};
 use opwright_gemm::{Activation, WeightShape};
 
 use crate::{kernel, tiling};
@@ -6,14 +6,15 @@ use crate::{kernel, tiling};
 operator! {
     /// Multiplies rows by a weight, with an optional bias and activation.
     ///
-    /// Sums, bias and activation are computed in f32, and the result is rounded once.
+    /// Sums, bias and activation are computed in f32, and the result is rounded once. Rows of f32 may
+    /// multiply a weight of f16 or bf16, which is widened: the rows are not rounded. Only the CPU takes those.
     pub fn linear -> Linear, LINEAR;
     formula: "out = activation(x @ weight^T + bias)",
     needs: ["pack", "pack_blocks", "unpack"],
     required {
         /// `[..., K]`.
         x: tensor(FLOAT),
-        /// `[N, K]` of x's dtype, with any strides, or packed.
+        /// `[N, K]` of x's dtype, or of any if that is f32, with any strides, or packed.
         weight: tensor(WEIGHT),
     }
     optional {
@@ -21,10 +22,13 @@ operator! {
         bias: tensor(FLOAT),
         /// Applied after the bias.
         activation: value(Activation),
+        /// The dtype of the result, such as f32 for the logits of a 16-bit model. Without it, x's. Only
+        /// the CPU takes any other.
+        dtype: value(DType),
     }
     outputs {
         /// `[..., N]`.
-        out: Output::new("x", "[*x.shape[:-1], weight.shape[0]]"),
+        out: Output::new("dtype or x", "[*x.shape[:-1], weight.shape[0]]"),
     }
     infer: infer,
     tiling: tiling::linear,
@@ -35,12 +39,13 @@ operator! {
     samples: samples,
 }
 
-fn infer(Linear { x, weight, bias, .. }: &Linear<Layout>) -> Result<[Layout; 1]> {
+fn infer(Linear { x, weight, bias, dtype, .. }: &Linear<Layout>) -> Result<[Layout; 1]> {
     let weight = WeightShape::matrix("weight", weight, x)?;
     if let Some(bias) = bias {
         expect::parameter("bias", bias, x.dtype(), &[weight.columns])?;
     }
-    Ok([x.with_width(weight.columns)?])
+    let out = x.with_width(weight.columns)?;
+    Ok([Layout::new(dtype.unwrap_or(x.dtype()), out.shape()).map_err(|error| error.of_argument("x"))?])
 }
 
 fn samples(draw: &mut Draw) -> Vec<Linear<Tensor>> {
@@ -72,7 +77,7 @@ fn samples(draw: &mut Draw) -> Vec<Linear<Tensor>> {
         (2, 17, 512),
         (13, 3, 256),
     ];
-    let mut cases = Vec::new();
+    let mut cases = mixed_samples(draw);
     for ((rows, columns, inner), &activation) in shapes.into_iter().zip(Activation::ALL.iter().cycle()) {
         // Small integers make the sum exact, so that one dropped term cannot hide in the tolerance.
         let mut small = |shape: &[usize]| draw.integers(draw.dtype, shape, -1..2);
@@ -82,5 +87,25 @@ fn samples(draw: &mut Draw) -> Vec<Linear<Tensor>> {
     }
     cases.push(Linear::new(draw.floats(&[9]), draw.floats(&[4, 9])));
     cases.push(Linear::new(draw.floats(&[2, 3, 10]), draw.floats(&[19, 10])).bias(draw.parameter(&[19])));
+    cases
+}
+
+/// A 16-bit weight with rows or a result of f32, on each route. An odd K makes rows of f32 go through the workspace.
+fn mixed_samples(draw: &mut Draw) -> Vec<Linear<Tensor>> {
+    let narrow = draw.dtype;
+    let mut cases = Vec::new();
+    if narrow == DType::F32 {
+        return cases;
+    }
+    for (rows, columns, inner) in [(1, 70, 256), (5, 17, 33), (14, 64, 48), (50, 35, 131)] {
+        let mut call = |dtype| {
+            let x = draw.tensor(dtype, &[rows, inner], |draw, _| draw.number());
+            Linear::new(x, draw.floats(&[columns, inner]))
+        };
+        cases.extend([call(narrow).dtype(DType::F32), call(DType::F32)]);
+        if rows == 5 {
+            cases.push(call(DType::F32).dtype(narrow).activation(Activation::Silu));
+        }
+    }
     cases
 }

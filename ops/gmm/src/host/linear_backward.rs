@@ -41,7 +41,7 @@ operator! {
 fn infer(
     LinearBackward { grad, x, weight, return_grad_bias }: &LinearBackward<Layout>,
 ) -> Result<Vec<Layout>> {
-    WeightShape::matrix("weight", weight, x)?;
+    WeightShape::matrix("weight", weight, x)?.expect_same_dtype("weight")?;
     gradients(grad, x, weight, *return_grad_bias)
 }
 

@@ -12,7 +12,7 @@ pub(crate) fn linear(
     layer: &Layer,
     launcher: &Launcher,
 ) -> Result<()> {
-    let Linear { x, weight, bias, activation } = *args;
+    let Linear { x, weight, bias, activation, .. } = *args;
     layer.run(launcher, &Operands { bias, activation, ..Operands::new(x, weight) }, &outputs[0])
 }
 

@@ -8,7 +8,7 @@ use crate::tiling::cuda::LinearTiling;
 use crate::{GroupedLinear, Linear};
 
 pub(crate) fn linear(
-    &Linear { x, weight, bias, activation }: &Linear<View>,
+    &Linear { x, weight, bias, activation, .. }: &Linear<View>,
     outputs: &mut [ViewMut],
     tiling: &LinearTiling,
     launcher: &Launcher,

@@ -5,7 +5,7 @@ use opwright_gemm::reference::{activate, product};
 
 use crate::{Embedding, GroupedLinear, GroupedLinearBackward, Linear, LinearBackward};
 
-pub(crate) fn linear(Linear { x, weight, bias, activation }: &Linear<&Array>) -> [Vec<Expected>; 1] {
+pub(crate) fn linear(Linear { x, weight, bias, activation, .. }: &Linear<&Array>) -> [Vec<Expected>; 1] {
     let sums = x.rows().flat_map(|row| product(row, weight, 0, *bias));
     [sums.map(|sum| activation.map_or(sum, |activation| activate(activation, sum))).collect()]
 }

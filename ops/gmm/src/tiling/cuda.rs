@@ -2,6 +2,7 @@
 
 use opwright_core::gpu::Gpu;
 use opwright_core::{Layout, Phase, Result, Tiling, WorkspaceLayout};
+use opwright_gemm::WeightShape;
 use opwright_gemm::cuda::{Grouping, Problem, Product};
 
 use crate::{GroupedLinear, Linear};
@@ -12,11 +13,13 @@ pub(crate) struct LinearTiling {
 }
 
 pub(crate) fn linear(args: &Linear<Layout>, _: &[Layout], gpu: &Gpu) -> Result<LinearTiling> {
+    super::expect_one_dtype(args, "GPU")?;
     let problem = Problem::new("weight", args.x.rows(), &args.weight)?;
     Ok(tile(problem.finished_by(args.bias, args.activation), gpu))
 }
 
 pub(crate) fn grouped_linear(args: &GroupedLinear<Layout>, _: &[Layout], gpu: &Gpu) -> Result<LinearTiling> {
+    WeightShape::expect_unmixed(&args.x, &[("weight", &args.weight)], "GPU")?;
     Ok(tile(
         Problem { grouping: Grouping::Ends, ..Problem::new("weight", args.x.rows(), &args.weight)? },
         gpu,

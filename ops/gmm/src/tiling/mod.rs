@@ -3,7 +3,7 @@
 pub(crate) mod ascend;
 pub(crate) mod cuda;
 
-use opwright_core::{Hardware, Layout, Phase, Region, Result, Split, Tiling, Work, WorkspaceLayout};
+use opwright_core::{Hardware, Layout, Phase, Region, Result, Split, Tiling, Work, WorkspaceLayout, ensure};
 use opwright_gemm::{InputTiling, Problem, Product, Quant, RowBlocks, Transposed, WeightShape};
 
 use crate::host::pack_options::Options;
@@ -68,6 +68,15 @@ pub(crate) fn grouped_linear(
 
 fn product(x: &Layout, weight: &Layout, hardware: &Hardware) -> Result<LinearTiling> {
     LinearTiling::new(x, &[WeightShape::new("weight", weight)?.times(x.dtype())], hardware)
+}
+
+/// Refuses a weight or a result that differs from x in type, for a `device` whose kernels have one type only.
+fn expect_one_dtype(args: &Linear<Layout>, device: &str) -> Result<()> {
+    let own = args.x.dtype();
+    let wanted = args.dtype.unwrap_or(own);
+    let expected = || format!("{own}, like x, as the {device} has no kernel for another result");
+    ensure!(wanted == own, Unsupported, "dtype", expected(), wanted);
+    WeightShape::expect_unmixed(&args.x, &[("weight", &args.weight)], device)
 }
 
 impl Tiling for LinearTiling {

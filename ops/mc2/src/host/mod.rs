@@ -18,7 +18,7 @@ pub(crate) fn world_size(group: &Handle) -> Result<usize> {
 
 /// Checks the operands that all four products have, and returns N.
 fn columns(x: &Layout, weight: &Layout, bias: Option<&Layout>) -> Result<usize> {
-    let columns = WeightShape::matrix("weight", weight, x)?.columns;
+    let columns = WeightShape::matrix("weight", weight, x)?.expect_same_dtype("weight")?.columns;
     bias.map_or(Ok(()), |bias| expect::parameter("bias", bias, x.dtype(), &[columns]))?;
     Ok(columns)
 }

@@ -1,4 +1,6 @@
-use opwright_core::{Draw, FLOAT, INDEX, Layout, Output, Result, Tensor, WEIGHT, ensure, expect, operator};
+use opwright_core::{
+    DType, Draw, FLOAT, INDEX, Layout, Output, Result, Tensor, WEIGHT, ensure, expect, operator,
+};
 use opwright_gemm::{Activation, UpWeights, WeightShape};
 
 use crate::{kernel, tiling};
@@ -10,14 +12,15 @@ operator! {
     /// The tokens are never permuted. The first product gathers its rows as it loads them, and the
     /// second adds into each token's f32 sum, in the order of the experts. The weights of an expert with
     /// no tokens are not read. The gated intermediate may be rounded to x's dtype.
+    /// Rows of f32 may multiply weights of f16 or bf16, as in `linear`.
     pub fn fused_moe -> FusedMoe, FUSED_MOE;
     formula: "out[t] = sum over j of weights[t, j] * gated_ffn(x[t], gate_up[ids[t, j]], down[ids[t, j]])",
     needs: ["pack", "pack_blocks", "unpack"],
     required {
         /// `[T, H]`.
         x: tensor(FLOAT),
-        /// `[E, 2I, H]` of x's dtype, the gate's rows first, with any strides, or packed. With `up`,
-        /// it holds the gates alone: `[E, I, H]`.
+        /// `[E, 2I, H]` of x's dtype, or of any if that is f32, the gate's rows first, with any strides,
+        /// or packed. With `up`, it holds the gates alone: `[E, I, H]`.
         gate_up: tensor(WEIGHT),
         /// `[E, H, I]`, likewise.
         down: tensor(WEIGHT),
@@ -84,6 +87,14 @@ fn samples(draw: &mut Draw) -> Vec<FusedMoe<Tensor>> {
         [85, 18, 7, 2, 2],
     ];
     let mut cases = Vec::new();
+    if draw.dtype != DType::F32 {
+        for tokens in [2, 60] {
+            let [x, weights] =
+                [18, 2].map(|width| draw.tensor(DType::F32, &[tokens, width], |draw, _| draw.number()));
+            let ids = draw.integers(DType::I32, &[tokens, 2], 0..2);
+            cases.push(FusedMoe::new(x, draw.floats(&[2, 14, 18]), draw.floats(&[2, 18, 7]), ids, weights));
+        }
+    }
     for ([tokens, hidden, inner, k, experts], &activation) in
         problems.into_iter().zip(Activation::ALL.iter().cycle())
     {

@@ -90,6 +90,7 @@ pub(crate) fn fused_moe(
     schedule: &mut Schedule,
 ) -> Result<FusedMoeTiling> {
     UpWeights::expect_stacked(args.up, "NPU")?;
+    WeightShape::expect_unmixed(&args.x, &[("gate_up", &args.gate_up), ("down", &args.down)], "NPU")?;
     let (x, slots, down) = (&args.x, args.ids.len(), WeightShape::new("down", &args.down)?);
     let temporaries @ [.., hidden] = [
         schedule.reserve(x.dtype(), &[slots, x.width()])?,

@@ -2,8 +2,8 @@
 
 use opwright_core::gpu::{Gpu, Grid, LANES, OneLaunch, vectors};
 use opwright_core::{DType, Layout, Phase, Region, Result, Tiling, WorkspaceLayout, ensure};
-use opwright_gemm::UpWeights;
 use opwright_gemm::cuda::{Grouping, Problem, Product};
+use opwright_gemm::{UpWeights, WeightShape};
 
 use super::sort::Bins;
 use crate::kernel::cuda::params::{MOVE_THREADS, ROUTE_THREADS, SORT_THREADS};
@@ -88,6 +88,7 @@ pub(crate) struct FusedMoeTiling {
 
 pub(crate) fn fused_moe(args: &FusedMoe<Layout>, outputs: &[Layout], gpu: &Gpu) -> Result<FusedMoeTiling> {
     UpWeights::expect_stacked(args.up, "GPU")?;
+    WeightShape::expect_unmixed(&args.x, &[("gate_up", &args.gate_up), ("down", &args.down)], "GPU")?;
     let (slots, mut workspace) = (args.ids.len(), WorkspaceLayout::default());
     let (up, down) =
         (Problem::new("gate_up", slots, &args.gate_up)?, Problem::new("down", slots, &args.down)?);

@@ -8,6 +8,10 @@ use crate::Route;
 /// One number for each token of a tile.
 pub(crate) type Lanes = [f32; LANES];
 
+/// A search costs the same for one token as for a whole tile. Past this many searches for each token in the tile,
+/// it is cheaper to select each token's experts by themselves, in linear time.
+pub(crate) const MOST_SEARCHES: usize = 16;
+
 /// The tiling of [`route`](crate::route()).
 pub struct RouteTiling {
     /// Over tiles of [`LANES`] tokens.
@@ -19,6 +23,8 @@ pub struct RouteTiling {
     pub(crate) scores: Region<Lanes>,
     /// In a slot, by group. Padded as the keys are.
     pub(crate) ratings: Region<Lanes>,
+    /// In a slot, if `k` is large: the key and the index of each expert, for one token.
+    pub(crate) ranked: Region<[f32; 2]>,
     workspace: WorkspaceLayout,
 }
 
@@ -38,8 +44,9 @@ impl RouteTiling {
         let keys = slot.reserve(&[logits.width().next_multiple_of(LANES)]);
         let scores = slot.reserve(&[logits.width()]);
         let ratings = slot.reserve(&[groups.next_multiple_of(LANES)]);
+        let ranked = slot.reserve(&[if k > MOST_SEARCHES { logits.width() } else { 0 }]);
         let slots = workspace.reserve_slots(split.workers, slot);
-        Self { split, slots, keys, scores, ratings, workspace }
+        Self { split, slots, keys, scores, ratings, ranked, workspace }
     }
 }
 

@@ -8,20 +8,20 @@ use super::placed::{GUARD, POISON, Placed};
 use super::{Failure, Placement, Run, Target, Variant};
 
 /// As [`samples`](super::samples), on the stream's device. Returns how many cases passed, and how many were
-/// left out because they have an option that the GPU's kernels lack.
+/// left out because they have an option, or a mix of dtypes, that the GPU's kernels lack.
 pub fn samples_on_gpu(
     stream: &Stream,
     definition: &'static Definition,
     seed: u64,
 ) -> Result<[usize; 2], Failure> {
     let hardware = stream.hardware();
-    let is_option =
-        |name: &str| definition.params.iter().any(|param| param.name == name && param.default.is_some());
+    // The first argument sets a call's dtype, and every floating type must work.
+    let may_lack = |name: &str| definition.params.iter().skip(1).any(|param| param.name == name);
     let mut counts = [0; 2];
     for sample in DType::FLOATS.iter().flat_map(|&dtype| definition.samples(&mut Draw::new(dtype, seed))) {
         let layouts = sample.iter().map(|value| value.map(|tensor| tensor.on(hardware.device()))).collect();
         let refused = Plan::new(definition, layouts, None, &hardware)
-            .is_err_and(|error| error.kind() == ErrorKind::Unsupported && is_option(error.argument()));
+            .is_err_and(|error| error.kind() == ErrorKind::Unsupported && may_lack(error.argument()));
         if !refused {
             let args: Vec<_> = sample.iter().map(|value| value.map(Tensor::view)).collect();
             case_on_gpu(stream, definition, &args)?;

@@ -25,7 +25,7 @@ fn every_operator_conforms(npu: &Stream, seed: u64) {
                 assert_eq!([passed, passed + refused], [24 * thirds + 12, 108])
             }
             Ok([passed, refused]) => {
-                let offered = passed + refused - opwright_tests::samples_with_separate_up(definition);
+                let offered = passed + refused - opwright_tests::cpu_only_samples(definition);
                 assert_eq!(3 * passed, thirds * offered, "{definition:?}");
             }
             Err(failure) => failures.push(failure.to_string()),

@@ -104,7 +104,7 @@ fn every_sample_has_a_sound_plan() {
             continue;
         }
         for sample in DType::FLOATS.iter().flat_map(|&dtype| definition.samples(&mut Draw::new(dtype, 1))) {
-            if opwright_tests::has_separate_up(definition, &sample) {
+            if opwright_tests::is_cpu_only(definition, &sample) {
                 continue;
             }
             let args: Vec<_> = sample.iter().map(|value| value.map(|tensor| *tensor.layout())).collect();
@@ -117,7 +117,7 @@ fn every_sample_has_a_sound_plan() {
     assert!(
         unplanned.iter().all(|name| name.ends_with("_backward")
             || name.contains("pack")
-            || ["embedding", "rope_tables"].contains(name)),
+            || ["embedding", "rope_tables", "sample"].contains(name)),
         "{unplanned:?}"
     );
 }

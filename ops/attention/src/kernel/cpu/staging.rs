@@ -22,6 +22,13 @@ impl Problem<'_> {
         let rows = rows.zip(to.rows_mut().map(SpanMut::from));
         dispatch!(self.token, |simd| for (row, to) in rows {
             match dtype {
+                DType::Bf16 if from.dtype() == DType::F32 => {
+                    let from = from.row::<f32>(row);
+                    // A line of bf16 is two vectors long.
+                    for at in (0..from.len().next_multiple_of(2 * LANES)).step_by(LANES) {
+                        to.cast::<bf16>().store(simd, at, from.load(simd, at));
+                    }
+                }
                 DType::Bf16 => to.cast().copy_lines(simd, from.row::<bf16>(row).cast()),
                 _ => with_float!(from.dtype(), T => to.convert_from(simd, from.row::<T>(row))),
             }

@@ -1,7 +1,9 @@
-//! Copying or quantising each new row into its slot.
+//! Copying, rounding or quantising each new row into its slot.
 
-use opwright_core::{Arena, Context, Result, StridedRowMut, View, ViewMut, ensure, with_float};
-use opwright_simd::{Float, LANES, Simd, Span, dispatch, math};
+use opwright_core::{
+    Arena, Context, DType, Element, Result, StridedRowMut, View, ViewMut, bf16, ensure, f16, with_float,
+};
+use opwright_simd::{Float, LANES, Simd, Span, SpanMut, dispatch, math};
 
 use crate::WriteCache;
 use crate::tiling::WriteCacheTiling;
@@ -41,7 +43,9 @@ pub(crate) fn write_cache(
             with_float!(new.dtype(), T => dispatch!(context.token(), |simd| for head in 0..heads { unsafe {
                 let (from, row) = (new.row::<T>(token * heads + head), slot * heads + head);
                 match scales {
-                    None => cache.claim_strided_row::<T>(row).write(0, from),
+                    None if cache.dtype() == new.dtype() => cache.claim_strided_row::<T>(row).write(0, from),
+                    None if cache.dtype() == DType::F16 => store_rounded::<_, T, f16>(simd, from, cache.claim_strided_row(row)),
+                    None => store_rounded::<_, T, bf16>(simd, from, cache.claim_strided_row(row)),
                     Some(scales) => {
                         let scale = store_codes(simd, from, cache.claim_strided_row(row));
                         scales.claim_strided_row(slot).write(head, Span::from(&[scale][..]));
@@ -56,6 +60,15 @@ pub(crate) fn write_cache(
 /// The tokens that are not skipped, with their slots.
 fn slots_of(slots: &View) -> impl Iterator<Item = (usize, usize)> {
     slots.indices(0).iter().enumerate().filter_map(|(token, slot)| Some((token, slot.try_into().ok()?)))
+}
+
+#[inline(always)]
+fn store_rounded<S: Simd, T: Float, U: Float + Element>(simd: S, from: Span<T>, to: StridedRowMut<U>) {
+    for at in (0..from.len()).step_by(LANES) {
+        let mut lanes = [U::zeroed(); LANES];
+        SpanMut::from(&mut lanes[..]).store(simd, 0, from.load(simd, at));
+        to.write(at, Span::from(&lanes[..LANES.min(from.len() - at)]));
+    }
 }
 
 /// Returns the scale.

@@ -1,12 +1,13 @@
 //! Each lane is a token. A tile of logits is transposed once, and from then on the softmax and the
 //! searches run down the experts with no horizontal operation, and no branch that depends on a value.
+//! A few tokens with a large `k` are ranked one by one instead.
 
 use std::ops::Range;
 
 use opwright_core::{Arena, Context, Element, Result, RowsMut, View, ViewMut, with_float};
 use opwright_simd::{Float, LANES, Simd, Vector, dispatch, math, prefetch_far};
 
-use crate::tiling::route::{Lanes, RouteTiling};
+use crate::tiling::route::{Lanes, MOST_SEARCHES, RouteTiling};
 use crate::{Route, Scoring};
 
 /// The key of an expert that is taken, in a dropped group, or padding.
@@ -40,6 +41,7 @@ pub fn route(
             keys: slot.take(tiling.keys),
             scores: slot.take(tiling.scores),
             ratings: slot.take(tiling.ratings),
+            ranked: slot.take(tiling.ranked),
         };
         dispatch!(context.token(), |simd| for first in rows.step_by(LANES) {
             let tokens = first..count.min(first + LANES);
@@ -65,6 +67,7 @@ struct Tile<'a> {
     keys: &'a mut [Lanes],
     scores: &'a mut [Lanes],
     ratings: &'a mut [Lanes],
+    ranked: &'a mut [[f32; 2]],
 }
 
 impl Tile<'_> {
@@ -167,14 +170,27 @@ impl Tile<'_> {
             std::array::from_fn(|lane| (weights.row::<f32>(token(lane)), ids.row::<i32>(token(lane))));
         let rows = &rows[..tokens.len()];
         let mut sums = [0.0; LANES];
-        for choice in 0..args.k {
-            let best = find_best(simd, self.keys);
-            for (lane, (weights, ids)) in rows.iter().enumerate() {
-                let score = self.scores[best[lane] as usize][lane];
-                self.keys[best[lane] as usize][lane] = OUT;
-                sums[lane] += score;
-                weights.set(choice, score);
-                ids.set(choice, best[lane] as i32);
+        let mut assign = |lane: usize, choice: usize, expert: usize| {
+            let (weights, ids) = rows[lane];
+            let score = self.scores[expert][lane];
+            sums[lane] += score;
+            weights.set(choice, score);
+            ids.set(choice, expert as i32);
+        };
+        if args.k > MOST_SEARCHES * rows.len() {
+            for lane in 0..rows.len() {
+                for (choice, &[_, expert]) in
+                    select_best(self.keys, lane, args.k, self.ranked).iter().enumerate()
+                {
+                    assign(lane, choice, expert as usize);
+                }
+            }
+        } else {
+            for choice in 0..args.k {
+                for (lane, &expert) in find_best(simd, self.keys)[..rows.len()].iter().enumerate() {
+                    self.keys[expert as usize][lane] = OUT;
+                    assign(lane, choice, expert as usize);
+                }
             }
         }
         if args.renormalize || args.scale != 1.0 {
@@ -192,6 +208,20 @@ impl Tile<'_> {
 #[inline(always)]
 fn eligible<S: Simd>(simd: S, key: S::Vector) -> Lanes {
     key.max(simd.splat(f32::MIN)).to_array()
+}
+
+/// The `k` greatest keys of one lane with their positions, in the order in which [`find_best`] would find them.
+fn select_best<'a>(keys: &[Lanes], lane: usize, k: usize, ranked: &'a mut [[f32; 2]]) -> &'a [[f32; 2]] {
+    for (position, (entry, key)) in ranked.iter_mut().zip(keys).enumerate() {
+        // Adding zero makes -0 tie with 0.
+        *entry = [key[lane] + 0.0, position as f32];
+    }
+    let best_first = |[key, position]: &[f32; 2], [other_key, other_position]: &[f32; 2]| {
+        other_key.total_cmp(key).then(position.total_cmp(other_position))
+    };
+    ranked.select_nth_unstable_by(k - 1, best_first);
+    ranked[..k].sort_unstable_by(best_first);
+    &ranked[..k]
 }
 
 /// The first position of the greatest key in each lane. Keys come in fours, and none is NaN.

@@ -1,0 +1,3 @@
+//! Definitions, argument checks and sample cases.
+
+pub(crate) mod sample;

@@ -1,0 +1,3 @@
+//! The formulas in plain `f64`.
+
+pub(crate) mod sample;

@@ -1,0 +1,3 @@
+//! How the work is cut up.
+
+pub(crate) mod sample;
