@@ -45,7 +45,8 @@ BEHIND = 1.15
 def rates(job: Job, contenders: list[Contender]) -> Rates:
     """The best contender's tokens a second, in each phase."""
     prefill, decode = (
-        min(statistics.median(lap[phase] for lap in one.laps) for one in contenders) for phase in (0, 1)
+        min(statistics.median(lap.seconds[phase] for lap in one.laps) for one in contenders)
+        for phase in (0, 1)
     )
     return Rates(job.prompts.size / prefill, len(job.prompts) * job.steps / decode)
 
@@ -65,9 +66,11 @@ def race(name: str, job: Job, options: argparse.Namespace) -> Row:
     for _ in range(options.rounds):
         for contender in (ours, *llamas, *others):
             contender.run()
-        best = [min(one.laps[0][phase] for one in llamas) for phase in (0, 1)]
+        best = [min(one.laps[0].seconds[phase] for one in llamas) for phase in (0, 1)]
         for one in [
-            one for one in llamas if all(one.laps[0][phase] > BEHIND * best[phase] for phase in (0, 1))
+            one
+            for one in llamas
+            if all(one.laps[0].seconds[phase] > BEHIND * best[phase] for phase in (0, 1))
         ]:
             llamas.remove(one)
             one.close()
@@ -75,8 +78,8 @@ def race(name: str, job: Job, options: argparse.Namespace) -> Row:
         contender.close()
 
     got, expected = ours.laps[0].logits, llamas[0].laps[0].logits
-    if not (error := np.std(got - expected) / np.std(expected)) < TOLERANCE:
-        raise SystemExit(f"{name}: the logits differ from llama.cpp's by {error:.2f} of their spread")
+    if not (spread := np.std(got - expected) / np.std(expected)) < TOLERANCE:
+        raise SystemExit(f"{name}: the logits differ from llama.cpp's by {spread:.2f} of their spread")
     outside = 1 - statistics.median(lap.in_kernels or 0 for lap in ours.laps)
     return Row(name, rates(job, [ours]), rates(job, llamas), rates(job, others) if others else None, outside)
 

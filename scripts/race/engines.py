@@ -29,13 +29,12 @@ class Job(NamedTuple):
 
 
 class Lap(NamedTuple):
-    prefill: float
-    """Seconds, until the first new token has been chosen."""
-    decode: float
+    seconds: tuple[float, float]
+    """Until the first new token has been chosen, and from then on."""
     logits: Any = None
     """After `CHECKED` tokens, if the engine shows them."""
     in_kernels: float | None = None
-    """The share of ``decode``."""
+    """The share of decoding."""
 
 
 def opwright_engine(job: Job, invariant: bool = False) -> Callable[[], Lap]:
@@ -81,7 +80,7 @@ def opwright_engine(job: Job, invariant: bool = False) -> Callable[[], Lap]:
         seconds.clear()
         model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
         decode = clock.times[-1] - clock.times[1]
-        return Lap(clock.times[1] - start, decode, first[0], sum(seconds[clock.calls[1] :]) / decode)
+        return Lap((clock.times[1] - start, decode), first[0], sum(seconds[clock.calls[1] :]) / decode)
 
     return lap
 
@@ -135,7 +134,7 @@ def llama_cpp_engine(job: Job, repack: bool, flash: bool) -> Callable[[], Lap]:
         for step in range(job.steps):
             fill(tokens, length + step)
             tokens = choose()
-        return Lap(middle - start, time.perf_counter() - middle, first)
+        return Lap((middle - start, time.perf_counter() - middle), first)
 
     return lap
 
@@ -160,7 +159,7 @@ def openvino_engine(job: Job) -> Callable[[], Lap]:
     def lap() -> Lap:
         metrics = generate(job.prompts, job.steps + 1)
         prefill, whole = metrics.get_ttft().mean / 1e3, metrics.get_generate_duration().mean / 1e3
-        return Lap(prefill, whole - prefill)
+        return Lap((prefill, whole - prefill))
 
     return lap
 

@@ -1,8 +1,9 @@
 //! What stands for a tensor while a program is recorded.
 
 use opwright::{Error, ErrorKind};
+use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyDict, PyTuple};
 
 use crate::argument;
 use crate::error::{Failure, Result};
@@ -75,6 +76,12 @@ impl Slot {
     /// Keeps `length` elements of one axis, from `start` on.
     fn narrow(&self, py: Python, axis: isize, start: usize, length: usize) -> Result<Self> {
         self.view(py, self.slot.slice(self.axis(axis)?, start..start.saturating_add(length)))
+    }
+
+    /// It always raises. With it, a slot is a tensor to a type checker.
+    #[pyo3(signature = (**_options))]
+    fn __dlpack__(&self, _options: Option<&Bound<PyDict>>) -> PyResult<()> {
+        Err(PyBufferError::new_err("a slot has no elements; only opwright's operators take one"))
     }
 
     fn __repr__(&self) -> String {

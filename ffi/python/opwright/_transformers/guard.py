@@ -76,7 +76,7 @@ class Guard:
             self._own.add(None, name, vars(module).get(name))
 
     def keep_settings(self, module: nn.Module, names: Collection[str]) -> None:
-        """Attributes of the module that the guard serves, or of one that it skips. It must be in eval mode."""
+        """Of the module that the guard serves, or of one that it skips. ``training`` must be off."""
         kept, table = (self._own, None) if id(module) == self._served else (self._entries, vars(module))
         for name in names:
             kept.add(table, name, False if name == "training" else vars(module).get(name))

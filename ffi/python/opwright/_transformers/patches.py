@@ -124,6 +124,11 @@ def _read(owner: type[nn.Module]) -> _Code:
     """Follows calls of the class's own methods, and of functions in the same file."""
     forward = _function_of(owner.forward)
     code = _Code([] if forward is None else [forward], [(owner, "forward")])
+    # ``super().forward`` leads to one of these.
+    if forward is not None and "super" in forward.__code__.co_names:
+        bases = [base for base in owner.__mro__[1:] if "forward" in vars(base) and base is not nn.Module]
+        code.bindings.extend((base, "forward") for base in bases)
+        code.functions.extend(filter(None, (_function_of(vars(base)["forward"]) for base in bases)))
     for function in code.functions:
         scope = function.__globals__
         code.bindings.append((function, "__code__"))

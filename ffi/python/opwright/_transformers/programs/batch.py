@@ -78,7 +78,8 @@ class Batch:
     def result_rows(self, last: int) -> Ints:
         """The row of each `kept` token in ``[sequences, last]``."""
         sequence, position = np.divmod(self.tokens[self.kept(last)], self.length)
-        return sequence * last + position - (self.length - last)
+        rows: Ints = sequence * last + position - (self.length - last)
+        return rows
 
     def chunks(self, last: int) -> Iterator[Chunk]:
         """They are nearly equal, so that few programs serve them all."""

@@ -1,7 +1,7 @@
 """``generate`` for greedy search and sampling, with less work between two steps than transformers' own loop.
 
 transformers prepares everything, and this loop gives the same tokens, also from the same seed. It takes only
-the usual case. Each operation that it saves would have missed the caches that the model's weights have emptied.
+the usual case. Each operation that it saves would have run cold, as the weights empty the processor's caches.
 """
 
 import inspect

@@ -1,7 +1,7 @@
 """What a module does with its parts, found by running its own ``forward`` on a twin whose parts are stubs.
 
-Every tensor that is followed has a row for each token. Between parts, rows may be added, scaled by a number or
-reshaped. Anything else that touches them raises `Unrecognised`.
+Every tensor that is followed has a row for each token. Between parts, rows may be added, scaled by a number
+or reshaped. Anything else that touches them raises `Unrecognised`.
 """
 
 import inspect

@@ -1,4 +1,4 @@
-"""A decoder layer as a program of its own, for a model that cannot be one: it has a hook or an adapter, say."""
+"""A decoder layer as a program of its own, for a model that a hook or the like keeps from being one."""
 
 from functools import partial
 from typing import Any

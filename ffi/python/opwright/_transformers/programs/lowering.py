@@ -259,7 +259,7 @@ class Lowering:
         parameters, first = module._parameters, interfaces.up_name(module)
         gate_up, down = self._weight(parameters, first), self._weight(parameters, "down_proj")
         up = self._weight(_UpHalves(parameters), first)
-        return ops.fused_moe(x, gate_up, down, ids, weights, interfaces.fused_activation(module), up)
+        return ops.fused_moe(x, gate_up, down, ids, weights, str(interfaces.fused_activation(module)), up)
 
     def attend(self, attending: Attending, x: Slot, cos: Slot, sin: Slot, is_last: bool) -> Any:
         part, tokens = attending.part, self._tokens

@@ -7,6 +7,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
@@ -76,18 +77,14 @@ class Decoder(Recorded):
         for index in range(len(cache.layers)):
             attempt(cache.update, *torch.zeros(2, sequences, 1, past, 1), index)
         positions = torch.arange(past, past + length)[None]
-        padding = None
+        padding: Any = None
         if is_told:
             positions = positions.flip(1) * torch.arange(2, sequences + 2)[:, None]
             padding = torch.arange(past + length) >= past - torch.arange(sequences)[:, None]
 
         def window_of(mask: Any) -> int | None:
             band = masks.causal_band(mask, (sequences, past, length))
-            if (
-                band is None
-                or (band[1] is None) != (padding is None)
-                or (is_told and not (band[1] == padding.numpy()).all())
-            ):  # type: ignore[union-attr]
+            if band is None or not np.array_equal(band[1], padding):
                 raise Unrecognised("its masks are not simply causal")
             return band[0]
 
@@ -95,7 +92,7 @@ class Decoder(Recorded):
         ids = tracer.follow(torch.zeros(TOKENS, dtype=torch.int64))
         # The positions are the second input of a program.
         tracer.follow(torch.zeros(0))
-        keywords = {"attention_mask": padding, "position_ids": positions} if is_told else {}
+        keywords: dict[str, Any] = {"attention_mask": padding, "position_ids": positions} if is_told else {}
         keywords |= {"logits_to_keep": 1} if "logits_to_keep" in self.keywords else {}
         output = tracer.call(module, input_ids=ids, cache=cache, use_cache=True, **keywords)
 

@@ -17,7 +17,7 @@ from .stubs import Surroundings, stub_for
 
 
 class Recorded(Replacement):
-    """A module whose ``forward`` is a graph of parts. Where a call cannot be a program, that runs as it is."""
+    """A module whose ``forward`` is a graph of parts. It runs as it is where no program serves."""
 
     summary = "one run of native calls"
     runner: Runner

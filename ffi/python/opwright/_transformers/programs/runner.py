@@ -1,4 +1,4 @@
-"""Runs a graph on a batch: finds room in the cache, and records a program for each size of call that is new."""
+"""Runs a graph on a batch: finds room in the cache, and records a program for each new size of call."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -42,11 +42,12 @@ def stub_for(surroundings: Surroundings, tracer: Tracer, module: nn.Module) -> C
         return partial(_rotary_tables, surroundings.positions, tracer, module)
     if part is None and module._parameters:
         raise Unrecognised(f"its {type(module).__name__} stays on torch")
-    if part is None or part.kind not in _STUBS:
+    if part is None or not (part.kind in _STUBS or isinstance(part, Attention)):
         return None
     _absorb(tracer, part)
-    stub: Any = _STUBS[part.kind]
-    return partial(stub, surroundings, tracer, part) if stub is _attention else partial(stub, tracer, part)
+    if isinstance(part, Attention):
+        return partial(_attention, surroundings, tracer, part)
+    return partial(_STUBS[part.kind], tracer, part)
 
 
 def _absorb(tracer: Tracer, part: Replacement) -> None:
@@ -138,8 +139,7 @@ def _attention(
     return tracer.add("attend", detail, [hidden_states, *position_embeddings], result), None
 
 
-_STUBS = {
-    Attention.kind: _attention,
+_STUBS: dict[str, Callable[..., Any]] = {
     Experts.kind: _experts,
     Linear.kind: _linear,
     Mlp.kind: _mlp,

@@ -96,10 +96,9 @@ impl<'a> Cache<'a> {
     pub(super) fn paged(tensor: &View<'a>, table: Indices<'a>, keys: usize) -> Self {
         let pages =
             Pages { table, size: tensor.shape()[1], count: tensor.shape()[0], stride: stride(tensor, 0) };
-        Self {
-            pages: Some(pages),
-            ..Self::new(tensor, 0, keys, [1, 2], tensor.shape().get(3).map_or(1, |&width| width))
-        }
+        let key_axis = usize::from(pages.size != 1);
+        let width = tensor.shape().get(3).map_or(1, |&width| width);
+        Self { pages: Some(pages), ..Self::new(tensor, 0, keys, [key_axis, 2], width) }
     }
 
     /// One head's rows for some keys, as dense rows in `to`. Keys keep their numbers, and every head is that one.
@@ -143,19 +142,30 @@ impl<'a> Cache<'a> {
         self.start.wrapping_offset(self.head_stride.wrapping_mul(head as isize))
     }
 
-    /// Where a key's row is, and how many follow it evenly spaced, itself included. Panics if there is none.
+    /// Where the first of some keys has its row, and how many of them lie evenly spaced from there. Panics if it has none.
     #[inline]
-    fn locate(&self, key: usize) -> (isize, usize) {
-        assert!(self.first_key <= key && key < self.keys);
+    fn locate(&self, keys: Range<usize>) -> (isize, usize) {
+        let key = keys.start;
+        assert!(self.first_key <= key && key < keys.end && keys.end <= self.keys);
         let Some(Pages { table, size, count, stride }) = self.pages else {
-            return (self.key_stride.wrapping_mul(key as isize), self.keys - key);
+            return (self.key_stride.wrapping_mul(key as isize), keys.len());
         };
-        let (page, slot) = (table.get(key / size) as usize, key % size);
+        let (index, slot) = (key / size, key % size);
+        let page = table.get(index) as usize;
         assert!(page < count);
-        (
-            stride.wrapping_mul(page as isize).wrapping_add(self.key_stride.wrapping_mul(slot as isize)),
-            size - slot,
-        )
+        // Pages that follow each other in memory are one run, which small ones need for their speed.
+        let adjoin = stride == self.key_stride.wrapping_mul(size as isize);
+        let mut pages = 1;
+        while adjoin
+            && pages * size - slot < keys.len()
+            && page + pages < count
+            && table.get(index + pages) as usize == page + pages
+        {
+            pages += 1;
+        }
+        let offset =
+            stride.wrapping_mul(page as isize).wrapping_add(self.key_stride.wrapping_mul(slot as isize));
+        (offset, keys.len().min(pages * size - slot))
     }
 
     /// Writes where each of some keys is, and returns that part of `offsets`.
@@ -164,7 +174,7 @@ impl<'a> Cache<'a> {
         assert!(keys.end <= self.keys);
         let (offsets, mut done) = (&mut offsets[..keys.len()], 0);
         while done < keys.len() {
-            let (mut offset, run) = self.locate(keys.start + done);
+            let (mut offset, run) = self.locate(keys.start + done..keys.end);
             for to in offsets[done..].iter_mut().take(run) {
                 (*to, offset) = (offset, offset.wrapping_add(self.key_stride));
             }
@@ -178,9 +188,9 @@ impl<'a> Cache<'a> {
     pub(super) fn runs<'r>(&self, mut keys: Range<usize>, depth: usize, runs: &'r mut [Run]) -> &'r [Run] {
         let mut count = 0;
         while keys.len() >= depth {
-            let (offset, even) = self.locate(keys.start);
-            let (stride, steps) = match even.min(keys.len()) / depth {
-                0 => (self.locate(keys.start + 1).0.wrapping_sub(offset), 1),
+            let (offset, even) = self.locate(keys.clone());
+            let (stride, steps) = match even / depth {
+                0 => (self.locate(keys.start + 1..keys.start + 2).0.wrapping_sub(offset), 1),
                 steps => (self.key_stride, steps),
             };
             runs[count] = Run { offset, step: stride.wrapping_mul(depth as isize), steps };
@@ -194,9 +204,12 @@ impl<'a> Cache<'a> {
     pub(super) fn bytes(&self, head: usize, keys: Range<usize>) -> impl Iterator<Item = Span<'a, u8>> {
         assert!(keys.end <= self.keys);
         let (start, mut offset, mut run) = (self.start(head), 0isize, 0);
-        keys.map(move |key| {
-            (offset, run) =
-                if run > 1 { (offset.wrapping_add(self.key_stride), run - 1) } else { self.locate(key) };
+        keys.clone().map(move |key| {
+            (offset, run) = if run > 1 {
+                (offset.wrapping_add(self.key_stride), run - 1)
+            } else {
+                self.locate(key..keys.end)
+            };
             // SAFETY: `start` and `locate` have checked that the row exists, and it is dense.
             unsafe { Span::from_raw(start.wrapping_offset(offset), self.width * self.dtype.size()) }
         })
@@ -206,7 +219,10 @@ impl<'a> Cache<'a> {
     /// engages the hardware's prefetcher anew, and one alone leaves a quarter of the bandwidth unused.
     pub(super) fn walk(&self, heads: &Range<usize>, firsts: [usize; Walk::STREAMS]) -> Walk {
         let offset = |key: usize| match self.pages {
-            Some(_) => self.locate(key.min(self.keys - 1)).0,
+            Some(_) => {
+                let key = key.min(self.keys - 1);
+                self.locate(key..key + 1).0
+            }
             None => self.key_stride.wrapping_mul(key as isize),
         };
         let (start, bytes) = (self.start(heads.start), heads.len() * self.width * self.dtype.size());
