@@ -160,7 +160,7 @@ def _buffer_of(layer: Any) -> Buffer | None:
 
 def _held(layer: Any, length: int) -> int:
     """How many of so many last positions stock would hold."""
-    return min(length, layer.sliding_window - 1) if layer.is_sliding else length  # type: ignore[no-any-return]
+    return min(length, layer.sliding_window - 1) if layer.is_sliding else length
 
 
 def _split(buffer: Buffer, held: int) -> list[Tensor]:
@@ -242,7 +242,7 @@ def _lengthen(layers: Sequence[Any], buffers: Sequence[Buffer], added: int) -> N
     states, changes = [], []
     for layer, buffer in zip(layers, buffers, strict=True):
         length = buffer.length + added
-        change = {_BUFFER: tuple.__new__(Buffer, (*buffer[:-1], length))}
+        change: dict[str, Any] = {_BUFFER: tuple.__new__(Buffer, (*buffer[:-1], length))}
         state = layer.__dict__
         if state.get(_BUFFER) is not buffer:
             layer.__class__ = _KINDS[id(type(layer))][0]

@@ -131,7 +131,7 @@ def attend(
     out = None
     if queries > 1 and not torch.compiler.is_compiling():
         out = query.new_empty(batch, queries, heads, value.shape[-1]).transpose(1, 2)
-    options = {
+    options: dict[str, Any] = {
         "causal": terms.causal,
         "scale": scaling,
         "window": terms.window,

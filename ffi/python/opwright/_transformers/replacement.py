@@ -70,7 +70,7 @@ class Replacement:
     def install(self) -> None:
         module = self.module
         if is_invariant(module):
-            self.__class__ = invariant_kind(type(self))
+            self.__class__ = invariant_kind(self.__class__)  # type: ignore[arg-type]
         vars(module).update(forward=self, __reduce_ex__=copies.Reducer(module))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -37,7 +37,7 @@ class Lookup(NamedTuple):
         return isinstance(other, Lookup) and self.parameters is other.parameters
 
     def scale(self, dtype: torch.dtype) -> float:
-        return 1.0 if self.buffers is None else self.buffers["embed_scale"].to(dtype).item()  # type: ignore[no-any-return]
+        return 1.0 if self.buffers is None else self.buffers["embed_scale"].to(dtype).item()
 
 
 class Tables(NamedTuple):
@@ -160,7 +160,7 @@ class Lowering:
             if operation == "scale" and outputs[0] in addends and readers[outputs[0]] == 1 and index > 0:
                 results = _Scaled(operands[0], detail)
             elif operation == "attend":
-                results = self.attend(detail, *operands, is_last=index == last)
+                results = self.attend(detail, index == last, *operands)
             else:
                 results = getattr(self, operation)(detail, *operands)
             if index == last:
@@ -261,7 +261,7 @@ class Lowering:
         up = self._weight(_UpHalves(parameters), first)
         return ops.fused_moe(x, gate_up, down, ids, weights, str(interfaces.fused_activation(module)), up)
 
-    def attend(self, attending: Attending, x: Slot, cos: Slot, sin: Slot, is_last: bool) -> Any:
+    def attend(self, attending: Attending, is_last: bool, x: Slot, cos: Slot, sin: Slot) -> Any:
         part, tokens = attending.part, self._tokens
         module, heads, kv_heads = part.module, part.heads, part.kv_heads
         qkv, start = self._program.buffer([tokens, heads + 2 * kv_heads, module.head_dim], part.dtype), 0
