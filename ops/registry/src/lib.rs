@@ -18,6 +18,26 @@
 //! plan.run(&cpu, rms_norm(&x, &weight), [y.view_mut()], &mut workspace)?;
 //! # Ok::<(), opwright::Error>(())
 //! ```
+//!
+//! `record` adds a call to a [`Program`] instead, which runs many calls as one:
+//!
+//! ```
+//! use opwright::{Bindings, DType, Recorder, Tensor, add};
+//!
+//! let cpu = opwright::context()?;
+//! let x = Tensor::from_slice(&[1.0f32, 2.0], &[2])?;
+//! let mut recorder = Recorder::new(&cpu.hardware())?;
+//! let slot = recorder.input(x.layout())?;
+//! let doubled = add(slot, slot).record(&mut recorder)?;
+//! let tripled = add(doubled, slot).record(&mut recorder)?;
+//! let program = recorder.finish(&[tripled])?;
+//!
+//! let mut y = Tensor::zeros(DType::F32, &[2])?;
+//! let bindings = Bindings { inputs: &[x.view()], updated: &mut [], outputs: &mut [y.view_mut()] };
+//! program.run(&cpu, bindings, &mut vec![0; program.workspace_size()])?;
+//! assert_eq!(y.as_slice::<f32>()?, [3.0, 6.0]);
+//! # Ok::<(), opwright::Error>(())
+//! ```
 
 pub mod check;
 
