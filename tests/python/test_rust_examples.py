@@ -6,6 +6,7 @@ import subprocess
 import pytest
 import torch
 from checkout import output
+from drawing import draw_tokens
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -45,8 +46,9 @@ def example():
 
 @pytest.fixture
 def ours(example):
-    def generate(folder):
-        done = example("generate", folder, PROMPT, f"--tokens={TOKENS}", "--dtype=torch.float32", "--ids")
+    def generate(folder, *options, prompt=PROMPT):
+        options = [f"--tokens={TOKENS}", "--dtype=torch.float32", "--ids", *options]
+        done = example("generate", folder, prompt, *options)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 
@@ -63,8 +65,8 @@ def refusal(example):
     return generate
 
 
-def theirs(folder):
-    prompt = PreTrainedTokenizerFast.from_pretrained(folder)(PROMPT, return_tensors="pt").input_ids
+def theirs(folder, text=PROMPT):
+    prompt = PreTrainedTokenizerFast.from_pretrained(folder)(text, return_tensors="pt").input_ids
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     text = model.generate(
         prompt, attention_mask=torch.ones_like(prompt), do_sample=False, max_new_tokens=TOKENS
@@ -229,6 +231,47 @@ def test_a_repetition_penalty_is_applied(ours, tmp_path):
     plain = ours(save(tmp_path))
     edit(tmp_path / "generation_config.json", repetition_penalty=1.8, num_beams=1, do_sample=True, top_p=0.9)
     assert ours(tmp_path) == theirs(tmp_path) != plain
+
+
+@pytest.mark.parametrize("words", [0, 31, 1030])
+def test_a_prompt_of_one_token_a_whole_page_or_several_chunks(ours, tmp_path, words):
+    prompt = " ".join(f"w{number * number % 89}" for number in range(words))
+    assert ours(save(tmp_path), prompt=prompt) == theirs(tmp_path, prompt)
+
+
+def splitmix64(seed, position):
+    bits = (seed + position * 0x9E3779B97F4A7C15) % 2**64
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
+    return (bits >> 40) / 2**24
+
+
+@pytest.mark.parametrize(
+    ("settings", "penalty", "sampling"),
+    [
+        ({}, 1.0, {"temperature": 1.5}),
+        ({}, 1.0, {"temperature": 2.0, "top_k": 4}),
+        ({}, 1.0, {"temperature": 2.0, "top_p": 0.6}),
+        ({}, 1.8, {"temperature": 2.0, "min_p": 0.3}),
+        (GRANITE, 1.0, {"temperature": 0.5, "top_p": 0.9}),
+    ],
+)
+def test_tokens_are_drawn_from_the_distribution_of_transformers(ours, tmp_path, settings, penalty, sampling):
+    edit(save(tmp_path, **settings) / "generation_config.json", repetition_penalty=penalty)
+    prompt = tokenizer().encode(PROMPT).ids
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in sampling.items()]
+    texts = [theirs(tmp_path)]
+    for seed in [1, 2]:
+        numbers = [splitmix64(seed, len(prompt) + index) for index in range(TOKENS)]
+        expected = draw_tokens(tmp_path, prompt, numbers, repetition_penalty=penalty, **sampling)
+        assert ours(tmp_path, *options, f"--seed={seed}") == expected not in texts
+        texts.append(expected)
+
+
+def test_a_bad_option_of_sampling_is_named(example, tmp_path):
+    save(tmp_path)
+    assert "top_p: expected" in example("generate", tmp_path, PROMPT, "--temperature=1", "--top-p=2").stderr
+    assert "--temperature" in example("generate", tmp_path, PROMPT, "--top-k=2").stderr
 
 
 @pytest.mark.parametrize(

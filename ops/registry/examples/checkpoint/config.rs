@@ -1,6 +1,5 @@
 //! `config.json`, as transformers 4 or 5 saves it. What would change the results is followed, or refused by name.
 
-use std::f64::consts::TAU;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -47,13 +46,28 @@ pub struct Config {
     pub top_k: Option<usize>,
     pub activation: Activation,
     pub eps: f64,
-    /// The angle by which each pair of features turns from one position to the next.
-    pub rope_frequencies: Vec<f64>,
+    pub rope: Rope,
     pub tied_embeddings: bool,
-    // Granite's factors. It also scales the logits, which cannot change the best token.
+    // Granite's factors.
     pub attention_scale: Option<f64>,
     pub embedding_scale: Option<f64>,
     pub residual_scale: Option<f64>,
+    pub logits_divisor: Option<f64>,
+}
+
+/// The options of `rope_tables`.
+pub struct Rope {
+    pub theta: f64,
+    /// By how much the context is stretched.
+    pub factor: Option<f64>,
+    /// Without it, the scaling is linear.
+    pub llama3: Option<Llama3>,
+}
+
+pub struct Llama3 {
+    pub original_context: usize,
+    pub low_freq_factor: f64,
+    pub high_freq_factor: f64,
 }
 
 impl Config {
@@ -92,10 +106,8 @@ impl Config {
         let head_size = settings.get("head_dim")?.or(hidden_size.checked_div(heads)).unwrap_or(0);
         ensure!(head_size > 0 && head_size % 2 == 0, "head_dim: expected an even number, got {head_size}");
         let granite_factor = |name| anyhow::Ok(is_granite.then_some(settings.get(name)?.unwrap_or(1.0)));
-        ensure!(
-            granite_factor("logits_scaling")?.is_none_or(|by| by > 0.0),
-            "logits_scaling: expected more than 0"
-        );
+        let logits_divisor = granite_factor("logits_scaling")?;
+        ensure!(logits_divisor.is_none_or(|by| by > 0.0), "logits_scaling: expected more than 0");
         Ok(Self {
             layers,
             heads,
@@ -108,52 +120,45 @@ impl Config {
                 other => other.parse().context("hidden_act")?,
             },
             eps: settings.get("rms_norm_eps")?.unwrap_or(1e-6),
-            rope_frequencies: rope_frequencies(settings, head_size)?,
+            rope: read_rope(settings)?,
             tied_embeddings: settings.get("tie_word_embeddings")?.unwrap_or(false),
             attention_scale: granite_factor("attention_multiplier")?,
             embedding_scale: granite_factor("embedding_multiplier")?,
             residual_scale: granite_factor("residual_multiplier")?,
+            logits_divisor,
         })
     }
 }
 
 /// transformers 4 saves `rope_theta` and `rope_scaling`, and 5 saves both in `rope_parameters`.
-fn rope_frequencies(settings: &Settings, head_size: usize) -> Result<Vec<f64>> {
+fn read_rope(settings: &Settings) -> Result<Rope> {
     let scaling = settings.get::<Map<_, _>>("rope_scaling")?;
     let key =
         if scaling.is_some_and(|scaling| !scaling.is_empty()) { "rope_scaling" } else { "rope_parameters" };
     let rope = Settings(settings.get(key)?.unwrap_or_default());
-    let frequencies = || {
+    let read = || {
         if let Some((layer_type, _)) = rope.0.iter().find(|(_, value)| value.is_object()) {
             bail!("{layer_type}: this example has the same parameters for every layer");
         }
         rope.refuse_unless("partial_rotary_factor", json!(1))?;
         let theta: f64 = rope.get("rope_theta")?.or(settings.get("rope_theta")?).unwrap_or(10_000.0);
-        let plain = (0..head_size / 2).map(|pair| theta.powf(-2.0 * pair as f64 / head_size as f64));
         match rope.get::<String>("rope_type")?.or(rope.get("type")?).as_deref().unwrap_or("default") {
-            "default" => Ok(plain.collect()),
-            "linear" => {
-                let factor: f64 = rope.require("factor")?;
-                Ok(plain.map(|frequency| frequency / factor).collect())
-            }
-            // Waves that turn few times within the original context are slowed, and those between are blended.
+            "default" => Ok(Rope { theta, factor: None, llama3: None }),
+            "linear" => Ok(Rope { theta, factor: Some(rope.require("factor")?), llama3: None }),
             "llama3" => {
-                let factor: f64 = rope.require("factor")?;
-                let few: f64 = rope.require("low_freq_factor")?;
-                let many: f64 = rope.require("high_freq_factor")?;
                 let original = "original_max_position_embeddings";
-                let context: f64 = match settings.get(original)?.or(rope.get(original)?) {
-                    Some(context) => context,
-                    None => settings.require("max_position_embeddings")?,
+                let llama3 = Llama3 {
+                    original_context: match settings.get(original)?.or(rope.get(original)?) {
+                        Some(context) => context,
+                        None => settings.require("max_position_embeddings")?,
+                    },
+                    low_freq_factor: rope.require("low_freq_factor")?,
+                    high_freq_factor: rope.require("high_freq_factor")?,
                 };
-                let scaled = |frequency: f64| {
-                    let kept = ((context * frequency / TAU - few) / (many - few)).clamp(0.0, 1.0);
-                    frequency * (kept + (1.0 - kept) / factor)
-                };
-                Ok(plain.map(scaled).collect())
+                Ok(Rope { theta, factor: Some(rope.require("factor")?), llama3: Some(llama3) })
             }
             other => bail!("rope_type: expected default, linear or llama3, got {other}"),
         }
     };
-    frequencies().context(key)
+    read().context(key)
 }

@@ -1,19 +1,56 @@
-//! Picks tokens as transformers' `generate(do_sample=False)` does, under the checkpoint's own settings.
+//! How tokens are picked: the options of the command line, and the checkpoint's own settings.
 
 use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use opwright::{Sample, View, sample};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::checkpoint::config::Settings;
 
-pub struct Greedy {
+#[derive(Clone, Copy, clap::Args)]
+pub struct Sampling {
+    /// Divides the logits before a token is drawn. At 0 the most likely one is taken
+    #[arg(long, default_value_t = 0.0)]
+    pub temperature: f64,
+    /// Draws from only this many of the most likely tokens; 0 is all
+    #[arg(long, default_value_t = 0, requires = "temperature")]
+    top_k: usize,
+    /// Draws from the fewest of the most likely tokens that have this probability together
+    #[arg(long, default_value_t = 1.0, requires = "temperature")]
+    top_p: f64,
+    /// Leaves out tokens with less than this share of the greatest probability
+    #[arg(long, default_value_t = 0.0, requires = "temperature")]
+    min_p: f64,
+    /// The same seed gives the same text
+    #[arg(long, default_value_t = 0, requires = "temperature")]
+    seed: u64,
+}
+
+impl Sampling {
+    /// The call that picks a token. It can be recorded or run.
+    pub fn call<'a>(&self, logits: View<'a>, random: View<'a>) -> Sample<View<'a>> {
+        let call = sample(logits).random(random).temperature(self.temperature);
+        call.top_k(self.top_k).top_p(self.top_p).min_p(self.min_p)
+    }
+
+    /// A uniform number from 0 and below 1 for each position, by the generator SplitMix64.
+    pub fn random(&self, position: usize) -> f32 {
+        let mut bits = self.seed.wrapping_add((position as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        (bits >> 40) as f32 / (1 << 24) as f32
+    }
+}
+
+/// What transformers' `generate` takes from the checkpoint, but for its options of sampling.
+pub struct Generation {
     pub stop_ids: Vec<u32>,
     /// Whether transformers would draw tokens at random, unless told not to.
     pub asks_for_sampling: bool,
-    repetition_penalty: f64,
+    pub repetition_penalty: f32,
 }
 
 #[derive(Deserialize)]
@@ -23,7 +60,7 @@ enum Ids {
     Several(Vec<u32>),
 }
 
-impl Greedy {
+impl Generation {
     /// `config.json` counts only where there is no `generation_config.json`.
     pub fn read(folder: &Path) -> Result<Self> {
         let own = folder.join("generation_config.json");
@@ -73,21 +110,15 @@ impl Greedy {
         })
     }
 
-    /// The token to follow `text`, which includes the prompt.
-    pub fn pick(&self, mut logits: Vec<f64>, text: &[u32]) -> Result<u32> {
-        let is_finite = logits.iter().all(|logit| logit.is_finite());
-        ensure!(
-            is_finite,
-            "the logits are not finite: a weight is not, or --dtype is too narrow for this model"
-        );
-        if self.repetition_penalty != 1.0 {
-            for &token in HashSet::<_>::from_iter(text) {
-                let logit = &mut logits[token as usize];
-                *logit *=
-                    if *logit < 0.0 { self.repetition_penalty } else { self.repetition_penalty.recip() };
-            }
+    /// Makes each token of `text` less likely, once however often it is there.
+    pub fn penalise(&self, logits: &mut [f32], text: &[u32]) {
+        for &token in HashSet::<_>::from_iter(text) {
+            let logit = &mut logits[token as usize];
+            *logit = if *logit < 0.0 {
+                *logit * self.repetition_penalty
+            } else {
+                *logit / self.repetition_penalty
+            };
         }
-        let better = |best: usize, token: usize| if logits[token] > logits[best] { token } else { best };
-        Ok((0..logits.len()).fold(0, better) as u32)
     }
 }
