@@ -7,31 +7,9 @@
 #include <random>
 #include <thread>
 
+#include "client.hpp"
+
 using namespace opwright;
-using Floats = std::vector<float>;
-
-#define CHECK(...) check((__VA_ARGS__), #__VA_ARGS__, __LINE__)
-#define THROWS(kind, text, ...) CHECK(throws(ErrorKind::kind, text, [&] { __VA_ARGS__; }))
-
-static void check(bool holds, const char* what, int line) {
-    if (!holds) throw std::logic_error("line " + std::to_string(line) + ": not so: " + what);
-}
-
-template <class Body> static bool throws(ErrorKind kind, const char* text, Body body) {
-    try {
-        body();
-    } catch (const Error& error) {
-        if (error.kind() == kind && std::string(error.what()).find(text) != std::string::npos) return true;
-        throw;
-    }
-    return false;
-}
-
-static bool holds(const View& view, const Floats& expected) {
-    const Floats got = view.to_vector<float>();
-    const auto close = [](float a, float b) { return std::abs(a - b) <= 1e-5f; };
-    return std::equal(got.begin(), got.end(), expected.begin(), expected.end(), close);
-}
 
 static void tensors_own_and_views_borrow() {
     static_assert(!std::is_copy_constructible_v<Tensor> && std::is_nothrow_move_constructible_v<Tensor>);

@@ -38,16 +38,21 @@ PYTHON_RANK = block("mc2.md", "python")
 INSTALL = block("installing.md", "sh")
 C, C_PACK = block("c-api.md", "c", "int main"), block("c-api.md", "c", "aclnnOwPack")
 C_BUILDS = block("c-api.md", "sh")
-CPP, CPP_BUILD, CPP_CMAKE = (block("cpp-api.md", language) for language in ["cpp", "sh", "cmake"])
+C_PROGRAM = block("c-api.md", "c", "owProgramRun")
+CPP, CPP_PROGRAM = block("cpp-api.md", "cpp", "int main"), block("cpp-api.md", "cpp", "Program::record")
+CPP_BUILD, CPP_CMAKE = block("cpp-api.md", "sh", "app.cpp"), block("cpp-api.md", "cmake")
 CANN, CANN_BUILD = block("cann.md", "cpp"), block("cann.md", "sh")
 PLAN, PLAN_ASCEND = block("cli.md", "sh", "opwright plan"), block("ascend.md", "sh", "opwright plan")
 RUN = block("cli.md", "sh", "opwright run")
+
+# test_cpp_generate.py, in the suite `cpp`.
+CPP_GENERATE = block("cpp-api.md", "sh", "generate.cpp")
 
 # test_checkout.py, in the suite `bundles`.
 PACKAGE = block("bundles.md", "sh")
 BENCH = block("cli.md", "sh", "opwright bench")
 DEPENDENCY, FIRST_PROGRAM = block("README.md", "toml"), block("README.md", "rust")
-ONE_FAMILY, PLANNED_PROGRAM = block("rust.md", "toml"), block("rust.md", "rust")
+ONE_FAMILY, PLANNED_PROGRAM = block("rust.md", "toml"), block("rust.md", "rust", "plan.run")
 
 # test_models.py, in the suite `models`.
 FROM_PRETRAINED, GENERATE_COMMAND = (

@@ -16,16 +16,16 @@ def build_and_run(user, commands):
 def test_c(user_with_tree, build):
     end = "    free(workspace);"
     assert end in examples.C
-    user_with_tree.save("app.c", examples.C.replace(end, examples.C_PACK + end))
-    assert build_and_run(user_with_tree, build) == "21 42\n"
+    user_with_tree.save("app.c", examples.C.replace(end, examples.C_PACK + examples.C_PROGRAM + end))
+    assert build_and_run(user_with_tree, build) == "21 42\n31 62\n"
 
 
 def test_cpp(user_with_tree):
-    user_with_tree.save("app.cpp", examples.CPP)
+    user_with_tree.save("app.cpp", examples.CPP.removesuffix("}\n") + examples.CPP_PROGRAM + "}\n")
     user_with_tree.save("CMakeLists.txt", examples.CPP_CMAKE)
-    assert build_and_run(user_with_tree, examples.CPP_BUILD) == "1 2 3 0 4 1 2"
+    assert build_and_run(user_with_tree, examples.CPP_BUILD) == "1 2 3 0 4 1 2 8"
     cmake = f"CXXFLAGS='{STRICT}' cmake -B build -DCMAKE_CXX_STANDARD=20 && cmake --build build"
-    assert user_with_tree.shell(f"({cmake}) >&2; build/app") == "1 2 3 0 4 1 2"
+    assert user_with_tree.shell(f"({cmake}) >&2; build/app") == "1 2 3 0 4 1 2 8"
 
 
 def test_cann(user_with_tree):

@@ -29,7 +29,7 @@ pub type Opaque = *const c_void;
 /// Raise this whenever anything in this file changes. Two libraries work together only if their versions are equal.
 ///
 /// It takes the place where the first release put the table's size, 96, so it must stay below that.
-pub const VERSION: usize = 3;
+pub const VERSION: usize = 4;
 
 /// The table that the runtime's `owrtServices` returns. Bundles of different versions can meet in one
 /// process, where the first runtime loaded serves them all. Only the first two members are the same in all.
@@ -61,7 +61,12 @@ pub struct Services {
     /// Stores the calling thread's GPU, or -1 if every device is the host. Whenever the runtime has waited
     /// for a GPU, it calls `faults` with its ordinal, to report a bad index that a kernel has met.
     pub gpu: extern "C" fn(ordinal: &mut i32, faults: extern "C" fn(u16) -> Status) -> Status,
+    /// Lends an `aclOpExecutor`'s job to `receive` instead of running it, and frees it unless it is repeatable.
+    pub hand_over: unsafe extern "C" fn(executor: Opaque, receive: Receive, to: *mut c_void) -> Status,
 }
+
+/// Is lent a job, with the addresses that [`Job::run`] would be given. It reports its own errors, and does not unwind.
+pub type Receive = unsafe extern "C" fn(job: &Job, addresses: *const usize, to: *mut c_void) -> Status;
 
 /// A copy of what an `aclTensor` says. The runtime has checked that no number in it is negative.
 #[derive(Clone, Copy, Default)]
@@ -128,6 +133,8 @@ pub struct Roster {
 pub struct Job {
     /// The operator's name, which lives as long as the process.
     pub operator: *const c_char,
+    /// An address in the operator library that made it, which alone knows its state.
+    pub owner: Opaque,
     /// What the two functions work on.
     pub state: *mut c_void,
     /// The bytes of workspace that it needs.

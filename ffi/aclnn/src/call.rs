@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use opwright::cuda::Stream;
 use opwright::{
-    Attempt, DType, Definition, Device, Error, ErrorKind, Kind, Layout, MAX_RANK, Plan, Result, Value, View,
-    ViewMut,
+    Attempt, DType, Definition, Device, Error, ErrorKind, Kind, Layout, MAX_RANK, Plan, Recorder, Result,
+    Slot, Value, View, ViewMut,
 };
 use opwright_abi::{Binding, Failure, GpuStream, Job, Launch, Opaque, Services, Status, required};
 
 use crate::arguments::{Arguments, Inputs};
+use crate::foreign_program::output_slots;
 use crate::operand::Operand;
-use crate::runtime::{card, context, gpu, status};
+use crate::runtime::{card, context, hardware, status};
 
 /// An `owTensorSpec`.
 #[repr(C)]
@@ -161,6 +162,23 @@ impl Tensors {
         changed
     }
 
+    /// Moves the tensors to `addresses`, and brings their `views` up to date.
+    ///
+    /// # Safety
+    /// As for [`Tensors::views`]. There must be an address for each binding that has a tensor.
+    unsafe fn refresh(&mut self, views: &mut Views, addresses: *const usize) -> Result<()> {
+        let mut index = 0..;
+        // SAFETY: the caller promises the addresses.
+        let moved = self.rebind(|| unsafe { *addresses.add(index.next().unwrap_or(0)) });
+        // A failure leaves no views, so the next run cannot use stale ones.
+        if moved || views.0.is_empty() {
+            views.0.clear();
+            // SAFETY: the caller's promise.
+            *views = unsafe { self.views() }?;
+        }
+        Ok(())
+    }
+
     fn for_each(&mut self, mut change: impl FnMut(&mut Operand)) {
         for value in &mut self.args {
             match value {
@@ -191,12 +209,7 @@ pub(crate) unsafe fn plan(
         // SAFETY: the caller promises it.
         let groups = unsafe { arguments.groups(definition, services) };
         let attempt = Attempt::preparation(&groups);
-        let cpu = context(services)?.hardware();
-        let hardware = if cfg!(feature = "ascend") {
-            crate::npu::card()?.npu.into()
-        } else {
-            gpu(services)?.map_or(cpu, |card| card.gpu.into())
-        };
+        let hardware = hardware(services)?;
         in_operator(definition, attempt, || {
             let workspace_size = required("workspaceSize", workspace_size)?;
             let executor = required("executor", executor)?;
@@ -213,7 +226,7 @@ pub(crate) unsafe fn plan(
             let refuse = is_collective.then_some(refuse as _);
             let state = Box::into_raw(Box::new(Planned { plan, tensors, views })).cast();
             let (operator, workspace_size) = (arguments.operator.as_ptr(), *workspace_size);
-            let job = Job { operator, state, workspace_size, deferred, run, refuse, release };
+            let job = Job { operator, owner: owner(), state, workspace_size, deferred, run, refuse, release };
             // SAFETY: the job's functions take this state, which is `Send`, and none unwinds.
             *executor = unsafe { (services.create_executor)(job, bindings.as_ptr(), bindings.len()) };
             Ok(())
@@ -249,15 +262,9 @@ unsafe extern "C" fn run(
         let attempt = Attempt::call(plan.args());
         let context = context(services)?;
         in_operator(plan.definition(), attempt, || {
-            let mut index = 0..;
-            // SAFETY: the runtime passes an address for each binding that has a tensor.
-            let moved = tensors.rebind(|| unsafe { *addresses.add(index.next().unwrap_or(0)) });
-            // A failure leaves no views, so the next run cannot use stale ones.
-            if moved || views.0.is_empty() {
-                views.0.clear();
-                // SAFETY: this is the second phase.
-                *views = unsafe { tensors.views() }?;
-            }
+            // SAFETY: the runtime passes an address for each binding that has a tensor, and this is the second phase.
+            unsafe { tensors.refresh(views, addresses) }?;
+            refuse_slots(plan.definition(), views)?;
             if let Device::Ascend(_) = plan.hardware().device() {
                 // SAFETY: the stream is the caller's, who lends the memory until it has been waited for.
                 return unsafe { crate::npu::enqueue(plan, &views.0, &mut views.1, workspace, stream.raw) };
@@ -278,6 +285,46 @@ unsafe extern "C" fn run(
             plan.run_values(&context, &views.0, &mut views.1, workspace)
         })
     })
+}
+
+/// A slot is described as memory is, but has none.
+fn refuse_slots(definition: &Definition, (args, outputs): &Views) -> Result<()> {
+    let values = definition.params.iter().zip(args);
+    let inputs = values.flat_map(|(param, value)| value.tensors().iter().map(|&view| (param.name, view)));
+    let outputs = definition.outputs_for(args).zip(outputs).map(|(output, view)| (output.name, view.view()));
+    let Some((name, _)) = inputs.chain(outputs).find(|(_, view)| Slot::of(view).is_some()) else {
+        return Ok(());
+    };
+    let got = "a slot of a program, whose calls go to owProgramAddCall";
+    Err(Error::new(ErrorKind::Value, name, "a tensor in memory", got))
+}
+
+/// Adds a planned call to a program.
+///
+/// # Safety
+/// The runtime must have lent `job` and `addresses`. The tensors that are no slots must be valid memory whenever the
+/// program runs.
+pub(crate) unsafe fn record(
+    job: &Job,
+    addresses: *const usize,
+    recorder: &mut Recorder<'static>,
+) -> Result<()> {
+    if job.owner != owner() {
+        return Err(Error::new(ErrorKind::Value, "executor", "one of this library", "one of another bundle"));
+    }
+    // SAFETY: it is the state of `plan`, and the runtime keeps other threads out.
+    let Planned { plan, tensors, views } = unsafe { &mut *job.state.cast() };
+    let definition = plan.definition();
+    // SAFETY: the caller promises it.
+    unsafe { tensors.refresh(views, addresses) }.map_err(|error| error.in_operator(definition.name))?;
+    let outputs = output_slots(definition, &views.0, &views.1)?;
+    recorder.record_values(definition, &views.0, Some(&outputs)).map(drop)
+}
+
+/// Each operator library in a process has its own.
+fn owner() -> Opaque {
+    static MARK: u8 = 0;
+    (&raw const MARK).cast()
 }
 
 unsafe extern "C" fn refuse(state: *mut c_void, text: *const u8, len: usize, in_turn: bool) {

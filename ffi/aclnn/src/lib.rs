@@ -18,11 +18,16 @@ mod arguments;
 mod call;
 #[cfg(communicators)]
 mod communicator;
+mod foreign_program;
 #[cfg(groups)]
 mod group;
 mod npu;
 mod operand;
+mod program;
 mod runtime;
+
+// For the C++ interface.
+pub use foreign_program::{ForeignProgram, output_slots};
 
 #[allow(non_snake_case, reason = "the exported names are C's")]
 mod exports {

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Mutex, OnceLock};
 
 use opwright::cuda::{Card, Runtime};
-use opwright::{Context, Executor};
+use opwright::{Context, Executor, Hardware};
 use opwright_abi::{Failure, Opaque, RUNTIME_LIBRARY, Services, Status, VERSION, catch};
 
 unsafe extern "C" {
@@ -41,8 +41,18 @@ pub(crate) fn context(services: &'static Services) -> Result<Context<'static>, F
     Ok(CONTEXT.get_or_init(|| Context::new(POOL.get_or_init(|| Pool { services, threads }))).clone()?)
 }
 
+/// What the calling thread's calls are planned for.
+pub(crate) fn hardware(services: &'static Services) -> Result<Hardware, Failure> {
+    let cpu = context(services)?.hardware();
+    Ok(if cfg!(feature = "ascend") {
+        crate::npu::card()?.npu.into()
+    } else {
+        gpu(services)?.map_or(cpu, |card| card.gpu.into())
+    })
+}
+
 /// The calling thread's GPU, unless every device is the host.
-pub(crate) fn gpu(services: &Services) -> Result<Option<&'static Card>, Failure> {
+fn gpu(services: &Services) -> Result<Option<&'static Card>, Failure> {
     extern "C" fn faults(ordinal: u16) -> Status {
         status(|_| Ok(card(ordinal)?.take_fault()?))
     }

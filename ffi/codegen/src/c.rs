@@ -4,7 +4,7 @@
 //! bytes, so the struct has no padding in which a later member could hide from that size, and
 //! `ffi/aclnn` reads all such structs with one routine.
 
-use crate::{Catalog, Constant, File, Kind, Operator, Output, Param, cann, group};
+use crate::{Catalog, Constant, File, Kind, Operator, Output, Param, cann, group, program};
 
 /// The header that includes all others.
 pub const UMBRELLA: &str = "opwright.h";
@@ -44,21 +44,24 @@ pub fn header_path(operator: &Operator) -> String {
 
 /// A header for each operator, and [`UMBRELLA`] for the native ones. Paths start at the include folder.
 pub fn headers(catalog: &Catalog) -> Vec<File> {
-    let native = with_umbrella(catalog, UMBRELLA, header_path, header);
+    let native =
+        with_umbrella(catalog, UMBRELLA, program::C_PATH, header_path, header).chain([program::c_header()]);
     native.chain(group::C.file(&catalog.operators)).chain(cann::headers(catalog)).collect()
 }
 
 pub(crate) fn with_umbrella(
     catalog: &Catalog,
     umbrella: &str,
+    programs: &str,
     path: fn(&Operator) -> String,
     text: fn(&Operator) -> String,
 ) -> impl Iterator<Item = File> {
     let guard = umbrella.to_uppercase().replace('.', "_");
     let native = catalog.operators.iter().filter(|operator| operator.entry_point.is_none());
-    let includes: String = native.clone().map(|op| format!("#include \"{}\"\n", path(op))).collect();
+    let paths = native.clone().map(path).chain([programs.to_owned()]);
+    let includes: String = paths.map(|path| format!("#include \"{path}\"\n")).collect();
     let all = format!(
-        "/* Every native operator in this build of opwright. */\n#ifndef {guard}\n#define {guard}\n\n{includes}\n#endif\n"
+        "/* Every native operator in this build of opwright, and programs of them. */\n#ifndef {guard}\n#define {guard}\n\n{includes}\n#endif\n"
     );
     let own = native.map(move |operator| File::new(path(operator), text(operator)));
     own.chain([File::new(umbrella, all)])

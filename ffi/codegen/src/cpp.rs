@@ -1,7 +1,7 @@
 //! The C++ interface: typed inline functions over the bridge of `ffi/cpp`.
 
 use crate::c::{comment, describe};
-use crate::{Catalog, Constant, File, Kind, Operator, Output, Param, group};
+use crate::{Catalog, Constant, File, Kind, Operator, Output, Param, group, program};
 
 /// The header that includes all others.
 pub const UMBRELLA: &str = "opwright.hpp";
@@ -13,7 +13,7 @@ pub fn header_path(operator: &Operator) -> String {
 
 /// A header for each operator, and [`UMBRELLA`]. Paths start at the include folder.
 pub fn headers(catalog: &Catalog) -> Vec<File> {
-    crate::c::with_umbrella(catalog, UMBRELLA, header_path, header)
+    crate::c::with_umbrella(catalog, UMBRELLA, program::CPP_PATH, header_path, header)
         .chain(group::CPP.file(&catalog.operators))
         .collect()
 }

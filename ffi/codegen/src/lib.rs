@@ -16,6 +16,7 @@ pub mod cann;
 mod catalog;
 pub mod cpp;
 pub mod group;
+pub mod program;
 
 use std::path::{Path, PathBuf};
 

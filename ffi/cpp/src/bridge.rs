@@ -2,9 +2,10 @@
 
 use crate::call::{Call, begin};
 use crate::error::last_error_kind;
+use crate::program::{Program, abandon_recording, add_slot, begin_recording, finish_recording};
 use crate::tensor::{Buffer, cast, make_view, reshape, slice, transpose, zeros};
 
-pub(crate) use ffi::{ErrorKind, RawView};
+pub(crate) use ffi::{ErrorKind, RawView, SlotKind};
 
 #[cxx::bridge(namespace = "opwright::detail")]
 mod ffi {
@@ -35,6 +36,13 @@ mod ffi {
         Communication,
     }
 
+    /// Which of a recorder's methods makes a slot.
+    enum SlotKind {
+        Input,
+        Updated,
+        Buffer,
+    }
+
     extern "Rust" {
         fn last_error_kind() -> ErrorKind;
 
@@ -63,5 +71,20 @@ mod ffi {
         fn run_into(self: &mut Call) -> Result<()>;
         fn run(self: &mut Call) -> Result<()>;
         fn take_output(self: &mut Call) -> Result<Box<Buffer>>;
+
+        type Program;
+        fn begin_recording(invariant: bool) -> Result<()>;
+        fn abandon_recording();
+        fn add_slot(kind: SlotKind, dtype: i32, shape: &[i64]) -> Result<RawView>;
+        fn finish_recording(outputs: &[RawView]) -> Result<Box<Program>>;
+        fn workspace_size(self: &Program) -> usize;
+        unsafe fn run(
+            self: &Program,
+            inputs: &[RawView],
+            updated: &[RawView],
+            outputs: &[RawView],
+            workspace: *mut u8,
+            size: usize,
+        ) -> Result<()>;
     }
 }

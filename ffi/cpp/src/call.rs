@@ -8,6 +8,7 @@ use opwright::{
 
 use crate::bridge::RawView;
 use crate::error::{Result, guard};
+use crate::program::record;
 use crate::tensor::Buffer;
 
 thread_local! {
@@ -20,8 +21,8 @@ pub(crate) struct Call {
     args: Vec<Value<View<'static>>>,
     /// The caller's outputs.
     outputs: Vec<ViewMut<'static>>,
-    /// Or else the outputs that the call allocated, until C++ takes them.
-    results: std::vec::IntoIter<Tensor>,
+    /// Or else the outputs that the call allocated or recorded, until C++ takes them.
+    results: std::vec::IntoIter<Buffer>,
 }
 
 pub(crate) fn begin(name: &str) -> Result<Box<Call>> {
@@ -105,16 +106,19 @@ impl Call {
         Ok(())
     }
 
-    /// Runs into the outputs that were pushed.
+    /// Runs into the outputs that were pushed, or records that.
     pub(crate) fn run_into(&mut self) -> Result<()> {
         let Self { definition, args, outputs, .. } = self;
         guard(|| {
+            if record(definition, args, Some(outputs))?.is_some() {
+                return Ok(());
+            }
             let context = Attempt::call(args).run(opwright::context)?;
             WORKSPACE.with_borrow_mut(|workspace| definition.call_into(&context, args, outputs, workspace))
         })
     }
 
-    /// Runs into new outputs.
+    /// Runs into new outputs, or records that.
     pub(crate) fn run(&mut self) -> Result<()> {
         let run = || {
             let context = opwright::context()?;
@@ -122,13 +126,17 @@ impl Call {
             let mut results = plan.allocate_outputs()?;
             let mut views: Vec<_> = results.iter_mut().map(Tensor::view_mut).collect();
             WORKSPACE.with_borrow_mut(|space| plan.run_in(&context, &self.args, &mut views, space))?;
-            Ok(results)
+            Ok(results.into_iter().map(Buffer::Memory).collect())
         };
-        self.results = guard(|| Attempt::call(&self.args).run(run))?.into_iter();
+        let results: Vec<_> = guard(|| match record(self.definition, &self.args, None)? {
+            Some(slots) => Ok(slots.into_iter().map(Buffer::Slot).collect()),
+            None => Attempt::call(&self.args).run(run),
+        })?;
+        self.results = results.into_iter();
         Ok(())
     }
 
     pub(crate) fn take_output(&mut self) -> Result<Box<Buffer>> {
-        guard(|| Ok(Box::new(Buffer(self.results.next().expect("the header takes each output once")))))
+        guard(|| Ok(Box::new(self.results.next().expect("the header takes each output once"))))
     }
 }

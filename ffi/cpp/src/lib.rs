@@ -17,6 +17,8 @@ mod call;
 #[cfg(feature = "bridge")]
 mod error;
 #[cfg(feature = "bridge")]
+mod program;
+#[cfg(feature = "bridge")]
 mod tensor;
 
 // A crate that nothing names is not linked.

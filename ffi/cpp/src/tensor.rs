@@ -1,21 +1,28 @@
 //! Views and owned tensors, as C++ holds them.
 
-use opwright::{DType, Error, ErrorKind, Layout, Tensor, View, ViewMut};
+use opwright::{DType, Error, ErrorKind, Layout, Slot, Tensor, View, ViewMut};
 
 use crate::bridge::RawView;
 use crate::error::{Result, guard};
 
-/// The memory of a C++ `Tensor`.
-pub(crate) struct Buffer(pub(crate) Tensor);
+/// What a C++ `Tensor` owns.
+pub(crate) enum Buffer {
+    Memory(Tensor),
+    /// The output of a call that was recorded.
+    Slot(Slot),
+}
 
 impl Buffer {
     pub(crate) fn view(&mut self) -> RawView {
-        RawView::of(self.0.view_mut().into())
+        RawView::of(match self {
+            Self::Memory(tensor) => tensor.view_mut().into(),
+            Self::Slot(slot) => slot.view(),
+        })
     }
 }
 
 impl RawView {
-    fn of(view: View) -> Self {
+    pub(crate) fn of(view: View) -> Self {
         Self {
             address: view.as_ptr().expose_provenance(),
             dtype: opwright_abi::data_type(view.dtype()),
@@ -34,14 +41,16 @@ impl RawView {
     /// Whenever the view's elements are used, they must be readable.
     pub(crate) unsafe fn view(&self) -> opwright::Result<View<'static>> {
         // SAFETY: the caller promises it.
-        Ok(unsafe { View::from_raw(std::ptr::with_exposed_provenance(self.address), self.layout()?) })
+        let view = unsafe { View::from_raw(std::ptr::with_exposed_provenance(self.address), self.layout()?) };
+        // On a slot's own device, whatever would touch its elements refuses it.
+        Ok(Slot::of(&view).map_or(view, Slot::view))
     }
 
     /// # Safety
     /// Whenever the view's elements are used, they must be writable.
     pub(crate) unsafe fn view_mut(&self) -> opwright::Result<ViewMut<'static>> {
         // SAFETY: the caller promises it, and a plan checks for overlap before it runs.
-        unsafe { ViewMut::from_raw(std::ptr::with_exposed_provenance_mut(self.address), self.layout()?) }
+        unsafe { ViewMut::from_raw(std::ptr::with_exposed_provenance_mut(self.address), *self.view()?) }
     }
 
     fn rearranged(&self, change: impl FnOnce(View) -> opwright::Result<View>) -> Result<Self> {
@@ -59,10 +68,14 @@ fn extents(shape: &[i64]) -> opwright::Result<Vec<usize>> {
     extents.map_err(|_| Error::new(ErrorKind::Shape, "shape", "no negative number", format!("{shape:?}")))
 }
 
+pub(crate) fn dense_layout(code: i32, shape: &[i64]) -> opwright::Result<Layout> {
+    Layout::new(dtype(code)?, &extents(shape)?)
+}
+
 /// No strides means dense.
 pub(crate) fn make_view(address: usize, code: i32, shape: &[i64], strides: &[i64]) -> Result<RawView> {
     guard(|| {
-        let mut layout = Layout::new(dtype(code)?, &extents(shape)?)?;
+        let mut layout = dense_layout(code, shape)?;
         if !strides.is_empty() {
             let strides: Vec<_> = strides.iter().map(|&stride| stride as isize).collect();
             layout = Layout::strided(layout.dtype(), layout.shape(), &strides)?;
@@ -88,7 +101,7 @@ pub(crate) fn slice(view: &RawView, axis: usize, begin: usize, end: usize) -> Re
 }
 
 pub(crate) fn zeros(code: i32, shape: &[i64]) -> Result<Box<Buffer>> {
-    guard(|| Ok(Box::new(Buffer(Tensor::zeros(dtype(code)?, &extents(shape)?)?))))
+    guard(|| Ok(Box::new(Buffer::Memory(Tensor::zeros(dtype(code)?, &extents(shape)?)?))))
 }
 
 /// # Safety
@@ -97,6 +110,6 @@ pub(crate) unsafe fn cast(view: &RawView, code: i32) -> Result<Box<Buffer>> {
     guard(|| {
         // SAFETY: the caller promises it.
         let (view, dtype) = (unsafe { view.view() }?, dtype(code)?);
-        Ok(Box::new(Buffer(if dtype == view.dtype() { view.to_tensor() } else { view.cast(dtype) }?)))
+        Ok(Box::new(Buffer::Memory(if dtype == view.dtype() { view.to_tensor() } else { view.cast(dtype) }?)))
     })
 }

@@ -1,10 +1,10 @@
 //! `aclOpExecutor`: a planned call between its two phases.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use opwright_abi::{Binding, Failure, GpuStream, Job, Launch, Opaque, Status};
+use opwright_abi::{Binding, Failure, GpuStream, Job, Launch, Opaque, Receive, Status};
 
 use crate::devices;
 use crate::errors::status;
@@ -77,6 +77,21 @@ pub(crate) unsafe extern "C" fn launch(operator: *const c_char, launch: Launch) 
                 executor.refuse(operator, launch.stream, &failure.message);
             }
         })
+    })
+}
+
+/// # Safety
+/// `receive` must be safe to call with `to`.
+pub(crate) unsafe extern "C" fn hand_over(handle: Opaque, receive: Receive, to: *mut c_void) -> Status {
+    status("owProgramAddCall", || {
+        let executor = find(handle, Status::PARAM_NULLPTR)?;
+        if !executor.repeatable.load(Relaxed) {
+            LIVE.remove(handle);
+        }
+        let addresses = lock(&executor.bindings).addresses();
+        let Owned(job) = &*lock(&executor.job);
+        // SAFETY: the lock keeps other threads out of the job, and the caller promises the rest.
+        Failure::check(unsafe { receive(job, addresses.as_ptr(), to) })
     })
 }
 

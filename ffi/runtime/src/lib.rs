@@ -41,6 +41,7 @@ static SERVICES: Services = Services {
     threads,
     parallel,
     gpu: gpu::current,
+    hand_over: executor::hand_over,
 };
 
 /// The operator library's one way in. It is no part of the public interface.

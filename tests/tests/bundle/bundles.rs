@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use opwright_codegen::workspace_root;
 use opwright_installer::{Manifest, OPERATOR_LIBRARY, RUNTIME_LIBRARY};
 
-use crate::support::{FULL, RUN_PACKAGING, Run, Site, command, exports, kept, names_in, package, texts};
+use crate::support::{
+    FULL, RUN_PACKAGING, Run, Site, command, kept, names_in, operator_exports, package, texts,
+};
 
 #[test]
 fn ffn_alone_is_smaller_and_holds_no_attention() {
@@ -17,7 +19,10 @@ fn ffn_alone_is_smaller_and_holds_no_attention() {
     let site = Site::with(&bundle);
     let operators = Manifest::read(&site.tree()).unwrap().operators;
     assert_eq!(Vec::from_iter(operators.keys()), ["ffn", "gated_ffn", "pack", "pack_blocks", "unpack"]);
-    assert_eq!(exports(&site.tree().join(OPERATOR_LIBRARY)), operators.into_values().flatten().collect());
+    assert_eq!(
+        operator_exports(&site.tree().join(OPERATOR_LIBRARY)),
+        operators.into_values().flatten().collect()
+    );
     for file in [OPERATOR_LIBRARY, "op_api/lib/libopwright.a", "bin/opwright"] {
         let bytes = fs::read(site.tree().join(file)).unwrap();
         let holds = |text: &str| bytes.windows(text.len()).any(|window| window == text.as_bytes());

@@ -7,7 +7,7 @@ use opwright_codegen::c::Symbols;
 use opwright_codegen::{Catalog, workspace_root};
 use opwright_installer::{OPERATOR_LIBRARY, RUNTIME_LIBRARY, files_in};
 
-use crate::support::{FULL, Run, Site, command, exports};
+use crate::support::{FULL, Run, Site, command, exports, operator_exports};
 
 const C99: &[&str] = &["cc", "-std=c99"];
 
@@ -16,7 +16,7 @@ fn clients_pass_with_shared_libraries_in_a_tree_that_was_moved() {
     let site = Site::with(&FULL);
     let moved = site.path("moved,with,commas");
     fs::rename(site.tree(), &moved).unwrap();
-    for client in ["runtime.c", "families.c", "groups.c", "gpu.c"] {
+    for client in ["runtime.c", "families.c", "groups.c", "programs.c", "gpu.c"] {
         let program = site.compile(C99, client, &moved, &["opwright"]);
         assert!(command("readelf").arg("--dynamic").arg(&program).ok().contains("[libcust_opapi.so]"));
         assert_eq!(site.command(program).env("OPWRIGHT_NUM_THREADS", "3").ok(), "passed\n");
@@ -69,7 +69,7 @@ fn the_operator_library_exports_only_operators_and_finds_the_runtime_beside_it()
     let shipped = catalog.operators.iter().filter(|operator| !operator.experimental);
     let symbols = shipped.flat_map(|operator| Symbols::of(operator).all());
     assert_eq!(
-        exports(&operators),
+        operator_exports(&operators),
         symbols.chain(opwright_codegen::group::SYMBOLS.map(String::from)).collect()
     );
 

@@ -48,3 +48,12 @@ fn pkg_config_serves_cpp_too() {
     // The sanitiser would otherwise end the program at the allocation that is meant to fail.
     assert_eq!(site.command(program).env("ASAN_OPTIONS", "allocator_may_return_null=1").ok(), "passed\n");
 }
+
+#[test]
+fn programs_pass() {
+    let site = Site::with(&FULL);
+    let counted = "-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=posix_memalign,--wrap=_Znwm";
+    let program =
+        site.compile(&["c++", "-std=c++17", counted], "programs.cpp", &site.tree(), &["opwright-static"]);
+    assert_eq!(site.command(program).env("OPWRIGHT_NUM_THREADS", "3").ok(), "passed\n");
+}

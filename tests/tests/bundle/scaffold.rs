@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use opwright_codegen::{Catalog, workspace_root};
 use opwright_installer::OPERATOR_LIBRARY;
 
-use crate::support::{OLD, RUN_PACKAGING, Run, Site, clients, command, exports, kept, snapshot};
+use crate::support::{OLD, RUN_PACKAGING, Run, Site, clients, command, kept, operator_exports, snapshot};
 
 /// It stays in one place, with its own target folder beside it, so that later runs build little.
 struct Copy {
@@ -85,7 +85,7 @@ fn a_new_operator_reaches_every_language_and_a_bundle() {
     copy.command(env!("CARGO")).args(["run", "--package", "opwright-codegen"]).ok();
     // Packaging runs `opwright check`, so `times` also agrees with its reference.
     let site = Site::with(Path::new(copy.packaging(&["--ops=times,trial"]).ok().trim_end()));
-    assert_eq!(exports(&site.tree().join(OPERATOR_LIBRARY)).len(), 6);
+    assert_eq!(operator_exports(&site.tree().join(OPERATOR_LIBRARY)).len(), 6);
     for (compiler, client, package) in
         [("cc", "scaffold.c", "opwright"), ("c++", "scaffold.cpp", "opwright-static")]
     {

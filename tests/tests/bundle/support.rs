@@ -218,3 +218,10 @@ pub fn exports(library: &Path) -> BTreeSet<String> {
     let listing = command("nm").args(["--dynamic", "--defined-only", "--just-symbols"]).arg(library).ok();
     listing.lines().map(String::from).collect()
 }
+
+/// Asserts that an operator library has the functions of programs, and returns its other symbols.
+pub fn operator_exports(library: &Path) -> BTreeSet<String> {
+    let mut symbols = exports(library);
+    assert!(opwright_codegen::program::SYMBOLS.iter().all(|&symbol| symbols.remove(symbol)));
+    symbols
+}

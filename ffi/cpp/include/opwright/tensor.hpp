@@ -69,6 +69,7 @@ template <class T> rust::Slice<const T> lend(const std::vector<T>& values) {
 
 }  // namespace detail
 
+class Recorder;
 class Tensor;
 
 // Memory that is borrowed for reading, and must outlive the view. It may have any alignment.
@@ -124,6 +125,7 @@ protected:
 
     detail::RawView raw_;
 
+    friend class Recorder;
     friend class detail::Invocation;
 };
 
@@ -150,10 +152,12 @@ public:
 private:
     explicit ViewMut(const View& view) noexcept : View(view) {}
 
+    friend class Recorder;
     friend class Tensor;
 };
 
 // A dense tensor that owns its memory. It can be moved, which leaves an empty one; cast() copies it.
+// One that an operator returns while a program is recorded is a slot, and has no memory.
 class Tensor : public View {
 public:
     static Tensor zeros(DType dtype, const Shape& shape) {

@@ -4,14 +4,14 @@ use std::fs;
 
 use opwright_installer::OPERATOR_LIBRARY;
 
-use crate::support::{NEW, OLD, Run, Site, exports, names_in, package, packaging};
+use crate::support::{NEW, OLD, Run, Site, names_in, operator_exports, package, packaging};
 
 #[test]
 fn a_bundle_has_only_the_operators_that_were_chosen() {
     let site = Site::with(&NEW);
     let symbols = ["aclnnOwAdd", "aclnnOwAddGetWorkspaceSize", "aclnnOwAddInferOutputs"];
-    assert_eq!(Vec::from_iter(exports(&site.tree().join(OPERATOR_LIBRARY))), symbols);
-    assert_eq!(names_in(&site.tree().join("op_api/include/aclnnop")), ["aclnn_ow_add.h"]);
+    assert_eq!(Vec::from_iter(operator_exports(&site.tree().join(OPERATOR_LIBRARY))), symbols);
+    assert_eq!(names_in(&site.tree().join("op_api/include/aclnnop")), ["aclnn_ow_add.h", "ow_program.h"]);
     assert!(!site.opwright("list").ok().contains("rms_norm"));
     assert!(!fs::read_to_string(site.tree().join("share/ops.json")).unwrap().contains("rms_norm"));
 }
