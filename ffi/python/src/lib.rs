@@ -24,7 +24,6 @@ mod nibbles;
 mod operator;
 mod plans;
 mod program;
-mod slot;
 mod tensor;
 mod torch;
 
@@ -87,7 +86,7 @@ fn native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<group::Group>()?;
     module.add_class::<operator::Operator>()?;
     module.add_class::<program::Program>()?;
-    module.add_class::<slot::Slot>()?;
+    module.add_class::<program::Slot>()?;
     module.add_function(wrap_pyfunction!(advise_huge_pages, module)?)?;
     module.add_function(wrap_pyfunction!(command, module)?)?;
     module.add_function(wrap_pyfunction!(cuda::gpus, module)?)?;

@@ -34,14 +34,10 @@ impl Kept {
     }
 
     /// Lends `size` bytes of the workspace, which afterwards frees what it should not keep.
-    pub(crate) fn in_workspace<R>(
-        &mut self,
-        size: usize,
-        work: impl FnOnce(&mut [u8]) -> Result<R>,
-    ) -> Result<R> {
+    pub(crate) fn in_workspace<R>(&mut self, size: usize, work: impl FnOnce(&mut [u8]) -> R) -> Result<R> {
         let result = work(self.workspace.reserve(size)?);
         self.workspace.release_after(size);
-        result
+        Ok(result)
     }
 
     /// A plan for these views, with dense outputs unless they are given, and the workspace.

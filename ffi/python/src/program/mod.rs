@@ -1,23 +1,23 @@
 //! Recorded programs. An operator that is given a `Slot` records its call instead of running it.
 
+mod run;
+mod slot;
+
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use opwright::{
-    Bindings, DType, Definition, Device, Error, ErrorKind, Layout, Recorder, Value, View, ViewMut,
-};
+use opwright::{DType, Definition, Error, ErrorKind, Layout, Recorder, Value};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use pyo3::{PyTraverseError, PyVisit, intern};
+use pyo3::{PyTraverseError, PyVisit};
 
-use crate::argument;
+use self::run::{Binding, Finished, check_is_its_memory};
+pub(crate) use self::slot::Slot;
 use crate::error::{Failure, Result};
 use crate::operator::{given_outputs, returned};
-use crate::plans::Kept;
-use crate::slot::Slot;
-use crate::tensor::{self, Library, Owner};
 use crate::torch::Torch;
+use crate::{argument, tensor};
 
 thread_local! {
     static INVARIANT: Cell<bool> = const { Cell::new(false) };
@@ -33,24 +33,11 @@ pub(crate) fn is_invariant() -> bool {
     INVARIANT.get()
 }
 
-/// Where a run finds one of its tensors. Python may move a constant's memory, so each is an input to the Rust program.
-enum Binding {
-    Input,
-    Updated,
-    Constant(Py<PyAny>),
-}
-
 struct Recording {
     recorder: Recorder<'static>,
     bindings: Vec<Binding>,
     /// By the addresses of the objects, which `bindings` keeps alive.
     constants: HashMap<usize, opwright::Slot>,
-}
-
-struct Finished {
-    program: opwright::Program<'static>,
-    bindings: Vec<Binding>,
-    arguments: usize,
 }
 
 /// The base of `opwright.Program`.
@@ -99,8 +86,7 @@ impl Program {
         let slots: Vec<_> =
             outputs.iter().map(|output| Slot::read("outputs", &output)).collect::<Result<_>>()?;
         let Recording { recorder, bindings, .. } = *self.take_recording()?;
-        let arguments = bindings.iter().filter(|binding| !matches!(binding, Binding::Constant(_))).count();
-        _ = self.finished.set(Finished { program: recorder.finish(&slots)?, bindings, arguments });
+        _ = self.finished.set(Finished { program: recorder.finish(&slots)?, bindings });
         Ok(())
     }
 
@@ -226,119 +212,4 @@ impl Recording {
         self.constants.insert(key, slot);
         Ok(slot)
     }
-}
-
-impl Finished {
-    fn run<'py>(
-        &self,
-        args: &Bound<'py, PyTuple>,
-        out: &Bound<'py, PyAny>,
-        seconds: Option<&Bound<'py, PyAny>>,
-    ) -> Result<Bound<'py, PyAny>> {
-        let (py, program) = (args.py(), &self.program);
-        if args.len() != self.arguments {
-            let expected = format!("{} tensors, one for each input and each updated slot", self.arguments);
-            return Err(Error::new(ErrorKind::Type, "program", expected, args.len()).into());
-        }
-        let _event = Torch::attached().map_or(Ok(None), |torch| torch.profile(py, "program"))?;
-        let records_gradients = Torch::attached().map_or(Ok(false), |torch| torch.records_gradients(py))?;
-
-        // The views' owners. They outlive every use of the views.
-        let mut owners: Vec<Owner> = Vec::with_capacity(self.bindings.len());
-        let mut inputs: Vec<View> = Vec::with_capacity(program.inputs().len());
-        let mut updated: Vec<ViewMut> = Vec::with_capacity(program.updated().len());
-        let mut given = args.iter().enumerate();
-        for binding in &self.bindings {
-            let (position, object) = match binding {
-                Binding::Constant(object) => (None, object.bind(py).clone()),
-                _ => given
-                    .next()
-                    .map(|(position, object)| (Some(position), object))
-                    .expect("they were counted"),
-            };
-            let name =
-                || position.map_or("a constant".into(), |position| format!("argument {}", position + 1));
-            let bind = || {
-                check_is_its_memory(&object, "tensor", records_gradients)?;
-                if let Binding::Updated = binding {
-                    // SAFETY: `owners` lasts until the run is over, and the program checks for overlap.
-                    let view = unsafe { tensor::borrow_mut(object, "tensor", &mut owners) }?;
-                    check_layout(&program.updated()[updated.len()], &view)?;
-                    updated.push(view);
-                    return owners.last().map_or(Ok(()), |owner| owner.check_not_frozen("tensor"));
-                }
-                // SAFETY: `owners` lasts until the run is over.
-                let view = unsafe { tensor::borrow(object, "tensor", &mut owners) }?;
-                check_layout(&program.inputs()[inputs.len()], &view)?;
-                inputs.push(view);
-                Ok(())
-            };
-            bind().map_err(|failure: Failure| failure.amend(|error| error.of_argument(name())))?;
-        }
-
-        let mut results: Vec<Owner> = Vec::with_capacity(program.outputs().len());
-        let mut outputs: Vec<ViewMut> = Vec::with_capacity(program.outputs().len());
-        let first =
-            owners.iter().find(|owner| args.iter().next().is_none_or(|first| first.is(&owner.object)));
-        let library = match first {
-            Some(first) if out.is_none() => Library::of(first, Device::Cpu)?,
-            _ => Library::Unknown,
-        };
-        if out.is_none() {
-            for layout in program.outputs() {
-                // SAFETY: `results` lasts until the run is over.
-                outputs.push(unsafe { library.allocate(py, layout, "outputs", &mut results) }?);
-            }
-        } else {
-            for object in given_outputs(out, program.outputs().len())? {
-                check_is_its_memory(&object, "out", records_gradients)?;
-                // SAFETY: likewise, and the program checks for overlap.
-                outputs.push(unsafe { tensor::borrow_mut(object, "out", &mut results) }?);
-            }
-            results.iter().try_for_each(|owner| owner.check_not_frozen("out"))?;
-        }
-
-        let context =
-            owners.iter().find_map(|owner| owner.torch).map_or_else(opwright::context, Torch::context)?;
-        let is_timed = seconds.is_some();
-        let times = Kept::with(|kept| {
-            kept.in_workspace(program.workspace_size(), |workspace| {
-                let bindings = Bindings { inputs: &inputs, updated: &mut updated, outputs: &mut outputs };
-                py.detach(|| match is_timed {
-                    true => program.profile(&context, bindings, workspace),
-                    false => program.run(&context, bindings, workspace).map(|()| Vec::new()),
-                })
-            })
-        });
-        // A run that fails part of the way has written too.
-        let written =
-            owners.iter().filter(|owner| owner.is_written).chain(results.iter().filter(|_| !out.is_none()));
-        written.into_iter().try_for_each(|owner| owner.finish_writing())?;
-        let times: Vec<f64> = times?.iter().map(|time| time.as_secs_f64()).collect();
-        if let Some(seconds) = seconds {
-            seconds.call_method1("extend", (times,))?;
-        }
-        returned(py, results.into_iter().map(|result| library.adopt(result)))
-    }
-}
-
-fn check_layout(recorded: &Layout, given: &Layout) -> Result<()> {
-    if recorded == given {
-        return Ok(());
-    }
-    let kind = if recorded.dtype() == given.dtype() { ErrorKind::Shape } else { ErrorKind::Type };
-    Err(Error::new(kind, "tensor", format!("{recorded:?}, as recorded"), format!("{given:?}")).into())
-}
-
-/// torch does not see a run, so a subclass's own operations or a gradient would be lost in silence.
-fn check_is_its_memory(object: &Bound<PyAny>, name: &str, records_gradients: bool) -> Result<()> {
-    let Some(torch) = Torch::of(object) else { return Ok(()) };
-    if torch.is_subclass(object) {
-        return Err(Failure::wrong_type(name, "a tensor of no subclass", object));
-    }
-    if records_gradients && object.getattr(intern!(object.py(), "requires_grad"))?.is_truthy()? {
-        let message = "a program has no gradient; run it under torch.no_grad(), or detach its tensors";
-        return Err(pyo3::exceptions::PyNotImplementedError::new_err(message).into());
-    }
-    Ok(())
 }
