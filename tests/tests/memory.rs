@@ -37,9 +37,22 @@ fn memory_is_flat_and_then_capped() {
     let pool = Pool::new(2);
     let cpu = Context::new(&pool).unwrap();
     a_hundred_thousand_calls_free_all_that_they_allocate(&cpu);
-    setrlimit(Resource::As, Rlimit { current: Some(CAP as u64), maximum: None }).unwrap();
+    cap_further_memory();
     a_call_that_needs_more_than_the_cap_is_refused(&cpu);
     a_pool_makes_do_with_the_threads_that_fit();
+}
+
+/// The samples are kept for good, and their groups alone map nearly as much as the cap. So it counts from there.
+fn cap_further_memory() {
+    for definition in chosen_operators() {
+        DType::FLOATS.iter().for_each(|&dtype| _ = Case::samples(definition, dtype));
+    }
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let size = status.lines().find_map(|line| line.strip_prefix("VmSize:")).unwrap();
+    let kibibytes: u64 = size.trim_end_matches("kB").trim().parse().unwrap();
+    // A mapping that the allocator gives back later must not make room for a call that is just over the cap.
+    let limit = kibibytes * 1024 + CAP as u64 / 2;
+    setrlimit(Resource::As, Rlimit { current: Some(limit), maximum: None }).unwrap();
 }
 
 /// Each operator's smallest sample that is not empty, in turn.
