@@ -263,7 +263,9 @@ class Step:
         else:
             arguments = module, buffers.q, keys, values, mask, 0.0, module.scaling
             buffers.attended.copy_(interfaces.attend(*arguments, softcap=softcap, s_aux=sinks).flatten(2))
-        _linear((buffers.attended, attention.output.weight(), attention.output.bias(), None, None), buffers.branch)
+        _linear(
+            (buffers.attended, attention.output.weight(), attention.output.bias(), None, None), buffers.branch
+        )
 
     def _mix(self, buffers: _Buffers, router: Router, experts: Experts, activation: str) -> None:
         parameters, (weights, ids) = router.module._parameters, buffers.routing
