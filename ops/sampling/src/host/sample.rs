@@ -60,6 +60,9 @@ fn infer(args: &Sample<Layout>) -> Result<[Layout; 1]> {
     Ok([Layout::new(DType::I32, rows)?])
 }
 
+/// Makes the element of a sample's logits that has this index.
+type Logit<'a> = &'a dyn Fn(&mut Draw, usize) -> f64;
+
 fn samples(draw: &mut Draw) -> Vec<Sample<Tensor>> {
     // V around a vector and a block. The last two have more blocks than the smaller `top_k`, and fewer than the larger.
     let shapes: [&[usize]; 8] =
@@ -67,7 +70,7 @@ fn samples(draw: &mut Draw) -> Vec<Sample<Tensor>> {
     let mut cases = Vec::new();
     for shape in shapes {
         let (&vocabulary, rows) = shape.split_last().expect("each has an axis");
-        let kinds: [&dyn Fn(&mut Draw, usize) -> f64; 4] = [
+        let kinds: [Logit; 4] = [
             // Ties, of which some are zeros of either sign.
             &|draw, _| (2.0 * draw.number()).round(),
             &|_, index| (index % vocabulary) as f64 / 64.0,
