@@ -149,3 +149,17 @@ def test_a_bad_index_names_its_operator():
     program.finish(ow.embedding(program.input([1], "i64"), torch.ones(3, 2)))
     with pytest.raises(ValueError, match=r"embedding: ids: .* got 3"):
         program(torch.tensor([3]))
+
+
+def test_a_collective_is_recorded_too_and_a_refused_run_fails_on_every_rank(tmp_path):
+    def rank(index):
+        with ow.Group.local(str(tmp_path), index, 2) as group:
+            program = ow.Program()
+            x = program.input((1, 2), "f32")
+            program.finish(ow.matmul_all_reduce(x, np.eye(2, dtype=np.float32), group))
+            with pytest.raises((TypeError, RuntimeError)):
+                program(np.ones((1, 2), np.float16 if index else np.float32))
+            return program(np.full((1, 2), index + 1, np.float32)).tolist()
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(rank, range(2))) == [[[3, 3]]] * 2

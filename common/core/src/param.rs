@@ -140,7 +140,8 @@ pub struct Output {
     /// the reference pages, and tracing compilers, whose sizes are symbols that `host` cannot take.
     /// Empty if only `host` can tell.
     pub shape: &'static str,
-    /// Its dtype, or the name of the parameter whose dtype it has. Empty if only `host` can tell.
+    /// Its dtype, or the name of the parameter that has or names it. `"dtype or x"` is the first of those that is given.
+    /// Empty if only `host` can tell.
     pub dtype: &'static str,
     /// The inputs whose memory it may be, given the same address and layout.
     pub may_replace: &'static [&'static str],
