@@ -6,6 +6,7 @@ attention, and gets the best of the four for each phase.
 
 import argparse
 import itertools
+import math
 import os
 import statistics
 import sys
@@ -40,6 +41,8 @@ SECTIONS = {
 TOLERANCE = 0.2
 #: A form of llama.cpp that is further behind its best in both phases takes no more turns.
 BEHIND = 1.15
+#: A longer prompt is run once, and without OpenVINO.
+LONG = 2048
 
 
 def rates(job: Job, contenders: list[Contender]) -> Rates:
@@ -51,19 +54,32 @@ def rates(job: Job, contenders: list[Contender]) -> Rates:
     return Rates(job.prompts.size / prefill, len(job.prompts) * job.steps / decode)
 
 
+def repacking_to_try(job: Job) -> list[bool]:
+    """A long prompt takes minutes, so a short one decides on repacking, which concerns only the weights."""
+    if job.prompts.shape[1] <= LONG:
+        return [True, False]
+    heat, seconds = job._replace(prompts=job.prompts[:, :128]), {}
+    for repack in (True, False):
+        contender = Contender(llama_cpp_engine, heat, repack=repack, flash=True)
+        contender.run()
+        contender.close()
+        seconds[repack] = math.prod(contender.laps[0].seconds)
+    return [seconds[True] <= seconds[False]]
+
+
 def race(name: str, job: Job, options: argparse.Namespace) -> Row:
     ours = Contender(opwright_engine, job, invariant=options.invariant)
-    forms = itertools.product((True, False), repeat=2)
+    forms = itertools.product(repacking_to_try(job), (True, False))
     llamas = [Contender(llama_cpp_engine, job, repack=repack, flash=flash) for repack, flash in forms]
-    others = []
+    others, is_long = [], job.prompts.shape[1] > LONG
     try:
-        others += [Contender(openvino_engine, job)] if options.openvino else []
+        others += [Contender(openvino_engine, job)] if options.openvino and not is_long else []
     except RuntimeError as error:
         print(
             f"OpenVINO does not read {job.file.name}: {str(error).strip().splitlines()[-1]}", file=sys.stderr
         )
 
-    for _ in range(options.rounds):
+    for _ in range(1 if is_long else options.rounds):
         for contender in (ours, *llamas, *others):
             contender.run()
         best = [min(one.laps[0].seconds[phase] for one in llamas) for phase in (0, 1)]

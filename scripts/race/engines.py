@@ -30,7 +30,7 @@ class Job(NamedTuple):
 
 class Lap(NamedTuple):
     seconds: tuple[float, float]
-    """Until the first new token has been chosen, and from then on."""
+    """Until the prompt has given its logits, and from then on."""
     logits: Any = None
     """After `CHECKED` tokens, if the engine shows them."""
     in_kernels: float | None = None
@@ -39,32 +39,25 @@ class Lap(NamedTuple):
 
 def opwright_engine(job: Job, invariant: bool = False) -> Callable[[], Lap]:
     import torch
+    import transformers
 
     import opwright
     from opwright._transformers.programs import lowering
 
     seconds: list[float] = []
+    prompted: list[float] = []
 
     class Timed(opwright.Program):
-        def _run(self, args: Any, out: Any, _: Any = None) -> Any:
-            return super()._run(args, out, seconds)
-
-    class Clock:
-        """A streamer. It is given the prompts, and then each step's tokens."""
-
-        def __init__(self) -> None:
-            self.times: list[float] = []
-            self.calls: list[int] = []
-
-        def put(self, tokens: Any) -> None:
-            self.times.append(time.perf_counter())
-            self.calls.append(len(seconds))
-
-        def end(self) -> None:
-            pass
+        def _run(self, args: Any, out: Any, _: Any = None, again: Any = None) -> Any:
+            if len(args[0]) == len(job.prompts):
+                return super()._run(args, out, seconds, again)
+            result = super()._run(args, out)
+            prompted.append(time.perf_counter())
+            return result
 
     vars(lowering)["Program"] = Timed
     torch.set_num_threads(job.threads)
+    transformers.logging.disable_progress_bar()
     model, ids = opwright.from_pretrained(job.file, invariant=invariant), torch.from_numpy(job.prompts)
     options = {"max_new_tokens": job.steps + 1, "min_new_tokens": job.steps + 1, "do_sample": False}
     first: list[Any] = []
@@ -76,11 +69,11 @@ def opwright_engine(job: Job, invariant: bool = False) -> Callable[[], Lap]:
     model.generate(ids[:1, :CHECKED], logits_processor=[keep_first], max_new_tokens=1, do_sample=False)
 
     def lap() -> Lap:
-        clock, start = Clock(), time.perf_counter()
         seconds.clear()
-        model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
-        decode = clock.times[-1] - clock.times[1]
-        return Lap((clock.times[1] - start, decode), first[0], sum(seconds[clock.calls[1] :]) / decode)
+        start = time.perf_counter()
+        model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        decode = time.perf_counter() - prompted[-1]
+        return Lap((prompted[-1] - start, decode), first[0], sum(seconds) / decode)
 
     return lap
 
@@ -167,8 +160,9 @@ def openvino_engine(job: Job) -> Callable[[], Lap]:
 def _serve(connection: Connection, engine: Callable[..., Callable[[], Lap]], job: Job, options: Any) -> None:
     try:
         lap = engine(job, **options)
-    except RuntimeError as error:
-        return connection.send(error)
+    # OpenVINO raises the second for an architecture that it lacks.
+    except (RuntimeError, IndexError) as error:
+        return connection.send(RuntimeError(str(error)))
     connection.send(None)
     while connection.recv():
         connection.send(lap())

@@ -12,6 +12,7 @@ from tiny_models import build, padded_batch, prompt
 from transformers import DynamicCache, GenerationConfig, GenerationMixin
 
 import opwright
+from opwright._transformers.programs.model import Decoder
 
 SAMPLING = {"do_sample": True, "temperature": 1.5}
 OPTIONS = {
@@ -50,9 +51,9 @@ class Streamer(list):
         self.append(None)
 
 
-def outcome(generate, inputs, options):
+def outcome(generate, inputs, options, streams):
     torch.manual_seed(4)
-    streamer = None if "beams" in str(options) else Streamer()
+    streamer = Streamer() if streams and "beams" not in str(options) else None
     options = {"max_new_tokens": 12, "streamer": streamer, **options}
     full = generate(**inputs, **options, return_dict_in_generate=True, output_scores=True, output_logits=True)
     caches = [(layer.keys, layer.values) for layer in full.cache.layers] if full.cache else None
@@ -69,12 +70,45 @@ def outcome(generate, inputs, options):
 
 @pytest.mark.parametrize("options", OPTIONS | OTHER_LOOPS)
 @pytest.mark.parametrize("inputs", [prompt, padded_batch])
-def test_the_results_are_those_of_transformers_own_loop(model, options, inputs):
+@pytest.mark.parametrize("streams", [False, True])
+def test_the_results_are_those_of_transformers_own_loop(model, options, inputs, streams):
     settings = (OPTIONS | OTHER_LOOPS)[options]
-    expected = outcome(lambda **all: type(model).generate(model, **all), inputs(), settings)
+    expected = outcome(lambda **all: type(model).generate(model, **all), inputs(), settings, streams)
     with patch.object(torch, "argmax", side_effect=torch.argmax) as argmax:
-        torch.testing.assert_close(outcome(model.generate, inputs(), settings), expected, rtol=0, atol=0)
+        torch.testing.assert_close(
+            outcome(model.generate, inputs(), settings, streams), expected, rtol=0, atol=0
+        )
     assert options in OTHER_LOOPS or not argmax.called
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("inputs", [prompt, padded_batch])
+def test_decoding_goes_on_past_a_full_cache_a_window_and_a_table(family, inputs):
+    model, options = opwright.accelerate(build(family)), {"min_new_tokens": 270, "max_new_tokens": 270}
+    expected = outcome(lambda **all: type(model).generate(model, **all), inputs(), options, False)
+    with patch.object(Decoder, "_run", autospec=True, side_effect=Decoder._run) as calls:
+        torch.testing.assert_close(
+            outcome(model.generate, inputs(), options, False), expected, rtol=0, atol=0
+        )
+    assert calls.call_count == 2
+
+
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_a_hook_on_the_model_sees_every_step(register):
+    model, seen = opwright.accelerate(build("llama")), []
+    getattr(model, register)(lambda *_: seen.append(1))
+    model.generate(**prompt(), min_new_tokens=5, max_new_tokens=5)
+    assert len(seen) == 5
+
+
+def test_an_error_between_two_steps_is_raised_and_leaves_the_steps_so_far_in_the_cache(model):
+    cache, first = DynamicCache(config=model.config), torch.zeros(1, 1, dtype=torch.int64)
+    with (
+        patch.object(torch, "multinomial", side_effect=[first, first, ValueError("third")]),
+        pytest.raises(ValueError, match="third"),
+    ):
+        model.generate(**prompt(), cache=cache, do_sample=True, max_new_tokens=5, eos_token_id=None)
+    assert cache.get_seq_length() == prompt()["input_ids"].shape[1] + 2
 
 
 def test_a_cache_that_is_passed_in_is_continued(model):
@@ -97,15 +131,20 @@ def test_a_patch_of_the_loop_takes_effect(model, monkeypatch):
     assert len(calls) == 4
 
 
-def test_a_hook_that_comes_between_two_tokens_takes_effect():
+@pytest.mark.parametrize("place", ["logits_processor", "prefix_allowed_tokens_fn"])
+def test_a_hook_that_comes_between_two_tokens_takes_effect(place):
     model, seen = opwright.accelerate(build("llama")), []
 
-    def hook_later(ids, scores):
-        if ids.shape[1] == 12:
+    def hook_later(length, result):
+        if length == 12:
             model.model.layers[1].mlp.register_forward_hook(lambda *_: seen.append(1))
-        return scores
+        return result
 
-    model.generate(**prompt(), max_new_tokens=5, logits_processor=[hook_later])
+    given = {
+        "logits_processor": [lambda ids, scores: hook_later(ids.shape[1], scores)],
+        "prefix_allowed_tokens_fn": lambda _, ids: hook_later(len(ids), [7]),
+    }
+    model.generate(**prompt(), max_new_tokens=5, **{place: given[place]})
     assert len(seen) == 3
 
 

@@ -102,15 +102,16 @@ impl Program {
         Ok(self.finished()?.program.workspace_size())
     }
 
-    /// Runs it on the tensors' memory. With `seconds`, a list, it appends the time of each call.
-    #[pyo3(signature = (args, out, seconds = None))]
+    /// See [`Finished::run`].
+    #[pyo3(signature = (args, out, seconds = None, again = None))]
     fn _run<'py>(
         &self,
         args: &Bound<'py, PyTuple>,
         out: &Bound<'py, PyAny>,
         seconds: Option<&Bound<'py, PyAny>>,
+        again: Option<&Bound<'py, PyAny>>,
     ) -> Result<Bound<'py, PyAny>> {
-        self.finished()?.run(args, out, seconds)
+        self.finished()?.run(args, out, seconds, again)
     }
 
     fn __repr__(&self) -> String {

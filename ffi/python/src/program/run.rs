@@ -1,5 +1,7 @@
 //! Running a finished program on Python's tensors.
 
+use std::time::Duration;
+
 use opwright::{Bindings, Device, Error, ErrorKind, Layout, View, ViewMut};
 use pyo3::exceptions::PyNotImplementedError;
 use pyo3::intern;
@@ -37,40 +39,57 @@ struct Borrowed<'py> {
 }
 
 impl Finished {
-    /// With `seconds`, a list, it appends the time of each call.
+    /// With `seconds`, a list, it appends the time of each call. With `again`, it calls that after each run, and runs
+    /// once more if the answer is true. The tensors stay borrowed meanwhile: it may write them, but not move them.
     pub(super) fn run<'py>(
         &self,
         args: &Bound<'py, PyTuple>,
         out: &Bound<'py, PyAny>,
         seconds: Option<&Bound<'py, PyAny>>,
+        again: Option<&Bound<'py, PyAny>>,
     ) -> Result<Bound<'py, PyAny>> {
-        let (py, program) = (args.py(), &self.program);
-        let _event = Torch::attached().map_or(Ok(None), |torch| torch.profile(py, "program"))?;
-        let refuse = || py.detach(|| program.refuse(&"a run whose tensors were refused"));
-        let Borrowed { inputs, mut updated, mut outputs, owners, results, library } =
-            self.borrow(args, out).inspect_err(|_| refuse())?;
-
-        let context =
-            owners.iter().find_map(|owner| owner.torch).map_or_else(opwright::context, Torch::context)?;
-        let is_timed = seconds.is_some();
-        let times = Kept::with(|kept| {
-            let run = |workspace: &mut [u8]| {
-                let bindings = Bindings { inputs: &inputs, updated: &mut updated, outputs: &mut outputs };
-                py.detach(|| match is_timed {
-                    true => program.profile(&context, bindings, workspace),
-                    false => program.run(&context, bindings, workspace).map(|()| Vec::new()),
-                })
-            };
-            kept.in_workspace(program.workspace_size(), run).inspect_err(|_| refuse())?
-        });
+        let py = args.py();
+        let mut borrowed = self.borrow(args, out).inspect_err(|_| self.refuse(py))?;
+        let mut run_all = || -> Result<()> {
+            loop {
+                let times = self.run_once(py, &mut borrowed, seconds.is_some())?;
+                if let Some(seconds) = seconds {
+                    let times: Vec<f64> = times.iter().map(Duration::as_secs_f64).collect();
+                    seconds.call_method1("extend", (times,))?;
+                }
+                if !again.map_or(Ok(false), |again| again.call0()?.is_truthy())? {
+                    return Ok(());
+                }
+            }
+        };
+        let outcome = run_all();
         // A run that fails part of the way has written too.
+        let Borrowed { owners, results, library, .. } = borrowed;
         let given = results.iter().filter(|_| !out.is_none());
         owners.iter().filter(|owner| owner.is_written).chain(given).try_for_each(Owner::finish_writing)?;
-        let times: Vec<f64> = times?.iter().map(|time| time.as_secs_f64()).collect();
-        if let Some(seconds) = seconds {
-            seconds.call_method1("extend", (times,))?;
-        }
+        outcome?;
         returned(py, results.into_iter().map(|result| library.adopt(result)))
+    }
+
+    fn run_once(&self, py: Python, borrowed: &mut Borrowed, is_timed: bool) -> Result<Vec<Duration>> {
+        let (program, Borrowed { inputs, updated, outputs, owners, .. }) = (&self.program, borrowed);
+        let _event = Torch::attached().map_or(Ok(None), |torch| torch.profile(py, "program"))?;
+        let context =
+            owners.iter().find_map(|owner| owner.torch).map_or_else(opwright::context, Torch::context)?;
+        let run = |workspace: &mut [u8]| {
+            let bindings = Bindings { inputs, updated, outputs };
+            py.detach(|| match is_timed {
+                true => program.profile(&context, bindings, workspace),
+                false => program.run(&context, bindings, workspace).map(|()| Vec::new()),
+            })
+        };
+        Ok(Kept::with(|kept| {
+            kept.in_workspace(program.workspace_size(), run).inspect_err(|_| self.refuse(py))?
+        })?)
+    }
+
+    fn refuse(&self, py: Python) {
+        py.detach(|| self.program.refuse(&"a run whose tensors were refused"));
     }
 
     fn borrow<'py>(&self, args: &Bound<'py, PyTuple>, out: &Bound<'py, PyAny>) -> Result<Borrowed<'py>> {

@@ -53,6 +53,18 @@ class Batch:
             return False
         return bool((np.logical_or.accumulate(self.real, 1) & ~self.real)[:, -last:].any())
 
+    def lengths(self) -> Ints:
+        """Each sequence's real tokens, old and new."""
+        return np.full(self.sequences, self.past + self.length) if self.real is None else self.real.sum(1)
+
+    def after(self, steps: int) -> "Batch":
+        """The batch of a later step of decoding."""
+        real = None if self.real is None else np.pad(self.real, ((0, 0), (0, steps)), constant_values=True)
+        return Batch(self.sequences, self.past + steps, self.length, real)
+
+    def table_width(self) -> int:
+        return max(1 << (self.past + self.length - 1).bit_length(), _NARROWEST_TABLE)
+
     def paging(self, capacity: int, first: int) -> tuple[Paging, Ints, Ints]:
         """For caches that hold the positions from ``first`` on: each real token's slot, and the block table.
 
@@ -64,7 +76,7 @@ class Batch:
             return Paging(capacity, capacity, 1), slots, starts[:, None]
         total = self.past + self.length
         positions = np.arange(total) if self.real is None else np.argsort(~self.real, axis=1, kind="stable")
-        table = np.zeros((self.sequences, max(1 << (total - 1).bit_length(), _NARROWEST_TABLE)), np.int64)
+        table = np.zeros((self.sequences, self.table_width()), np.int64)
         # The positions that are lost lie outside every window.
         table[:, :total] = np.maximum(positions - first, 0) + capacity * starts[:, None]
         return Paging(capacity, 1, table.shape[1]), slots, table
@@ -88,10 +100,7 @@ class Batch:
             self.tokens, np.arange(self.length, (self.sequences + 1) * self.length, self.length)
         )
         if total <= CHUNK:
-            lengths = (
-                np.full(self.sequences, self.past + self.length) if self.real is None else self.real.sum(1)
-            )
-            yield Chunk(slice(0, total), lengths, ends, kept, slice(0, len(kept)))
+            yield Chunk(slice(0, total), self.lengths(), ends, kept, slice(0, len(kept)))
             return
         before = self.past if self.real is None else self.real[:, : self.past].sum(1)
         counts = np.diff(ends, prepend=0)

@@ -8,19 +8,20 @@ import inspect
 import weakref
 from collections.abc import Callable
 from functools import partial
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache, GenerationMixin
+from transformers import DynamicCache, GenerationMixin, PreTrainedTokenizerBase
 from transformers import generation as stock
 from transformers.generation.utils import GENERATION_MODES_MAPPING, GenerateDecoderOnlyOutput
 
 from ..._torch import is_watched
 from ..cache import expect_length
 from ..patches import is_patch
+from ..replacement import replacement_of
 
 # What the loop stands in for.
 _REPLACED = (
@@ -116,8 +117,14 @@ class _Loop:
         **keywords: Any,
     ) -> None:
         self.model, self.ids, self.settings = model, input_ids, generation_config
-        self.streamer, self.keywords = streamer, keywords
-        self.processors = _processors(logits_processor)
+        self.streamer, self.keywords, self.samples = streamer, keywords, generation_config.do_sample
+        self.is_closed = all(map(_is_self_contained, (*logits_processor, *stopping_criteria, streamer)))
+        """Whether none of the user's code runs between two steps, which could change the model."""
+        self.returns_all = generation_config.return_dict_in_generate
+        self.processors = _processors(logits_processor, in_place=self.is_closed)
+        self.scores: Any = () if self.returns_all and generation_config.output_scores else None
+        self.raw: Any = () if self.returns_all and generation_config.output_logits else None
+        self.finished = [False] * len(input_ids)
         # The usual two criteria are read as numbers, if nothing has changed them.
         self.stop_ids: set[int] = set()
         self.max_length = float("inf")
@@ -151,82 +158,105 @@ class _Loop:
 
     def run(self) -> Any:
         model, settings, keywords = self.model, self.settings, self.keywords
-        cache = keywords["cache"]
-        returns_all = settings.return_dict_in_generate
-        if not (returns_all or getattr(cache, "_is_user_defined", False)):
-            expect_length(cache, settings.max_length)
-        scores: Any = () if returns_all and settings.output_scores else None
-        raw: Any = () if returns_all and settings.output_logits else None
+        if not (self.returns_all or getattr(keywords["cache"], "_is_user_defined", False)):
+            expect_length(keywords["cache"], settings.max_length)
+        prompt, mask = self.ids.shape[1], keywords.pop("attention_mask", None)
+        positions = keywords["position_ids"][:, -1:].numpy()
+        masked = keywords if mask is None else {**keywords, "attention_mask": mask}
+        self._take_output(
+            model._prefill(self.ids, settings, masked, is_first_iteration=not settings.is_assistant)
+        )
 
-        output = model._prefill(self.ids, settings, keywords, is_first_iteration=not settings.is_assistant)
-        ids, positions = self.ids.numpy(), keywords["position_ids"][:, -1:].numpy()
-        finished = [False] * len(ids)
-        while True:
-            keywords["cache"] = output.get("cache", keywords["cache"])
-            logits = output.logits[:, -1].to(torch.float32, copy=bool(self.processors) or returns_all)
-            processed = logits
-            for processor in self.processors:
-                processed = processor(self.ids, processed)
-            scores = scores if scores is None else (*scores, processed)
-            raw = raw if raw is None else (*raw, logits)
-
-            tokens = self._choose(processed, finished)
-            ids = np.concatenate((ids, tokens), axis=1)
-            self.ids = torch.from_numpy(ids)
-            finished = self._finished(finished, tokens, scores)
-            if self.streamer is not None:
-                self.streamer.put(torch.from_numpy(tokens[:, 0].copy()))
-            if all(finished):
-                break
-
-            positions = positions + 1
-            keywords["position_ids"] = torch.from_numpy(positions)
-            if (mask := keywords.get("attention_mask")) is None:
-                keywords.pop("attention_mask", None)
-            else:
-                keywords["attention_mask"] = torch.nn.functional.pad(mask, (0, 1), value=1)
-            output = model(input_ids=torch.from_numpy(tokens), **keywords, return_dict=True)
+        while not all(self.finished):
+            ids, new = self.ids.numpy(), self.ids.shape[1] - prompt
+            tokens, keywords["position_ids"] = map(torch.from_numpy, (ids[:, -1:].copy(), positions + new))
+            if mask is not None:
+                keywords["attention_mask"] = torch.nn.functional.pad(mask, (0, new), value=1)
+            decode = getattr(replacement_of(model), "decode", None) if self.is_closed else None
+            if not (decode and decode(self._take, tokens, **keywords)):
+                self._take_output(model(input_ids=tokens, **keywords, return_dict=True))
 
         if self.streamer is not None:
             self.streamer.end()
         # One over NumPy's memory could not be resized.
         sequences = self.ids.clone()
-        if returns_all:
+        if self.returns_all:
             return GenerateDecoderOnlyOutput(
-                sequences=sequences, scores=scores, logits=raw, cache=keywords["cache"]
+                sequences=sequences, scores=self.scores, logits=self.raw, cache=keywords["cache"]
             )
         return sequences
 
-    def _choose(self, scores: Tensor, finished: list[bool]) -> Any:
+    def _take_output(self, output: Any) -> None:
+        self.keywords["cache"] = output.get("cache", self.keywords["cache"])
+        self._take(output.logits[:, -1].to(torch.float32, copy=bool(self.processors)))
+
+    def _take(self, logits: Tensor) -> Any:
+        """Appends a token to each sequence, and returns them unless all have ended. It may write ``logits``."""
+        scores = logits if logits.dtype is torch.float32 else logits.float()
+        if self.raw is not None:
+            self.raw += (scores.clone(),)
+        if self.scores is not None:
+            scores = scores.clone()
+        for processor in self.processors:
+            scores = processor(self.ids, scores)
+        if self.scores is not None:
+            self.scores += (scores,)
+
+        tokens = self._choose(scores)
+        self.ids = torch.from_numpy(np.concatenate((self.ids.numpy(), tokens), axis=1))
+        self._find_ends(tokens)
+        if self.streamer is not None:
+            self.streamer.put(torch.from_numpy(tokens[:, 0].copy()))
+        return None if all(self.finished) else tokens
+
+    def _choose(self, scores: Tensor) -> Any:
         """``[sequences, 1]``. NumPy finds a maximum ten times as fast, and also takes the first."""
-        if self.settings.do_sample:
+        if self.samples:
             tokens = torch.multinomial(scores.softmax(-1), 1).numpy()
         else:
             tokens = scores.float().numpy().argmax(-1, keepdims=True)
-        if self.pad is not None and any(finished):
-            tokens[finished] = self.pad
+        if self.pad is not None and any(self.finished):
+            tokens[self.finished] = self.pad
         return tokens
 
-    def _finished(self, before: list[bool], tokens: Any, scores: Any) -> list[bool]:
-        others = self.criteria(self.ids, scores).expand(len(before)).tolist() if self.criteria else before
+    def _find_ends(self, tokens: Any) -> None:
+        before = self.finished
+        others = (
+            self.criteria(self.ids, self.scores).expand(len(before)).tolist() if self.criteria else before
+        )
         is_long = self.ids.shape[1] >= self.max_length
         rows = zip(before, others, tokens.tolist(), strict=True)
-        return [was or other or is_long or token in self.stop_ids for was, other, (token,) in rows]
+        self.finished = [was or other or is_long or token in self.stop_ids for was, other, (token,) in rows]
 
 
 def _is_stock(subject: Any, kind: type) -> bool:
     return type(subject) is kind and not is_patch(type(subject).__call__)
 
 
-def _processors(given: list[Any]) -> list[Processor]:
+def _is_self_contained(helper: Any) -> bool:
+    """Whether a processor, criterion or streamer is transformers' own, and holds no model or function."""
+    if helper is None:
+        return True
+    if not type(helper).__module__.startswith(stock.__name__ + "."):
+        return False
+    methods = [
+        one for kind in type(helper).__mro__ for one in vars(kind).values() if type(one) is FunctionType
+    ]
+    held = [one for one in vars(helper).values() if not isinstance(one, PreTrainedTokenizerBase)]
+    return not (any(map(is_patch, methods)) or any(map(callable, held)))
+
+
+def _processors(given: list[Any], in_place: bool) -> list[Processor]:
     """The same ones, where three kinds do their work with no search or sort of the whole vocabulary."""
     processors: list[Processor] = []
     for before, one in zip([None, *given], given, strict=False):
+        length = None
         if _is_stock(one, stock.MinNewTokensLengthLogitsProcessor):
             length = one.prompt_length_to_skip + one.min_new_tokens
-            processors.append(partial(_without_ends, length, one.eos_token_id.flatten().tolist()))
         elif _is_stock(one, stock.MinLengthLogitsProcessor):
-            processors.append(partial(_without_ends, one.min_length, one.eos_token_id.flatten().tolist()))
+            length = one.min_length
+        if length is not None:
+            processors.append(partial(_without_ends, length, one.eos_token_id.flatten().tolist(), in_place))
         elif _is_stock(before, stock.TopKLogitsWarper) and _is_stock(one, stock.TopPLogitsWarper):
             processors.append(partial(_top_p_of_survivors, one))
         else:
@@ -234,12 +264,15 @@ def _processors(given: list[Any]) -> list[Processor]:
     return processors
 
 
-def _without_ends(length: int, ends: list[int], ids: Tensor, scores: Tensor) -> Tensor:
+def _without_ends(length: int, ends: list[int], in_place: bool, ids: Tensor, scores: Tensor) -> Tensor:
     """No sequence ends before it has this length."""
-    allowed = scores.numpy().copy()
+    scores = scores if in_place else scores.clone()
     if ids.shape[1] < length:
-        allowed[:, [end for end in ends if 0 <= end < allowed.shape[1]]] = -np.inf
-    return torch.from_numpy(allowed)
+        allowed = scores.numpy()
+        for end in ends:
+            if 0 <= end < allowed.shape[1]:
+                allowed[:, end] = -np.inf
+    return scores
 
 
 def _top_p_of_survivors(top_p: Any, ids: Tensor, scores: Tensor) -> Any:

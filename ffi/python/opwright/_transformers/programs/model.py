@@ -16,13 +16,15 @@ from transformers.utils import ModelOutput
 from ..._torch import is_watched
 from .. import masks
 from ..packer import Packer
+from ..patches import is_patch
 from ..recognition import Unrecognised, attempt
 from ..replacement import Replacement, replacement_of
-from .batch import Batch
+from .batch import CHUNK, Batch
 from .generation import Generate
 from .graph import TOKENS, Graph
 from .layer import DecoderLayer
 from .recorded import Recorded
+from .runner import Choose
 from .stubs import Surroundings
 
 _KEYWORDS = frozenset({"attention_mask", "cache", "input_ids", "position_ids", "return_dict", "use_cache"})
@@ -136,6 +138,23 @@ class Decoder(Recorded):
             return self.stock(*args, **kwargs)
         finally:
             _padding_matters.reset(token)
+
+    def decode(self, choose: Choose, input_ids: Tensor, **keywords: Any) -> bool:
+        """`Runner.decode`, for the checked arguments of ``generate``, if to call the model means no more."""
+        model, cache, mask = self.module, keywords["cache"], keywords.get("attention_mask")
+        has_stock_call = type(model).__call__ is nn.Module.__call__ and not is_patch(nn.Module.__call__)
+        is_wrapped = model._forward_hooks or model._forward_pre_hooks or model._compiled_call_impl
+        if is_wrapped or not (has_stock_call and keywords.keys() <= self.keywords):
+            return False
+        if not (self._output[1] == "logits" and self.can_run() and self._is_current()):
+            return False
+        sequences, past = len(input_ids), cache.get_seq_length()
+        if mask is not None and not (_is_matrix(mask) and mask.shape == (sequences, past + 1)):
+            return False
+        if sequences > CHUNK or not _is_matrix(positions := keywords["position_ids"], _INTEGERS):
+            return False
+        batch = Batch(sequences, past, 1, None if mask is None else masks.real_tokens(mask))
+        return self.runner.decode((input_ids[:, 0], positions[:, 0].expand(sequences)), batch, cache, choose)
 
     def _is_current(self) -> bool:
         """Users often change a configuration, and mostly in ways that leave the graph as it is."""
