@@ -3,13 +3,14 @@
 import copy
 import inspect
 import pickle
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
 from samples import assert_same
 from tiny_models import build, padded_batch, prompt
-from transformers import DynamicCache, GenerationConfig, GenerationMixin
+from transformers import DynamicCache, GenerationConfig, GenerationMixin, TextStreamer
 
 import opwright
 from opwright._transformers.programs.model import Decoder
@@ -91,6 +92,14 @@ def test_decoding_goes_on_past_a_full_cache_a_window_and_a_table(family, inputs)
             outcome(model.generate, inputs(), options, False), expected, rtol=0, atol=0
         )
     assert calls.call_count == 2
+
+
+def test_a_streamer_of_transformers_gets_every_token_with_no_call_of_the_model(model, capsys):
+    tokenizer = SimpleNamespace(decode=lambda ids: "".join(f"{one} " for one in ids))
+    with patch.object(Decoder, "_run", autospec=True, side_effect=Decoder._run) as calls:
+        ids = model.generate(**prompt(), min_new_tokens=6, max_new_tokens=6, streamer=TextStreamer(tokenizer))
+    assert capsys.readouterr().out.split() == list(map(str, ids[0].tolist()))
+    assert calls.call_count == 1
 
 
 @pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])

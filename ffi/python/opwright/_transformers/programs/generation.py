@@ -191,7 +191,7 @@ class _Loop:
         self._take(output.logits[:, -1].to(torch.float32, copy=bool(self.processors)))
 
     def _take(self, logits: Tensor) -> Any:
-        """Appends a token to each sequence, and returns them unless all have ended. It may write ``logits``."""
+        """Appends a token to each sequence, and returns them unless all have ended. Writes ``logits``."""
         scores = logits if logits.dtype is torch.float32 else logits.float()
         if self.raw is not None:
             self.raw += (scores.clone(),)
@@ -234,8 +234,8 @@ def _is_stock(subject: Any, kind: type) -> bool:
 
 
 def _is_self_contained(helper: Any) -> bool:
-    """Whether a processor, criterion or streamer is transformers' own, and holds no model or function."""
-    if helper is None:
+    """Whether a processor, criterion or streamer is ours, or transformers' with no model or function."""
+    if helper is None or type(helper).__module__.startswith("opwright."):
         return True
     if not type(helper).__module__.startswith(stock.__name__ + "."):
         return False
