@@ -68,7 +68,7 @@ def repacking_to_try(job: Job) -> list[bool]:
 
 
 def race(name: str, job: Job, options: argparse.Namespace) -> Row:
-    ours = Contender(opwright_engine, job, invariant=options.invariant)
+    ours = Contender(opwright_engine, job)
     forms = itertools.product(repacking_to_try(job), (True, False))
     llamas = [Contender(llama_cpp_engine, job, repack=repack, flash=flash) for repack, flash in forms]
     others, is_long = [], job.prompts.shape[1] > LONG
@@ -100,6 +100,18 @@ def race(name: str, job: Job, options: argparse.Namespace) -> Row:
     return Row(name, rates(job, [ours]), rates(job, llamas), rates(job, others) if others else None, outside)
 
 
+def cost_of_invariance(job: Job, rounds: int) -> str:
+    contenders = [Contender(opwright_engine, job, invariant=invariant) for invariant in (False, True)]
+    for contender in contenders * (1 if job.prompts.shape[1] > LONG else rounds):
+        contender.run()
+    for contender in contenders:
+        contender.close()
+    usual, invariant = (rates(job, [one]) for one in contenders)
+    return (
+        f"prefill {invariant.prefill / usual.prefill:.2f}x, decoding {invariant.decode / usual.decode:.2f}x"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/race.sh", description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, help="GGUF files to race instead of the usual ones")
@@ -107,7 +119,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="only the usual files whose rows have this in their names")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--invariant", action="store_true", help="load with invariant=True")
+    parser.add_argument("--invariant", action="store_true", help="race invariant=True against the default")
     parser.add_argument("--no-openvino", dest="openvino", action="store_false")
     parser.add_argument("--write", action="store_true", help="update docs/performance.md and the chart")
     options = parser.parse_args()
@@ -124,9 +136,14 @@ def main() -> None:
             parser.error(f"--only: no row of the section {section} has {options.only!r} in its name")
         # Any vocabulary has these ids, and the experts that they meet are as uneven as a text's.
         prompts = english(SMOL, sequences * length).numpy().reshape(sequences, length) % 32000
+        jobs = {name: Job(file, prompts, STEPS, options.threads) for name, file in files.items()}
+        if options.invariant:
+            for name, job in jobs.items():
+                print(f"{section}, {name}: {cost_of_invariance(job, options.rounds)}", flush=True)
+            continue
         rows = []
-        for name, file in files.items():
-            rows.append(race(name, Job(file, prompts, STEPS, options.threads), options))
+        for name, job in jobs.items():
+            rows.append(race(name, job, options))
             print(report.line(rows[-1].cells()), file=sys.stderr, flush=True)
         table = report.table(rows, sequences, length, options.threads)
         print(table, end="\n\n", flush=True)
