@@ -29,7 +29,8 @@ def block(page, language, text=""):
 
 
 # test_package.py, in the suite `python`.
-PYTHON = block("python.md", "python", "opwright.linear")
+PYTHON = block("python.md", "python", "activation=")
+PYTHON_PROGRAM = block("python.md", "python", "opwright.Program")
 PYTHON_CANN = block("cann.md", "python")
 PYTHON_GGUF = block("formats.md", "python")
 PYTHON_RANK = block("mc2.md", "python")

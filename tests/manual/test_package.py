@@ -22,6 +22,11 @@ def test_the_first_call(user):
     assert_rounded(y, silu(x @ weight.T), torch.bfloat16)
 
 
+def test_the_program(user):
+    (token,) = variables(user, examples.PYTHON_PROGRAM, "token,")
+    assert token.shape == (1,) and 0 <= token < 100
+
+
 def test_the_first_call_of_cann(user):
     x, weight1, weight2, y = variables(user, examples.PYTHON_CANN, "x, weight1, weight2, y")
     up, gate = (x @ weight1).chunk(2, dim=-1)

@@ -157,6 +157,23 @@ def test_a_hook_that_comes_between_two_tokens_takes_effect(place):
     assert len(seen) == 3
 
 
+def test_generate_keeps_its_model_alive_and_other_models_keep_theirs():
+    generate, stock = opwright.accelerate(build("llama")).generate, build("llama")
+    assert stock.generate.__func__ is type(stock).generate is GenerationMixin.generate
+    assert_same(generate(**prompt(), max_new_tokens=5), stock.generate(**prompt(), max_new_tokens=5))
+
+
+def test_a_generate_of_a_subclass_is_called_once(model):
+    class Counting(type(model)):
+        def generate(self, **arguments):
+            calls.append(1)
+            return super().generate(**arguments)
+
+    calls = []
+    opwright.accelerate(Counting(model.config).eval()).generate(**prompt(), max_new_tokens=3)
+    assert calls == [1]
+
+
 def test_copies_generate_with_their_own_weights():
     model = opwright.accelerate(build("llama"))
     assert inspect.signature(model.generate) == inspect.signature(build("llama").generate)

@@ -222,3 +222,10 @@ def test_a_bad_token_raises_as_in_stock_and_leaves_the_cache():
         model(torch.tensor([[5, 97]]), cache=cache)
     assert cache.get_seq_length() == 11
     assert_same(model(**prompt(), return_dict=False)[0], model(**prompt()).logits)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi3", "qwen3_moe"])
+@pytest.mark.parametrize("heads", [1, 4])
+def test_a_model_with_one_head_of_keys_is_recorded(family, heads):
+    model = opwright.accelerate(build(family, num_attention_heads=heads, num_key_value_heads=1))
+    assert called_modules(model, lambda: model.generate(**padded_batch(), max_new_tokens=2)) == {""}

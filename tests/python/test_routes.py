@@ -34,12 +34,18 @@ def by_cann(x, y, out):
     return out
 
 
+def by_program(x, y, out):
+    program = opwright.Program()
+    program.finish(opwright.add(program.input(x.shape, x.dtype), program.input(y.shape, y.dtype)))
+    return program(x, y, out=out)
+
+
 # Each adds x and y, and returns the tensor that it was given for the sum.
 ADDERS = {
     "direct": lambda x, y, out: opwright.add(x, y, out=out),
     "dispatcher": lambda x, y, out: opwright.add(x, y.as_subclass(Tagged), out=out),
     "cann": by_cann,
-    "layer": lambda x, y, out: OPERATORS["add"].run_in_scratch((x, y, 1.0), out),
+    "program": by_program,
 }
 
 
@@ -69,7 +75,7 @@ def test_negated_views_are_updated_in_place_and_cross_a_group(group):
     assert_same(opwright.matmul_all_reduce(negated(table), torch.eye(4), group), table)
 
 
-@pytest.mark.parametrize("route", ["direct", "cann", "layer"])
+@pytest.mark.parametrize("route", ["direct", "cann", "program"])
 def test_a_view_of_memory_that_is_gone_is_refused(route):
     x = torch.ones(6)[2:]
     x.untyped_storage().resize_(0)
@@ -246,5 +252,5 @@ def test_the_profiler_names_each_call_once(group):
         opwright.matmul_all_reduce(x, x, group)
     events = [event for event in profile.events() if event.name.startswith("opwright::")]
     names = [event.name.removeprefix("opwright::") for event in events]
-    assert names == ["add", "add", "aclnnAddExample", "add", "rms_norm", "matmul_all_reduce"]
+    assert names == ["add", "add", "aclnnAddExample", "program", "rms_norm", "matmul_all_reduce"]
     assert all(event.cpu_time_total > 0 for event in events)

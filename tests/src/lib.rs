@@ -9,6 +9,7 @@
 //! });
 //! ```
 
+pub mod allocations;
 pub mod cases;
 pub mod guarded;
 pub mod ranks;

@@ -1,8 +1,5 @@
 //! What holds for every call: rounding, aliasing, allocation, threads, forks and limits.
 
-use std::alloc::{GlobalAlloc, System};
-use std::cell::Cell;
-
 use opwright::DType::{F32, I64};
 use opwright::check::Format;
 use opwright::{
@@ -10,25 +7,8 @@ use opwright::{
     Value, View, ViewMut, Workspace, add, add_rms_norm, attention, context, fused_moe, gated_ffn, linear,
     pack, rms_norm,
 };
+use opwright_tests::allocations::{ALLOCATIONS, Counting};
 use opwright_tests::{everywhere, tensor};
-
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: the system allocator does all the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: std::alloc::Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: std::alloc::Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;

@@ -1,33 +1,13 @@
 //! What a run computes, and the memory that it takes.
 
-use std::alloc::{GlobalAlloc, System};
-use std::cell::Cell;
-
 use opwright::DType::F32;
 use opwright::{
     Bindings, Context, ErrorKind, Executor, Layout, Recorder, Result, Serial, Tensor, add, attention, linear,
 };
+use opwright_tests::allocations::{ALLOCATIONS, Counting};
 use opwright_tests::{POOL, everywhere, tensor};
 
 use crate::decoder::{CHUNK, Decoder, eager};
-
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: the system allocator does all the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: std::alloc::Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: std::alloc::Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;

@@ -208,7 +208,7 @@ class _Surroundings:
         self, twin: Any, q: Tensor, k: Tensor, v: Tensor, /, attention_mask: Any, **options: Any
     ) -> Any:
         self._received = {"attention_mask": attention_mask, **options}
-        return (q * k[:, :1] + v[:, :1]).transpose(1, 2).contiguous(), None
+        return (q * k.narrow(1, 0, 1) + v.narrow(1, 0, 1)).transpose(1, 2).contiguous(), None
 
     def call(self, twin: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
         """The twin's result, if that is the same with every optional argument as with none."""

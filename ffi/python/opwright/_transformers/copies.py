@@ -22,7 +22,6 @@ class Reducer:
         self._module = weakref.ref(module)
 
     def __call__(self, protocol: int) -> Any:
-        from .programs.generation import Generate
         from .replacement import replacement_of
 
         module: Any = self._module()
@@ -34,8 +33,6 @@ class Reducer:
         state.pop("__reduce_ex__", None)
         if is_replaced:
             del state["forward"]
-        if isinstance(state.get("generate"), Generate):
-            del state["generate"]
         if isinstance(state["_parameters"], dict):
             state["_parameters"] = _Parameters(state["_parameters"])
         return restore_module_2, (kind, is_replaced), state

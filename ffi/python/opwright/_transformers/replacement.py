@@ -54,6 +54,10 @@ class Replacement:
     __name__ = "forward"
 
     @property
+    def __code__(self) -> Any:
+        return self.__func__.__code__
+
+    @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(MethodType(self.__func__, self.module))
 

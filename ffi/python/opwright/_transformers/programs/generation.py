@@ -5,9 +5,8 @@ the usual case. Each operation that it saves would have run cold, as the weights
 """
 
 import inspect
-import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -39,48 +38,46 @@ _MODEL_KEYWORDS = frozenset({"attention_mask", "cache", "logits_to_keep", "posit
 Processor = Callable[[Tensor, Tensor], Tensor]
 
 
-class Generate:
-    """A model's ``generate``. Like a `Replacement`, it does not keep the model alive."""
+def offer_loop(kind: Any) -> None:
+    """Has the accelerated models of this class use the loop, unless it has a ``generate`` of its own."""
+    if "generate" not in vars(kind):
+        kind.generate = _Binder(kind)
 
-    __name__ = "generate"
 
-    def __init__(self, model: Any) -> None:
-        self._model = weakref.ref(model)
+class _Binder:
+    """To the class and its other models it is the inherited ``generate``.
 
-    @property
-    def __self__(self) -> Any:
-        if (model := self._model()) is None:
-            raise ReferenceError("the model of this generate has been deleted; keep the model itself")
-        return model
+    An attribute of the model would either be a cycle, which keeps the weights until the collector runs, or
+    not keep the model alive in ``load().generate(...)``.
+    """
 
-    @property
-    def __func__(self) -> Any:
-        return type(self.__self__).generate
+    def __init__(self, kind: Any) -> None:
+        self._kind = kind
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(MethodType(self.__func__, self.__self__))
+    def __get__(self, model: Any, owner: Any = None) -> Any:
+        if type(model) is self._kind and replacement_of(model) is not None and _has_stock_loop(model):
+            return MethodType(_generate, model)
+        inherited: Any = super(self._kind, owner if model is None else model)
+        return inherited.generate
 
-    def __reduce__(self) -> Any:
-        return partial, (self.__func__, self.__self__)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model = self.__self__
-        own = partial(self.__func__, model, *args, **kwargs)
-        if len(args) > 2 or not _OTHER_MODES.isdisjoint(kwargs) or is_watched() or not _has_stock_loop(model):
-            return own()
-        settings = args[1] if len(args) > 1 else kwargs.get("generation_config")
-        if not _is_usual([model.generation_config, settings], kwargs):
-            return own()
-        streamer = kwargs.get("streamer")
+@wraps(GenerationMixin.generate)
+def _generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    own = partial(GenerationMixin.generate, model, *args, **kwargs)
+    if len(args) > 2 or not _OTHER_MODES.isdisjoint(kwargs) or is_watched() or not _has_stock_loop(model):
+        return own()
+    settings = args[1] if len(args) > 1 else kwargs.get("generation_config")
+    if not _is_usual([model.generation_config, settings], kwargs):
+        return own()
+    streamer = kwargs.get("streamer")
 
-        # transformers passes on only the keywords that its own loop lacks, and the streamer is none of them.
-        def decode(model: Any, input_ids: Tensor, **others: Any) -> Any:
-            if _Loop.takes(input_ids, **others):
-                return _Loop(model, input_ids, streamer=streamer, **others).run()
-            return type(model)._sample(model, input_ids, streamer=streamer, **others)
+    # transformers passes on only the keywords that its own loop lacks, and the streamer is none of them.
+    def decode(model: Any, input_ids: Tensor, **others: Any) -> Any:
+        if _Loop.takes(input_ids, **others):
+            return _Loop(model, input_ids, streamer=streamer, **others).run()
+        return type(model)._sample(model, input_ids, streamer=streamer, **others)
 
-        return own(custom_generate=decode)
+    return own(custom_generate=decode)
 
 
 def _has_stock_loop(model: Any) -> bool:

@@ -20,7 +20,7 @@ from ..patches import is_patch
 from ..recognition import Unrecognised, attempt
 from ..replacement import Replacement, replacement_of
 from .batch import CHUNK, Batch
-from .generation import Generate
+from .generation import offer_loop
 from .graph import TOKENS, Graph
 from .layer import DecoderLayer
 from .recorded import Recorded
@@ -113,9 +113,8 @@ class Decoder(Recorded):
 
     def install(self) -> None:
         super().install()
-        state = vars(self.module)
-        if self.module.can_generate() and isinstance(state.get("generate"), Generate | None):
-            state["generate"] = Generate(self.module)
+        if self.module.can_generate():
+            offer_loop(type(self.module))
 
     def obstacle(self) -> str | None:
         return super().obstacle() or (None if self._is_current() else "its configuration has changed")
