@@ -77,4 +77,5 @@ NOT_RUN = {
     block("gpu.md", "sh"): "it needs a GPU",
     block("ascend.md", "sh", "npu.sh"): "it needs an NPU; the suite `ascend` runs the script on a mock",
     block("performance.md", "sh", "peers.sh"): "it is the benchmark",
+    block("performance.md", "sh", "race.sh"): "it is a benchmark too",
 }
