@@ -21,6 +21,12 @@ pub trait Executor: Sync {
     /// be concurrent, and all but one may be skipped.
     fn run(&self, workers: usize, worker: &(dyn Fn() + Sync));
 
+    /// As [`Executor::run`], for the parallel region of a whole program. Its calls return together, so
+    /// one that is late has no task to finish: its thread has lost its core.
+    fn run_region(&self, workers: usize, worker: &(dyn Fn() + Sync)) {
+        self.run(workers, worker);
+    }
+
     /// The fewest threads that a loop must keep busy to be worth a call of [`Executor::run`]. One that
     /// wakes all its threads for every loop should ask for more than two.
     fn min_workers(&self) -> usize {

@@ -17,9 +17,18 @@ const TOLERATED_BURST: Duration = Duration::from_millis(10);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
 
-/// The times of one parallel loop.
+/// What the team's threads do between their start and the barrier.
+#[derive(Clone, Copy)]
+pub(crate) enum Work {
+    /// They claim tasks, and each leaves when it finds none.
+    Loop,
+    /// They run the loops of a program, and all leave at its end.
+    Region,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Timing {
+    pub(crate) work: Work,
     pub(crate) start: Instant,
     /// When the first thread found no task left.
     pub(crate) drained: Instant,
@@ -28,9 +37,13 @@ pub(crate) struct Timing {
 }
 
 impl Timing {
-    /// Threads that are running have a task each to finish, which takes no longer than the loop had so far.
     fn stall(&self) -> Duration {
-        (self.end - self.drained).saturating_sub(self.drained - self.start)
+        let wait = self.end - self.drained;
+        match self.work {
+            // Threads that are running have a task each to finish, which takes no longer than the loop had so far.
+            Work::Loop => wait.saturating_sub(self.drained - self.start),
+            Work::Region => wait,
+        }
     }
 }
 
@@ -79,11 +92,12 @@ mod tests {
     struct Simulation {
         backoff: Backoff,
         now: Instant,
+        work: Work,
     }
 
     impl Simulation {
         fn new() -> Self {
-            Self { backoff: Backoff::default(), now: Instant::now() }
+            Self { backoff: Backoff::default(), now: Instant::now(), work: Work::Loop }
         }
 
         /// The share of the next `seconds` that goes to the team. `team` gives the microseconds of work and
@@ -104,7 +118,7 @@ mod tests {
                 let drained = start + Duration::from_micros(work);
                 self.now = drained + Duration::from_micros(wait);
                 on_team += self.now - start;
-                if self.backoff.record(Timing { start, drained, end: self.now }) {
+                if self.backoff.record(Timing { work: self.work, start, drained, end: self.now }) {
                     self.backoff.pause(self.now);
                 }
             }
@@ -141,6 +155,14 @@ mod tests {
         for history in histories {
             assert!(Simulation::new().share_on_team(30, history) < 0.01);
         }
+    }
+
+    #[test]
+    fn any_wait_after_a_region_is_a_stall() {
+        let regions = || Simulation { work: Work::Region, ..Simulation::new() };
+        assert!(regions().share_on_team(120, |_| (20_000, 4000)) < 0.02);
+        // A daemon has a core at the end of every tenth.
+        assert_eq!(regions().share_on_team(20, |index| (5000, if index % 10 == 0 { 3000 } else { 5 })), 1.0);
     }
 
     #[test]

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use opwright_core::Executor;
 
-use crate::backoff::{Backoff, Timing};
+use crate::backoff::{Backoff, Timing, Work};
 use crate::cpus::Allowance;
 use crate::openmp::SpinBrake;
 use crate::{MAX_THREADS, Pool, fork};
@@ -53,14 +53,19 @@ impl<E: Executor> Team<E> {
         Self { host, brake: SpinBrake::find() }
     }
 
-    fn run_as(&self, caller: &Caller, workers: usize, worker: &(dyn Fn() + Sync)) {
+    fn run_work(&self, work: Work, workers: usize, worker: &(dyn Fn() + Sync)) {
+        // It is gone only while the thread is ending.
+        CALLER.try_with(|caller| self.run_as(caller, work, workers, worker)).unwrap_or_else(|_| worker());
+    }
+
+    fn run_as(&self, caller: &Caller, work: Work, workers: usize, worker: &(dyn Fn() + Sync)) {
         let start = Instant::now();
         let mut backoff = caller.backoff.get();
         if !backoff.is_paused(start) {
             let allowance = caller.allowance.get();
             let exceeds_quota = allowance.is_quota && self.host.threads() > allowance.threads;
             if !exceeds_quota && caller.forks == Some(fork::count()) {
-                let timing = self.run_on_host(start, workers, worker);
+                let timing = self.run_on_host(work, start, workers, worker);
                 let stalls = backoff.record(timing);
                 caller.backoff.set(backoff);
                 if stalls {
@@ -74,7 +79,7 @@ impl<E: Executor> Team<E> {
         caller.pool.run_among(workers, workers, worker);
     }
 
-    fn run_on_host(&self, start: Instant, workers: usize, worker: &(dyn Fn() + Sync)) -> Timing {
+    fn run_on_host(&self, work: Work, start: Instant, workers: usize, worker: &(dyn Fn() + Sync)) -> Timing {
         let nanoseconds = AtomicU64::new(0);
         self.host.run(workers, &|| {
             worker();
@@ -82,7 +87,8 @@ impl<E: Executor> Team<E> {
                 _ = nanoseconds.compare_exchange(0, start.elapsed().as_nanos() as u64, Relaxed, Relaxed);
             }
         });
-        Timing { start, drained: start + Duration::from_nanos(nanoseconds.into_inner()), end: Instant::now() }
+        let drained = start + Duration::from_nanos(nanoseconds.into_inner());
+        Timing { work, start, drained, end: Instant::now() }
     }
 
     #[cold]
@@ -103,8 +109,11 @@ impl<E: Executor> Executor for Team<E> {
     }
 
     fn run(&self, workers: usize, worker: &(dyn Fn() + Sync)) {
-        // It is gone only while the thread is ending.
-        CALLER.try_with(|caller| self.run_as(caller, workers, worker)).unwrap_or_else(|_| worker());
+        self.run_work(Work::Loop, workers, worker);
+    }
+
+    fn run_region(&self, workers: usize, worker: &(dyn Fn() + Sync)) {
+        self.run_work(Work::Region, workers, worker);
     }
 
     /// Every loop wakes the whole team, and its barrier takes longer with each thread. A quarter is an

@@ -122,6 +122,17 @@ fn loops_leave_a_team_that_stalls_and_keep_to_its_size() {
 }
 
 #[test]
+fn regions_leave_a_team_whose_stalls_are_shorter_than_they_are() {
+    let on_host = AtomicUsize::new(0);
+    let team = Team::new(Stalling(&on_host));
+    let left = (1..=1000).any(|regions| {
+        team.run_region(2, &|| std::thread::sleep(std::time::Duration::from_millis(15)));
+        on_host.load(Relaxed) < regions
+    });
+    assert!(left);
+}
+
+#[test]
 fn the_child_of_a_fork_gets_threads_of_its_own() {
     let pool = pool_of(3);
     all_threads_meet(&pool);

@@ -61,6 +61,33 @@ fn a_run_enters_the_executor_once() {
 }
 
 #[test]
+fn the_executor_is_told_that_a_run_is_a_region() {
+    struct OnlyRegions(AtomicUsize);
+    impl Executor for OnlyRegions {
+        fn threads(&self) -> usize {
+            3
+        }
+
+        fn run(&self, _: usize, _: Worker) {
+            panic!("a program's region came as a loop");
+        }
+
+        fn run_region(&self, workers: usize, worker: Worker) {
+            self.0.fetch_add(1, Relaxed);
+            POOL.run(workers, worker);
+        }
+    }
+    let host = OnlyRegions(AtomicUsize::new(0));
+    let serial = Context::new(&Serial).unwrap();
+    let decoder = Decoder::new(&serial, F32, 3);
+    let program = decoder.record(&eager(&serial, 3), CHUNK).unwrap();
+    let mut sequence = decoder.sequence();
+    let inputs = sequence.advance(CHUNK, 0);
+    sequence.run(&program, &Context::new(&host).unwrap(), &inputs).unwrap();
+    assert_eq!(host.0.into_inner(), 1);
+}
+
+#[test]
 fn any_executor_gives_the_same_bits() {
     let one_after_another = |workers, worker: Worker| (0..workers).for_each(|_| worker());
     let only_one = |_, worker: Worker| worker();

@@ -60,7 +60,7 @@ pub(super) fn run(context: &Context, workers: usize, work: &(dyn Fn(&Context) + 
         seat if seat < threads => region.follow(seat as u64),
         _ => {}
     };
-    context.executor().run(threads, &enter);
+    context.executor().run_region(threads, &enter);
     // A faulty executor may have called nobody.
     if arrivals.load(Relaxed) == 0 {
         enter();
