@@ -10,7 +10,7 @@ import pytest
 import torch
 from samples import assert_same
 from tiny_models import build, padded_batch, prompt
-from transformers import DynamicCache, GenerationConfig, GenerationMixin, TextStreamer
+from transformers import DynamicCache, GenerationConfig, GenerationMixin, MaxLengthCriteria, TextStreamer
 
 import opwright
 from opwright._transformers.programs.model import Decoder
@@ -27,6 +27,7 @@ OPTIONS = {
     "top-k of one": {**SAMPLING, "top_k": 1, "top_p": 0.5},
     "several samples": {**SAMPLING, "num_return_sequences": 2, "eos_token_id": list(range(2, 20))},
     "a processor": {"logits_processor": [lambda ids, scores: scores.roll(int(ids.sum()), 1)]},
+    "a processor in place": {"logits_processor": [lambda ids, scores: scores.neg_()]},
     "a criterion": {"stopping_criteria": [lambda ids, scores: ids[:, -1] % 5 == 0]},
     "chunks": {"prefill_chunk_size": 4},
     "a configuration": {"generation_config": GenerationConfig(do_sample=True, top_p=0.7)},
@@ -155,6 +156,22 @@ def test_a_hook_that_comes_between_two_tokens_takes_effect(place):
     }
     model.generate(**prompt(), max_new_tokens=5, **{place: given[place]})
     assert len(seen) == 3
+
+
+def test_a_mode_that_rests_on_a_default_setting_is_transformers_to_refuse(model):
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        model.generate(**prompt(), max_new_tokens=2, penalty_alpha=0.6)
+
+
+def test_a_limit_that_changes_between_two_tokens_takes_effect(model):
+    limit = MaxLengthCriteria(40)
+
+    def shorten(ids, scores):
+        limit.max_length = 16
+        return scores
+
+    options = {"stopping_criteria": [limit], "logits_processor": [shorten], "eos_token_id": None}
+    assert model.generate(**prompt(), **options, max_new_tokens=50).shape[1] == 16
 
 
 def test_generate_keeps_its_model_alive_and_other_models_keep_theirs():

@@ -60,6 +60,16 @@ def test_a_layer_that_steps_out():
     assert_invariant(model)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("options", [{"use_cache": False}, {"output_hidden_states": True}, {"labels": IDS}])
+@torch.no_grad()
+def test_a_call_that_is_no_whole_program(family, options):
+    model = opwright.accelerate(build(family, **WINDOWS.get(family, {})), invariant=True)
+    whole = in_pieces(model, [LENGTH])
+    for mask in (None, torch.arange(LENGTH) < torch.tensor([[LENGTH], [LENGTH - 5], [LENGTH]])):
+        assert torch.equal(model(IDS, attention_mask=mask, **options).logits[0], whole)
+
+
 def test_it_is_right_and_lasts_through_copies_and_later_calls():
     model = opwright.accelerate(opwright.accelerate(build("llama"), invariant=True))
     assert_close(logits(model), logits(stock("llama")))

@@ -14,13 +14,17 @@ from transformers.models.llama import modeling_llama as llama
 import opwright
 from opwright._transformers.programs import batch, runner
 
-RECORDED = ["llama", "qwen2", "qwen3", "olmoe", "mixtral", "granitemoe", "gemma2", "gemma3_text", "phi3"]
+RECORDED = ["llama", "qwen2", "qwen3", "olmoe", "mixtral", "granitemoe", "gemma3_text", "phi3"]
 
 
 def events(work):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         work()
     return [event.name for event in profile.events() if event.name.startswith("opwright::")]
+
+
+def first_logits(model, **inputs):
+    return model.generate(**inputs, max_new_tokens=2, return_dict_in_generate=True, output_scores=True).scores
 
 
 @pytest.fixture
@@ -58,6 +62,14 @@ def test_a_prompt_in_chunks(family, keep, monkeypatch, recordings):
     assert_close(prefill_and_decode(model), prefill_and_decode(stock(family)))
 
 
+def test_a_head_that_is_not_recorded_generates_from_chunks_with_no_padding(monkeypatch, recordings):
+    monkeypatch.setattr(batch, "CHUNK", 4)
+    model, inputs = opwright.accelerate(build("gemma2")), padded_batch()
+    assert_close(first_logits(model, **inputs), first_logits(stock("gemma2"), **inputs))
+    assert max(sizes.rows[0][0][0] for sizes in recordings) == 4
+    assert called_modules(model, lambda: first_logits(model, **inputs)) == {"", "model", "lm_head"}
+
+
 def test_padding_is_not_computed_and_leaves_zeros_in_the_cache(recordings):
     model, inputs = opwright.accelerate(build("llama")), padded_batch()
     for mask in (inputs["attention_mask"], inputs["attention_mask"].flip(1)):
@@ -68,12 +80,54 @@ def test_padding_is_not_computed_and_leaves_zeros_in_the_cache(recordings):
     assert {sizes.rows[0][0] for sizes in recordings} == {(int(mask.sum()),)}
 
 
+def right_padded():
+    inputs = padded_batch()
+    return inputs["input_ids"], inputs["attention_mask"].flip(1)
+
+
+READERS = {
+    "a loss": lambda model, ids, mask: model(ids, attention_mask=mask, labels=ids).loss,
+    "a loss, with the mask by position": lambda model, ids, mask: model(ids, mask, labels=ids).loss,
+    "the last logits": lambda model, ids, mask: model(ids, attention_mask=mask, logits_to_keep=1).logits,
+    "those in a tuple": lambda model, ids, mask: model(ids, mask, logits_to_keep=1, return_dict=False)[0],
+    "those by index": lambda model, ids, mask: model(ids, mask, logits_to_keep=torch.tensor([10])).logits,
+    "the next token": lambda model, ids, mask: first_logits(model, input_ids=ids, attention_mask=mask),
+    "guidance": lambda model, ids, mask: first_logits(
+        model, input_ids=ids, guidance_scale=2.0, negative_prompt_ids=ids, negative_prompt_attention_mask=mask
+    ),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("head", ["recorded", "hooked", "capped"])
 @torch.no_grad()
-def test_padding_is_computed_where_a_loss_or_the_next_token_reads_it():
-    model, inputs = opwright.accelerate(build("llama")), padded_batch()
-    inputs["attention_mask"] = inputs["attention_mask"].flip(1)
-    for options, field in [({"labels": inputs["input_ids"]}, "loss"), ({"logits_to_keep": 1}, "logits")]:
-        assert_close(model(**inputs, **options)[field], stock("llama")(**inputs, **options)[field])
+def test_padding_is_computed_where_it_is_read(head, reader):
+    options = {"family": "gemma2", "sliding_window": 64} if head == "capped" else {"family": "llama"}
+    model, reference = opwright.accelerate(build(**options)), build(**options)
+    if head == "hooked":
+        model.lm_head.register_forward_hook(lambda *_: None)
+    assert_close(*(READERS[reader](each, *right_padded()) for each in (model, reference)))
+
+
+@pytest.mark.parametrize("task", ["QuestionAnswering", "SequenceClassification", "TokenClassification"])
+@pytest.mark.parametrize("accelerated", ["the whole", "the base alone"])
+@torch.no_grad()
+def test_padding_is_computed_for_any_head(task, accelerated):
+    reference = getattr(llama, "LlamaFor" + task)(copy.deepcopy(stock("llama").config)).eval()
+    model, (ids, mask) = copy.deepcopy(reference), right_padded()
+    opwright.accelerate(model if accelerated == "the whole" else model.base_model)
+    assert called_modules(model.base_model, lambda: model.base_model(ids, attention_mask=mask)) == {""}
+    assert_close(*(each(ids, attention_mask=mask)[0] for each in (model, reference)))
+
+
+@torch.no_grad()
+def test_a_tied_vocabulary_that_grows_in_place():
+    model, reference = (build("llama", tie_word_embeddings=True) for _ in range(2))
+    logits(opwright.accelerate(model))
+    for each in (model, reference):
+        weight = each.lm_head.weight
+        weight.data = torch.cat([weight.data, weight.data[:5]])
+    assert_close(logits(model, padded_batch()), logits(reference, padded_batch()))
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "gemma3_text"])

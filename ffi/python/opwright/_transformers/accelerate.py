@@ -28,10 +28,11 @@ from .programs.layer import DecoderLayer
 from .programs.model import Decoder
 from .recognition import Unrecognised, attempt
 from .replacement import Replacement, replacement_of
+from .rotary import Rotary
 from .weights import is_reachable, matrix_of
 
 # Parents claim their linear layers before `Linear` does.
-PARTS: tuple[type[Replacement], ...] = (Attention, Mlp, Experts, Router, Linear, Embedding, Norm)
+PARTS: tuple[type[Replacement], ...] = (Attention, Mlp, Experts, Router, Linear, Embedding, Norm, Rotary)
 # These are recorded from their parts.
 PROGRAMS: tuple[type[Replacement], ...] = (DecoderLayer, Decoder)
 REPLACEMENTS = PARTS + PROGRAMS

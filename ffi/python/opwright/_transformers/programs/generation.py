@@ -94,8 +94,10 @@ def _is_usual(configurations: list[Any], kwargs: dict[str, Any]) -> bool:
     merged = stock.GenerationConfig.__new__(stock.GenerationConfig)
     state = vars(merged)
     state.update(dict.fromkeys(vars(configurations[0])))
-    for settings in (*(vars(one) for one in configurations if one is not None), kwargs):
+    state.update(stock.GenerationConfig._get_default_generation_params())
+    for settings in (vars(one) for one in configurations if one is not None):
         state.update({name: value for name, value in settings.items() if value is not None})
+    state.update(kwargs)
     is_paged = state.get("cache_implementation") == "paged"
     return not is_paged and GENERATION_MODES_MAPPING[merged.get_generation_mode()] == "_sample"
 
@@ -118,20 +120,20 @@ class _Loop:
         self.is_closed = all(map(_is_self_contained, (*logits_processor, *stopping_criteria, streamer)))
         """Whether none of the user's code runs between two steps, which could change the model."""
         self.returns_all = generation_config.return_dict_in_generate
-        self.processors = _processors(logits_processor, in_place=self.is_closed)
         self.scores: Any = () if self.returns_all and generation_config.output_scores else None
         self.raw: Any = () if self.returns_all and generation_config.output_logits else None
+        self.processors = _processors(logits_processor, in_place=self.is_closed and self.raw is None)
         self.finished = [False] * len(input_ids)
-        # The usual two criteria are read as numbers, if nothing has changed them.
-        self.stop_ids: set[int] = set()
-        self.max_length = float("inf")
+        # The usual two criteria are read as numbers, if nothing has changed their code.
+        self.ends: list[Any] = []
+        self.lengths: list[Any] = []
         self.criteria = stock.StoppingCriteriaList()
         for criterion in stopping_criteria:
             limit = getattr(criterion, "max_position_embeddings", None) or float("inf")
             if _is_stock(criterion, stock.EosTokenCriteria):
-                self.stop_ids.update(criterion.eos_token_id.flatten().tolist())
+                self.ends.append(criterion)
             elif _is_stock(criterion, stock.MaxLengthCriteria) and criterion.max_length <= limit:
-                self.max_length = min(self.max_length, criterion.max_length)
+                self.lengths.append(criterion)
             else:
                 self.criteria.append(criterion)
         pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
@@ -190,10 +192,10 @@ class _Loop:
     def _take(self, logits: Tensor) -> Any:
         """Appends a token to each sequence, and returns them unless all have ended. Writes ``logits``."""
         scores = logits if logits.dtype is torch.float32 else logits.float()
-        if self.raw is not None:
-            self.raw += (scores.clone(),)
-        if self.scores is not None:
+        if self.raw is not None or self.scores is not None:
             scores = scores.clone()
+        if self.raw is not None:
+            self.raw += (scores,)
         for processor in self.processors:
             scores = processor(self.ids, scores)
         if self.scores is not None:
@@ -221,9 +223,14 @@ class _Loop:
         others = (
             self.criteria(self.ids, self.scores).expand(len(before)).tolist() if self.criteria else before
         )
-        is_long = self.ids.shape[1] >= self.max_length
+        is_long = any(self.ids.shape[1] >= one.max_length for one in self.lengths)
+        stop_ids = [token for one in self.ends for token in _stop_ids(one)]
         rows = zip(before, others, tokens.tolist(), strict=True)
-        self.finished = [was or other or is_long or token in self.stop_ids for was, other, (token,) in rows]
+        self.finished = [was or other or is_long or token in stop_ids for was, other, (token,) in rows]
+
+
+def _stop_ids(helper: Any) -> Any:
+    return helper.eos_token_id.numpy().ravel().tolist()
 
 
 def _is_stock(subject: Any, kind: type) -> bool:
@@ -247,13 +254,10 @@ def _processors(given: list[Any], in_place: bool) -> list[Processor]:
     """The same ones, where three kinds do their work with no search or sort of the whole vocabulary."""
     processors: list[Processor] = []
     for before, one in zip([None, *given], given, strict=False):
-        length = None
-        if _is_stock(one, stock.MinNewTokensLengthLogitsProcessor):
-            length = one.prompt_length_to_skip + one.min_new_tokens
-        elif _is_stock(one, stock.MinLengthLogitsProcessor):
-            length = one.min_length
-        if length is not None:
-            processors.append(partial(_without_ends, length, one.eos_token_id.flatten().tolist(), in_place))
+        if _is_stock(one, stock.MinNewTokensLengthLogitsProcessor) or _is_stock(
+            one, stock.MinLengthLogitsProcessor
+        ):
+            processors.append(partial(_without_ends, one, in_place))
         elif _is_stock(before, stock.TopKLogitsWarper) and _is_stock(one, stock.TopPLogitsWarper):
             processors.append(partial(_top_p_of_survivors, one))
         else:
@@ -261,12 +265,14 @@ def _processors(given: list[Any], in_place: bool) -> list[Processor]:
     return processors
 
 
-def _without_ends(length: int, ends: list[int], in_place: bool, ids: Tensor, scores: Tensor) -> Tensor:
-    """No sequence ends before it has this length."""
+def _without_ends(minimum: Any, in_place: bool, ids: Tensor, scores: Tensor) -> Tensor:
+    """No sequence ends before it has the length that this processor asks for."""
+    is_total = type(minimum) is stock.MinLengthLogitsProcessor
+    length = minimum.min_length if is_total else minimum.prompt_length_to_skip + minimum.min_new_tokens
     scores = scores if in_place else scores.clone()
     if ids.shape[1] < length:
         allowed = scores.numpy()
-        for end in ends:
+        for end in _stop_ids(minimum):
             if 0 <= end < allowed.shape[1]:
                 allowed[:, end] = -np.inf
     return scores

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from contextvars import ContextVar
+import traceback
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, PreTrainedModel
+from transformers import DynamicCache, LogitsProcessor, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from ..._torch import is_watched
@@ -29,8 +29,6 @@ from .stubs import Surroundings
 
 _KEYWORDS = frozenset({"attention_mask", "cache", "input_ids", "position_ids", "return_dict", "use_cache"})
 _INTEGERS = torch.int32, torch.int64
-# Whether a model further out needs the results at the padding, for a loss or for a padded last position.
-_padding_matters: ContextVar[bool] = ContextVar("padding_matters", default=False)
 
 
 class Decoder(Recorded):
@@ -127,16 +125,9 @@ class Decoder(Recorded):
             given["input_ids"] = args[0]
         elif args:
             given.clear()
-        needs_padding = "labels" in given or _padding_matters.get()
-        if "input_ids" in given and given.keys() <= self.keywords and self.can_run() and self._is_current():
-            output, needs_padding = self._run(needs_padding, **given)
-            if output is not None:
-                return output
-        token = _padding_matters.set(needs_padding)
-        try:
-            return self.stock(*args, **kwargs)
-        finally:
-            _padding_matters.reset(token)
+        is_usual = "input_ids" in given and given.keys() <= self.keywords
+        output = self._run(**given) if is_usual and self.can_run() and self._is_current() else None
+        return self.stock(*args, **kwargs) if output is None else output
 
     def decode(self, choose: Choose, input_ids: Tensor, **keywords: Any) -> bool:
         """`Runner.decode`, for the checked arguments of ``generate``, if to call the model means no more."""
@@ -166,7 +157,6 @@ class Decoder(Recorded):
 
     def _run(
         self,
-        needs_padding: bool,
         input_ids: Any,
         attention_mask: Any = None,
         position_ids: Any = None,
@@ -174,16 +164,15 @@ class Decoder(Recorded):
         use_cache: Any = None,
         logits_to_keep: Any = 0,
         return_dict: bool = True,
-    ) -> tuple[ModelOutput | None, bool]:
-        """The output if a program can give it, and whether the padding's results matter."""
+    ) -> ModelOutput | None:
+        """The output, if a program can give it."""
         config = self.module.config
-        refusal = None, needs_padding
         use_cache = vars(config).get("use_cache") if use_cache is None else use_cache
         is_usual = _is_matrix(input_ids, _INTEGERS) and type(logits_to_keep) is int and logits_to_keep >= 0
         if not (is_usual and return_dict) or not (
             (type(cache) is DynamicCache and use_cache) or cache is None
         ):
-            return refusal
+            return None
         sequences, length = input_ids.shape
         past = 0 if cache is None else cache.get_seq_length()
         last = min(logits_to_keep or length, length)
@@ -191,16 +180,16 @@ class Decoder(Recorded):
         real = None
         if attention_mask is not None:
             if not _is_matrix(attention_mask) or attention_mask.shape != (sequences, past + length):
-                return refusal
+                return None
             real = masks.real_tokens(attention_mask)
         batch = Batch(sequences, past, length, real)
         if batch.has_new_padding and (
-            needs_padding or (logits_to_keep and batch.has_padding_after_tokens(last))
+            (logits_to_keep and batch.has_padding_after_tokens(last)) or _may_read_padding(self.module, batch)
         ):
-            return None, True
+            return None
         # With no cache to fill, layer after layer takes less memory, and transformers looks for packed texts.
         if not use_cache and not batch.has_new_padding:
-            return refusal
+            return None
 
         if position_ids is None:
             position_ids = torch.arange(past, past + length)[None]
@@ -208,16 +197,32 @@ class Decoder(Recorded):
             input_ids.shape,
             (1, length),
         ):
-            return refusal
+            return None
         if position_ids.shape[0] != sequences:
             position_ids = position_ids.expand(sequences, length)
         if cache is None:
             cache = DynamicCache(config=config)
         rows = [one.reshape(-1).contiguous() for one in (input_ids, position_ids)]
         if (result := self.runner(rows, batch, cache, self.runner.windows, last)) is None:
-            return refusal
+            return None
         kind, field = self._output
-        return kind(**{field: result, "cache": cache if use_cache else None}), needs_padding
+        return kind(**{field: result, "cache": cache if use_cache else None})
+
+
+def _may_read_padding(model: nn.Module, batch: Batch) -> bool:
+    """Whether the caller is a head or a logits processor. Those may read any position, but in ``generate``
+    none before a sequence's first token.
+
+    The stack tells, because a head may be put around a model at any time, and nothing of ours sees its call.
+    """
+    methods = {
+        frame.f_code.co_name
+        for frame, _ in traceback.walk_stack(None)
+        if frame.f_code.co_varnames[:1] == ("self",)
+        and isinstance(caller := frame.f_locals.get("self"), PreTrainedModel | LogitsProcessor)
+        and caller is not model
+    }
+    return batch.has_padding_after_tokens(batch.length) if "generate" in methods else bool(methods)
 
 
 def _snapshot(config: Any) -> dict[str, Any]:

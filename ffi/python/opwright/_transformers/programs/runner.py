@@ -134,13 +134,14 @@ class Runner:
             sizes = self._sizes(shapes, batch, len(kept), pagings, layers, windows)
             paged = _interleaved([one[tokens] for one in slots], tables)
             out = None
-            if places is None and len(kept):
+            if len(kept) and places is None:
                 out = result if is_whole else result[results]
-            computed = self._run(sizes, (*own, lengths, q_ends, kept, *paged, *memories), out)
-            if computed is NotImplemented:
+            elif len(kept):
+                out = result.new_empty(len(kept), graph.width)
+            if self._run(sizes, (*own, lengths, q_ends, kept, *paged, *memories), out) is NotImplemented:
                 return None
-            if places is not None and len(kept):
-                result[places[results]] = computed
+            if places is not None and out is not None:
+                result[places[results]] = out
         return result.view(batch.sequences, last, graph.width)
 
     def _run(self, sizes: Sizes, arguments: tuple[Any, ...], out: Tensor | None, again: Any = None) -> Any:

@@ -7,16 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ... import _operators as ops
-from .. import interfaces
+from .. import interfaces, rotary
 from ..attention import Attention
 from ..embedding import Embedding
 from ..linear import Linear, Mlp
 from ..moe import Experts, Router
 from ..norm import Norm
 from ..packer import AsTheyAre
-from ..patches import is_patch, require_unpatched
-from ..recognition import Unrecognised, agree, attempt
+from ..recognition import Unrecognised
 from ..replacement import Replacement, replacement_of
 from .graph import TOKENS, Tracer
 from .lowering import Attending, Lookup, Tables
@@ -38,7 +36,7 @@ def stub_for(surroundings: Surroundings, tracer: Tracer, module: nn.Module) -> C
         raise Unrecognised(f"something else has replaced the forward of its {type(module).__name__}")
     if isinstance(module, nn.Embedding):
         return partial(_embedding, tracer, module)
-    if part is None and any(name.endswith("inv_freq") for name in module._buffers):
+    if isinstance(part, rotary.Rotary | None) and rotary.makes_tables(module):
         return partial(_rotary_tables, surroundings.positions, tracer, module)
     if part is None and module._parameters:
         raise Unrecognised(f"its {type(module).__name__} stays on torch")
@@ -166,25 +164,13 @@ def _embedding(tracer: Tracer, module: Any, ids: Tensor) -> Any:
 
 
 def _rotary_tables(
-    positions: Tensor | None, tracer: Tracer, module: Any, x: Tensor, position_ids: Tensor, *kind: str
+    positions: Tensor | None, tracer: Tracer, module: Any, x: Tensor, position_ids: Tensor, *layer_type: str
 ) -> Any:
-    """Some models have tables for each kind of layer."""
-    prefix = "".join(f"{name}_" for name in kind)
-    rope_type = module.rope_type[kind[0]] if kind else module.rope_type
-    if "dynamic" in rope_type or rope_type == "longrope":
-        raise Unrecognised("its rotary tables depend on the longest position")
-    require_unpatched(module)
-    if is_patch(type(module).forward) or positions is None or not position_ids.equal(positions):
+    dtype = rotary.examine_tables(module, x, *layer_type)
+    if positions is None or not position_ids.equal(positions):
         raise Unrecognised("it makes rotary tables of its own")
-
-    frequencies, scale = module._buffers[prefix + "inv_freq"], getattr(module, prefix + "attention_scaling")
-    far = torch.tensor([[0, 1, 77, 100_000]])
-    ours = ops.rope_tables(far, 2 * len(frequencies), frequencies=frequencies.float(), scale=scale)
-    if not agree(ours, attempt(type(module).forward, module, x.float(), far, *kind)):
-        raise Unrecognised("its rotary tables are not the usual ones")
-    tracer.guard.keep(vars(module), "_buffers", "rope_type", prefix + "attention_scaling")
-    dtype = type(module).forward(module, x, far, *kind)[0].dtype
-    tables = (torch.zeros(*TOKENS, 2 * len(frequencies), dtype=dtype) for _ in range(2))
-    return tracer.add(
-        "rotary_tables", Tables(module._buffers, prefix + "inv_freq", scale, dtype), [], *tables
-    )
+    frequencies, scale = rotary.attribute_names(*layer_type)
+    tracer.guard.keep(vars(module), "_buffers", "rope_type", scale)
+    tables = (torch.zeros(*TOKENS, 2 * len(module._buffers[frequencies]), dtype=dtype) for _ in range(2))
+    detail = Tables(module._buffers, frequencies, getattr(module, scale), dtype)
+    return tracer.add("rotary_tables", detail, [], *tables)
