@@ -17,7 +17,7 @@ from bench_transformers import english
 
 from . import report
 from .engines import Contender, Job, llama_cpp_engine, openvino_engine, opwright_engine
-from .files import DENSE, GRANITE, NAMES, SMOL, made
+from .files import DENSE, GRANITE, NAMES, SMOL, made, vocabulary_size
 from .report import Rates, Row
 
 STEPS = 32
@@ -112,6 +112,12 @@ def cost_of_invariance(job: Job, rounds: int) -> str:
     )
 
 
+def usual_files(section: str, only: str) -> dict[str, tuple[str, str]]:
+    """The model and the mixture of each of the section's rows that has ``only`` in its name."""
+    named = {f"{NAMES[model]} {mixture}": (model, mixture) for model, mixture in SECTIONS[section][1]}
+    return {name: what for name, what in named.items() if only.lower() in name.lower()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/race.sh", description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, help="GGUF files to race instead of the usual ones")
@@ -125,18 +131,27 @@ def main() -> None:
     options = parser.parse_args()
     if options.write and (options.files or options.only or options.invariant or not options.openvino):
         parser.error("--write takes the usual files and contenders")
+    if min(options.rounds, options.threads) < 1:
+        parser.error("--rounds and --threads must be 1 or more")
+    if options.files and options.only:
+        parser.error("--only chooses among the usual files, so it does not go with others")
+    if missing := [str(file) for file in options.files if not file.is_file()]:
+        parser.error(f"no such file: {', '.join(missing)}")
+    sections = [name for name in options.section or SECTIONS if usual_files(name, options.only)]
+    if not sections:
+        parser.error(f"--only: no row has {options.only!r} in its name")
 
-    for section in options.section or SECTIONS:
-        (sequences, length), usual = SECTIONS[section]
-        named = {f"{NAMES[model]} {mixture}": (model, mixture) for model, mixture in usual}
-        files = {file.name: file for file in options.files} or {
-            name: made(*what) for name, what in named.items() if options.only.lower() in name.lower()
+    for section in sections:
+        (sequences, length), _ = SECTIONS[section]
+        files = {str(file): file for file in options.files} or {
+            name: made(*what) for name, what in usual_files(section, options.only).items()
         }
-        if not files:
-            parser.error(f"--only: no row of the section {section} has {options.only!r} in its name")
-        # Any vocabulary has these ids, and the experts that they meet are as uneven as a text's.
-        prompts = english(SMOL, sequences * length).numpy().reshape(sequences, length) % 32000
-        jobs = {name: Job(file, prompts, STEPS, options.threads) for name, file in files.items()}
+        # The experts that these ids meet are as uneven as a text's.
+        ids = english(SMOL, sequences * length).numpy().reshape(sequences, length)
+        jobs = {
+            name: Job(file, ids % vocabulary_size(file), STEPS, options.threads)
+            for name, file in files.items()
+        }
         if options.invariant:
             for name, job in jobs.items():
                 print(f"{section}, {name}: {cost_of_invariance(job, options.rounds)}", flush=True)

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from bench_transformers import CHECKPOINTS
+from gguf import GGUFReader
 from llama_cpp_files import STORE, convert, file_of, folder_of
 
 SMOL, GRANITE = CHECKPOINTS
@@ -17,6 +18,10 @@ def made(model: str, mixture: str) -> Path:
     if model == DENSE and not (floats := STORE / f"{DENSE}-BF16.gguf").exists():
         _make_dense(floats)
     return file_of(model, mixture)
+
+
+def vocabulary_size(file: Path) -> int:
+    return len(GGUFReader(file).fields["tokenizer.ggml.tokens"].data)
 
 
 def _make_dense(file: Path) -> None:

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 import torch
 from samples import assert_same
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 import opwright as ow
 
@@ -55,7 +57,7 @@ def test_a_cache_grows_with_no_new_recording():
     slots, lengths = program.input([1], torch.int32), program.input([1], torch.int32)
     table = torch.tensor([[2, 0, 1]])
     q, k, v = (qkv.narrow(1, head, 1) for head in range(3))
-    keys, values = cache.narrow(2, 0, 1), cache.narrow(-2, 1, 1)
+    keys, values = cache.narrow(2, 0, 1), cache.narrow(-2, -1, 1)
     assert ow.write_cache(k, v, keys, values, slots) is None
     program.finish(ow.paged_attention(q, keys, values, table, lengths).reshape(-1))
 
@@ -113,12 +115,43 @@ def test_a_run_is_held_to_what_was_recorded():
     ]:
         with pytest.raises(kind, match=message):
             program(*arguments)
-    with pytest.raises(ValueError, match=r"overlaps inputs\[0\]"):
+    with pytest.raises(ValueError, match="overlaps argument 1"):
         program(x, out=x)
     with pytest.raises(NotImplementedError, match="cannot be traced"):
         make_fx(lambda x: program(x))(x)
+    for run in (program, program.profile):
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+            run(forward_ad.make_dual(x, x))
     with pytest.raises(ValueError, match="has been finished"):
         program.input([1], "f32")
+
+
+def test_an_overlap_names_the_tensors_as_the_caller_knows_them():
+    program, constant = ow.Program(), torch.ones(3)
+    x = ow.add(program.constant(constant), program.input([3], "f32"))
+    ow.add(x, x, out=program.updated([3], "f32"))
+    program.finish()
+    for arguments, other in [([torch.ones(3)] * 2, "argument 1"), ([torch.ones(3), constant], "a constant")]:
+        with pytest.raises(ValueError, match=f"^argument 2: .* overlaps {other}$"):
+            program(*arguments)
+
+
+@pytest.mark.parametrize("is_finished", [False, True])
+def test_a_program_that_holds_its_own_slot_is_collected(is_finished):
+    program, weight = ow.Program(), torch.ones(3)
+    program.result = ow.add(program.input([3], "f32"), weight)
+    if is_finished:
+        program.finish(program.result)
+    weight.program, living = program, weakref.ref(weight)
+    del weight, program
+    gc.collect()
+    assert living() is None
+
+
+def test_calls_are_recorded_while_torch_is_watching():
+    with FlopCounterMode(display=False):
+        program = recorded()
+    assert program.calls == recorded().calls
 
 
 def test_a_call_that_is_refused_leaves_the_recording_as_it_was():
@@ -134,6 +167,10 @@ def test_a_call_that_is_refused_leaves_the_recording_as_it_was():
         (lambda: ow.write_cache(x, x, cache, cache, x), TypeError, "k_cache: expected a slot"),
         (lambda: x.reshape(-1, -1), ValueError, "at most one -1"),
         (lambda: x.narrow(1, 3, 2), ValueError, "range"),
+        (lambda: x.narrow(1, -5, 2), ValueError, "range"),
+        (lambda: x.narrow(1, 0, -1), ValueError, "range"),
+        (lambda: program.input([-1, 2], "f32"), ValueError, "shape: expected no negative extent"),
+        (lambda: program.finish(x), ValueError, "expected a call's result"),
         (lambda: program.input([1], "complex64"), (TypeError, ValueError), "complex64"),
         (lambda: program(), ValueError, "one that has been finished"),
     ]:

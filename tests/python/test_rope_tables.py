@@ -112,7 +112,7 @@ def test_one_graph_serves_every_length():
         ({"scaling": "yarn", "beta_fast": 0.5, **LONG}, "beta_fast: expected 1 or more"),
         ({"scaling": "llama3", "low_freq_factor": 5.0, **LONG}, "high_freq_factor: expected 5 or more"),
         ({"frequencies": torch.ones(8)}, r"frequencies: expected the shape \[4\]"),
-        ({"frequencies": torch.ones(4), "scaling": "yarn", **LONG}, "scaling: expected none"),
+        ({"frequencies": torch.ones(4), "scaling": "yarn", **LONG}, "scaling: expected the default"),
     ],
 )
 def test_bad_options_are_named(options, message):

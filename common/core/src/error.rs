@@ -70,6 +70,14 @@ impl Error {
         self
     }
 
+    /// Calls a tensor by the name that another language has for it.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn renaming(mut self, from: &str, to: &str) -> Self {
+        (self.0.argument, self.0.got) = (self.0.argument.replace(from, to), self.0.got.replace(from, to));
+        self
+    }
+
     /// What kind of thing went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind

@@ -66,8 +66,9 @@ impl Backoff {
         if stall < SHORTEST_STALL {
             return false;
         }
-        let left =
-            |(lost, then): (Duration, Instant)| lost.saturating_sub((timing.start - then) / TOLERATED_SHARE);
+        let left = |(lost, then): (Duration, Instant)| {
+            lost.saturating_sub((timing.drained - then) / TOLERATED_SHARE)
+        };
         let lost = self.lost.map_or(Duration::ZERO, left) + stall.min(LONGEST_STALL);
         self.lost = Some((lost, timing.end));
         lost > TOLERATED_BURST

@@ -34,12 +34,12 @@ def call(name: str, args: tuple[Any, ...], out: Any) -> Any:
     return _through_torch(name, args, out)
 
 
-def refuse_tracing(name: str) -> None:
-    """For native work that is no torch operator, and that a trace would so leave out."""
+def check_that_torch_may_miss_a_program() -> None:
+    """A run is no torch operator, so a trace would leave it out, and its tangents would be lost."""
     if torch_problem is None and _is_watched():
         from . import _torch
 
-        _torch.refuse_tracing(name)
+        _torch.check_that_torch_may_miss_a_program()
 
 
 def attach_torch() -> None:

@@ -823,7 +823,7 @@ def rope_backward(grad, cos, sin, interleaved=False, positions=None, *, out=None
     return call("rope_backward", (grad, cos, sin, interleaved, positions), out)
 
 
-def rope_tables(positions, width, theta=10000.0, interleaved=False, frequencies=None, scale=None, dtype="f32", scaling="none", factor=None, original_max_position_embeddings=None, seq_len=None, low_freq_factor=1.0, high_freq_factor=4.0, beta_fast=32.0, beta_slow=1.0, truncate=True, mscale=0.0, mscale_all_dim=0.0, *, out=None):
+def rope_tables(positions, width, theta=10000.0, interleaved=False, frequencies=None, scale=None, dtype="f32", scaling="default", factor=None, original_max_position_embeddings=None, seq_len=None, low_freq_factor=1.0, high_freq_factor=4.0, beta_fast=32.0, beta_slow=1.0, truncate=True, mscale=0.0, mscale_all_dim=0.0, *, out=None):
     """The cosines and sines of each position's angles, as `rope` takes them.
 
     `scaling` and its parameters mean what they do in a transformers configuration. The frequencies and
@@ -846,7 +846,7 @@ def rope_tables(positions, width, theta=10000.0, interleaved=False, frequencies=
         scale: Multiplies both tables, as transformers' `attention_scaling` does. Without it that is 1,
             or for `yarn`, `m(1)` with `m(s) = 1 + 0.1 s ln(factor)`.
         dtype: The dtype of the tables. One of "f32", "f16", "bf16".
-        scaling: How the frequencies are changed for a longer context. One of "none", "linear",
+        scaling: How the frequencies are changed for a longer context. One of "default", "linear",
             "dynamic", "llama3", "yarn".
         factor: By how much the context is stretched: 1 or more. Every scaling needs it.
         original_max_position_embeddings: The context before it was stretched, which `dynamic`, `llama3`

@@ -1736,7 +1736,7 @@ def rope_tables(
     frequencies: _Tensor | None = None,
     scale: float | None = None,
     dtype: str | _DType = "f32",
-    scaling: str = "none",
+    scaling: str = "default",
     factor: float | None = None,
     original_max_position_embeddings: int | None = None,
     seq_len: int | None = None,
@@ -1772,7 +1772,7 @@ def rope_tables(
         scale: Multiplies both tables, as transformers' `attention_scaling` does. Without it that is 1,
             or for `yarn`, `m(1)` with `m(s) = 1 + 0.1 s ln(factor)`.
         dtype: The dtype of the tables. One of "f32", "f16", "bf16".
-        scaling: How the frequencies are changed for a longer context. One of "none", "linear",
+        scaling: How the frequencies are changed for a longer context. One of "default", "linear",
             "dynamic", "llama3", "yarn".
         factor: By how much the context is stretched: 1 or more. Every scaling needs it.
         original_max_position_embeddings: The context before it was stretched, which `dynamic`, `llama3`

@@ -17,11 +17,12 @@ class Program(_native.Program):
 
     def __call__(self, *tensors: Any, out: Any = None) -> Any:
         """Runs it, and returns its one result, a tuple of several, or None."""
-        _dispatch.refuse_tracing("Program")
+        _dispatch.check_that_torch_may_miss_a_program()
         return self._run(tensors, out)
 
     def profile(self, *tensors: Any) -> list[tuple[str, float]]:
         """Runs it, and returns each call's operator and its seconds."""
+        _dispatch.check_that_torch_may_miss_a_program()
         seconds: list[float] = []
         self._run(tensors, None, seconds)
         return list(zip(self.calls, seconds, strict=True))

@@ -150,7 +150,7 @@ SCHEMAS = {
         lambda grad, cos, sin, interleaved, positions: [(grad.shape, grad.dtype)],
     ),
     "rope_tables": Schema(
-        '(Tensor positions, SymInt width, float theta=10000.0, bool interleaved=False, Tensor? frequencies=None, float? scale=None, str dtype="f32", str scaling="none", float? factor=None, SymInt? original_max_position_embeddings=None, SymInt? seq_len=None, float low_freq_factor=1.0, float high_freq_factor=4.0, float beta_fast=32.0, float beta_slow=1.0, bool truncate=True, float mscale=0.0, float mscale_all_dim=0.0) -> (Tensor, Tensor)',
+        '(Tensor positions, SymInt width, float theta=10000.0, bool interleaved=False, Tensor? frequencies=None, float? scale=None, str dtype="f32", str scaling="default", float? factor=None, SymInt? original_max_position_embeddings=None, SymInt? seq_len=None, float low_freq_factor=1.0, float high_freq_factor=4.0, float beta_fast=32.0, float beta_slow=1.0, bool truncate=True, float mscale=0.0, float mscale_all_dim=0.0) -> (Tensor, Tensor)',
         (None, None),
         lambda positions, width, theta, interleaved, frequencies, scale, dtype, scaling, factor, original_max_position_embeddings, seq_len, low_freq_factor, high_freq_factor, beta_fast, beta_slow, truncate, mscale, mscale_all_dim: [([*positions.shape, width], named_dtype(dtype)), ([*positions.shape, width], named_dtype(dtype))],
     ),

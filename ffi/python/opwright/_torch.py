@@ -18,7 +18,7 @@ from torch.utils.dlpack import from_dlpack
 
 from ._autograd import FUNCTIONS, no_gradient, refuse_gradients, tensors_in
 from ._gradients import RULES
-from ._native import OPERATORS
+from ._native import OPERATORS, Slot
 from ._schemas import SCHEMAS
 
 # torch is removing `jit.trace`.
@@ -43,6 +43,8 @@ def is_watched() -> bool:
 
 def call(name: str, args: tuple[Any, ...], out: Any) -> Any:
     """``opwright.<name>`` by way of the torch operator, if there is one."""
+    if any(type(arg) is Slot for arg in (*args, *(out if isinstance(out, (tuple, list)) else [out]))):
+        return OPERATORS[name].try_run(args, out)
     tensors = list(tensors_in((*args, out)))
     if not tensors:
         return OPERATORS[name].run(args, out)
@@ -77,13 +79,20 @@ def _check_that_torch_may_miss(name: str, tensors: Sequence[Tensor]) -> None:
     refuse_gradients(name, tensors)
     if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         raise no_gradient(name, " in forward mode")
-    refuse_tracing(name)
+    _refuse_tracing(name)
     for tensor in tensors:
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise TypeError(f"{name}: expected tensors that are their memory, got {type(tensor).__name__}")
 
 
-def refuse_tracing(name: str) -> None:
+def check_that_torch_may_miss_a_program() -> None:
+    _refuse_tracing("Program")
+    # Any constant may have a tangent too.
+    if forward_ad._current_level >= 0:
+        raise NotImplementedError("a program has no gradient in forward mode; run it outside dual_level()")
+
+
+def _refuse_tracing(name: str) -> None:
     if _is_tracing() or _are_functorch_transforms_active() or _is_making_fx():
         raise NotImplementedError(
             f"opwright.{name} is no torch operator, so it cannot be traced, exported or transformed"

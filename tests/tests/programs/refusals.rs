@@ -112,8 +112,22 @@ fn an_output_is_the_whole_of_one_result() {
     let result = "expected a call's result";
     assert_refused(finish(|_, x, _| Ok(vec![x])), Value, result);
     assert_refused(finish(|_, _, doubled| Ok(vec![doubled, doubled])), Value, "outputs[1]");
-    assert_refused(finish(|recorder, _, _| Ok(vec![recorder.buffer(F32, &[1])?])), Value, result);
+    assert_refused(finish(|recorder, _, _| Ok(vec![recorder.buffer(F32, &[1])?])), Value, "a new one");
     assert_refused(finish(|_, _, _| Ok(vec![started().2])), Value, "a slot of this program");
+}
+
+#[test]
+fn no_more_of_a_buffer_is_read_than_has_been_written() -> Result<()> {
+    let (mut recorder, x, _) = started();
+    let buffer = recorder.buffer(F32, &[8, 4])?;
+    let (none, half) = (buffer.slice(0, 0..0)?, buffer.slice(0, 4..8)?);
+    add(none, none).record(&mut recorder)?;
+    assert_refused(add(half, x).record(&mut recorder), Value, "a new one");
+    add(x, x).record_into(&mut recorder, [half])?;
+    add(half, x).record(&mut recorder)?;
+    assert_refused(add(buffer, buffer).record(&mut recorder), Value, "written only in part");
+    assert_refused(recorder.finish(&[buffer]), Value, "written only in part");
+    Ok(())
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Planning and checking the calls of a program, one by one.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::{Range, RangeInclusive};
 
 use opwright_simd::CACHE_LINE;
@@ -43,6 +43,21 @@ struct Allocation {
     source: Source,
     /// From the first call that uses it to the last.
     calls: Option<RangeInclusive<usize>>,
+    /// The sizes of all the outputs that calls have put in it. No more than that can have contents.
+    written: usize,
+}
+
+impl Allocation {
+    /// Refuses to read more of a buffer than calls have written, since the rest is whatever the memory held.
+    fn check_contents(&self, name: &str, slot: Slot) -> Result<()> {
+        // One that repeats its elements may have only one.
+        let repeats = !slot.is_empty() && overlap::with_itself(&slot);
+        let read = if repeats { 1 } else { slot.bytes() };
+        let has_contents = self.source != Source::Workspace || read <= self.written;
+        let got = if self.written == 0 { "a new one" } else { "one that is written only in part" };
+        ensure!(has_contents, Value, name, "a buffer that a call has written", got);
+        Ok(())
+    }
 }
 
 enum Use {
@@ -110,7 +125,7 @@ impl<'a> Recorder<'a> {
         let addresses = self.free.start..self.free.start + reach.len();
         let origin = addresses.start + reach.start.unsigned_abs();
         self.free.start += size;
-        self.allocations.push(Allocation { addresses, origin, source, calls: None });
+        self.allocations.push(Allocation { addresses, origin, source, calls: None, written: 0 });
         Ok(Slot::new(origin, *layout))
     }
 
@@ -189,6 +204,12 @@ impl<'a> Recorder<'a> {
             self.similar_plans.entry(key).or_default().push(index);
             self.program.plans.push(plan);
         }
+        for (used, output) in uses[uses.len() - outputs.len()..].iter().zip(&outputs) {
+            if let &Use::Slot { allocation, .. } = used {
+                let written = &mut self.allocations[allocation].written;
+                *written = written.saturating_add(output.bytes());
+            }
+        }
         let call = self.program.calls.len();
         for used in &uses {
             if let &Use::Slot { allocation, .. } = used {
@@ -214,9 +235,10 @@ impl<'a> Recorder<'a> {
 
     fn locate(&self, name: &str, slot: Slot, is_read: bool, is_written: bool) -> Result<Use> {
         let allocation = self.allocation_of(name, slot)?;
-        let Allocation { origin, source, calls, .. } = &self.allocations[allocation];
-        let has_contents = *source != Source::Workspace || calls.is_some() || slot.is_empty();
-        ensure!(has_contents || !is_read, Value, name, "a buffer that a call has written", "a new one");
+        let Allocation { origin, source, .. } = &self.allocations[allocation];
+        if is_read {
+            self.allocations[allocation].check_contents(name, slot)?;
+        }
         if is_written {
             let is_input = matches!(source, Source::Input(_));
             ensure!(!is_input, Type, name, "a tensor that can be written", "an input of the program");
@@ -226,18 +248,36 @@ impl<'a> Recorder<'a> {
         Ok(Use::Slot { allocation, offset: slot.address().wrapping_sub(*origin) as isize })
     }
 
-    /// Ends the program. Each of its `outputs` is the whole of a call's result or of a buffer, in any shape. A run
-    /// computes it straight into the caller's dense tensor.
-    pub fn finish(mut self, outputs: &[Slot]) -> Result<Program<'a>> {
+    /// Whether [`Recorder::finish`] takes these outputs, for a caller that would go on recording if not.
+    #[doc(hidden)]
+    pub fn check_outputs(&self, outputs: &[Slot]) -> Result<()> {
+        let mut taken = HashSet::new();
         for (index, &slot) in outputs.iter().enumerate() {
             let name = format!("outputs[{index}]");
             let allocation = self.allocation_of(&name, slot)?;
-            let Allocation { addresses, source, calls, .. } = &mut self.allocations[allocation];
-            let is_result = *source == Source::Workspace && calls.is_some();
-            ensure!(is_result, Value, name, "a call's result that is no output yet", "another slot");
-            let is_whole = slot.is_dense() && slot.bytes() == addresses.len();
+            let one = &self.allocations[allocation];
+            ensure!(
+                one.source == Source::Workspace,
+                Value,
+                name,
+                "a call's result",
+                "a tensor that runs are given"
+            );
+            ensure!(taken.insert(allocation), Value, name, "a result that is no output yet", "one that is");
+            let is_whole = slot.is_dense() && slot.bytes() == one.addresses.len();
             ensure!(is_whole, Shape, name, "the whole of a result, in its order", format!("{slot:?}"));
-            *source = Source::Output(index as u32);
+            one.check_contents(&name, slot)?;
+        }
+        Ok(())
+    }
+
+    /// Ends the program. Each of its `outputs` is the whole of a call's result or of a buffer, in any shape. A run
+    /// computes it straight into the caller's dense tensor.
+    pub fn finish(mut self, outputs: &[Slot]) -> Result<Program<'a>> {
+        self.check_outputs(outputs)?;
+        for (index, &slot) in outputs.iter().enumerate() {
+            let allocation = self.allocation_of("outputs", slot)?;
+            self.allocations[allocation].source = Source::Output(index as u32);
             self.program.outputs.push(slot.on(Device::Cpu));
         }
 

@@ -60,17 +60,17 @@ impl Program {
     }
 
     /// A dense tensor that each run is given to read.
-    fn input(this: &Bound<Self>, shape: Vec<usize>, dtype: &Bound<PyAny>) -> Result<Slot> {
+    fn input(this: &Bound<Self>, shape: Vec<isize>, dtype: &Bound<PyAny>) -> Result<Slot> {
         Self::declare(this, Some(Binding::Input), &shape, dtype)
     }
 
     /// A dense tensor that each run is given, and that calls may also write, such as a cache.
-    fn updated(this: &Bound<Self>, shape: Vec<usize>, dtype: &Bound<PyAny>) -> Result<Slot> {
+    fn updated(this: &Bound<Self>, shape: Vec<isize>, dtype: &Bound<PyAny>) -> Result<Slot> {
         Self::declare(this, Some(Binding::Updated), &shape, dtype)
     }
 
     /// A dense tensor in the workspace, for calls to fill part by part with `out=`.
-    fn buffer(this: &Bound<Self>, shape: Vec<usize>, dtype: &Bound<PyAny>) -> Result<Slot> {
+    fn buffer(this: &Bound<Self>, shape: Vec<isize>, dtype: &Bound<PyAny>) -> Result<Slot> {
         Self::declare(this, None, &shape, dtype)
     }
 
@@ -85,6 +85,7 @@ impl Program {
     fn finish(&self, outputs: &Bound<PyTuple>) -> Result<()> {
         let slots: Vec<_> =
             outputs.iter().map(|output| Slot::read("outputs", &output)).collect::<Result<_>>()?;
+        self.record(|recording| Ok(recording.recorder.check_outputs(&slots)?))?;
         let Recording { recorder, bindings, .. } = *self.take_recording()?;
         _ = self.finished.set(Finished { program: recorder.finish(&slots)?, bindings });
         Ok(())
@@ -119,7 +120,11 @@ impl Program {
     }
 
     fn __traverse__(&self, visit: PyVisit) -> std::result::Result<(), PyTraverseError> {
-        for binding in self.finished.get().iter().flat_map(|finished| &finished.bindings) {
+        let guard = self.recording.try_lock().ok();
+        let recording = guard.as_ref().and_then(|guard| guard.as_ref()).map(|recording| &recording.bindings);
+        for binding in
+            self.finished.get().map(|finished| &finished.bindings).or(recording).into_iter().flatten()
+        {
             if let Binding::Constant(object) = binding {
                 visit.call(object)?;
             }
@@ -151,10 +156,13 @@ impl Program {
     fn declare(
         this: &Bound<Self>,
         binding: Option<Binding>,
-        shape: &[usize],
+        extents: &[isize],
         dtype: &Bound<PyAny>,
     ) -> Result<Slot> {
         let dtype: DType = argument::dtype_name(dtype)?.parse()?;
+        let shape: Option<Vec<_>> = extents.iter().map(|&extent| usize::try_from(extent).ok()).collect();
+        let refuse = || Error::new(ErrorKind::Shape, "shape", "no negative extent", format!("{extents:?}"));
+        let shape = &shape.ok_or_else(refuse)?;
         let layout = Layout::new(dtype, shape)?;
         let slot = this.get().record(|Recording { recorder, bindings, .. }| {
             let slot = match binding {

@@ -21,6 +21,17 @@ pub(super) enum Binding {
     Constant(Py<PyAny>),
 }
 
+impl Binding {
+    fn is_argument(&self) -> bool {
+        !matches!(self, Self::Constant(_))
+    }
+
+    /// `position` counts the arguments from one.
+    fn name(&self, position: usize) -> String {
+        if self.is_argument() { format!("argument {position}") } else { "a constant".into() }
+    }
+}
+
 pub(super) struct Finished {
     pub(super) program: opwright::Program<'static>,
     /// In the order in which they were declared.
@@ -83,9 +94,25 @@ impl Finished {
                 false => program.run(&context, bindings, workspace).map(|()| Vec::new()),
             })
         };
-        Ok(Kept::with(|kept| {
+        let outcome = Kept::with(|kept| {
             kept.in_workspace(program.workspace_size(), run).inspect_err(|_| self.refuse(py))?
-        })?)
+        });
+        Ok(outcome.map_err(|error| self.with_pythons_names(error))?)
+    }
+
+    /// The Rust program has a list of inputs, with the constants among them, and one of updated tensors.
+    fn with_pythons_names(&self, mut error: Error) -> Error {
+        let (mut inputs, mut updated, mut arguments) = (0, 0, 0);
+        for binding in &self.bindings {
+            let (list, index) = match binding {
+                Binding::Updated => ("updated", &mut updated),
+                _ => ("inputs", &mut inputs),
+            };
+            arguments += usize::from(binding.is_argument());
+            error = error.renaming(&format!("{list}[{index}]"), &binding.name(arguments));
+            *index += 1;
+        }
+        error
     }
 
     fn refuse(&self, py: Python) {
@@ -94,8 +121,7 @@ impl Finished {
 
     fn borrow<'py>(&self, args: &Bound<'py, PyTuple>, out: &Bound<'py, PyAny>) -> Result<Borrowed<'py>> {
         let (py, program) = (args.py(), &self.program);
-        let is_argument = |binding: &Binding| !matches!(binding, Binding::Constant(_));
-        let count = self.bindings.iter().filter(|binding| is_argument(binding)).count();
+        let count = self.bindings.iter().filter(|binding| binding.is_argument()).count();
         if args.len() != count {
             let expected = format!("{count} tensors, one for each input and each updated slot");
             return Err(Error::new(ErrorKind::Type, "program", expected, args.len()).into());
@@ -116,17 +142,16 @@ impl Finished {
                 Binding::Constant(object) => object.bind(py).clone(),
                 _ => args.get_item(position)?,
             };
-            position += usize::from(is_argument(binding));
-            let name =
-                || if is_argument(binding) { format!("argument {position}") } else { "a constant".into() };
+            position += usize::from(binding.is_argument());
             check_is_its_memory(&object, "tensor", records_gradients)
                 .and_then(|()| borrowed.add(object, matches!(binding, Binding::Updated), program))
-                .map_err(|failure| failure.amend(|error| error.of_argument(name())))?;
+                .map_err(|failure| failure.amend(|error| error.of_argument(binding.name(position))))?;
         }
 
         let Borrowed { outputs, owners, results, library, .. } = &mut borrowed;
         if out.is_none() {
-            if let Some(first) = owners.get(self.bindings.iter().position(is_argument).unwrap_or(0)) {
+            if let Some(first) = owners.get(self.bindings.iter().position(Binding::is_argument).unwrap_or(0))
+            {
                 *library = Library::of(first, Device::Cpu)?;
             }
             for layout in program.outputs() {

@@ -4,6 +4,7 @@ use opwright::{Error, ErrorKind};
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
+use pyo3::{PyTraverseError, PyVisit};
 
 use crate::argument;
 use crate::error::{Failure, Result};
@@ -73,15 +74,25 @@ impl Slot {
         self.view(py, self.slot.transpose(self.axis(first)?, self.axis(second)?))
     }
 
-    /// Keeps `length` elements of one axis, from `start` on.
-    fn narrow(&self, py: Python, axis: isize, start: usize, length: usize) -> Result<Self> {
-        self.view(py, self.slot.slice(self.axis(axis)?, start..start.saturating_add(length)))
+    /// Keeps `length` elements of one axis, from `start` on. A negative start counts from the end.
+    fn narrow(&self, py: Python, axis: isize, start: isize, length: isize) -> Result<Self> {
+        let axis = self.axis(axis)?;
+        let origin = if start < 0 { self.slot.shape().get(axis).copied().unwrap_or(0) } else { 0 };
+        let range = origin.checked_add_signed(start).zip(usize::try_from(length).ok());
+        let got = || format!("{length} elements from {start}");
+        let (first, count) =
+            range.ok_or_else(|| Error::new(ErrorKind::Index, "range", "one within the axis", got()))?;
+        self.view(py, self.slot.slice(axis, first..first.saturating_add(count)))
     }
 
     /// It always raises. With it, a slot is a tensor to a type checker.
     #[pyo3(signature = (**_options))]
     fn __dlpack__(&self, _options: Option<&Bound<PyDict>>) -> PyResult<()> {
         Err(PyBufferError::new_err("a slot has no elements; only opwright's operators take one"))
+    }
+
+    fn __traverse__(&self, visit: PyVisit) -> std::result::Result<(), PyTraverseError> {
+        visit.call(&self.program)
     }
 
     fn __repr__(&self) -> String {

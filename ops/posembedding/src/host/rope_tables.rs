@@ -8,7 +8,7 @@ choice! {
     /// How [`rope_tables()`] stretches a model's context. The names are those of transformers' `rope_type`.
     pub enum RopeScaling {
         /// The frequencies stay as they are.
-        None = "none",
+        Default = "default",
         /// Every frequency is divided by the factor.
         Linear = "linear",
         /// Dynamic NTK: theta grows once the sequence is longer than the original context.
@@ -50,7 +50,7 @@ operator! {
         /// The dtype of the tables.
         dtype: value(DType) = DType::F32,
         /// How the frequencies are changed for a longer context.
-        scaling: value(RopeScaling) = RopeScaling::None,
+        scaling: value(RopeScaling) = RopeScaling::Default,
         /// By how much the context is stretched: 1 or more. Every scaling needs it.
         factor: value(f64),
         /// The context before it was stretched, which `dynamic`, `llama3` and `yarn` need. For `dynamic`
@@ -110,10 +110,10 @@ fn infer(args: &RopeTables<Layout>) -> Result<[Layout; 2]> {
     if let Some(frequencies) = &args.frequencies {
         expect::shape("frequencies", frequencies, &[width / 2])?;
         ensure!(
-            scaling == RopeScaling::None,
+            scaling == RopeScaling::Default,
             Value,
             "scaling",
-            "none, as frequencies are given",
+            "the default, as frequencies are given",
             scaling.name()
         );
     }
@@ -124,7 +124,7 @@ fn infer(args: &RopeTables<Layout>) -> Result<[Layout; 2]> {
 
 fn check_scaling(args: &RopeTables<Layout>) -> Result<()> {
     let scaling = args.scaling;
-    if scaling == RopeScaling::None {
+    if scaling == RopeScaling::Default {
         // To ignore it would hide a forgotten `scaling` until the context is long.
         let factor = args.factor.unwrap_or(1.0);
         ensure!(factor == 1.0, Value, "factor", "none or 1, as there is no scaling", factor);

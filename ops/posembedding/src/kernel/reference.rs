@@ -76,7 +76,7 @@ fn frequency(args: &RopeTables<&Array>, pair: f64) -> f64 {
     let context = args.original_max_position_embeddings.unwrap_or(1) as f64;
     let plain = 1.0 / args.theta.powf(2.0 * pair / width);
     let kept = match args.scaling {
-        RopeScaling::None => 1.0,
+        RopeScaling::Default => 1.0,
         RopeScaling::Linear => 0.0,
         RopeScaling::Dynamic => {
             let length = context.max(args.seq_len.unwrap_or(0) as f64);

@@ -41,7 +41,7 @@ fn frequencies(args: &RopeTables<Layout>) -> Vec<f64> {
         let plain = args.theta.powf(-2.0 * pair / width);
         let blend = |slowed: f64| plain * (1.0 - slowed) + plain / factor * slowed;
         match args.scaling {
-            RopeScaling::None => plain,
+            RopeScaling::Default => plain,
             RopeScaling::Linear => plain / factor,
             RopeScaling::Dynamic => {
                 // The first pair keeps its frequency, and the last is slowed by the whole stretch.
