@@ -162,7 +162,7 @@ static void recording_refuses(void) {
 
     FAILS(owProgramRun(program, NULL, NULL, NULL, memory, 8), 161002, "got one that is being recorded");
     FAILS(owProgramFinish(program, NULL), 161001, "workspaceSize: ");
-    FAILS(owProgramFinish(program, &size), 161002, "outputs[0]: expected a call's result");
+    FAILS(owProgramFinish(program, &size), 161002, "outputs[0]: expected a buffer that a call has written");
     FAILS(owProgramRun(program, NULL, NULL, NULL, memory, 8), 161002, "that owProgramFinish has refused");
     OK(owProgramFinish(other, &size));
     FAILS(owProgramFinish(other, &size), 161002, "got one that is finished");
