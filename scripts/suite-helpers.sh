@@ -14,7 +14,8 @@ python_environment() {
 python_packages() {
     [[ -x target/venv/bin/pip ]] || python_environment
     export VIRTUAL_ENV=$PWD/target/venv PATH=$PWD/target/venv/bin:$PATH
-    python -m pip install --quiet --disable-pip-version-check "$@"
+    # Suites may run side by side, and pip has no lock of its own.
+    flock target/venv python -m pip install --quiet --disable-pip-version-check "$@"
 }
 
 # Puts CMake, Ninja and pkg-config from PyPI first on PATH.

@@ -6,6 +6,7 @@
 set -euo pipefail
 cd "$(dirname "$(readlink -f "$0")")/.."
 
+# .ci/run names these too.
 default_suites=(lint rust c cpp installer python)
 
 all_suites() {
