@@ -100,6 +100,21 @@ def test_extreme_temperatures_and_logits_stay_in_range():
     assert draw(logits[[0, 2, 4, 5]], [0, 0.49, 0.51, ALMOST_ONE], temperature=1e30).tolist() == [1, 1, 2, 2]
 
 
+@pytest.mark.parametrize("options", [{}, {"top_k": 3}, {"top_p": 0.7}, {"min_p": 0.1}], ids=str)
+@pytest.mark.parametrize(
+    ("unit", "temperature"),
+    [(2.0**-149, 3e-45), (2.0**-149, 1e-60), (1e-30, 2e-30), (1e20, 2e20), (1e38, 2e38), (1e38, 3.4e38)],
+)
+def test_draws_follow_the_distribution_at_the_ends_of_the_range(unit, temperature, options):
+    logits = torch.tensor([-math.inf, -3.0, 1.0, 3.0, -math.inf, 2.0, -1.0], dtype=torch.float64) * unit
+    assert_inverts_the_cdf(logits.float(), {"temperature": temperature, **options})
+
+
+def test_a_temperature_beyond_f32_is_refused():
+    with pytest.raises(ValueError, match="temperature: expected a number that is finite in f32"):
+        draw(torch.zeros(2), [0.5], temperature=1e39)
+
+
 def test_logits_may_require_a_gradient():
     assert opwright.sample(torch.tensor([0.0, 1.0], requires_grad=True)).item() == 1
 

@@ -13,18 +13,28 @@ use crate::tiling::sample::BLOCK;
 pub(super) struct Softmax {
     greatest: f32,
     temperature: f64,
-    inverse_temperature: f32,
+    /// These three multiply to `1 / temperature`. The outer two are powers of two, and 1 at any usual temperature.
+    prescale: f32,
+    factor: f32,
+    postscale: f32,
 }
 
 impl Softmax {
     pub(super) fn new(greatest: f32, temperature: f64) -> Self {
-        // An infinite factor would turn the greatest logit into NaN.
-        Self { greatest, temperature, inverse_temperature: (temperature.recip() as f32).min(f32::MAX) }
+        const HUGE: f64 = (1u128 << 64) as f64;
+        // At a huge temperature, logits count even if their difference overflows. At a tiny one, its inverse overflows.
+        let prescale = if temperature >= HUGE { HUGE.recip() } else { 1.0 };
+        let postscale = if temperature <= HUGE.recip() { HUGE } else { 1.0 };
+        // A greater factor would change no weight, and an infinite one would turn the greatest logit into NaN.
+        let factor = ((temperature * prescale * postscale).recip() as f32).min(f32::MAX);
+        Self { greatest, temperature, prescale: prescale as f32, factor, postscale: postscale as f32 }
     }
 
     #[inline(always)]
     pub(super) fn weights<S: Simd>(self, simd: S, logits: S::Vector) -> S::Vector {
-        math::exp(simd, (logits - simd.splat(self.greatest)) * simd.splat(self.inverse_temperature))
+        let difference =
+            logits.mul_add(simd.splat(self.prescale), simd.splat(-self.greatest * self.prescale));
+        math::exp(simd, difference * simd.splat(self.factor) * simd.splat(self.postscale))
     }
 
     /// A logit below all that have this weight or more. It aims at half the weight, which covers any rounding.
