@@ -30,7 +30,7 @@ def test_logits_are_as_close_to_f32_as_stock_s(checkpoint):
     opwright.accelerate(model)
     for ours, stock in zip(distances(), theirs, strict=True):
         assert ours <= 1.25 * stock
-    assert [entry.name for entry in opwright.report(model).left] == ["model.embed_tokens", "model.rotary_emb"]
+    assert not opwright.report(model).left
 
 
 @torch.no_grad()

@@ -47,7 +47,9 @@ class Report:
         lines = []
         for title, entries in (("On opwright:", self.replaced), ("On torch:", self.left)):
             counts = Counter((entry.kind, entry.detail) for entry in entries)
-            lines += [title, *(f"{count:5} x {kind}: {detail}" for (kind, detail), count in counts.items())]
+            if counts:
+                lines.append(title)
+            lines += [f"{count:5} x {kind}: {detail}" for (kind, detail), count in counts.items()]
         lines.append("Weights:")
         for form, count in Counter(weight.describe() for weight in self.weights).items():
             size = sum(weight.nbytes for weight in self.weights if weight.describe() == form)
