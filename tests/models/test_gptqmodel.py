@@ -48,7 +48,10 @@ def test_a_checkpoint_has_the_weights_that_gptqmodel_reads(name, tmp_path, monke
     maker.quantize([{"input_ids": ids.tolist(), "attention_mask": [1] * len(ids)} for ids in IDS])
     maker.save("quantised")
 
-    model, theirs = opwright.from_pretrained("quantised"), AutoModelForCausalLM.from_pretrained("quantised")
+    model = opwright.from_pretrained("quantised")
+    # The kernel that it would choose depends on the processor, and some cannot train.
+    backend = gptqmodel.BACKEND.AWQ_TORCH if name == "awq" else gptqmodel.BACKEND.GPTQ_TORCH
+    theirs = gptqmodel.GPTQModel.load("quantised", backend=backend, device="cpu", dtype=torch.float16).model
     layers = {path: module for path, module in theirs.named_modules() if hasattr(module, "qweight")}
     assert len(layers) == 7
     for path, module in layers.items():
