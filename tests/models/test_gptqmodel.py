@@ -61,3 +61,10 @@ def test_a_checkpoint_has_the_weights_that_gptqmodel_reads(name, tmp_path, monke
 
     loaded = opwright.accelerate(AutoModelForCausalLM.from_pretrained("quantised"))
     assert torch.equal(loaded(IDS[:1]).logits, model(IDS[:1]).logits)
+
+    # Some of its bf16 kernels rearrange the codes when they first run. They refuse a group of 384.
+    if name != "one group":
+        used = AutoModelForCausalLM.from_pretrained("quantised", dtype=torch.bfloat16)
+        before = used(IDS[:1]).logits.float()
+        after = opwright.accelerate(used)(IDS[:1]).logits.float()
+        assert (after - before).norm() < 0.03 * before.norm()
