@@ -13,14 +13,17 @@ __all__ = [
     "all_gather_matmul",
     "attention",
     "attention_backward",
+    "causal_conv",
     "embedding",
     "ffn",
     "fused_moe",
+    "gated_delta_rule",
     "gated_ffn",
     "grouped_linear",
     "grouped_linear_backward",
     "linear",
     "linear_backward",
+    "mamba2_scan",
     "matmul_all_reduce",
     "matmul_all_reduce_add_rms_norm",
     "matmul_reduce_scatter",
@@ -1833,6 +1836,163 @@ def sample(
 
     Returns:
         ids: The chosen tokens.
+    """
+
+def causal_conv(
+    x: _T,
+    weight: _Tensor,
+    states: _Tensor,
+    slots: _Tensor,
+    ends: _Tensor | None = None,
+    initial_slots: _Tensor | None = None,
+    token_slots: _Tensor | None = None,
+    bias: _Tensor | None = None,
+    activation: str | None = None,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """Convolves each channel over time, as the layers of Qwen3.5, Mamba2 and LFM2 do.
+
+    A state holds its sequence's last L inputs, oldest first. They stand in for the tokens before the call's first.
+
+    Sequences lie end to end, and tokens after the last one give zeros. A sequence with no tokens passes
+    its initial state on to its slot. A token's bits depend neither on the batch nor on how its sequence
+    is cut into calls.
+
+    Sequences may share a slot that is only read. A slot that one writes may not be read or written by
+    another: that is an error, as is a slot out of range, and nothing is written then. Within a sequence,
+    the initial state is read first, and the later of two writes wins. No other slot is touched.
+
+        out[t, c] = activation(bias[c] + sum over j of weight[c, j] * x[t - (W - 1) + j, c])
+
+    Args:
+        x: `[T, C]`.
+        weight: `[C, W]` of x's dtype or f32.
+        states: `[S, C, L]` of x's dtype, with L of W - 1 or more. It is fastest with consecutive
+            channels, as the transpose of `[S, L, C]`.
+        slots: `[B]`: the slot that gets each sequence's last state, or -1 for none.
+        ends: `[B]`: the tokens of each sequence and all before it. Without it, each has one.
+        initial_slots: `[B]`: the slot of each sequence's initial state, or -1 for zeros. By default it
+            is `slots`.
+        token_slots: `[T]`: a slot that also gets the state after each token, or -1 for none.
+            Speculative decoding goes on from that of the last accepted token.
+        bias: `[C]` of x's dtype or f32.
+        activation: Applied to each sum. One of "relu", "silu", "gelu", "gelu_tanh", "quick_gelu".
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[T, C]`.
+    """
+
+def gated_delta_rule(
+    q: _T,
+    k: _Tensor,
+    v: _Tensor,
+    g: _Tensor,
+    beta: _Tensor,
+    states: _Tensor,
+    slots: _Tensor,
+    ends: _Tensor | None = None,
+    initial_slots: _Tensor | None = None,
+    token_slots: _Tensor | None = None,
+    normalize: bool = True,
+    scale: float | None = None,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """Linear attention by the gated delta rule, as in Qwen3.5, Qwen3-Next and Kimi Linear.
+
+    Each value head has a state S of `[Dk, Dv]`. A head of q and k serves consecutive value heads.
+
+    Sequences lie end to end, and tokens after the last one give zeros. A sequence with no tokens passes
+    its initial state on to its slot. A token's bits depend neither on the batch nor on how its sequence
+    is cut into calls.
+
+    Sequences may share a slot that is only read. A slot that one writes may not be read or written by
+    another: that is an error, as is a slot out of range, and nothing is written then. Within a sequence,
+    the initial state is read first, and the later of two writes wins. No other slot is touched.
+
+        S = exp(g[t]) * S
+        S = S + outer(k[t], beta[t] * (v[t] - k[t] @ S))
+        out[t] = scale * q[t] @ S
+
+    Args:
+        q: `[T, Hk, Dk]`, where Hk divides Hv.
+        k: Of q's shape and dtype.
+        v: `[T, Hv, Dv]` of q's dtype.
+        g: The logarithm of the decay, of q's dtype or f32: `[T, Hv]`, or `[T, Hv, Dk]` with one for
+            each row of S.
+        beta: `[T, Hv]` of q's dtype or f32.
+        states: `[S, Hv, Dk, Dv]`.
+        slots: `[B]`: the slot that gets each sequence's last state, or -1 for none.
+        ends: `[B]`: the tokens of each sequence and all before it. Without it, each has one.
+        initial_slots: `[B]`: the slot of each sequence's initial state, or -1 for zeros. By default it
+            is `slots`.
+        token_slots: `[T]`: a slot that also gets the state after each token, or -1 for none.
+            Speculative decoding goes on from that of the last accepted token.
+        normalize: Whether each head of q and k is first divided by `sqrt(sum of its squares + 1e-6)`.
+        scale: By default `1 / sqrt(Dk)`.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[T, Hv, Dv]`.
+    """
+
+def mamba2_scan(
+    x: _T,
+    dt: _Tensor,
+    a_log: _Tensor,
+    b: _Tensor,
+    c: _Tensor,
+    states: _Tensor,
+    slots: _Tensor,
+    ends: _Tensor | None = None,
+    initial_slots: _Tensor | None = None,
+    token_slots: _Tensor | None = None,
+    d: _Tensor | None = None,
+    dt_bias: _Tensor | None = None,
+    dt_min: float = 0.0,
+    dt_max: float | None = None,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """Mamba2's selective scan, as in Granite 4 and Nemotron-H.
+
+    Each head has a state S of `[P, N]`. A group of b and c serves consecutive heads.
+
+    Sequences lie end to end, and tokens after the last one give zeros. A sequence with no tokens passes
+    its initial state on to its slot. A token's bits depend neither on the batch nor on how its sequence
+    is cut into calls.
+
+    Sequences may share a slot that is only read. A slot that one writes may not be read or written by
+    another: that is an error, as is a slot out of range, and nothing is written then. Within a sequence,
+    the initial state is read first, and the later of two writes wins. No other slot is touched.
+
+        step = clamp(softplus(dt[t] + dt_bias), dt_min, dt_max)
+        S = exp(-exp(a_log) * step) * S + outer(step * x[t], b[t])
+        out[t] = S @ c[t] + d * x[t]
+
+    Args:
+        x: `[T, H, P]`.
+        dt: `[T, H]` of x's dtype or f32.
+        a_log: `[H]` of x's dtype or f32: the logarithm of -A.
+        b: `[T, G, N]` of x's dtype, where G divides H.
+        c: Of b's shape and dtype.
+        states: `[S, H, P, N]`.
+        slots: `[B]`: the slot that gets each sequence's last state, or -1 for none.
+        ends: `[B]`: the tokens of each sequence and all before it. Without it, each has one.
+        initial_slots: `[B]`: the slot of each sequence's initial state, or -1 for zeros. By default it
+            is `slots`.
+        token_slots: `[T]`: a slot that also gets the state after each token, or -1 for none.
+            Speculative decoding goes on from that of the last accepted token.
+        d: `[H]` of x's dtype or f32.
+        dt_bias: `[H]` of x's dtype or f32.
+        dt_min: The least step.
+        dt_max: The greatest step. By default there is none.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[T, H, P]`.
     """
 
 def matmul_all_reduce(

@@ -159,4 +159,19 @@ SCHEMAS = {
         (None,),
         lambda logits, random, temperature, top_k, top_p, min_p: [(logits.shape[:-1], torch.int32)],
     ),
+    "causal_conv": Schema(
+        '(Tensor x, Tensor weight, Tensor(states!) states, Tensor slots, Tensor? ends=None, Tensor? initial_slots=None, Tensor? token_slots=None, Tensor? bias=None, str? activation=None) -> Tensor',
+        (None,),
+        lambda x, weight, states, slots, ends, initial_slots, token_slots, bias, activation: [(x.shape, x.dtype)],
+    ),
+    "gated_delta_rule": Schema(
+        '(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor(states!) states, Tensor slots, Tensor? ends=None, Tensor? initial_slots=None, Tensor? token_slots=None, bool normalize=True, float? scale=None) -> Tensor',
+        (None,),
+        lambda q, k, v, g, beta, states, slots, ends, initial_slots, token_slots, normalize, scale: [(v.shape, q.dtype)],
+    ),
+    "mamba2_scan": Schema(
+        '(Tensor x, Tensor dt, Tensor a_log, Tensor b, Tensor c, Tensor(states!) states, Tensor slots, Tensor? ends=None, Tensor? initial_slots=None, Tensor? token_slots=None, Tensor? d=None, Tensor? dt_bias=None, float dt_min=0.0, float? dt_max=None) -> Tensor',
+        (None,),
+        lambda x, dt, a_log, b, c, states, slots, ends, initial_slots, token_slots, d, dt_bias, dt_min, dt_max: [(x.shape, x.dtype)],
+    ),
 }

@@ -86,6 +86,7 @@ families! {
     "attention" => attention,
     "posembedding" => posembedding,
     "sampling" => sampling,
+    "recurrent" => recurrent,
     "mc2" => mc2,
     "cann" => cann,
 }

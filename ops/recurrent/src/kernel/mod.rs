@@ -1,0 +1,4 @@
+//! The computations.
+
+pub(crate) mod cpu;
+pub(crate) mod reference;
