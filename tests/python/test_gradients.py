@@ -9,8 +9,8 @@ import opwright
 
 # Of the largest element of a gradient: a few roundings to the dtype.
 TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
-# By position: tables and masks have no gradient.
-CONSTANTS = {"rope": {1, 2}, "attention": {3}}
+# By position: tables, masks and position biases have no gradient.
+CONSTANTS = {"rope": {1, 2}, "attention": {3, 12, 13}, "varlen_attention": {13, 14}}
 NAMES = [
     "add",
     "add_rms_norm",

@@ -84,6 +84,9 @@ def attention(
     softcap=None,
     sinks=None,
     return_lse=False,
+    gate=None,
+    relative_bias=None,
+    alibi_slopes=None,
 ):
     (_, heads, queries, size), keys = q.shape, k.shape[2]
     k, v = (one.repeat_interleave(heads // max(one.shape[1], 1), 1) for one in (k, v))
@@ -92,25 +95,34 @@ def attention(
         scores = (scores / softcap).tanh() * softcap
     if mask is not None:
         scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
+    offset = keys - queries if causal_offset is None else causal_offset
+    behind = torch.arange(queries)[:, None].double() + offset - torch.arange(keys)
+    if relative_bias is not None:
+        reach = relative_bias.shape[1] // 2
+        scores = scores + relative_bias[:, reach - behind.clamp(-reach, reach).long()]
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes[:, None, None] * behind.abs().to(scores.dtype)
     if causal:
-        last = torch.arange(queries)[:, None].double() + (
-            keys - queries if causal_offset is None else causal_offset
-        )
-        behind = last - torch.arange(keys)
         scores = scores.masked_fill((behind < 0) | (behind >= (window or torch.inf)), -torch.inf)
     sink = scores.new_full((heads,), -torch.inf) if sinks is None else sinks
     scores = torch.cat([scores, sink[:, None, None].expand(*scores.shape[:3], 1)], -1)
     blind = scores.isneginf().all(-1, keepdim=True)
     scores = scores.masked_fill(blind, 0)
     out = (scores.softmax(-1)[..., :-1] @ v).masked_fill(blind, 0)
+    if gate is not None:
+        out = out * gate.sigmoid()
     return (out, scores.logsumexp(-1).masked_fill(blind[..., 0], -torch.inf)) if return_lse else out
 
 
 def varlen_attention(q, k, v, q_ends, kv_ends, *options):
+    *options, return_lse, gate, relative_bias, alibi_slopes = options
     out, lse = q.new_zeros(*q.shape[:2], v.shape[2]), q.new_full(q.shape[:2], -torch.inf)
     for queries, keys in zip(runs(q_ends), runs(kv_ends), strict=True):
         parts = (one.transpose(0, 1)[None] for one in (q[queries], k[keys], v[keys]))
         out[queries], lse[queries] = (
-            one[0].transpose(0, 1) for one in attention(*parts, None, *options[:-1], True)
+            one[0].transpose(0, 1)
+            for one in attention(*parts, None, *options, True, None, relative_bias, alibi_slopes)
         )
-    return (out, lse) if options[-1] else out
+    if gate is not None:
+        out = out * gate.sigmoid()
+    return (out, lse) if return_lse else out

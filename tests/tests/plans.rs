@@ -137,9 +137,17 @@ fn a_lowering_does_not_walk_the_rows_of_an_empty_tensor() {
 
 #[test]
 fn accelerators_refuse_the_calls_that_only_the_cpu_takes() {
-    for name in
-        ["linear", "grouped_linear", "ffn", "gated_ffn", "fused_moe", "paged_attention", "write_cache"]
-    {
+    for name in [
+        "linear",
+        "grouped_linear",
+        "ffn",
+        "gated_ffn",
+        "fused_moe",
+        "attention",
+        "varlen_attention",
+        "paged_attention",
+        "write_cache",
+    ] {
         let definition = opwright::find(name).unwrap();
         assert!(opwright_tests::cpu_only_samples(definition) > 0, "{name}");
         for sample in DType::FLOATS.iter().flat_map(|&dtype| definition.samples(&mut Draw::new(dtype, 1))) {

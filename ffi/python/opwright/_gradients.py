@@ -120,19 +120,25 @@ def _unpermute(call: Pass, grad: Tensor) -> Gradients:
 def _attend(call: Pass, grad: Tensor, grad_lse: Tensor | None, forward: Any, backward: Any) -> Gradients:
     given = dict(vars(call.given))
     result, lse = given.pop("out0"), given.pop("out1")
-    if not given.pop("return_lse"):
-        # `opwright.attention` always asks for it. Only a direct call of the torch operator comes here.
-        lse, grad_lse = forward(**given, return_lse=True)[1], None
+    gate, has_lse, found = given.pop("gate"), given.pop("return_lse"), {}
+    # `opwright.attention` always asks for the log-sum-exp. Only a direct call of the torch operator lacks it.
+    if gate is not None or not has_lse:
+        result, lse = forward(**given, return_lse=True)
+        grad_lse = grad_lse if has_lse else None
+    if gate is not None:
+        share = gate.float().sigmoid()
+        found["gate"] = grad * share * (1 - share) * result
+        grad = (grad * share).to(grad.dtype)
     wanted = "sinks" in call.needed
     results = backward(grad, result=result, lse=lse, **given, grad_lse=grad_lse, return_grad_sinks=wanted)
-    return dict(zip(("q", "k", "v", "sinks"), results, strict=False))
+    return found | dict(zip(("q", "k", "v", "sinks"), results, strict=False))
 
 
-@_rule("attention", "q k v mask sinks out0 out1")
+@_rule("attention", "q k v mask sinks gate relative_bias alibi_slopes out0 out1")
 def _attention(call: Pass, grad: Tensor, grad_lse: Tensor) -> Gradients:
     return _attend(call, grad, grad_lse, ops.attention, ops.attention_backward)
 
 
-@_rule("varlen_attention", "q k v q_ends kv_ends sinks out0 out1")
+@_rule("varlen_attention", "q k v q_ends kv_ends sinks gate relative_bias alibi_slopes out0 out1")
 def _varlen_attention(call: Pass, grad: Tensor, grad_lse: Tensor) -> Gradients:
     return _attend(call, grad, grad_lse, ops.varlen_attention, ops.varlen_attention_backward)

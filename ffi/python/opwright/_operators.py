@@ -20,6 +20,7 @@ __all__ = [
     "gated_ffn",
     "grouped_linear",
     "grouped_linear_backward",
+    "latent_attention",
     "linear",
     "linear_backward",
     "mamba2_scan",
@@ -40,6 +41,7 @@ __all__ = [
     "rope_tables",
     "route",
     "sample",
+    "top_keys",
     "unpack",
     "unpermute",
     "unpermute_backward",
@@ -534,7 +536,7 @@ def fused_moe(x, gate_up, down, ids, weights, activation="silu", up=None, *, out
     return call("fused_moe", (x, gate_up, down, ids, weights, activation, up), out)
 
 
-def attention(q, k, v, mask=None, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, return_lse=False, *, out=None):
+def attention(q, k, v, mask=None, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, return_lse=False, gate=None, relative_bias=None, alibi_slopes=None, *, out=None):
     """Scaled dot-product attention, with grouped heads, masks, a sliding window, a soft cap and sinks.
 
     Scores and the softmax are computed in f32, a tile at a time, and never stored. The
@@ -542,8 +544,8 @@ def attention(q, k, v, mask=None, causal=False, causal_offset=None, scale=None, 
     no key gives zeros, and a hidden key has no effect, even if it holds NaN. One sequence's
     result does not depend on the others in its batch.
 
-        scores = softcap * tanh(scale * q @ k^T / softcap) + mask
-        out = softmax([scores, sinks]) @ [v, 0]
+        scores = softcap * tanh(scale * q @ k^T / softcap) + mask + position_bias
+        out = softmax([scores, sinks]) @ [v, 0] * sigmoid(gate)
         lse = log(sum(exp([scores, sinks])))
 
     Args:
@@ -555,13 +557,20 @@ def attention(q, k, v, mask=None, causal=False, causal_offset=None, scale=None, 
         causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
             sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-            `is_causal` is an offset of 0. It needs `causal`.
+            `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
         window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
         softcap: A positive bound on the scaled scores. Without it they are not capped.
         sinks: `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
             has no value.
         return_lse: Whether `lse` is returned too.
+        gate: Of the output's shape, and of q's dtype or f32. The output is multiplied by its sigmoid.
+            Only the CPU takes it.
+        relative_bias: `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) +
+            R]` to each score, where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its
+            keys. Only the CPU takes it.
+        alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
+            Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -569,10 +578,10 @@ def attention(q, k, v, mask=None, causal=False, causal_offset=None, scale=None, 
         lse: `[B, heads, Lq]`: the natural log-sum-exp of each query's scores, or -inf over nothing.
             Only with `return_lse`.
     """
-    return call("attention", (q, k, v, mask, causal, causal_offset, scale, window, softcap, sinks, return_lse), out)
+    return call("attention", (q, k, v, mask, causal, causal_offset, scale, window, softcap, sinks, return_lse, gate, relative_bias, alibi_slopes), out)
 
 
-def varlen_attention(q, k, v, q_ends, kv_ends, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, return_lse=False, *, out=None):
+def varlen_attention(q, k, v, q_ends, kv_ends, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, return_lse=False, gate=None, relative_bias=None, alibi_slopes=None, *, out=None):
     """Attention over sequences of different lengths that lie end to end.
 
     Each sequence gets the bits that `attention` would give it alone. Queries past the last
@@ -589,13 +598,20 @@ def varlen_attention(q, k, v, q_ends, kv_ends, causal=False, causal_offset=None,
         causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
             sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-            `is_causal` is an offset of 0. It needs `causal`.
+            `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
         window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
         softcap: A positive bound on the scaled scores. Without it they are not capped.
         sinks: `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
             has no value.
         return_lse: Whether `lse` is returned too.
+        gate: Of the output's shape, and of q's dtype or f32. The output is multiplied by its sigmoid.
+            Only the CPU takes it.
+        relative_bias: `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) +
+            R]` to each score, where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its
+            keys. Only the CPU takes it.
+        alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
+            Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -603,10 +619,10 @@ def varlen_attention(q, k, v, q_ends, kv_ends, causal=False, causal_offset=None,
         lse: `[T, heads]`: the natural log-sum-exp of each query's scores, or -inf over nothing. Only
             with `return_lse`.
     """
-    return call("varlen_attention", (q, k, v, q_ends, kv_ends, causal, causal_offset, scale, window, softcap, sinks, return_lse), out)
+    return call("varlen_attention", (q, k, v, q_ends, kv_ends, causal, causal_offset, scale, window, softcap, sinks, return_lse, gate, relative_bias, alibi_slopes), out)
 
 
-def paged_attention(q, k_cache, v_cache, block_table, lengths, q_ends=None, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, return_lse=False, k_scales=None, v_scales=None, *, out=None):
+def paged_attention(q, k_cache, v_cache, block_table, lengths, q_ends=None, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, return_lse=False, k_scales=None, v_scales=None, indices=None, gate=None, relative_bias=None, alibi_slopes=None, *, out=None):
     """Attention over keys and values that lie in pages: decoding, chunked prefill, or both in one batch.
 
     Pages may have any size and order, and sequences may share them. Slots past a sequence's
@@ -614,8 +630,7 @@ def paged_attention(q, k_cache, v_cache, block_table, lengths, q_ends=None, caus
     result depends neither on the others nor on where its pages are. Set `causal` if a
     sequence has more than one query.
 
-    For multi-head latent attention, `v_cache` is a slice of `k_cache`, such as its first 512
-    features of 576. Each row is then read from memory once.
+    `v_cache` may be a slice of `k_cache`, as in `latent_attention`. Each row is then read from memory once.
 
     A `q` of f32 may read caches of f16 or bf16, and the result is then f32. With a cache of bf16, an
     instruction set that multiplies bf16 rounds the queries and the probabilities to it. With f16 nothing is
@@ -635,7 +650,7 @@ def paged_attention(q, k_cache, v_cache, block_table, lengths, q_ends=None, caus
         causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
             sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-            `is_causal` is an offset of 0. It needs `causal`.
+            `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
         window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
         softcap: A positive bound on the scaled scores. Without it they are not capped.
@@ -644,6 +659,17 @@ def paged_attention(q, k_cache, v_cache, block_table, lengths, q_ends=None, caus
         return_lse: Whether `lse` is returned too.
         k_scales: `[pages, page_size, kv_heads]`: the factor of each row of an i8 `k_cache`.
         v_scales: Likewise for `v_cache`.
+        indices: `[T, k]`, for sparse attention: the positions in its own sequence of the keys that each
+            token may see, in any order, or -1 for none. `causal` and `window` still apply, and a key
+            that is listed twice counts twice. The cost grows with k, and not with the length. Only the
+            CPU takes it.
+        gate: Of the output's shape, and of q's dtype or f32. The output is multiplied by its sigmoid.
+            Only the CPU takes it.
+        relative_bias: `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) +
+            R]` to each score, where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its
+            keys. Only the CPU takes it.
+        alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
+            Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -651,7 +677,74 @@ def paged_attention(q, k_cache, v_cache, block_table, lengths, q_ends=None, caus
         lse: `[T, heads]`: the natural log-sum-exp of each query's scores, or -inf over nothing. Only
             with `return_lse`.
     """
-    return call("paged_attention", (q, k_cache, v_cache, block_table, lengths, q_ends, causal, causal_offset, scale, window, softcap, sinks, return_lse, k_scales, v_scales), out)
+    return call("paged_attention", (q, k_cache, v_cache, block_table, lengths, q_ends, causal, causal_offset, scale, window, softcap, sinks, return_lse, k_scales, v_scales, indices, gate, relative_bias, alibi_slopes), out)
+
+
+def latent_attention(q, cache, key_weight, value_weight, block_table, lengths, q_ends=None, causal=False, scale=None, indices=None, scales=None, *, out=None):
+    """DeepSeek's multi-head latent attention over a paged cache, which is never expanded into keys and values.
+
+    A row of the cache is a token's latent of L features, and then the R of its rotary key, which all heads share.
+    Each query is projected into that space, and the weighted sum of the latents out of it. `write_cache` fills the
+    cache, viewed as one head with no values. Pages, sequences and dtypes are as in `paged_attention`.
+
+    The projected queries and the probabilities may be rounded to bf16 if the cache is of that type, and the sums of
+    the latents to q's dtype. Tokens go in blocks, so the workspace does not grow with their number.
+
+        k[j, h] = concat(cache[j, :L] @ key_weight[h], cache[j, L:])
+        v[j, h] = cache[j, :L] @ value_weight[h]^T
+        out = paged_attention(q, k, v)
+
+    Args:
+        q: `[T, heads, Dn + R]`, with the rotary features last.
+        cache: `[pages, page_size, L + R]` of q's dtype, of f16 or bf16 if that is f32, or of i8 with
+            `scales`.
+        key_weight: `[heads, L, Dn]` of q's dtype, or of any if that is f32, with any strides, or
+            packed. With transformers' `kv_b_proj.weight` viewed as `w[heads, Dn + Dv, L]`, it is `w[:,
+            :Dn].mT`.
+        value_weight: `[heads, Dv, L]`, likewise: `w[:, Dn:]`.
+        block_table: `[B, most_pages]`: the pages of each sequence, in order.
+        lengths: `[B]`: the keys of each sequence, those of its new tokens included.
+        q_ends: `[B]`: the queries of each sequence and all before it. Without it, each has one.
+        causal: Whether a query sees no later key. A sequence's last query lines up with its last key.
+        scale: The factor of the scores, by default `1 / sqrt(Dn + R)`.
+        indices: `[T, k]`: the keys that each token may see, as in `paged_attention`. `top_keys` chooses
+            them.
+        scales: `[pages, page_size]`: the factor of each row of an i8 cache.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[T, heads, Dv]`.
+    """
+    return call("latent_attention", (q, cache, key_weight, value_weight, block_table, lengths, q_ends, causal, scale, indices, scales), out)
+
+
+def top_keys(q, weights, k_cache, block_table, lengths, k, q_ends=None, causal=True, scale=None, *, out=None):
+    """Chooses the keys that each token attends to in sparse attention, as DeepSeek-V3.2's indexer does.
+
+    Of equal scores the lower position wins, and NaN ranks above every number. Scores are computed in f32, for a
+    block of tokens at a time. Pages, sequences and dtypes are as in `paged_attention`.
+
+        scores[t, j] = sum(weights[t, h] * relu(scale * q[t, h] . k[j]) for each h)
+        ids[t] = sorted(the positions j of the k greatest scores[t])
+
+    Args:
+        q: `[T, heads, D]`.
+        weights: `[T, heads]`, of q's dtype or f32.
+        k_cache: `[pages, page_size, D]` of q's dtype, or of f16 or bf16 if that is f32. All heads share
+            it.
+        block_table: `[B, most_pages]`: the pages of each sequence, in order.
+        lengths: `[B]`: the keys of each sequence, those of its new tokens included.
+        k: How many keys are chosen for each token.
+        q_ends: `[B]`: the queries of each sequence and all before it. Without it, each has one.
+        causal: Whether a query sees no later key. A sequence's last query lines up with its last key.
+        scale: The factor of the products, by default `1 / sqrt(D)`.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        ids: `[T, k]`: positions in the token's own sequence, ascending, and then -1 if it sees fewer
+            than k keys.
+    """
+    return call("top_keys", (q, weights, k_cache, block_table, lengths, k, q_ends, causal, scale), out)
 
 
 def write_cache(k, v, k_cache, v_cache, slots, k_scales=None, v_scales=None, *, out=None):
@@ -680,12 +773,12 @@ def write_cache(k, v, k_cache, v_cache, slots, k_scales=None, v_scales=None, *, 
     return call("write_cache", (k, v, k_cache, v_cache, slots, k_scales, v_scales), out)
 
 
-def attention_backward(grad, q, k, v, result, lse, mask=None, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, grad_lse=None, return_grad_sinks=False, *, out=None):
+def attention_backward(grad, q, k, v, result, lse, mask=None, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, grad_lse=None, return_grad_sinks=False, relative_bias=None, alibi_slopes=None, *, out=None):
     """The gradients of `attention`, in memory that is linear in the lengths.
 
     Probabilities are recomputed from the log-sum-exp, and are at most 1. They and the gradients of
     the scores may be rounded to q's dtype. q, k and v must be finite, hidden keys too, and a `grad`
-    that is not may spoil the gradients of hidden keys as well. A mask has no gradient.
+    that is not may spoil the gradients of hidden keys as well. A mask and a position bias have no gradient.
 
         p = exp(scores - lse)
         grad_scores = p * (grad @ v^T - sum(grad * result) + grad_lse)
@@ -702,7 +795,7 @@ def attention_backward(grad, q, k, v, result, lse, mask=None, causal=False, caus
         causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
             sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-            `is_causal` is an offset of 0. It needs `causal`.
+            `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
         window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
         softcap: A positive bound on the scaled scores. Without it they are not capped.
@@ -710,6 +803,11 @@ def attention_backward(grad, q, k, v, result, lse, mask=None, causal=False, caus
             has no value.
         grad_lse: The gradient of `lse`, if that was used.
         return_grad_sinks: Whether `grad_sinks` is returned too.
+        relative_bias: `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) +
+            R]` to each score, where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its
+            keys. Only the CPU takes it.
+        alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
+            Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -718,10 +816,10 @@ def attention_backward(grad, q, k, v, result, lse, mask=None, causal=False, caus
         grad_v: The gradient of `v`.
         grad_sinks: The gradient of `sinks`, in f32. Only with `return_grad_sinks`.
     """
-    return call("attention_backward", (grad, q, k, v, result, lse, mask, causal, causal_offset, scale, window, softcap, sinks, grad_lse, return_grad_sinks), out)
+    return call("attention_backward", (grad, q, k, v, result, lse, mask, causal, causal_offset, scale, window, softcap, sinks, grad_lse, return_grad_sinks, relative_bias, alibi_slopes), out)
 
 
-def varlen_attention_backward(grad, q, k, v, result, lse, q_ends, kv_ends, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, grad_lse=None, return_grad_sinks=False, *, out=None):
+def varlen_attention_backward(grad, q, k, v, result, lse, q_ends, kv_ends, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, grad_lse=None, return_grad_sinks=False, relative_bias=None, alibi_slopes=None, *, out=None):
     """The gradients of `varlen_attention`, computed as by `attention_backward`.
 
     Rows past the last sequence get zeros.
@@ -742,7 +840,7 @@ def varlen_attention_backward(grad, q, k, v, result, lse, q_ends, kv_ends, causa
         causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
             sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-            `is_causal` is an offset of 0. It needs `causal`.
+            `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
         window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
         softcap: A positive bound on the scaled scores. Without it they are not capped.
@@ -750,6 +848,11 @@ def varlen_attention_backward(grad, q, k, v, result, lse, q_ends, kv_ends, causa
             has no value.
         grad_lse: The gradient of `lse`, if that was used.
         return_grad_sinks: Whether `grad_sinks` is returned too.
+        relative_bias: `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) +
+            R]` to each score, where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its
+            keys. Only the CPU takes it.
+        alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
+            Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -758,7 +861,7 @@ def varlen_attention_backward(grad, q, k, v, result, lse, q_ends, kv_ends, causa
         grad_v: The gradient of `v`.
         grad_sinks: The gradient of `sinks`, in f32. Only with `return_grad_sinks`.
     """
-    return call("varlen_attention_backward", (grad, q, k, v, result, lse, q_ends, kv_ends, causal, causal_offset, scale, window, softcap, sinks, grad_lse, return_grad_sinks), out)
+    return call("varlen_attention_backward", (grad, q, k, v, result, lse, q_ends, kv_ends, causal, causal_offset, scale, window, softcap, sinks, grad_lse, return_grad_sinks, relative_bias, alibi_slopes), out)
 
 
 def rope(x, cos, sin, interleaved=False, positions=None, *, out=None):

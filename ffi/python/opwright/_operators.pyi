@@ -21,6 +21,7 @@ __all__ = [
     "gated_ffn",
     "grouped_linear",
     "grouped_linear_backward",
+    "latent_attention",
     "linear",
     "linear_backward",
     "mamba2_scan",
@@ -41,6 +42,7 @@ __all__ = [
     "rope_tables",
     "route",
     "sample",
+    "top_keys",
     "unpack",
     "unpermute",
     "unpermute_backward",
@@ -786,6 +788,9 @@ def attention(
     softcap: float | None = None,
     sinks: _Tensor | None = None,
     return_lse: Literal[False] = False,
+    gate: _Tensor | None = None,
+    relative_bias: _Tensor | None = None,
+    alibi_slopes: _Tensor | None = None,
     *,
     out: _T | None = None,
 ) -> _T:
@@ -796,8 +801,8 @@ def attention(
     no key gives zeros, and a hidden key has no effect, even if it holds NaN. One sequence's
     result does not depend on the others in its batch.
 
-        scores = softcap * tanh(scale * q @ k^T / softcap) + mask
-        out = softmax([scores, sinks]) @ [v, 0]
+        scores = softcap * tanh(scale * q @ k^T / softcap) + mask + position_bias
+        out = softmax([scores, sinks]) @ [v, 0] * sigmoid(gate)
         lse = log(sum(exp([scores, sinks])))
 
     Args:
@@ -809,13 +814,20 @@ def attention(
         causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
             sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-            `is_causal` is an offset of 0. It needs `causal`.
+            `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
         window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
         softcap: A positive bound on the scaled scores. Without it they are not capped.
         sinks: `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
             has no value.
         return_lse: Whether `lse` is returned too.
+        gate: Of the output's shape, and of q's dtype or f32. The output is multiplied by its sigmoid.
+            Only the CPU takes it.
+        relative_bias: `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) +
+            R]` to each score, where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its
+            keys. Only the CPU takes it.
+        alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
+            Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -838,6 +850,9 @@ def attention(
     sinks: _Tensor | None = None,
     *,
     return_lse: Literal[True],
+    gate: _Tensor | None = None,
+    relative_bias: _Tensor | None = None,
+    alibi_slopes: _Tensor | None = None,
     out: tuple[_T, _T] | None = None,
 ) -> tuple[_T, _T]:
     """Scaled dot-product attention, with grouped heads, masks, a sliding window, a soft cap and sinks.
@@ -847,8 +862,8 @@ def attention(
     no key gives zeros, and a hidden key has no effect, even if it holds NaN. One sequence's
     result does not depend on the others in its batch.
 
-        scores = softcap * tanh(scale * q @ k^T / softcap) + mask
-        out = softmax([scores, sinks]) @ [v, 0]
+        scores = softcap * tanh(scale * q @ k^T / softcap) + mask + position_bias
+        out = softmax([scores, sinks]) @ [v, 0] * sigmoid(gate)
         lse = log(sum(exp([scores, sinks])))
 
     Args:
@@ -860,13 +875,20 @@ def attention(
         causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
             sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-            `is_causal` is an offset of 0. It needs `causal`.
+            `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
         window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
         softcap: A positive bound on the scaled scores. Without it they are not capped.
         sinks: `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
             has no value.
         return_lse: Whether `lse` is returned too.
+        gate: Of the output's shape, and of q's dtype or f32. The output is multiplied by its sigmoid.
+            Only the CPU takes it.
+        relative_bias: `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) +
+            R]` to each score, where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its
+            keys. Only the CPU takes it.
+        alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
+            Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -888,6 +910,9 @@ def attention(
     softcap: float | None = None,
     sinks: _Tensor | None = None,
     return_lse: bool = False,
+    gate: _Tensor | None = None,
+    relative_bias: _Tensor | None = None,
+    alibi_slopes: _Tensor | None = None,
     *,
     out: Any | None = None,
 ) -> Any:
@@ -898,8 +923,8 @@ def attention(
     no key gives zeros, and a hidden key has no effect, even if it holds NaN. One sequence's
     result does not depend on the others in its batch.
 
-        scores = softcap * tanh(scale * q @ k^T / softcap) + mask
-        out = softmax([scores, sinks]) @ [v, 0]
+        scores = softcap * tanh(scale * q @ k^T / softcap) + mask + position_bias
+        out = softmax([scores, sinks]) @ [v, 0] * sigmoid(gate)
         lse = log(sum(exp([scores, sinks])))
 
     Args:
@@ -911,13 +936,20 @@ def attention(
         causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
             sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-            `is_causal` is an offset of 0. It needs `causal`.
+            `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
         window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
         softcap: A positive bound on the scaled scores. Without it they are not capped.
         sinks: `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
             has no value.
         return_lse: Whether `lse` is returned too.
+        gate: Of the output's shape, and of q's dtype or f32. The output is multiplied by its sigmoid.
+            Only the CPU takes it.
+        relative_bias: `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) +
+            R]` to each score, where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its
+            keys. Only the CPU takes it.
+        alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
+            Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -940,6 +972,9 @@ def varlen_attention(
     softcap: float | None = None,
     sinks: _Tensor | None = None,
     return_lse: Literal[False] = False,
+    gate: _Tensor | None = None,
+    relative_bias: _Tensor | None = None,
+    alibi_slopes: _Tensor | None = None,
     *,
     out: _T | None = None,
 ) -> _T:
@@ -959,13 +994,20 @@ def varlen_attention(
         causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
             sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-            `is_causal` is an offset of 0. It needs `causal`.
+            `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
         window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
         softcap: A positive bound on the scaled scores. Without it they are not capped.
         sinks: `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
             has no value.
         return_lse: Whether `lse` is returned too.
+        gate: Of the output's shape, and of q's dtype or f32. The output is multiplied by its sigmoid.
+            Only the CPU takes it.
+        relative_bias: `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) +
+            R]` to each score, where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its
+            keys. Only the CPU takes it.
+        alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
+            Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -989,6 +1031,9 @@ def varlen_attention(
     sinks: _Tensor | None = None,
     *,
     return_lse: Literal[True],
+    gate: _Tensor | None = None,
+    relative_bias: _Tensor | None = None,
+    alibi_slopes: _Tensor | None = None,
     out: tuple[_T, _T] | None = None,
 ) -> tuple[_T, _T]:
     """Attention over sequences of different lengths that lie end to end.
@@ -1007,13 +1052,20 @@ def varlen_attention(
         causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
             sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-            `is_causal` is an offset of 0. It needs `causal`.
+            `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
         window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
         softcap: A positive bound on the scaled scores. Without it they are not capped.
         sinks: `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
             has no value.
         return_lse: Whether `lse` is returned too.
+        gate: Of the output's shape, and of q's dtype or f32. The output is multiplied by its sigmoid.
+            Only the CPU takes it.
+        relative_bias: `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) +
+            R]` to each score, where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its
+            keys. Only the CPU takes it.
+        alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
+            Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -1036,6 +1088,9 @@ def varlen_attention(
     softcap: float | None = None,
     sinks: _Tensor | None = None,
     return_lse: bool = False,
+    gate: _Tensor | None = None,
+    relative_bias: _Tensor | None = None,
+    alibi_slopes: _Tensor | None = None,
     *,
     out: Any | None = None,
 ) -> Any:
@@ -1055,13 +1110,20 @@ def varlen_attention(
         causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
             sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-            `is_causal` is an offset of 0. It needs `causal`.
+            `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
         window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
         softcap: A positive bound on the scaled scores. Without it they are not capped.
         sinks: `[heads]`, of q's dtype or f32: a score for each head that takes part in the softmax, and
             has no value.
         return_lse: Whether `lse` is returned too.
+        gate: Of the output's shape, and of q's dtype or f32. The output is multiplied by its sigmoid.
+            Only the CPU takes it.
+        relative_bias: `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) +
+            R]` to each score, where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its
+            keys. Only the CPU takes it.
+        alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
+            Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -1087,6 +1149,10 @@ def paged_attention(
     return_lse: Literal[False] = False,
     k_scales: _Tensor | None = None,
     v_scales: _Tensor | None = None,
+    indices: _Tensor | None = None,
+    gate: _Tensor | None = None,
+    relative_bias: _Tensor | None = None,
+    alibi_slopes: _Tensor | None = None,
     *,
     out: _T | None = None,
 ) -> _T:
@@ -1097,8 +1163,7 @@ def paged_attention(
     result depends neither on the others nor on where its pages are. Set `causal` if a
     sequence has more than one query.
 
-    For multi-head latent attention, `v_cache` is a slice of `k_cache`, such as its first 512
-    features of 576. Each row is then read from memory once.
+    `v_cache` may be a slice of `k_cache`, as in `latent_attention`. Each row is then read from memory once.
 
     A `q` of f32 may read caches of f16 or bf16, and the result is then f32. With a cache of bf16, an
     instruction set that multiplies bf16 rounds the queries and the probabilities to it. With f16 nothing is
@@ -1118,7 +1183,7 @@ def paged_attention(
         causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
             sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-            `is_causal` is an offset of 0. It needs `causal`.
+            `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
         window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
         softcap: A positive bound on the scaled scores. Without it they are not capped.
@@ -1127,6 +1192,17 @@ def paged_attention(
         return_lse: Whether `lse` is returned too.
         k_scales: `[pages, page_size, kv_heads]`: the factor of each row of an i8 `k_cache`.
         v_scales: Likewise for `v_cache`.
+        indices: `[T, k]`, for sparse attention: the positions in its own sequence of the keys that each
+            token may see, in any order, or -1 for none. `causal` and `window` still apply, and a key
+            that is listed twice counts twice. The cost grows with k, and not with the length. Only the
+            CPU takes it.
+        gate: Of the output's shape, and of q's dtype or f32. The output is multiplied by its sigmoid.
+            Only the CPU takes it.
+        relative_bias: `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) +
+            R]` to each score, where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its
+            keys. Only the CPU takes it.
+        alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
+            Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -1153,6 +1229,10 @@ def paged_attention(
     return_lse: Literal[True],
     k_scales: _Tensor | None = None,
     v_scales: _Tensor | None = None,
+    indices: _Tensor | None = None,
+    gate: _Tensor | None = None,
+    relative_bias: _Tensor | None = None,
+    alibi_slopes: _Tensor | None = None,
     out: tuple[_T, _T] | None = None,
 ) -> tuple[_T, _T]:
     """Attention over keys and values that lie in pages: decoding, chunked prefill, or both in one batch.
@@ -1162,8 +1242,7 @@ def paged_attention(
     result depends neither on the others nor on where its pages are. Set `causal` if a
     sequence has more than one query.
 
-    For multi-head latent attention, `v_cache` is a slice of `k_cache`, such as its first 512
-    features of 576. Each row is then read from memory once.
+    `v_cache` may be a slice of `k_cache`, as in `latent_attention`. Each row is then read from memory once.
 
     A `q` of f32 may read caches of f16 or bf16, and the result is then f32. With a cache of bf16, an
     instruction set that multiplies bf16 rounds the queries and the probabilities to it. With f16 nothing is
@@ -1183,7 +1262,7 @@ def paged_attention(
         causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
             sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-            `is_causal` is an offset of 0. It needs `causal`.
+            `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
         window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
         softcap: A positive bound on the scaled scores. Without it they are not capped.
@@ -1192,6 +1271,17 @@ def paged_attention(
         return_lse: Whether `lse` is returned too.
         k_scales: `[pages, page_size, kv_heads]`: the factor of each row of an i8 `k_cache`.
         v_scales: Likewise for `v_cache`.
+        indices: `[T, k]`, for sparse attention: the positions in its own sequence of the keys that each
+            token may see, in any order, or -1 for none. `causal` and `window` still apply, and a key
+            that is listed twice counts twice. The cost grows with k, and not with the length. Only the
+            CPU takes it.
+        gate: Of the output's shape, and of q's dtype or f32. The output is multiplied by its sigmoid.
+            Only the CPU takes it.
+        relative_bias: `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) +
+            R]` to each score, where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its
+            keys. Only the CPU takes it.
+        alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
+            Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -1217,6 +1307,10 @@ def paged_attention(
     return_lse: bool = False,
     k_scales: _Tensor | None = None,
     v_scales: _Tensor | None = None,
+    indices: _Tensor | None = None,
+    gate: _Tensor | None = None,
+    relative_bias: _Tensor | None = None,
+    alibi_slopes: _Tensor | None = None,
     *,
     out: Any | None = None,
 ) -> Any:
@@ -1227,8 +1321,7 @@ def paged_attention(
     result depends neither on the others nor on where its pages are. Set `causal` if a
     sequence has more than one query.
 
-    For multi-head latent attention, `v_cache` is a slice of `k_cache`, such as its first 512
-    features of 576. Each row is then read from memory once.
+    `v_cache` may be a slice of `k_cache`, as in `latent_attention`. Each row is then read from memory once.
 
     A `q` of f32 may read caches of f16 or bf16, and the result is then f32. With a cache of bf16, an
     instruction set that multiplies bf16 rounds the queries and the probabilities to it. With f16 nothing is
@@ -1248,7 +1341,7 @@ def paged_attention(
         causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
             sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-            `is_causal` is an offset of 0. It needs `causal`.
+            `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
         window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
         softcap: A positive bound on the scaled scores. Without it they are not capped.
@@ -1257,12 +1350,112 @@ def paged_attention(
         return_lse: Whether `lse` is returned too.
         k_scales: `[pages, page_size, kv_heads]`: the factor of each row of an i8 `k_cache`.
         v_scales: Likewise for `v_cache`.
+        indices: `[T, k]`, for sparse attention: the positions in its own sequence of the keys that each
+            token may see, in any order, or -1 for none. `causal` and `window` still apply, and a key
+            that is listed twice counts twice. The cost grows with k, and not with the length. Only the
+            CPU takes it.
+        gate: Of the output's shape, and of q's dtype or f32. The output is multiplied by its sigmoid.
+            Only the CPU takes it.
+        relative_bias: `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) +
+            R]` to each score, where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its
+            keys. Only the CPU takes it.
+        alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
+            Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
         out: `[T, heads, Dv]`.
         lse: `[T, heads]`: the natural log-sum-exp of each query's scores, or -inf over nothing. Only
             with `return_lse`.
+    """
+
+def latent_attention(
+    q: _T,
+    cache: _Tensor,
+    key_weight: _Tensor,
+    value_weight: _Tensor,
+    block_table: _Tensor,
+    lengths: _Tensor,
+    q_ends: _Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    indices: _Tensor | None = None,
+    scales: _Tensor | None = None,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """DeepSeek's multi-head latent attention over a paged cache, which is never expanded into keys and values.
+
+    A row of the cache is a token's latent of L features, and then the R of its rotary key, which all heads share.
+    Each query is projected into that space, and the weighted sum of the latents out of it. `write_cache` fills the
+    cache, viewed as one head with no values. Pages, sequences and dtypes are as in `paged_attention`.
+
+    The projected queries and the probabilities may be rounded to bf16 if the cache is of that type, and the sums of
+    the latents to q's dtype. Tokens go in blocks, so the workspace does not grow with their number.
+
+        k[j, h] = concat(cache[j, :L] @ key_weight[h], cache[j, L:])
+        v[j, h] = cache[j, :L] @ value_weight[h]^T
+        out = paged_attention(q, k, v)
+
+    Args:
+        q: `[T, heads, Dn + R]`, with the rotary features last.
+        cache: `[pages, page_size, L + R]` of q's dtype, of f16 or bf16 if that is f32, or of i8 with
+            `scales`.
+        key_weight: `[heads, L, Dn]` of q's dtype, or of any if that is f32, with any strides, or
+            packed. With transformers' `kv_b_proj.weight` viewed as `w[heads, Dn + Dv, L]`, it is `w[:,
+            :Dn].mT`.
+        value_weight: `[heads, Dv, L]`, likewise: `w[:, Dn:]`.
+        block_table: `[B, most_pages]`: the pages of each sequence, in order.
+        lengths: `[B]`: the keys of each sequence, those of its new tokens included.
+        q_ends: `[B]`: the queries of each sequence and all before it. Without it, each has one.
+        causal: Whether a query sees no later key. A sequence's last query lines up with its last key.
+        scale: The factor of the scores, by default `1 / sqrt(Dn + R)`.
+        indices: `[T, k]`: the keys that each token may see, as in `paged_attention`. `top_keys` chooses
+            them.
+        scales: `[pages, page_size]`: the factor of each row of an i8 cache.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[T, heads, Dv]`.
+    """
+
+def top_keys(
+    q: _T,
+    weights: _Tensor,
+    k_cache: _Tensor,
+    block_table: _Tensor,
+    lengths: _Tensor,
+    k: int,
+    q_ends: _Tensor | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """Chooses the keys that each token attends to in sparse attention, as DeepSeek-V3.2's indexer does.
+
+    Of equal scores the lower position wins, and NaN ranks above every number. Scores are computed in f32, for a
+    block of tokens at a time. Pages, sequences and dtypes are as in `paged_attention`.
+
+        scores[t, j] = sum(weights[t, h] * relu(scale * q[t, h] . k[j]) for each h)
+        ids[t] = sorted(the positions j of the k greatest scores[t])
+
+    Args:
+        q: `[T, heads, D]`.
+        weights: `[T, heads]`, of q's dtype or f32.
+        k_cache: `[pages, page_size, D]` of q's dtype, or of f16 or bf16 if that is f32. All heads share
+            it.
+        block_table: `[B, most_pages]`: the pages of each sequence, in order.
+        lengths: `[B]`: the keys of each sequence, those of its new tokens included.
+        k: How many keys are chosen for each token.
+        q_ends: `[B]`: the queries of each sequence and all before it. Without it, each has one.
+        causal: Whether a query sees no later key. A sequence's last query lines up with its last key.
+        scale: The factor of the products, by default `1 / sqrt(D)`.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        ids: `[T, k]`: positions in the token's own sequence, ascending, and then -1 if it sees fewer
+            than k keys.
     """
 
 def write_cache(
@@ -1316,6 +1509,8 @@ def attention_backward(
     sinks: _Tensor | None = None,
     grad_lse: _Tensor | None = None,
     return_grad_sinks: Literal[False] = False,
+    relative_bias: _Tensor | None = None,
+    alibi_slopes: _Tensor | None = None,
     *,
     out: tuple[_T, _T, _T] | None = None,
 ) -> tuple[_T, _T, _T]:
@@ -1323,7 +1518,7 @@ def attention_backward(
 
     Probabilities are recomputed from the log-sum-exp, and are at most 1. They and the gradients of
     the scores may be rounded to q's dtype. q, k and v must be finite, hidden keys too, and a `grad`
-    that is not may spoil the gradients of hidden keys as well. A mask has no gradient.
+    that is not may spoil the gradients of hidden keys as well. A mask and a position bias have no gradient.
 
         p = exp(scores - lse)
         grad_scores = p * (grad @ v^T - sum(grad * result) + grad_lse)
@@ -1340,7 +1535,7 @@ def attention_backward(
         causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
             sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-            `is_causal` is an offset of 0. It needs `causal`.
+            `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
         window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
         softcap: A positive bound on the scaled scores. Without it they are not capped.
@@ -1348,6 +1543,11 @@ def attention_backward(
             has no value.
         grad_lse: The gradient of `lse`, if that was used.
         return_grad_sinks: Whether `grad_sinks` is returned too.
+        relative_bias: `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) +
+            R]` to each score, where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its
+            keys. Only the CPU takes it.
+        alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
+            Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -1375,13 +1575,15 @@ def attention_backward(
     grad_lse: _Tensor | None = None,
     *,
     return_grad_sinks: Literal[True],
+    relative_bias: _Tensor | None = None,
+    alibi_slopes: _Tensor | None = None,
     out: tuple[_T, _T, _T, _T] | None = None,
 ) -> tuple[_T, _T, _T, _T]:
     """The gradients of `attention`, in memory that is linear in the lengths.
 
     Probabilities are recomputed from the log-sum-exp, and are at most 1. They and the gradients of
     the scores may be rounded to q's dtype. q, k and v must be finite, hidden keys too, and a `grad`
-    that is not may spoil the gradients of hidden keys as well. A mask has no gradient.
+    that is not may spoil the gradients of hidden keys as well. A mask and a position bias have no gradient.
 
         p = exp(scores - lse)
         grad_scores = p * (grad @ v^T - sum(grad * result) + grad_lse)
@@ -1398,7 +1600,7 @@ def attention_backward(
         causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
             sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-            `is_causal` is an offset of 0. It needs `causal`.
+            `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
         window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
         softcap: A positive bound on the scaled scores. Without it they are not capped.
@@ -1406,6 +1608,11 @@ def attention_backward(
             has no value.
         grad_lse: The gradient of `lse`, if that was used.
         return_grad_sinks: Whether `grad_sinks` is returned too.
+        relative_bias: `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) +
+            R]` to each score, where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its
+            keys. Only the CPU takes it.
+        alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
+            Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -1432,6 +1639,8 @@ def attention_backward(
     sinks: _Tensor | None = None,
     grad_lse: _Tensor | None = None,
     return_grad_sinks: bool = False,
+    relative_bias: _Tensor | None = None,
+    alibi_slopes: _Tensor | None = None,
     *,
     out: Any | None = None,
 ) -> Any:
@@ -1439,7 +1648,7 @@ def attention_backward(
 
     Probabilities are recomputed from the log-sum-exp, and are at most 1. They and the gradients of
     the scores may be rounded to q's dtype. q, k and v must be finite, hidden keys too, and a `grad`
-    that is not may spoil the gradients of hidden keys as well. A mask has no gradient.
+    that is not may spoil the gradients of hidden keys as well. A mask and a position bias have no gradient.
 
         p = exp(scores - lse)
         grad_scores = p * (grad @ v^T - sum(grad * result) + grad_lse)
@@ -1456,7 +1665,7 @@ def attention_backward(
         causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
             sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-            `is_causal` is an offset of 0. It needs `causal`.
+            `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
         window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
         softcap: A positive bound on the scaled scores. Without it they are not capped.
@@ -1464,6 +1673,11 @@ def attention_backward(
             has no value.
         grad_lse: The gradient of `lse`, if that was used.
         return_grad_sinks: Whether `grad_sinks` is returned too.
+        relative_bias: `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) +
+            R]` to each score, where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its
+            keys. Only the CPU takes it.
+        alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
+            Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -1491,6 +1705,8 @@ def varlen_attention_backward(
     sinks: _Tensor | None = None,
     grad_lse: _Tensor | None = None,
     return_grad_sinks: Literal[False] = False,
+    relative_bias: _Tensor | None = None,
+    alibi_slopes: _Tensor | None = None,
     *,
     out: tuple[_T, _T, _T] | None = None,
 ) -> tuple[_T, _T, _T]:
@@ -1514,7 +1730,7 @@ def varlen_attention_backward(
         causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
             sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-            `is_causal` is an offset of 0. It needs `causal`.
+            `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
         window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
         softcap: A positive bound on the scaled scores. Without it they are not capped.
@@ -1522,6 +1738,11 @@ def varlen_attention_backward(
             has no value.
         grad_lse: The gradient of `lse`, if that was used.
         return_grad_sinks: Whether `grad_sinks` is returned too.
+        relative_bias: `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) +
+            R]` to each score, where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its
+            keys. Only the CPU takes it.
+        alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
+            Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -1550,6 +1771,8 @@ def varlen_attention_backward(
     grad_lse: _Tensor | None = None,
     *,
     return_grad_sinks: Literal[True],
+    relative_bias: _Tensor | None = None,
+    alibi_slopes: _Tensor | None = None,
     out: tuple[_T, _T, _T, _T] | None = None,
 ) -> tuple[_T, _T, _T, _T]:
     """The gradients of `varlen_attention`, computed as by `attention_backward`.
@@ -1572,7 +1795,7 @@ def varlen_attention_backward(
         causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
             sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-            `is_causal` is an offset of 0. It needs `causal`.
+            `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
         window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
         softcap: A positive bound on the scaled scores. Without it they are not capped.
@@ -1580,6 +1803,11 @@ def varlen_attention_backward(
             has no value.
         grad_lse: The gradient of `lse`, if that was used.
         return_grad_sinks: Whether `grad_sinks` is returned too.
+        relative_bias: `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) +
+            R]` to each score, where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its
+            keys. Only the CPU takes it.
+        alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
+            Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -1607,6 +1835,8 @@ def varlen_attention_backward(
     sinks: _Tensor | None = None,
     grad_lse: _Tensor | None = None,
     return_grad_sinks: bool = False,
+    relative_bias: _Tensor | None = None,
+    alibi_slopes: _Tensor | None = None,
     *,
     out: Any | None = None,
 ) -> Any:
@@ -1630,7 +1860,7 @@ def varlen_attention_backward(
         causal: Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its
             sequence.
         causal_offset: By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-            `is_causal` is an offset of 0. It needs `causal`.
+            `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
         scale: The factor of the scores, by default `1 / sqrt(D)`.
         window: Keeps only this many of the last keys that `causal` allows. It needs `causal`.
         softcap: A positive bound on the scaled scores. Without it they are not capped.
@@ -1638,6 +1868,11 @@ def varlen_attention_backward(
             has no value.
         grad_lse: The gradient of `lse`, if that was used.
         return_grad_sinks: Whether `grad_sinks` is returned too.
+        relative_bias: `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) +
+            R]` to each score, where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its
+            keys. Only the CPU takes it.
+        alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
+            Only the CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:

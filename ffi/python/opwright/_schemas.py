@@ -105,19 +105,29 @@ SCHEMAS = {
         lambda x, gate_up, down, ids, weights, activation, up: [(x.shape, x.dtype)],
     ),
     "attention": Schema(
-        '(Tensor q, Tensor k, Tensor v, Tensor? mask=None, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, bool return_lse=False) -> (Tensor, Tensor)',
+        '(Tensor q, Tensor k, Tensor v, Tensor? mask=None, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, bool return_lse=False, Tensor? gate=None, Tensor? relative_bias=None, Tensor? alibi_slopes=None) -> (Tensor, Tensor)',
         (None, 10),
-        lambda q, k, v, mask, causal, causal_offset, scale, window, softcap, sinks, return_lse: [([*q.shape[:3], v.shape[3]], q.dtype), (q.shape[:3], torch.float32)],
+        lambda q, k, v, mask, causal, causal_offset, scale, window, softcap, sinks, return_lse, gate, relative_bias, alibi_slopes: [([*q.shape[:3], v.shape[3]], q.dtype), (q.shape[:3], torch.float32)],
     ),
     "varlen_attention": Schema(
-        '(Tensor q, Tensor k, Tensor v, Tensor q_ends, Tensor kv_ends, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, bool return_lse=False) -> (Tensor, Tensor)',
+        '(Tensor q, Tensor k, Tensor v, Tensor q_ends, Tensor kv_ends, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, bool return_lse=False, Tensor? gate=None, Tensor? relative_bias=None, Tensor? alibi_slopes=None) -> (Tensor, Tensor)',
         (None, 11),
-        lambda q, k, v, q_ends, kv_ends, causal, causal_offset, scale, window, softcap, sinks, return_lse: [([*q.shape[:2], v.shape[-1]], q.dtype), (q.shape[:2], torch.float32)],
+        lambda q, k, v, q_ends, kv_ends, causal, causal_offset, scale, window, softcap, sinks, return_lse, gate, relative_bias, alibi_slopes: [([*q.shape[:2], v.shape[-1]], q.dtype), (q.shape[:2], torch.float32)],
     ),
     "paged_attention": Schema(
-        '(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor lengths, Tensor? q_ends=None, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, bool return_lse=False, Tensor? k_scales=None, Tensor? v_scales=None) -> (Tensor, Tensor)',
+        '(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor lengths, Tensor? q_ends=None, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, bool return_lse=False, Tensor? k_scales=None, Tensor? v_scales=None, Tensor? indices=None, Tensor? gate=None, Tensor? relative_bias=None, Tensor? alibi_slopes=None) -> (Tensor, Tensor)',
         (None, 12),
-        lambda q, k_cache, v_cache, block_table, lengths, q_ends, causal, causal_offset, scale, window, softcap, sinks, return_lse, k_scales, v_scales: [([*q.shape[:2], v_cache.shape[-1]], q.dtype), (q.shape[:2], torch.float32)],
+        lambda q, k_cache, v_cache, block_table, lengths, q_ends, causal, causal_offset, scale, window, softcap, sinks, return_lse, k_scales, v_scales, indices, gate, relative_bias, alibi_slopes: [([*q.shape[:2], v_cache.shape[-1]], q.dtype), (q.shape[:2], torch.float32)],
+    ),
+    "latent_attention": Schema(
+        '(Tensor q, Tensor cache, Tensor key_weight, Tensor value_weight, Tensor block_table, Tensor lengths, Tensor? q_ends=None, bool causal=False, float? scale=None, Tensor? indices=None, Tensor? scales=None) -> Tensor',
+        (None,),
+        lambda q, cache, key_weight, value_weight, block_table, lengths, q_ends, causal, scale, indices, scales: [([*q.shape[:2], value_weight.shape[1]], q.dtype)],
+    ),
+    "top_keys": Schema(
+        '(Tensor q, Tensor weights, Tensor k_cache, Tensor block_table, Tensor lengths, SymInt k, Tensor? q_ends=None, bool causal=True, float? scale=None) -> Tensor',
+        (None,),
+        lambda q, weights, k_cache, block_table, lengths, k, q_ends, causal, scale: [([q.shape[0], k], torch.int32)],
     ),
     "write_cache": Schema(
         '(Tensor k, Tensor v, Tensor(k_cache!) k_cache, Tensor(v_cache!) v_cache, Tensor slots, Tensor(k_scales!)? k_scales=None, Tensor(v_scales!)? v_scales=None) -> ()',
@@ -125,14 +135,14 @@ SCHEMAS = {
         lambda k, v, k_cache, v_cache, slots, k_scales, v_scales: [],
     ),
     "attention_backward": Schema(
-        '(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor result, Tensor lse, Tensor? mask=None, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, Tensor? grad_lse=None, bool return_grad_sinks=False) -> (Tensor, Tensor, Tensor, Tensor)',
+        '(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor result, Tensor lse, Tensor? mask=None, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, Tensor? grad_lse=None, bool return_grad_sinks=False, Tensor? relative_bias=None, Tensor? alibi_slopes=None) -> (Tensor, Tensor, Tensor, Tensor)',
         (None, None, None, 14),
-        lambda grad, q, k, v, result, lse, mask, causal, causal_offset, scale, window, softcap, sinks, grad_lse, return_grad_sinks: [(q.shape, q.dtype), (k.shape, q.dtype), (v.shape, q.dtype), (q.shape[1:2], torch.float32)],
+        lambda grad, q, k, v, result, lse, mask, causal, causal_offset, scale, window, softcap, sinks, grad_lse, return_grad_sinks, relative_bias, alibi_slopes: [(q.shape, q.dtype), (k.shape, q.dtype), (v.shape, q.dtype), (q.shape[1:2], torch.float32)],
     ),
     "varlen_attention_backward": Schema(
-        '(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor result, Tensor lse, Tensor q_ends, Tensor kv_ends, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, Tensor? grad_lse=None, bool return_grad_sinks=False) -> (Tensor, Tensor, Tensor, Tensor)',
+        '(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor result, Tensor lse, Tensor q_ends, Tensor kv_ends, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, Tensor? grad_lse=None, bool return_grad_sinks=False, Tensor? relative_bias=None, Tensor? alibi_slopes=None) -> (Tensor, Tensor, Tensor, Tensor)',
         (None, None, None, 15),
-        lambda grad, q, k, v, result, lse, q_ends, kv_ends, causal, causal_offset, scale, window, softcap, sinks, grad_lse, return_grad_sinks: [(q.shape, q.dtype), (k.shape, q.dtype), (v.shape, q.dtype), (q.shape[1:2], torch.float32)],
+        lambda grad, q, k, v, result, lse, q_ends, kv_ends, causal, causal_offset, scale, window, softcap, sinks, grad_lse, return_grad_sinks, relative_bias, alibi_slopes: [(q.shape, q.dtype), (k.shape, q.dtype), (v.shape, q.dtype), (q.shape[1:2], torch.float32)],
     ),
     "rope": Schema(
         '(Tensor x, Tensor cos, Tensor sin, bool interleaved=False, Tensor? positions=None) -> Tensor',

@@ -26,7 +26,9 @@ use opwright_device as _;
 
 pub use host::attention::*;
 pub use host::attention_backward::*;
+pub use host::latent_attention::*;
 pub use host::paged_attention::*;
+pub use host::top_keys::*;
 pub use host::varlen_attention::*;
 pub use host::varlen_attention_backward::*;
 pub use host::write_cache::*;
@@ -36,6 +38,8 @@ pub static DEFINITIONS: &[&opwright_core::Definition] = &[
     &ATTENTION,
     &VARLEN_ATTENTION,
     &PAGED_ATTENTION,
+    &LATENT_ATTENTION,
+    &TOP_KEYS,
     &WRITE_CACHE,
     &ATTENTION_BACKWARD,
     &VARLEN_ATTENTION_BACKWARD,

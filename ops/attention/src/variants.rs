@@ -168,8 +168,8 @@ impl<T: Copy> Lower<T> for Call<T> {
     fn spec(&self) -> Spec<T> {
         let Self { qkv: [q, k, v], batch, scale, diagonal, window, sinks } = *self;
         let (causal, causal_offset) = (diagonal.is_some(), (diagonal == Some(Corner::TopLeft)).then_some(0));
-        let options = Options { causal, causal_offset, scale: Some(scale), window, softcap: None, sinks };
-        Spec { q, k, v, batch: Batch::Ragged(batch), options }
+        let options = Options { causal_offset, window, sinks, ..Options::plain(causal, Some(scale)) };
+        Spec { q, k, v, batch: Batch::Ragged(batch), options, gate: None }
     }
 
     fn returns_all(&self) -> bool {

@@ -15,8 +15,8 @@ attention_operator! {
         /// no key gives zeros, and a hidden key has no effect, even if it holds NaN. One sequence's
         /// result does not depend on the others in its batch.
         pub fn attention -> Attention, ATTENTION;
-        formula: "scores = softcap * tanh(scale * q @ k^T / softcap) + mask\n\
-                  out = softmax([scores, sinks]) @ [v, 0]\n\
+        formula: "scores = softcap * tanh(scale * q @ k^T / softcap) + mask + position_bias\n\
+                  out = softmax([scores, sinks]) @ [v, 0] * sigmoid(gate)\n\
                   lse = log(sum(exp([scores, sinks])))",
         required {
             /// `[B, heads, Lq, D]`, with any strides.
@@ -35,6 +35,8 @@ attention_operator! {
     and_options {
         /// Whether `lse` is returned too.
         return_lse: value(bool) = false,
+        /// Of the output's shape, and of q's dtype or f32. The output is multiplied by its sigmoid. Only the CPU takes it.
+        gate: tensor(FLOAT),
     }
     outputs {
         /// `[B, heads, Lq, Dv]`.
@@ -61,6 +63,7 @@ impl<T: Copy> Lower<T> for Attention<T> {
             v: self.v,
             batch: Batch::Dense { mask: self.mask },
             options: self.options(),
+            gate: self.gate,
         }
     }
 

@@ -10,7 +10,7 @@ attention_operator! {
         ///
         /// Probabilities are recomputed from the log-sum-exp, and are at most 1. They and the gradients of
         /// the scores may be rounded to q's dtype. q, k and v must be finite, hidden keys too, and a `grad`
-        /// that is not may spoil the gradients of hidden keys as well. A mask has no gradient.
+        /// that is not may spoil the gradients of hidden keys as well. A mask and a position bias have no gradient.
         pub fn attention_backward -> AttentionBackward, ATTENTION_BACKWARD;
         formula: "p = exp(scores - lse)\n\
                   grad_scores = p * (grad @ v^T - sum(grad * result) + grad_lse)\n\
@@ -67,6 +67,7 @@ impl<T: Copy> Lower<T> for AttentionBackward<T> {
             v: self.v,
             batch: Batch::Dense { mask: self.mask },
             options: self.options(),
+            gate: None,
         }
     }
 

@@ -1,6 +1,6 @@
 use opwright_core::{Accepts, DType, FLOAT, INDEX, Layout, Output, Result};
 
-use super::spec::{Batch, F32, Lower, Spec, attention_operator, check_cache_scales};
+use super::spec::{Batch, F32, Lower, Paged, Spec, attention_operator, check_cache_scales};
 use crate::{kernel, tiling};
 
 pub(super) const CACHE: Accepts = Accepts::dtypes(&[DType::F32, DType::F16, DType::Bf16, DType::I8]);
@@ -14,8 +14,7 @@ attention_operator! {
         /// result depends neither on the others nor on where its pages are. Set `causal` if a
         /// sequence has more than one query.
         ///
-        /// For multi-head latent attention, `v_cache` is a slice of `k_cache`, such as its first 512
-        /// features of 576. Each row is then read from memory once.
+        /// `v_cache` may be a slice of `k_cache`, as in `latent_attention`. Each row is then read from memory once.
         ///
         /// A `q` of f32 may read caches of f16 or bf16, and the result is then f32. With a cache of bf16, an
         /// instruction set that multiplies bf16 rounds the queries and the probabilities to it. With f16 nothing is
@@ -48,6 +47,12 @@ attention_operator! {
         k_scales: tensor(F32.any_strides()),
         /// Likewise for `v_cache`.
         v_scales: tensor(F32.any_strides()),
+        /// `[T, k]`, for sparse attention: the positions in its own sequence of the keys that each token may see, in any
+        /// order, or -1 for none. `causal` and `window` still apply, and a key that is listed twice counts twice. The
+        /// cost grows with k, and not with the length. Only the CPU takes it.
+        indices: tensor(INDEX),
+        /// Of the output's shape, and of q's dtype or f32. The output is multiplied by its sigmoid. Only the CPU takes it.
+        gate: tensor(FLOAT),
     }
     outputs {
         /// `[T, heads, Dv]`.
@@ -68,9 +73,11 @@ attention_operator! {
 
 impl<T: Copy> Lower<T> for PagedAttention<T> {
     fn spec(&self) -> Spec<T> {
-        let Self { q, k_cache: k, v_cache: v, block_table: table, lengths, q_ends, .. } = *self;
+        let Self { q, k_cache: k, v_cache: v, block_table: table, lengths, q_ends, indices, gate, .. } =
+            *self;
         let scales = self.k_scales.zip(self.v_scales).map(<[T; 2]>::from);
-        Spec { q, k, v, batch: Batch::Paged { table, lengths, q_ends, scales }, options: self.options() }
+        let batch = Batch::Paged(Paged { table, lengths, q_ends, scales, indices });
+        Spec { q, k, v, batch, options: self.options(), gate }
     }
 
     fn returns_all(&self) -> bool {

@@ -3,7 +3,10 @@ use opwright_core::{DType, Draw, Tensor};
 
 use super::spec::{Batch, Options, Spec};
 use crate::kernel::reference;
-use crate::{Attention, AttentionBackward, PagedAttention, VarlenAttention, VarlenAttentionBackward};
+use crate::{
+    Attention, AttentionBackward, LatentAttention, PagedAttention, TopKeys, VarlenAttention,
+    VarlenAttentionBackward,
+};
 
 /// B, heads, kv_heads, Lq, Lk, D and Dv.
 type Shape = [usize; 7];
@@ -28,7 +31,8 @@ const SHAPES: [Shape; 15] = [
     [1, 3, 1, 100, 215, 8, 5],
 ];
 
-pub(super) fn attention(draw: &mut Draw) -> Vec<Attention<Tensor>> {
+/// Six calls on each shape.
+fn unbiased(draw: &mut Draw) -> Vec<Attention<Tensor>> {
     let mut cases = Vec::new();
     for (index, shape @ [batch, heads, _, queries, keys, ..]) in SHAPES.into_iter().enumerate() {
         let plain = |draw: &mut Draw| random(draw, shape).return_lse(true);
@@ -50,6 +54,47 @@ pub(super) fn attention(draw: &mut Draw) -> Vec<Attention<Tensor>> {
             plain(draw).mask(added).softcap(2.0).sinks(draw.parameter(&[heads])),
         ]);
     }
+    cases
+}
+
+/// Calls with a position bias, whose tables are shorter and longer than a vector, and than the sequences.
+fn biased(draw: &mut Draw) -> Vec<Attention<Tensor>> {
+    let case = |(index, shape @ [_, heads, _, queries, keys, ..]): (usize, Shape)| {
+        let table = draw.parameter(&[heads, 2 * [0, 3, 20, 300][index % 4] + 1]);
+        let slopes = draw.scaled(&[heads], 0.25);
+        let call = random(draw, shape).return_lse(true);
+        match index % 5 {
+            0 => call.alibi_slopes(slopes).causal(true),
+            1 => call.relative_bias(table).causal_offset(-3).mask(draw.floats(&[queries, keys])),
+            2 => call.relative_bias(table).alibi_slopes(slopes).softcap(2.0),
+            3 => call.relative_bias(band(draw, heads)),
+            _ => call.relative_bias(table).causal(true),
+        }
+    };
+    SHAPES.into_iter().enumerate().map(case).collect()
+}
+
+/// A relative bias that hides the keys over nine positions away.
+fn band(draw: &mut Draw, heads: usize) -> Tensor {
+    draw.tensor(
+        draw.dtype,
+        &[heads, 21],
+        |draw, i| if i % 21 % 20 == 0 { f64::NEG_INFINITY } else { draw.number() },
+    )
+}
+
+/// A gate for the output of a call with these queries and values.
+fn gate(draw: &mut Draw, q: &Tensor, v: &Tensor) -> Tensor {
+    let dtype = [q.dtype(), DType::F32][draw.below(2)];
+    draw.tensor(dtype, &[&q.shape()[..q.rank() - 1], &[v.width()]].concat(), |draw, _| 4.0 * draw.number())
+}
+
+pub(super) fn attention(draw: &mut Draw) -> Vec<Attention<Tensor>> {
+    let mut cases = biased(draw);
+    for call in cases.iter_mut().step_by(2) {
+        call.gate = Some(gate(draw, &call.q, &call.v));
+    }
+    cases.extend(unbiased(draw));
     cases
 }
 
@@ -96,9 +141,16 @@ fn ends(draw: &mut Draw, counts: impl Iterator<Item = usize>) -> (Tensor, usize)
 
 /// The same few sets of options on any form of attention.
 macro_rules! with_options {
-    ($draw:ident, $heads:expr, $call:expr) => {
+    ($draw:ident, $heads:expr, $values:ident, $call:expr) => {
         [
             $call,
+            {
+                let mut call = $call
+                    .relative_bias($draw.parameter(&[$heads, 41]))
+                    .alibi_slopes($draw.scaled(&[$heads], 0.1));
+                call.gate = Some(gate($draw, &call.q, &call.$values));
+                call
+            },
             $call.causal(true).window(50).return_lse(true),
             $call
                 .causal(true)
@@ -122,7 +174,7 @@ pub(super) fn varlen_attention(draw: &mut Draw) -> Vec<VarlenAttention<Tensor>> 
             let [k, v] = [size, value_size].map(|width| draw.floats(&[keys + index % 2, kv_heads, width]));
             VarlenAttention::new(q, k, v, q_ends, kv_ends)
         };
-        cases.extend(with_options!(draw, heads, call(draw)));
+        cases.extend(with_options!(draw, heads, v, call(draw)));
     }
     cases
 }
@@ -140,10 +192,109 @@ pub(super) fn paged_attention(draw: &mut Draw) -> Vec<PagedAttention<Tensor>> {
             cases.push(call);
         }
     }
-    for (index, batch @ ([heads, ..], _)) in BATCHES.into_iter().enumerate() {
+    for (index, batch @ ([heads, ..], sequences)) in BATCHES.into_iter().enumerate() {
         let mut pages = [16, 1, 7, 256].into_iter().cycle().skip(index);
-        cases.extend(with_options!(draw, heads, paged(draw, batch, pages.next().unwrap_or(1), false)));
+        let sparse = paged(draw, batch, [7, 16][index % 2], false).return_lse(true);
+        cases.push(sparse.indices(picks(draw, sequences, [0, 5, 600, 40, 800, 20, 9][index], false)));
+        let sparse = paged(draw, batch, [16, 1][index % 2], index % 3 != 0).causal(true).window(300);
+        let mut sparse = sparse.indices(picks(draw, sequences, 33, true));
+        if index % 2 == 0 {
+            sparse.gate = Some(gate(draw, &sparse.q, &sparse.v_cache));
+            sparse =
+                sparse.relative_bias(draw.parameter(&[heads, 61])).alibi_slopes(draw.scaled(&[heads], 0.1));
+        }
+        cases.push(sparse);
+        cases.extend(with_options!(
+            draw,
+            heads,
+            v_cache,
+            paged(draw, batch, pages.next().unwrap_or(1), false)
+        ));
         cases.push(paged(draw, batch, pages.next().unwrap_or(1), true).causal(true));
+    }
+    cases
+}
+
+/// `k` keys for each token in random order, and then -1 if its sequence has too few. `gaps` puts more among them.
+fn picks(draw: &mut Draw, sequences: &[(usize, usize)], k: usize, gaps: bool) -> Tensor {
+    let mut indices = Vec::new();
+    let mut tokens = 0;
+    for keys in sequences.iter().flat_map(|&(queries, keys)| std::iter::repeat_n(keys, queries)) {
+        let order = draw.permutation(keys);
+        let pick =
+            |place| order.get(place).filter(|_| !gaps || draw.below(4) > 0).map_or(-1, |&key| key as i64);
+        indices.extend((0..k).map(pick));
+        tokens += 1;
+    }
+    draw.indices(&[tokens, k], &indices)
+}
+
+/// A cache or its scales, without the axis of their one KV head.
+fn headless(tensor: &Tensor) -> Tensor {
+    let shape = [&tensor.shape()[..2], &tensor.shape()[3..]].concat();
+    tensor.view().reshape(&shape).and_then(|view| view.to_tensor()).expect("a sample fits in memory")
+}
+
+pub(super) fn latent_attention(draw: &mut Draw) -> Vec<LatentAttention<Tensor>> {
+    // Heads, Dn, R, L and Dv, and the sequences. The last two have more than one block of tokens.
+    let shapes: [([usize; 5], &[(usize, usize)]); 7] = [
+        ([2, 4, 2, 8, 4], &[]),
+        ([1, 3, 0, 5, 2], &[(1, 0), (1, 1), (1, 17)]),
+        ([4, 32, 8, 32, 17], &[(1, 600), (1, 9)]),
+        ([20, 5, 16, 80, 3], &[(1, 70), (1, 2)]),
+        ([3, 17, 3, 9, 33], &[(0, 5), (3, 40), (21, 21), (2, 0), (5, 3)]),
+        ([64, 2, 1, 2, 1], &[(3, 4), (66, 67), (2, 2)]),
+        ([64, 1, 1, 3, 2], &[(1, 3); 66]),
+    ];
+    let mut cases = Vec::new();
+    for (index, ([heads, plain, rotary, latent, value_size], sequences)) in shapes.into_iter().enumerate() {
+        let call = |draw: &mut Draw, dtype: DType, quantised: bool| {
+            let batch =
+                paged(draw, ([0, 1, latent + rotary, 0], sequences), [16, 1, 7][index % 3], quantised);
+            // Some have a token past their last sequence.
+            let tokens = batch.q.shape()[0] + usize::from(batch.q_ends.is_some() && !quantised);
+            let q = draw.tensor(dtype, &[tokens, heads, plain + rotary], |draw, _| draw.number());
+            let weights = (draw.floats(&[heads, latent, plain]), draw.floats(&[heads, value_size, latent]));
+            let cache = headless(&batch.k_cache);
+            let call = LatentAttention::new(q, cache, weights.0, weights.1, batch.block_table, batch.lengths);
+            LatentAttention { q_ends: batch.q_ends, scales: batch.k_scales.as_ref().map(headless), ..call }
+        };
+        let dtype = draw.dtype;
+        cases.push(call(draw, dtype, true).causal(true).indices(picks(draw, sequences, 6, index % 2 == 0)));
+        if heads < 64 {
+            cases.push(call(draw, DType::F32, false).scale(-0.4));
+        }
+        cases.push(call(draw, dtype, false).causal(true));
+    }
+    cases.rotate_right(4);
+    cases
+}
+
+pub(super) fn top_keys(draw: &mut Draw) -> Vec<TopKeys<Tensor>> {
+    // Heads, D and k, and the sequences.
+    let shapes: [([usize; 3], &[(usize, usize)]); 6] = [
+        ([2, 4, 3], &[]),
+        ([0, 4, 2], &[(1, 5)]),
+        ([3, 5, 4], &[(1, 0), (1, 4), (1, 5), (1, 65)]),
+        ([17, 32, 100], &[(1, 1100), (1, 129)]),
+        ([70, 3, 1], &[(16, 70)]),
+        ([4, 46, 7], &[(0, 5), (3, 40), (70, 70), (2, 0), (12, 9)]),
+    ];
+    let mut cases = Vec::new();
+    for (index, ([heads, size, k], sequences)) in shapes.into_iter().enumerate() {
+        let call = |draw: &mut Draw, dtype: DType| {
+            let batch = paged(draw, ([0, 1, size, 0], sequences), [16, 1, 7][index % 3], false);
+            let tokens = batch.q.shape()[0] + usize::from(batch.q_ends.is_some());
+            // The cache's type holds these queries exactly, so that few choices are in doubt.
+            let q = draw.floats(&[tokens, heads, size]).cast(dtype).expect("a sample fits in memory");
+            let weights =
+                draw.tensor([dtype, DType::F32][index % 2], &[tokens, heads], |draw, _| draw.number());
+            let call =
+                TopKeys::new(q, weights, headless(&batch.k_cache), batch.block_table, batch.lengths, k);
+            TopKeys { q_ends: batch.q_ends, ..call }
+        };
+        let dtype = draw.dtype;
+        cases.extend([call(draw, DType::F32).causal(false).scale(-0.5), call(draw, dtype)]);
     }
     cases
 }
@@ -191,11 +342,17 @@ fn paged(
 macro_rules! backward {
     ($draw:ident, $forward:ident, $batch:expr => $Backward:ident { $($own:ident),* }) => {{
         let [q, k, v] = [&$forward.q, &$forward.k, &$forward.v].map(array);
-        let sinks = $forward.sinks.as_ref().map(array);
+        let [sinks, relative_bias, alibi_slopes] =
+            [&$forward.sinks, &$forward.relative_bias, &$forward.alibi_slopes].map(|tensor| tensor.as_ref().map(array));
         let (causal, causal_offset, scale) = ($forward.causal, $forward.causal_offset, $forward.scale);
         let (window, softcap) = ($forward.window, $forward.softcap);
-        let options = Options { causal, causal_offset, scale, window, softcap, sinks: sinks.as_ref() };
-        let [out, lse] = reference::attend(&Spec { q: &q, k: &k, v: &v, batch: $batch, options });
+        let options = Options {
+            causal, causal_offset, scale, window, softcap,
+            sinks: sinks.as_ref(),
+            relative_bias: relative_bias.as_ref(),
+            alibi_slopes: alibi_slopes.as_ref(),
+        };
+        let [out, lse] = reference::attend(&Spec { q: &q, k: &k, v: &v, batch: $batch, options, gate: None }, &[]);
         let (rows, dtype) = (&q.shape[..q.shape.len() - 1], $draw.dtype);
         let shape = [rows, &[v.width()]].concat();
         $Backward {
@@ -208,6 +365,8 @@ macro_rules! backward {
             k: $forward.k,
             v: $forward.v,
             sinks: $forward.sinks,
+            relative_bias: $forward.relative_bias,
+            alibi_slopes: $forward.alibi_slopes,
             $($own: $forward.$own,)*
             causal, causal_offset, scale, window, softcap,
         }
@@ -220,8 +379,9 @@ fn array(tensor: &Tensor) -> Array {
 
 pub(super) fn attention_backward(draw: &mut Draw) -> Vec<AttentionBackward<Tensor>> {
     // Half of the options on each shape, and the other half on the next.
-    let half = attention(draw).into_iter().enumerate().filter(|(index, _)| (index / 6 + index) % 2 == 0);
-    let mut forwards: Vec<_> = half.map(|(_, forward)| forward).collect();
+    let half = unbiased(draw).into_iter().enumerate().filter(|(index, _)| (index / 6 + index) % 2 == 0);
+    let mut forwards = biased(draw);
+    forwards.extend(half.map(|(_, forward)| forward));
     forwards.push(random(draw, [1, 2, 1, 35, 70, 65, 80]).causal(true));
     let case = |forward: Attention<Tensor>| {
         let mask = forward.mask.as_ref().map(array);

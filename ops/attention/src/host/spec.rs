@@ -14,6 +14,8 @@ pub(crate) struct Spec<T> {
     pub(crate) v: T,
     pub(crate) batch: Batch<T>,
     pub(crate) options: Options<T>,
+    /// Its sigmoid multiplies the output.
+    pub(crate) gate: Option<T>,
 }
 
 /// Where each sequence's queries and keys are.
@@ -23,10 +25,21 @@ pub(crate) enum Batch<T> {
     Dense { mask: Option<T> },
     /// End to end.
     Packed { q_ends: T, kv_ends: T },
-    /// Queries end to end, and keys in pages, which may be codes with `scales` for keys and values.
-    Paged { table: T, lengths: T, q_ends: Option<T>, scales: Option<[T; 2]> },
+    /// Queries end to end, and keys in pages.
+    Paged(Paged<T>),
     /// Wherever a table says. No native operator has it, and only the CPU runs it.
     Ragged(Ragged<T>),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Paged<T> {
+    pub(crate) table: T,
+    pub(crate) lengths: T,
+    pub(crate) q_ends: Option<T>,
+    /// The factors of the keys and of the values, if those are codes.
+    pub(crate) scales: Option<[T; 2]>,
+    /// The keys that each token may see, if attention is sparse.
+    pub(crate) indices: Option<T>,
 }
 
 #[derive(Clone, Copy)]
@@ -37,6 +50,29 @@ pub(crate) struct Options<T> {
     pub(crate) window: Option<usize>,
     pub(crate) softcap: Option<f64>,
     pub(crate) sinks: Option<T>,
+    pub(crate) relative_bias: Option<T>,
+    pub(crate) alibi_slopes: Option<T>,
+}
+
+impl<T> Options<T> {
+    /// These two, and no other.
+    pub(crate) fn plain(causal: bool, scale: Option<f64>) -> Self {
+        Self {
+            causal,
+            causal_offset: None,
+            scale,
+            window: None,
+            softcap: None,
+            sinks: None,
+            relative_bias: None,
+            alibi_slopes: None,
+        }
+    }
+
+    /// Whether something is added to a score for the distance from its query to its key.
+    pub(crate) fn has_position_bias(&self) -> bool {
+        self.relative_bias.is_some() || self.alibi_slopes.is_some()
+    }
 }
 
 /// What a backward pass is given beside the arguments of the forward one.
@@ -61,7 +97,7 @@ pub(crate) trait LowerBackward<T>: Lower<T> {
     fn upstream(&self) -> Upstream<T>;
 }
 
-/// [`operator!`](opwright_core::operator), with the [`Options`] between two lists of its own.
+/// [`operator!`](opwright_core::operator), with the [`Options`] among two lists of its own.
 macro_rules! attention_operator {
     ($Args:ident { $($head:tt)* } optional { $($first:tt)* } and_options { $($last:tt)* } $($rest:tt)*) => {
         opwright_core::operator! {
@@ -71,7 +107,7 @@ macro_rules! attention_operator {
                 /// Whether query `i` sees only the keys `j <= i + causal_offset`, counted within its sequence.
                 causal: value(bool) = false,
                 /// By default `Lk - Lq`, which lines the last query up with the last key. PyTorch's
-                /// `is_causal` is an offset of 0. It needs `causal`.
+                /// `is_causal` is an offset of 0. It needs `causal`, `relative_bias` or `alibi_slopes`.
                 causal_offset: value(i64),
                 /// The factor of the scores, by default `1 / sqrt(D)`.
                 scale: value(f64),
@@ -83,6 +119,11 @@ macro_rules! attention_operator {
                 /// has no value.
                 sinks: tensor(opwright_core::FLOAT),
                 $($last)*
+                /// `[heads, 2R + 1]`, of q's dtype or f32. Adds `relative_bias[h, clamp(d, -R, R) + R]` to each score,
+                /// where `d = j - (i + causal_offset)`, as in T5. An entry of -inf hides its keys. Only the CPU takes it.
+                relative_bias: tensor(opwright_core::FLOAT),
+                /// `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score. Only the CPU takes it.
+                alibi_slopes: tensor(opwright_core::FLOAT),
             }
             $($rest)*
         }
@@ -92,8 +133,16 @@ macro_rules! attention_operator {
             where
                 T: Copy,
             {
-                let Self { causal, causal_offset, scale, window, softcap, sinks, .. } = *self;
-                $crate::host::spec::Options { causal, causal_offset, scale, window, softcap, sinks }
+                $crate::host::spec::Options {
+                    causal: self.causal,
+                    causal_offset: self.causal_offset,
+                    scale: self.scale,
+                    window: self.window,
+                    softcap: self.softcap,
+                    sinks: self.sinks,
+                    relative_bias: self.relative_bias,
+                    alibi_slopes: self.alibi_slopes,
+                }
             }
         }
     };
@@ -105,9 +154,15 @@ impl<T: Copy> Spec<T> {
         if let Batch::Dense { mask } = self.batch { mask } else { None }
     }
 
+    pub(crate) fn indices(&self) -> Option<&T> {
+        if let Batch::Paged(paged) = &self.batch { paged.indices.as_ref() } else { None }
+    }
+
     /// Whether a tensor adds to the scores or hides some.
     pub(crate) fn is_masked(&self) -> bool {
         self.mask().is_some()
+            || self.options.has_position_bias()
+            || self.indices().is_some()
             || self.ragged().is_some_and(|ragged| ragged.added.is_some() || ragged.hidden.is_some())
     }
 
@@ -119,9 +174,9 @@ impl<T: Copy> Spec<T> {
 impl Spec<Layout> {
     /// Checks the call, and returns the layouts of the output and, with `lse`, of the log-sum-exp.
     pub(super) fn infer(&self, lse: bool) -> Result<Vec<Layout>> {
-        let Self { q, k, v, batch, options } = self;
+        let Self { q, k, v, batch, options, gate } = self;
         let (k_name, v_name) =
-            if matches!(batch, Batch::Paged { .. }) { ("k_cache", "v_cache") } else { ("k", "v") };
+            if matches!(batch, Batch::Paged(_)) { ("k_cache", "v_cache") } else { ("k", "v") };
         let (heads, kv_heads) = match batch {
             Batch::Dense { mask } => {
                 let [batch, heads, queries, _] = expect::axes("q", q, ["B", "heads", "Lq", "D"])?;
@@ -142,30 +197,19 @@ impl Spec<Layout> {
                     expect::axes("k", k, ["Tk", "kv_heads", "D"])?[1],
                 )
             }
-            Batch::Paged { table, lengths, q_ends, .. } => {
-                let [tokens, heads, _] = expect::axes("q", q, ["T", "heads", "D"])?;
-                let [sequences, pages] = expect::axes("block_table", table, ["B", "most_pages"])?;
-                let [_, page, kv_heads, _] =
+            Batch::Paged(paged) => {
+                let [_, heads, _] = expect::axes("q", q, ["T", "heads", "D"])?;
+                let [_, page_size, kv_heads, _] =
                     expect::axes(k_name, k, ["pages", "page_size", "kv_heads", "D"])?;
-                ensure!(
-                    pages.checked_mul(page).is_some_and(|keys| keys < 1 << 62),
-                    Shape,
-                    "block_table",
-                    "fewer than 2^62 keys in a row",
-                    table
-                );
-                expect::shape("lengths", lengths, &[sequences])?;
-                q_ends.iter().try_for_each(|q_ends| expect::shape("q_ends", q_ends, &[sequences]))?;
-                let expected = || format!("a query for each of {sequences} sequences, or q_ends");
-                ensure!(q_ends.is_some() || tokens == sequences, Shape, "q", expected(), q);
+                paged.check(q, page_size)?;
                 (heads, kv_heads)
             }
             Batch::Ragged(_) => unreachable!("no definition has it"),
         };
-        // `check_cache_scales` has seen that paged caches share one dtype.
-        let cache_may_differ =
-            matches!(batch, Batch::Paged { scales, .. } if scales.is_some() || q.dtype() == DType::F32);
-        if !cache_may_differ {
+        if matches!(batch, Batch::Paged(_)) {
+            // `check_cache_scales` has seen that both caches have one dtype.
+            check_cache_dtype(k_name, k, q)?;
+        } else {
             expect::dtype(k_name, k, q.dtype())?;
             expect::dtype(v_name, v, q.dtype())?;
         }
@@ -181,6 +225,9 @@ impl Spec<Layout> {
         options.check(q.dtype(), heads)?;
 
         let mut outputs = vec![q.with_width(v.width())?];
+        if let Some(gate) = gate {
+            expect::parameter("gate", gate, q.dtype(), outputs[0].shape())?;
+        }
         if lse {
             outputs.push(Layout::new(DType::F32, &q.shape()[..q.rank() - 1])?);
         }
@@ -219,14 +266,34 @@ impl Spec<Layout> {
     }
 }
 
+impl Paged<Layout> {
+    /// Checks what finds the sequences, for a `q` of three axes and pages of so many keys.
+    pub(super) fn check(&self, q: &Layout, page_size: usize) -> Result<()> {
+        let Self { table, lengths, q_ends, indices, .. } = self;
+        let tokens = q.shape()[0];
+        let [sequences, pages] = expect::axes("block_table", table, ["B", "most_pages"])?;
+        let is_countable = pages.checked_mul(page_size).is_some_and(|keys| keys < 1 << 62);
+        ensure!(is_countable, Shape, "block_table", "fewer than 2^62 keys in a row", table);
+        expect::shape("lengths", lengths, &[sequences])?;
+        q_ends.iter().try_for_each(|q_ends| expect::shape("q_ends", q_ends, &[sequences]))?;
+        let expected = || format!("a query for each of {sequences} sequences, or q_ends");
+        ensure!(q_ends.is_some() || tokens == sequences, Shape, "q", expected(), q);
+        indices.iter().try_for_each(|indices| expect::shape("indices", indices, &[tokens, indices.width()]))
+    }
+}
+
 impl Options<Layout> {
-    fn check(&self, dtype: DType, heads: usize) -> Result<()> {
-        if let Some(sinks) = &self.sinks {
-            expect::parameter("sinks", sinks, dtype, &[heads])?;
+    pub(super) fn check(&self, dtype: DType, heads: usize) -> Result<()> {
+        for (name, tensor) in [("sinks", &self.sinks), ("alibi_slopes", &self.alibi_slopes)] {
+            tensor.iter().try_for_each(|tensor| expect::parameter(name, tensor, dtype, &[heads]))?;
         }
-        for (name, given) in
-            [("causal_offset", self.causal_offset.is_some()), ("window", self.window.is_some())]
-        {
+        if let Some(table) = &self.relative_bias {
+            expect::dtype_or_f32("relative_bias", table, dtype)?;
+            let fits = matches!(*table.shape(), [rows, width] if rows == heads && width % 2 == 1);
+            ensure!(fits, Shape, "relative_bias", format!("the shape [{heads}, 2R + 1]"), table);
+        }
+        let has_idle_offset = self.causal_offset.is_some() && !self.has_position_bias();
+        for (name, given) in [("causal_offset", has_idle_offset), ("window", self.window.is_some())] {
             ensure!(self.causal || !given, Value, name, "causal to be set with it", "causal = false");
         }
         ensure!(self.window != Some(0), Value, "window", "1 or more", 0);
@@ -244,9 +311,16 @@ impl Options<Layout> {
     }
 }
 
-/// Checks that a cache has scales exactly if it holds `i8` codes.
+/// Checks that a cache of floats has q's dtype, unless that is f32.
+pub(super) fn check_cache_dtype(name: &str, cache: &Layout, q: &Layout) -> Result<()> {
+    if cache.dtype() == DType::I8 || q.dtype() == DType::F32 {
+        return Ok(());
+    }
+    expect::dtype(name, cache, q.dtype())
+}
+
+/// Checks that both caches have one dtype, and the scales that it needs.
 pub(super) fn check_cache_scales(caches: [&Layout; 2], scales: [Option<Layout>; 2]) -> Result<()> {
-    let quantised = caches[0].dtype() == DType::I8;
     ensure!(
         caches[1].dtype() == caches[0].dtype(),
         Type,
@@ -254,18 +328,18 @@ pub(super) fn check_cache_scales(caches: [&Layout; 2], scales: [Option<Layout>; 
         format!("{}, like k_cache", caches[0].dtype()),
         caches[1]
     );
-    let [pages, page, heads, _] =
-        expect::axes("k_cache", caches[0], ["pages", "page_size", "kv_heads", "D"])?;
-    for (name, scales) in ["k_scales", "v_scales"].into_iter().zip(scales) {
-        match scales {
-            None => {
-                ensure!(!quantised, Missing, name, "the scales of an i8 cache", "none");
-            }
-            Some(scales) => {
-                ensure!(quantised, Value, name, format!("none for a cache of {}", caches[0].dtype()), scales);
-                expect::shape(name, &scales, &[pages, page, heads])?;
-            }
-        }
-    }
-    Ok(())
+    expect::axes("k_cache", caches[0], ["pages", "page_size", "kv_heads", "D"])?;
+    let mut named = ["k_scales", "v_scales"].into_iter().zip(scales);
+    named.try_for_each(|(name, scales)| check_scales(name, scales, caches[0]))
+}
+
+/// Checks that a cache has a scale for each row exactly if it holds `i8` codes.
+pub(super) fn check_scales(name: &str, scales: Option<Layout>, cache: &Layout) -> Result<()> {
+    let quantised = cache.dtype() == DType::I8;
+    let Some(scales) = scales else {
+        ensure!(!quantised, Missing, name, "the scales of an i8 cache", "none");
+        return Ok(());
+    };
+    ensure!(quantised, Value, name, format!("none for a cache of {}", cache.dtype()), scales);
+    expect::shape(name, &scales, &cache.shape()[..cache.rank() - 1])
 }

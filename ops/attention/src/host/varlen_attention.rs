@@ -28,6 +28,8 @@ attention_operator! {
     and_options {
         /// Whether `lse` is returned too.
         return_lse: value(bool) = false,
+        /// Of the output's shape, and of q's dtype or f32. The output is multiplied by its sigmoid. Only the CPU takes it.
+        gate: tensor(FLOAT),
     }
     outputs {
         /// `[T, heads, Dv]`.
@@ -49,7 +51,7 @@ attention_operator! {
 impl<T: Copy> Lower<T> for VarlenAttention<T> {
     fn spec(&self) -> Spec<T> {
         let Self { q, k, v, q_ends, kv_ends, .. } = *self;
-        Spec { q, k, v, batch: Batch::Packed { q_ends, kv_ends }, options: self.options() }
+        Spec { q, k, v, batch: Batch::Packed { q_ends, kv_ends }, options: self.options(), gate: self.gate }
     }
 
     fn returns_all(&self) -> bool {

@@ -65,6 +65,7 @@ impl<T: Copy> Lower<T> for VarlenAttentionBackward<T> {
             v: self.v,
             batch: Batch::Packed { q_ends: self.q_ends, kv_ends: self.kv_ends },
             options: self.options(),
+            gate: None,
         }
     }
 

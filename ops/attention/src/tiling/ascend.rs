@@ -19,7 +19,7 @@ const CHUNK: usize = 1024;
 
 pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], schedule: &mut Schedule) -> Result<()> {
     let (spec, npu) = (args.spec(), schedule.npu);
-    super::expect_unmixed(&spec.q, &spec.k, "NPU")?;
+    super::expect_portable(&spec, "NPU")?;
     schedule.expect_cube("q", &spec.q)?;
     let Extents { sequences, kv_heads, group, size, value_size, longest, typical, .. } = Extents::new(&spec);
     let (dtype, units) = (spec.q.dtype(), sequences.saturating_mul(kv_heads));

@@ -39,10 +39,10 @@ pub(crate) struct Launch {
 
 pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], gpu: &Gpu) -> Result<ForwardTiling> {
     let spec = args.spec();
-    super::expect_unmixed(&spec.q, &spec.k, "GPU")?;
+    super::expect_portable(&spec, "GPU")?;
     let extents @ Extents { sequences, kv_heads, group, size, value_size, longest, .. } = Extents::new(&spec);
     let (paged, one_each) = match spec.batch {
-        Batch::Paged { q_ends, .. } => (true, q_ends.is_none()),
+        Batch::Paged(paged) => (true, paged.q_ends.is_none()),
         _ => (false, false),
     };
     let dense = matches!(spec.batch, Batch::Dense { .. });

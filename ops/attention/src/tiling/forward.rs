@@ -16,7 +16,7 @@ use super::geometry::{Extents, Geometry};
 use super::scratch::{
     DECODE_KEYS, DECODE_ROWS, DecodeScratch, PREFILL_KEYS, PrefillScratch, TILE_WIDTH, TileRow,
 };
-use crate::host::spec::{Batch, Lower};
+use crate::host::spec::{Batch, Lower, Spec};
 
 /// The fewest keys in a chunk of each kernel. Partial results then add a few percent to the memory traffic.
 const DECODE_CHUNK: usize = 4 * DECODE_KEYS;
@@ -68,8 +68,11 @@ pub struct ForwardTiling {
 }
 
 pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], hardware: &Hardware) -> Result<ForwardTiling> {
-    let spec = args.spec();
-    let extents @ Extents { longest, typical, kv_heads, group, .. } = Extents::new(&spec);
+    Ok(tile(&args.spec(), hardware))
+}
+
+pub(super) fn tile(spec: &Spec<Layout>, hardware: &Hardware) -> ForwardTiling {
+    let extents @ Extents { longest, typical, kv_heads, group, .. } = Extents::new(spec);
     let (workers, features) = (hardware.workers(extents.work()), extents.size + extents.value_size);
     let wanted = workers * Split::TASKS_PER_WORKER;
 
@@ -82,8 +85,8 @@ pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], hardware: &Hardwa
 
     // Where a token's heads lie side by side, one head alone is a few lines here and there. Taken
     // together they are read in order, with a block of keys and one of values in the cache.
-    let paged = matches!(spec.batch, Batch::Paged { .. })
-        || spec.ragged().is_some_and(|ragged| ragged.table.is_some());
+    let paged =
+        matches!(spec.batch, Batch::Paged(_)) || spec.ragged().is_some_and(|ragged| ragged.table.is_some());
     let head_axis = if paged { 2 } else { 1 };
     let adjacent = [spec.k, spec.v].iter().all(|cache| cache.strides()[head_axis] == cache.width() as isize);
     let by_cache = hardware.cache / 2 / DECODE_KEYS / (features * extents.stored.size()).max(1);
@@ -114,7 +117,7 @@ pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], hardware: &Hardwa
     let format = Format::new(hardware.isa, extents.stored);
     let prefill = (longest.query_rows() > DECODE_ROWS && !hardware.invariant)
         .then(|| PrefillScratch::reserve(&mut slot, &extents, tiles, format, spec.is_masked()));
-    Ok(ForwardTiling {
+    ForwardTiling {
         extents,
         block: if hardware.invariant { DECODE_ROWS } else { tiles * TILE_WIDTH },
         heads,
@@ -128,7 +131,7 @@ pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], hardware: &Hardwa
         decode,
         prefill,
         workspace,
-    })
+    }
 }
 
 impl ForwardTiling {

@@ -4,12 +4,13 @@ use std::ops::Range;
 
 use opwright_core::{DType, Layout, Work};
 
-use crate::host::spec::{Batch, Spec};
+use crate::host::spec::{Batch, Paged, Spec};
 use crate::variants::Ragged;
 
 /// What the layouts of a call tell.
 #[derive(Clone, Copy)]
 pub(crate) struct Extents {
+    /// In sparse attention each token counts as one, with the keys that it has picked.
     pub(crate) sequences: usize,
     pub(crate) kv_heads: usize,
     /// Query heads for each key head.
@@ -25,6 +26,8 @@ pub(crate) struct Extents {
     /// The longest that a sequence can be, and how long one is if they are all alike.
     pub(crate) longest: Geometry,
     pub(crate) typical: Geometry,
+    /// Which keys a position of the caller's sequences can see. Its lengths mean nothing.
+    pub(crate) visibility: Geometry,
     /// Whether they are known to be all alike.
     pub(crate) uniform: bool,
 }
@@ -45,7 +48,7 @@ pub(crate) struct Geometry {
 }
 
 impl Extents {
-    pub(crate) fn new(Spec { q, k, v, batch, options }: &Spec<Layout>) -> Self {
+    pub(crate) fn new(Spec { q, k, v, batch, options, .. }: &Spec<Layout>) -> Self {
         let (q, keys) = (q.shape(), k.shape());
         let mean = |total: usize, sequences: usize| total.div_ceil(sequences.max(1));
         let (sequences, kv_heads, queries, longest, typical) = match batch {
@@ -57,8 +60,13 @@ impl Extents {
                 [q[0], keys[0]],
                 [q[0], keys[0]].map(|total| mean(total, q_ends.len())),
             ),
-            Batch::Paged { table, lengths, q_ends, .. } => {
-                let (most, sequences) = (table.width() * keys[1], lengths.len());
+            Batch::Paged(Paged { indices: Some(indices), .. }) => {
+                (q[0], keys[2], q[0], [1, indices.width()], [1, indices.width()])
+            }
+            Batch::Paged(Paged { table, lengths, q_ends, .. }) => {
+                // `q` may be one block of the tokens.
+                let sequences = if q_ends.is_some() { lengths.len() } else { q[0] };
+                let most = table.width() * keys[1];
                 (sequences, keys[2], q[0], [q_ends.map_or(1, |_| q[0]), most], [mean(q[0], sequences), most])
             }
             Batch::Ragged(Ragged { places, table, longest, total, .. }) => {
@@ -67,17 +75,21 @@ impl Extents {
             }
         };
         let group = q[1] / kv_heads.max(1);
-        let (causal, offset, window) = (options.causal, options.causal_offset, options.window);
-        let [longest, typical] = [longest, typical].map(|[queries, keys]| Geometry {
+        let visibility = Geometry {
             group,
-            queries,
-            keys,
-            causal,
-            offset,
-            window,
+            queries: 0,
+            keys: 0,
+            causal: options.causal,
+            offset: options.causal_offset,
+            window: options.window,
             shift: if let Batch::Ragged(ragged) = batch { ragged.shift } else { 0 },
             prefix: 0,
-        });
+        };
+        // Picked keys come in any order, so a mask hides those that causality does.
+        let is_sparse = matches!(batch, Batch::Paged(Paged { indices: Some(_), .. }));
+        let causal = options.causal && !is_sparse;
+        let [longest, typical] =
+            [longest, typical].map(|[queries, keys]| Geometry { queries, keys, causal, ..visibility });
         Self {
             sequences,
             kv_heads,
@@ -89,6 +101,7 @@ impl Extents {
             queries,
             longest,
             typical,
+            visibility,
             uniform: matches!(batch, Batch::Dense { .. }),
         }
     }
@@ -126,6 +139,19 @@ impl Geometry {
         Self { prefix: prefix.min(self.keys), ..self }
     }
 
+    /// The same sequence, if this many more queries come after its own.
+    pub(crate) fn followed_by(self, queries: usize) -> Self {
+        assert!(queries == 0 || self.offset.is_none());
+        Self { shift: self.shift - queries as i64, ..self }
+    }
+
+    /// The key that a query lines up with, which need not exist. The type is wide enough not to overflow.
+    #[inline]
+    pub(crate) fn position(&self, query: usize) -> i128 {
+        let offset = self.offset.map_or(self.keys as i128 - self.queries as i128, i128::from);
+        offset + i128::from(self.shift) + query as i128
+    }
+
     pub(crate) fn query_rows(&self) -> usize {
         self.queries * self.group
     }
@@ -133,12 +159,16 @@ impl Geometry {
     /// The keys that a query row can see. Both ends only grow with the query row.
     #[inline]
     pub(crate) fn visible(&self, query_row: usize) -> Range<usize> {
+        if self.causal { self.visible_from(query_row / self.group) } else { 0..self.keys }
+    }
+
+    /// The keys that a query can see.
+    #[inline]
+    pub(crate) fn visible_from(&self, query: usize) -> Range<usize> {
         if !self.causal {
             return 0..self.keys;
         }
-        // Wide enough not to overflow.
-        let offset = self.offset.map_or(self.keys as i128 - self.queries as i128, i128::from);
-        let end = offset + i128::from(self.shift) + 1 + (query_row / self.group) as i128;
+        let end = self.position(query) + 1;
         let clamp = |key: i128| key.clamp(0, self.keys as i128) as usize;
         self.window.map_or(0, |window| clamp(end - window as i128))..clamp(end).max(self.prefix)
     }

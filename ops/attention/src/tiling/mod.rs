@@ -9,13 +9,18 @@ pub(crate) mod backward;
 pub(crate) mod cuda;
 pub(crate) mod forward;
 pub(crate) mod geometry;
+pub(crate) mod latent;
 pub(crate) mod scratch;
+pub(crate) mod top_keys;
 
-use opwright_core::{Hardware, Layout, Phase, Result, Split, Tiling, Work, ensure};
+use opwright_core::{Error, ErrorKind, Hardware, Layout, Phase, Result, Split, Tiling, Work, ensure};
 
 pub(crate) use self::backward::backward;
 pub(crate) use self::forward::forward;
+pub(crate) use self::latent::latent_attention;
+pub(crate) use self::top_keys::top_keys;
 use crate::WriteCache;
+use crate::host::spec::Spec;
 
 /// Each task writes the slots that are its own, which keeps two tokens with one slot in order.
 pub(crate) struct WriteCacheTiling(pub(crate) Split);
@@ -33,6 +38,23 @@ pub(crate) fn write_cache(
 impl Tiling for WriteCacheTiling {
     fn phases(&self) -> Vec<Phase> {
         vec![Phase::new("store", "scatter", self.0)]
+    }
+}
+
+/// Refuses the calls that only the CPU takes.
+fn expect_portable(spec: &Spec<Layout>, device: &str) -> Result<()> {
+    let options = [
+        ("indices", spec.indices().copied()),
+        ("gate", spec.gate),
+        ("relative_bias", spec.options.relative_bias),
+        ("alibi_slopes", spec.options.alibi_slopes),
+    ];
+    match options.into_iter().find_map(|(name, tensor)| Some((name, tensor?))) {
+        Some((name, tensor)) => {
+            let expected = format!("none, as the {device} has no kernel for it");
+            Err(Error::new(ErrorKind::Unsupported, name, expected, tensor))
+        }
+        None => expect_unmixed(&spec.q, &spec.k, device),
     }
 }
 

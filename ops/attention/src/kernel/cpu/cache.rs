@@ -34,6 +34,8 @@ pub(super) struct Cache<'a> {
 #[derive(Clone, Copy)]
 struct Pages<'a> {
     table: Indices<'a>,
+    /// In sparse attention, the position of each key. A negative one stands for the first.
+    picks: Option<Indices<'a>>,
     size: usize,
     count: usize,
     stride: isize,
@@ -93,9 +95,19 @@ impl<'a> Cache<'a> {
     }
 
     /// Some pages of `[pages, page_size, kv_heads, D]`, or of scales, which have no D.
-    pub(super) fn paged(tensor: &View<'a>, table: Indices<'a>, keys: usize) -> Self {
-        let pages =
-            Pages { table, size: tensor.shape()[1], count: tensor.shape()[0], stride: stride(tensor, 0) };
+    pub(super) fn paged(
+        tensor: &View<'a>,
+        table: Indices<'a>,
+        picks: Option<Indices<'a>>,
+        keys: usize,
+    ) -> Self {
+        let pages = Pages {
+            table,
+            picks,
+            size: tensor.shape()[1],
+            count: tensor.shape()[0],
+            stride: stride(tensor, 0),
+        };
         let key_axis = usize::from(pages.size != 1);
         let width = tensor.shape().get(3).map_or(1, |&width| width);
         Self { pages: Some(pages), ..Self::new(tensor, 0, keys, [key_axis, 2], width) }
@@ -147,17 +159,21 @@ impl<'a> Cache<'a> {
     fn locate(&self, keys: Range<usize>) -> (isize, usize) {
         let key = keys.start;
         assert!(self.first_key <= key && key < keys.end && keys.end <= self.keys);
-        let Some(Pages { table, size, count, stride }) = self.pages else {
+        let Some(Pages { table, picks, size, count, stride }) = self.pages else {
             return (self.key_stride.wrapping_mul(key as isize), keys.len());
         };
-        let (index, slot) = (key / size, key % size);
+        let (position, most) = match picks {
+            Some(picks) => (picks.get(key).max(0) as usize, 1),
+            None => (key, keys.len()),
+        };
+        let (index, slot) = (position / size, position % size);
         let page = table.get(index) as usize;
         assert!(page < count);
         // Pages that follow each other in memory are one run, which small ones need for their speed.
         let adjoin = stride == self.key_stride.wrapping_mul(size as isize);
         let mut pages = 1;
         while adjoin
-            && pages * size - slot < keys.len()
+            && pages * size - slot < most
             && page + pages < count
             && table.get(index + pages) as usize == page + pages
         {
@@ -165,7 +181,7 @@ impl<'a> Cache<'a> {
         }
         let offset =
             stride.wrapping_mul(page as isize).wrapping_add(self.key_stride.wrapping_mul(slot as isize));
-        (offset, keys.len().min(pages * size - slot))
+        (offset, most.min(pages * size - slot))
     }
 
     /// Writes where each of some keys is, and returns that part of `offsets`.

@@ -213,7 +213,7 @@ impl<'a> Decode<'a> {
         if mask.is_some() || scoring.adjusts() || visible.len() < DECODE_KEYS {
             for (score, at) in scores.iter_mut().zip((0..).step_by(LANES)) {
                 let mut added = None;
-                if let Some(mask) = mask {
+                if let Some(mask) = &mask {
                     added = Some(mask.load(simd, block.start + at));
                 }
                 let keys = simd.lane_numbers() + simd.splat(at as f32);

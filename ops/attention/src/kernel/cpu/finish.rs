@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use opwright_core::{Arena, ViewMut, with_float};
-use opwright_simd::{LANES, Simd, Span, SpanMut, Vector, dispatch};
+use opwright_simd::{LANES, Simd, Span, SpanMut, Vector, dispatch, math};
 
 use super::decode::Decode;
 use super::problem::{KvHead, Problem};
@@ -181,7 +181,7 @@ fn add_scaled(problem: &Problem, to: SpanMut<f32>, from: &[f32], weight: f32) {
     })
 }
 
-/// Returns whether every element is finite.
+/// Divides, gates and rounds a row. Returns whether every quotient is finite.
 ///
 /// # Safety
 /// No other thread may touch this row.
@@ -189,12 +189,17 @@ unsafe fn store_divided(problem: &Problem, out: &ViewMut, row: usize, sums: Span
     with_float!(out.dtype(), T => {
         // SAFETY: the caller's promise.
         let out = unsafe { out.claim_row::<T>(row) };
+        let gate = problem.spec.gate.as_ref();
         dispatch!(problem.token, |simd| {
             // Zero times anything finite is zero, and times anything else is NaN.
             let mut probe = simd.zero();
             for at in (0..out.len()).step_by(LANES) {
-                let value = sums.load(simd, at) / simd.splat(total);
+                let mut value = sums.load(simd, at) / simd.splat(total);
                 probe = value.mul_add(simd.zero(), probe);
+                if let Some(gate) = gate {
+                    let gate = with_float!(gate.dtype(), G => gate.row::<G>(row).load(simd, at));
+                    value = value * math::sigmoid(simd, gate);
+                }
                 out.store(simd, at, value);
             }
             probe.reduce_sum() == 0.0

@@ -27,7 +27,7 @@ pub(crate) fn forward<'a>(
     run(&Problem::new(&args.spec(), &tiling.extents, context.token())?, outputs, tiling, context, workspace)
 }
 
-fn run(
+pub(super) fn run(
     problem: &Problem,
     outputs: &mut [ViewMut],
     tiling: &ForwardTiling,
@@ -38,10 +38,11 @@ fn run(
     let (totals, partials) = (workspace.take(tiling.totals), workspace.take(tiling.partials));
     let (mut slots, room) = (workspace.take_slots(tiling.slots), partials.len() / Partial::width(problem));
 
-    let mut first = 0;
-    while first < totals.len() {
+    let sequences = problem.sequences.clone();
+    let mut first = sequences.start;
+    while first < sequences.end {
         let (mut end, mut so_far, mut decode) = (first, [0; 3], true);
-        while end < totals.len() {
+        while end < sequences.end {
             let cut = tiling.cut(&problem.geometry(end));
             let own = [cut.items, cut.merged_rows, cut.merged_rows * cut.chunks.len()];
             if end > first && so_far[PARTIALS] + own[PARTIALS] > room {

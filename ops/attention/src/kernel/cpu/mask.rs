@@ -3,11 +3,64 @@
 use std::ops::Range;
 
 use opwright_core::{DType, View, with_float};
-use opwright_simd::{Float, Simd, Span, Vector};
+use opwright_simd::{Float, LANES, Simd, Span, Vector};
 
-/// One query row's mask.
+use super::paged::Picks;
+use super::position_bias::PositionBias;
+
+/// All that is added to one query row's scores: -inf where a key is hidden.
 #[derive(Clone, Copy)]
 pub(super) struct MaskRow<'a> {
+    pub(super) stored: Option<StoredMask<'a>>,
+    pub(super) bias: Option<PositionBias<'a>>,
+    /// No call has both these and a stored mask.
+    pub(super) picks: Option<&'a Picks<'a>>,
+}
+
+impl MaskRow<'_> {
+    /// For the keys from `key` on.
+    #[inline(always)]
+    pub(super) fn load<S: Simd>(&self, simd: S, key: usize) -> S::Vector {
+        if let Some(picks) = self.picks {
+            let mut lanes = [f32::NEG_INFINITY; LANES];
+            self.get_each(key..picks.count, &mut lanes);
+            return simd.vector(lanes);
+        }
+        let stored = match self.stored {
+            Some(stored) => stored.load(simd, key),
+            None => simd.zero(),
+        };
+        match &self.bias {
+            Some(bias) => Vector::select(
+                stored.equal(simd.splat(f32::NEG_INFINITY)),
+                stored,
+                stored + bias.load(simd, key),
+            ),
+            None => stored,
+        }
+    }
+
+    #[inline(never)]
+    fn get_each(&self, keys: Range<usize>, lanes: &mut [f32; LANES]) {
+        lanes.iter_mut().zip(keys).for_each(|(lane, key)| *lane = self.get(key));
+    }
+
+    /// One lane of [`MaskRow::load`].
+    #[inline]
+    pub(super) fn get(&self, key: usize) -> f32 {
+        let stored = self.stored.map_or(0.0, |stored| stored.get(key));
+        match self.picks.map_or(Some(key), |picks| picks.visible_position(key)) {
+            Some(position) if stored != f32::NEG_INFINITY => {
+                stored + self.bias.as_ref().map_or(0.0, |bias| bias.get(position))
+            }
+            _ => f32::NEG_INFINITY,
+        }
+    }
+}
+
+/// The part of it that tensors hold key by key.
+#[derive(Clone, Copy)]
+pub(super) struct StoredMask<'a> {
     /// Floats to add, or flags that are true where a key is visible.
     dtype: DType,
     bytes: Span<'a, u8>,
@@ -19,7 +72,7 @@ pub(super) struct MaskRow<'a> {
     hidden: Option<Span<'a, i8>>,
 }
 
-impl<'a> MaskRow<'a> {
+impl<'a> StoredMask<'a> {
     pub(super) fn new(mask: &View<'a>, row: usize) -> Self {
         let bytes = with_float!(mask.dtype(), T => mask.row::<T>(row).cast(), _ => mask.row(row));
         Self { dtype: mask.dtype(), bytes, repeats: mask.width() == 1, factor: 1.0, hidden: None }
@@ -48,7 +101,7 @@ impl<'a> MaskRow<'a> {
 
     /// What is added to the scores of the keys from `key` on: -inf where one is hidden.
     #[inline(always)]
-    pub(super) fn load<S: Simd>(self, simd: S, key: usize) -> S::Vector {
+    fn load<S: Simd>(self, simd: S, key: usize) -> S::Vector {
         let nothing = simd.splat(f32::NEG_INFINITY);
         let added = match self.repeats {
             true => simd.splat(self.added(0)),
@@ -64,9 +117,9 @@ impl<'a> MaskRow<'a> {
         }
     }
 
-    /// One lane of [`MaskRow::load`].
+    /// One lane of [`StoredMask::load`].
     #[inline]
-    pub(super) fn get(self, key: usize) -> f32 {
+    fn get(self, key: usize) -> f32 {
         match self.hidden {
             Some(hidden) if hidden.get(key) != 0 => f32::NEG_INFINITY,
             _ => self.added(if self.repeats { 0 } else { key }),

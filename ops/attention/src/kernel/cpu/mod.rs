@@ -3,7 +3,9 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`problem`] | finding a sequence, its query rows and their masks |
+//! | [`paged`] | checking a paged batch, and the keys that a token picks in sparse attention |
 //! | [`mask`] | reading that mask, and the bits of dropout |
+//! | [`position_bias`] | the part of a mask that is computed from distances |
 //! | [`cache`] | finding keys and values, in one piece or in pages |
 //! | [`scoring`] | what is done to a score |
 //! | [`mod@forward`] | sharing the sequences out |
@@ -13,6 +15,8 @@
 //! | [`staging`] | copying its operands |
 //! | [`finish`] | merging partial results with the sink, and writing a row |
 //! | [`mod@backward`], [`gradients`] | sharing the backward pass out, and its tiles |
+//! | [`latent`] | the forward pass between two products of the matrix engine |
+//! | [`mod@top_keys`] | choosing the keys for sparse attention |
 //! | [`mod@write_cache`] | storing new keys and values |
 
 mod backward;
@@ -21,18 +25,24 @@ mod decode;
 mod finish;
 mod forward;
 mod gradients;
+mod latent;
 mod mask;
+mod paged;
+mod position_bias;
 mod prefill;
 mod problem;
 mod scoring;
 mod staging;
 mod tile;
+mod top_keys;
 mod write_cache;
 
 use std::ops::Range;
 
 pub(crate) use self::backward::backward;
 pub(crate) use self::forward::forward;
+pub(crate) use self::latent::latent_attention;
+pub(crate) use self::top_keys::top_keys;
 pub(crate) use self::write_cache::write_cache;
 
 /// The keys in both ranges.

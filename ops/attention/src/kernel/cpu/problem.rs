@@ -2,13 +2,16 @@
 
 use std::ops::Range;
 
-use opwright_core::{DType, Result, Token, View, ensure, with_float};
+use opwright_core::{DType, Result, Token, View, with_float};
 use opwright_simd::{Float, SpanMut};
 
 use super::cache::{Cache, Side};
-use super::mask::{MaskRow, for_each_zero};
+use super::mask::{MaskRow, StoredMask, for_each_zero};
+use super::overlap;
+use super::paged::{Picks, check_pages};
+use super::position_bias::PositionBias;
 use super::scoring::Scoring;
-use crate::host::spec::{Batch, Spec};
+use crate::host::spec::{Batch, Paged, Spec};
 use crate::tiling::geometry::{Extents, Geometry};
 use crate::variants::{Place, Ragged};
 
@@ -17,6 +20,10 @@ pub(super) struct Problem<'a> {
     pub(super) spec: &'a Spec<View<'a>>,
     pub(super) token: Token,
     pub(super) scoring: Scoring,
+    /// The sequences that have queries in `q`, and perhaps some that have none.
+    pub(super) sequences: Range<usize>,
+    /// The tokens of a paged batch that `q` holds.
+    block: Range<usize>,
     /// Whether some key may be hidden from one query row and not from its neighbour.
     pub(super) hides_keys: bool,
     /// The rows of `q` and of `k` that lie past the last sequence.
@@ -41,6 +48,10 @@ struct RowMap {
 #[derive(Clone, Copy)]
 pub(super) struct Sequence<'a> {
     pub(super) geometry: Geometry,
+    /// Whether its query rows have a [`MaskRow`].
+    pub(super) is_masked: bool,
+    /// Its keys, if it is one token of sparse attention.
+    picks: Option<Picks<'a>>,
     /// Its keys and its values.
     caches: [Cache<'a>; 2],
     /// Their factors, if they are codes.
@@ -50,6 +61,18 @@ pub(super) struct Sequence<'a> {
     index: usize,
     /// Zeros, unless the batch is ragged.
     place: Place,
+}
+
+/// Where a sequence is.
+struct Located<'a> {
+    /// Among the tokens of `q`.
+    queries: Range<usize>,
+    /// Among those of `k`. In pages they start at zero.
+    keys: Range<usize>,
+    geometry: Geometry,
+    /// The row of a block table that has its pages.
+    table_row: usize,
+    picks: Option<Picks<'a>>,
 }
 
 /// One KV head of one sequence.
@@ -62,29 +85,59 @@ pub(super) struct KvHead<'a> {
 impl<'a> Problem<'a> {
     /// Checks every length and every page that will be used.
     pub(super) fn new(spec: &'a Spec<View<'a>>, extents: &'a Extents, token: Token) -> Result<Self> {
-        let Spec { q, k, v, options, .. } = spec;
-        // The kernels read keys and values through pointers, as the type that was tiled.
-        assert!(k.dtype() == extents.stored && v.dtype() == extents.stored);
+        let Spec { q, k, .. } = spec;
         let spare = |tensor: &View, name: &str, ends: &View| -> Result<Range<usize>> {
             Ok(ends.indices(0).check_ends(name, tensor.shape()[0])? * tensor.shape()[1]..tensor.rows())
         };
         let spare_rows = match &spec.batch {
             Batch::Dense { .. } => [0..0, 0..0],
             Batch::Packed { q_ends, kv_ends } => [spare(q, "q_ends", q_ends)?, spare(k, "kv_ends", kv_ends)?],
-            Batch::Paged { table, lengths, q_ends, .. } => {
-                check_pages(table, lengths.indices(0).iter(), k)?;
-                [q_ends.as_ref().map_or(Ok(0..0), |ends| spare(q, "q_ends", ends))?, 0..0]
-            }
+            Batch::Paged(paged) => [paged.check_contents(q.shape()[0], k)? * q.shape()[1]..q.rows(), 0..0],
             Batch::Ragged(ragged) => check_places(spec, ragged).map(|()| [0..0, 0..0])?,
         };
+        Self::checked(spec, extents, token, spare_rows)
+    }
+
+    /// For a `q` that holds the tokens from `first` on, of a paged batch whose contents have been checked.
+    pub(super) fn of_block(
+        spec: &'a Spec<View<'a>>,
+        extents: &'a Extents,
+        token: Token,
+        first: usize,
+    ) -> Result<Self> {
+        let Batch::Paged(paged) = &spec.batch else { unreachable!("only a paged batch is cut into blocks") };
+        let block = first..first + spec.q.shape()[0];
+        let used = paged.tokens().clamp(block.start, block.end) - first;
+        let sequences = match paged.q_ends {
+            Some(_) if paged.indices.is_none() && used > 0 => {
+                paged.sequence_of(first)..paged.sequence_of(first + used - 1) + 1
+            }
+            _ => 0..used,
+        };
+        let spare_rows = [used * extents.heads()..spec.q.rows(), 0..0];
+        Ok(Self { sequences, block, ..Self::checked(spec, extents, token, spare_rows)? })
+    }
+
+    fn checked(
+        spec: &'a Spec<View<'a>>,
+        extents: &'a Extents,
+        token: Token,
+        spare_rows: [Range<usize>; 2],
+    ) -> Result<Self> {
+        let Spec { q, k, v, options, .. } = spec;
+        // The kernels read keys and values through pointers, as the type that was tiled.
+        assert!(k.dtype() == extents.stored && v.dtype() == extents.stored);
         let (mask, scale) = (spec.mask(), options.scale.unwrap_or(1.0 / (extents.size.max(1) as f64).sqrt()));
         let adds = mask.is_some_and(|mask| mask.dtype() != DType::Bool)
+            || options.has_position_bias()
             || spec.ragged().is_some_and(|ragged| ragged.added.is_some());
         Ok(Self {
             extents,
             spec,
             token,
             scoring: Scoring::new(scale as f32, options.softcap.map(|cap| cap as f32), adds),
+            sequences: 0..extents.sequences,
+            block: 0..q.shape()[0],
             hides_keys: options.causal || spec.is_masked(),
             spare_rows,
             kept: spec.ragged().and_then(|ragged| ragged.dropout).map_or(1.0, |(_, kept)| kept),
@@ -93,28 +146,61 @@ impl<'a> Problem<'a> {
         })
     }
 
-    /// A sequence's queries and keys, as ranges of the tokens of all sequences. Pages start at zero.
-    fn tokens(&self, index: usize) -> [Range<usize>; 2] {
+    /// Finds a sequence.
+    fn locate(&self, index: usize) -> Located<'a> {
         let Geometry { queries, keys, .. } = self.extents.longest;
-        match &self.spec.batch {
+        let mut prefix = 0;
+        let [queries, keys] = match &self.spec.batch {
             Batch::Dense { .. } => [queries, keys].map(|len| index * len..(index + 1) * len),
             Batch::Packed { q_ends, kv_ends } => [q_ends, kv_ends].map(|ends| ends.indices(0).run(index)),
-            Batch::Paged { lengths, q_ends, .. } => [
-                q_ends.as_ref().map_or(index..index + 1, |ends| ends.indices(0).run(index)),
-                0..lengths.indices(0).get(index) as usize,
-            ],
-            Batch::Ragged(ragged) => ragged.place(index).tokens(),
+            Batch::Paged(paged) => return self.locate_paged(paged, index),
+            Batch::Ragged(ragged) => {
+                let place = ragged.place(index);
+                prefix = place.prefix;
+                place.tokens()
+            }
+        };
+        let geometry = self.extents.longest.with_lengths(queries.len(), keys.len()).with_prefix(prefix);
+        Located { queries, keys, geometry, table_row: index, picks: None }
+    }
+
+    fn locate_paged(&self, paged: &Paged<View<'a>>, index: usize) -> Located<'a> {
+        let Extents { longest, visibility, .. } = self.extents;
+        let token = self.block.start + index;
+        if let Some(indices) = &paged.indices {
+            if token >= paged.tokens() {
+                let geometry = longest.with_lengths(0, 0);
+                return Located { queries: 0..0, keys: 0..0, geometry, table_row: 0, picks: None };
+            }
+            let table_row = paged.sequence_of(token);
+            let all = paged.queries(table_row);
+            let whole = visibility.with_lengths(all.len(), paged.length(table_row));
+            let picks = Picks::new(indices.indices(token), &whole, token - all.start);
+            let geometry = longest.with_lengths(1, picks.count);
+            return Located {
+                queries: index..index + 1,
+                keys: 0..picks.count,
+                geometry,
+                table_row,
+                picks: Some(picks),
+            };
         }
+        let table_row = if paged.q_ends.is_some() { index } else { token };
+        let all = paged.queries(table_row);
+        let own = overlap(all.clone(), self.block.clone());
+        let keys = 0..paged.length(table_row);
+        let geometry = longest.with_lengths(own.len(), keys.len()).followed_by(all.end - own.end);
+        let queries = own.start - self.block.start..own.end - self.block.start;
+        Located { queries, keys, geometry, table_row, picks: None }
     }
 
     pub(super) fn geometry(&self, index: usize) -> Geometry {
-        let [queries, keys] = self.tokens(index);
-        let prefix = self.spec.ragged().map_or(0, |ragged| ragged.place(index).prefix);
-        self.extents.longest.with_lengths(queries.len(), keys.len()).with_prefix(prefix)
+        self.locate(index).geometry
     }
 
     pub(super) fn sequence(&self, index: usize) -> Sequence<'a> {
-        let ([queries, keys], Spec { q, k, v, batch, .. }) = (self.tokens(index), self.spec);
+        let Located { queries, keys, geometry, table_row, picks } = self.locate(index);
+        let Spec { q, k, v, batch, options, .. } = self.spec;
         let map = |tensor: &View, tokens: &Range<usize>, heads: usize| {
             if let (Batch::Ragged(_), &[entries, _, len, _]) = (batch, tensor.shape()) {
                 let entry = index % entries.max(1) * heads * len;
@@ -128,16 +214,18 @@ impl<'a> Problem<'a> {
         let cache = |tensor: &View<'a>| match batch {
             Batch::Dense { .. } => Cache::dense(tensor, index),
             Batch::Packed { .. } => Cache::packed(tensor, keys.clone()),
-            Batch::Paged { table, .. } | Batch::Ragged(Ragged { table: Some(table), .. }) => {
-                Cache::paged(tensor, table.indices(index), keys.end)
+            Batch::Paged(Paged { table, .. }) | Batch::Ragged(Ragged { table: Some(table), .. }) => {
+                Cache::paged(tensor, table.indices(table_row), picks.map(|picks| picks.positions), keys.end)
             }
             Batch::Ragged(_) => part(tensor),
         };
         Sequence {
-            geometry: self.geometry(index),
+            geometry,
+            is_masked: picks.map_or(self.masked, |picks| picks.hides_any || options.has_position_bias()),
+            picks,
             caches: [k, v].map(cache),
             scales: match batch {
-                Batch::Paged { scales: Some(scales), .. } => Some(scales.each_ref().map(cache)),
+                Batch::Paged(Paged { scales: Some(scales), .. }) => Some(scales.each_ref().map(cache)),
                 Batch::Ragged(Ragged { scales: Some(scales), .. }) => Some(scales.each_ref().map(part)),
                 _ => None,
             },
@@ -148,9 +236,23 @@ impl<'a> Problem<'a> {
         }
     }
 
-    pub(super) fn mask(&self, kv: KvHead, query_row: usize) -> Option<MaskRow<'a>> {
-        let Some(Ragged { added, hidden, .. }) = self.spec.ragged().filter(|_| self.masked) else {
-            return self.mask.as_ref().map(|mask| MaskRow::new(mask, kv.row(query_row)));
+    #[inline]
+    pub(super) fn mask<'s>(&'s self, kv: KvHead<'s>, query_row: usize) -> Option<MaskRow<'s>> {
+        let Sequence { geometry, picks, is_masked, .. } = kv.sequence;
+        is_masked.then(|| MaskRow {
+            stored: self.stored_mask(kv, query_row),
+            bias: self.spec.options.has_position_bias().then(|| {
+                let position =
+                    picks.map_or_else(|| geometry.position(query_row / geometry.group), |picks| picks.query);
+                PositionBias::new(&self.spec.options, kv.query_head(query_row), position)
+            }),
+            picks: picks.as_ref(),
+        })
+    }
+
+    fn stored_mask(&self, kv: KvHead, query_row: usize) -> Option<StoredMask<'a>> {
+        let Some(Ragged { added, hidden, .. }) = self.spec.ragged() else {
+            return self.mask.as_ref().map(|mask| StoredMask::new(mask, kv.row(query_row)));
         };
         let Sequence { index, place, geometry, .. } = kv.sequence;
         let row = |mask: &View| {
@@ -159,11 +261,7 @@ impl<'a> Problem<'a> {
                 + (place.mask_row + query_row / geometry.group) % rows
         };
         let added = added.as_ref().map(|(mask, factor)| (mask, row(mask), *factor));
-        Some(MaskRow::combined(added, hidden.as_ref().map(|mask| (mask, row(mask))), place.mask_column))
-    }
-
-    pub(super) fn is_masked(&self) -> bool {
-        self.masked
+        Some(StoredMask::combined(added, hidden.as_ref().map(|mask| (mask, row(mask))), place.mask_column))
     }
 
     /// Calls `dropped` with each query row and key, counted from the first of these, whose probability is dropped.
@@ -205,34 +303,6 @@ fn check_places(Spec { q, k, .. }: &Spec<View>, ragged: &Ragged<View>) -> Result
         }
     }
     ragged.table.map_or(Ok(()), |table| check_pages(&table, places().map(|place| place.keys as i64), k))
-}
-
-fn check_pages(table: &View, lengths: impl Iterator<Item = i64>, cache: &View) -> Result<()> {
-    let (pages, page) = (cache.shape()[0], cache.shape()[1]);
-    let most = table.width() * page;
-    for (sequence, length) in lengths.enumerate() {
-        let expected = || format!("0 to {most}, the keys that a row of block_table covers");
-        ensure!(
-            (0..=most as i64).contains(&length),
-            Index,
-            "lengths",
-            expected(),
-            format!("{length} at [{sequence}]")
-        );
-        for (index, entry) in
-            table.indices(sequence).iter().take((length as usize).div_ceil(page.max(1))).enumerate()
-        {
-            let got = || format!("{entry} at [{sequence}, {index}]");
-            ensure!(
-                (0..pages as i64).contains(&entry),
-                Index,
-                "block_table",
-                format!("a page below {pages}"),
-                got()
-            );
-        }
-    }
-    Ok(())
 }
 
 impl<'a> Sequence<'a> {

@@ -30,7 +30,7 @@ impl<'a> Tile<'a> {
     ) -> Option<Self> {
         let keys = aligned(format, overlap(kv.sequence.geometry.visible_to_any(&query_rows), block));
         let tile = Self { kv, query_rows, keys };
-        (!tile.keys.is_empty() && (!problem.is_masked() || tile.load_mask(problem, mask))).then_some(tile)
+        (!tile.keys.is_empty() && (!kv.sequence.is_masked || tile.load_mask(problem, mask))).then_some(tile)
     }
 
     /// How many vectors of each row are in use.
@@ -79,7 +79,7 @@ impl<'a> Tile<'a> {
             overlap(self.kv.sequence.geometry.visible(query_row), self.keys.clone())
         };
         let has_edge = visible(0) != self.keys || visible(LANES - 1) != self.keys;
-        if !(has_edge || problem.is_masked() || problem.scoring.adjusts()) {
+        if !(has_edge || self.kv.sequence.is_masked || problem.scoring.adjusts()) {
             return;
         }
         let (mut starts, mut ends) = ([0.0; LANES], [PREFILL_KEYS as f32; LANES]);
@@ -89,6 +89,7 @@ impl<'a> Tile<'a> {
             ends[lane] = (keys.end - self.keys.start) as f32;
         }
         let bounds = [simd.vector(starts), simd.vector(ends)];
+        let mask = if self.kv.sequence.is_masked { mask } else { &[] };
         for (key, row) in scores[..self.keys.len()].iter_mut().enumerate() {
             let mut added = None;
             if let Some(mask) = mask.get(key) {

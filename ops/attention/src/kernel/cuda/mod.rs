@@ -7,7 +7,7 @@ use opwright_core::{Result, View, ViewMut, kernel};
 
 use self::params::{AttentionParams, CacheSide, DENSE, Heads, PACKED, PAGED, WriteCacheParams};
 use crate::WriteCache;
-use crate::host::spec::{Batch, Lower, Options, Spec};
+use crate::host::spec::{Batch, Lower, Options, Paged, Spec};
 use crate::tiling::cuda::{ForwardTiling, Launch, MOST};
 
 /// Which axes of a tensor are a [`Heads`]' outer one, its tokens and its heads.
@@ -44,7 +44,7 @@ pub(crate) fn forward<'a>(
         Batch::Packed { q_ends, kv_ends } => {
             (PACKED, [Axes::Packed; 2], [Some(q_ends), Some(kv_ends), None], None)
         }
-        Batch::Paged { table, lengths, q_ends, scales } => {
+        Batch::Paged(Paged { table, lengths, q_ends, scales, .. }) => {
             (PAGED, [Axes::Packed, Axes::Paged], [q_ends, Some(lengths), Some(table)], scales)
         }
         Batch::Ragged(_) => unreachable!("no definition with a GPU kernel has it"),

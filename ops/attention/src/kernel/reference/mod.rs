@@ -1,10 +1,15 @@
 //! The formulas in plain `f64`, one query at a time.
 
+mod latent;
+mod top_keys;
+
 use opwright_core::DType;
 use opwright_core::reference::{Array, Expected, indices, round_to, unit_roundoff};
 
+pub(crate) use self::latent::latent_attention;
+pub(crate) use self::top_keys::top_keys;
 use crate::WriteCache;
-use crate::host::spec::{Batch, Lower, LowerBackward, Spec, Upstream};
+use crate::host::spec::{Batch, Lower, LowerBackward, Options, Paged, Spec, Upstream};
 
 /// A key that a query sees.
 struct Seen {
@@ -25,7 +30,7 @@ struct Query {
 
 /// For the query at `index`: its position, its sequence's queries, and the row of each of that sequence's keys.
 fn sequence(&Spec { q, k, batch, .. }: &Spec<&Array>, index: &[usize]) -> Option<(usize, usize, Vec<usize>)> {
-    let kv_heads = k.shape[if matches!(batch, Batch::Paged { .. }) { 2 } else { 1 }];
+    let kv_heads = k.shape[if matches!(batch, Batch::Paged(_)) { 2 } else { 1 }];
     let kv_head = index[1] / (q.shape[1] / kv_heads);
     let bounds =
         |ends: &Array, b: usize| (if b == 0 { 0 } else { ends.data[b - 1] as usize }, ends.data[b] as usize);
@@ -45,7 +50,7 @@ fn sequence(&Spec { q, k, batch, .. }: &Spec<&Array>, index: &[usize]) -> Option
             let (start, end) = bounds(kv_ends, b);
             (position, queries, (start..end).map(|j| j * kv_heads + kv_head).collect())
         }
-        Batch::Paged { table, lengths, q_ends, .. } => {
+        Batch::Paged(Paged { table, lengths, q_ends, .. }) => {
             let (b, position, queries) = q_ends.map_or(Some((index[0], 0, 1)), find)?;
             let slot = |j: usize| table.at(&[b, j / k.shape[1]]) as usize * k.shape[1] + j % k.shape[1];
             (position, queries, (0..lengths.data[b] as usize).map(|j| slot(j) * kv_heads + kv_head).collect())
@@ -56,7 +61,11 @@ fn sequence(&Spec { q, k, batch, .. }: &Spec<&Array>, index: &[usize]) -> Option
 
 /// The factor of a row of the keys (0) or the values (1).
 fn factor(spec: &Spec<&Array>, which: usize, row: usize) -> f64 {
-    if let Batch::Paged { scales: Some(scales), .. } = spec.batch { scales[which].data[row] } else { 1.0 }
+    if let Batch::Paged(Paged { scales: Some(scales), .. }) = spec.batch {
+        scales[which].data[row]
+    } else {
+        1.0
+    }
 }
 
 /// The type to which queries and probabilities may be rounded.
@@ -64,20 +73,44 @@ fn rounding(spec: &Spec<&Array>) -> DType {
     if spec.k.dtype == DType::Bf16 { DType::Bf16 } else { spec.q.dtype }
 }
 
-fn queries<'a>(spec: &'a Spec<&Array>) -> impl Iterator<Item = Query> + 'a {
+/// The terms of a position bias, for a key that is so far after its query.
+fn position_bias(options: &Options<&Array>, head: usize, distance: i128) -> [f64; 2] {
+    let entry = |table: &Array| {
+        let reach = (table.width() / 2) as i128;
+        table.row(head)[(distance.clamp(-reach, reach) + reach) as usize]
+    };
+    [
+        options.relative_bias.map_or(0.0, entry),
+        options.alibi_slopes.map_or(0.0, |slopes| -slopes.data[head] * distance.abs() as f64),
+    ]
+}
+
+/// `doubts` bounds the error of each element of a `q` that was itself computed. Otherwise it is empty.
+fn queries<'a>(spec: &'a Spec<&Array>, doubts: &'a [f64]) -> impl Iterator<Item = Query> + 'a {
     let (Spec { q, k, options, .. }, rank) = (spec, spec.q.shape.len());
     let scale = options.scale.unwrap_or(1.0 / (q.width().max(1) as f64).sqrt());
-    indices(&q.shape[..rank - 1]).zip(q.rows()).map(move |(index, query)| {
+    indices(&q.shape[..rank - 1]).zip(q.rows()).enumerate().map(move |(q_row, (index, query))| {
         let Some((position, queries, rows)) = sequence(spec, &index) else {
             return Query { keys: Vec::new(), sink: None, error: 0.0 };
         };
         let last =
             position as i128 + options.causal_offset.map_or(rows.len() as i128 - queries as i128, i128::from);
         let (mut keys, mut largest) = (Vec::new(), 0.0f64);
-        // The most that rounding the query moves a score. It is zero if q has the cache's type.
+        // The most that rounding the query or a position bias moves a score. A q of the cache's type is exact.
         let mut shift = 0.0f64;
-        let residues: Vec<_> = query.iter().map(|&q| (q - round_to(rounding(spec), q)).abs()).collect();
-        for (j, &row) in rows.iter().enumerate() {
+        let residue = |(d, &q): (usize, &f64)| match doubts.get(q_row * query.len() + d) {
+            Some(doubt) => doubt + unit_roundoff(rounding(spec)) * (q.abs() + doubt),
+            None => (q - round_to(rounding(spec), q)).abs(),
+        };
+        let residues: Vec<_> = query.iter().enumerate().map(residue).collect();
+        let listed: Vec<usize> = match spec.indices() {
+            Some(indices) => {
+                indices.row(index[0]).iter().filter(|&&j| j >= 0.0).map(|&j| j as usize).collect()
+            }
+            None => (0..rows.len()).collect(),
+        };
+        for j in listed {
+            let row = rows[j];
             let behind = last - j as i128;
             let in_window = !options.causal
                 || (behind >= 0 && options.window.is_none_or(|window| behind < window as i128));
@@ -88,7 +121,8 @@ fn queries<'a>(spec: &'a Spec<&Array>) -> impl Iterator<Item = Query> + 'a {
                     (_, added) => added,
                 }
             });
-            if in_window && added != f64::NEG_INFINITY {
+            let [entry, alibi] = position_bias(options, index[1], -behind);
+            if in_window && added != f64::NEG_INFINITY && added + (entry + alibi) != f64::NEG_INFINITY {
                 let products =
                     || query.iter().zip(k.row(row)).map(|(q, k)| scale * q * k * factor(spec, 0, row));
                 let score = scale
@@ -96,11 +130,11 @@ fn queries<'a>(spec: &'a Spec<&Array>) -> impl Iterator<Item = Query> + 'a {
                     * query.iter().zip(k.row(row)).map(|(q, k)| q * k).sum::<f64>();
                 let capped = options.softcap.map_or(score, |cap| cap * (score / cap).tanh());
                 let slope = scale * options.softcap.map_or(1.0, |cap| 1.0 - (capped / cap).powi(2));
-                keys.push(Seen { row, score: capped + added, slope });
+                keys.push(Seen { row, score: capped + added + entry + alibi, slope });
                 largest = largest.max(products().map(f64::abs).sum::<f64>() + added.abs());
-                shift = shift.max(
-                    residues.iter().zip(k.row(row)).map(|(residue, k)| (scale * residue * k).abs()).sum(),
-                );
+                let moves = residues.iter().zip(k.row(row)).map(|(residue, k)| (scale * residue * k).abs());
+                let of_bias = 4.0 * (entry.abs() + alibi.abs()) * unit_roundoff(DType::F32);
+                shift = shift.max(moves.sum::<f64>() * factor(spec, 0, row).abs() + of_bias);
             }
         }
         let sink = options.sinks.map(|sinks| sinks.data[index[1]]);
@@ -109,10 +143,10 @@ fn queries<'a>(spec: &'a Spec<&Array>) -> impl Iterator<Item = Query> + 'a {
     })
 }
 
-/// The output and the log-sum-exp.
-pub(crate) fn attend(spec: &Spec<&Array>) -> [Vec<Expected>; 2] {
+/// The output before its gate, and the log-sum-exp. See [`queries`] for `doubts`.
+pub(crate) fn attend(spec: &Spec<&Array>, doubts: &[f64]) -> [Vec<Expected>; 2] {
     let (mut out, mut lse, v) = (Vec::new(), Vec::new(), spec.v);
-    for Query { keys, sink, error } in queries(spec) {
+    for Query { keys, sink, error } in queries(spec, doubts) {
         let all = || keys.iter().map(|key| key.score).chain(sink);
         let top = all().fold(f64::NEG_INFINITY, f64::max);
         if top == f64::NEG_INFINITY && !all().any(f64::is_nan) {
@@ -145,7 +179,19 @@ pub(crate) fn attend(spec: &Spec<&Array>) -> [Vec<Expected>; 2] {
 }
 
 pub(crate) fn forward<'a>(args: &impl Lower<&'a Array>) -> Vec<Vec<Expected>> {
-    attend(&args.spec()).into_iter().take(1 + usize::from(args.returns_all())).collect()
+    let spec = args.spec();
+    let [mut out, lse] = attend(&spec, &[]);
+    if let Some(gate) = spec.gate {
+        // Rows past the last sequence are zero, whatever their gates.
+        let rows = indices(&gate.shape[..gate.shape.len() - 1]);
+        let used = rows.take_while(|index| sequence(&spec, index).is_some()).count();
+        for (out, gate) in out.iter_mut().zip(&gate.data[..used * gate.width()]) {
+            let value = 1.0 / (1.0 + (-gate).exp());
+            let slack = 12.0 * unit_roundoff(DType::F32) * value + 2.0 * f64::from(f32::MIN_POSITIVE);
+            *out = if *out == Expected::ANY { *out } else { out.times(Expected { value, slack }) };
+        }
+    }
+    [out, lse].into_iter().take(1 + usize::from(args.returns_all())).collect()
 }
 
 pub(crate) fn backward<'a>(args: &impl LowerBackward<&'a Array>) -> Vec<Vec<Expected>> {
@@ -156,7 +202,7 @@ pub(crate) fn backward<'a>(args: &impl LowerBackward<&'a Array>) -> Vec<Vec<Expe
     let mut terms = [q.data.len(), k.data.len(), v.data.len(), q.shape[1]].map(|len| vec![Vec::new(); len]);
     let mut sinks_are_in_lse = true;
     let heads = indices(&q.shape[..q.shape.len() - 1]).map(|index| index[1]);
-    for (row, (Query { keys, sink, error }, head)) in queries(&spec).zip(heads).enumerate() {
+    for (row, (Query { keys, sink, error }, head)) in queries(&spec, &[]).zip(heads).enumerate() {
         let dot = |with: &[f64]| Expected::sum(grad.row(row).iter().zip(with).map(|(a, b)| a * b));
         let shift = Expected::sum([
             dot(out.row(row)).times(-1.0),
@@ -190,8 +236,12 @@ pub(crate) fn backward<'a>(args: &impl LowerBackward<&'a Array>) -> Vec<Vec<Expe
     }
     let is_hiding = |array: &Array| array.data.iter().all(|&x| x < f64::INFINITY);
     let saved_are_sound = sinks_are_in_lse
-        && [q, k, v, out].into_iter().chain(spec.options.sinks).all(Array::is_finite)
-        && spec.mask().into_iter().chain([lse]).all(is_hiding);
+        && [q, k, v, out]
+            .into_iter()
+            .chain(spec.options.sinks)
+            .chain(spec.options.alibi_slopes)
+            .all(Array::is_finite)
+        && spec.mask().into_iter().chain(spec.options.relative_bias).chain([lse]).all(is_hiding);
     let grads_are_finite = grad_lse.into_iter().chain([grad]).all(Array::is_finite);
     let sum = |terms: Vec<Expected>| match (saved_are_sound, grads_are_finite) {
         (true, true) => Expected::sum(terms),
