@@ -19,16 +19,13 @@ SOURCE = ROOT / "target/ggml/llama.cpp"
 STORE = ROOT / "target/ggml/files"
 
 
-def convert(folder: Path, file: Path, *options: str) -> Path:
-    command = [
-        sys.executable,
-        str(SOURCE / "convert_hf_to_gguf.py"),
-        str(folder),
-        "--outfile",
-        str(file),
-        *options,
-    ]
-    done = subprocess.run(command, capture_output=True, text=True)
+def convert(folder: Path, file: Path, *options: str, patch: str = "") -> Path:
+    """``patch`` is Python that runs in the converter's process before it starts."""
+    program = f"import convert_hf_to_gguf\n{patch}\nconvert_hf_to_gguf.main()"
+    arguments = [str(folder.resolve()), "--outfile", str(file.resolve()), *options]
+    done = subprocess.run(
+        [sys.executable, "-c", program, *arguments], capture_output=True, text=True, cwd=SOURCE
+    )
     if done.returncode:
         raise RuntimeError(f"llama.cpp's converter failed:\n{done.stderr[-2000:]}")
     return file

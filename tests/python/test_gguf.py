@@ -55,7 +55,8 @@ def test_a_quantised_file_keeps_its_values_and_its_size(family, file):
     assert_near(logits(model), logits(stock))
     assert held_bytes(model) < 0.5 * held_bytes(stock)
     ours, usual = (opwright.report(one).replaced for one in (model, opwright.accelerate(stock)))
-    assert {entry.name for entry in ours} == {entry.name for entry in usual} | {"model.embed_tokens"}
+    tables = {name for name, module in stock.named_modules() if isinstance(module, torch.nn.Embedding)}
+    assert {entry.name for entry in ours} == {entry.name for entry in usual} | tables - {"transformer.wpe"}
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "granitemoe"])

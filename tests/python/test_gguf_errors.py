@@ -51,8 +51,10 @@ def test_a_file_that_is_something_else(content, cause, file):
     assert_refused(file, cause)
 
 
-def test_a_damaged_header_gives_an_error_that_names_the_file_or_a_model(file):
-    write(model_of("qwen3_moe", num_hidden_layers=1), file)
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_text"])
+def test_a_damaged_header_gives_an_error_that_names_the_file_or_a_model(family, file):
+    layers = {"layer_types": ["linear_attention"]} if family == "qwen3_5_text" else {}
+    write(model_of(family, num_hidden_layers=1, **layers), file)
     whole, random = file.read_bytes(), np.random.default_rng(0)
     header = gguf.GGUFReader(file).data_offset
     for place in random.integers(4, header, 150):
@@ -133,6 +135,51 @@ CHANGES = {
 @pytest.mark.parametrize("cause", CHANGES)
 def test_what_is_not_understood_is_never_ignored(cause, file):
     write(model_of("llama"), file, change=CHANGES[cause])
+    assert_refused(file, re.escape(cause))
+
+
+def overwrite(name, value):
+    return lambda writer: writer.tensors[0][name].tensor.fill(value)
+
+
+def shorten(name):
+    def change(writer):
+        writer.add_tensor(name, writer.tensors[0].pop(name).tensor[1:])
+
+    return change
+
+
+FAMILY_CHANGES = {
+    "cannot have 4 key heads of 16 and 6 value heads": (
+        "qwen3_5_text",
+        lambda writer: writer.add_ssm_group_count(4),
+    ),
+    "expected 192 rows in blk.0.attn_gate.weight, got 191": (
+        "qwen3_5_text",
+        shorten("blk.0.attn_gate.weight"),
+    ),
+    "expected no positive rate of decay in blk.0.ssm_a": ("qwen3_next", overwrite("blk.0.ssm_a", 1)),
+    "it has the setting lfm2.attention.sliding_window": ("lfm2", lambda writer: writer.add_sliding_window(4)),
+    "expected whole heads of 16 to be rotated": (
+        "granitemoehybrid",
+        lambda writer: writer.add_rope_dimension_count(8),
+    ),
+    "expected the same nemotron_h_moe.expert_used_count for all layers": (
+        "nemotron_h",
+        lambda writer: writer.add_array("nemotron_h_moe.expert_used_count", [0, 2, 0, 3]),
+    ),
+    "expected ones in rope_freqs.weight": ("gemma4_text", overwrite("rope_freqs.weight", 2)),
+    "expected full attention in its last layer": (
+        "gemma4_text",
+        lambda writer: writer.add_sliding_window_pattern([True, False, False, True]),
+    ),
+}
+
+
+@pytest.mark.parametrize("cause", FAMILY_CHANGES)
+def test_what_a_family_cannot_be(cause, file):
+    family, change = FAMILY_CHANGES[cause]
+    write(model_of(family), file, change=change)
     assert_refused(file, re.escape(cause))
 
 

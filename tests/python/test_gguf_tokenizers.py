@@ -114,7 +114,7 @@ def test_a_template_cannot_reach_python(tmp_path):
             lambda writer: writer.add_tokenizer_pre("novel"),
         ),
         (
-            "expected a tokenizer of the kind gpt2 or llama, got t5",
+            "expected a tokenizer of the kind gpt2, llama or gemma4, got t5",
             lambda writer: writer.add_tokenizer_model("t5"),
         ),
         ("special ids do not go with that", lambda writer: writer.add_eos_token_id(5000)),

@@ -61,6 +61,11 @@ class GgufTensor:
     data: Tensor
     """The file's own memory: floats, or the bytes of each row."""
 
+    @property
+    def block_size(self) -> int:
+        """The values in one of its blocks."""
+        return next(values for name, values, _ in TYPES.values() if name == self.type)
+
 
 class GgufFile:
     """A model's file, or all the parts of one that is split."""

@@ -1,13 +1,15 @@
 """The settings in a GGUF file's header."""
 
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from .file import GgufFile
+from .file import GgufFile, GgufTensor
 
 # These describe the file or its tokenizer, and change no result.
 _DESCRIPTIVE = ("general.", "quantize.", "split.", "tokenizer.")
+_ZERO_IF_DENSE = ("expert_count", "expert_used_count")
 
 
 class Keys:
@@ -28,14 +30,31 @@ class Keys:
         self._asked: set[str] = set()
 
     def get(self, key: str, default: Any = None) -> Any:
-        """A list with a value for each layer counts as one value, if they are all the same."""
+        """A list with a value for each layer counts as one value, if they are all the same.
+
+        In it, the layers that have no such thing have a 0.
+        """
+        value = self.get_array(key, default)
+        return self.common(key, value) if isinstance(value, list) else value
+
+    def get_array(self, key: str, default: Any = None) -> Any:
+        """A list as it is, or else the one value."""
         self._asked.add(name := f"{self.architecture}.{key}")
-        value = self.file.get(name, default)
-        if isinstance(value, list) and not key.endswith("_pattern"):
-            if len(set(value)) != 1:
-                raise self.error(f"expected the same {name} for all layers")
-            return value[0]
-        return value
+        return self.file.get(name, default)
+
+    def for_each_layer(self, key: str) -> list[Any]:
+        values = self.get_array(key)
+        if isinstance(values, list) and len(values) < self.layers:
+            raise self.error(
+                f"expected {self.architecture}.{key} for {self.layers} layers, got {len(values)}"
+            )
+        return values[: self.layers] if isinstance(values, list) else [self[key]] * self.layers
+
+    def common(self, key: str, values: Iterable[Any]) -> Any:
+        """The value that these layers have for a key."""
+        if len(distinct := set(values) - {0}) > 1:
+            raise self.error(f"expected the same {self.architecture}.{key} for all layers")
+        return next(iter(distinct), 0)
 
     def __getitem__(self, key: str) -> Any:
         """A number that must be there."""
@@ -69,11 +88,20 @@ class Keys:
         """Of the context, before rope was scaled."""
         return self.get("rope.scaling.original_context_length") or self["context_length"]
 
-    def has_tensor(self, name: str, layer: int = 0) -> bool:
-        return f"blk.{layer}.{name}" in self.file.tensors
+    def has_tensor(self, name: str, layer: int | None = None) -> bool:
+        """In that layer, or in any."""
+        return bool(self.tensors(name)) if layer is None else f"blk.{layer}.{name}" in self.file.tensors
+
+    def tensors(self, name: str) -> list[GgufTensor]:
+        """That of each layer which has one."""
+        found = (self.file.tensors.get(f"blk.{layer}.{name}") for layer in range(self.layers))
+        return [tensor for tensor in found if tensor is not None]
 
     def refuse_the_rest(self) -> None:
         """Publishers add notes under names of their own, but a setting is no text."""
+        for key in _ZERO_IF_DENSE:
+            if f"{self.architecture}.{key}" not in self._asked:
+                self.expect(key, 0)
         for name in self.file.keys():  # noqa: SIM118
             if name.startswith(_DESCRIPTIVE) or name in self._asked:
                 continue

@@ -16,9 +16,9 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def _words(digits: str) -> str:
+def _words(digits: str, letters: str = r"\p{L}") -> str:
     """GPT-4's, with other runs of digits."""
-    return rf"{_CLITIC}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+    return rf"{_CLITIC}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 def _cased_words(clitic: str, digits: str) -> str:
@@ -49,9 +49,10 @@ _DEEPSEEK = (
 SPLITTINGS = {
     name: splitting
     for names, splitting in {
-        "llama-bpe llama3 llama-v3 falcon3": _Splitting((_words(r"\p{N}{1,3}"),), False, True, True),
+        "llama-bpe llama3 llama-v3 falcon3 lfm2": _Splitting((_words(r"\p{N}{1,3}"),), False, True, True),
         "dbrx smaug-bpe": _Splitting((_words(r"\p{N}{1,3}"),)),
         "qwen2 deepseek-r1-qwen": _Splitting((_words(r"\p{N}"),), composes=True),
+        "qwen35": _Splitting((_words(r"\p{N}", r"\p{L}\p{M}"),), composes=True),
         "gpt-2 phi-2": _Splitting((_GPT_2,)),
         "olmo mpt": _Splitting((_GPT_2,), composes=True),
         "smollm starcoder refact": _Splitting((r"\p{N}", _GPT_2)),
@@ -68,8 +69,9 @@ _KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 
 def tokenizer_of(file: GgufFile, **options: Any) -> PreTrainedTokenizerFast:
     model, tokens = file.get("tokenizer.ggml.model"), file.get("tokenizer.ggml.tokens")
-    if model not in ("gpt2", "llama") or not tokens:
-        raise file.error(f"expected a tokenizer of the kind gpt2 or llama, got {model if tokens else None}")
+    if model not in ("gpt2", "llama", "gemma4") or not tokens:
+        got = model if tokens else None
+        raise file.error(f"expected a tokenizer of the kind gpt2, llama or gemma4, got {got}")
     kinds = file.get("tokenizer.ggml.token_type", [Kind.NORMAL] * len(tokens))
     ids = {role: special_id(file, role) for role in ("bos", "eos", "unknown", "padding")}
     if len(kinds) != len(tokens) or any(index is not None and index >= len(tokens) for index in ids.values()):
@@ -116,19 +118,11 @@ def tokenizer_of(file: GgufFile, **options: Any) -> PreTrainedTokenizerFast:
 
 def _byte_level(file: GgufFile, tokens: list[str]) -> tuple[Tokenizer, bool]:
     """GPT-2's kind. Also returns whether a text starts with a token, unless the file says otherwise."""
-    name, merges = file.get("tokenizer.ggml.pre"), file.get("tokenizer.ggml.merges", [])
+    name = file.get("tokenizer.ggml.pre")
     if name not in SPLITTINGS:
         raise file.error(f"its tokenizer splits text as {name!r}, and not as one of {', '.join(SPLITTINGS)}")
     splitting, vocabulary = SPLITTINGS[name], _vocabulary(tokens)
-    pairs = [merge.partition(" ")[::2] for merge in merges]
-    # A merge whose result the converter has renamed, as it does to special tokens, can never apply.
-    pairs = [
-        pair
-        for pair in pairs
-        if pair[0] in vocabulary and pair[1] in vocabulary and "".join(pair) in vocabulary
-    ]
-    if not pairs:
-        raise file.error("its tokenizer has no merges")
+    pairs = _listed_merges(file, vocabulary)
     tokenizer = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=splitting.takes_whole_words))
     if splitting.composes:
         tokenizer.normalizer = normalizers.NFC()
@@ -140,31 +134,55 @@ def _byte_level(file: GgufFile, tokens: list[str]) -> tuple[Tokenizer, bool]:
 
 
 def _sentencepiece(file: GgufFile, tokens: list[str], kinds: list[int]) -> tuple[Tokenizer, bool]:
-    """It joins the neighbours that make the token with the best score, as merges in that order do."""
-    vocabulary, scores = _vocabulary(tokens), file.get("tokenizer.ggml.scores", [0.0] * len(tokens))
-    if len(scores) != len(tokens):
-        raise file.error(f"its tokenizer has {len(tokens)} tokens and {len(scores)} scores")
-    ranked = sorted(
-        (index for index, kind in enumerate(kinds) if kind == Kind.NORMAL), key=lambda index: -scores[index]
+    """Spaces are a character of their own, and the characters that it lacks become bytes."""
+    vocabulary = _vocabulary(tokens)
+    is_gemma_4 = file.get("tokenizer.ggml.model") == "gemma4"
+    pairs = (
+        _listed_merges(file, vocabulary) if is_gemma_4 else _scored_merges(file, tokens, kinds, vocabulary)
     )
-    pairs = [
-        (text[:cut], text[cut:])
-        for text in map(tokens.__getitem__, ranked)
-        for cut in range(1, len(text))
-        if text[:cut] in vocabulary and text[cut:] in vocabulary
-    ]
     unknown = special_id(file, "unknown")
     unk_token = None if unknown is None else tokens[unknown]
     tokenizer = Tokenizer(
         models.BPE(vocabulary, pairs, unk_token=unk_token, fuse_unk=True, byte_fallback=True)
     )
-    prefixes = file.get("tokenizer.ggml.add_space_prefix", True)
+    prefixes = file.get("tokenizer.ggml.add_space_prefix", not is_gemma_4)
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.Prepend(_SPACE)] * prefixes + [normalizers.Replace(" ", _SPACE)]
     )
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * prefixes)
     return tokenizer, True
+
+
+def _listed_merges(file: GgufFile, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+    pairs = [merge.partition(" ")[::2] for merge in file.get("tokenizer.ggml.merges", [])]
+    # A merge whose result the converter has renamed, as it does to special tokens, can never apply.
+    pairs = [
+        pair
+        for pair in pairs
+        if pair[0] in vocabulary and pair[1] in vocabulary and "".join(pair) in vocabulary
+    ]
+    if not pairs:
+        raise file.error("its tokenizer has no merges")
+    return pairs
+
+
+def _scored_merges(
+    file: GgufFile, tokens: list[str], kinds: list[int], vocabulary: dict[str, int]
+) -> list[tuple[str, str]]:
+    """SentencePiece joins the neighbours that make the best-scoring token, as merges in that order do."""
+    scores = file.get("tokenizer.ggml.scores", [0.0] * len(tokens))
+    if len(scores) != len(tokens):
+        raise file.error(f"its tokenizer has {len(tokens)} tokens and {len(scores)} scores")
+    ranked = sorted(
+        (index for index, kind in enumerate(kinds) if kind == Kind.NORMAL), key=lambda index: -scores[index]
+    )
+    return [
+        (text[:cut], text[cut:])
+        for text in map(tokens.__getitem__, ranked)
+        for cut in range(1, len(text))
+        if text[:cut] in vocabulary and text[cut:] in vocabulary
+    ]
 
 
 def _vocabulary(tokens: list[str]) -> dict[str, int]:

@@ -20,6 +20,7 @@ class Kind(IntEnum):
 _ENDS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"),
     *("<eos>", "<end_of_turn>", "<|return|>", "<|call|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+    *("<turn|>", "<|tool_response>"),
 )
 # SentencePiece's own, which a file need not name.
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
