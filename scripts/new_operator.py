@@ -76,10 +76,10 @@ class Edits:
 def parse(typed: str) -> tuple[str, str]:
     parts = [part.strip().lower().replace("-", "_") for part in typed.split("/")]
     if len(parts) != 2:
-        raise Refusal(f"expected FAMILY/NAME, such as add/layer_norm, got {typed!r}")
+        raise Refusal(f"expected FAMILY/NAME, such as add/group_norm, got {typed!r}")
     for part in parts:
         if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", part):
-            raise Refusal(f"expected a name in snake case, such as layer_norm, got {part!r}")
+            raise Refusal(f"expected a name in snake case, such as group_norm, got {part!r}")
         if part in RESERVED:
             raise Refusal(f"{part} is a reserved word in Rust, C++, Python or opwright")
     return parts[0], parts[1]
@@ -120,7 +120,7 @@ def add_operator(edits: Edits, family: str, name: str) -> list[Path]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("operator", metavar="FAMILY/NAME", help="such as add/layer_norm")
+    parser.add_argument("operator", metavar="FAMILY/NAME", help="such as add/group_norm")
     family, name = parse(parser.parse_args().operator)
     operators = json.loads((ROOT / "ops/ops.json").read_text())["operators"]
     # C and C++ drop the underscores.

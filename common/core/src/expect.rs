@@ -59,3 +59,24 @@ pub fn finite(argument: &str, number: f64) -> Result<()> {
     );
     Ok(())
 }
+
+/// The options of a clamped gate, where they are given. `activation` is the name of its function.
+pub fn clamp(activation: &str, limit: Option<f64>, up_offset: Option<f64>, alpha: Option<f64>) -> Result<()> {
+    if let Some(limit) = limit {
+        ensure!(limit >= 0.0, Value, "limit", "0 or more", limit);
+    }
+    if let Some(alpha) = alpha {
+        ensure!(activation == "silu", Value, "activation", "silu, as alpha is given", activation);
+        ensure!((1e-6..=1e6).contains(&alpha), Value, "alpha", "a number from 1e-6 to 1e6", alpha);
+    }
+    up_offset.map_or(Ok(()), |offset| finite("up_offset", offset))
+}
+
+/// Refuses the first of these options that is given, for a `device` whose kernels have none of them.
+pub fn only_on_cpu(options: &[(&str, bool)], device: &str) -> Result<()> {
+    let given = options.iter().find(|(_, is_given)| *is_given);
+    given.map_or(Ok(()), |(name, _)| {
+        let expected = "its default, as only the CPU takes this option";
+        Err(Error::new(ErrorKind::Unsupported, *name, expected, format!("another value on the {device}")))
+    })
+}

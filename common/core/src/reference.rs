@@ -165,6 +165,12 @@ impl Expected {
         Self { slack: self.slack + unit_roundoff(dtype) * self.value.abs(), ..self }
     }
 
+    /// The nearest value from `least` to `greatest`. That never widens an error.
+    #[must_use]
+    pub fn clamped(self, least: f64, greatest: f64) -> Self {
+        Self { value: self.value.clamp(least, greatest), ..self }
+    }
+
     /// An element that a NaN or an infinity elsewhere in the inputs may reach, though it need not.
     #[must_use]
     pub fn or_spoilt(self) -> Self {
@@ -175,5 +181,34 @@ impl Expected {
 impl From<f64> for Expected {
     fn from(value: f64) -> Self {
         Self::exact(value)
+    }
+}
+
+/// The options of a clamped gate.
+#[doc(hidden)]
+#[derive(Clone, Copy, Default)]
+pub struct Clamp {
+    pub limit: Option<f64>,
+    pub up_offset: Option<f64>,
+    pub alpha: Option<f64>,
+}
+
+impl Clamp {
+    /// The gate's `activation` times up. `silu(alpha * gate) / alpha` is `gate * sigmoid(alpha * gate)`.
+    pub fn product(
+        self,
+        gate: Expected,
+        up: Expected,
+        activation: impl Fn(Expected) -> Expected,
+    ) -> Expected {
+        let limit = self.limit.map_or(f64::INFINITY, |limit| round_to(DType::F32, limit));
+        let gate = gate.clamped(f64::NEG_INFINITY, limit);
+        let up = up.clamped(-limit, limit);
+        let up = self.up_offset.map_or(up, |offset| Expected::sum([up, offset.into()]));
+        let Some(alpha) = self.alpha else { return activation(gate).times(up) };
+        let scaled = |value: Expected, factor: f64| {
+            value.times(Expected::exact(factor).rounded(DType::F32)).rounded(DType::F32)
+        };
+        activation(scaled(gate, alpha)).times(scaled(up, alpha.recip()))
     }
 }

@@ -1,6 +1,6 @@
 //! The functions that an epilogue can apply.
 
-use opwright_simd::{Simd, Vector, math};
+use opwright_simd::{Simd, math};
 
 opwright_core::choice! {
     /// A function that is applied to each sum, in `f32`, before it is rounded.
@@ -15,6 +15,8 @@ opwright_core::choice! {
         GeluTanh = "gelu_tanh",
         /// `x * sigmoid(1.702 x)`.
         QuickGelu = "quick_gelu",
+        /// `max(x, 0)^2`, the squared ReLU.
+        Relu2 = "relu2",
     }
 }
 
@@ -25,12 +27,12 @@ impl Activation {
     #[inline(always)]
     pub fn apply<S: Simd>(self, simd: S, x: S::Vector) -> S::Vector {
         match self {
-            // In this order NaN stays NaN.
-            Self::Relu => simd.zero().max(x),
-            Self::Silu => x * math::sigmoid(simd, x),
-            Self::Gelu => x * math::normal_cdf(simd, x),
-            Self::GeluTanh => x * math::normal_cdf_tanh(simd, x),
-            Self::QuickGelu => x * math::sigmoid(simd, x * simd.splat(1.702)),
+            Self::Relu => math::relu(simd, x),
+            Self::Silu => math::silu(simd, x),
+            Self::Gelu => math::gelu(simd, x),
+            Self::GeluTanh => math::gelu_tanh(simd, x),
+            Self::QuickGelu => math::quick_gelu(simd, x),
+            Self::Relu2 => math::relu2(simd, x),
         }
     }
 }

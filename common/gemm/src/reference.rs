@@ -3,9 +3,9 @@
 use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
 use opwright_core::DType;
-use opwright_core::reference::{Array, Expected, InputScales, unit_roundoff};
+use opwright_core::reference::{Array, Clamp, Expected, InputScales, unit_roundoff};
 
-use crate::Activation;
+use crate::{Activation, UpWeights};
 
 /// One row times one group of a plain weight `[E, N, K]` or `[N, K]`, plus that group's bias.
 pub fn product(
@@ -71,12 +71,16 @@ fn quantise(row: &mut [Expected]) {
 /// The activation of a sum.
 pub fn activate(activation: Activation, sum: Expected) -> Expected {
     let x = sum.value;
+    if activation == Activation::Relu2 {
+        let positive = sum.clamped(0.0, f64::INFINITY);
+        return positive.times(positive).rounded(DType::F32);
+    }
     if x == f64::NEG_INFINITY {
         // The others multiply it by a gate of zero.
         return if activation == Activation::Relu { Expected::exact(0.0) } else { Expected::ANY };
     }
     let gate = match activation {
-        Activation::Relu => f64::from(x > 0.0),
+        Activation::Relu | Activation::Relu2 => f64::from(x > 0.0),
         Activation::Silu => 1.0 / (1.0 + (-x).exp()),
         Activation::Gelu => libm::erfc(-x / SQRT_2) / 2.0,
         Activation::GeluTanh => (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044_715 * x.powi(3))).tanh()) / 2.0,
@@ -86,13 +90,44 @@ pub fn activate(activation: Activation, sum: Expected) -> Expected {
     Expected { value: x * gate, slack: 1.13 * sum.slack + 4e-7 * x.abs() }
 }
 
-/// The sums of one row for a gate, and then for its up projection. Without `up`, `gate_up` holds both weights.
-pub fn gate_and_up(row: &[f64], gate_up: &Array, up: Option<&Array>, group: usize) -> Vec<Expected> {
-    [gate_up].into_iter().chain(up).flat_map(|weight| product(row, weight, group, None)).collect()
+/// A feed-forward network, or a stack of them for experts.
+#[derive(Clone, Copy)]
+pub struct Network<'a> {
+    /// The weights that project up.
+    pub up: UpWeights<&'a Array>,
+    /// For all their columns, in the same order.
+    pub up_bias: Option<&'a Array>,
+    /// The weight that projects down.
+    pub down: &'a Array,
+    /// Its bias.
+    pub down_bias: Option<&'a Array>,
+    /// The function of the gate, or without one of every sum.
+    pub activation: Activation,
+    /// Of the gate and its up projection.
+    pub clamp: Clamp,
 }
 
-/// The activation of the first half of `sums`, times the second half.
-pub fn gate(activation: Activation, sums: &[Expected]) -> Vec<Expected> {
-    let (gates, ups) = sums.split_at(sums.len() / 2);
-    gates.iter().zip(ups).map(|(&gate, &up)| activate(activation, gate).times(up)).collect()
+impl Network<'_> {
+    /// The result of one group for a row of `dtype`.
+    pub fn apply(&self, row: &[f64], dtype: DType, group: usize) -> Vec<Expected> {
+        let mut sums = product(row, self.up.first(), group, None);
+        if let UpWeights::Separate { up, .. } = self.up {
+            sums.extend(product(row, up, group, None));
+        }
+        if let Some(bias) = self.up_bias {
+            let biased = |(&sum, &bias): (&Expected, &f64)| Expected::sum([sum, bias.into()]);
+            sums = sums.iter().zip(bias.row(group)).map(biased).collect();
+        }
+        let gated = |gate: usize, up: usize| {
+            self.clamp.product(sums[gate], sums[up], |gate| activate(self.activation, gate))
+        };
+        let inner = self.down.width();
+        let hidden = (0..inner).map(|i| match self.up {
+            UpWeights::Ungated(_) => activate(self.activation, sums[i]),
+            UpWeights::Interleaved(_) => gated(2 * i, 2 * i + 1),
+            UpWeights::Stacked(_) | UpWeights::Separate { .. } => gated(i, inner + i),
+        });
+        let hidden: Vec<_> = hidden.map(|value| value.rounded(hidden_dtype(dtype, self.down))).collect();
+        product(&hidden, self.down, group, self.down_bias)
+    }
 }

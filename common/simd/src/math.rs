@@ -119,3 +119,90 @@ pub fn normal_cdf_tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     let slope = 2.0 * FRAC_2_PI.sqrt();
     sigmoid(simd, x * (x * x).mul_add(simd.splat(slope * 0.044_715), simd.splat(slope)))
 }
+
+/// `ln(1 + e^x)`, within 6 ULP for x above -86.
+#[inline(always)]
+pub fn softplus<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    // It is max(x, 0) + ln(1 + t) with t = e^-|x|. That logarithm is 2 atanh(s), and s is at most 1/3.
+    let t = exp(simd, x.min(simd.zero() - x));
+    let s = t / (t + simd.splat(2.0));
+    let series = [2.0 / 13.0, 2.0 / 11.0, 2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0];
+    s.mul_add(horner(simd, s * s, series), relu(simd, x))
+}
+
+/// `max(x, 0)`.
+#[inline(always)]
+pub fn relu<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    // In this order NaN stays NaN.
+    simd.zero().max(x)
+}
+
+/// `max(x, 0)^2`.
+#[inline(always)]
+pub fn relu2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    relu(simd, x) * relu(simd, x)
+}
+
+/// x times its [`sigmoid`].
+#[inline(always)]
+pub fn silu<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    x * sigmoid(simd, x)
+}
+
+/// x times its [`normal_cdf`].
+#[inline(always)]
+pub fn gelu<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    x * normal_cdf(simd, x)
+}
+
+/// x times its [`normal_cdf_tanh`].
+#[inline(always)]
+pub fn gelu_tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    x * normal_cdf_tanh(simd, x)
+}
+
+/// x times the [`sigmoid`] of `1.702 x`.
+#[inline(always)]
+pub fn quick_gelu<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    x * sigmoid(simd, x * simd.splat(1.702))
+}
+
+/// What a clamped gate does to the factors of `activation(gate) * up`, before the activation.
+///
+/// With [`silu`], multiplying the gate by `alpha` and dividing up by it gives `gate * sigmoid(alpha * gate) * up`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Clamp {
+    limit: f32,
+    up_offset: f32,
+    alpha: f32,
+    over_alpha: f32,
+}
+
+impl Clamp {
+    /// Changes no bit of either. Adding -0 keeps even a zero's sign.
+    pub const NONE: Self = Self { limit: f32::INFINITY, up_offset: -0.0, alpha: 1.0, over_alpha: 1.0 };
+
+    /// From an operator's options.
+    pub fn new(limit: Option<f64>, up_offset: Option<f64>, alpha: Option<f64>) -> Self {
+        let or = |option: Option<f64>, none: f32| option.map_or(none, |value| value as f32);
+        Self {
+            limit: or(limit, Self::NONE.limit),
+            up_offset: or(up_offset, Self::NONE.up_offset),
+            alpha: or(alpha, 1.0),
+            over_alpha: or(alpha.map(f64::recip), 1.0),
+        }
+    }
+
+    /// `min(gate, limit) * alpha`.
+    #[inline(always)]
+    pub fn gate<S: Simd>(self, simd: S, gate: S::Vector) -> S::Vector {
+        simd.splat(self.limit).min(gate) * simd.splat(self.alpha)
+    }
+
+    /// `(clamp(up, -limit, limit) + up_offset) / alpha`.
+    #[inline(always)]
+    pub fn up<S: Simd>(self, simd: S, up: S::Vector) -> S::Vector {
+        let clamped = simd.splat(-self.limit).max(simd.splat(self.limit).min(up));
+        (clamped + simd.splat(self.up_offset)) * simd.splat(self.over_alpha)
+    }
+}

@@ -46,6 +46,13 @@ fn sigmoid_and_tanh_meet_their_bounds() {
 }
 
 #[test]
+fn softplus_meets_its_bound() {
+    let exact = |x: f64| x.max(0.0) + (-x.abs()).exp().ln_1p();
+    let softplus = worst!(math::softplus, -86.0..f32::MAX, ulps(exact));
+    assert!(softplus <= 6.0, "{softplus} ULP");
+}
+
+#[test]
 fn normal_distributions_meet_their_bounds() {
     let all = f32::NEG_INFINITY..=f32::INFINITY;
     let erf =

@@ -71,6 +71,8 @@ def _through_activation(name: str, grad: Tensor, sums: Tensor) -> Tensor:
     match name.strip().lower().replace("-", "_"):
         case "relu":
             return grad * (sums > 0)
+        case "relu2":
+            return grad * 2 * sums.relu()
         case "gelu" | "gelu_tanh" as gelu:
             result: Tensor = aten.gelu_backward(grad, sums, approximate="none" if gelu == "gelu" else "tanh")
             return result

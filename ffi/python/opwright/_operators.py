@@ -7,20 +7,26 @@ from ._collective import collective
 from ._dispatch import call
 
 __all__ = [
+    "activate",
     "add",
+    "add_layer_norm",
     "add_rms_norm",
     "all_gather_matmul",
     "attention",
     "attention_backward",
+    "cast",
     "causal_conv",
     "embedding",
     "ffn",
     "fused_moe",
+    "gate",
     "gated_delta_rule",
     "gated_ffn",
+    "gated_rms_norm",
     "grouped_linear",
     "grouped_linear_backward",
     "latent_attention",
+    "layer_norm",
     "linear",
     "linear_backward",
     "mamba2_scan",
@@ -29,6 +35,7 @@ __all__ = [
     "matmul_reduce_scatter",
     "moe_combine",
     "moe_dispatch",
+    "multiply",
     "pack",
     "pack_blocks",
     "paged_attention",
@@ -68,6 +75,86 @@ def add(x, y, alpha=1.0, *, out=None):
         out: The sum.
     """
     return call("add", (x, y, alpha), out)
+
+
+def multiply(x, y, *, out=None):
+    """Multiplies two tensors element by element, broadcasting them as `add` does.
+
+    Floats are computed in f32 and rounded once. Integers wrap around.
+
+        out = x * y
+
+    Args:
+        x: Any shape.
+        y: Of x's dtype, with a shape that broadcasts against x's.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: The product.
+    """
+    return call("multiply", (x, y), out)
+
+
+def cast(x, dtype, *, out=None):
+    """Converts a tensor to another floating type, rounding to nearest even.
+
+    To its own type it copies every bit, and so moves rows between tensors of any strides.
+
+        out = x
+
+    Args:
+        x: Any shape.
+        dtype: f32, f16 or bf16. One of "f32", "f16", "bf16".
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: The converted elements.
+    """
+    return call("cast", (x, dtype), out)
+
+
+def activate(x, activation, dtype=None, *, out=None):
+    """Applies a function to each element.
+
+    It is computed in f32 and rounded once. A result below 2^-126 may be zero.
+
+        out = activation(x)
+
+    Args:
+        x: Any shape.
+        activation: The function. One of "relu", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu2",
+            "sigmoid", "tanh", "softplus", "exp".
+        dtype: The floating type of the result. Without it, x's. One of "f32", "f16", "bf16".
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: The function's values.
+    """
+    return call("activate", (x, activation, dtype), out)
+
+
+def gate(gate, up, activation="silu", limit=None, up_offset=None, alpha=None, *, out=None):
+    """Multiplies one tensor by a function of another, as in SwiGLU or a gated attention.
+
+    It is computed in f32 and rounded once.
+    GPT-OSS's clamped gate is `limit=7, up_offset=1, alpha=1.702`.
+
+        out = activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)
+
+    Args:
+        gate: Any shape.
+        up: Of the gate's dtype, with a shape that broadcasts against the gate's.
+        activation: The function of the gate. One of "relu", "silu", "gelu", "gelu_tanh", "quick_gelu",
+            "relu2", "sigmoid", "tanh", "softplus", "exp".
+        limit: The most that the gate may be, and the magnitude of up.
+        up_offset: Added to up, after the limit.
+        alpha: With SiLU, makes the function `g * sigmoid(alpha * g)`. It is from 1e-6 to 1e6.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: The product.
+    """
+    return call("gate", (gate, up, activation, limit, up_offset, alpha), out)
 
 
 def rms_norm(x, weight, eps=1e-6, *, out=None):
@@ -112,6 +199,32 @@ def add_rms_norm(x, residual, weight, eps=1e-6, *, out=None):
     return call("add_rms_norm", (x, residual, weight, eps), out)
 
 
+def gated_rms_norm(x, gate, weight, eps=1e-6, gate_first=False, group_size=None, activation="silu", *, out=None):
+    """An RMS norm with a gate, which follows the recurrence in a gated delta net or in Mamba2.
+
+    The whole formula is computed in f32 and rounded once.
+
+        rms(y) = y / sqrt(mean(y^2) + eps), in each group
+        out = weight * rms(x) * activation(gate), or with gate_first: weight * rms(x * activation(gate))
+
+    Args:
+        x: `[..., H]`.
+        gate: Of x's shape and dtype.
+        weight: `[H]`, of x's dtype or f32.
+        eps: Added to the mean square. It must not be negative.
+        gate_first: Whether the gate applies before the norm, as in Mamba2, and not after it, as in
+            Qwen3.5.
+        group_size: How many consecutive elements of a row are normalised together: a divisor of H.
+            Without it, all.
+        activation: The function of the gate. One of "silu", "sigmoid".
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: The gated and normalised rows.
+    """
+    return call("gated_rms_norm", (x, gate, weight, eps, gate_first, group_size, activation), out)
+
+
 def rms_norm_backward(grad, x, weight, eps=1e-6, *, out=None):
     """The gradients of `rms_norm`, in one pass over memory.
 
@@ -133,6 +246,52 @@ def rms_norm_backward(grad, x, weight, eps=1e-6, *, out=None):
         grad_weight: The gradient of `weight`.
     """
     return call("rms_norm_backward", (grad, x, weight, eps), out)
+
+
+def layer_norm(x, weight=None, bias=None, eps=1e-5, *, out=None):
+    """Brings each row to a mean of 0 and a variance of 1, then applies a weight and a bias.
+
+    The whole formula is computed in f32 and rounded once. A mean that is far larger than the
+    deviations costs no accuracy.
+
+        out = (x - mean(x)) / sqrt(variance(x) + eps) * weight + bias
+
+    Args:
+        x: `[..., H]`, normalised over the last axis.
+        weight: `[H]`, of x's dtype or f32.
+        bias: `[H]`, of x's dtype or f32, and of the weight's if there is one.
+        eps: Added to the variance. It must not be negative.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: The normalised rows.
+    """
+    return call("layer_norm", (x, weight, bias, eps), out)
+
+
+def add_layer_norm(x, residual, weight=None, bias=None, eps=1e-5, return_sum=False, *, out=None):
+    """Adds a residual and applies `layer_norm` to the sum, in one pass over memory.
+
+    The sum is rounded to x's dtype before it is normalised, so the results have the same bits as
+    `add` followed by `layer_norm`.
+
+        summed = x + residual
+        normed = (summed - mean(summed)) / sqrt(variance(summed) + eps) * weight + bias
+
+    Args:
+        x: `[..., H]`.
+        residual: Of x's shape and dtype.
+        weight: `[H]`, of x's dtype or f32.
+        bias: `[H]`, of x's dtype or f32, and of the weight's if there is one.
+        eps: Added to the variance. It must not be negative.
+        return_sum: Whether the sum is a result too. A post-norm encoder has no use for it.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        normed: The normalised sum.
+        summed: The sum, which in a pre-norm model is the next residual. Only with `return_sum`.
+    """
+    return call("add_layer_norm", (x, residual, weight, bias, eps, return_sum), out)
 
 
 def pack(weight, quant=None, group_size=None, scales=None, offsets=None, group_indices=None, group_rows=None, *, out=None):
@@ -249,7 +408,8 @@ def linear(x, weight, bias=None, activation=None, dtype=None, *, out=None):
         x: `[..., K]`.
         weight: `[N, K]` of x's dtype, or of any if that is f32, with any strides, or packed.
         bias: `[N]`, of x's dtype or f32.
-        activation: Applied after the bias. One of "relu", "silu", "gelu", "gelu_tanh", "quick_gelu".
+        activation: Applied after the bias. One of "relu", "silu", "gelu", "gelu_tanh", "quick_gelu",
+            "relu2".
         dtype: The dtype of the result, such as f32 for the logits of a 16-bit model. Without it, x's.
             Only the CPU takes any other. One of "f32", "f16", "bf16".
         out: Where to put the result: a tensor, or a tuple with one for each output.
@@ -368,7 +528,7 @@ def ffn(x, up, down, up_bias=None, down_bias=None, activation="gelu", *, out=Non
         up_bias: `[I]`, of x's dtype or f32.
         down_bias: `[N]`, of x's dtype or f32.
         activation: The function between the projections. One of "relu", "silu", "gelu", "gelu_tanh",
-            "quick_gelu".
+            "quick_gelu", "relu2".
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -377,32 +537,42 @@ def ffn(x, up, down, up_bias=None, down_bias=None, activation="gelu", *, out=Non
     return call("ffn", (x, up, down, up_bias, down_bias, activation), out)
 
 
-def gated_ffn(x, gate_up, down, activation="silu", up=None, *, out=None):
+def gated_ffn(x, gate_up, down, activation="silu", up=None, gate_up_bias=None, down_bias=None, limit=None, up_offset=None, alpha=None, *, out=None):
     """A gated feed-forward network, such as SwiGLU or GeGLU.
 
     Gate and up stay in f32. Their product may be rounded to x's dtype.
     Rows of f32 may multiply weights of f16 or bf16, as in `linear`.
+    GPT-OSS's clamped gate is `limit=7, up_offset=1, alpha=1.702`.
 
-        g, u = split(x @ gate_up^T), or with up: g, u = x @ gate_up^T, x @ up^T
-        out = (activation(g) * u) @ down^T
+        g, u = split(x @ concat(gate_up, up)^T + gate_up_bias)
+        g, u = min(g, limit), clamp(u, -limit, limit) + up_offset
+        out = (activation(g) * u) @ down^T + down_bias
 
     Args:
         x: `[..., H]`.
         gate_up: `[2I, H]` of x's dtype, or of any if that is f32, the gate's rows first, with any
             strides, or packed. With `up`, it is the gate alone: `[I, H]`.
         down: `[N, I]`, likewise. N is usually H.
-        activation: The function of the gate. One of "relu", "silu", "gelu", "gelu_tanh", "quick_gelu".
+        activation: The function of the gate. One of "relu", "silu", "gelu", "gelu_tanh", "quick_gelu",
+            "relu2".
         up: `[I, H]`, for a gate and an up projection that are kept apart. Each may be plain, or packed
             in a format of its own. Only the CPU takes it.
+        gate_up_bias: `[2I]`, of x's dtype or f32, the gate's half first, even with `up`. Only the CPU
+            takes it.
+        down_bias: `[N]`, of x's dtype or f32. Only the CPU takes it.
+        limit: The most that the gate may be, and the up projection's magnitude. Only the CPU takes it.
+        up_offset: Added to the up projection, after the limit. Only the CPU takes it.
+        alpha: With SiLU, makes the function `g * sigmoid(alpha * g)`. It is from 1e-6 to 1e6. Only the
+            CPU takes it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
         out: `[..., N]`.
     """
-    return call("gated_ffn", (x, gate_up, down, activation, up), out)
+    return call("gated_ffn", (x, gate_up, down, activation, up, gate_up_bias, down_bias, limit, up_offset, alpha), out)
 
 
-def route(logits, k, scoring="softmax", renormalize=False, bias=None, groups=1, keep_groups=1, scale=1.0, *, out=None):
+def route(logits, k, scoring="softmax", renormalize=False, bias=None, groups=1, keep_groups=1, scale=1.0, eps=0.0, *, out=None):
     """Chooses the `k` best experts of each token, and weighs them.
 
     Experts are ranked by score plus bias, best first, and ties go to the lower index. Without a
@@ -424,13 +594,14 @@ def route(logits, k, scoring="softmax", renormalize=False, bias=None, groups=1, 
             expert or, with a bias, as the sum of its best two.
         keep_groups: How many of its best groups a token chooses from.
         scale: Multiplies the weights.
+        eps: Added to the sum that `renormalize` divides by, as in LFM2. Only the CPU takes any but 0.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
         weights: The weight of each chosen expert.
         ids: The chosen experts, best first.
     """
-    return call("route", (logits, k, scoring, renormalize, bias, groups, keep_groups, scale), out)
+    return call("route", (logits, k, scoring, renormalize, bias, groups, keep_groups, scale, eps), out)
 
 
 def permute(x, ids, experts, capacity=None, pad=False, first_expert=0, local_experts=None, *, out=None):
@@ -507,8 +678,8 @@ def unpermute_backward(grad, rows, slots, weights=None, *, out=None):
     return call("unpermute_backward", (grad, rows, slots, weights), out)
 
 
-def fused_moe(x, gate_up, down, ids, weights, activation="silu", up=None, *, out=None):
-    """A whole layer of gated experts: each token goes through its experts, and their results are
+def fused_moe(x, gate_up, down, ids, weights, activation="silu", up=None, gate_up_bias=None, down_bias=None, limit=None, up_offset=None, alpha=None, interleaved=False, gated=True, shared_gate_up=None, shared_down=None, shared_weights=None, shared_up=None, *, out=None):
+    """A whole layer of experts: each token goes through its experts, and their results are
     summed with its weights.
 
     The tokens are never permuted. The first product gathers its rows as it loads them, and the
@@ -516,7 +687,10 @@ def fused_moe(x, gate_up, down, ids, weights, activation="silu", up=None, *, out
     no tokens are not read. The gated intermediate may be rounded to x's dtype.
     Rows of f32 may multiply weights of f16 or bf16, as in `linear`.
 
-        out[t] = sum over j of weights[t, j] * gated_ffn(x[t], gate_up[ids[t, j]], down[ids[t, j]])
+    An expert is a `gated_ffn`, or without a gate an `ffn`. A shared expert takes every token. It has the form
+    of the others, but a width of its own and no biases. Only the CPU takes the options after `activation`.
+
+        out[t] = shared_weights[t] * shared_expert(x[t]) + sum over j of weights[t, j] * expert[ids[t, j]](x[t])
 
     Args:
         x: `[T, H]`.
@@ -525,15 +699,30 @@ def fused_moe(x, gate_up, down, ids, weights, activation="silu", up=None, *, out
         down: `[E, H, I]`, likewise.
         ids: `[T, k]`: the experts of each token, or -1 for an empty slot.
         weights: `[T, k]`, of x's dtype or f32. Those of empty slots are ignored.
-        activation: The function of the gate. One of "relu", "silu", "gelu", "gelu_tanh", "quick_gelu".
+        activation: The function of the gate, or without one of the up projection. One of "relu",
+            "silu", "gelu", "gelu_tanh", "quick_gelu", "relu2".
         up: `[E, I, H]`, for gates and up projections that are kept apart. Each of the two may be plain,
-            or packed in a format of its own. Only the CPU takes it.
+            or packed in a format of its own.
+        gate_up_bias: `[E, 2I]`, of x's dtype or f32, in the order of gate_up's rows. With `up`, it
+            still holds both halves.
+        down_bias: `[E, H]`, of x's dtype or f32. It is added before the routing weight applies.
+        limit: The most that the gate may be, and the up projection's magnitude.
+        up_offset: Added to the up projection, after the limit.
+        alpha: With SiLU, makes the function `g * sigmoid(alpha * g)`. It is from 1e-6 to 1e6.
+        interleaved: Whether gate_up has a gate's row and its up row by turns, as GPT-OSS does.
+        gated: Without a gate, gate_up is the up projection alone: `[E, I, H]`, and its bias `[E, I]`.
+        shared_gate_up: The shared expert's gate_up: `[2S, H]`, or `[S, H]` with `shared_up` or without
+            a gate.
+        shared_down: `[H, S]`.
+        shared_weights: `[T]`, of x's dtype or f32: each token's weight for the shared expert. Without
+            it, 1.
+        shared_up: `[S, H]`, if the shared expert's gate and up projection are kept apart.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
         out: `[T, H]`.
     """
-    return call("fused_moe", (x, gate_up, down, ids, weights, activation, up), out)
+    return call("fused_moe", (x, gate_up, down, ids, weights, activation, up, gate_up_bias, down_bias, limit, up_offset, alpha, interleaved, gated, shared_gate_up, shared_down, shared_weights, shared_up), out)
 
 
 def attention(q, k, v, mask=None, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, return_lse=False, gate=None, relative_bias=None, alibi_slopes=None, *, out=None):
@@ -1037,7 +1226,8 @@ def causal_conv(x, weight, states, slots, ends=None, initial_slots=None, token_s
         token_slots: `[T]`: a slot that also gets the state after each token, or -1 for none.
             Speculative decoding goes on from that of the last accepted token.
         bias: `[C]` of x's dtype or f32.
-        activation: Applied to each sum. One of "relu", "silu", "gelu", "gelu_tanh", "quick_gelu".
+        activation: Applied to each sum. One of "relu", "silu", "gelu", "gelu_tanh", "quick_gelu",
+            "relu2".
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:

@@ -14,6 +14,26 @@ SCHEMAS = {
         (None,),
         lambda x, y, alpha: [(broadcast_shapes(x.shape, y.shape), x.dtype)],
     ),
+    "multiply": Schema(
+        '(Tensor x, Tensor y) -> Tensor',
+        (None,),
+        lambda x, y: [(broadcast_shapes(x.shape, y.shape), x.dtype)],
+    ),
+    "cast": Schema(
+        '(Tensor x, str dtype) -> Tensor',
+        (None,),
+        lambda x, dtype: [(x.shape, named_dtype(dtype))],
+    ),
+    "activate": Schema(
+        '(Tensor x, str activation, str? dtype=None) -> Tensor',
+        (None,),
+        lambda x, activation, dtype: [(x.shape, named_dtype(dtype) or x.dtype)],
+    ),
+    "gate": Schema(
+        '(Tensor gate, Tensor up, str activation="silu", float? limit=None, float? up_offset=None, float? alpha=None) -> Tensor',
+        (None,),
+        lambda gate, up, activation, limit, up_offset, alpha: [(broadcast_shapes(gate.shape, up.shape), gate.dtype)],
+    ),
     "rms_norm": Schema(
         '(Tensor x, Tensor weight, float eps=1e-6) -> Tensor',
         (None,),
@@ -24,10 +44,25 @@ SCHEMAS = {
         (None, None),
         lambda x, residual, weight, eps: [(x.shape, x.dtype), (x.shape, x.dtype)],
     ),
+    "gated_rms_norm": Schema(
+        '(Tensor x, Tensor gate, Tensor weight, float eps=1e-6, bool gate_first=False, SymInt? group_size=None, str activation="silu") -> Tensor',
+        (None,),
+        lambda x, gate, weight, eps, gate_first, group_size, activation: [(x.shape, x.dtype)],
+    ),
     "rms_norm_backward": Schema(
         '(Tensor grad, Tensor x, Tensor weight, float eps=1e-6) -> (Tensor, Tensor)',
         (None, None),
         lambda grad, x, weight, eps: [(x.shape, x.dtype), (weight.shape, weight.dtype)],
+    ),
+    "layer_norm": Schema(
+        '(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1e-5) -> Tensor',
+        (None,),
+        lambda x, weight, bias, eps: [(x.shape, x.dtype)],
+    ),
+    "add_layer_norm": Schema(
+        '(Tensor x, Tensor residual, Tensor? weight=None, Tensor? bias=None, float eps=1e-5, bool return_sum=False) -> (Tensor, Tensor)',
+        (None, 5),
+        lambda x, residual, weight, bias, eps, return_sum: [(x.shape, x.dtype), (x.shape, x.dtype)],
     ),
     "pack": Schema(
         '(Tensor weight, str? quant=None, SymInt? group_size=None, Tensor? scales=None, Tensor? offsets=None, Tensor? group_indices=None, SymInt? group_rows=None) -> Tensor',
@@ -75,14 +110,14 @@ SCHEMAS = {
         lambda x, up, down, up_bias, down_bias, activation: [([*x.shape[:-1], down.shape[0]], x.dtype)],
     ),
     "gated_ffn": Schema(
-        '(Tensor x, Tensor gate_up, Tensor down, str activation="silu", Tensor? up=None) -> Tensor',
+        '(Tensor x, Tensor gate_up, Tensor down, str activation="silu", Tensor? up=None, Tensor? gate_up_bias=None, Tensor? down_bias=None, float? limit=None, float? up_offset=None, float? alpha=None) -> Tensor',
         (None,),
-        lambda x, gate_up, down, activation, up: [([*x.shape[:-1], down.shape[0]], x.dtype)],
+        lambda x, gate_up, down, activation, up, gate_up_bias, down_bias, limit, up_offset, alpha: [([*x.shape[:-1], down.shape[0]], x.dtype)],
     ),
     "route": Schema(
-        '(Tensor logits, SymInt k, str scoring="softmax", bool renormalize=False, Tensor? bias=None, SymInt groups=1, SymInt keep_groups=1, float scale=1.0) -> (Tensor, Tensor)',
+        '(Tensor logits, SymInt k, str scoring="softmax", bool renormalize=False, Tensor? bias=None, SymInt groups=1, SymInt keep_groups=1, float scale=1.0, float eps=0.0) -> (Tensor, Tensor)',
         (None, None),
-        lambda logits, k, scoring, renormalize, bias, groups, keep_groups, scale: [([*logits.shape[:-1], k], torch.float32), ([*logits.shape[:-1], k], torch.int32)],
+        lambda logits, k, scoring, renormalize, bias, groups, keep_groups, scale, eps: [([*logits.shape[:-1], k], torch.float32), ([*logits.shape[:-1], k], torch.int32)],
     ),
     "permute": Schema(
         '(Tensor x, Tensor ids, SymInt experts, SymInt? capacity=None, bool pad=False, SymInt first_expert=0, SymInt? local_experts=None) -> (Tensor, Tensor, Tensor)',
@@ -100,9 +135,9 @@ SCHEMAS = {
         lambda grad, rows, slots, weights: [(rows.shape, rows.dtype), (slots.shape, torch.float32)],
     ),
     "fused_moe": Schema(
-        '(Tensor x, Tensor gate_up, Tensor down, Tensor ids, Tensor weights, str activation="silu", Tensor? up=None) -> Tensor',
+        '(Tensor x, Tensor gate_up, Tensor down, Tensor ids, Tensor weights, str activation="silu", Tensor? up=None, Tensor? gate_up_bias=None, Tensor? down_bias=None, float? limit=None, float? up_offset=None, float? alpha=None, bool interleaved=False, bool gated=True, Tensor? shared_gate_up=None, Tensor? shared_down=None, Tensor? shared_weights=None, Tensor? shared_up=None) -> Tensor',
         (None,),
-        lambda x, gate_up, down, ids, weights, activation, up: [(x.shape, x.dtype)],
+        lambda x, gate_up, down, ids, weights, activation, up, gate_up_bias, down_bias, limit, up_offset, alpha, interleaved, gated, shared_gate_up, shared_down, shared_weights, shared_up: [(x.shape, x.dtype)],
     ),
     "attention": Schema(
         '(Tensor q, Tensor k, Tensor v, Tensor? mask=None, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, bool return_lse=False, Tensor? gate=None, Tensor? relative_bias=None, Tensor? alibi_slopes=None) -> (Tensor, Tensor)',

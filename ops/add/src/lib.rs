@@ -1,4 +1,4 @@
-//! Addition and RMS normalisation: the operators along a transformer's residual stream.
+//! Elementwise arithmetic, activations and norms: the operators along a transformer's residual stream.
 //!
 //! ```
 //! use opwright_core::{Context, Serial, Tensor};
@@ -22,10 +22,29 @@ pub mod variants;
 #[cfg(feature = "cuda")]
 use opwright_device as _;
 
+pub use host::activate::*;
 pub use host::add::*;
+pub use host::add_layer_norm::*;
 pub use host::add_rms_norm::*;
+pub use host::cast::*;
+pub use host::gate::*;
+pub use host::gated_rms_norm::*;
+pub use host::layer_norm::*;
+pub use host::multiply::*;
 pub use host::rms_norm::*;
 pub use host::rms_norm_backward::*;
 
 /// The operators of this family.
-pub static DEFINITIONS: &[&opwright_core::Definition] = &[&ADD, &RMS_NORM, &ADD_RMS_NORM, &RMS_NORM_BACKWARD];
+pub static DEFINITIONS: &[&opwright_core::Definition] = &[
+    &ADD,
+    &MULTIPLY,
+    &CAST,
+    &ACTIVATE,
+    &GATE,
+    &RMS_NORM,
+    &ADD_RMS_NORM,
+    &GATED_RMS_NORM,
+    &RMS_NORM_BACKWARD,
+    &LAYER_NORM,
+    &ADD_LAYER_NORM,
+];

@@ -104,7 +104,7 @@ fn an_aarch64_bundle_is_refused_here_and_works_under_qemu() {
     let qemu = |program: PathBuf, args: &[&str]| {
         site.command("qemu-aarch64").args(["-L", "/usr/aarch64-linux-gnu"]).arg(program).args(args).ok()
     };
-    assert!(qemu(tree.join("bin/opwright"), &["check"]).contains("4 of 4 operators passed"));
+    assert!(qemu(tree.join("bin/opwright"), &["check"]).contains("11 of 11 operators passed"));
     let client = site.compile(&["aarch64-linux-gnu-gcc"], "runtime.c", &tree, &["opwright"]);
     assert_eq!(qemu(client, &[]), "passed\n");
 }

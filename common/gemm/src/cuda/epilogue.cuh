@@ -17,6 +17,7 @@ OW_DEVICE f32 activate(u32 activation, f32 x) {
     case 3: return x * 0.5f * erfcf(x * -0.70710678f);
     case 4: return x * sigmoid(x * fmaf(x * x, 0.071354816f, 1.5957691f));
     case 5: return x * sigmoid(1.702f * x);
+    case 6: return x < 0 ? 0 : x * x;
     default: return x;
     }
 }

@@ -17,6 +17,8 @@ pub enum UpWeights<W> {
     Ungated(W),
     /// The gate's rows, and then as many up rows. One product computes both.
     Stacked(W),
+    /// A gate's row and its up row, by turns. One product computes both.
+    Interleaved(W),
     /// Two weights of one shape, each in its own format. The activated gate waits as `f32` for the second product.
     #[allow(missing_docs, reason = "named by their roles")]
     Separate { gate: W, up: W },
@@ -37,9 +39,25 @@ impl<W: Copy> UpWeights<W> {
         })
     }
 
+    /// Heeds an operator's options `gated` and `interleaved`, which say what a single weight holds.
+    pub fn arranged(self, gated: bool, interleaved: bool) -> Result<Self> {
+        let is_single = matches!(self, Self::Stacked(_));
+        ensure!(gated || is_single, Value, "gated", "true where gate and up are apart", gated);
+        let expected = "false unless one weight holds both gate and up";
+        ensure!(!interleaved || (gated && is_single), Value, "interleaved", expected, interleaved);
+        Ok(match self {
+            Self::Stacked(weight) if interleaved => Self::Interleaved(weight),
+            Self::Stacked(weight) => Self::single(weight, gated),
+            other => other,
+        })
+    }
+
     /// The weight whose sums are activated.
     pub fn first(&self) -> W {
-        let (Self::Ungated(first) | Self::Stacked(first) | Self::Separate { gate: first, .. }) = *self;
+        let (Self::Ungated(first)
+        | Self::Stacked(first)
+        | Self::Interleaved(first)
+        | Self::Separate { gate: first, .. }) = *self;
         first
     }
 }
@@ -51,11 +69,16 @@ impl UpWeights<WeightShape> {
         up.map_or(Ok(()), |up| Err(Error::new(ErrorKind::Unsupported, "up", expected(), up)))
     }
 
+    /// The columns of all the weights, and so of their bias.
+    pub fn columns(&self) -> usize {
+        self.first().columns.saturating_mul(1 + usize::from(matches!(self, Self::Separate { .. })))
+    }
+
     /// I, the width of a hidden row. Fails unless gate and up have equal shapes.
     pub fn hidden_columns(&self) -> Result<usize> {
         match self {
             Self::Ungated(weight) => Ok(weight.columns),
-            Self::Stacked(gate_up) => gate_up.gated_columns("gate_up"),
+            Self::Stacked(gate_up) | Self::Interleaved(gate_up) => gate_up.gated_columns("gate_up"),
             Self::Separate { gate, up } => {
                 let extents = |weight: &WeightShape| [weight.groups, weight.columns, weight.inner];
                 let expected = || {

@@ -6,7 +6,7 @@ use opwright_core::{Arena, Context, Result, View, ViewMut};
 
 use super::{UpProjection, UpWeights};
 use crate::run::Gates;
-use crate::{Activation, Input, InputTiling, Operands, Weight};
+use crate::{Activation, Clamp, Input, InputTiling, Operands, Weight};
 
 /// What an [`UpProjection`] reads.
 pub struct UpOperands<'a> {
@@ -20,10 +20,12 @@ pub struct UpOperands<'a> {
     pub weights: UpWeights<Weight<'a>>,
     /// As in [`Operands`].
     pub ends: Option<&'a [usize]>,
-    /// For the first weight.
+    /// For the columns of all the weights, in their order.
     pub bias: Option<View<'a>>,
     /// Applied to the gate, or without one to every sum.
     pub activation: Activation,
+    /// As in [`Operands`].
+    pub clamp: Clamp,
     /// As in [`Operands`], for stacked weights.
     pub gate_last: bool,
 }
@@ -37,7 +39,8 @@ impl UpProjection {
         operands: &UpOperands<'a>,
         workspace: &mut Arena<'a>,
     ) -> Result<Input<'a>> {
-        let UpOperands { x, ref block, picks, ref weights, ends, bias, activation, gate_last } = *operands;
+        let UpOperands { x, ref block, picks, ref weights, ends, bias, activation, clamp, gate_last } =
+            *operands;
         let mut prepare = |tiling: &InputTiling| {
             let input = tiling.prepare_block(context, x, block.clone(), workspace);
             input.map(|input| picks.map_or(input, |picks| input.gather(picks)))
@@ -47,14 +50,15 @@ impl UpProjection {
             ends,
             bias,
             activation: Some(activation),
+            clamp,
             gate_last,
             ..Operands::new(input, weights.first())
         };
-        let shape = [picks.map_or(block.len(), <[u32]>::len), self.product.problem.columns()];
+        let shape = [picks.map_or(block.len(), <[u32]>::len), self.product.problem.output_columns()];
 
         let (gate, up) = match (&self.separate, weights) {
             (Some(gate), UpWeights::Separate { up, .. }) => (gate, *up),
-            (None, UpWeights::Ungated(_) | UpWeights::Stacked(_)) => {
+            (None, UpWeights::Ungated(_) | UpWeights::Stacked(_) | UpWeights::Interleaved(_)) => {
                 return self.hidden.fill_block(context, shape, workspace, |mut hidden, workspace| {
                     self.product.run(context, &first, &mut hidden, workspace);
                 });
@@ -62,7 +66,11 @@ impl UpProjection {
             _ => panic!("not the weights that were tiled"),
         };
         let up_input = gate.up_input.as_ref().map_or(Ok(input), prepare)?;
-        let second = Operands { ends, ..Operands::new(up_input, up) };
+        let inner = shape[1];
+        let half =
+            |start: usize| bias.map(|bias| bias.slice(bias.rank() - 1, start..start + inner)).transpose();
+        let first = Operands { bias: half(0)?, ..first };
+        let second = Operands { ends, bias: half(inner)?, clamp, ..Operands::new(up_input, up) };
         self.hidden.fill_block(context, shape, workspace, |mut hidden, workspace| {
             let mut scratch = gate.gates.map(|(region, layout)| {
                 ViewMut::from_bytes(workspace.take(region), layout).expect("the region was reserved for it")

@@ -43,9 +43,12 @@ impl UpProjection {
         let input = InputTiling::for_blocks(x, input_rows, &weights.first(), hardware, workspace)?;
         let UpWeights::Separate { gate, up } = weights else {
             let hidden = InputBuffer::new(hidden_rows, down, hardware, workspace)?;
-            let gated = matches!(weights, UpWeights::Stacked(_));
-            let product =
-                Product::new(Problem::new(hidden_rows, weights.first()).gated(gated), hardware, workspace);
+            let problem = Problem {
+                gated: matches!(weights, UpWeights::Stacked(_)),
+                interleaved: matches!(weights, UpWeights::Interleaved(_)),
+                ..Problem::new(hidden_rows, weights.first())
+            };
+            let product = Product::new(problem, hardware, workspace);
             return Ok(Self { input, hidden, product, separate: None });
         };
 

@@ -5,11 +5,11 @@ use std::ops::Range;
 use opwright_core::{Context, Element, Token, View, ViewMut, with_float};
 use opwright_simd::{Float, LANES, Simd, Span, SpanMut, Vector, dispatch};
 
-use super::{Combine, Gates, Input, Operands};
-use crate::Activation;
+use super::{Addend, Combine, Gates, Input, Operands};
 use crate::format::PANEL;
 use crate::micro::{Accumulators, CodePanels, Microkernel, load_scales};
 use crate::tiling::{NC, Product};
+use crate::{Activation, Clamp};
 
 /// Sums that are complete.
 pub(super) struct Finished<'a> {
@@ -58,7 +58,9 @@ pub(super) struct Epilogue<'a> {
     token: Token,
     bias: Option<View<'a>>,
     activation: Option<Activation>,
+    clamp: Clamp,
     gated: bool,
+    interleaved: bool,
     gate_last: bool,
     gates: Option<Gates<'a>>,
 }
@@ -69,7 +71,9 @@ impl<'a> Epilogue<'a> {
             token: context.token(),
             bias: operands.bias,
             activation: operands.activation,
+            clamp: operands.clamp,
             gated: product.problem.gated,
+            interleaved: product.problem.interleaved,
             gate_last: operands.gate_last,
             gates: operands.gates,
         }
@@ -81,6 +85,10 @@ impl<'a> Epilogue<'a> {
         if let Some(gates) = self.gates {
             // SAFETY: the caller's promise.
             return unsafe { self.store_times_gates(tile, gates, out) };
+        }
+        if self.interleaved {
+            // SAFETY: the caller's promise.
+            return unsafe { self.store_interleaved(tile, out) };
         }
         // SAFETY: the caller's promise.
         unsafe {
@@ -97,7 +105,9 @@ impl<'a> Epilogue<'a> {
     /// As for [`Epilogue::store`].
     #[inline(never)]
     unsafe fn store_times_gates(&self, tile: &Finished, gates: Gates, out: &ViewMut) {
-        assert!(self.bias.is_none() && self.activation.is_none() && !self.gated);
+        assert!(self.activation.is_none() && !self.gated);
+        let bias = bias_of(self.token, self.bias.as_ref(), tile);
+        let bias = Span::from(&bias[..]);
         with_float!(out.dtype(), T => dispatch!(self.token, |simd| for (index, row) in tile.rows.clone().enumerate() {
             let gates = match gates {
                 Gates::InOutput => out.view().row::<f32>(row),
@@ -108,7 +118,29 @@ impl<'a> Epilogue<'a> {
             // SAFETY: the caller has given the tile's elements to this thread.
             let out = unsafe { out.claim_row::<T>(row) }.slice(tile.columns.clone());
             for at in (0..out.len()).step_by(LANES) {
-                out.store(simd, at, gates.load(simd, at) * sums.load(simd, at));
+                let up = self.clamp.up(simd, sums.load(simd, at) + bias.load(simd, at));
+                out.store(simd, at, gates.load(simd, at) * up);
+            }
+        }))
+    }
+
+    /// # Safety
+    /// As for [`Epilogue::store`], where column `i` of `out` belongs to the tile that has sums `2i` and `2i + 1`.
+    #[inline(never)]
+    unsafe fn store_interleaved(&self, tile: &Finished, out: &ViewMut) {
+        assert!(tile.columns.start.is_multiple_of(2) && tile.columns.end.is_multiple_of(2));
+        let activation = self.activation.expect("a gate has an activation");
+        let bias = bias_of(self.token, self.bias.as_ref(), tile);
+        let bias = Span::from(&bias[..]);
+        with_float!(out.dtype(), T => dispatch!(self.token, |simd| for (index, row) in tile.rows.clone().enumerate() {
+            let sums = Span::from(&tile.sums.row(index)[..tile.columns.len()]);
+            // SAFETY: the caller has given the tile's elements to this thread.
+            let out = unsafe { out.claim_row::<T>(row) }.slice(tile.columns.start / 2..tile.columns.end / 2);
+            for at in (0..out.len()).step_by(LANES) {
+                let first = sums.load(simd, 2 * at) + bias.load(simd, 2 * at);
+                let second = sums.load(simd, 2 * at + LANES) + bias.load(simd, 2 * at + LANES);
+                let [gate, up] = deinterleave(simd, first, second);
+                out.store(simd, at, activation.apply(simd, self.clamp.gate(simd, gate)) * self.clamp.up(simd, up));
             }
         }))
     }
@@ -150,10 +182,10 @@ impl<'a> Epilogue<'a> {
             for at in (0..out.len()).step_by(LANES) {
                 let mut value = sums.load(simd, gate + at) + bias.load(simd, gate + at);
                 if let Some(activation) = self.activation {
-                    value = activation.apply(simd, value);
+                    value = activation.apply(simd, self.clamp.gate(simd, value));
                 }
                 if self.gated {
-                    value = value * (sums.load(simd, up + at) + bias.load(simd, up + at));
+                    value = value * self.clamp.up(simd, sums.load(simd, up + at) + bias.load(simd, up + at));
                 }
                 out.store(simd, at, value);
             }
@@ -161,15 +193,77 @@ impl<'a> Epilogue<'a> {
     }
 }
 
-/// Adds each row of `tile`, scaled, to its target among `totals`, whose rows are `stride` apart.
-pub(super) fn accumulate(token: Token, tile: &Finished, combine: Combine, totals: &mut [f32], stride: usize) {
+/// The even lanes of two vectors, and the odd ones. The compiler makes shuffles of this.
+#[inline(always)]
+fn deinterleave<S: Simd>(simd: S, first: S::Vector, second: S::Vector) -> [S::Vector; 2] {
+    let both = [first.to_array(), second.to_array()];
+    let mut even = [0.0; LANES];
+    let mut odd = [0.0; LANES];
+    for lane in 0..LANES {
+        even[lane] = both.as_flattened()[2 * lane];
+        odd[lane] = both.as_flattened()[2 * lane + 1];
+    }
+    [simd.vector(even), simd.vector(odd)]
+}
+
+/// The bias of a tile's columns. Without one it is -0, which changes no sum, not even a zero's sign.
+fn bias_of(token: Token, bias: Option<&View>, tile: &Finished) -> [f32; NC] {
+    let mut widened = [-0.0; NC];
+    if let Some(bias) = bias {
+        let to = SpanMut::from(&mut widened[..tile.columns.len()]);
+        with_float!(bias.dtype(), B => {
+            let from = bias.row::<B>(tile.group).slice(tile.columns.clone());
+            dispatch!(token, |simd| to.convert_from(simd, from))
+        });
+    }
+    widened
+}
+
+/// Sets `totals`, whose rows are `stride` apart, to `columns` of the scaled addend.
+pub(super) fn load_totals(
+    token: Token,
+    addend: &Addend,
+    columns: Range<usize>,
+    totals: &mut [f32],
+    stride: usize,
+) {
+    for (row, totals) in totals.chunks_exact_mut(stride).enumerate() {
+        let scale = addend
+            .scales
+            .map_or(1.0, |scales| with_float!(scales.dtype(), T => scales.get::<T>(0, row).widen()));
+        let from = addend.rows.row::<f32>(row).slice(columns.clone());
+        let total = SpanMut::from(&mut totals[..columns.len()]);
+        dispatch!(token, |simd| for at in (0..total.len()).step_by(LANES) {
+            total.store(simd, at, from.load(simd, at) * simd.splat(scale));
+        });
+    }
+}
+
+/// Adds each row of `tile`, with its bias and scaled, to its target among `totals`, whose rows are `stride` apart.
+pub(super) fn accumulate(
+    token: Token,
+    tile: &Finished,
+    bias: Option<&View>,
+    combine: &Combine,
+    totals: &mut [f32],
+    stride: usize,
+) {
+    let widened;
+    let bias = match bias {
+        Some(_) => {
+            widened = bias_of(token, bias, tile);
+            Span::from(&widened[..])
+        }
+        None => Span::from([-0.0; NC].as_slice()),
+    };
     dispatch!(token, |simd| for (index, row) in tile.rows.clone().enumerate() {
         let total =
             SpanMut::from(&mut totals[combine.targets[row] as usize * stride..][..tile.columns.len()]);
         let sums = Span::from(tile.sums.row(index));
         let scale = simd.splat(combine.scales[row]);
         for at in (0..total.len()).step_by(LANES) {
-            total.store(simd, at, sums.load(simd, at).mul_add(scale, total.load(simd, at)));
+            let sum = sums.load(simd, at) + bias.load(simd, at);
+            total.store(simd, at, sum.mul_add(scale, total.load(simd, at)));
         }
     })
 }

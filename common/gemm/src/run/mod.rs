@@ -31,8 +31,8 @@ pub use self::permutation::Permutation;
 pub use self::source::Source;
 pub use self::stored::{Pairs, Stored};
 pub use self::weight::Weight;
-use crate::Activation;
 use crate::tiling::{Blocking, Product};
+use crate::{Activation, Clamp};
 
 /// What a product reads.
 #[derive(Clone, Copy)]
@@ -48,11 +48,13 @@ pub struct Operands<'a> {
     pub bias: Option<View<'a>>,
     /// Applied after the bias.
     pub activation: Option<Activation>,
+    /// Of the sums that are activated, and of those that multiply them.
+    pub(crate) clamp: Clamp,
     /// Whether a gated product activates its second half instead of its first.
     pub gate_last: bool,
     /// The row of the output that the first row of the input goes to.
     pub first_output_row: usize,
-    /// They multiply the sums of a product that has no other epilogue.
+    /// They multiply the sums of a product that has no activation.
     pub(crate) gates: Option<Gates<'a>>,
 }
 
@@ -73,6 +75,7 @@ impl<'a> Operands<'a> {
             ends: None,
             bias: None,
             activation: None,
+            clamp: Clamp::NONE,
             gate_last: false,
             first_output_row: 0,
             gates: None,
@@ -124,6 +127,17 @@ pub struct Combine<'a> {
     pub targets: &'a [u32],
     /// For each row, its factor.
     pub scales: &'a [f32],
+    /// What the sums start from. Without it, zero.
+    pub addend: Option<Addend<'a>>,
+}
+
+/// An `f32` row for each row of the output, times a factor.
+#[derive(Clone, Copy)]
+pub struct Addend<'a> {
+    /// As wide as the output.
+    pub rows: View<'a>,
+    /// A vector of any floating type, with a factor for each row. Without it, each is 1.
+    pub scales: Option<View<'a>>,
 }
 
 /// At most MC rows of one group, and output columns.
@@ -194,7 +208,7 @@ impl Product {
 
     /// Computes a product that was tiled with [`combined_into`](crate::Problem::combined_into), and
     /// writes every row of `out`. A task owns columns and visits each group in turn, so no
-    /// intermediate row is stored and the order of the sum is fixed. It takes no bias or activation.
+    /// intermediate row is stored and the order of the sum is fixed. It takes no activation.
     ///
     /// Panics as [`Product::run`] does.
     pub fn run_combined(
@@ -209,7 +223,6 @@ impl Product {
         assert!(
             self.problem.combined_rows.is_some_and(|most| out.rows() <= most)
                 && operands.first_output_row == 0
-                && operands.bias.is_none()
                 && operands.activation.is_none()
                 && operands.gates.is_none()
         );
@@ -223,11 +236,21 @@ impl Product {
             let columns = self.columns_of(task.start);
             let totals = &mut slot.take(self.scratch.combined)[..out.rows() * self.tasks.columns];
             totals.fill(0.0);
+            if let Some(addend) = &combine.addend {
+                epilogue::load_totals(context.token(), addend, columns.clone(), totals, self.tasks.columns);
+            }
             let groups = 0..self.problem.weight.groups;
             let blocks = groups.flat_map(|group| self.blocks_of(operands, group, columns.clone()));
             Macrokernel::new(context, self, operands, packed_left, &mut slot).run(blocks, &mut |tile| {
                 let totals = &mut totals[tile.columns.start - columns.start..];
-                epilogue::accumulate(context.token(), &tile, combine, totals, self.tasks.columns);
+                epilogue::accumulate(
+                    context.token(),
+                    &tile,
+                    operands.bias.as_ref(),
+                    &combine,
+                    totals,
+                    self.tasks.columns,
+                );
             });
             // SAFETY: these columns are this task's alone.
             unsafe { epilogue::store_totals(context.token(), totals, self.tasks.columns, out, columns) };
@@ -242,7 +265,7 @@ impl Product {
                 && operands.weight.shape().times(problem.weight.row_dtype()) == problem.weight
         );
         assert!(problem.weight.reads(input.dtype(), self.isa) && input.covers(&problem.weight));
-        assert!(input.rows() <= problem.rows && out.width() == problem.columns());
+        assert!(input.rows() <= problem.rows && out.width() == problem.output_columns());
         assert!(operands.ends.map_or(problem.weight.groups == 1, |ends| ends.len() == problem.weight.groups
             && ends.is_sorted()));
         assert!((out.dtype() == DType::I32) == operands.weight.sums_exactly());

@@ -35,6 +35,8 @@ pub struct Problem {
     pub weight: WeightShape,
     /// Whether the activated first half of the columns multiplies the second half.
     pub gated: bool,
+    /// Whether each activated even column multiplies the next one. Only the epilogue knows of that.
+    pub(crate) interleaved: bool,
     /// If the rows are to be scaled and summed into fewer, how many at most. See [`Combine`](crate::Combine).
     pub combined_rows: Option<usize>,
 }
@@ -42,7 +44,7 @@ pub struct Problem {
 impl Problem {
     /// An ordinary product.
     pub fn new(rows: usize, weight: WeightShape) -> Self {
-        Self { rows, weight, gated: false, combined_rows: None }
+        Self { rows, weight, gated: false, interleaved: false, combined_rows: None }
     }
 
     /// Sets [`gated`](#structfield.gated).
@@ -57,9 +59,14 @@ impl Problem {
         Self { combined_rows: Some(rows), ..self }
     }
 
-    /// Columns of the output.
+    /// The columns that tasks share out. One of a gated product stands for a gate and its up column.
     pub fn columns(&self) -> usize {
         self.weight.columns >> usize::from(self.gated)
+    }
+
+    /// Columns of the output.
+    pub(crate) fn output_columns(&self) -> usize {
+        self.columns() >> usize::from(self.interleaved)
     }
 
     /// The most groups that can have rows.

@@ -4,7 +4,7 @@ use opwright_core::{
 
 use crate::{kernel, tiling};
 
-const NUMBER: Accepts = Accepts::dtypes(&[
+pub(super) const NUMBER: Accepts = Accepts::dtypes(&[
     DType::F32,
     DType::F16,
     DType::Bf16,
@@ -36,11 +36,11 @@ operator! {
         out: Output::new("x", "broadcast_shapes(x.shape, y.shape)").may_replace(&["x", "y"]),
     }
     infer: infer,
-    tiling: tiling::add,
-    cpu: kernel::cpu::add::run,
+    tiling: tiling::elementwise::add,
+    cpu: kernel::cpu::elementwise::add,
     cuda: tiling::cuda::add => kernel::cuda::add,
     ascend: tiling::ascend::add => kernel::ascend::add,
-    reference: kernel::reference::add,
+    reference: kernel::reference::elementwise::add,
     samples: samples,
 }
 
@@ -55,7 +55,11 @@ fn infer(Add { x, y, alpha }: &Add<Layout>) -> Result<[Layout; 1]> {
         "a whole number below 2^53, for integer tensors",
         alpha
     );
+    Ok([broadcast(x, y)?])
+}
 
+/// A dense tensor of the shape that both broadcast to.
+pub(super) fn broadcast(x: &Layout, y: &Layout) -> Result<Layout> {
     let rank = x.rank().max(y.rank());
     let extent = |tensor: &Layout, axis: usize| {
         (axis + tensor.rank()).checked_sub(rank).map_or(1, |own| tensor.shape()[own])
@@ -72,26 +76,28 @@ fn infer(Add { x, y, alpha }: &Add<Layout>) -> Result<[Layout; 1]> {
         );
         *joint = if of_x == 1 { of_y } else { of_x };
     }
-    Ok([Layout::new(x.dtype(), &shape[..rank])?])
+    Layout::new(x.dtype(), &shape[..rank])
 }
 
+/// Pairs that broadcast in every way.
+pub(super) const SAMPLE_SHAPES: [(&[usize], &[usize]); 12] = [
+    (&[], &[]),
+    (&[0, 5], &[5]),
+    (&[15], &[15]),
+    (&[16], &[]),
+    (&[1], &[17]),
+    (&[3, 67], &[3, 67]),
+    (&[5, 1], &[5, 1]),
+    (&[4, 1], &[1, 33]),
+    (&[2, 3, 31], &[31]),
+    (&[2, 1, 3, 16], &[4, 1, 1]),
+    (&[2, 1, 2, 1, 2, 1, 2, 3], &[2, 1, 2, 1, 2, 1, 3]),
+    (&[37, 257], &[37, 257]),
+];
+
 fn samples(draw: &mut Draw) -> Vec<Add<Tensor>> {
-    let shapes: [(&[usize], &[usize]); 12] = [
-        (&[], &[]),
-        (&[0, 5], &[5]),
-        (&[15], &[15]),
-        (&[16], &[]),
-        (&[1], &[17]),
-        (&[3, 67], &[3, 67]),
-        (&[5, 1], &[5, 1]),
-        (&[4, 1], &[1, 33]),
-        (&[2, 3, 31], &[31]),
-        (&[2, 1, 3, 16], &[4, 1, 1]),
-        (&[2, 1, 2, 1, 2, 1, 2, 3], &[2, 1, 2, 1, 2, 1, 3]),
-        (&[37, 257], &[37, 257]),
-    ];
     let mut cases = Vec::new();
-    for ((x, y), &integer) in shapes.into_iter().zip(NUMBER.dtypes[3..].iter().cycle()) {
+    for ((x, y), &integer) in SAMPLE_SHAPES.into_iter().zip(NUMBER.dtypes[3..].iter().cycle()) {
         cases.push(Add::new(draw.floats(x), draw.floats(y)));
         cases.push(Add::new(draw.floats(x), draw.floats(y)).alpha(-0.3));
         cases

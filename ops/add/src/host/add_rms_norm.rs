@@ -33,7 +33,7 @@ operator! {
     cpu: kernel::cpu::norm::add_rms_norm,
     cuda: tiling::cuda::add_rms_norm => kernel::cuda::add_rms_norm,
     ascend: tiling::ascend::add_rms_norm => kernel::ascend::add_rms_norm,
-    reference: kernel::reference::add_rms_norm,
+    reference: kernel::reference::norm::add_rms_norm,
     samples: samples,
 }
 

@@ -27,7 +27,7 @@ operator! {
     cpu: kernel::cpu::norm::rms_norm,
     cuda: tiling::cuda::rms_norm => kernel::cuda::rms_norm,
     ascend: tiling::ascend::rms_norm => kernel::ascend::rms_norm,
-    reference: kernel::reference::rms_norm,
+    reference: kernel::reference::norm::rms_norm,
     samples: samples,
 }
 
@@ -37,6 +37,10 @@ pub(super) const SAMPLE_SHAPES: [&[usize]; 10] =
 
 pub(super) fn check(x: &Layout, weight: &Layout, eps: f64) -> Result<()> {
     expect::parameter("weight", weight, x.dtype(), &[expect::width("x", x)?])?;
+    check_eps(eps)
+}
+
+pub(super) fn check_eps(eps: f64) -> Result<()> {
     expect::finite("eps", eps)?;
     ensure!(eps >= 0.0, Value, "eps", "0 or more", eps);
     Ok(())

@@ -32,7 +32,7 @@ operator! {
     infer: infer,
     tiling: tiling::rms_norm_backward,
     cpu: kernel::cpu::norm_backward::run,
-    reference: kernel::reference::rms_norm_backward,
+    reference: kernel::reference::norm::rms_norm_backward,
     samples: samples,
 }
 

@@ -13,7 +13,7 @@ pub(crate) fn add(
     schedule: &mut Schedule,
 ) -> Result<(Layout, Launch)> {
     schedule.expect_vector("x", &args.x)?;
-    let merged = super::merge(args, outputs[0])?;
+    let merged = super::elementwise::merge([args.x, args.y], outputs[0])?;
     let work = VectorWork::writing(&merged, Cut::Anywhere, ADD_TILES);
     Ok((merged, schedule.vector(["add", "add"], Some(merged.dtype()), work)?))
 }

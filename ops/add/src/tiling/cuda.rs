@@ -12,7 +12,7 @@ pub(crate) struct AddTiling {
 }
 
 pub(crate) fn add(args: &Add<Layout>, outputs: &[Layout], _: &Gpu) -> Result<AddTiling> {
-    let merged = super::merge(args, outputs[0])?;
+    let merged = super::elementwise::merge([args.x, args.y], outputs[0])?;
     Ok(AddTiling { merged, grid: Grid::covering(merged.rows() * vectors(&merged), ADD_THREADS) })
 }
 

@@ -2,71 +2,29 @@
 
 pub(crate) mod ascend;
 pub(crate) mod cuda;
+pub(crate) mod elementwise;
 
 use opwright_core::{
-    Hardware, Layout, MAX_RANK, Phase, Region, Result, SlotsRegion, Split, Tiling, Work, WorkspaceLayout,
+    Hardware, Layout, Phase, Region, Result, SlotsRegion, Split, Tiling, Work, WorkspaceLayout,
 };
 
-use crate::{Add, AddRmsNorm, RmsNorm, RmsNormBackward};
+use crate::{AddLayerNorm, AddRmsNorm, GatedRmsNorm, LayerNorm, RmsNorm, RmsNormBackward};
 
-/// Tasks of `add` start at multiples of this many elements, so that they share no cache line.
-pub(crate) const CHUNK: usize = 64;
-
-pub(crate) struct AddTiling {
-    /// The output's shape, with its last axes merged into the longest row that all three tensors allow.
-    pub(crate) merged: Layout,
-    /// Over chunks of the flattened output, so that one long row is shared too.
-    pub(crate) split: Split,
-    pub(crate) streams: bool,
-}
-
-pub(crate) fn add(args: &Add<Layout>, outputs: &[Layout], hardware: &Hardware) -> Result<AddTiling> {
-    let (out, merged) = (outputs[0], merge(args, outputs[0])?);
-    let work = Work::bytes(out.bytes().saturating_mul(3));
-    Ok(AddTiling {
-        merged,
-        split: Split::even(out.len().div_ceil(CHUNK), work, hardware),
-        streams: hardware.streams(work),
-    })
-}
-
-/// See [`AddTiling::merged`].
-fn merge(args: &Add<Layout>, out: Layout) -> Result<Layout> {
-    let tensors = [args.x.broadcast_to(out.shape())?, args.y.broadcast_to(out.shape())?, out];
-    let merge_from = |axis: usize| {
-        let mut shape = [0; MAX_RANK];
-        shape[..axis].copy_from_slice(&out.shape()[..axis]);
-        shape[axis] = out.shape()[axis..].iter().product();
-        // A row must be dense, or one repeated element.
-        let fits = |tensor: &Layout| {
-            tensor.reshape(&shape[..=axis]).is_ok_and(|rows| matches!(rows.strides()[axis], 0 | 1))
-        };
-        tensors.iter().all(fits).then(|| Layout::new(out.dtype(), &shape[..=axis]))
-    };
-    (0..out.rank()).find_map(merge_from).unwrap_or(Ok(out))
-}
-
-impl Tiling for AddTiling {
-    fn phases(&self) -> Vec<Phase> {
-        vec![
-            Phase::new("add", if self.streams { "streaming" } else { "cached" }, self.split)
-                .block("row", self.merged.width()),
-        ]
-    }
-}
+/// About what an exponential and a division cost for each element.
+const ACTIVATION_FLOPS: f64 = 64.0;
 
 pub(crate) struct NormTiling {
     /// Over rows. One thread sums a whole row, which keeps the order of the sum fixed.
     pub(crate) split: Split,
     pub(crate) streams: bool,
     pub(crate) slots: SlotsRegion,
-    /// A row's rounded sum, kept for the second pass.
-    pub(crate) sum: Region<u8>,
+    /// What the first pass over a row leaves for the second: its rounded sum, or its product with a gate.
+    pub(crate) kept: Region<u8>,
     workspace: WorkspaceLayout,
 }
 
 pub(crate) fn rms_norm(args: &RmsNorm<Layout>, _: &[Layout], hardware: &Hardware) -> Result<NormTiling> {
-    Ok(norm(&args.x, 1, hardware))
+    Ok(norm(&args.x, moving(&args.x, 2), 0, hardware))
 }
 
 pub(crate) fn add_rms_norm(
@@ -74,19 +32,46 @@ pub(crate) fn add_rms_norm(
     _: &[Layout],
     hardware: &Hardware,
 ) -> Result<NormTiling> {
-    Ok(norm(&args.x, 2, hardware))
+    Ok(norm(&args.x, moving(&args.x, 4), args.x.dtype().size(), hardware))
 }
 
-fn norm(x: &Layout, inputs: usize, hardware: &Hardware) -> NormTiling {
-    let work = Work::bytes(x.bytes().saturating_mul(2 * inputs));
-    let (split, [mut workspace, mut slot]) =
-        (Split::even(x.rows(), work, hardware), [WorkspaceLayout::default(); 2]);
-    let sum = slot.reserve(&[inputs - 1, x.width(), x.dtype().size()]);
+pub(crate) fn layer_norm(args: &LayerNorm<Layout>, _: &[Layout], hardware: &Hardware) -> Result<NormTiling> {
+    Ok(norm(&args.x, moving(&args.x, 2), 0, hardware))
+}
+
+pub(crate) fn add_layer_norm(
+    args: &AddLayerNorm<Layout>,
+    outputs: &[Layout],
+    hardware: &Hardware,
+) -> Result<NormTiling> {
+    Ok(norm(&args.x, moving(&args.x, 2 + outputs.len()), args.x.dtype().size(), hardware))
+}
+
+pub(crate) fn gated_rms_norm(
+    args: &GatedRmsNorm<Layout>,
+    _: &[Layout],
+    hardware: &Hardware,
+) -> Result<NormTiling> {
+    let work = Work { flops: args.x.len() as f64 * ACTIVATION_FLOPS, ..moving(&args.x, 3) };
+    Ok(norm(&args.x, work, if args.gate_first { size_of::<f32>() } else { 0 }, hardware))
+}
+
+/// Reading or writing so many tensors like `x`.
+fn moving(x: &Layout, tensors: usize) -> Work {
+    Work::bytes(x.bytes().saturating_mul(tensors))
+}
+
+/// `kept_size` is the size of an element of [`NormTiling::kept`], or 0 if nothing is kept.
+fn norm(x: &Layout, work: Work, kept_size: usize, hardware: &Hardware) -> NormTiling {
+    let split = Split::even(x.rows(), work, hardware);
+    let mut workspace = WorkspaceLayout::default();
+    let mut slot = WorkspaceLayout::default();
+    let kept = slot.reserve(&[x.width(), kept_size]);
     NormTiling {
         split,
         streams: hardware.streams(work),
         slots: workspace.reserve_slots(split.workers, slot),
-        sum,
+        kept,
         workspace,
     }
 }
@@ -118,7 +103,7 @@ pub(crate) fn rms_norm_backward(
     let (rows, mut workspace) = (args.x.rows(), WorkspaceLayout::default());
     // Enough bands for 64 threads, and few enough for one to add up.
     let band = rows.div_ceil(128).max(16);
-    let split = Split::even(rows.div_ceil(band), Work::bytes(args.x.bytes().saturating_mul(3)), hardware);
+    let split = Split::even(rows.div_ceil(band), moving(&args.x, 3), hardware);
     Ok(NormBackwardTiling {
         band,
         split,

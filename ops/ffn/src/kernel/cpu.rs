@@ -1,7 +1,7 @@
 //! Calls into the matrix engine.
 
 use opwright_core::{Arena, Context, Result, View, ViewMut};
-use opwright_gemm::{Activation, Operands, UpOperands, UpWeights, Weight};
+use opwright_gemm::{Activation, Clamp, Operands, UpOperands, UpWeights, Weight};
 
 use crate::tiling::FfnTiling;
 use crate::{Ffn, GatedFfn};
@@ -10,12 +10,14 @@ use crate::{Ffn, GatedFfn};
 pub struct Network<'a> {
     /// The rows.
     pub x: View<'a>,
-    /// The weights that project up, and the bias of the first.
+    /// The weights that project up, and the bias of all their columns.
     pub up: (UpWeights<Weight<'a>>, Option<View<'a>>),
     /// The weight that projects down, and its bias.
     pub down: (Weight<'a>, Option<View<'a>>),
     /// What follows the first.
     pub activation: Activation,
+    /// Of a gate and its up projection.
+    pub clamp: Clamp,
     /// Whether a gated network activates the second half of its hidden row instead of the first.
     pub gate_last: bool,
     /// For weights with an axis of experts, where each expert's rows end. Every row must belong to an expert.
@@ -31,8 +33,15 @@ pub(crate) fn ffn(
 ) -> Result<()> {
     let up = (UpWeights::Ungated(Weight::new("up", args.up)?), args.up_bias);
     let down = (Weight::new("down", args.down)?, args.down_bias);
-    let network =
-        Network { x: args.x, up, down, activation: args.activation, gate_last: false, end_of: None };
+    let network = Network {
+        x: args.x,
+        up,
+        down,
+        activation: args.activation,
+        clamp: Clamp::NONE,
+        gate_last: false,
+        end_of: None,
+    };
     network.run(&mut outputs[0], tiling, context, workspace)
 }
 
@@ -43,10 +52,11 @@ pub(crate) fn gated_ffn(
     context: &Context,
     workspace: Arena,
 ) -> Result<()> {
-    let up = (UpWeights::gated(args.gate_up, args.up, Weight::new)?, None);
-    let down = (Weight::new("down", args.down)?, None);
+    let up = (UpWeights::gated(args.gate_up, args.up, Weight::new)?, args.gate_up_bias);
+    let down = (Weight::new("down", args.down)?, args.down_bias);
+    let clamp = Clamp::new(args.limit, args.up_offset, args.alpha);
     let network =
-        Network { x: args.x, up, down, activation: args.activation, gate_last: false, end_of: None };
+        Network { x: args.x, up, down, activation: args.activation, clamp, gate_last: false, end_of: None };
     network.run(&mut outputs[0], tiling, context, workspace)
 }
 
@@ -59,7 +69,8 @@ impl Network<'_> {
         context: &Context,
         mut workspace: Arena,
     ) -> Result<()> {
-        let Self { x, up: (weights, bias), down: (down, down_bias), activation, gate_last, end_of } = self;
+        let Self { x, up: (weights, bias), down: (down, down_bias), activation, clamp, gate_last, end_of } =
+            self;
         for block in tiling.blocks.iter() {
             let mut workspace = workspace.reborrow();
             let ends = workspace.take(tiling.ends);
@@ -78,6 +89,7 @@ impl Network<'_> {
                 ends,
                 bias,
                 activation,
+                clamp,
                 gate_last,
             };
             let hidden = tiling.up.run(context, &first, &mut workspace)?;

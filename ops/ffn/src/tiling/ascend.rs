@@ -2,8 +2,8 @@
 
 use opwright_core::npu::{Schedule, Temporary};
 use opwright_core::{Layout, Result};
+use opwright_gemm::WeightShape;
 use opwright_gemm::ascend::Layer;
-use opwright_gemm::{UpWeights, WeightShape};
 
 use crate::{Ffn, GatedFfn};
 
@@ -23,7 +23,7 @@ pub(crate) fn gated_ffn(
     outputs: &[Layout],
     schedule: &mut Schedule,
 ) -> Result<FfnTiling> {
-    UpWeights::expect_stacked(args.up, "NPU")?;
+    args.expect_basic("NPU")?;
     WeightShape::expect_unmixed(&args.x, &[("gate_up", &args.gate_up), ("down", &args.down)], "NPU")?;
     tile("gate_up", [&args.gate_up, &args.down, &outputs[0]], schedule)
 }

@@ -2,8 +2,8 @@
 
 use opwright_core::gpu::Gpu;
 use opwright_core::{Layout, Phase, Region, Result, Tiling, WorkspaceLayout};
+use opwright_gemm::WeightShape;
 use opwright_gemm::cuda::{Problem, Product};
-use opwright_gemm::{UpWeights, WeightShape};
 
 use crate::{Ffn, GatedFfn};
 
@@ -21,7 +21,7 @@ pub(crate) fn ffn(args: &Ffn<Layout>, _: &[Layout], gpu: &Gpu) -> Result<FfnTili
 }
 
 pub(crate) fn gated_ffn(args: &GatedFfn<Layout>, _: &[Layout], gpu: &Gpu) -> Result<FfnTiling> {
-    UpWeights::expect_stacked(args.up, "GPU")?;
+    args.expect_basic("GPU")?;
     WeightShape::expect_unmixed(&args.x, &[("gate_up", &args.gate_up), ("down", &args.down)], "GPU")?;
     let up = Problem { gated: true, ..Problem::new("gate_up", args.x.rows(), &args.gate_up)? };
     tile(up, Problem::new("down", up.rows, &args.down)?, gpu)

@@ -40,6 +40,8 @@ operator! {
         keep_groups: value(usize) = 1,
         /// Multiplies the weights.
         scale: value(f64) = 1.0,
+        /// Added to the sum that `renormalize` divides by, as in LFM2. Only the CPU takes any but 0.
+        eps: value(f64) = 0.0,
     }
     outputs {
         /// The weight of each chosen expert.
@@ -67,6 +69,9 @@ fn infer(args: &Route<Layout>) -> Result<[Layout; 2]> {
         expect::parameter("bias", bias, logits.dtype(), &[experts])?;
     }
     expect::finite("scale", args.scale)?;
+    expect::finite("eps", args.eps)?;
+    ensure!(args.eps >= 0.0, Value, "eps", "0 or more", args.eps);
+    ensure!(args.renormalize || args.eps == 0.0, Value, "eps", "0 without renormalize", args.eps);
     ensure!(
         experts.is_multiple_of(groups),
         Value,
@@ -116,5 +121,8 @@ fn samples(draw: &mut Draw) -> Vec<Route<Tensor>> {
             cases.push(biased.scoring(scoring).renormalize(draw.below(2) == 0).scale(2.5));
         }
     }
+    cases.push(
+        Route::new(draw.scaled(&[5, 12], 4.0), 3).scoring(Scoring::Sigmoid).renormalize(true).eps(0.25),
+    );
     cases
 }

@@ -1,15 +1,16 @@
 //! The same operators on an NPU. `fused_moe` is `permute`, two grouped products and `unpermute`.
 
 use opwright_core::npu::{BLOCK, Cut, Launch, Memory, REDUCTION_BYTES, Schedule, Temporary, VectorWork};
-use opwright_core::{DType, Layout, Result, ensure};
+use opwright_core::{DType, Layout, Result, ensure, expect};
+use opwright_gemm::WeightShape;
 use opwright_gemm::ascend::{Layer, Product};
-use opwright_gemm::{UpWeights, WeightShape};
 
 use super::sort::Bins;
 use crate::kernel::ascend::params::{COMBINE_TILES, ROUTE_TILES};
 use crate::{FusedMoe, Permute, Route, Unpermute};
 
 pub(crate) fn route(args: &Route<Layout>, outputs: &[Layout], schedule: &mut Schedule) -> Result<Launch> {
+    expect::only_on_cpu(&[("eps", args.eps != 0.0)], "NPU")?;
     schedule.expect_vector("logits", &args.logits)?;
     let written = VectorWork::writing(&outputs[0], Cut::Never("logits"), ROUTE_TILES);
     let work = VectorWork { columns: args.logits.width(), spare: REDUCTION_BYTES, ..written };
@@ -89,7 +90,7 @@ pub(crate) fn fused_moe(
     outputs: &[Layout],
     schedule: &mut Schedule,
 ) -> Result<FusedMoeTiling> {
-    UpWeights::expect_stacked(args.up, "NPU")?;
+    args.expect_basic("NPU")?;
     WeightShape::expect_unmixed(&args.x, &[("gate_up", &args.gate_up), ("down", &args.down)], "NPU")?;
     let (x, slots, down) = (&args.x, args.ids.len(), WeightShape::new("down", &args.down)?);
     let temporaries @ [.., hidden] = [

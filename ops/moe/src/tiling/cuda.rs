@@ -1,15 +1,16 @@
 //! The same operators on a GPU. No count comes back to the host, so grids are bounds.
 
 use opwright_core::gpu::{Gpu, Grid, LANES, OneLaunch, vectors};
-use opwright_core::{DType, Layout, Phase, Region, Result, Tiling, WorkspaceLayout, ensure};
+use opwright_core::{DType, Layout, Phase, Region, Result, Tiling, WorkspaceLayout, ensure, expect};
+use opwright_gemm::WeightShape;
 use opwright_gemm::cuda::{Grouping, Problem, Product};
-use opwright_gemm::{UpWeights, WeightShape};
 
 use super::sort::Bins;
 use crate::kernel::cuda::params::{MOVE_THREADS, ROUTE_THREADS, SORT_THREADS};
 use crate::{FusedMoe, Permute, Route, Unpermute};
 
 pub(crate) fn route(args: &Route<Layout>, _: &[Layout], gpu: &Gpu) -> Result<OneLaunch> {
+    expect::only_on_cpu(&[("eps", args.eps != 0.0)], "GPU")?;
     let (experts, room) = (args.logits.width(), gpu.shared_memory - size_of::<u32>());
     let of_token = (2 * experts + args.groups) * size_of::<u32>();
     let expected = || format!("at most {} experts, on this GPU", room / size_of::<u32>() / 3);
@@ -87,7 +88,7 @@ pub(crate) struct FusedMoeTiling {
 }
 
 pub(crate) fn fused_moe(args: &FusedMoe<Layout>, outputs: &[Layout], gpu: &Gpu) -> Result<FusedMoeTiling> {
-    UpWeights::expect_stacked(args.up, "GPU")?;
+    args.expect_basic("GPU")?;
     WeightShape::expect_unmixed(&args.x, &[("gate_up", &args.gate_up), ("down", &args.down)], "GPU")?;
     let (slots, mut workspace) = (args.ids.len(), WorkspaceLayout::default());
     let (up, down) =

@@ -235,7 +235,7 @@ impl Run<'_> {
         let mut outputs: Vec<&Placed> = fresh.iter().collect();
         if let Variant::InPlace(output, arg) = self.variant
             && let [input] = &inputs[arg][..]
-            && input.view().dense() == inferred[output]
+            && inferred.get(output) == Some(&input.view().dense())
         {
             outputs[output] = input;
         }

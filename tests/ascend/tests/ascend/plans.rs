@@ -117,6 +117,8 @@ fn every_sample_has_a_sound_plan() {
     assert!(
         unplanned.iter().all(|name| name.ends_with("_backward")
             || name.contains("pack")
+            || name.contains("layer_norm")
+            || ["activate", "cast", "gate", "gated_rms_norm", "multiply"].contains(name)
             || ["embedding", "rope_tables", "sample"].contains(name)),
         "{unplanned:?}"
     );

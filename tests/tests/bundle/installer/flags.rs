@@ -12,7 +12,7 @@ fn flags_that_only_look_change_nothing() {
     let site = Site::new();
     let ask = |flag| site.unchanged_by(|| site.install(&OLD).arg(flag).ok());
     assert!(["--install-path=", "--extract=", "--join-cann"].iter().all(|flag| ask("--help").contains(flag)));
-    assert!(ask("--info").contains("\nversion=1.9.0\n") && ask("--info").contains("operators=add,rms_norm,"));
+    assert!(ask("--info").contains("\nversion=1.9.0\n") && ask("--info").contains("operators=add,multiply,"));
     assert!(ask("--list").contains("packages/vendors/opwright/op_api/lib/libcust_opapi.so"));
     assert!(ask("--check").contains("matches"));
     assert!(!ask("--noexec").contains("SUCCESS"));

@@ -1,5 +1,8 @@
 //! Vectorised kernels for the host processor.
 
-pub(crate) mod add;
+pub(crate) mod elementwise;
+pub(crate) mod gated_norm;
+pub(crate) mod layer_norm;
+mod map;
 pub(crate) mod norm;
 pub(crate) mod norm_backward;

@@ -52,7 +52,7 @@ impl<const N: usize> Norm<'_, N> {
     fn run(&self, context: &Context, outputs: [&mut ViewMut; N], mut workspace: Arena) {
         let (tiling, dtypes) = (self.tiling, (self.inputs[0].dtype(), self.weight.dtype()));
         context.for_rows_with(tiling.split, outputs, &mut workspace.take_slots(tiling.slots), |rows, outputs, mut slot| {
-            let sum = SpanMut::from(slot.take(tiling.sum));
+            let sum = SpanMut::from(slot.take(tiling.kept));
             dispatch!(context.token(), |simd| match dtypes {
                 (_, DType::Bf16) if self.weight.len().is_multiple_of(2) => self.rows::<true, _, bf16, bf16>(simd, rows, outputs, sum.cast()),
                 (dtype, DType::F32) => with_float!(dtype, T => self.rows::<false, _, T, f32>(simd, rows, outputs, sum.cast())),

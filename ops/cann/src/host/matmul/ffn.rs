@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use ffn::variants::{FfnTiling, Network, UpWeights};
+use ffn::variants::{Clamp, FfnTiling, Network, UpWeights};
 use gmm::Activation;
 use opwright_core::DType::{Bf16, F16, F32, I8, I32, I64, U8};
 use opwright_core::{Accepts, Hardware, Result, choice, ensure};
@@ -236,6 +236,7 @@ fn ffn<'a>(args: &Ffn<'a>, steps: &mut Steps<'a>) -> Result<()> {
             ),
             down: (down.open(x.dtype(), isa)?, down.bias.as_ref().map(|bias| *bias.view())),
             activation: args.function.activation(),
+            clamp: Clamp::NONE,
             gate_last: true,
             end_of: end_of.as_ref().map(|end_of| end_of as _),
         };

@@ -1,10 +1,11 @@
-use opwright_core::{Arena, Context, Result, View, ViewMut, with_float};
-use opwright_gemm::{Combine, Operands, UpOperands, UpWeights, Weight};
+use opwright_core::{Arena, Context, DType, Layout, Result, View, ViewMut, with_float};
+use opwright_gemm::{Addend, Clamp, Combine, Operands, UpOperands, UpWeights, Weight};
 use opwright_simd::Float;
 
 use super::sort::{Sorted, for_each_index};
 use crate::FusedMoe;
-use crate::tiling::fused_moe::FusedMoeTiling;
+use crate::host::fused_moe::Projections;
+use crate::tiling::fused_moe::{FusedMoeTiling, SharedTiling};
 
 /// A block of `x` has been read before that of the output is written, so the two may be the same memory.
 pub(crate) fn run(
@@ -14,7 +15,7 @@ pub(crate) fn run(
     context: &Context,
     mut workspace: Arena,
 ) -> Result<()> {
-    let weights = (UpWeights::gated(args.gate_up, args.up, Weight::new)?, Weight::new("down", args.down)?);
+    let weights = (args.routed(Weight::new)?, args.shared(Weight::new)?);
     if !tiling.blocks.are_several() {
         return run_block(args, weights, &mut outputs[0], tiling, context, workspace);
     }
@@ -26,6 +27,10 @@ pub(crate) fn run(
             x: args.x.slice(0, tokens.clone())?,
             ids: args.ids.slice(0, tokens.clone())?,
             weights: args.weights.slice(0, tokens.clone())?,
+            shared_weights: args
+                .shared_weights
+                .map(|weights| weights.slice(0, tokens.clone()))
+                .transpose()?,
             ..*args
         };
         let mut out = outputs[0].reborrow().slice(0, tokens)?;
@@ -36,13 +41,19 @@ pub(crate) fn run(
 
 fn run_block(
     args: &FusedMoe<View>,
-    (up, down): (UpWeights<Weight>, Weight),
+    (routed, shared): (Projections<Weight>, Option<Projections<Weight>>),
     out: &mut ViewMut,
     tiling: &FusedMoeTiling,
     context: &Context,
     mut workspace: Arena,
 ) -> Result<()> {
     let mut workspace = workspace.reborrow();
+    let mut addend = None;
+    if let Some((shared, tiling)) = shared.zip(tiling.shared.as_ref()) {
+        let rows = run_shared(args, shared, tiling, context, &mut workspace)?;
+        addend = Some(Addend { rows, scales: args.shared_weights });
+    }
+
     let sorted = Sorted::new(&args.ids, &tiling.sort, &mut workspace)?;
     let targets = &mut workspace.take(tiling.tokens)[..sorted.rows()];
     let scales = workspace.take(tiling.scales);
@@ -55,17 +66,44 @@ fn run_block(
     }
 
     let first = UpOperands {
-        x: args.x,
-        block: 0..args.x.rows(),
         picks: Some(targets),
-        weights: up,
         ends: Some(sorted.ends),
-        bias: None,
-        activation: args.activation,
-        gate_last: false,
+        bias: args.gate_up_bias,
+        ..up_operands(args, routed.up)
     };
     let hidden = tiling.up.run(context, &first, &mut workspace)?;
-    let operands = Operands::new(hidden, down).ends(sorted.ends);
-    tiling.down.run_combined(context, &operands, Combine { targets, scales }, out, &mut workspace);
+    let operands = Operands::new(hidden, routed.down).ends(sorted.ends).bias(args.down_bias);
+    tiling.down.run_combined(context, &operands, Combine { targets, scales, addend }, out, &mut workspace);
     Ok(())
+}
+
+/// Returns the shared expert's result for each token, in `f32`.
+fn run_shared<'a>(
+    args: &FusedMoe<View>,
+    Projections { up, down }: Projections<Weight>,
+    tiling: &SharedTiling,
+    context: &Context,
+    workspace: &mut Arena<'a>,
+) -> Result<View<'a>> {
+    let layout = Layout::new(DType::F32, args.x.shape())?;
+    let mut results = ViewMut::from_bytes(workspace.take(tiling.results), layout)?;
+    let mut workspace = workspace.reborrow();
+    let hidden = tiling.up.run(context, &up_operands(args, up), &mut workspace)?;
+    tiling.down.run(context, &Operands::new(hidden, down), &mut results, &mut workspace);
+    Ok(results.into())
+}
+
+/// Every token through one expert, with no bias.
+fn up_operands<'a>(args: &FusedMoe<View<'a>>, weights: UpWeights<Weight<'a>>) -> UpOperands<'a> {
+    UpOperands {
+        x: args.x,
+        block: 0..args.x.rows(),
+        picks: None,
+        weights,
+        ends: None,
+        bias: None,
+        activation: args.activation,
+        clamp: Clamp::new(args.limit, args.up_offset, args.alpha),
+        gate_last: false,
+    }
 }

@@ -195,6 +195,7 @@ impl Tile<'_> {
         }
         if args.renormalize || args.scale != 1.0 {
             for ((weights, _), sum) in rows.iter().zip(sums) {
+                let sum = sum + args.eps as f32;
                 let divisor = simd.splat(if args.renormalize && sum != 0.0 { sum } else { 1.0 });
                 for at in (0..args.k).step_by(LANES) {
                     weights.store(simd, at, weights.load(simd, at) / divisor * simd.splat(args.scale as f32));

@@ -24,7 +24,8 @@ fn token(args: &Route<&Array>, logits: &[f64]) -> Vec<(Expected, Expected)> {
     let (groups, groups_are_clear) = best(0..args.groups, args.keep_groups, rating);
     let (ids, ids_are_clear) = best(groups.into_iter().flat_map(members), args.k, key);
 
-    let sum = Expected::sum(ids.iter().map(|&id| scores[id]));
+    let sum =
+        Expected::sum(ids.iter().map(|&id| scores[id]).chain((args.eps > 0.0).then_some(args.eps.into())));
     let factor = if args.renormalize && sum.value != 0.0 { reciprocal(sum) } else { Expected::exact(1.0) };
     // Where f32 cannot tell two biased scores apart, either choice is right.
     let leeway = if groups_are_clear && ids_are_clear { 0.0 } else { f64::INFINITY };

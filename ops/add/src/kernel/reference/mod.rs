@@ -1,0 +1,4 @@
+//! The formulas in plain `f64`.
+
+pub(crate) mod elementwise;
+pub(crate) mod norm;
