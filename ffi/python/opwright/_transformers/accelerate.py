@@ -21,7 +21,7 @@ from .copies import Reducer
 from .embedding import Embedding
 from .linear import Linear, Mlp
 from .moe import Experts, Router
-from .norm import Norm
+from .norm import GatedNorm, LayerNorm, Norm
 from .packer import TIED, AsTheyAre, Packer
 from .precision import SKIPPED, Pattern, kept_in_floats
 from .programs.layer import DecoderLayer
@@ -32,7 +32,18 @@ from .rotary import Rotary
 from .weights import is_reachable, matrix_of
 
 # Parents claim their linear layers before `Linear` does.
-PARTS: tuple[type[Replacement], ...] = (Attention, Mlp, Experts, Router, Linear, Embedding, Norm, Rotary)
+PARTS: tuple[type[Replacement], ...] = (
+    Attention,
+    Mlp,
+    Experts,
+    Router,
+    Linear,
+    Embedding,
+    Norm,
+    GatedNorm,
+    LayerNorm,
+    Rotary,
+)
 # These are recorded from their parts.
 PROGRAMS: tuple[type[Replacement], ...] = (DecoderLayer, Decoder)
 REPLACEMENTS = PARTS + PROGRAMS

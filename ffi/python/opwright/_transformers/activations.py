@@ -16,6 +16,7 @@ _FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": torch.ops.aten.gelu,
     "gelu_tanh": lambda x: torch.ops.aten.gelu(x, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu2": lambda x: torch.relu(x).square(),
 }
 
 # With the code and the settings that each was identified under.

@@ -5,7 +5,7 @@ transformers may be only partly imported when this is, so nothing here imports i
 
 import inspect
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -186,33 +186,61 @@ def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
     return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask
 
 
+class ExpertForm(NamedTuple):
+    """What an expert computes, as the options of ``fused_moe``."""
+
+    activation: str
+    gated: bool = True
+    interleaved: bool = False
+    limit: float | None = None
+    up_offset: float | None = None
+    alpha: float | None = None
+
+    def is_basic(self, module: Any) -> bool:
+        """Whether every device has a kernel for such experts."""
+        return self == ExpertForm(self.activation) and not module.has_bias
+
+
 def experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
     """Runs any class that transformers decorates with ``use_experts_implementation``."""
     up, down = getattr(module, up_name(module)), module.down_proj
     if module.is_transposed:
         up, down = up.mT, down.mT
     x = hidden_states.to(up.dtype) if torch.is_autocast_enabled(hidden_states.device.type) else hidden_states
-    return run_experts(module, (up, down, None), x, top_k_index, top_k_weights).to(hidden_states.dtype)
+    ids, weights = choices(module, x, top_k_index, top_k_weights)
+    form = declared_form(module)
+    if form is not None and (form.is_basic(module) or (x.is_cpu and not torch.is_grad_enabled())):
+        up_bias, down_bias = (
+            getattr(module, name) if module.has_bias else None for name in bias_names(module)
+        )
+        result = ops.fused_moe(
+            x, up, down, ids, weights, gate_up_bias=up_bias, down_bias=down_bias, **form._asdict()
+        )
+    else:
+        result = experts_in_steps(module, (up, down, None), x, ids, weights)
+    return result.to(hidden_states.dtype)
 
 
 def up_name(module: Any) -> str:
     return "gate_up_proj" if module.has_gate else "up_proj"
 
 
-def run_experts(module: Any, operands: ExpertWeights, x: Tensor, ids: Tensor, weights: Tensor) -> Any:
-    """`experts`, given the weights."""
+def bias_names(module: Any) -> tuple[str, str]:
+    return up_name(module) + "_bias", "down_proj_bias"
+
+
+def choices(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """A router's ids and weights, as the operators take them. Another rank's experts become empty slots."""
+    if module._is_expert_parallel:
+        ids = ids.masked_fill(ids >= module.down_proj.shape[0], -1)
+    return ids, weights if weights.dtype is x.dtype else weights.float()
+
+
+def experts_in_steps(module: Any, operands: ExpertWeights, x: Tensor, ids: Tensor, weights: Tensor) -> Any:
+    """The module's own gate between grouped products. Unlike ``fused_moe``, they have gradients."""
     up, down, second_up = operands
     count = up.shape[0]
-    if module._is_expert_parallel:
-        ids = ids.masked_fill(ids >= count, -1)
-    if weights.dtype is not x.dtype:
-        weights = weights.float()
-    if activation := fused_activation(module):
-        return ops.fused_moe(x, up, down, ids, weights, activation, second_up)
-
-    up_bias = down_bias = None
-    if module.has_bias:
-        up_bias, down_bias = getattr(module, up_name(module) + "_bias"), module.down_proj_bias
+    up_bias, down_bias = (getattr(module, name) if module.has_bias else None for name in bias_names(module))
     rows, slots, ends = ops.permute(x, ids, count)
     if second_up is None:
         rows = ops.grouped_linear(rows, up, ends, up_bias)
@@ -228,11 +256,19 @@ def run_experts(module: Any, operands: ExpertWeights, x: Tensor, ids: Tensor, we
     return ops.unpermute(rows, slots, weights)
 
 
-def fused_activation(module: Any) -> str | None:
-    """The activation with which ``fused_moe`` computes these experts, if it can."""
-    gate = getattr(module._apply_gate, "__func__", None)
-    if gate is not _default_gate or not module.has_gate or module.has_bias or module.has_post_expert_norm:
+def has_own_gate(module: Any) -> bool:
+    return bool(module.has_gate) and getattr(module._apply_gate, "__func__", None) is not _default_gate
+
+
+def declared_form(module: Any) -> ExpertForm | None:
+    """The form that its flags and its ``act_fn`` give these experts, if ``fused_moe`` has it."""
+    if module.has_post_expert_norm or has_own_gate(module):
         return None
+    activation = unhooked_activation(module)
+    return ExpertForm(activation, bool(module.has_gate)) if activation else None
+
+
+def unhooked_activation(module: Any) -> str | None:
     activation = module.act_fn
     is_hooked = isinstance(activation, nn.Module) and (
         activation._forward_hooks or activation._forward_pre_hooks or nn.modules.module._has_any_global_hook()

@@ -12,8 +12,10 @@ from .activations import activation_name, settings
 from .guard import Guard
 from .invariance import is_invariant
 from .packer import Packer
+from .parts import Fetch, Part, fetch_now, joined
 from .patches import is_patch
-from .recognition import Probe, Unrecognised, attempt, require_agreement
+from .patches import names as names_in
+from .recognition import Probe, Unrecognised, agree, attempt, require_agreement
 from .replacement import Replacement, replacement_of
 from .trace import Allowed, trace
 from .weights import FLOATS, PackedWeight, floating_parameter, matrix_of, operand_of
@@ -90,17 +92,21 @@ def check_operand(weight: Tensor, transposed: bool) -> None:
         raise Unrecognised("its weight is shared with another packed one")
 
 
-def check_stacks(parent: nn.Module, stacks: Sequence[Sequence[str]], packer: Packer) -> torch.dtype:
+def check_stacks(
+    parent: nn.Module, stacks: Sequence[Sequence[str]], packer: Packer, base: type[nn.Module] = nn.Linear
+) -> torch.dtype:
     """Makes sure that `Stack` will take each list of children, and returns their one dtype."""
     dtypes: set[torch.dtype] = set()
     for names in stacks:
         layers: list[Any] = [parent._modules[name] for name in names]
         for layer in layers:
-            check_linear(layer)
+            check_linear(layer, base)
             dtypes |= {parameter.dtype for parameter in layer.parameters()}
         if len({(layer.weight.shape[1], layer.bias is None) for layer in layers}) > 1:
             raise Unrecognised(f"{' and '.join(names)} differ in their inputs or biases")
         weights = [layer.weight for layer in layers]
+        if base is Conv1D and (obstacle := "several" if len(layers) > 1 else packer.obstacle(weights)):
+            raise Unrecognised(f"its weights are transposed and {obstacle}")
         for run in packer.runs(weights) if len(layers) > 1 else ():
             if obstacle := packer.obstacle(weights[run]):
                 raise Unrecognised(f"its weights are {obstacle}")
@@ -114,9 +120,10 @@ class Stack:
 
     def __init__(self, parent: Replacement, names: Sequence[str], packer: Packer) -> None:
         layers = [parent.module._modules[name] for name in names]
-        packer.pack([(layer, "weight") for layer in layers])
+        transposed = isinstance(layers[0], Conv1D)
+        packer.pack([(layer, "weight") for layer in layers], transposed)
         for name, layer in zip(names, layers, strict=True):
-            check_operand(layer.weight, transposed=False)
+            check_operand(layer.weight, transposed)
             # A shallow copy of the parent has the same children.
             own = replacement_of(layer)
             if not isinstance(own, Linear) or own.obstacle() or (type(own) is Linear) == is_invariant(layer):
@@ -125,7 +132,7 @@ class Stack:
                 raise Unrecognised(f"its {name} is a part of another module's matrix")
             parent.guard.skip(parent.module, name)
             parent.guard.include(own.guard, layer)
-        self.width: int = sum(layer.weight.shape[0] for layer in layers)
+        self.width: int = sum(_extents(layer)[0] for layer in layers)
         self.tables: list[dict[str, Any]] = [layer._parameters for layer in layers]
         """Each child's parameters. The first one's weight leads to the whole matrix."""
         self._is_packed = matrix_of(layers[0].weight) is not None
@@ -153,15 +160,29 @@ def skip_activation(guard: Guard, parent: nn.Module, name: str) -> None:
     guard.keep(vars(activation), *settings(activation))
 
 
+def _extents(layer: Any) -> tuple[int, int]:
+    """Its outputs and its inputs."""
+    first, second = layer.weight.shape
+    return (second, first) if isinstance(layer, Conv1D) else (first, second)
+
+
 def _children(module: nn.Module) -> tuple[list[str], list[str]]:
     """The names of its linear layers, and of the others that compute something in eval mode."""
     children = dict(module.named_children())
-    linears = [name for name, child in children.items() if isinstance(child, nn.Linear)]
-    known = nn.Linear | nn.Dropout | nn.Identity
+    linears = [name for name, child in children.items() if Linear.resembles(child)]
+    known = nn.Linear | Conv1D | nn.Dropout | nn.Identity
     return linears, [name for name, child in children.items() if not isinstance(child, known)]
 
 
-class Mlp(Replacement):
+def _base(layer: Any) -> type[nn.Module]:
+    return Conv1D if isinstance(layer, Conv1D) else nn.Linear
+
+
+# The activations that an MLP may call as functions. ATen has the last two as one operation.
+_FUNCTIONS = ("relu", "silu", "gelu", "gelu_tanh")
+
+
+class Mlp(Part):
     """Linear layers and an activation under any names: up and down, or gate, up and down."""
 
     kind = "MLP"
@@ -169,62 +190,94 @@ class Mlp(Replacement):
     def __init__(
         self, module: nn.Module, ups: Sequence[str], down: str, activation: str, packer: Packer
     ) -> None:
-        super().__init__(module, check_stacks(module, [ups, [down]], packer))
+        """``activation`` is the operators' name for it."""
         children: dict[str, Any] = module._modules
-        self.gated = sum(children[name].weight.shape[0] for name in ups) == 2 * children[down].weight.shape[1]
-        self.activation = activation_name(children[activation]) or ""
-        if not self.activation:
-            raise Unrecognised(f"its activation, {type(children[activation]).__name__}, has no kernel")
-        if self.gated and any(children[name].bias is not None for name in (*ups, down)):
-            raise Unrecognised("it is gated and has biases")
+        super().__init__(module, check_stacks(module, [ups, [down]], packer, _base(children[down])))
+        self.gated = sum(_extents(children[name])[0] for name in ups) == 2 * _extents(children[down])[1]
+        self.has_biases = any(children[name].bias is not None for name in (*ups, down))
+        self.activation = activation
+        if self.gated and self.has_biases and not self.on_cpu:
+            raise Unrecognised("it is gated and has biases, which only the CPU's kernel takes")
         self.up, *others = Stack.several(self, ups, packer)
         self.second_up = others[0] if others else None
         """The up projection, if `up` is the gate alone."""
         self.down = Stack(self, [down], packer)
-        skip_activation(self.guard, module, activation)
+        self._up_tables = [table for stack in (self.up, *others) for table in stack.tables]
         self.summary = "gated_ffn" if self.gated else "ffn"
 
     @staticmethod
     def resembles(module: nn.Module) -> bool:
         linears, others = _children(module)
-        return len(linears) in (2, 3) and len(others) == 1 and not isinstance(module, nn.Sequential)
+        if len(linears) not in (2, 3) or isinstance(module, nn.Sequential):
+            return False
+        return len(others) == 1 if others else not names_in(type(module)).isdisjoint(_FUNCTIONS)
 
     @classmethod
     def recognise(cls, module: Any, packer: Packer) -> Replacement:
-        linears, (activation,) = _children(module)
+        linears, others = _children(module)
         down = next((name for name in linears if "down" in name), linears[-1])
         ups = sorted((name for name in linears if name != down), key=lambda name: "gate" not in name)
-        dtype = check_stacks(module, [ups, [down]], packer)
+        dtype = check_stacks(module, [ups, [down]], packer, _base(module._modules[down]))
+        twin, x = cls._miniature(module, ups, down)
+        operations = ["mul"] if others else ["mul", *_FUNCTIONS]
+        traced = trace(module, twin, (x,), Allowed(dtype, operations, children=[*linears, *others]), packer)
 
-        inner, shapes = (
-            module._modules[down].weight.shape[1],
-            {f"{down}.weight": (5, 12), f"{down}.bias": (5,)},
-        )
-        for name in ups:
-            outputs = 12 * module._modules[name].weight.shape[0] // inner
-            shapes |= {f"{name}.weight": (outputs, 7), f"{name}.bias": (outputs,)}
-        probe = Probe()
-        twin, x = probe.miniature(module, shapes), probe.random(2, 3, 7)
-        traced = trace(module, twin, (x,), Allowed(dtype, ["mul"], children=[*linears, activation]), packer)
-        require_agreement(traced.result, attempt(cls(twin, ups, down, activation, Packer(twin)).run, x))
+        activations: list[str] = [*_FUNCTIONS]
+        for child in map(module._modules.get, others):
+            activations = [activation_name(child) or ""]
+            if not activations[0]:
+                raise Unrecognised(f"its activation, {type(child).__name__}, has no kernel")
+        results = {
+            name: attempt(cls(twin, ups, down, name, Packer(twin)).compute, fetch_now, x)
+            for name in activations
+        }
+        # Both forms of GELU may agree with it.
+        errors = {
+            name: (one - traced.result).norm().item()
+            for name, one in results.items()
+            if agree(traced.result, one)
+        }
+        activation = min(errors, key=errors.__getitem__, default=activations[0])
+        require_agreement(traced.result, results[activation])
+
         replacement = cls(module, ups, down, activation, packer)
+        for name in others:
+            skip_activation(replacement.guard, module, name)
         traced.guard(replacement.guard, module)
         return replacement
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return (
-            self.run(args[0])
-            if len(args) == 1 and not kwargs and self.takes(args[0])
-            else self.stock(*args, **kwargs)
-        )
+    @staticmethod
+    def _miniature(module: Any, ups: Sequence[str], down: str) -> tuple[Any, Tensor]:
+        """A twin whose layers are small, and an input for it."""
+        inner = _extents(module._modules[down])[1]
+        extents = {name: (12 * _extents(module._modules[name])[0] // inner, 7) for name in ups} | {
+            down: (5, 12)
+        }
+        transposed, shapes = isinstance(module._modules[down], Conv1D), {}
+        for name, extent in extents.items():
+            shapes |= {f"{name}.weight": extent[::-1] if transposed else extent, f"{name}.bias": extent[:1]}
+        probe = Probe()
+        twin = probe.miniature(module, shapes)
+        for name, (outputs, _) in extents.items() if transposed else ():
+            twin._modules[name].nf = outputs
+        return twin, probe.random(2, 3, 7)
 
-    def run(self, x: Tensor) -> Tensor:
+    def operands(self, fetch: Fetch) -> tuple[Any, Any, Any]:
+        """The weight up, the weight down, and the up projection if the first is the gate alone."""
+        second_up = None if self.second_up is None else fetch(self.second_up.tables[0], "weight")
+        return fetch(self.up.tables[0], "weight"), fetch(self.down.tables[0], "weight"), second_up
+
+    def compute(self, fetch: Fetch, x: Any) -> Any:
+        up, down, second_up = self.operands(fetch)
+        up_bias = down_bias = None
+        if self.has_biases:
+            up_bias = joined([fetch(table, "bias") for table in self._up_tables])
+            down_bias = fetch(self.down.tables[0], "bias")
         if self.gated:
-            return ops.gated_ffn(x, *self.gated_operands())
-        up, down = self.up.weight(), self.down.weight()
-        return ops.ffn(x, up, down, self.up.bias(), self.down.bias(), self.activation)
+            return ops.gated_ffn(x, up, down, self.activation, second_up, up_bias, down_bias)
+        return ops.ffn(x, up, down, up_bias, down_bias, self.activation)
 
-    def gated_operands(self) -> tuple[Tensor, Tensor, str, Tensor | None]:
-        """What ``gated_ffn`` takes after its input."""
-        up = None if self.second_up is None else self.second_up.weight()
-        return self.up.weight(), self.down.weight(), self.activation, up
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs or not self.takes(args[0]):
+            return self.stock(*args, **kwargs)
+        return self.compute(fetch_now, args[0])

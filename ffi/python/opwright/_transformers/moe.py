@@ -1,8 +1,8 @@
-"""The router and the experts of a mixture of experts."""
+"""The experts of a mixture of experts."""
 
 import copy
 import inspect
-from collections.abc import Collection
+from itertools import product
 from typing import Any
 
 import torch
@@ -11,105 +11,71 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from .. import _operators as ops
 from . import interfaces
-from .linear import check_operand, skip_activation
+from .interfaces import ExpertForm
+from .linear import Mlp, check_operand, skip_activation
 from .packer import Packer
+from .parts import Fetch, Part, fetch_now
 from .patches import callees, is_patch, is_patched
-from .recognition import Probe, Unrecognised, agree, attempt, require_agreement
+from .recognition import Probe, Unrecognised, attempt, require_agreement
 from .replacement import Replacement
+from .router import Router
 from .trace import Allowed, Trace, trace
-from .weights import floating_parameter, operand_of, up_operand_of
+from .weights import floating_parameter, up_operand_of
 
-_SOFTMAX_OPERATIONS = ("_softmax", "addmm", "div", "mm", "sum", "topk")
-# DeepSeek-V3's, whose logits are f32.
-_GROUPED_OPERATIONS = (
-    *("_to_copy", "add", "bitwise_not", "div", "gather", "masked_fill", "mm", "mul", "scatter", "sigmoid"),
-    *("sum", "topk", "zeros_like"),
-)
-_GROUPED_SETTINGS = ("e_score_correction_bias", "num_group", "routed_scaling_factor", "topk_group")
+# Pickles of format 1 find `Router` here.
+__all__ = ["Experts", "Router"]
+
 # Mixtral's loop over the experts, which other classes repeat.
 _EXPERTS_OPERATIONS = ("index", "index_add", "mm", "mul", "zeros_like")
+_GATE_OPERATIONS = ("add", "clamp", "mul", "sigmoid", "silu")
 _FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated", "_apply_gate")
 
 
-class Router(Replacement):
-    """Returns logits, weights and ids. Its small weight stays plain."""
+class _UpHalves:
+    """A table of parameters that gives each one's `Matrix.up`."""
 
-    kind = "router"
+    def __init__(self, parameters: dict[str, Any]) -> None:
+        self._parameters = parameters
 
-    def __init__(self, module: Any, reads: Collection[str], flattens: bool) -> None:
-        """``reads`` names the attributes that the module's own ``forward`` reads."""
-        super().__init__(module, floating_parameter(module, "weight").dtype)
-        self.grouped, self.has_bias = "num_group" in reads, "bias" in reads
-        self.flattens, self.may_renormalize = flattens, "norm_topk_prob" in reads
-        sample = attempt(type(module).forward, module, module.weight.new_zeros(1, module.weight.shape[1]))
-        if not isinstance(sample, tuple) or len(sample) != 3:
-            raise Unrecognised("it does not return logits, weights and ids")
-        self.logits_dtype, self.weights_dtype, self.ids_dtype = (tensor.dtype for tensor in sample)
-        self.guard.keep_parameter(module, "weight")
-        self.summary = "linear, route"
-
-    @staticmethod
-    def resembles(module: nn.Module) -> bool:
-        weight = module._parameters.get("weight")
-        return weight is not None and weight.dim() == 2 and hasattr(module, "top_k")
-
-    @classmethod
-    def recognise(cls, module: Any, packer: Packer) -> Replacement:
-        dtype, probe = floating_parameter(module, "weight").dtype, Probe()
-        experts, hidden = module.weight.shape
-        twin, x = probe.miniature(module), probe.random(8, hidden) * hidden**-0.5
-        allowed = Allowed(dtype, _SOFTMAX_OPERATIONS, other_dtypes=True)
-        if hasattr(module, "num_group"):
-            constants = 1e-20, -torch.inf, getattr(module, "routed_scaling_factor", 1)
-            allowed = Allowed(dtype, _GROUPED_OPERATIONS, constants, other_dtypes=True)
-
-        def by_expert(result: Any) -> tuple[Tensor, Tensor]:
-            logits, weights, ids = result
-            return logits, weights.new_zeros(len(x), experts).scatter(1, ids, weights)
-
-        traces = [trace(module, twin, (x,), allowed, packer)]
-        reads = traces[0].accesses.names(module)
-        flattens = agree(traces[0].result, attempt(twin, x.view(2, 4, hidden)))
-        candidate = cls(twin, reads, flattens)
-        require_agreement(attempt(by_expert, traces[0].result), attempt(lambda: by_expert(candidate(x))))
-        # The replacement reads this flag on each call, so it must be right for both values.
-        if candidate.may_renormalize:
-            twin.norm_topk_prob = not twin.norm_topk_prob
-            traces.append(trace(module, twin, (x,), allowed, packer))
-            require_agreement(attempt(by_expert, traces[1].result), attempt(lambda: by_expert(candidate(x))))
-
-        live = {"top_k", *(_GROUPED_SETTINGS if candidate.grouped else ())}
-        if missing := live - reads:
-            raise Unrecognised(f"it does not heed its {min(missing)}")
-        replacement = cls(module, reads, flattens)
-        for traced in traces:
-            traced.guard(replacement.guard, module, {*live, "norm_topk_prob"})
-        return replacement
-
-    def renormalizes(self) -> bool:
-        return bool(self.module.norm_topk_prob) if self.may_renormalize else True
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs or not self.takes(args[0]) or not (self.flattens or args[0].dim() == 2):
-            return self.stock(*args, **kwargs)
-        module, weight, renormalize = self.module, self.module.weight, self.renormalizes()
-        x = args[0] if args[0].dim() == 2 else args[0].reshape(-1, weight.shape[1])
-        if self.grouped:
-            logits = ops.linear(x.float(), weight.float())
-            bias, scale = module.e_score_correction_bias.float(), module.routed_scaling_factor
-            weights, ids = ops.route(
-                logits, module.top_k, "sigmoid", renormalize, bias, module.num_group, module.topk_group, scale
-            )
-        else:
-            logits = ops.linear(x, weight, module.bias if self.has_bias else None)
-            weights, ids = ops.route(logits, module.top_k, "softmax", renormalize)
-        return logits.type(self.logits_dtype), weights.type(self.weights_dtype), ids.type(self.ids_dtype)
+    def __getitem__(self, name: str) -> Tensor | None:
+        return up_operand_of(self._parameters[name])
 
 
-class Experts(Replacement):
+def _examine_gate(module: Any, packer: Packer) -> tuple[ExpertForm, Trace]:
+    """Finds the clamped gate that the class's own ``_apply_gate`` computes, as GPT-OSS's does."""
+    if "_apply_gate" in vars(module):
+        raise Unrecognised("something else has replaced its gate")
+    numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float)}
+    limits, alphas = (
+        [value for name, value in numbers.items() if word in name] for word in ("limit", "alpha")
+    )
+    probe = Probe()
+    twin = probe.miniature(module, dict.fromkeys(module._parameters, (1,)))
+    # The rows reach from far inside any limit to far beyond it.
+    sums = probe.random(12, 64) * torch.logspace(-1, 4, 12, dtype=torch.float32, device="cpu")[:, None]
+    constants = *limits, *(-limit for limit in limits), *alphas
+    allowed = Allowed(module.down_proj.dtype, _GATE_OPERATIONS, constants, children=["act_fn"])
+    traced = trace(module, twin, (sums,), allowed, packer, lambda twin, sums: twin._apply_gate(sums))
+
+    activation = (
+        interfaces.unhooked_activation(module) if "act_fn" in traced.accesses.names(module) else "silu"
+    )
+    for interleaved, limit, up_offset, alpha in product(
+        (False, True), (None, *limits), (None, 1.0), (None, *alphas)
+    ):
+        halves = (sums[:, ::2], sums[:, 1::2]) if interleaved else sums.chunk(2, -1)
+        result = attempt(ops.gate, *halves, activation, limit, up_offset, alpha)
+        # Element by element, since a clamp of the gate from below changes only the smallest.
+        if attempt(torch.allclose, result, traced.result, rtol=1e-4, atol=1e-5):
+            return ExpertForm(str(activation), True, interleaved, limit, up_offset, alpha), traced
+    raise Unrecognised("no kernel has its gate")
+
+
+class Experts(Part):
     """The experts interface on packed weights. A class declares its meaning to that by its flags."""
 
     kind = "experts"
+    settings = ("_is_expert_parallel",)
 
     def __init__(self, module: Any, packer: Packer) -> None:
         names = interfaces.up_name(module), "down_proj"
@@ -125,6 +91,7 @@ class Experts(Replacement):
             check_operand(module._parameters[name], module.is_transposed)
             self.guard.keep_parameter(module, name)
         self._parameters, self._names = module._parameters, names
+        self._up_halves = _UpHalves(module._parameters)
         self.guard.keep_own(module, "config", "act_fn", *_FLAGS)
         self.guard.keep_attribute(type(module), "_apply_gate")
         self.guard.keep(vars(module.config), "_experts_implementation_internal")
@@ -132,10 +99,32 @@ class Experts(Replacement):
             self.guard.keep_global(registry, str(module.config._experts_implementation))
         for scope, callee in callees(ALL_EXPERTS_FUNCTIONS.get(module.config._experts_implementation)):
             self.guard.keep_global(scope, callee)
-        fused = interfaces.fused_activation(module)
-        if fused and "act_fn" in module._modules:
+        self._bias_names = interfaces.bias_names(module) if module.has_bias else ()
+        self.form = self._fused_form(module, packer)
+        """None if the gate stays on torch."""
+        if self.form and "act_fn" in module._modules:
             skip_activation(self.guard, module, "act_fn")
-        self.summary = "fused_moe" if fused else "permute, grouped_linear, unpermute (the gate on torch)"
+        self._is_basic = self.form is not None and self.form.is_basic(module)
+        self.summary = "fused_moe" if self.form else "permute, grouped_linear, unpermute (the gate on torch)"
+
+    def _fused_form(self, module: Any, packer: Packer) -> ExpertForm | None:
+        """Also guards what that relies on."""
+        form = interfaces.declared_form(module)
+        if form is not None and form.is_basic(module):
+            return form
+        if not self.on_cpu or module.has_post_expert_norm:
+            return None
+        try:
+            if any(floating_parameter(module, name).dtype is not self.dtype for name in self._bias_names):
+                return None
+            if interfaces.has_own_gate(module):
+                form, traced = _examine_gate(module, packer)
+                traced.guard(self.guard, module, live=["act_fn"])
+        except Unrecognised:
+            return None
+        for name in self._bias_names if form else ():
+            self.guard.keep_parameter(module, name)
+        return form
 
     @staticmethod
     def resembles(module: nn.Module) -> bool:
@@ -179,13 +168,49 @@ class Experts(Replacement):
         require_agreement(traced.result, attempt(interfaces.experts, twin, *args))
         return traced
 
-    def operands(self) -> interfaces.ExpertWeights:
-        first, down = self._parameters[self._names[0]], self._parameters[self._names[1]]
-        return operand_of(first), operand_of(down), up_operand_of(first)
+    def is_fused(self) -> bool:
+        """Whether `compute` is all that a call does."""
+        return self.form is not None and not self.module._is_expert_parallel
+
+    def can_share(self, mlp: Mlp) -> bool:
+        """Whether `compute` takes this as its shared expert."""
+        is_alike = self.form == ExpertForm(mlp.activation, mlp.gated) and mlp.dtype is self.dtype
+        return is_alike and self.on_cpu and not mlp.has_biases
+
+    def _operands(self, fetch: Fetch) -> interfaces.ExpertWeights:
+        first, down = self._names
+        return fetch(self._parameters, first), fetch(self._parameters, down), fetch(self._up_halves, first)
+
+    def compute(
+        self,
+        fetch: Fetch,
+        x: Any,
+        ids: Any,
+        weights: Any,
+        shared: Mlp | None = None,
+        shared_weights: Any = None,
+    ) -> Any:
+        """Adds a ``shared`` expert's result for the same rows, each times one of ``shared_weights``."""
+        assert self.form is not None
+        gate_up, down, up = self._operands(fetch)
+        if self._is_basic and shared is None:
+            return ops.fused_moe(x, gate_up, down, ids, weights, self.form.activation, up)
+        options = self.form._asdict()
+        for option, name in zip(("gate_up_bias", "down_bias"), self._bias_names, strict=False):
+            options[option] = fetch(self._parameters, name)
+        if shared is not None:
+            options["shared_gate_up"], options["shared_down"], options["shared_up"] = shared.operands(fetch)
+            options["shared_weights"] = None if shared_weights is None else shared_weights.reshape(-1)
+        return ops.fused_moe(x, gate_up, down, ids, weights, up=up, **options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if len(args) == 3 and not kwargs else None
         if not (isinstance(x, Tensor) and (x.dtype is self.dtype or self.autocasts()) and self.reaches(x)):
             return self.stock(*args, **kwargs)
-        result = interfaces.run_experts(self.module, self.operands(), x.to(self.dtype), *args[1:])
+        module, rows = self.module, x.to(self.dtype)
+        ids, weights = interfaces.choices(module, rows, *args[1:])
+        if self._is_basic or (self.form is not None and not self.wants_gradient(x, weights)):
+            result = self.compute(fetch_now, rows, ids, weights)
+        else:
+            result = interfaces.experts_in_steps(module, self._operands(fetch_now), rows, ids, weights)
         return self.fenced(result).to(x.dtype)

@@ -4,6 +4,7 @@ import dis
 import inspect
 import os
 import sys
+from collections.abc import Collection
 from functools import cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -19,15 +20,20 @@ _NOT_FOLLOWED = ("eager_attention_forward",)
 _LIBRARIES = ("torch", "transformers")
 
 
-def require_unpatched(module: nn.Module) -> None:
-    """A trace would not show what a patch does to globals, files and the like."""
+def require_unpatched(module: nn.Module, tables: Collection[str] = ()) -> None:
+    """A trace would not show what a patch does to globals, files and the like.
+
+    ``tables`` names the global dictionaries whose entries the caller guards.
+    """
     owner = type(module)
     code = _read(owner)
     if not code.functions:
         raise Unrecognised("its forward is not written in Python")
     homes = {base.__module__ for base in owner.__mro__}
     bound = [
-        scope[name] if isinstance(scope, dict) else getattr(scope, name) for scope, name in code.bindings
+        scope[name] if isinstance(scope, dict) else getattr(scope, name)
+        for scope, name in code.bindings
+        if name not in tables
     ]
     if any(isinstance(value, list | dict | set) for value in bound):
         raise Unrecognised("it uses a global that could change unnoticed")

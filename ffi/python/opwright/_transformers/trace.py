@@ -43,6 +43,8 @@ class Allowed:
     """Whether the module may compute with integer tensors and branch on them, as a loop over experts does."""
     other_dtypes: bool = False
     """Whether the result may have another dtype than that."""
+    tables: Collection[str] = ()
+    """Global dictionaries that it may read. The replacement's guard keeps the entries."""
 
 
 class Trace(NamedTuple):
@@ -72,7 +74,7 @@ def trace(
     call: Callable[..., Any] = _call,
 ) -> Trace:
     """Traces ``call(twin, *inputs)``, unless an earlier layer's twin was alike in all that its code read."""
-    require_unpatched(module)
+    require_unpatched(module, allowed.tables)
     shapes = [tensor.shape for tensor in (*inputs, *twin.parameters(), *twin.buffers())]
     classes = [(path, type(each), type(vars(each).get("config"))) for path, each in twin.named_modules()]
     earlier = _passed.setdefault(packer, {}).setdefault((repr(allowed), *shapes, *classes), [])

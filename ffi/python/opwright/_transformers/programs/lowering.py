@@ -10,12 +10,11 @@ from torch import Tensor
 
 from ... import _operators as ops
 from ..._native import Program, Slot
-from .. import interfaces
 from ..attention import Attention
 from ..linear import Linear, Mlp, Stack
 from ..moe import Experts, Router
 from ..norm import Norm
-from ..weights import operand_of, up_operand_of
+from ..weights import operand_of
 from .graph import Graph
 
 
@@ -94,16 +93,6 @@ class Recorded(NamedTuple):
 
 def _signature(weights: list[Any]) -> list[Any]:
     return [one if one is None else (one.shape, one.stride(), one.dtype, one.device) for one in weights]
-
-
-class _UpHalves:
-    """A table of parameters that gives each one's `Matrix.up`."""
-
-    def __init__(self, parameters: dict[str, Any]) -> None:
-        self._parameters = parameters
-
-    def __getitem__(self, name: str) -> Tensor | None:
-        return up_operand_of(self._parameters[name])
 
 
 @cache
@@ -231,35 +220,20 @@ class Lowering:
         )
 
     def norm(self, norm: Norm, x: Slot, out: Slot | None = None) -> Any:
-        module = norm.module
-        weight = self._weight(module._parameters, "weight")
-        if norm.centred:
-            weight = ops.add(self._in_f32(weight), _constant(1.0, torch.float32))
-        return ops.rms_norm(x, weight, getattr(module, norm.epsilon), out=out)
+        return norm.compute(self._weight, x, out=out)
 
     def linear(self, linear: Linear, x: Slot) -> Any:
         parameters = linear.module._parameters
         return ops.linear(x, self._weight(parameters, "weight"), self._weight(parameters, "bias"))
 
     def mlp(self, mlp: Mlp, x: Slot) -> Any:
-        (up, up_bias), (down, down_bias) = self._stack(mlp.up), self._stack(mlp.down)
-        if not mlp.gated:
-            return ops.ffn(x, up, down, up_bias, down_bias, mlp.activation)
-        second_up = None if mlp.second_up is None else self._stack(mlp.second_up)[0]
-        return ops.gated_ffn(x, up, down, mlp.activation, second_up)
+        return mlp.compute(self._weight, x)
 
     def route(self, router: Router, x: Slot) -> Any:
-        parameters = router.module._parameters
-        bias = self._weight(parameters, "bias") if router.has_bias else None
-        logits = ops.linear(x, self._weight(parameters, "weight"), bias)
-        return logits, *ops.route(logits, router.module.top_k, "softmax", router.renormalizes())
+        return router.compute(self._weight, x)
 
     def experts(self, experts: Experts, x: Slot, ids: Slot, weights: Slot) -> Any:
-        module = experts.module
-        parameters, first = module._parameters, interfaces.up_name(module)
-        gate_up, down = self._weight(parameters, first), self._weight(parameters, "down_proj")
-        up = self._weight(_UpHalves(parameters), first)
-        return ops.fused_moe(x, gate_up, down, ids, weights, str(interfaces.fused_activation(module)), up)
+        return experts.compute(self._weight, x, ids, weights)
 
     def attend(self, attending: Attending, is_last: bool, x: Slot, cos: Slot, sin: Slot) -> Any:
         part, tokens = attending.part, self._tokens

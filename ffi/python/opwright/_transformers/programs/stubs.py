@@ -78,9 +78,9 @@ def _mlp(tracer: Tracer, mlp: Mlp, x: Tensor) -> Any:
 
 def _router(tracer: Tracer, router: Router, x: Tensor) -> Any:
     module = router.module
-    if router.grouped or not (router.flattens or x.dim() == 2):
-        raise Unrecognised("its router chooses among groups")
-    tracer.guard.keep(vars(module), "top_k", "norm_topk_prob")
+    if router.form.is_given_bias or not (router.flattens or x.dim() == 2):
+        raise Unrecognised("its router is given other arguments than rows")
+    tracer.guard.keep(vars(module), *router.settings)
     logits = _rows(router, x, module.weight.shape[0]).flatten(0, -2).to(router.logits_dtype)
     chosen = [logits.new_zeros(len(logits), module.top_k, dtype=dtype) for dtype in _ROUTING_DTYPES]
     return tracer.add("route", router, [x], logits, *chosen)
@@ -92,7 +92,7 @@ _ROUTING_DTYPES = torch.int16, torch.int32
 
 def _experts(tracer: Tracer, experts: Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Any:
     module = experts.module
-    if not interfaces.fused_activation(module) or module._is_expert_parallel:
+    if not experts.is_fused():
         raise Unrecognised("its experts have a gate of their own, or are spread over ranks")
     if (weights.dtype, ids.dtype) != _ROUTING_DTYPES or x.dim() != 2:
         raise Unrecognised("its experts are not given the router's choice")
