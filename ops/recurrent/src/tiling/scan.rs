@@ -13,10 +13,11 @@ use crate::{GatedDeltaRule, Mamba2Scan};
 /// The tokens that are converted to f32 together, and then pass by each tile.
 pub(crate) const CHUNK: usize = LANES;
 
-/// The vectors in a row of the delta rule's tile. Each takes three registers.
-pub(crate) const fn delta_vectors(isa: Isa) -> usize {
-    if matches!(isa, Isa::Avx512 | Isa::Avx512Vnni | Isa::Avx512Bf16 | Isa::Amx) { 4 } else { 1 }
-}
+/// Decoding is bound by memory, which is fastest in long runs. So a task has about this many states, or more.
+const DECODE_RUN: usize = 16;
+
+/// The columns in the delta rule's tile with AVX-512. Each vector of them takes three registers, so elsewhere it has one.
+pub(crate) const WIDE_TILE: usize = 4 * LANES;
 
 /// The axis of a state that has the output's features.
 #[derive(Clone, Copy)]
@@ -46,8 +47,11 @@ impl TileShape {
 }
 
 pub(crate) struct ScanTiling {
-    /// Over the parts of heads, and within each over sequences, so that a long sequence is shared among the tasks.
+    /// Over the parts of every head of every sequence.
     pub(crate) split: Split,
+    /// Whether a sequence's parts are consecutive, as in memory. If not, the sequences of a part are, so that a long one
+    /// is shared among the tasks.
+    pub(crate) by_sequence: bool,
     pub(crate) tile: TileShape,
     /// The features in a part of a head: whole tiles.
     pub(crate) part: usize,
@@ -67,7 +71,8 @@ pub(crate) fn gated_delta_rule(
     outputs: &[Layout],
     hardware: &Hardware,
 ) -> Result<ScanTiling> {
-    let features = delta_vectors(hardware.isa) * LANES;
+    let is_wide = matches!(hardware.isa, Isa::Avx512 | Isa::Avx512Vnni | Isa::Avx512Bf16 | Isa::Amx);
+    let features = if is_wide { WIDE_TILE } else { LANES };
     let tile = TileShape { axis: Features::Columns, features, depth: args.q.width() };
     // The query, the key, the decay, and the key times the decay.
     Ok(plan(args.batch(), &args.states, &outputs[0], tile, 4, hardware))
@@ -104,7 +109,12 @@ fn plan(
     let wanted_parts = (2 * hardware.workers(work) - 1).div_ceil(whole_heads.max(1));
     let part = features.div_ceil(wanted_parts).max(1).next_multiple_of(tile.features);
     let items = batch.items(heads.saturating_mul(features.div_ceil(part)), out, states);
-    let split = Split::even(items, work, hardware);
+    let mut split = Split::even(items, work, hardware);
+    let by_sequence = tokens <= batch.slots.len();
+    if by_sequence {
+        split.tasks =
+            split.tasks.min((items / DECODE_RUN).next_multiple_of(split.workers).max(split.workers));
+    }
 
     // A call without results only copies states, and its other axes may be of any length.
     let chunk = if out.is_empty() { 0 } else { CHUNK.min(tokens) };
@@ -115,7 +125,7 @@ fn plan(
     let mut workspace = WorkspaceLayout::default();
     let uses = batch.reserve_uses(&mut workspace);
     let slots = workspace.reserve_slots(split.workers, slot);
-    ScanTiling { split, tile, part, uses, slots, state, values, operands, workspace }
+    ScanTiling { split, by_sequence, tile, part, uses, slots, state, values, operands, workspace }
 }
 
 impl Tiling for ScanTiling {

@@ -8,7 +8,6 @@ use opwright_simd::{Float, LANES, Simd, SpanMut, Vector, dispatch};
 
 use super::matrix::{Matrix, MatrixMut};
 use super::sequences::{Sequence, Sequences};
-use super::widen_row;
 use crate::CausalConv;
 use crate::tiling::causal_conv::{ConvTiling, UNROLL};
 
@@ -73,7 +72,9 @@ impl Block<'_> {
             coefficients.assign(None);
         }
         match bias {
-            Some(bias) => widen_row(simd, bias, 0, self.channels.clone(), coefficients.row(0)),
+            Some(bias) => with_float!(bias.dtype(), T => {
+                coefficients.row(0).convert_from(simd, bias.row::<T>(0).slice(self.channels.clone()))
+            }),
             None => coefficients.row(0).clear(),
         }
         with_float!(weight.dtype(), T => {

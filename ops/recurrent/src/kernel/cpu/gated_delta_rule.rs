@@ -5,10 +5,10 @@ use opwright_core::{Arena, Context, Result, View, ViewMut};
 use opwright_simd::{LANES, Simd, Span, SpanMut, Vector, math};
 
 use super::matrix::{Matrix, MatrixMut};
-use super::scan::{self, Chunk, Recurrence, Tile};
-use super::{number, widen_row};
+use super::number;
+use super::scan::{self, Chunk, Recurrence, Tile, widen};
 use crate::GatedDeltaRule;
-use crate::tiling::scan::{CHUNK, ScanTiling, delta_vectors};
+use crate::tiling::scan::{CHUNK, ScanTiling, WIDE_TILE};
 
 pub(crate) fn run(
     args: &GatedDeltaRule<View>,
@@ -55,16 +55,15 @@ impl Recurrence for GatedDeltaRule<View<'_>> {
         let mut betas = [0.0; CHUNK];
         for (index, token) in chunk.tokens.clone().enumerate() {
             let Operands { query, key, decay, decayed_key } = Operands::of(chunk, index, key_size);
-            let row = token * heads + chunk.head;
-            widen_row(simd, &self.q, token * key_heads + key_head, 0..key_size, query);
-            widen_row(simd, &self.k, token * key_heads + key_head, 0..key_size, key);
-            widen_row(simd, &self.v, row, chunk.features.clone(), chunk.values.row(index));
+            widen(simd, &self.q, [token, key_head], 0..key_size, query);
+            widen(simd, &self.k, [token, key_head], 0..key_size, key);
+            widen(simd, &self.v, [token, chunk.head], chunk.features.clone(), chunk.values.row(index));
             betas[index] = number(&self.beta, token, chunk.head);
 
             let head_decay = if self.g.rank() == 2 {
                 Some(math::exp(simd, simd.splat(number(&self.g, token, chunk.head))))
             } else {
-                widen_row(simd, &self.g, row, 0..key_size, decay);
+                widen(simd, &self.g, [token, chunk.head], 0..key_size, decay);
                 None
             };
             let (query_factor, key_factor) = match self.normalize {
@@ -95,9 +94,12 @@ impl Recurrence for GatedDeltaRule<View<'_>> {
         tile: &Tile,
         values: MatrixMut<f32>,
     ) {
-        match const { delta_vectors(S::ISA) } {
-            4 => advance::<S, 4>(simd, chunk, betas, tile, values),
-            _ => advance::<S, 1>(simd, chunk, betas, tile, values),
+        match values.extents() {
+            [_, LANES] => advance::<S, 1>(simd, chunk, betas, tile, values),
+            [_, WIDE_TILE] if S::REGISTERS >= 32 => {
+                advance::<S, { WIDE_TILE / LANES }>(simd, chunk, betas, tile, values)
+            }
+            _ => unreachable!("a tile is wide only with AVX-512"),
         }
     }
 }
@@ -178,8 +180,9 @@ fn update<S: Simd, const N: usize>(
     let mut results = [simd.zero(); N];
     let mut recalled = [simd.zero(); N];
     for row in 0..rows {
-        let (query, key, decay) =
-            (simd.splat(query.get(row)), simd.splat(key.get(row)), simd.splat(decay.get(row)));
+        let query = simd.splat(query.get(row));
+        let key = simd.splat(key.get(row));
+        let decay = simd.splat(decay.get(row));
         let next_key = next_key.map(|span| span.get(row));
         for vector in 0..N {
             let state = decay.mul_add(from.load(simd, row, vector * LANES), key * deltas[vector]);

@@ -155,7 +155,7 @@ impl<'a, T: Element> MatrixMut<'a, T> {
         self.row(row).slice(column..column + LANES).store(simd, 0, vector);
     }
 
-    /// Copies `source`, or else zeros. Rows are copied in order, so they may move up within a matrix.
+    /// Copies `source`, or else zeros.
     #[inline(always)]
     pub(super) fn assign(self, source: Option<Matrix<T>>) {
         let zero = T::zeroed();
@@ -166,7 +166,7 @@ impl<'a, T: Element> MatrixMut<'a, T> {
         }
     }
 
-    /// Copies bit for bit. Panics if the extents differ.
+    /// Copies bit for bit, and dense rows in order, so that they may move up within a matrix. Panics if the extents differ.
     #[inline(always)]
     pub(super) fn copy_from(self, source: Matrix<T>) {
         assert!(self.extents() == source.extents());

@@ -1,13 +1,13 @@
 //! Takes the tiles of a state through time, for the delta rule and Mamba2.
 //!
 //! A step reads a tile in one place and writes it in another. The first reads the initial slot, the last writes the
-//! final one, and those between stay in scratch memory. So a decoded token makes one pass over its state, and every
+//! final one, and those between stay in scratch memory. So a decoded token brings its state from memory once, and every
 //! token gets the same arithmetic. A tile that is partial or strided is copied through scratch memory instead.
 
 use std::ops::Range;
 
-use opwright_core::{Arena, Context, Result, View, ViewMut, with_float};
-use opwright_simd::{Simd, SpanMut, dispatch};
+use opwright_core::{Arena, Context, Element, Result, View, ViewMut, with_float};
+use opwright_simd::{CACHE_LINE, Simd, Span, SpanMut, dispatch, prefetch_far};
 
 use super::matrix::{Matrix, MatrixMut};
 use super::sequences::{Sequence, Sequences};
@@ -43,6 +43,34 @@ pub(super) struct Chunk<'a> {
     pub(super) operands: SpanMut<'a, f32>,
 }
 
+/// Widens `columns` of one token and head into `to`, padded with zeros to a whole vector. It prefetches
+/// the same of the next chunk.
+#[inline(always)]
+pub(super) fn widen<S: Simd>(
+    simd: S,
+    tensor: &View,
+    [token, head]: [usize; 2],
+    columns: Range<usize>,
+    to: SpanMut<f32>,
+) {
+    with_float!(tensor.dtype(), T => {
+        to.convert_from(simd, Matrix::<T>::of(tensor, [token]).row(head).slice(columns.clone()));
+        if token + CHUNK < tensor.shape()[0] {
+            prefetch_span(Matrix::<T>::of(tensor, [token + CHUNK]).row(head).slice(columns));
+        }
+    });
+}
+
+/// Asks for a token's row in the second-level cache. Tokens lie too far apart for the hardware's prefetcher.
+#[inline(always)]
+fn prefetch_span<T: Element>(span: Span<T>) {
+    for at in (0..span.len()).step_by(CACHE_LINE / size_of::<T>()) {
+        prefetch_far(span.as_ptr().wrapping_add(at));
+    }
+}
+
+/// Checks the batch, and takes every part of every state through its sequence.
+///
 /// # Safety
 /// `states` must be the argument that the calling kernel updates, which it may not take otherwise.
 pub(super) unsafe fn run(
@@ -59,7 +87,18 @@ pub(super) unsafe fn run(
     let out = &*out;
     // SAFETY: the caller's promise.
     let states = &unsafe { states.updated() };
-    let parts = out.width().div_ceil(tiling.part);
+    let parts_of_head = out.width().div_ceil(tiling.part);
+    let part = |item: usize| {
+        let (sequence, index) = if tiling.by_sequence {
+            let parts = out.shape()[1] * parts_of_head;
+            (item / parts, item % parts)
+        } else {
+            (item % sequences.len(), item / sequences.len())
+        };
+        let first = index % parts_of_head * tiling.part;
+        let features = first..out.width().min(first + tiling.part);
+        Part { tiling, states, out, sequence: sequences.get(sequence), head: index / parts_of_head, features }
+    };
 
     context.for_each_with(tiling.split, &mut workspace.take_slots(tiling.slots), |items, mut slot| {
         let scratch = Scratch {
@@ -68,12 +107,7 @@ pub(super) unsafe fn run(
             operands: slot.take(tiling.operands).into(),
         };
         dispatch!(context.token(), |simd| for item in items {
-            let sequence = sequences.get(item % sequences.len());
-            let index = item / sequences.len();
-            let first = index % parts * tiling.part;
-            let features = first..out.width().min(first + tiling.part);
-            Part { tiling, states, out, sequence, head: index / parts, features }
-                .scan(simd, recurrence, &scratch);
+            part(item).scan(simd, recurrence, &scratch);
         });
     });
     Ok(())
@@ -107,14 +141,22 @@ impl Part<'_> {
         }
     }
 
+    /// Where the results of one of its sequence's tokens go.
+    #[inline(always)]
+    fn results<T: Element>(&self, token: usize) -> SpanMut<'_, T> {
+        // SAFETY: these features of this token and head are this part's.
+        unsafe { MatrixMut::claim(self.out, [token]) }.row(self.head).slice(self.features.clone())
+    }
+
     #[inline(always)]
     fn scan<S: Simd>(&self, simd: S, recurrence: &impl Recurrence, scratch: &Scratch) {
         let Self { tiling, sequence, features, .. } = self;
         if sequence.tokens.is_empty() {
-            let initial = sequence.initial_slot.map(|slot| *self.stored(slot, features.clone()));
-            return sequence
-                .final_slot
-                .map_or((), |slot| self.stored(slot, features.clone()).assign(initial));
+            if let Some(slot) = sequence.final_slot {
+                let initial = sequence.initial_slot.map(|slot| *self.stored(slot, features.clone()));
+                self.stored(slot, features.clone()).assign(initial);
+            }
+            return;
         }
         let width = tiling.tile.features;
         let padded = features.len().next_multiple_of(width);
@@ -132,6 +174,9 @@ impl Part<'_> {
                 operands: scratch.operands,
             };
             let gates = recurrence.prepare(simd, &chunk);
+            with_float!(self.out.dtype(), T => for token in chunk.tokens.clone() {
+                prefetch_span(*self.results::<T>(token));
+            });
             for at in (0..padded).step_by(width) {
                 let memory = scratch.state.slice(at * tiling.tile.depth..scratch.state.len());
                 let tile = Tile {
@@ -142,9 +187,7 @@ impl Part<'_> {
                 recurrence.advance(simd, &chunk, &gates, &tile, values.columns(at..at + width));
             }
             with_float!(self.out.dtype(), T => for (index, token) in chunk.tokens.enumerate() {
-                // SAFETY: these features of this token and head are this part's.
-                let out = unsafe { MatrixMut::<T>::claim(self.out, [token]) }.row(self.head);
-                out.slice(features.clone()).convert_from(simd, *values.row(index).slice(0..features.len()));
+                self.results::<T>(token).convert_from(simd, *values.row(index).slice(0..features.len()));
             });
         }
     }
@@ -182,6 +225,12 @@ impl Tile<'_> {
             }
             _ => self.scratch,
         }
+    }
+
+    /// Whether a slot of `token_slots` wants the state after a token.
+    #[inline(always)]
+    pub(super) fn is_wanted(&self, token: usize) -> bool {
+        self.part.sequence.slot_after(token).is_some()
     }
 
     /// Copies the state after a token to the slots that want it.

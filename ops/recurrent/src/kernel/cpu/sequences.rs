@@ -80,7 +80,6 @@ impl<'a> Sequences<'a> {
                 let verb = if role == INITIAL { "reads" } else { "writes too" };
                 let got =
                     format!("slot {slot}, which sequence {writer} writes and sequence {sequence} {verb}");
-                // Without `initial_slots`, it is `slots` that names what is read, and its use is sorted first.
                 return Err(Error::new(
                     ErrorKind::Index,
                     ARGUMENTS[role],

@@ -5,7 +5,7 @@ use crate::CausalConv;
 
 pub(crate) fn run(args: &CausalConv<&Array>) -> [Vec<Expected>; 2] {
     let history = args.states.width();
-    super::for_each_token(args.batch(), args.states, args.x.data.len(), |token, state| {
+    super::for_each_token(args.batch(), args.states, args.x, |token, state| {
         let convolve = |(channel, &x): (usize, &f64)| {
             let state = &mut state[channel * history..][..history];
             let inputs = [state, &[Expected::exact(x)][..]].concat();

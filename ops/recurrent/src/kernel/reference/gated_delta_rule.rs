@@ -10,7 +10,7 @@ pub(crate) fn run(args: &GatedDeltaRule<&Array>) -> [Vec<Expected>; 2] {
     let (key_heads, key_size) = (args.q.shape[1], args.q.shape[2]);
     let (heads, value_size) = (args.v.shape[1], args.v.shape[2]);
     let scale = args.scale.unwrap_or(1.0 / (key_size as f64).sqrt());
-    super::for_each_token(args.batch(), args.states, args.v.data.len(), |token, state| {
+    super::for_each_token(args.batch(), args.states, args.v, |token, state| {
         let mut out = Vec::new();
         for head in 0..heads {
             let read = |tensor: &Array, factor: f64| {

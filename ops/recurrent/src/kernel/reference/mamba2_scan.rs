@@ -6,7 +6,7 @@ use crate::Mamba2Scan;
 pub(crate) fn run(args: &Mamba2Scan<&Array>) -> [Vec<Expected>; 2] {
     let (heads, head_size) = (args.x.shape[1], args.x.shape[2]);
     let (groups, state_size) = (args.b.shape[1], args.b.shape[2]);
-    super::for_each_token(args.batch(), args.states, args.x.data.len(), |token, state| {
+    super::for_each_token(args.batch(), args.states, args.x, |token, state| {
         let mut out = Vec::new();
         for head in 0..heads {
             let (step, decay) = gates(args, token, head);

@@ -4,7 +4,8 @@ pub(crate) mod causal_conv;
 pub(crate) mod gated_delta_rule;
 pub(crate) mod mamba2_scan;
 
-use opwright_core::reference::{Array, Expected};
+use opwright_core::DType;
+use opwright_core::reference::{Array, Expected, round_to};
 
 use crate::host::batch::Batch;
 
@@ -17,7 +18,7 @@ const TINY: f64 = f32::MIN_POSITIVE as f64;
 fn for_each_token(
     batch: Batch<&Array>,
     states: &Array,
-    out_len: usize,
+    like_out: &Array,
     step: impl Fn(usize, &mut [Expected]) -> Vec<Expected>,
 ) -> [Vec<Expected>; 2] {
     let state_len: usize = states.shape[1..].iter().product();
@@ -41,6 +42,16 @@ fn for_each_token(
         }
         store(slot, &state);
     }
-    out.resize(out_len, Expected::exact(0.0));
-    [out, stored]
+    out.resize(like_out.data.len(), Expected::exact(0.0));
+    [allow_overflow(out, like_out.dtype), allow_overflow(stored, states.dtype)]
+}
+
+/// A state may grow without limit. An element whose bound reaches past the range of its type may then be anything.
+fn allow_overflow(mut results: Vec<Expected>, dtype: DType) -> Vec<Expected> {
+    for result in results.iter_mut().filter(|result| result.value.is_finite()) {
+        if !round_to(dtype, result.value.abs() + result.slack).is_finite() {
+            *result = Expected::ANY;
+        }
+    }
+    results
 }
