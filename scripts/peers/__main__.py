@@ -26,6 +26,8 @@ KINDS: dict[str, Callable[..., Case]] = {
     "attention": streams.attention,
     "rope": streams.rope,
 }
+# Only `opwright bench` times these.
+KINDS_WITHOUT_PEERS = ("causal_conv", "gated_delta_rule", "mamba2_scan")
 SERVING_KINDS: dict[str, Callable[..., Case]] = {
     "linear": serving.linear,
     "moe": serving.moe,
@@ -93,6 +95,7 @@ def main() -> None:
 
 def run_workloads(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     workloads = [w for w in json.loads(options.workloads.read_bytes()) if is_core(w) != options.serving]
+    workloads = [w for w in workloads if w["kind"] not in KINDS_WITHOUT_PEERS]
     workloads = [
         w for w in workloads if any(text.lower() in w["name"].lower() for text in options.filters or [""])
     ]

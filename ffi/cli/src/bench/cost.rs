@@ -1,7 +1,7 @@
 //! The least arithmetic and memory traffic that a call needs.
 //!
-//! Every tensor counts once, and every weight is one product with the rows of `x`. Only experts, tables
-//! and attention differ from that, and they are known by the names of their parameters.
+//! Every tensor counts once, and every weight is one product with the rows of `x`. Only experts, tables,
+//! states and attention differ from that, and they are known by the names of their parameters.
 
 use std::collections::HashSet;
 
@@ -41,7 +41,7 @@ pub struct Cost {
 pub fn cost(args: &Named<View>, plain: &[Value<Layout>], outputs: &[Layout]) -> Cost {
     let (rows, experts) = rows_and_experts(args);
     let mut cost = Cost {
-        flops: attention_flops(args).unwrap_or(0.0),
+        flops: attention_flops(args).or_else(|| recurrent_flops(args)).unwrap_or(0.0),
         bytes: outputs.iter().map(|out| out.bytes() as f64).sum(),
     };
     for ((param, value), plain) in args.0.params.iter().zip(args.1).zip(plain) {
@@ -54,6 +54,11 @@ pub fn cost(args: &Named<View>, plain: &[Value<Layout>], outputs: &[Layout]) -> 
                 if plain.dtype().is_float() && args.tensor("x").is_some() {
                     cost.flops += 2.0 * rows * plain.len() as f64 / matrices;
                 }
+            }
+            if param.name == "states" {
+                // Each sequence reads one, and writes one.
+                let sequences = args.tensor("slots").map_or(0, |slots| slots.len());
+                share = 2.0 * sequences as f64 / tensor.shape()[0].max(1) as f64;
             }
             cost.bytes += share * tensor.bytes() as f64;
         }
@@ -72,6 +77,18 @@ fn rows_and_experts(args: &Named<View>) -> (f64, Option<usize>) {
         (ends[ends.len() - 1], Some(ends.len() - 1))
     } else {
         (args.tensor("x").map_or(0, |x| x.rows()) as f64, None)
+    }
+}
+
+/// A token's products with its state: the taps of a convolution, or a scan's update and its one or two readings.
+fn recurrent_flops(args: &Named<View>) -> Option<f64> {
+    let size = |name| args.tensor(name).map(|tensor| tensor.len() as f64);
+    let width = |name| args.tensor(name).map(|tensor| tensor.width() as f64);
+    match args.0.name {
+        "causal_conv" => Some(2.0 * size("x")? * width("weight")?),
+        "gated_delta_rule" => Some(6.0 * size("v")? * width("k")?),
+        "mamba2_scan" => Some(4.0 * size("x")? * width("b")?),
+        _ => None,
     }
 }
 

@@ -33,7 +33,7 @@ pub struct Timing {
 }
 
 fn is_cold(param: &Param) -> bool {
-    is_weight(param) || ["k", "v", "k_cache", "v_cache"].contains(&param.name)
+    is_weight(param) || ["k", "v", "k_cache", "v_cache", "states"].contains(&param.name)
 }
 
 /// For each parameter, the values that take turns.
@@ -86,12 +86,18 @@ pub fn measure(
     let (definition, params, layouts) = (call.definition, call.definition.params, call.layouts());
     let mut draw = Draw::new(DType::F32, 1);
     let mut rotation = Rotation(call.load_all(&mut draw)?.into_iter().map(|value| vec![value]).collect());
-    let mut plain_weights = Vec::new();
+    let mut originals = Vec::new();
     for (index, values) in rotation.0.iter_mut().enumerate().filter(|(index, _)| is_weight(&params[*index])) {
         if let Some(packing) = packing {
             let packed = values[0].try_map(|weight| packing.pack(weight, &mut draw, context))?;
-            plain_weights.push((index, std::mem::replace(&mut values[0], packed)));
+            originals.push((index, std::mem::replace(&mut values[0], packed)));
         }
+    }
+
+    // The reference starts from the states as they were before the call.
+    let states = params.iter().position(|param| param.name == "states");
+    if let Some(index) = states {
+        originals.push((index, rotation.0[index][0].try_map(|states| states.view().to_tensor())?));
     }
 
     let mut first = rotation.turn(definition, 0);
@@ -100,10 +106,10 @@ pub fn measure(
     let shapes: Vec<_> = outputs.iter().map(|output| *output.layout()).collect();
     let first_cost = cost(&Named(definition, &first), &layouts, &shapes);
     if packing.and_then(Packing::quant).is_none() {
-        plain_weights.iter().for_each(|(index, weight)| first[*index] = weight.map(Tensor::view));
+        originals.iter().for_each(|(index, original)| first[*index] = original.map(Tensor::view));
     }
     let coverage = probe::check(&Named(definition, &first), &outputs, first_cost, context, gpu)?;
-    drop(plain_weights);
+    drop(originals);
 
     if !options.hot {
         rotation.extend(call, &mut draw)?;
@@ -120,7 +126,9 @@ pub fn measure(
         mean = Cost { flops: mean.flops + flops, bytes: mean.bytes + bytes };
     }
     times.sort_by(f64::total_cmp);
-    let dtype = layouts.iter().flat_map(Value::tensors).next().map_or(DType::F32, |layout| layout.dtype());
+    // Recurrent layers multiply in f32, whatever they are given.
+    let first_tensor = layouts.iter().flat_map(Value::tensors).next().filter(|_| states.is_none());
+    let dtype = first_tensor.map_or(DType::F32, |layout| layout.dtype());
     Ok(Timing {
         times,
         cost: Cost { flops: mean.flops / turns as f64, bytes: mean.bytes / turns as f64 },

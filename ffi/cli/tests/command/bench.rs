@@ -49,6 +49,25 @@ fn bench_checks_and_counts_each_kind_of_workload() {
 }
 
 #[test]
+fn recurrent_layers_are_checked_from_their_initial_states() {
+    let shell = Shell::new();
+    let workloads = r#"[
+        {"name": "a", "kind": "causal_conv", "dtype": "f32", "batch": 2, "tokens": 3, "channels": 5, "taps": 4},
+        {"name": "b", "kind": "gated_delta_rule", "dtype": "bf16", "batch": 2, "tokens": 3, "heads": 4,
+         "key_heads": 2, "head_size": 8},
+        {"name": "c", "kind": "mamba2_scan", "dtype": "f16", "batch": 2, "tokens": 3, "heads": 4, "groups": 2,
+         "head_size": 8, "state_size": 16}
+    ]"#;
+    fs::write(shell.path("mine.json"), workloads).unwrap();
+    let rows = &shell.json("bench --workloads mine.json --seconds 0 --hot")["rows"];
+    assert_eq!(column(rows, "checked"), ["all"; 3]);
+    let flops = [0, 1, 2].map(|row| rows[row]["flops"].as_f64().unwrap() as u64);
+    assert_eq!(flops, [2 * 6 * 5 * 4, 6 * 6 * 4 * 8 * 8, 4 * 6 * 4 * 8 * 16]);
+    // x and the result, the weight, the states both ways, and then `slots` and `ends`.
+    assert_eq!(rows[0]["bytes"].as_f64().unwrap() as u64, 4 * (2 * 30 + 20 + 2 * 40) + 2 * 4 + 2 * 8);
+}
+
+#[test]
 fn bench_takes_a_filter_or_any_call() {
     let shell = Shell::new();
     assert_eq!(column(&shell.json("bench MOE/Route --seconds 0")["rows"], "name"), ["moe/route"]);

@@ -128,8 +128,30 @@ impl Entry {
                 let [m, h, d] = self.sizes(["rows", "heads", "head_size"])?;
                 ("rope", format!("x={t}[{m},{h},{d}] cos={t}[{m},1,{d}] sin={t}[{m},1,{d}]"))
             }
+            "causal_conv" => {
+                let [b, l, c, w] = self.sizes(["batch", "tokens", "channels", "taps"])?;
+                let (m, slots) = sequences(b, l)?;
+                let states = format!("states={t}[{b},{c},{w}] {slots}");
+                ("causal_conv", format!("x={t}[{m},{c}] weight={t}[{c},{w}] {states} activation=silu"))
+            }
+            "gated_delta_rule" => {
+                let [b, l, h, g, d] = self.sizes(["batch", "tokens", "heads", "key_heads", "head_size"])?;
+                let (m, slots) = sequences(b, l)?;
+                let inputs = format!("q={t}[{m},{g},{d}] k={t}[{m},{g},{d}] v={t}[{m},{h},{d}]");
+                let gates = format!("g=f32[{m},{h}]:-0.125 beta={t}[{m},{h}]:0.5");
+                ("gated_delta_rule", format!("{inputs} {gates} states=f32[{b},{h},{d},{d}] {slots}"))
+            }
+            "mamba2_scan" => {
+                let [b, l, h, g, p, n] =
+                    self.sizes(["batch", "tokens", "heads", "groups", "head_size", "state_size"])?;
+                let (m, slots) = sequences(b, l)?;
+                let inputs =
+                    format!("x={t}[{m},{h},{p}] dt={t}[{m},{h}] b={t}[{m},{g},{n}] c={t}[{m},{g},{n}]");
+                let parameters = format!("a_log=f32[{h}] d=f32[{h}] dt_bias=f32[{h}]");
+                ("mamba2_scan", format!("{inputs} {parameters} states=f32[{b},{h},{p},{n}] {slots}"))
+            }
             _ => bail!(
-                "kind: expected add, add_rms_norm, linear, grouped, ffn, route, moe, attention, attention_backward, paged or rope, got {typed_kind:?}"
+                "kind: expected add, add_rms_norm, linear, grouped, ffn, route, moe, attention, attention_backward, paged, rope, causal_conv, gated_delta_rule or mamba2_scan, got {typed_kind:?}"
             ),
         };
         if let Some(unused) = self.unused() {
@@ -137,6 +159,14 @@ impl Entry {
         }
         Ok(call)
     }
+}
+
+/// The tokens of equally long sequences, and the arguments that give each sequence a slot.
+fn sequences(batch: u64, tokens: u64) -> Result<(u64, String)> {
+    ensure!((1..=1 << 16).contains(&batch), "batch: expected 1 to 65536, got {batch}");
+    let ends: Vec<_> = (1..=batch).map(|count| count.saturating_mul(tokens).to_string()).collect();
+    let arguments = format!("slots=i32[{batch}]:shuffled ends=i64[{batch}]:{}", ends.join(","));
+    Ok((batch.saturating_mul(tokens), arguments))
 }
 
 /// Shares rows by Zipf's law, as an unbalanced router does: group g gets 1/(g + 1) of what group 0 gets.
