@@ -182,6 +182,22 @@ static void sampling(void) {
     CHECK(id[0] == 3);
 }
 
+static void recurrent(void) {
+    float weight[] = {10, 1}, states[] = {0, 7};
+    int32_t slots[] = {1}, ends[] = {4};
+    aclnnOwCausalConvOptions options = aclnnOwCausalConvDefaults();
+    options.ends = tensor(ACL_INT32, ends, "1");
+    aclTensor* slot = tensor(ACL_INT32, slots, "1");
+    OK(aclnnOwCausalConvGetWorkspaceSize(f32(x, "4 1"), f32(weight, "1 2"), f32(states, "2 1 1"), slot, &options,
+                                         f32(out, "4 1"), PLANNED));
+    OK(run(aclnnOwCausalConv));
+    EXPECT(out, 71, 12, 17, -26);
+    EXPECT(states, 0, 4);
+    FAILS(aclnnOwCausalConvGetWorkspaceSize(f32(x, "4 1"), f32(weight, "1 2"), f32(states, "2 1 1"), slot, NULL,
+                                            f32(out, "4 1"), PLANNED),
+          161002, "causal_conv: slots: ");
+}
+
 int main(void) {
     add();
     gmm();
@@ -190,5 +206,6 @@ int main(void) {
     attention();
     posembedding();
     sampling();
+    recurrent();
     return finish();
 }

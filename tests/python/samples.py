@@ -24,6 +24,13 @@ def substantial(name, count):
     return [cases[i * (len(cases) - 1) // (count - 1)] for i in range(count)]
 
 
+def fresh(name, args):
+    """The arguments with copies of those that are updated in place, for a call that is to be repeated."""
+    roles = [role for _, role in OPERATORS[name].parameters]
+    is_written = [role == "written" and arg is not None for role, arg in zip(roles, args, strict=True)]
+    return [arg.clone() if written else arg for arg, written in zip(args, is_written, strict=True)]
+
+
 def as_tuple(result):
     return result if isinstance(result, tuple) else () if result is None else (result,)
 

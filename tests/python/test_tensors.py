@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from samples import NAMES, as_tuple, assert_same, samples
+from samples import NAMES, as_tuple, assert_same, fresh, samples
 
 import opwright
 
@@ -56,7 +56,7 @@ def test_every_kind_of_tensor_gets_the_same_bits(name, dtype):
 def test_out_is_filled_and_returned(name):
     function = getattr(opwright, name)
     for args in samples(name, "bfloat16"):
-        expected = as_tuple(function(*args))
+        expected = as_tuple(function(*fresh(name, args)))
         outs = tuple(torch.full_like(result, 77) for result in expected)
         returned = as_tuple(function(*args, out=outs[0] if len(outs) == 1 else outs))
         assert all(got is out for got, out in zip(returned, outs, strict=True))

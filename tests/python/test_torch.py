@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from samples import NAMES, as_tuple, assert_same, samples, substantial
+from samples import NAMES, as_tuple, assert_same, fresh, samples, substantial
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -13,7 +13,7 @@ from opwright._gradients import RULES
 @pytest.mark.parametrize("name", NAMES)
 def test_the_torch_operator_gives_the_function_s_bits(name):
     for args in samples(name, "bfloat16"):
-        expected = as_tuple(getattr(opwright, name)(*args))
+        expected = as_tuple(getattr(opwright, name)(*fresh(name, args)))
         results = as_tuple(getattr(torch.ops.opwright, name)(*args))
         assert_same(results[: len(expected)], expected)
         assert all(placeholder.numel() == 0 for placeholder in results[len(expected) :])
@@ -34,7 +34,7 @@ def test_compiles_without_a_graph_break(name, dynamic):
         lambda *args: function(*args), fullgraph=True, dynamic=dynamic, backend="aot_eager"
     )
     for args in substantial(name, 2):
-        assert_same(compiled(*args), function(*args))
+        assert_same(compiled(*fresh(name, args)), function(*args))
 
 
 def test_one_graph_serves_every_size():

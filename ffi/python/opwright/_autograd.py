@@ -91,7 +91,7 @@ def define_gradients(library: Library, name: str, overload: Any) -> None:
 
 
 def _refuse_at_once(library: Library, name: str, overload: Any) -> None:
-    """For an operator with no floating result, on which the error could wait for ``backward``."""
+    """For an operator that writes in place, or has no floating result on which the error could wait."""
     below_autograd = torch._C._AutoDispatchBelowAutograd
 
     def kernel(*args: Any) -> Any:
