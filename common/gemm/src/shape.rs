@@ -160,6 +160,15 @@ impl WeightShape {
         Self::new(argument, layout)?.times(x.dtype()).for_input(argument, true, x)
     }
 
+    /// That of the output channels from `start` to `stop`, or to the last.
+    pub fn channels(self, start: usize, stop: Option<usize>) -> Result<Self> {
+        let stop = stop.unwrap_or(self.columns);
+        ensure!(stop <= self.columns, Value, "stop", format!("at most N = {}", self.columns), stop);
+        let expected = || format!("a multiple of {PANEL}, up to {stop}");
+        ensure!(start.is_multiple_of(PANEL) && start <= stop, Value, "start", expected(), start);
+        Ok(Self { columns: stop - start, ..self })
+    }
+
     fn for_input(self, argument: &str, grouped: bool, x: &Layout) -> Result<Self> {
         let inner = expect::width("x", x)?;
         ensure!(self.row_dtype() == x.dtype(), Type, argument, format!("{}, like x", x.dtype()), self);

@@ -82,30 +82,35 @@ def _through_activation(name: str, grad: Tensor, sums: Tensor) -> Tensor:
             return grad * gate * (1 + sums * (1 - gate))
 
 
-def _product(call: Pass, grad: Tensor, forward: Any, backward: Any, *ends: Tensor) -> Gradients:
+def _product(
+    call: Pass, grad: Tensor, forward: Any, backward: Any, channels: slice, *ends: Tensor
+) -> Gradients:
     x, weight = call.given.x, call.given.weight
     if weight.dtype is torch.uint8:
         weight = ops.unpack(weight)
+    start, stop, _ = channels.indices(weight.shape[-2])
+    others, weight = (0, 0, start, weight.shape[-2] - stop), weight[..., channels, :]
     # The backward operators take one dtype. Autograd rounds each gradient to that of its input.
     grad, weight = grad.to(x.dtype), weight.to(x.dtype)
     if call.needed == {"x"}:
         return {"x": forward(grad, weight.mT, *ends)}
     results = backward(grad, x, weight, *ends, return_grad_bias="bias" in call.needed)
-    return dict(zip(("x", "weight", "bias"), results, strict=False))
+    gradients = dict(zip(("x", "weight", "bias"), results, strict=False))
+    return gradients | {"weight": functional.pad(results[1], others)} if any(others) else gradients
 
 
 @_rule("linear", "x weight bias")
 def _linear(call: Pass, grad: Tensor) -> Gradients:
     given = call.given
     if given.activation is not None:
-        sums = ops.linear(given.x, given.weight, given.bias)
+        sums = ops.linear(given.x, given.weight, given.bias, start=given.start, stop=given.stop)
         grad = _through_activation(given.activation, grad, sums).to(grad.dtype)
-    return _product(call, grad, ops.linear, ops.linear_backward)
+    return _product(call, grad, ops.linear, ops.linear_backward, slice(given.start, given.stop))
 
 
 @_rule("grouped_linear", "x weight ends")
 def _grouped_linear(call: Pass, grad: Tensor) -> Gradients:
-    return _product(call, grad, ops.grouped_linear, ops.grouped_linear_backward, call.given.ends)
+    return _product(call, grad, ops.grouped_linear, ops.grouped_linear_backward, slice(None), call.given.ends)
 
 
 @_rule("permute", "out1")

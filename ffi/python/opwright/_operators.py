@@ -396,7 +396,7 @@ def unpack(packed, *, out=None):
     return call("unpack", (packed,), out)
 
 
-def linear(x, weight, bias=None, activation=None, dtype=None, *, out=None):
+def linear(x, weight, bias=None, activation=None, dtype=None, start=0, stop=None, *, out=None):
     """Multiplies rows by a weight, with an optional bias and activation.
 
     Sums, bias and activation are computed in f32, and the result is rounded once. Rows of f32 may
@@ -412,12 +412,16 @@ def linear(x, weight, bias=None, activation=None, dtype=None, *, out=None):
             "relu2".
         dtype: The dtype of the result, such as f32 for the logits of a 16-bit model. Without it, x's.
             Only the CPU takes any other. One of "f32", "f16", "bf16".
+        start: With `stop`, it multiplies by `weight[start:stop]` alone, which a packed weight has no
+            view for. The bias and the result then have that many columns. It is a multiple of 16. Only
+            the CPU takes these.
+        stop: By default N.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
         out: `[..., N]`.
     """
-    return call("linear", (x, weight, bias, activation, dtype), out)
+    return call("linear", (x, weight, bias, activation, dtype, start, stop), out)
 
 
 def grouped_linear(x, weight, ends, bias=None, *, out=None):

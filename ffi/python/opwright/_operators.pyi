@@ -544,6 +544,8 @@ def linear(
     bias: _Tensor | None = None,
     activation: str | None = None,
     dtype: str | _DType | None = None,
+    start: int = 0,
+    stop: int | None = None,
     *,
     out: _T | None = None,
 ) -> _T:
@@ -562,6 +564,10 @@ def linear(
             "relu2".
         dtype: The dtype of the result, such as f32 for the logits of a 16-bit model. Without it, x's.
             Only the CPU takes any other. One of "f32", "f16", "bf16".
+        start: With `stop`, it multiplies by `weight[start:stop]` alone, which a packed weight has no
+            view for. The bias and the result then have that many columns. It is a multiple of 16. Only
+            the CPU takes these.
+        stop: By default N.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:

@@ -80,9 +80,9 @@ SCHEMAS = {
         None,
     ),
     "linear": Schema(
-        '(Tensor x, Tensor weight, Tensor? bias=None, str? activation=None, str? dtype=None) -> Tensor',
+        '(Tensor x, Tensor weight, Tensor? bias=None, str? activation=None, str? dtype=None, SymInt start=0, SymInt? stop=None) -> Tensor',
         (None,),
-        lambda x, weight, bias, activation, dtype: [([*x.shape[:-1], weight.shape[0]], named_dtype(dtype) or x.dtype)],
+        lambda x, weight, bias, activation, dtype, start, stop: [([*x.shape[:-1], (weight.shape[0] if stop is None else stop) - start], named_dtype(dtype) or x.dtype)],
     ),
     "grouped_linear": Schema(
         '(Tensor x, Tensor weight, Tensor ends, Tensor? bias=None) -> Tensor',

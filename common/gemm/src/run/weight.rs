@@ -17,6 +17,9 @@ pub struct Weight<'a> {
     shape: WeightShape,
     /// In bytes: between groups, columns and values of k. A packed weight has only the first two, for its panels.
     strides: [isize; 3],
+    /// The first of the stored columns that it has, and how many are stored.
+    first_column: usize,
+    stored_columns: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -40,17 +43,38 @@ impl<'a> Weight<'a> {
             let panel_bytes = shape.panel_bytes();
             strides = [shape.panels() * panel_bytes, panel_bytes, 0].map(|bytes| bytes as isize);
         }
-        Ok(Self { storage: Storage::Tensor(view), shape, strides })
+        Ok(Self {
+            storage: Storage::Tensor(view),
+            shape,
+            strides,
+            first_column: 0,
+            stored_columns: shape.columns,
+        })
+    }
+
+    /// Some of its output channels, for products. They start at a panel, as [`WeightShape::channels`] requires.
+    pub fn channels(self, columns: Range<usize>) -> Self {
+        assert!(self.source().is_none() && columns.start.is_multiple_of(PANEL));
+        assert!(columns.start <= columns.end && columns.end <= self.shape.columns);
+        let shape = WeightShape { columns: columns.len(), ..self.shape };
+        Self { shape, first_column: self.first_column + columns.start, ..self }
     }
 
     /// A weight that is read through `source`. Its shape is from [`WeightShape::sourced`].
     pub fn sourced(shape: WeightShape, source: &'a dyn Source) -> Result<Self> {
         assert!(shape.form == Form::Scattered);
-        Ok(Self { storage: Storage::Source(source), shape, strides: [0; 3] })
+        Ok(Self {
+            storage: Storage::Source(source),
+            shape,
+            strides: [0; 3],
+            first_column: 0,
+            stored_columns: shape.columns,
+        })
     }
 
     /// The tensor that holds it. Fails if it is read through a [`Source`].
     pub(super) fn tensor(&self) -> Result<&View<'a>> {
+        assert!(self.shape.columns == self.stored_columns);
         match &self.storage {
             Storage::Tensor(view) => Ok(view),
             Storage::Source(_) => {
@@ -65,7 +89,7 @@ impl<'a> Weight<'a> {
 
     /// For each of a group's codes in turn, the k that it belongs to, if they are stored in another order.
     pub(super) fn permutation(&self, group: usize) -> Option<Span<'a, u32>> {
-        let shape = &self.shape;
+        let shape = WeightShape { columns: self.stored_columns, ..self.shape };
         let (Storage::Tensor(view), true) = (self.storage, shape.blocks()?.permuted) else { return None };
         let bytes = view.reshape(&[view.len()]).expect("a packed weight is dense").row::<u8>(0);
         let indices = bytes.slice(shape.permutation_offset()..bytes.len()).cast();
@@ -88,6 +112,7 @@ impl<'a> Weight<'a> {
         let shape = &self.shape;
         assert!(group < shape.groups && column < shape.columns && step <= shape.steps());
         let Storage::Tensor(view) = &self.storage else { return std::ptr::null() };
+        let column = self.first_column + column;
         if shape.form == Form::Packed {
             let within = shape.coding.map_or(step * format::LINE, |coding| coding.bytes_before(step));
             let [group_bytes, panel_bytes, _] = self.strides.map(|bytes| bytes as usize);

@@ -20,6 +20,9 @@ from .replacement import Replacement, replacement_of
 from .trace import Allowed, trace
 from .weights import FLOATS, PackedWeight, floating_parameter, matrix_of, operand_of
 
+# ``linear`` takes a part of a packed weight from a multiple of so many rows.
+_PANEL = 16
+
 
 class Linear(Replacement):
     """``nn.Linear``, and GPT-2's ``Conv1D``, whose weight is transposed."""
@@ -65,7 +68,14 @@ class Linear(Replacement):
         weight, bias = operand_of(parameters["weight"]), parameters["bias"]
         if self.columns is None:
             return self.fenced(ops.linear(x, weight, bias))
-        share = self.fenced(ops.linear(x, weight))[..., self.columns]
+        start, stop = self.columns.start, self.columns.stop
+        if not self.on_cpu:
+            return self.fenced(ops.linear(x, weight[start:stop], bias))
+        if not start % _PANEL:
+            return self.fenced(ops.linear(x, weight, bias, start=start, stop=stop))
+        share = self.fenced(ops.linear(x, weight, start=start - start % _PANEL, stop=stop))[
+            ..., start % _PANEL :
+        ]
         return share.clone(memory_format=torch.contiguous_format) if bias is None else share + bias
 
 

@@ -25,10 +25,15 @@ operator! {
         /// The dtype of the result, such as f32 for the logits of a 16-bit model. Without it, x's. Only
         /// the CPU takes any other.
         dtype: value(DType),
+        /// With `stop`, it multiplies by `weight[start:stop]` alone, which a packed weight has no view for. The
+        /// bias and the result then have that many columns. It is a multiple of 16. Only the CPU takes these.
+        start: value(usize) = 0,
+        /// By default N.
+        stop: value(usize),
     }
     outputs {
         /// `[..., N]`.
-        out: Output::new("dtype or x", "[*x.shape[:-1], weight.shape[0]]"),
+        out: Output::new("dtype or x", "[*x.shape[:-1], (weight.shape[0] if stop is None else stop) - start]"),
     }
     infer: infer,
     tiling: tiling::linear,
@@ -39,8 +44,8 @@ operator! {
     samples: samples,
 }
 
-fn infer(Linear { x, weight, bias, dtype, .. }: &Linear<Layout>) -> Result<[Layout; 1]> {
-    let weight = WeightShape::matrix("weight", weight, x)?;
+fn infer(Linear { x, weight, bias, dtype, start, stop, .. }: &Linear<Layout>) -> Result<[Layout; 1]> {
+    let weight = WeightShape::matrix("weight", weight, x)?.channels(*start, *stop)?;
     if let Some(bias) = bias {
         expect::parameter("bias", bias, x.dtype(), &[weight.columns])?;
     }
@@ -84,6 +89,11 @@ fn samples(draw: &mut Draw) -> Vec<Linear<Tensor>> {
         cases.push(Linear::new(small(&[rows, inner]), small(&[columns, inner])));
         let (x, weight) = (draw.floats(&[rows, inner]), draw.floats(&[columns, inner]));
         cases.push(Linear::new(x, weight).bias(draw.parameter(&[columns])).activation(activation));
+    }
+    for (rows, inner, start, stop) in [(1, 256, 16, 35), (7, 33, 32, 100), (50, 64, 0, 17), (14, 256, 48, 48)]
+    {
+        let call = Linear::new(draw.floats(&[rows, inner]), draw.floats(&[100, inner]));
+        cases.push(call.start(start).stop(stop).bias(draw.parameter(&[stop - start])));
     }
     cases.push(Linear::new(draw.floats(&[9]), draw.floats(&[4, 9])));
     cases.push(Linear::new(draw.floats(&[2, 3, 10]), draw.floats(&[19, 10])).bias(draw.parameter(&[19])));

@@ -156,7 +156,7 @@ pub(crate) fn linear(
     context: &Context,
     workspace: Arena,
 ) -> Result<()> {
-    let weight = Weight::new("weight", args.weight)?;
+    let weight = Weight::new("weight", args.weight)?.channels(args.start..args.start + outputs[0].width());
     let layer = || Layer { weight, bias: args.bias, activation: args.activation, rows: Rows::All };
     product(args.x, &mut outputs[0], tiling, context, workspace, |multiply| multiply(layer()))
 }

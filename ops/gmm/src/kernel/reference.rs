@@ -5,8 +5,17 @@ use opwright_gemm::reference::{activate, product};
 
 use crate::{Embedding, GroupedLinear, GroupedLinearBackward, Linear, LinearBackward};
 
-pub(crate) fn linear(Linear { x, weight, bias, activation, .. }: &Linear<&Array>) -> [Vec<Expected>; 1] {
-    let sums = x.rows().flat_map(|row| product(row, weight, 0, *bias));
+pub(crate) fn linear(
+    Linear { x, weight, bias, activation, start, stop, .. }: &Linear<&Array>,
+) -> [Vec<Expected>; 1] {
+    let channels = *start..stop.unwrap_or(weight.shape[0]);
+    let bias = bias.map(|bias| {
+        let mut whole = bias.clone();
+        whole.data = vec![0.0; weight.shape[0]];
+        whole.data[channels.clone()].copy_from_slice(&bias.data);
+        whole
+    });
+    let sums = x.rows().flat_map(|row| product(row, weight, 0, bias.as_ref())[channels.clone()].to_vec());
     [sums.map(|sum| activation.map_or(sum, |activation| activate(activation, sum))).collect()]
 }
 

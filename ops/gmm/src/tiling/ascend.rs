@@ -8,7 +8,7 @@ use opwright_gemm::ascend::Layer;
 use crate::{GroupedLinear, Linear};
 
 pub(crate) fn linear(args: &Linear<Layout>, outputs: &[Layout], schedule: &mut Schedule) -> Result<Layer> {
-    super::expect_one_dtype(args, "NPU")?;
+    super::expect_plain_call(args, "NPU")?;
     Layer::new(["multiply", "weight"], &args.weight, &outputs[0], schedule)
 }
 

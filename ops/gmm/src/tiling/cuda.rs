@@ -13,7 +13,7 @@ pub(crate) struct LinearTiling {
 }
 
 pub(crate) fn linear(args: &Linear<Layout>, _: &[Layout], gpu: &Gpu) -> Result<LinearTiling> {
-    super::expect_one_dtype(args, "GPU")?;
+    super::expect_plain_call(args, "GPU")?;
     let problem = Problem::new("weight", args.x.rows(), &args.weight)?;
     Ok(tile(problem.finished_by(args.bias, args.activation), gpu))
 }

@@ -55,7 +55,8 @@ impl LinearTiling {
 }
 
 pub(crate) fn linear(args: &Linear<Layout>, _: &[Layout], hardware: &Hardware) -> Result<LinearTiling> {
-    product(&args.x, &args.weight, hardware)
+    let weight = WeightShape::new("weight", &args.weight)?.channels(args.start, args.stop)?;
+    LinearTiling::new(&args.x, &[weight.times(args.x.dtype())], hardware)
 }
 
 pub(crate) fn grouped_linear(
@@ -70,8 +71,11 @@ fn product(x: &Layout, weight: &Layout, hardware: &Hardware) -> Result<LinearTil
     LinearTiling::new(x, &[WeightShape::new("weight", weight)?.times(x.dtype())], hardware)
 }
 
-/// Refuses a weight or a result that differs from x in type, for a `device` whose kernels have one type only.
-fn expect_one_dtype(args: &Linear<Layout>, device: &str) -> Result<()> {
+/// Refuses what only the CPU has: a part of the weight, and a weight or a result that differs from x in type.
+fn expect_plain_call(args: &Linear<Layout>, device: &str) -> Result<()> {
+    let whole = || format!("none, as the {device} takes a slice of the weight instead");
+    ensure!(args.start == 0, Unsupported, "start", whole(), args.start);
+    ensure!(args.stop.is_none(), Unsupported, "stop", whole(), args.stop.unwrap_or(0));
     let own = args.x.dtype();
     let wanted = args.dtype.unwrap_or(own);
     let expected = || format!("{own}, like x, as the {device} has no kernel for another result");
