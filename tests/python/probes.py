@@ -35,6 +35,12 @@ def called_modules(model, work):
     return {name for name, module in model.named_modules() if module in called}
 
 
+def events(work):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        work()
+    return [event.name for event in profile.events() if event.name.startswith("opwright::")]
+
+
 def is_fused(model):
     """Whether generation calls no module inside the decoder."""
     return called_modules(model, lambda: model.generate(**padded_batch(), max_new_tokens=2)) <= {

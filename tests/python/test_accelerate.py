@@ -11,20 +11,23 @@ import pytest
 import torch
 from probes import held_bytes, is_fused, packed_names
 from samples import assert_same
-from tiny_models import FAMILIES, assert_close, build, logits, padded_batch, prefill_and_decode, prompt, stock
+from tiny_models import (
+    FAMILIES,
+    assert_close,
+    assert_generates_alike,
+    build,
+    logits,
+    padded_batch,
+    prefill_and_decode,
+    prompt,
+    stock,
+)
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import AutoModelForCausalLM, BertConfig, BertModel, PreTrainedTokenizerFast, pipeline
 
 import opwright
 
-# What stays on torch besides the embeddings and the rotary tables.
-LEFT = {
-    "deepseek_v3": {"DeepseekV3Attention", "DeepseekV3DecoderLayer"},
-    "gemma2": {"Gemma2ForCausalLM"},
-    "gpt_oss": {"GptOssDecoderLayer"},
-    "gpt_neox": {"GPTNeoXAttention", "GPTNeoXLayer", "LayerNorm", "Dropout"},
-}
 GENERATIONS = {
     "one prompt": (prompt, {}),
     "padded": (padded_batch, {}),
@@ -37,18 +40,6 @@ GENERATIONS = {
 
 def left_kinds(model):
     return {entry.kind for entry in opwright.report(model).left if "Embedding" not in entry.kind}
-
-
-def assert_generates_alike(model, reference, inputs, tokens=8, **options):
-    options |= {
-        "max_new_tokens": tokens,
-        "do_sample": False,
-        "output_logits": True,
-        "return_dict_in_generate": True,
-    }
-    got, expected = (each.generate(**inputs, **options) for each in (model, reference))
-    assert_same(got.sequences, expected.sequences)
-    assert_close(got.logits, expected.logits)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -66,7 +57,7 @@ def test_logits_and_generation(family):
     assert_close(prefill_and_decode.__wrapped__(model), prefill_and_decode(stock(family)))
     for inputs, options in GENERATIONS.values():
         assert_generates_alike(model, stock(family), inputs(), **options)
-    assert left_kinds(model) == LEFT.get(family, set())
+    assert not left_kinds(model)
     assert packed_names(model) == packed
 
 
@@ -77,7 +68,7 @@ def test_half_precision_is_as_close_to_f32_as_stock_is(family, dtype):
     exact, theirs = logits(copy.deepcopy(model).float()), logits(model)
     ours = logits(opwright.accelerate(model))
     assert ours.dtype is dtype
-    assert left_kinds(model) == LEFT.get(family, set())
+    assert not left_kinds(model)
     # Medians, since rounding may tip a token to another expert in either model.
     assert (ours - exact).abs().median() <= 1.25 * (theirs - exact).abs().median()
 
@@ -211,7 +202,7 @@ def test_copies_and_pickles_are_models_of_their_own(family):
     for twin in twins:
         assert_close(logits(twin), logits(stock(family)))
         assert packed_names(twin)
-        assert left_kinds(twin) == LEFT.get(family, set())
+        assert not left_kinds(twin)
 
 
 def test_inductor_runs_packed_weights():

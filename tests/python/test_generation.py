@@ -13,7 +13,7 @@ from tiny_models import build, padded_batch, prompt
 from transformers import DynamicCache, GenerationConfig, GenerationMixin, MaxLengthCriteria, TextStreamer
 
 import opwright
-from opwright._transformers.programs.model import Decoder
+from opwright._transformers.programs.decoder import Decoder
 
 SAMPLING = {"do_sample": True, "temperature": 1.5}
 OPTIONS = {
@@ -88,7 +88,7 @@ def test_the_results_are_those_of_transformers_own_loop(model, options, inputs, 
 def test_decoding_goes_on_past_a_full_cache_a_window_and_a_table(family, inputs):
     model, options = opwright.accelerate(build(family)), {"min_new_tokens": 270, "max_new_tokens": 270}
     expected = outcome(lambda **all: type(model).generate(model, **all), inputs(), options, False)
-    with patch.object(Decoder, "_run", autospec=True, side_effect=Decoder._run) as calls:
+    with patch.object(Decoder, "run", autospec=True, side_effect=Decoder.run) as calls:
         torch.testing.assert_close(
             outcome(model.generate, inputs(), options, False), expected, rtol=0, atol=0
         )
@@ -97,7 +97,7 @@ def test_decoding_goes_on_past_a_full_cache_a_window_and_a_table(family, inputs)
 
 def test_a_streamer_of_transformers_gets_every_token_with_no_call_of_the_model(model, capsys):
     tokenizer = SimpleNamespace(decode=lambda ids: "".join(f"{one} " for one in ids))
-    with patch.object(Decoder, "_run", autospec=True, side_effect=Decoder._run) as calls:
+    with patch.object(Decoder, "run", autospec=True, side_effect=Decoder.run) as calls:
         ids = model.generate(**prompt(), min_new_tokens=6, max_new_tokens=6, streamer=TextStreamer(tokenizer))
     assert capsys.readouterr().out.split() == list(map(str, ids[0].tolist()))
     assert calls.call_count == 1

@@ -80,4 +80,4 @@ def test_it_is_right_and_lasts_through_copies_and_later_calls():
 
 def test_a_model_that_is_not_recorded_whole_says_so():
     with pytest.warns(UserWarning, match="not recorded whole"):
-        opwright.accelerate(build("gpt_neox"), invariant=True)
+        opwright.accelerate(build("bloom"), invariant=True)

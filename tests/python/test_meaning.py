@@ -196,7 +196,6 @@ def test_a_subclass_of_the_experts_keeps_its_own_forward(decorate):
     [
         ("olmoe", {"clip_qkv": 0.5}, "OlmoeAttention"),
         ("llama", {"hidden_act": "gelu_10"}, "LlamaMLP"),
-        ("llama", {"mlp_bias": True}, "LlamaMLP"),
         ("mixtral", {"hidden_act": "tanh"}, "Tanh"),
         ("cohere", {}, "CohereAttention"),
     ],

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from probes import called_modules, held_bytes, is_fused
+from probes import called_modules, events, held_bytes, is_fused
 from samples import assert_same
 from tiny_models import assert_close, build, logits, padded_batch, prefill_and_decode, prompt, stock
 from torch import nn
@@ -12,15 +12,10 @@ from transformers import DynamicCache
 from transformers.models.llama import modeling_llama as llama
 
 import opwright
-from opwright._transformers.programs import batch, runner
+from opwright._transformers.programs import batch
+from opwright._transformers.programs import recordings as recording
 
 RECORDED = ["llama", "qwen2", "qwen3", "olmoe", "mixtral", "granitemoe", "gemma3_text", "phi3"]
-
-
-def events(work):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        work()
-    return [event.name for event in profile.events() if event.name.startswith("opwright::")]
 
 
 def first_logits(model, **inputs):
@@ -29,10 +24,15 @@ def first_logits(model, **inputs):
 
 @pytest.fixture
 def recordings(monkeypatch):
-    """The sizes of each program that is recorded."""
-    sizes, record = [], runner.record
-    monkeypatch.setattr(runner, "record", lambda *args: sizes.append(args[1]) or record(*args))
-    return sizes
+    """How many tokens each program takes that is recorded."""
+    counts, record = [], recording.record
+
+    def counting(graph, arguments, invariant):
+        counts.append(len(next(iter(arguments.read.values()))))
+        return record(graph, arguments, invariant)
+
+    monkeypatch.setattr(recording, "record", counting)
+    return counts
 
 
 @pytest.mark.parametrize("family", ["qwen2", "granitemoe", "gemma3_text"])
@@ -58,15 +58,16 @@ def test_a_prompt_in_chunks(family, keep, monkeypatch, recordings):
     real = inputs["attention_mask"][:, -keep:].bool()
     assert_close(got[real], expected[real])
     assert not got[~real].any()
-    assert max(sizes.rows[0][0][0] for sizes in recordings) == 4
+    assert max(recordings) == 4
     assert_close(prefill_and_decode(model), prefill_and_decode(stock(family)))
 
 
 def test_a_head_that_is_not_recorded_generates_from_chunks_with_no_padding(monkeypatch, recordings):
     monkeypatch.setattr(batch, "CHUNK", 4)
     model, inputs = opwright.accelerate(build("gemma2")), padded_batch()
+    model.lm_head.register_forward_hook(lambda *_: None)
     assert_close(first_logits(model, **inputs), first_logits(stock("gemma2"), **inputs))
-    assert max(sizes.rows[0][0][0] for sizes in recordings) == 4
+    assert max(recordings) == 4
     assert called_modules(model, lambda: first_logits(model, **inputs)) == {"", "model", "lm_head"}
 
 
@@ -77,7 +78,7 @@ def test_padding_is_not_computed_and_leaves_zeros_in_the_cache(recordings):
         assert_close(logits(model, inputs, cache=cache), logits(stock("llama"), inputs))
         assert_close(logits(model, inputs, use_cache=False), logits(stock("llama"), inputs))
         assert not cache.layers[1].keys.transpose(1, 2)[mask == 0].any()
-    assert {sizes.rows[0][0] for sizes in recordings} == {(int(mask.sum()),)}
+    assert set(recordings) == {int(mask.sum())}
 
 
 def right_padded():
@@ -208,20 +209,32 @@ class ByCache(llama.LlamaDecoderLayer):
         return super().forward(x, **kwargs) * (2.0 if kwargs["cache"] is None else 3.0)
 
 
+class ByPast(llama.LlamaDecoderLayer):
+    def forward(self, x, **kwargs):
+        is_late = kwargs["cache"] is not None and kwargs["cache"].get_seq_length() > 9
+        return super().forward(x, **kwargs) * (2.0 if is_late else 1.0)
+
+
+class ByPosition(llama.LlamaDecoderLayer):
+    def forward(self, x, **kwargs):
+        return super().forward(x, **kwargs) * (2.0 if (kwargs["position_ids"] == 11).any() else 1.0)
+
+
 class Counting(llama.LlamaDecoderLayer):
     def forward(self, x, **kwargs):
         self.calls = getattr(self, "calls", 0) + 1
         return super().forward(x, **kwargs) * float(self.calls)
 
 
-@pytest.mark.parametrize("kind", [Sandwich, ByLength, ByCache, Counting])
+@pytest.mark.parametrize("kind", [Sandwich, ByLength, ByCache, ByPast, ByPosition, Counting])
 def test_a_new_layout_is_recorded_if_it_only_joins_its_parts(kind):
     model, reference = build("llama"), build("llama")
     for each in (model, reference):
         each.model.layers[1].__class__ = kind
     assert_close(prefill_and_decode(opwright.accelerate(model)), prefill_and_decode(reference))
     assert_close(logits(model, prompt(), use_cache=False), logits(reference, prompt(), use_cache=False))
-    assert is_fused(model) == (kind is Sandwich)
+    assert_close(logits(model, use_cache=False), logits(reference, use_cache=False))
+    assert is_fused(model) == (kind in (Sandwich, ByCache))
 
 
 CHANGES = {
@@ -265,7 +278,7 @@ def test_scaled_rotary_tables(rope_type):
     rope = {"rope_type": rope_type, "factor": 4.0, "rope_theta": 100.0}
     model, reference = (build("llama", rope_parameters=rope, max_position_embeddings=8) for _ in range(2))
     assert_close(prefill_and_decode(opwright.accelerate(model)), prefill_and_decode(reference))
-    assert is_fused(model) == (rope_type == "yarn")
+    assert is_fused(model)
 
 
 @torch.no_grad()

@@ -50,9 +50,10 @@ class Reader(Packer):
     def read_plain(self) -> None:
         """Reads all but the matrices of products, and packs the quantised tables. Tied floats stay plain."""
         for module, name, weight in deferred_tensors(self._model):
+            stays_plain = self.is_absorbed(weight) or (self.is_tied(weight) and not weight.is_quantised)
             if weight.is_quantised and isinstance(module, nn.Embedding):
                 self.pack([(module, name)])
-            elif not _is_multiplied(module, name) or (self.is_tied(weight) and not weight.is_quantised):
+            elif not _is_multiplied(module, name) or stays_plain:
                 self._read_floats(weight)
         self.count_users(self._model)
 

@@ -22,10 +22,13 @@ from .embedding import Embedding
 from .linear import Linear, Mlp
 from .moe import Experts, Router
 from .norm import GatedNorm, LayerNorm, Norm
-from .packer import TIED, AsTheyAre, Packer
+from .packer import ABSORBED, TIED, AsTheyAre, Packer
 from .precision import SKIPPED, Pattern, kept_in_floats
-from .programs.layer import DecoderLayer
-from .programs.model import Decoder
+from .programs.decoder import Decoder
+from .programs.encoder import Encoder
+from .programs.layer import Layer
+from .programs.model import Model
+from .projections import stack_projections
 from .recognition import Unrecognised, attempt
 from .replacement import Replacement, replacement_of
 from .rotary import Rotary
@@ -45,7 +48,7 @@ PARTS: tuple[type[Replacement], ...] = (
     Rotary,
 )
 # These are recorded from their parts.
-PROGRAMS: tuple[type[Replacement], ...] = (DecoderLayer, Decoder)
+PROGRAMS: tuple[type[Replacement], ...] = (Layer, Decoder, Encoder)
 REPLACEMENTS = PARTS + PROGRAMS
 # On a module: why it stays on torch.
 REASON = "_opwright_reason"
@@ -83,6 +86,9 @@ def replace_modules(model: nn.Module, packer: Packer) -> None:
     unswitched = {id(owner.config) for owner in reasons}
     replaced: set[nn.Module] = set()
     for replacement in PARTS:
+        if replacement is Linear:
+            for module in model.modules():
+                replaced.update(() if module in replaced else stack_projections(module, packer))
         for module in model.modules():
             if module in replaced or not replacement.resembles(module):
                 continue
@@ -118,7 +124,7 @@ def record_programs(model: nn.Module, packer: Packer) -> None:
             if reason := _replace(module, replacement, packer):
                 _leave(module, reason)
     if invariance.is_invariant(model) and not any(
-        isinstance(replacement_of(module), Decoder) for module in model.modules()
+        isinstance(replacement_of(module), Model) for module in model.modules()
     ):
         warnings.warn(
             "accelerate: invariant: the model is not recorded whole, and what stays on torch may give other "
@@ -242,7 +248,7 @@ def explain_weights(model: nn.Module, packer: Packer, kept: dict[int, str]) -> N
             if reason is None:
                 obstacle = packer.obstacle([weight])
                 reason = obstacle or ("on a GPU" if weight.is_cuda else "its module is on torch")
-                if packer.quantisation and obstacle != TIED:
+                if packer.quantisation and obstacle not in (TIED, ABSORBED):
                     missed.append(f"{path}.{name}".lstrip("."))
             reasons[name] = reason
         vars(module).pop(WEIGHT_REASONS, None)

@@ -73,7 +73,7 @@ class Attention(Replacement):
     @classmethod
     def recognise(cls, module: Any, packer: Packer) -> Replacement:
         variant, traced = cls.examine(module, packer)
-        functions = _attention_functions(module)
+        functions = attention_functions(module)
         replacement = cls(module, variant, packer)
         live = ["_attn_implementation", "_attn_implementation_internal", "attention_dropout", "layer_idx"]
         live += [_SETTINGS[option] for option in variant.options]
@@ -270,7 +270,7 @@ def _trace(
     return _Variant(projections, bool(norms), "softcap" in options, "s_aux" in options), traced
 
 
-def _attention_functions(module: Any) -> list[tuple[dict[str, Any], str]]:
+def attention_functions(module: Any) -> list[tuple[dict[str, Any], str]]:
     """Where ours is registered, and where the one that it replaces lies. Raises if either is patched."""
     if ALL_ATTENTION_FUNCTIONS[interfaces.NAME] is not interfaces.attention:
         raise Unrecognised(f"another attention function is registered as {interfaces.NAME!r}")

@@ -8,13 +8,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    DynamicCache,
+    DynamicCompressedLayer,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionAndFullAttentionLayer,
+)
 
 from .._native import advise_huge_pages
 from .._torch import is_watched
 from .patches import is_patch
 
 _BUFFER = "_opwright_buffer"
+# On a layer of cross-attention: for each sequence, its row of the buffer.
+_SOURCES = "_opwright_sources"
 # On a cache: the length that it is likely to reach.
 _EXPECTED = "_opwright_expected_length"
 
@@ -27,13 +35,19 @@ class Form(NamedTuple):
     width: int
     dtype: torch.dtype
     device: torch.device
+    joint_width: int = 0
+    """Of values that follow their keys in one row, as latents do. With 0 they have heads of their own."""
+
+    def halves(self, memory: Tensor) -> Sequence[Tensor]:
+        """The keys and the values of some positions of a buffer."""
+        return memory.split((self.width, self.joint_width), -1) if self.joint_width else memory.chunk(2, 1)
 
 
 class Buffer(NamedTuple):
     memory: Tensor
-    """``[batch, 2 * heads, capacity, width]``: the keys' heads, then the values', as projected."""
+    """``[batch, heads, capacity, width]``, for the keys and the values together."""
     by_head: Tensor
-    """The same as it lies, ``[2 * heads, batch * capacity, width]``, which a program cuts into pages."""
+    """The same as it lies, ``[heads, batch * capacity, width]``, which a program cuts into pages."""
     form: Form
     capacity: int
     first: int
@@ -44,10 +58,11 @@ class Buffer(NamedTuple):
 
     @classmethod
     def empty(cls, layer: Any, form: Form, length: int, capacity: int, first: int = 0) -> "Buffer":
-        batch, heads, width, dtype, device = form
+        batch, heads, width, dtype, device, joint_width = form
+        heads, width = (heads, width + joint_width) if joint_width else (2 * heads, width)
         with torch.inference_mode(False):
-            by_head = torch.empty((2 * heads, batch * capacity, width), dtype=dtype, device=device)
-            memory = by_head.view(2 * heads, batch, capacity, width).transpose(0, 1)
+            by_head = torch.empty((heads, batch * capacity, width), dtype=dtype, device=device)
+            memory = by_head.view(heads, batch, capacity, width).transpose(0, 1)
         if by_head.is_cpu:
             advise_huge_pages(by_head)
         return cls(memory, by_head, form, capacity, first, weakref.ref(layer), length)
@@ -56,7 +71,7 @@ class Buffer(NamedTuple):
         return self.memory[:, :, : self.length]
 
 
-def _capacity(length: int, is_growing: bool = False) -> int:
+def capacity_for(length: int, is_growing: bool = False) -> int:
     """Spare positions in proportion: up to a quarter more for a short sequence, a sixteenth for a long one.
 
     One that has outgrown a buffer is being decoded, and a short one would soon outgrow the next. Nearby
@@ -113,11 +128,32 @@ class SlidingLayer(_Buffered, DynamicSlidingWindowLayer, metaclass=_EqualToItsBa
     """Only programs append to it."""
 
 
-class GrowingLayer(_Buffered, DynamicLayer, metaclass=_EqualToItsBase):  # type: ignore[misc]
+class _Whole(_Buffered):
+    """One that holds every position."""
+
     def get_seq_length(self) -> Any:
         buffer = _buffer_of(self)
         return DynamicLayer.get_seq_length(self) if buffer is None else buffer.length
 
+
+class IndexedLayer(_Whole, DynamicCompressedLayer, metaclass=_EqualToItsBase):  # type: ignore[misc]
+    """That of a sparse attention, which has its indexer's keys too."""
+
+
+class HybridLayer(_Whole, LinearAttentionAndFullAttentionLayer, metaclass=_EqualToItsBase):  # type: ignore[misc]
+    """One that has recurrent states too."""
+
+
+class SharedLayer(_Whole, DynamicLayer, metaclass=_EqualToItsBase):  # type: ignore[misc]
+    """That of a cross-attention. The beams of one source have one copy of its keys, which never moves."""
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        if _buffer_of(self) is None or is_patch(DynamicLayer.reorder_cache):
+            return DynamicLayer.reorder_cache(self, beam_idx)  # type: ignore[no-any-return]
+        self.__dict__[_SOURCES] = self.__dict__[_SOURCES].index_select(0, beam_idx.cpu())
+
+
+class GrowingLayer(_Whole, DynamicLayer, metaclass=_EqualToItsBase):  # type: ignore[misc]
     def reset(self) -> None:
         self.__dict__[_BUFFER] = None
         DynamicLayer.reset(self)
@@ -128,7 +164,7 @@ class GrowingLayer(_Buffered, DynamicLayer, metaclass=_EqualToItsBase):  # type:
             DynamicLayer.crop(self, tokens_to_remove)
         elif tokens_to_remove:
             length = buffer.length + int(tokens_to_remove)
-            cropped = Buffer.empty(self, buffer.form, length, _capacity(buffer.length))
+            cropped = Buffer.empty(self, buffer.form, length, capacity_for(buffer.length))
             cropped.filled().copy_(buffer.memory[:, :, :length])
             self.__dict__[_BUFFER] = cropped
 
@@ -136,7 +172,7 @@ class GrowingLayer(_Buffered, DynamicLayer, metaclass=_EqualToItsBase):  # type:
         if (buffer := _buffer_of(self)) is None or is_patch(DynamicLayer.reorder_cache):
             return DynamicLayer.reorder_cache(self, beam_idx)  # type: ignore[no-any-return]
         form = buffer.form._replace(batch=beam_idx.numel())
-        reordered = Buffer.empty(self, form, buffer.length, _capacity(buffer.length, is_growing=True))
+        reordered = Buffer.empty(self, form, buffer.length, capacity_for(buffer.length, is_growing=True))
         torch.index_select(buffer.filled(), 0, beam_idx.to(form.device), out=reordered.filled())
         self.__dict__[_BUFFER] = reordered
 
@@ -145,12 +181,14 @@ class GrowingLayer(_Buffered, DynamicLayer, metaclass=_EqualToItsBase):  # type:
 def _settle(layer: Any) -> dict[str, Any]:
     state: dict[str, Any] = layer.__dict__
     while (buffer := state.get(_BUFFER)) is not None:
-        keys, values = _split(buffer, _held(layer, buffer.length))
+        keys, values = _split(buffer, _held(layer, buffer.length), state.get(_SOURCES))
         if state.get(_BUFFER) is buffer:
             state.update({_BUFFER: None, "keys": keys, "values": values})
     if not is_dynamo_compiling():
         state.pop(_BUFFER, None)
-        layer.__class__ = DynamicSlidingWindowLayer if layer.is_sliding else DynamicLayer
+        state.pop(_SOURCES, None)
+        if isinstance(kind := type(layer), _EqualToItsBase):
+            layer.__class__ = kind.__bases__[-1]
     return state
 
 
@@ -163,9 +201,11 @@ def _held(layer: Any, length: int) -> int:
     return min(length, layer.sliding_window - 1) if layer.is_sliding else length
 
 
-def _split(buffer: Buffer, held: int) -> list[Tensor]:
+def _split(buffer: Buffer, held: int, sources: Tensor | None) -> list[Tensor]:
     def copies() -> list[Tensor]:
-        halves = buffer.memory[:, :, buffer.length - held : buffer.length].chunk(2, 1)
+        halves = buffer.form.halves(buffer.memory[:, :, buffer.length - held : buffer.length])
+        if sources is not None:
+            return [half.index_select(0, sources) for half in halves]
         return [half.clone(memory_format=torch.contiguous_format) for half in halves]
 
     if is_dynamo_compiling():
@@ -183,10 +223,14 @@ _CACHE_UPDATE, _FULL_UPDATE, _SLIDING_UPDATE = (
 _KINDS = {
     **dict.fromkeys(map(id, (DynamicLayer, GrowingLayer)), (GrowingLayer, _FULL_UPDATE)),
     **dict.fromkeys(map(id, (DynamicSlidingWindowLayer, SlidingLayer)), (SlidingLayer, _SLIDING_UPDATE)),
+    **dict.fromkeys(map(id, (DynamicCompressedLayer, IndexedLayer)), (IndexedLayer, _FULL_UPDATE)),
+    **dict.fromkeys(
+        map(id, (LinearAttentionAndFullAttentionLayer, HybridLayer)), (HybridLayer, _FULL_UPDATE)
+    ),
 }
 
 
-def _is_plain(cache: Any) -> bool:
+def is_plain(cache: Any) -> bool:
     has_own_update = (
         getattr(cache.update, "__func__", False) is _CACHE_UPDATE if type(cache) is DynamicCache else False
     )
@@ -214,7 +258,7 @@ def _grown(layer: Any, old: Buffer | None, form: Form, added: int, expected: int
     seen = layer.get_seq_length()
     length = _held(layer, seen)
     needed = length + added
-    capacity = _capacity(needed, is_growing=old is not None and added == 1)
+    capacity = capacity_for(needed, is_growing=old is not None and added == 1)
     if expected > seen + added and not layer.is_sliding:
         capacity = max(capacity, min(-(-expected // 64) * 64, 1 << max(needed.bit_length() + 1, 8)))
     if old is not None and old.form == form:
@@ -227,12 +271,17 @@ def _grown(layer: Any, old: Buffer | None, form: Form, added: int, expected: int
     plain = (Tensor, form.dtype, form.device, False)
     if any((type(one), one.dtype, one.device, one.requires_grad) != plain for one in held):
         return None
-    shape = (form.batch, form.heads, length, form.width)
-    if (length and not held) or any(one.shape != shape and (length or one.numel()) for one in held):
+    shapes = [
+        (form.batch, form.heads, length, width) for width in (form.width, form.joint_width or form.width)
+    ]
+    differ = (
+        one.shape != shape and (length or one.numel()) for one, shape in zip(held, shapes, strict=False)
+    )
+    if (length and not held) or any(differ):
         return None
     buffer = Buffer.empty(layer, form, length, capacity, seen - length)
     if length:
-        for half, one in zip(buffer.filled().chunk(2, 1), held, strict=True):
+        for half, one in zip(form.halves(buffer.filled()), held, strict=True):
             half.copy_(one)
     return buffer
 
@@ -259,6 +308,16 @@ def _lengthen(layers: Sequence[Any], buffers: Sequence[Buffer], added: int) -> N
             layer.__class__ = _KINDS[id(type(layer))][0]
 
 
+def layers_of(cache: Any, indices: Sequence[int]) -> list[Any] | None:
+    """If it is a plain dynamic cache that has them, or that adds layers as they are needed."""
+    if not is_plain(cache):
+        return None
+    layers, count = cache.layers, max(indices, default=-1) + 1
+    while cache.layer_class_to_replicate is not None and len(layers) < count:
+        layers.append(cache.layer_class_to_replicate())
+    return [layers[index] for index in indices] if len(layers) >= count else None
+
+
 def reserve(
     cache: Any,
     indices: Sequence[int],
@@ -271,17 +330,11 @@ def reserve(
 
     It is None unless they are plain layers of a dynamic cache. They stay as they are until `commit`.
     """
-    if not _is_plain(cache):
-        return None
-    layers = cache.layers
-    while cache.layer_class_to_replicate is not None and len(layers) <= max(indices):
-        layers.append(cache.layer_class_to_replicate())
-    if len(layers) <= max(indices):
+    if (layers := layers_of(cache, indices)) is None:
         return None
     expected = vars(cache).get(_EXPECTED, 0)
     buffers = []
-    for index, form, window in zip(indices, forms, windows, strict=True):
-        layer = layers[index]
+    for layer, form, window in zip(layers, forms, windows, strict=True):
         buffer = _with_room(layer, form, added, expected)
         if buffer is None or buffer.first + buffer.length != past:
             return None
@@ -295,6 +348,23 @@ def commit(cache: Any, indices: Sequence[int], buffers: Sequence[Buffer], added:
     _lengthen([cache.layers[index] for index in indices], buffers, added)
 
 
+def share(layer: Any, buffer: Buffer, sources: Tensor) -> None:
+    """Makes a full buffer the contents of a plain layer. ``sources`` has each sequence's row in it."""
+    layer.__class__ = SharedLayer
+    state = {"keys": None, "values": None, "device": buffer.form.device, "is_initialized": True}
+    layer.__dict__.update(state, **{_BUFFER: buffer, _SOURCES: sources})
+
+
+def shared(layer: Any, form: Form) -> tuple[Buffer, Tensor] | None:
+    """What `share` was given. A plain layer that has its keys from elsewhere gets a row for each sequence."""
+    if type(layer) is not SharedLayer or _buffer_of(layer) is None:
+        if type(layer) is not DynamicLayer or (buffer := _with_room(layer, form, 0)) is None:
+            return None
+        share(layer, buffer, torch.arange(form.batch, device=form.device))
+    buffer, sources = layer.__dict__[_BUFFER], layer.__dict__[_SOURCES]
+    return (buffer, sources) if buffer.form._replace(batch=len(sources)) == form else None
+
+
 def update(
     cache: Any, keys: Tensor, values: Tensor, index: int, recorded: bool, kwargs: dict[str, Any]
 ) -> Any:
@@ -304,7 +374,7 @@ def update(
     """
     batch, heads, added, width = keys.shape
     ordinary = not (is_watched() or recorded or keys.requires_grad or values.requires_grad)
-    if ordinary and type(keys) is Tensor and added and _is_plain(cache) and index < len(cache.layers):
+    if ordinary and type(keys) is Tensor and added and is_plain(cache) and index < len(cache.layers):
         layer, form = cache.layers[index], Form(batch, heads, width, keys.dtype, keys.device)
         if not getattr(layer, "is_sliding", False) and (buffer := _with_room(layer, form, added)):
             all_keys, all_values = buffer.memory[:, :, : buffer.length + added].chunk(2, 1)

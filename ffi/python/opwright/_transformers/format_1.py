@@ -17,6 +17,6 @@ _Sizes = Step
 def __getattr__(name: str) -> Any:
     if name != "DecoderLayer":
         raise AttributeError(name)
-    from .programs.layer import DecoderLayer
+    from .programs.layer import Layer
 
-    return DecoderLayer
+    return Layer

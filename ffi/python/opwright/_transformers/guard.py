@@ -20,6 +20,7 @@ from .weights import matrix_of
 
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
+HOOKED = "a module inside it has a hook"
 _TRAINING = "it computes something else in training mode; call model.eval()"
 
 
@@ -251,7 +252,7 @@ class Guard:
                 return f"the {name} that it relies on was replaced"
         if any("__call__" in vars(kind) for kind in self._uncallable):
             return "the __call__ that it relies on was replaced"
-        return "a module inside it has a hook" if self._states and self._is_hooked() else None
+        return HOOKED if self._states and self._is_hooked() else None
 
     def _is_hooked(self) -> bool:
         backward = torch.is_grad_enabled()

@@ -20,6 +20,8 @@ from .patches import is_patched
 NAME = "opwright"
 # On a module: the name of the attention function that `accelerate` has put ours in place of.
 REPLACED = "_opwright_replaced_attention"
+# On the twin that a trace runs: what stands for the attention function.
+STUB = "_opwright_attention_stub"
 
 # Options that change the result and that no mask expresses.
 _UNSUPPORTED = ("block_indices", "head_mask", "sinks")
@@ -41,6 +43,8 @@ def attention(
     **kwargs: Any,
 ) -> Any:
     """transformers' attention interface. It stands aside for a patch of the function that it has replaced."""
+    if (stub := getattr(module, STUB, None)) is not None:
+        return stub(query, key, value, attention_mask, *args, **kwargs)
     replaced = getattr(module, REPLACED, None)
     if replaced in ("eager", "sdpa"):
         scope, name = home_of(type(module), replaced)

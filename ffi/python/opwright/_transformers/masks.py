@@ -39,6 +39,16 @@ class Terms(NamedTuple):
     """Whether SDPA would be given no mask for these, and be told to be causal."""
 
 
+class Band(NamedTuple):
+    """How many positions behind and ahead of its own a query sees. None is all."""
+
+    behind: int | None = None
+    ahead: int | None = None
+
+    def window(self) -> int | None:
+        return None if self.behind is None else self.behind + (self.ahead or 0) + 1
+
+
 class _Pattern:
     """What transformers has asked for."""
 
@@ -185,22 +195,36 @@ def terms_of(mask: Tensor, queries: int, keys: int, dtype: torch.dtype) -> Terms
     return Terms(usable(mask, dtype))
 
 
-def causal_band(mask: Any, sizes: tuple[int, int, int]) -> tuple[int | None, Any] | None:
-    """The window and the `real_tokens` of a mask that is causal and otherwise says only those.
+class Description(NamedTuple):
+    """All that a mask says."""
 
-    ``sizes`` are the sequences, the positions before the first query, and the queries.
-    """
-    if type(mask) is not Mask or mask.pattern.dense is not None or mask.terms is None or mask.first:
+    band: Band
+    sizes: tuple[int, int, int]
+    """The sequences, the positions before the first query, and the queries."""
+    real: Any
+    """The `real_tokens` among all the keys, those that a window has dropped from the cache included."""
+
+
+def describe(mask: Any, last_row: bool = False) -> Description | None:
+    """Of a mask that says only a band and padding. With ``last_row``, it may have been cut to that."""
+    if type(mask) is not Mask or mask.pattern.dense is not None or mask.terms is None:
         return None
     arguments = mask.pattern.arguments
-    band, padding = _band(arguments["mask_function"]), arguments["attention_mask"]
-    sequences, past, length = sizes
-    fits = (arguments["batch_size"], arguments["q_offset"], mask.extents[0]) == sizes
-    if not fits or band is None or band[1] != 0:
+    band, padding, length = (
+        _band(arguments["mask_function"]),
+        arguments["attention_mask"],
+        arguments["q_length"],
+    )
+    is_whole = (mask.first, mask.extents[0]) in ((0, length), (length - 1, 1))[: 1 + last_row]
+    keys = arguments["kv_offset"] + arguments["kv_length"]
+    if (
+        band is None
+        or not is_whole
+        or (padding is not None and padding.shape != (arguments["batch_size"], keys))
+    ):
         return None
-    if padding is not None and padding.shape != (sequences, past + length):
-        return None
-    return None if band[0] is None else band[0] + 1, None if padding is None else real_tokens(padding)
+    sizes = arguments["batch_size"], arguments["q_offset"], length
+    return Description(band, sizes, None if padding is None else real_tokens(padding))
 
 
 def real_tokens(padding: Tensor) -> Any:
@@ -272,23 +296,23 @@ def _as_terms(arguments: dict[str, Any]) -> Terms | None:
     return Terms(padding, True, highest, highest - lowest + 1) if highest >= lowest else None
 
 
-def _band(function: Callable[..., Any]) -> tuple[int | None, int | None] | None:
-    """How many positions behind and ahead of its own a query sees, if that is all that the function says."""
+def _band(function: Callable[..., Any]) -> Band | None:
+    """If that is all that the function says."""
     masking = _masking()
     code = getattr(function, "__code__", None)
     if code is None or code.co_filename != masking.__file__:
         return None
     if code is masking.causal_mask_function.__code__:
-        return None, 0
+        return Band(None, 0)
     if code is masking.bidirectional_mask_function.__code__:
-        return None, None
+        return Band(None, None)
     if len(code.co_freevars) != 1:
         return None
     enclosed = function.__closure__[0].cell_contents  # type: ignore[index]
     if code is masking.sliding_window_overlay(0).__code__ and isinstance(enclosed, int):
-        return enclosed - 1, None
+        return Band(enclosed - 1, None)
     if code is masking.sliding_window_bidirectional_overlay(0).__code__ and isinstance(enclosed, int):
-        return enclosed, enclosed
+        return Band(enclosed, enclosed)
     if code is not masking.and_masks().__code__:
         return None
     behind = ahead = None
@@ -296,7 +320,7 @@ def _band(function: Callable[..., Any]) -> tuple[int | None, int | None] | None:
         if (band := _band(part)) is None:
             return None
         behind, ahead = _nearer(behind, band[0]), _nearer(ahead, band[1])
-    return behind, ahead
+    return Band(behind, ahead)
 
 
 def _nearer(first: int | None, second: int | None) -> int | None:

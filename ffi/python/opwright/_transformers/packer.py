@@ -15,7 +15,7 @@ from .aliases import Alias, count_watchers, other_users
 from .matrix import Matrix, quantisation
 from .weights import PackedWeight, exchange, floating_parameter, hook_state_dict, is_reachable, matrix_of
 
-TIED, TOO_LARGE = "tied", "too large to copy"
+TIED, TOO_LARGE, ABSORBED = "tied", "too large to copy", "absorbed by latent attention"
 _BLOCK, _LARGEST_GROUP = 32, 128
 
 
@@ -40,6 +40,9 @@ class Packer:
         if quant is not None and any(parameter.is_cuda for parameter in model.parameters()):
             raise ValueError(f"accelerate: quant: expected none for a model on a GPU, got {quant!r}")
         self._kept_in_floats = kept_in_floats
+        # Latent attention multiplies by a part of this matrix, and by the transpose of the rest.
+        latent = [one for one in model.modules() if hasattr(one, "expand_kv") and "kv_b_proj" in one._modules]
+        self._absorbed = {id(weight) for one in latent for weight in one.kv_b_proj.parameters()}  # type: ignore[union-attr]
         self.count_users(model)
         size = sum(parameter.nbytes for parameter in model.parameters() if parameter.layout is torch.strided)
         self._spare = max(self._SPARE_SHARE * size, self._SPARE_BYTES)
@@ -56,6 +59,9 @@ class Packer:
 
     def is_tied(self, weight: Tensor) -> bool:
         return self._users[_identity(weight)] > 1
+
+    def is_absorbed(self, weight: Tensor) -> bool:
+        return id(weight) in self._absorbed
 
     def make_room(self, size: int) -> None:
         """Before packing a weight that will leave so many bytes free."""
@@ -99,6 +105,8 @@ class Packer:
             return "quantised apart"
         if any(map(self.is_tied, weights)):
             return TIED
+        if any(map(self.is_absorbed, weights)):
+            return ABSORBED
         copies = (1.0 if wanted == {None} else 0.5) + (len(weights) > 1)
         return TOO_LARGE if copies * sum(weight.nbytes for weight in weights) > self._spare else None
 

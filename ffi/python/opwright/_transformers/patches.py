@@ -38,9 +38,7 @@ def require_unpatched(module: nn.Module, tables: Collection[str] = ()) -> None:
     if any(isinstance(value, list | dict | set) for value in bound):
         raise Unrecognised("it uses a global that could change unnoticed")
     for function in (*code.functions, *(value for value in bound if isinstance(value, FunctionType))):
-        home = function.__globals__.get("__name__", "")
-        # transformers has the `kernels` package wrap some of its methods.
-        if home not in homes and not home.startswith("kernels.") and is_patch(function):
+        if function.__globals__.get("__name__") not in homes and is_foreign(function):
             place = f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
             raise Unrecognised(
                 f"it runs {function.__name__} from {place}; undo that patch and call accelerate again"
@@ -70,6 +68,12 @@ def is_patch(function: Any, home: str | None = None) -> bool:
     if (code := getattr(function, "__code__", None)) is None:
         return str(getattr(function, "__module__", "")).partition(".")[0] not in (*_LIBRARIES, "kernels")
     return not (code.co_filename == home or code.co_filename.startswith(_library_folders()))
+
+
+def is_foreign(function: Any) -> bool:
+    """As `is_patch`, but for the wrappers that transformers has the `kernels` package put around its code."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return is_patch(function) and not home.startswith("kernels.")
 
 
 @cache
@@ -128,19 +132,19 @@ class _Code(NamedTuple):
 
 def _read(owner: type[nn.Module]) -> _Code:
     """Follows calls of the class's own methods, and of functions in the same file."""
-    forward = _function_of(owner.forward)
+    forward = function_of(owner.forward)
     code = _Code([] if forward is None else [forward], [(owner, "forward")])
     # ``super().forward`` leads to one of these.
     if forward is not None and "super" in forward.__code__.co_names:
         bases = [base for base in owner.__mro__[1:] if "forward" in vars(base) and base is not nn.Module]
         code.bindings.extend((base, "forward") for base in bases)
-        code.functions.extend(filter(None, (_function_of(vars(base)["forward"]) for base in bases)))
+        code.functions.extend(filter(None, (function_of(vars(base)["forward"]) for base in bases)))
     for function in code.functions:
         scope = function.__globals__
         code.bindings.append((function, "__code__"))
         for word, is_global in _reads(function.__code__):
             named = scope.get(word) if is_global else getattr(owner, word, None)
-            helper = _function_of(named)
+            helper = function_of(named)
             if (
                 is_global
                 and named is not None
@@ -159,7 +163,7 @@ def _read(owner: type[nn.Module]) -> _Code:
     return code
 
 
-def _function_of(named: Any) -> FunctionType | None:
+def function_of(named: Any) -> FunctionType | None:
     if isinstance(named, nn.Module):
         # With the `kernels` package installed, a decorator turns some functions into modules.
         named = inspect.getclosurevars(type(named).forward).nonlocals.get("func")

@@ -8,6 +8,7 @@ from .._report import Entry, Report, Weight, size_text
 from . import interfaces
 from .accelerate import REASON, REPLACEMENTS, WEIGHT_REASONS, matrices_of
 from .attention import Attention
+from .programs.layer import Layer
 from .programs.recorded import Recorded
 from .replacement import replacement_of
 from .weights import matrix_of
@@ -28,10 +29,13 @@ def report(model: nn.Module) -> Report:
         if own is None:
             if module not in recorded and (reason := _reason(module)):
                 left.append(Entry(name, kind, reason))
+        elif isinstance(own, Layer) and module in recorded:
+            replaced.append(Entry(name, kind, own.summary))
         elif obstacle := own.obstacle():
-            left.append(Entry(name, kind, f"{obstacle}; undo that, or call accelerate again"))
+            advice = "" if obstacle.startswith("unrecognised") else "; undo that, or call accelerate again"
+            left.append(Entry(name, kind, obstacle + advice))
         elif isinstance(own, Recorded):
-            recorded.update(own.guard.skipped)
+            recorded.update(module.modules())
             replaced.append(Entry(name, kind, own.summary))
         else:
             absorbed.update(own.guard.skipped)

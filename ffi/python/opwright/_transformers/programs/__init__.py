@@ -1,7 +1,12 @@
-"""Whole models and decoder layers as recorded programs.
+"""Whole models and layers as recorded programs.
 
-`graph` follows a module's own ``forward`` down to its parts, for which `stubs` stand, so no layout is written
-out here. `lowering` records such a graph for one size of call, `batch` says where the tokens lie in the
-cache, and `runner` feeds the programs. `layer` and `model` are the replacements that decide whether a call
-may take them. `generation` is the loop around a model.
+`tracer` runs a module's own ``forward`` on the tensors of `rows`, and so finds its `graph`: no layout is
+written out here. `operations` and `routing` follow what torch does. `stubs` stand for the parts, and
+`attending`, `rotation` and `recurrent` for the functions in which tokens meet; `surroundings` gathers those.
+
+`fusion` joins nodes, and `lowering` records a graph for one size of call. `runner` feeds such `recordings` a
+`batch`, with the `holdings` and the `sources` of its cache.
+
+`layer`, `decoder` and `encoder` are the replacements that decide whether a call may take a program.
+`generation` is the loop around a decoder.
 """

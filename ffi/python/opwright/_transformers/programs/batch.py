@@ -9,8 +9,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .lowering import Paging
-
 Ints = NDArray[np.int64]
 
 #: The most tokens in one run of a program, which bounds its memory. Experts want many.
@@ -26,6 +24,8 @@ class Chunk(NamedTuple):
     q_ends: Ints
     kept: Ints
     """The tokens whose results are wanted, counted from the chunk's first."""
+    kept_ends: Ints
+    """How many of those each sequence and all before it have."""
     results: slice
     """Their places among all that are wanted."""
 
@@ -65,21 +65,24 @@ class Batch:
     def table_width(self) -> int:
         return max(1 << (self.past + self.length - 1).bit_length(), _NARROWEST_TABLE)
 
-    def paging(self, capacity: int, first: int) -> tuple[Paging, Ints, Ints]:
-        """For caches that hold the positions from ``first`` on: each real token's slot, and the block table.
+    def slots(self, capacity: int, first: int = 0) -> Ints:
+        """Each real token's place in caches that hold the positions from ``first`` on."""
+        return self.tokens // self.length * (capacity - self.length) + self.tokens + (self.past - first)
+
+    def pages(self, capacity: int, first: int = 0) -> tuple[int, Ints]:
+        """The size of such a cache's pages, and the block table.
 
         A whole sequence is one page. One with padding, or that has lost positions, has a page for each key.
         """
         starts = np.arange(self.sequences)
-        slots = self.tokens // self.length * (capacity - self.length) + self.tokens + (self.past - first)
         if self.real is None and not first:
-            return Paging(capacity, capacity, 1), slots, starts[:, None]
+            return capacity, starts[:, None]
         total = self.past + self.length
         positions = np.arange(total) if self.real is None else np.argsort(~self.real, axis=1, kind="stable")
         table = np.zeros((self.sequences, self.table_width()), np.int64)
         # The positions that are lost lie outside every window.
         table[:, :total] = np.maximum(positions - first, 0) + capacity * starts[:, None]
-        return Paging(capacity, 1, table.shape[1]), slots, table
+        return 1, table
 
     def kept(self, last: int) -> Ints:
         """The real tokens among each sequence's last positions, by their indices among the real ones."""
@@ -100,7 +103,9 @@ class Batch:
             self.tokens, np.arange(self.length, (self.sequences + 1) * self.length, self.length)
         )
         if total <= CHUNK:
-            yield Chunk(slice(0, total), self.lengths(), ends, kept, slice(0, len(kept)))
+            yield Chunk(
+                slice(0, total), self.lengths(), ends, kept, np.searchsorted(kept, ends), slice(0, len(kept))
+            )
             return
         before = self.past if self.real is None else self.real[:, : self.past].sum(1)
         counts = np.diff(ends, prepend=0)
@@ -110,4 +115,5 @@ class Batch:
             lengths = before + np.clip(stop - (ends - counts), 0, counts)
             results = slice(*np.searchsorted(kept, (start, stop)))
             q_ends = np.clip(ends - start, 0, stop - start)
-            yield Chunk(slice(start, stop), lengths, q_ends, kept[results] - start, results)
+            own = kept[results] - start
+            yield Chunk(slice(start, stop), lengths, q_ends, own, np.searchsorted(own, q_ends), results)

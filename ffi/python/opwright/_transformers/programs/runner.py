@@ -1,83 +1,91 @@
-"""Runs a graph on a batch: finds room in the cache, and records a program for each new size of call."""
+"""Runs a graph on a batch that has a cache: finds room in that, and feeds the programs a chunk at a time."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .. import cache as caches
-from .batch import Batch, Ints
+from .batch import Batch, Chunk, Ints
 from .graph import Graph
-from .lowering import Recorded, Sizes, record
+from .holdings import CPU, Call, Held, IndexKeys, Keys, States
+from .lowering import Arguments
+from .recordings import Recordings
+from .sources import Source, SourceKeys, stores_source
 
 # Enough for the chunks of a prompt and for decoding, in a few conversations by turns.
 _MOST_PROGRAMS = 16
 # The seconds for which decoding goes on unchecked, and so the latest that another thread's change is seen.
 _UNCHECKED = 0.25
-_CPU = torch.device("cpu")
 
-Windows = tuple[int | None, ...]
 #: From logits ``[sequences, vocabulary]``, which the next step overwrites, to tokens ``[sequences, 1]``.
 Choose = Callable[[Tensor], Ints | None]
 
 
 class Runner:
     def __init__(self, graph: Graph, invariant: bool) -> None:
-        self.graph, self.invariant = graph, invariant
-        attentions = [node.detail for node in graph.nodes if node.operation == "attend"]
-        self.layers: list[int] = [attention.layer for attention in attentions]
-        self.windows: Windows = tuple(attention.window for attention in attentions)
-        self._heads = [(one.part.kv_heads, one.part.module.head_dim, one.part.dtype) for one in attentions]
-        self._lookup = next((node.detail for node in graph.nodes if node.operation == "look_up"), None)
-        self._forms: dict[int, list[caches.Form]] = {}
-        self._programs: dict[Sizes, Recorded] = {}
+        own = graph.pruned(graph.results, lambda node: not stores_source(node))
+        self._recordings = Recordings(own, invariant, _MOST_PROGRAMS)
+        (self._result,) = (graph.values[value] for value in graph.results.values())
+        self.keys, self._sources = Keys(graph), SourceKeys(graph, invariant)
+        self._others = [one for one in (States(graph), IndexKeys(graph)) if one.layers]
 
     def __call__(
-        self, rows: Sequence[Tensor], batch: Batch, cache: Any, windows: Windows, last: int
+        self, rows: dict[str, Tensor], call: Call, cache: Any, last: int, source: Source | None = None
     ) -> Tensor | None:
         """The results of each sequence's ``last`` positions, which are zeros for padding.
 
-        ``rows`` are dense, with a row for each token. It returns None, having changed nothing, if the cache
+        ``rows`` are dense, with a row for each token. It returns None, having added no position, if the cache
         or an argument is not what a program takes. The module's own code then says what is wrong.
         """
-        if (buffers := self._reserve(batch, cache, windows)) is None:
+        batch, (_, width, dtype) = call.batch, self._result
+        if not len(batch.tokens) or (buffers := self.keys.reserve(cache, batch)) is None:
             return None
+        if (held := self._hold(cache, call, buffers, source)) is None:
+            return None
+        places = None
         if batch.has_new_padding:
-            tokens = torch.from_numpy(batch.tokens)
-            rows = [one[tokens] for one in rows]
-            for buffer in buffers:
-                buffer.memory[:, :, buffer.length : buffer.length + batch.length].zero_()
+            tokens, places = torch.from_numpy(batch.tokens), torch.from_numpy(batch.result_rows(last))
+            rows = {key: one[tokens] for key, one in rows.items()}
 
-        result = self._run_chunks(rows, batch, buffers, windows, last)
-        if result is not None:
-            caches.commit(cache, self.layers, buffers, batch.length)
-        return result
+        allocate = torch.empty if places is None else torch.zeros
+        result = allocate(batch.sequences * last, width, dtype=dtype, device=CPU)
+        for chunk in batch.chunks(last):
+            is_whole = chunk.tokens.stop - chunk.tokens.start == len(batch.tokens)
+            own = rows if is_whole else {key: one[chunk.tokens] for key, one in rows.items()}
+            if places is None:
+                out = result if is_whole else result[chunk.results]
+            else:
+                out = result.new_empty(len(chunk.kept), width)
+            if not self._recordings.run(_arguments(own, chunk, held), [out] if len(out) else []):
+                return None
+            if places is not None:
+                result[places[chunk.results]] = out
+        for one in held:
+            one.commit(batch.length)
+        return result.view(batch.sequences, last, width)
 
-    def decode(self, rows: Sequence[Tensor], batch: Batch, cache: Any, choose: Choose) -> bool:
+    def decode(self, rows: dict[str, Tensor], batch: Batch, cache: Any, choose: Choose) -> bool:
         """Runs a model on one token of each sequence, and again on each that ``choose`` returns.
 
         Nothing is checked or looked up between these steps, so ``choose`` must leave the model and the cache
         alone. They end when it returns None, when the cache or its table is full, or after `_UNCHECKED`. It
         returns False, having changed nothing, where a call would return None.
         """
-        if batch.has_new_padding or (buffers := self._reserve(batch, cache, self.windows)) is None:
+        if batch.has_new_padding or (buffers := self.keys.reserve(cache, batch)) is None:
             return False
-        most = min(batch.table_width() - batch.past, *(one.capacity - one.length for one in buffers))
-        # The tables of the last step serve the earlier ones.
-        layers, pagings, slots, tables = _page(batch.after(most - 1), buffers)
-        counters = np.stack([rows[1].numpy(), batch.lengths(), *(one - (most - 1) for one in slots)])
-        ids, (positions, lengths, *slots) = rows[0].numpy().astype(np.int64), counters
-        kept, sequences = batch.tokens, batch.sequences
-        arguments = (ids, positions, lengths, kept + 1, kept, *_interleaved(slots, tables))
-        arguments += tuple(buffer.by_head for buffer in buffers)
-        sizes = self._sizes(
-            [((sequences,), torch.int64)] * 2, batch, sequences, pagings, layers, self.windows
-        )
-        logits = torch.empty(sequences, self.graph.width, dtype=self.graph.dtype, device=_CPU)
-        steps, deadline = 0, time.monotonic() + _UNCHECKED
+        most = min([batch.table_width() - batch.past, *(one.capacity - one.length for one in buffers)])
+        if (held := self._hold(cache, Call(batch, most), buffers, None)) is None:
+            return False
+        own = {key: one.numpy().astype(np.int64) for key, one in rows.items()}
+        arguments = _arguments(own, next(batch.chunks(1)), held)
+        counters = [
+            one for key, one in arguments.read.items() if key in ("positions", "lengths") or key[0] == "slots"
+        ]
+        logits = torch.empty(batch.sequences, self._result.width, dtype=self._result.dtype, device=CPU)
+        ids, steps, deadline = own["ids"], 0, time.monotonic() + _UNCHECKED
 
         def advance() -> bool:
             nonlocal steps
@@ -85,96 +93,37 @@ class Runner:
             if (tokens := choose(logits)) is None or steps == most or time.monotonic() > deadline:
                 return False
             ids[:] = tokens[:, 0]
-            np.add(counters, 1, out=counters)
+            for counter in counters:
+                counter += 1
             return True
 
         try:
-            self._run(sizes, arguments, logits, advance)
+            self._recordings.run(arguments, [logits], advance)
         finally:
-            if steps:
-                caches.commit(cache, self.layers, buffers, steps)
+            for one in held if steps else ():
+                one.commit(steps)
         return steps > 0
 
-    def _reserve(self, batch: Batch, cache: Any, windows: Windows) -> list[caches.Buffer] | None:
-        if not len(batch.tokens) or (any(windows) and batch.has_gaps()):
-            return None
-        if (forms := self._forms.get(batch.sequences)) is None:
-            forms = [caches.Form(batch.sequences, *heads, _CPU) for heads in self._heads]
-            self._forms = {batch.sequences: forms}
-        return caches.reserve(cache, self.layers, forms, windows, batch.past, batch.length)
-
-    def _sizes(
-        self,
-        rows: list[Any],
-        batch: Batch,
-        kept: int,
-        pagings: Any,
-        layers: tuple[int, ...],
-        windows: Windows,
-    ) -> Sizes:
-        scale = 1.0 if self._lookup is None else self._lookup.scale(self.graph.dtype)
-        return Sizes(
-            tuple(rows), batch.sequences, kept, pagings, layers, windows, scale, torch.get_num_threads()
-        )
-
-    def _run_chunks(
-        self, rows: Sequence[Tensor], batch: Batch, buffers: list[caches.Buffer], windows: Windows, last: int
-    ) -> Tensor | None:
-        graph = self.graph
-        layers, pagings, slots, tables = _page(batch, buffers)
-        memories = [buffer.by_head for buffer in buffers]
-
-        allocate = torch.zeros if batch.has_new_padding else torch.empty
-        result = allocate(batch.sequences * last, graph.width, dtype=graph.dtype, device=_CPU)
-        places = torch.from_numpy(batch.result_rows(last)) if batch.has_new_padding else None
-        for tokens, lengths, q_ends, kept, results in batch.chunks(last):
-            is_whole = tokens.stop - tokens.start == len(batch.tokens)
-            own = rows if is_whole else [one[tokens] for one in rows]
-            shapes = [(tuple(one.shape), one.dtype) for one in own]
-            sizes = self._sizes(shapes, batch, len(kept), pagings, layers, windows)
-            paged = _interleaved([one[tokens] for one in slots], tables)
-            out = None
-            if len(kept) and places is None:
-                out = result if is_whole else result[results]
-            elif len(kept):
-                out = result.new_empty(len(kept), graph.width)
-            if self._run(sizes, (*own, lengths, q_ends, kept, *paged, *memories), out) is NotImplemented:
-                return None
-            if places is not None and out is not None:
-                result[places[results]] = out
-        return result.view(batch.sequences, last, graph.width)
-
-    def _run(self, sizes: Sizes, arguments: tuple[Any, ...], out: Tensor | None, again: Any = None) -> Any:
-        """NotImplemented if the first run is refused. ``again`` tells after each whether another follows."""
-        recorded, has_run = self._programs.pop(sizes, None), False
-
-        def after_a_run() -> Any:
-            nonlocal has_run
-            has_run = True
-            return again()
-
-        try:
-            recorded = recorded or record(self.graph, sizes, self.invariant)
-            self._programs[sizes] = recorded
-            for oldest in list(self._programs)[:-_MOST_PROGRAMS]:
-                self._programs.pop(oldest, None)
-            return recorded.program._run((*arguments, *recorded.weights()), out, None, again and after_a_run)
-        except (TypeError, ValueError):
-            if has_run:
-                raise
-            if recorded is None or not recorded.is_stale():
-                return NotImplemented
-        self._programs.clear()
-        return self._run(sizes, arguments, out, again)
+    def _hold(self, cache: Any, call: Call, buffers: list[Any], source: Source | None) -> list[Held] | None:
+        held: list[Any] = [
+            self.keys.hold(cache, call, buffers),
+            *(one.hold(cache, call) for one in self._others),
+        ]
+        if self._sources.layers and None not in held:
+            held.append(source and self._sources.hold(source))
+        return None if None in held else held
 
 
-def _page(batch: Batch, buffers: list[caches.Buffer]) -> tuple[tuple[int, ...], Any, Any, Any]:
-    """Each layer's index among the distinct pagings; and those, with their slots and their tables."""
-    kinds: dict[tuple[int, int], int] = {}
-    layers = tuple([kinds.setdefault((buffer.capacity, buffer.first), len(kinds)) for buffer in buffers])
-    pagings, slots, tables = zip(*[batch.paging(*kind) for kind in kinds], strict=True)
-    return layers, pagings, slots, tables
-
-
-def _interleaved(slots: Sequence[Ints], tables: Sequence[Ints]) -> list[Ints]:
-    return [one for pair in zip(slots, tables, strict=True) for one in pair]
+def _arguments(rows: dict[str, Any], chunk: Chunk, held: list[Held]) -> Arguments:
+    where = {
+        "lengths": chunk.lengths,
+        "q_ends": chunk.q_ends,
+        "kept": chunk.kept,
+        "kept_ends": chunk.kept_ends,
+    }
+    arguments = Arguments(rows | where, {}, {})
+    for one in held:
+        arguments.read.update(one.arguments.read | one.for_chunk(chunk))
+        arguments.updated.update(one.arguments.updated)
+        arguments.notes.update(one.arguments.notes)
+    return arguments

@@ -8,137 +8,118 @@ import torch
 from torch import Tensor, nn
 
 from .. import interfaces, rotary
-from ..attention import Attention
-from ..embedding import Embedding
+from ..activations import activation_name, settings
+from ..guard import HOOKED
 from ..linear import Linear, Mlp
-from ..moe import Experts, Router
-from ..norm import Norm
-from ..packer import AsTheyAre
+from ..moe import Experts
+from ..norm import GatedNorm, LayerNorm, Norm
+from ..parts import Part
 from ..recognition import Unrecognised
-from ..replacement import Replacement, replacement_of
-from .graph import TOKENS, Tracer
-from .lowering import Attending, Lookup, Tables
+from ..replacement import replacement_of
+from ..router import Router
+from .fusion import Product
+from .graph import Place, Space
+from .rows import BY_TOKEN, Result
+from .tracer import Tracer
+
+_ACTIVATIONS = ("torch.nn.modules.activation", "transformers.activations")
 
 
-class Surroundings(NamedTuple):
-    """What a trace has given the module, and expects its parts to be handed."""
+class Frequencies(NamedTuple):
+    """What a program makes rotary tables from."""
 
-    cache: Any
-    positions: Tensor | None
-    """Of a model, which makes the rotary tables itself."""
-    window_of: Callable[[Any], int | None]
-    """From the mask that an attention is handed. It raises for one that is not simply causal."""
+    place: Place
+    scale: float
+    form: rotary.Tables
+    chooser: tuple[Any, ...] | None
+    """The module and the type of layer, if its ``forward`` must first see the greatest position."""
 
 
-def stub_for(surroundings: Surroundings, tracer: Tracer, module: nn.Module) -> Callable[..., Any] | None:
+def stub_for(tracer: Tracer, module: nn.Module) -> Callable[..., Any] | None:
     part = replacement_of(module)
     if part is None and "forward" in vars(module):
         raise Unrecognised(f"something else has replaced the forward of its {type(module).__name__}")
-    if isinstance(module, nn.Embedding):
-        return partial(_embedding, tracer, module)
     if isinstance(part, rotary.Rotary | None) and rotary.makes_tables(module):
-        return partial(_rotary_tables, surroundings.positions, tracer, module)
-    if part is None and module._parameters:
+        return partial(_rotary_tables, tracer, module)
+    if type(module).__module__ in _ACTIVATIONS and (function := activation_name(module)):
+        tracer.guard.keep(vars(module), *settings(module))
+        return partial(tracer.activate, function=function)
+    if part is not None and part.kind in _STUBS:
+        if not part.on_cpu:
+            raise Unrecognised("it is on a GPU")
+        # A hook may be gone by the time that the graph runs.
+        if (obstacle := part.guard.obstacle(module)) not in (None, HOOKED):
+            raise Unrecognised(f"in its {type(module).__name__}, {obstacle}")
+        tracer.guard.include(part.guard, module)
+        tracer.guard.keep(vars(module), *part.settings if isinstance(part, Part) else ())
+        return partial(_STUBS[part.kind], tracer, part)
+    name = getattr(vars(module).get("config"), "_attn_implementation", interfaces.NAME)
+    if "is_causal" in vars(module) and name != interfaces.NAME:
+        raise Unrecognised(f"the model's attention function is {name!r}")
+    if "weight" in module._parameters and not isinstance(module, nn.Embedding):
         raise Unrecognised(f"its {type(module).__name__} stays on torch")
-    if part is None or not (part.kind in _STUBS or isinstance(part, Attention)):
-        return None
-    _absorb(tracer, part)
-    if isinstance(part, Attention):
-        return partial(_attention, surroundings, tracer, part)
-    return partial(_STUBS[part.kind], tracer, part)
+    return None
 
 
-def _absorb(tracer: Tracer, part: Replacement) -> None:
-    if not part.on_cpu:
-        raise Unrecognised("it is on a GPU")
-    tracer.guard.include(part.guard, part.module)
-
-
-def _rows(part: Replacement, x: Tensor, width: int) -> Tensor:
-    """The result of a part that takes rows of its own dtype."""
-    if x.dtype is not part.dtype:
+def _rowwise(
+    tracer: Tracer, node: tuple[str, Any], fits: bool, width: int, x: Tensor, *others: Tensor
+) -> Any:
+    """Adds a part that makes a row of this width from each of the last axis, if their dtype ``fits``."""
+    view, axes = tracer.rows(x)
+    if not fits:
         raise Unrecognised("its parts differ in dtype")
-    return x.new_zeros(*x.shape[:-1], width)
+    if x.dim() - 1 in axes.axes:
+        raise Unrecognised("a part is given its tokens along other axes than usual")
+    views = [view, *(tracer.view(one, axes) for one in others)]
+    return tracer.add(*node, views, Result(axes, (*x.shape[:-1], width), x.dtype))
 
 
-def _norm(tracer: Tracer, norm: Norm, x: Tensor) -> Any:
-    tracer.guard.keep(vars(norm.module), norm.epsilon)
-    return tracer.add("norm", norm, [x], _rows(norm, x, x.shape[-1]))
+def _norm(tracer: Tracer, norm: Part, x: Tensor, *gate: Tensor) -> Any:
+    if len(gate) != isinstance(norm, GatedNorm) or any(one.shape != x.shape for one in gate):
+        raise Unrecognised("a norm is given other arguments than usual")
+    return _rowwise(
+        tracer,
+        ("part", norm),
+        norm.accepts(x.dtype),
+        x.shape[-1],
+        x,
+        *(tracer.cast(one, x.dtype) for one in gate),
+    )
 
 
 def _linear(tracer: Tracer, linear: Linear, x: Tensor) -> Any:
-    if linear.columns is not None or not isinstance(linear.module, nn.Linear):
-        raise Unrecognised("a linear layer is transposed, or a part of another module's matrix")
-    return tracer.add("linear", linear, [x], _rows(linear, x, linear.module.weight.shape[0]))
+    width = linear.module.weight.shape[0 if isinstance(linear.module, nn.Linear) else 1]
+    return _rowwise(tracer, ("linear", Product((linear,))), x.dtype is linear.dtype, width, x)
 
 
 def _mlp(tracer: Tracer, mlp: Mlp, x: Tensor) -> Any:
-    return tracer.add("mlp", mlp, [x], _rows(mlp, x, mlp.down.width))
+    return _rowwise(tracer, ("part", mlp), mlp.accepts(x.dtype), mlp.down.width, x)
 
 
-def _router(tracer: Tracer, router: Router, x: Tensor) -> Any:
+def _router(tracer: Tracer, router: Router, x: Tensor, bias: Tensor | None = None) -> Any:
     module = router.module
-    if router.form.is_given_bias or not (router.flattens or x.dim() == 2):
-        raise Unrecognised("its router is given other arguments than rows")
-    tracer.guard.keep(vars(module), *router.settings)
-    logits = _rows(router, x, module.weight.shape[0]).flatten(0, -2).to(router.logits_dtype)
-    chosen = [logits.new_zeros(len(logits), module.top_k, dtype=dtype) for dtype in _ROUTING_DTYPES]
-    return tracer.add("route", router, [x], logits, *chosen)
-
-
-# Neither is a model's, so that arithmetic on them with its rows is refused.
-_ROUTING_DTYPES = torch.int16, torch.int32
+    x = x.flatten(0, -2) if router.flattens else x
+    view, axes = tracer.rows(x)
+    if x.dim() != 2 or axes.heads > 1 or not router.accepts(x.dtype):
+        raise Unrecognised("its router is not given a row for each token")
+    logits = Result(axes, (len(x), module.weight.shape[0]), torch.float64)
+    choices = (Result(axes, (len(x), module.top_k), dtype) for dtype in (torch.float32, torch.int32))
+    # No operation takes f64, so nothing can use the logits, whose dtype differs between routers.
+    return tracer.add("router", router, [view, tracer.constant(bias)], logits, *choices)
 
 
 def _experts(tracer: Tracer, experts: Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Any:
-    module = experts.module
     if not experts.is_fused():
         raise Unrecognised("its experts have a gate of their own, or are spread over ranks")
-    if (weights.dtype, ids.dtype) != _ROUTING_DTYPES or x.dim() != 2:
+    if x.dim() != 2 or ids.dtype is not torch.int32:
         raise Unrecognised("its experts are not given the router's choice")
-    tracer.guard.keep(vars(module), "_is_expert_parallel")
-    return tracer.add("experts", experts, [x, ids, weights], _rows(experts, x, x.shape[-1]))
-
-
-def _attention(
-    surroundings: Surroundings,
-    tracer: Tracer,
-    attention: Attention,
-    hidden_states: Tensor,
-    *,
-    position_embeddings: tuple[Tensor, Tensor],
-    attention_mask: Any,
-    cache: Any,
-    **others: Any,
-) -> Any:
-    module = attention.module
-    if obstacle := attention.obstacle():
-        raise Unrecognised(obstacle)
-    is_usual = module.is_causal is True and not attention.variant.half_tables and hidden_states.dim() == 3
-    if not is_usual or cache is not surroundings.cache or not interfaces.OPTIONS.isdisjoint(others):
-        raise Unrecognised("its attention is not causal, or is given more than a program takes")
-    tracer.guard.keep_settings(
-        module, ["attn_logit_softcapping", "is_causal", "layer_idx", "scaling", "training"]
-    )
-    tracer.guard.keep(vars(module.config), "_attn_implementation_internal")
-    if attention.variant.sinks:
-        tracer.guard.keep_parameter(module, "sinks")
-
-    norms = []
-    for name in ("q_norm", "k_norm") if attention.variant.norms else ():
-        norm = replacement_of(tracer.guard.skip(module, name))
-        if not isinstance(norm, Norm) or norm.dtype is not attention.dtype:
-            raise Unrecognised(f"its {name} stays on torch")
-        _absorb(tracer, norm)
-        tracer.guard.keep(vars(norm.module), norm.epsilon)
-        norms.append(norm)
-    detail = Attending(attention, tuple(norms), module.layer_idx, surroundings.window_of(attention_mask))
-    result = _rows(attention, hidden_states, attention.output.width)
-    return tracer.add("attend", detail, [hidden_states, *position_embeddings], result), None
+    return _rowwise(tracer, ("part", experts), experts.accepts(x.dtype), x.shape[-1], x, ids, weights)
 
 
 _STUBS: dict[str, Callable[..., Any]] = {
     Experts.kind: _experts,
+    GatedNorm.kind: _norm,
+    LayerNorm.kind: _norm,
     Linear.kind: _linear,
     Mlp.kind: _mlp,
     Norm.kind: _norm,
@@ -146,31 +127,16 @@ _STUBS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _embedding(tracer: Tracer, module: Any, ids: Tensor) -> Any:
-    weight, part = module.weight, replacement_of(module)
-    if isinstance(part, Embedding):
-        _absorb(tracer, part)
-    else:
-        if type(weight) is not nn.Parameter or not weight.is_cpu:
-            raise Unrecognised("its embedding is no ordinary table")
-        part = Embedding.examine(module, AsTheyAre())
-        tracer.guard.include(part.guard, module)
-    rows = torch.zeros(*ids.shape, weight.shape[1], dtype=weight.dtype)
-    if part.scaled and module._buffers.get("embed_scale", ids).shape:
-        raise Unrecognised("its embedding's scale is no single number")
-    return tracer.add(
-        "look_up", Lookup(module._parameters, module._buffers if part.scaled else None), [ids], rows
-    )
-
-
-def _rotary_tables(
-    positions: Tensor | None, tracer: Tracer, module: Any, x: Tensor, position_ids: Tensor, *layer_type: str
-) -> Any:
-    dtype = rotary.examine_tables(module, x, *layer_type)
-    if positions is None or not position_ids.equal(positions):
-        raise Unrecognised("it makes rotary tables of its own")
+def _rotary_tables(tracer: Tracer, module: Any, x: Tensor, position_ids: Tensor, *layer_type: str) -> Any:
+    form = rotary.examine_tables(module, x, *layer_type)
+    # A multimodal model has positions for several axes, and text has the same on each.
+    if position_ids.dim() == 3 and bool((position_ids == position_ids[0]).all()):
+        position_ids = position_ids[0]
+    positions = tracer.view(tracer.index_like(position_ids), BY_TOKEN)
     frequencies, scale = rotary.attribute_names(*layer_type)
     tracer.guard.keep(vars(module), "_buffers", "rope_type", scale)
-    tables = (torch.zeros(*TOKENS, 2 * len(module._buffers[frequencies]), dtype=dtype) for _ in range(2))
-    detail = Tables(module._buffers, frequencies, getattr(module, scale), dtype)
-    return tracer.add("rotary_tables", detail, [], *tables)
+    chooser = (module, *layer_type) if rotary.depends_on_length(module, *layer_type) else None
+    detail = Frequencies(Place(module._buffers, frequencies), getattr(module, scale), form, chooser)
+    width = len(module._buffers[frequencies]) * (1 if form.halved else 2)
+    table = Result(BY_TOKEN, (*Space.TOKENS.value, width), form.dtype)
+    return tracer.add("rotary_tables", detail, [positions], table, table)

@@ -1,0 +1,47 @@
+"""The programs of one graph: one is recorded for each new size of call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .graph import Graph
+from .lowering import Arguments, Recorded, record
+
+
+class Recordings:
+    def __init__(self, graph: Graph, invariant: bool, most: int) -> None:
+        """It keeps the ``most`` that have run last."""
+        self.graph, self._invariant, self._most = graph, invariant, most
+        self._programs: dict[Any, Recorded] = {}
+
+    def run(
+        self, arguments: Arguments, out: Sequence[Tensor], again: Callable[[], bool] | None = None
+    ) -> bool:
+        """False if the first run is refused. ``again`` tells after each whether another follows."""
+        given = arguments.read | arguments.updated
+        forms = tuple([(one.shape, one.dtype) for one in given.values()])
+        sizes = tuple(given), forms, tuple(arguments.notes.values()), torch.get_num_threads()
+        recorded, has_run = self._programs.pop(sizes, None), False
+
+        def after_a_run() -> Any:
+            nonlocal has_run
+            has_run = True
+            return again and again()
+
+        try:
+            recorded = recorded or record(self.graph, arguments, self._invariant)
+            self._programs[sizes] = recorded
+            for oldest in list(self._programs)[: -self._most] if len(self._programs) > self._most else ():
+                self._programs.pop(oldest, None)
+            tensors = (*given.values(), *recorded.weights())
+            recorded.program._run(tensors, tuple(out) or None, None, again and after_a_run)
+            return True
+        except (TypeError, ValueError):
+            if has_run:
+                raise
+            if recorded is None or not recorded.is_stale():
+                return False
+        self._programs.clear()
+        return self.run(arguments, out, again)
