@@ -2,8 +2,7 @@
 """Times stock and accelerated transformers models by turns in one process, and compares their logits.
 
 Prefill is one forward pass over the prompt that keeps the last position's logits, as ``generate`` does.
-Decode is ``generate`` itself, timed from each token to the next. An encoder is timed on a batch
-of 8 texts of 256 tokens, or of 4 images.
+Decode is ``generate`` itself, timed from each token to the next.
 """
 
 import argparse
@@ -19,12 +18,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import opwright
 
 CHECKPOINTS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
-ENCODERS = ["sentence-transformers/all-MiniLM-L6-v2", "google/vit-base-patch16-224"]
 #: The arguments of `accelerate`.
 MODES: dict[str, tuple[Any, ...]] = {
     "opwright": (),
@@ -125,30 +123,6 @@ def compare(checkpoint: str, options: argparse.Namespace) -> dict[str, dict[str,
     }
 
 
-@torch.no_grad()
-def compare_encoder(checkpoint: str, options: argparse.Namespace) -> dict[str, dict[str, float]]:
-    def load_encoder(dtype: torch.dtype) -> Any:
-        return AutoModel.from_pretrained(checkpoint, dtype=dtype, add_pooling_layer=False).eval()
-
-    exact, dtype = load_encoder(torch.float32), getattr(torch, options.dtype)
-    if exact.main_input_name == "pixel_values":
-        side = exact.config.image_size
-        batch = torch.randn(4, 3, side, side, generator=torch.Generator().manual_seed(0))
-    else:
-        batch = english(checkpoint, 8 * 256).view(8, 256)
-    expected = exact(batch).last_hidden_state
-    models = {"stock": load_encoder(dtype), "opwright": opwright.accelerate(load_encoder(dtype))}
-    return {
-        "error from f32": {
-            name: float((model(batch).last_hidden_state - expected).norm() / expected.norm())
-            for name, model in models.items()
-        },
-        "inputs/s": by_turns(
-            lambda model: len(batch) / timeit.timeit(lambda: model(batch), number=1), models, options.rounds
-        ),
-    }
-
-
 def call_costs() -> dict[str, float]:
     """Microseconds for a call on tensors so small that only the call is timed."""
     x, row, heads, weight = (
@@ -194,14 +168,15 @@ def main() -> None:
     parser.add_argument("--decode", type=int, default=32, help="tokens to generate in each round")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--quant", action="store_true", help="add each mode of quantisation")
-    parser.add_argument("--encoders", action="store_true", help="the checkpoints encode texts or images")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if min(options.prompt, options.decode, options.rounds) < 1:
         parser.error("--prompt, --decode and --rounds must be 1 or more")
 
-    measure, defaults = (compare_encoder, ENCODERS) if options.encoders else (compare, CHECKPOINTS)
-    costs, results = call_costs(), {name: measure(name, options) for name in options.checkpoints or defaults}
+    costs, results = (
+        call_costs(),
+        {name: compare(name, options) for name in options.checkpoints or CHECKPOINTS},
+    )
     if options.json:
         print(
             json.dumps(
