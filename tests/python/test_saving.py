@@ -1,6 +1,7 @@
 """`save_pretrained`, and loading what it writes."""
 
 import json
+import math
 import os
 import signal
 import subprocess
@@ -44,6 +45,13 @@ def test_an_accelerated_model_comes_back_with_the_same_bits(family, quant, tmp_p
     model = opwright.accelerate(AutoModelForCausalLM.from_pretrained(tmp_path / "floats"), quant)
     model.generation_config.max_new_tokens = 7
     assert_comes_back(model, tmp_path / "new/folder")
+
+
+@pytest.mark.parametrize("family", ["granitemoehybrid", "nemotron_h"])
+def test_a_setting_may_be_infinite(family, tmp_path):
+    model_of(family).save_pretrained(tmp_path / "floats")
+    twin = assert_comes_back(opwright.from_pretrained(tmp_path / "floats", "w8a8"), tmp_path / "saved")
+    assert twin.config.time_step_limit[1] == math.inf
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "gemma3_text", "deepseek_v3"])

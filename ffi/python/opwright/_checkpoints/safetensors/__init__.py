@@ -48,12 +48,18 @@ def read(source: Source, settings: dict[str, Any], options: dict[str, Any]) -> C
 def read_json(path: Path) -> dict[str, Any]:
     refuse_pointer(path)
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_hook=_untagged)
     except ValueError as error:
         raise ValueError(f"{path}: it is no JSON: {error}") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path}: expected a JSON object")
     return content
+
+
+def _untagged(content: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes it as an object."""
+    is_float = len(content) == 1 and content.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(content["__float__"]) if is_float else content
 
 
 def tensors_in(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
