@@ -17,7 +17,7 @@ from bench_transformers import english
 
 from . import report
 from .engines import Contender, Job, llama_cpp_engine, openvino_engine, opwright_engine
-from .files import DENSE, GRANITE, NAMES, SMOL, made, vocabulary_size
+from .files import DENSE, GRANITE, HYBRID, NAMES, SMOL, made, vocabulary_size
 from .report import Rates, Row
 
 STEPS = 32
@@ -32,10 +32,14 @@ SECTIONS = {
             (GRANITE, "Q4_K_M"),
             (DENSE, "Q4_0"),
             (DENSE, "Q4_K_M"),
+            (HYBRID, "Q8_0"),
         ],
     ),
-    "long": ((1, 8192 - STEPS - 1), [(SMOL, "Q8_0"), (GRANITE, "Q4_K_M"), (DENSE, "Q4_K_M")]),
-    "batch": ((8, 128), [(SMOL, "Q8_0"), (GRANITE, "Q4_K_M"), (DENSE, "Q4_K_M")]),
+    "long": (
+        (1, 8192 - STEPS - 1),
+        [(SMOL, "Q8_0"), (GRANITE, "Q4_K_M"), (DENSE, "Q4_K_M"), (HYBRID, "Q8_0")],
+    ),
+    "batch": ((8, 128), [(SMOL, "Q8_0"), (GRANITE, "Q4_K_M"), (DENSE, "Q4_K_M"), (HYBRID, "Q8_0")]),
 }
 #: The most by which the engines' logits may differ, relative to their spread. Both round rows to 8 bits.
 TOLERANCE = 0.2
