@@ -51,6 +51,13 @@ def test_value_heads_that_share_a_block_each_get_their_key_head(key_heads, value
     assert_same(logits(opwright.from_pretrained(tmp_path / "saved")), logits(model))
 
 
+def test_a_configuration_that_would_split_blocks_is_refused(file):
+    stock = model_of("qwen3_5_text", linear_value_head_dim=128)
+    write(stock, file, lambda name: "Q6_K" if "ssm_out" in name else "Q8_0")
+    with pytest.raises(ValueError, match=r"the 6 heads in blk\.0\.ssm_out\.weight cannot be reordered"):
+        opwright.from_pretrained(file, config=stock.config)
+
+
 def test_qwen3_5_s_fused_projections_are_taken_apart(file):
     def fuse_all(writer):
         fuse(writer, 0, "attn_qkv_gate", "attn_qkv", "attn_gate")

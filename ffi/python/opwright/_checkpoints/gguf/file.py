@@ -44,6 +44,7 @@ TYPES = {
     40: ("nvfp4", 64, 36),
     43: ("f8_e4m3", 1, 1),
 }
+BLOCK_VALUES = {name: values for name, values, _ in TYPES.values()}
 FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _WITHOUT_KERNELS = {34: "TQ1_0", 35: "TQ2_0", 41: "Q1_0", 42: "Q2_0"}
 
@@ -60,11 +61,6 @@ class GgufTensor:
     type: str
     data: Tensor
     """The file's own memory: floats, or the bytes of each row."""
-
-    @property
-    def block_size(self) -> int:
-        """The values in one of its blocks."""
-        return next(values for name, values, _ in TYPES.values() if name == self.type)
 
 
 class GgufFile:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..deferred import merged
-from ..stored import Parts, Stored
+from ..stored import Blocks, Parts, Stored
+from .file import BLOCK_VALUES
 
 #: The rows of each tensor, in runs of one format. A vector, or a table of biases, has rows of one element.
 Named = dict[str, list[Stored]]
@@ -42,8 +43,7 @@ class Layer:
             self.tensors[name] = [function(self._whole(name))]
 
     def drop(self, *stems: str) -> None:
-        """Those that the model has no use for."""
-        for name in [name for stem in stems for name in self._names(stem) if self.wanted(name) is None]:
+        for name in [name for stem in stems for name in self._names(stem)]:
             del self.tensors[name]
 
     def split(self, whole: str, *parts: str) -> None:
@@ -92,11 +92,19 @@ class Layer:
 
         self.change(stem, transpose)
 
-    def pick_columns(self, stem: str, index: Tensor) -> None:
-        """Reorders ``len(index)`` equal spans of a weight's K, each of which must be whole blocks."""
+    def pick_heads_of_input(self, stem: str, index: Tensor) -> None:
+        """Reorders the ``len(index)`` equal spans of a weight's K."""
         if (name := f"{stem}.weight") not in self.tensors:
             return
         weight = self._whole(name)
+        block = (
+            BLOCK_VALUES[weight.format.name.removesuffix("f32")] if isinstance(weight.format, Blocks) else 1
+        )
+        if weight.shape[-1] % (len(index) * block):
+            raise ValueError(
+                f"the {len(index)} heads in {weight.name} cannot be reordered, since they are not whole "
+                f"blocks of {block}; leave the numbers of heads to the file"
+            )
 
         def read() -> Parts:
             # Only FP8 has a second part, with a scale for each row.

@@ -80,7 +80,8 @@ def _gemma_4(keys: Keys) -> dict[str, Any]:
 
 def _complete_gemma_4(layer: Layer) -> None:
     # Some files have these for the layers that read another's cache.
-    layer.drop("attn_k", "attn_v", "attn_k_norm")
+    if layer.wanted("attn_k.weight") is None:
+        layer.drop("attn_k", "attn_v", "attn_k_norm")
     # A factor that is absent is 1. Those of NVFP4 and FP8 experts have gone into their weights' scales.
     for name in ("layer_output_scale.weight", "ffn_down_exps.scale"):
         if (factors := layer.wanted(name)) is not None:

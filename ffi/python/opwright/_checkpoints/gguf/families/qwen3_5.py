@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..family import Family, Settings, layer_types, state_space
+from ..file import BLOCK_VALUES
 from ..keys import Keys
 from ..layer import Layer
 from ..rope import partial_rope_parameters
@@ -48,7 +49,8 @@ def _qwen_3_5(keys: Keys) -> dict[str, Any]:
     They then stay in the file's, and each gets a copy of its key head.
     """
     settings = _delta_nets(keys)
-    if any(settings["linear_value_head_dim"] % out.block_size for out in keys.tensors("ssm_out.weight")):
+    blocks = {BLOCK_VALUES[tensor.type] for tensor in keys.tensors("ssm_out.weight")}
+    if any(settings["linear_value_head_dim"] % block for block in blocks):
         settings["linear_num_key_heads"] = settings["linear_num_value_heads"]
     return settings
 
@@ -79,7 +81,7 @@ def _order_heads(layer: Layer) -> None:
     key_heads = torch.arange(config.linear_num_key_heads) % stored_key_heads
     if len(key_heads) < len(value_heads):
         value_heads = value_heads.view(-1, stored_key_heads).T.flatten()
-        layer.pick_columns("ssm_out", value_heads)
+        layer.pick_heads_of_input("ssm_out", value_heads)
 
     key_rows, value_rows = _rows_of(key_heads, key_size), _rows_of(value_heads, value_size)
     key_width = stored_key_heads * key_size
