@@ -28,7 +28,7 @@ _LATENT = {
     "qk_nope_head_dim": 32,
     "v_head_dim": 16,
 }
-_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
 _DELTA_NETS = {
     **_HYBRID,
     "head_dim": 32,
@@ -63,7 +63,7 @@ _NEMOTRON_H = {
     "moe_shared_expert_intermediate_size": 64,
     "moe_latent_size": 32,
 }
-_LFM2 = {"layer_types": ["conv", "full_attention"], "conv_L_cache": 4}
+_LFM2 = {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2, "conv_L_cache": 4}
 _GEMMA_4 = {
     "layer_types": ["sliding_attention", "full_attention"] * 2,
     "num_hidden_layers": 4,
