@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .compiling import settled_when_compiling
+from .recognition import attempt
 
 _FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
@@ -49,6 +50,7 @@ def _identify(function: Any) -> str | None:
     magnitudes = torch.logspace(-3, 6, 256, dtype=torch.float64, device="cpu")
     x = torch.stack([-magnitudes, magnitudes])
     # Its hooks are not for these numbers.
-    y = getattr(function, "forward", function)(x.clone())
+    if not isinstance(y := attempt(getattr(function, "forward", function), x.clone()), Tensor):
+        return None
     alike = (name for name, formula in _FORMULAS.items() if torch.allclose(y, formula(x), 1e-7, 1e-7))
     return next(alike, None) if (y.shape, y.dtype) == (x.shape, x.dtype) else None

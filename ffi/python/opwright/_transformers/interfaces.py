@@ -173,12 +173,10 @@ def terms_of(
     ran_on_sdpa = getattr(module, REPLACED, "eager") != "eager"
     if mask is not None:
         terms = masks.terms_of(mask, queries, keys, dtype)
-        # SDPA would have been given no mask, and would have asked the module.
-        if ran_on_sdpa and terms is not None and terms.is_implied:
-            return (
-                terms if (getattr(module, "is_causal", True) if is_causal is None else is_causal) else Terms()
-            )
-        return terms
+        # SDPA would have been given no mask, and would have asked the module. Code that passes
+        # ``is_causal`` passes false because it has a mask.
+        is_implied = ran_on_sdpa and terms is not None and terms.is_implied and is_causal is None
+        return Terms() if is_implied and not getattr(module, "is_causal", True) else terms
     if is_causal is None and ran_on_sdpa:
         is_causal = getattr(module, "is_causal", False)
     return Terms(None, True, 0) if is_causal and queries > 1 else Terms()

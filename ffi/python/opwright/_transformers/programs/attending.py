@@ -120,7 +120,7 @@ def _origin(tracer: Tracer, k: Tensor, v: Tensor) -> tuple[Cached | None, Place 
 def _check_band(module: Any, band: Band, is_implied: bool, cached: Cached | None, is_causal: Any) -> None:
     """SDPA asks the module whether it is causal, wherever transformers may leave the mask out."""
     if band.ahead == 0 and not is_implied:
-        fits = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        fits = is_causal is not None or getattr(module, "is_causal", True)
     else:
         fits = band.ahead == 0 or interfaces.terms_of(module, None, 2, 2, torch.float32, is_causal) == Terms()
     if cached is not None:

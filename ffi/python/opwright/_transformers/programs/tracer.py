@@ -54,7 +54,9 @@ class Tracer(Operations):
         try:
             with self:
                 return self._run_own(self._root, twin, *args, **kwargs)
-        except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        except (MemoryError, Unrecognised):
+            raise
+        except Exception as error:
             if "allocate memory" in str(error):
                 raise
             raise Unrecognised(f"its forward cannot be followed: {error}") from None
