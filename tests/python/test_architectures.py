@@ -18,9 +18,11 @@ from tiny_models import (
     padded_batch,
     prefill_and_decode,
     prompt,
+    randomised,
     stock,
 )
-from transformers import DynamicCache
+from transformers import AutoConfig, AutoModelForImageTextToText, DynamicCache
+from transformers.masking_utils import create_masks_for_generate
 
 import opwright
 from opwright._transformers.programs import batch, holdings
@@ -174,7 +176,7 @@ def test_other_settings(family, settings):
 @torch.no_grad()
 def test_each_layer_is_a_program_where_the_model_is_not(family, use_cache):
     model = opwright.accelerate(build(family))
-    inputs = {"inputs_embeds": torch.randn(2, 7, 48), "use_cache": use_cache}
+    inputs = {"inputs_embeds": torch.randn(2, 7, 48), "use_cache": use_cache, "output_hidden_states": True}
     assert_close(model(**inputs).logits, stock(family)(**inputs).logits)
     assert events(lambda: model(**inputs)).count("opwright::program") == model.config.num_hidden_layers
 
@@ -230,3 +232,59 @@ def test_longrope_changes_its_frequencies_as_the_text_grows():
     for _ in range(2):
         assert_generates_alike(model, reference, prompt())
     assert called_modules(model, lambda: model.generate(**prompt(), max_new_tokens=8)) == {""}
+
+
+def multimodal(family):
+    """The class that real checkpoints have, around a tiny decoder."""
+    torch.manual_seed(0)
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    settings = {
+        "gemma3": {"vision_config": vision | {"image_size": 8, "patch_size": 2}, "mm_tokens_per_image": 4},
+        "gemma4": {},
+        "qwen3_5": {"vision_config": {"depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 48}},
+    }[family]
+    text = stock(family + "_text").config.to_dict()
+    config = AutoConfig.for_model(family, text_config=text, image_token_id=96, **settings)
+    return randomised(AutoModelForImageTextToText.from_config(config))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_5"])
+def test_the_decoder_of_a_multimodal_model_is_one_program(family):
+    reference = multimodal(family)
+    model = opwright.accelerate(copy.deepcopy(reference))
+    for inputs in (prompt(), padded_batch()):
+        assert_generates_alike(model, reference, inputs, tokens=12)
+        called = called_modules(model, lambda inputs=inputs: model.generate(**inputs, max_new_tokens=9))
+        assert not any(".layers." in name for name in called)
+
+
+def test_an_image_whose_tokens_see_each_other_steps_out_for_its_prompt():
+    reference = multimodal("gemma3")
+    ids = torch.tensor([[5, 96, 96, 96, 96, 7, 8]])
+    inputs = {"input_ids": ids, "token_type_ids": (ids == 96).long(), "pixel_values": torch.randn(1, 3, 8, 8)}
+    assert_generates_alike(opwright.accelerate(copy.deepcopy(reference)), reference, inputs)
+
+
+@torch.no_grad()
+def test_positions_that_differ_between_axes_and_masks_that_are_exchanged_are_heeded():
+    rows = torch.randn(1, 9, 48)
+    positions = torch.arange(9) // torch.tensor([1, 2, 3])[:, None, None]
+    rope = {
+        "rope_theta": 10.0,
+        "mrope_section": [3, 3, 2],
+        "partial_rotary_factor": 1.0,
+        "rope_type": "default",
+    }
+    model, reference = (build("qwen3_5_text", rope_parameters=rope) for _ in range(2))
+    opwright.accelerate(model)
+    assert_close(*(each(inputs_embeds=rows, position_ids=positions).logits for each in (model, reference)))
+
+    def with_exchanged_masks(model):
+        masks = create_masks_for_generate(model.config, rows, None, None)
+        return model(
+            inputs_embeds=rows, attention_mask=dict(zip(masks, reversed(masks.values()), strict=True))
+        ).logits
+
+    assert_close(
+        *map(with_exchanged_masks, (opwright.accelerate(build("gemma3_text")), stock("gemma3_text")))
+    )

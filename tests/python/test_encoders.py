@@ -61,7 +61,7 @@ def tokens(monkeypatch):
     counts, record = [], recordings.record
 
     def counting(graph, arguments, invariant):
-        counts.extend(len(one) for key, one in arguments.read.items() if key in ("ids", "source"))
+        counts.extend(len(one) for key, one in arguments.read.items() if key in ("input_ids", "source"))
         return record(graph, arguments, invariant)
 
     monkeypatch.setattr(recordings, "record", counting)

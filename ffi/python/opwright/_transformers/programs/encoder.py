@@ -58,7 +58,7 @@ class Encoder(Model):
         self._recordings = Recordings(graph, is_invariant(self.module), _MOST_PROGRAMS)
 
     def run(
-        self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None, **_: Any
+        self, input_ids: Any = None, attention_mask: Any = None, token_type_ids: Any = None, **_: Any
     ) -> ModelOutput | None:
         if not (is_tensor(input_ids, 2, INTEGERS) and input_ids.numel()):
             return None
@@ -117,7 +117,7 @@ class Encoder(Model):
         if key == "types" and types is None:
             return np.zeros_like(batch.tokens)
         # Any other key is the model's own function of the ids, with its arguments.
-        whole = ids if key == "ids" else types if key == "types" else key[0](ids, *key[1:])
+        whole = ids if key == "input_ids" else types if key == "types" else key[0](ids, *key[1:])
         column: Ints = whole.numpy().ravel()  # type: ignore[union-attr]
         return column[batch.tokens] if batch.has_new_padding else column
 

@@ -61,12 +61,12 @@ class Keys:
         self._keys = [node.detail for node in stores]
         self.layers: list[int] = [key.layer for key in self._keys]
         self._forms = [form_of(graph, node, 0) for node in stores]
-        self._windows = []
+        self.windows: list[int | None] = []
         for key in self._keys:
             bands = {node.detail.band for node in graph.having("attend") if node.detail.keys == key}
             if len(bands) != 1:
                 raise Unrecognised("it reads a layer of the cache through several windows, or not at all")
-            self._windows.append(bands.pop().window())
+            self.windows.append(bands.pop().window())
         self._counts_distances = graph.counts_distances()
 
     def reserve(self, cache: Any, batch: Batch) -> list[caches.Buffer] | None:
@@ -75,7 +75,7 @@ class Keys:
         forms = self._forms
         if forms and forms[0].batch != batch.sequences:
             forms = self._forms = [form._replace(batch=batch.sequences) for form in forms]
-        return caches.reserve(cache, self.layers, forms, self._windows, batch.past, batch.length)
+        return caches.reserve(cache, self.layers, forms, self.windows, batch.past, batch.length)
 
     def hold(self, cache: Any, call: Call, buffers: list[caches.Buffer]) -> Held:
         batch = call.batch

@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from types import FunctionType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -31,6 +31,18 @@ from .tracer import Tracer
 _IDLE_WHEN_FALSE = frozenset({"output_attentions", "output_hidden_states", "output_router_logits"})
 
 
+class Input(NamedTuple):
+    """An argument of a ``forward`` that has a row for each token."""
+
+    name: str
+    row: tuple[int, ...]
+    dtype: torch.dtype
+
+
+Inputs = tuple[Input, ...]
+IDS = (Input("input_ids", (), torch.int64),)
+
+
 class Model(Recorded):
     """From the ids to the logits, or to the last hidden state."""
 
@@ -39,10 +51,15 @@ class Model(Recorded):
     """Those that a program can take, if the model's ``forward`` has them."""
     graph: Graph
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, inputs: Inputs) -> None:
         super().__init__(module)
+        self.inputs = inputs
         parameters = self.__signature__.parameters
-        self.keywords = {"input_ids", "return_dict", *self.optional_keywords & parameters.keys()}
+        self.keywords = {
+            *(one.name for one in inputs),
+            "return_dict",
+            *self.optional_keywords & parameters.keys(),
+        }
         self.output_class: Any = ModelOutput
         self._takes_ids_first = next(iter(parameters), None) == "input_ids"
         self._warns = False
@@ -64,8 +81,8 @@ class Model(Recorded):
         return cls.examine(module)
 
     @classmethod
-    def examine(cls, module: Any) -> Self:
-        model = cls(module)
+    def examine(cls, module: Any, inputs: Inputs = IDS) -> Self:
+        model = cls(module, inputs)
         # Between them, the two traces give each optional argument and leave it out.
         model.graph, other = (model.trace(is_told) for is_told in (True, False))
         if other != model.graph:
@@ -89,17 +106,15 @@ class Model(Recorded):
         """Makes what runs the graph, or raises `Unrecognised`."""
         raise NotImplementedError
 
-    def run(self, input_ids: Any, **keywords: Any) -> ModelOutput | None:
+    def run(self, **keywords: Any) -> ModelOutput | None:
         """The output, if a program can give it."""
         raise NotImplementedError
 
     def follow(self, surroundings: Surroundings, **keywords: Any) -> dict[str, Any]:
         """Traces a call with those of the keywords that the model has, and returns its output's fields."""
         tracer = surroundings.tracer
-        ids = tracer.argument("ids", Space.TOKENS, (), torch.int64)
-        output = tracer.call(
-            input_ids=ids, **{name: one for name, one in keywords.items() if name in self.keywords}
-        )
+        rows = {name: tracer.argument(name, Space.TOKENS, row, dtype) for name, row, dtype in self.inputs}
+        output = tracer.call(**rows, **{name: one for name, one in keywords.items() if name in self.keywords})
         if not isinstance(output, ModelOutput):
             raise Unrecognised("it does not return its results by name")
         self.output_class, self._warns = type(output), WARNING in tracer.called
@@ -112,7 +127,7 @@ class Model(Recorded):
         """Users often change a configuration, and mostly in ways that leave the graph as it is."""
         config = self.module.config
         if not attempt(vars(config).__eq__, self._settings):
-            retraced = attempt(self.examine, self.module)
+            retraced = attempt(self.examine, self.module, self.inputs)
             self._is_outdated = retraced is None or retraced.graph != self.graph
             self._settings = _snapshot(config)
         return not self._is_outdated
@@ -129,11 +144,16 @@ class Model(Recorded):
             given["input_ids"] = args[0]
         elif args:
             given.clear()
-        is_usual = "input_ids" in given and given.keys() <= self.keywords and given.pop("return_dict", True)
+        output = self.serve(given)
+        return self.stock(*args, **kwargs) if output is None else output
+
+    def serve(self, given: dict[str, Any]) -> ModelOutput | None:
+        """The output for these arguments, none of which is None, if a program can give it."""
+        is_usual = (
+            self.inputs[0].name in given and given.keys() <= self.keywords and given.pop("return_dict", True)
+        )
         output = self.run(**given) if is_usual and self.can_run() and self.is_current() else None
-        if output is None:
-            return self.stock(*args, **kwargs)
-        if self._warns and "attention_mask" not in given:
+        if output is not None and self._warns and "attention_mask" not in given:
             getattr(self.module, WARNING)(given["input_ids"], None)
         return output
 

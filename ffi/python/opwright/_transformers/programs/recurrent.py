@@ -3,6 +3,7 @@
 Each model's file has its own copy of these functions, so each copy is first compared with the operator.
 """
 
+import re
 from functools import cache
 from math import inf
 from types import FunctionType, SimpleNamespace
@@ -21,8 +22,8 @@ from .rows import BY_TOKEN, Axes, Handle, Result
 from .tracer import Tracer
 
 _BY_CHANNEL = Axes(Space.TOKENS, (0, 2))
-# The keywords that a layer hands on, and that these functions ignore.
-_IGNORED = frozenset({"is_causal", "output_final_state", "position_ids", "use_cache"})
+# A layer hands on all of its model's keywords. These change no result.
+_HARMLESS = re.compile(r"is_causal|num_items_in_batch|output_\w+|position_ids|return_dict|use_cache")
 
 
 class Recurrence(NamedTuple):
@@ -35,7 +36,7 @@ class Recurrence(NamedTuple):
 
 
 def _refuse(options: dict[str, Any]) -> None:
-    if any(value is not None for name, value in options.items() if name not in _IGNORED):
+    if any(value is not None for name, value in options.items() if not _HARMLESS.fullmatch(name)):
         raise Unrecognised("a recurrent layer is given more than a program takes")
 
 

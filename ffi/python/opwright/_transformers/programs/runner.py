@@ -85,7 +85,7 @@ class Runner:
             one for key, one in arguments.read.items() if key in ("positions", "lengths") or key[0] == "slots"
         ]
         logits = torch.empty(batch.sequences, self._result.width, dtype=self._result.dtype, device=CPU)
-        ids, steps, deadline = own["ids"], 0, time.monotonic() + _UNCHECKED
+        ids, steps, deadline = own["input_ids"], 0, time.monotonic() + _UNCHECKED
 
         def advance() -> bool:
             nonlocal steps

@@ -22,6 +22,8 @@ from .graph import Place, Space
 from .rows import BY_TOKEN, Result
 from .tracer import Tracer
 
+#: Among what a tracer has `called`: rotary tables were made from positions on several axes.
+AXES = "axes"
 _ACTIVATIONS = ("torch.nn.modules.activation", "transformers.activations")
 
 
@@ -132,6 +134,7 @@ def _rotary_tables(tracer: Tracer, module: Any, x: Tensor, position_ids: Tensor,
     # A multimodal model has positions for several axes, and text has the same on each.
     if position_ids.dim() == 3 and bool((position_ids == position_ids[0]).all()):
         position_ids = position_ids[0]
+        tracer.called.add(AXES)
     positions = tracer.view(tracer.index_like(position_ids), BY_TOKEN)
     frequencies, scale = rotary.attribute_names(*layer_type)
     tracer.guard.keep(vars(module), "_buffers", "rope_type", scale)

@@ -110,7 +110,9 @@ def _positions_from_ids(
     tracer: Tracer, module: Any, function: Any, ids: Tensor, pad: int, past: int = 0
 ) -> Tensor:
     """RoBERTa's. The function is a part of its argument's key, and each run calls it on the real ids."""
-    if past or tracer.value_of(ids) != tracer.value_of(tracer.argument("ids", Space.TOKENS, (), torch.int64)):
+    if past or tracer.value_of(ids) != tracer.value_of(
+        tracer.argument("input_ids", Space.TOKENS, (), torch.int64)
+    ):
         raise Unrecognised("it makes positions of its own")
     positions = tracer.indices[function, pad] = torch.tensor([[2, 1, 3], [3, 0, 1]])
     return positions
