@@ -37,6 +37,7 @@ _LONG = {
     r".*lora_rank|.*state_size|mamba_d_state|hidden_size_per_layer_input": 16,
     r"sliding_window|local_attention|index_topk|attention_chunk_size|.*chunk_size": 6,
     r"max_source_positions": 20,
+    r"image_size": 112,
     # With fewer, some keys score exactly zero, and which of those are chosen is open.
     r"index_n_heads": 32,
 }
@@ -137,7 +138,7 @@ def _inputs(model):
     if words:
         yield words | reply
     for name, shape in shapes:
-        if name in takes and all(type(extent) is int for extent in shape) and math.prod(shape) < 4e6:
+        if name in takes and all(type(extent) is int for extent in shape) and math.prod(shape) < 1.3e6:
             other = {name: torch.randn(shape, generator=generator)} | reply
             yield from (other, other | words)
 
