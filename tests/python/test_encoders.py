@@ -255,3 +255,13 @@ def test_stock_and_programs_take_turns_on_an_encoder_decoder_s_cache():
     expected = converse(stock, stock, stock, stock)
     assert_close(converse(model, model, stock, model), expected)
     assert_close(converse(stock, model, model, stock), expected)
+
+
+@pytest.mark.parametrize("queries", [3, 5])
+def test_a_layer_that_treats_its_first_tokens_apart_is_not_taken_for_one_that_does_not(queries):
+    torch.manual_seed(0)
+    config = transformers.InstructBlipQFormerConfig(**_BERT, **_TEXT, encoder_hidden_size=8)
+    stock = randomised(transformers.InstructBlipQFormerModel(config))
+    inputs = {"query_embeds": torch.randn(2, queries, 48), "encoder_hidden_states": torch.randn(2, 4, 8)}
+    models = opwright.accelerate(copy.deepcopy(stock)), stock
+    assert_close(*(each(texts([6, 6])["input_ids"], **inputs)[0] for each in models))

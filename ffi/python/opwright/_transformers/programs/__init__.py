@@ -1,8 +1,9 @@
 """Whole models and layers as recorded programs.
 
 `tracer` runs a module's own ``forward`` on the tensors of `rows`, and so finds its `graph`: no layout is
-written out here. `operations` and `routing` follow what torch does. `stubs` stand for the parts, and
-`attending`, `rotation` and `recurrent` for the functions in which tokens meet; `surroundings` gathers those.
+written out here. `operations` and `routing` follow what torch does, and `lengths` what the code does with
+sizes. `stubs` stand for the parts, and `attending`, `rotation` and `recurrent` for the functions in which
+tokens meet; `surroundings` gathers those.
 
 `fusion` joins nodes, and `lowering` records a graph for one size of call. `runner` feeds such `recordings` a
 `batch`, with the `holdings` and the `sources` of its cache.

@@ -3,9 +3,11 @@
 Any other that touches a value of the graph or a parameter raises `Unrecognised`.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from ..recognition import Unrecognised
 from ..weights import FLOATS, is_reachable, matrix_of
 from . import routing
 from .graph import Place, Space, View
+from .lengths import Length, check_slices
 from .rows import BY_TOKEN, CONSTANT, Axes, Builder, Result, Step
 
 _QUESTIONS = frozenset({"device", "dim", "dtype", "is_cpu", "is_cuda", "is_floating_point", "ndim"})
@@ -116,6 +119,10 @@ class Operations(TorchFunctionMode, Builder):
         name = name.strip("_") if name.startswith("__") else name
         name = _SYNONYMS.get(name, name)
         operands = _operands((*args, *kwargs.values()))
+        if name in ("shape", "size") and self._is_trusted and not _is_general(sys._getframe(1)):
+            shape = self._shape(args[0])
+            axis = kwargs.get("dim", args[1] if len(args) > 1 else None)
+            return shape if axis is None else shape[axis]
         if name in _QUESTIONS or (name in _SIZES and self._is_trusted):
             return func(*args, **kwargs)
         if not any(map(self._is_known, operands)):
@@ -129,6 +136,13 @@ class Operations(TorchFunctionMode, Builder):
         if (result := self._follow(name, func, args, kwargs)) is None:
             raise Unrecognised(f"it does `{name}` between its parts")
         return result
+
+    def _shape(self, tensor: Tensor) -> torch.Size:
+        """With a `Length` for each axis of tokens. Cached keys have theirs where attention takes them."""
+        axes = (0, 2) if id(tensor) in self._handles else self.token_axes(tensor)
+        return torch.Size(
+            Length(extent) if axis in axes else extent for axis, extent in enumerate(tensor.shape)
+        )
 
     def _is_known(self, tensor: Any) -> bool:
         return id(tensor) in self._owners or id(tensor) in self._handles or self.value_of(tensor) is not None
@@ -198,6 +212,7 @@ class Operations(TorchFunctionMode, Builder):
             if axes == BY_TOKEN and index[1] == 0:
                 result = Result(Axes(Space.FIRST, (0,)), (len(x), *x.shape[2:]), x.dtype)
                 return self.add("first", None, [view], result)
+        check_slices(index, x.dim(), self.token_axes(x))
         return x[index] if self._is_trusted else None
 
     def _reshape(self, x: Tensor, reshape: Callable[[Tensor], Tensor]) -> Tensor | None:
@@ -299,6 +314,13 @@ class Operations(TorchFunctionMode, Builder):
                     view, result = self.view(index, BY_TOKEN), Result(BY_TOKEN, index.shape, index.dtype)
                     return self.add("shift", differences[0], [view], result) if differences[0] else index
         raise Unrecognised("it makes positions or ids of its own")
+
+
+def _is_general(caller: FrameType) -> bool:
+    """Whether it is code that all models share, such as that of the masks, and that any length may meet."""
+    return not caller.f_globals.get("__name__", "").startswith(
+        ("transformers.models.", "transformers_modules.")
+    )
 
 
 def _operands(values: Sequence[Any]) -> list[Any]:

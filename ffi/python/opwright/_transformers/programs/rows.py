@@ -94,12 +94,19 @@ class Builder:
         """From now on the tensor, and every view of it, has the value of ``result``."""
         self._by_storage[tensor.untyped_storage()] = self._by_storage[result.untyped_storage()]
 
+    def token_axes(self, tensor: Tensor) -> list[int]:
+        """Those that reach beyond a row. A tensor that is no value has none."""
+        if (value := self.value_of(tensor)) is None:
+            return []
+        spans = ((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return [axis for axis, span in enumerate(spans) if span >= self.values[value].width]
+
     def rows(self, tensor: Any) -> Rows:
         if (value := self.value_of(tensor)) is None:
             raise Unrecognised("a part is given something that no other part has made")
         space, width, _ = self.values[value]
         shape, strides, offset = tensor.shape, tensor.stride(), int(tensor.storage_offset())
-        outer = [axis for axis, extent in enumerate(shape) if (extent - 1) * strides[axis] >= width]
+        outer = self.token_axes(tensor)
         found = [(shape[axis], strides[axis]) for axis in outer]
         if found == [(extent, prod(space.value[at + 1 :]) * width) for at, extent in enumerate(space.value)]:
             axes = Axes(space, tuple(outer))
