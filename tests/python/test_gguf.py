@@ -114,7 +114,9 @@ def test_it_compiles_whole(file):
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 def test_the_model_s_own_save_writes_floats_for_transformers(family, file, tmp_path):
     stock = write(model_of(family), file, mixture)
-    opwright.from_pretrained(file).save_pretrained(tmp_path / "floats")
+    model = opwright.from_pretrained(file)
+    assert model.model.layers[0].mlp.experts.forward.is_fused()
+    model.save_pretrained(tmp_path / "floats")
     assert_close(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "floats")), logits(stock))
 
 

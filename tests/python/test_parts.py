@@ -294,3 +294,35 @@ def test_a_shared_expert_joins_the_others():
     _, weights, ids = block.gate(x)
     result = experts.compute(fetch_now, x, ids, weights, shared, block.shared_expert_gate(x).sigmoid())
     assert_close(result, stock(x[None])[0])
+
+
+@pytest.mark.parametrize("kind", [nn.RMSNorm, nn.LayerNorm])
+def test_a_norm_with_no_weight_still_refuses_another_width(kind):
+    with pytest.raises(RuntimeError, match="normalized_shape"):
+        accelerated(kind(HIDDEN, elementwise_affine=False))(rows()[:, :5])
+
+
+def test_a_router_in_f32_may_have_a_bias_and_round_its_weights(monkeypatch):
+    def forward(self, x):
+        logits = functional.linear(x.float(), self.weight.float(), self.bias.float())
+        best, ids = logits.topk(self.top_k)
+        return logits, best.softmax(-1).to(x.dtype), ids
+
+    stock, x = ROUTERS["gpt_oss"](torch.bfloat16), rows(torch.bfloat16)
+    stock.__class__ = type("Router", (type(stock),), {"forward": forward})
+    torch.testing.assert_close(accelerated(stock, monkeypatch)(x), stock(x))
+
+
+@pytest.mark.parametrize(
+    ("make", "inputs"),
+    [
+        (ROWWISE["biases"][0], [rows()]),
+        (ROWWISE["weightless"][0], [rows()]),
+        (ROWWISE["LayerNorm"][0], [rows()]),
+        (GATED_NORMS["qwen3_5"], [rows(), rows(seed=2)]),
+        (ROUTERS["lfm2_moe"], [rows(), rows()[0, :EXPERTS]]),
+    ],
+)
+def test_a_part_compiles_as_one_graph(make, inputs, monkeypatch):
+    module = accelerated(make(), monkeypatch)
+    assert_close(torch.compile(module, fullgraph=True, backend="eager")(*inputs), module(*inputs))

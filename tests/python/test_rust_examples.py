@@ -280,7 +280,7 @@ def test_a_bad_option_of_sampling_is_named(example, tmp_path):
         ("config", "model_type", "mistral"),
         ("config", "attention_bias", True),
         ("config", "mlp_bias", True),
-        ("config", "hidden_act", "relu2"),
+        ("config", "hidden_act", "mish"),
         ("config", "sliding_window", 4),
         ("config", "layer_types", ["full_attention", "sliding_attention"]),
         ("config", "quantization_config", {"quant_method": "fp8"}),

@@ -164,6 +164,7 @@ def test_gpt_oss_s_mxfp4_is_what_transformers_reads(tmp_path):
     model_of("gpt_oss", intermediate_size=256).save_pretrained(tmp_path)
     rewrite(tmp_path, quantise, {"quant_method": "mxfp4"}, lambda name: name.endswith("_proj"))
     assert_loads_as(tmp_path, floats_of(tmp_path, quantization_config=Mxfp4Config(dequantize=True)), "mxfp4")
+    assert opwright.from_pretrained(tmp_path).model.layers[0].mlp.experts.forward.is_fused()
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])

@@ -143,6 +143,7 @@ fn accelerators_refuse_the_calls_that_only_the_cpu_takes() {
         "ffn",
         "gated_ffn",
         "fused_moe",
+        "route",
         "attention",
         "varlen_attention",
         "paged_attention",

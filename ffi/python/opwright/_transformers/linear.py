@@ -263,7 +263,8 @@ class Mlp(Part):
         extents = {name: (12 * _extents(module._modules[name])[0] // inner, 7) for name in ups} | {
             down: (5, 12)
         }
-        transposed, shapes = isinstance(module._modules[down], Conv1D), {}
+        transposed = isinstance(module._modules[down], Conv1D)
+        shapes: dict[str, Sequence[int]] = {}
         for name, extent in extents.items():
             shapes |= {f"{name}.weight": extent[::-1] if transposed else extent, f"{name}.bias": extent[:1]}
         probe = Probe()

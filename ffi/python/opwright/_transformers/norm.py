@@ -76,6 +76,7 @@ class Norm(Part):
         super().__init__(module, dtype, on_cpu=self.is_weightless or None)
         self.epsilon, self.centred = epsilon, centred
         self.settings = (epsilon,)
+        self._shape = getattr(module, "normalized_shape", None) if self.is_weightless else None
         self.guard.keep_parameter(module, "weight")
 
     @staticmethod
@@ -89,6 +90,7 @@ class Norm(Part):
 
     @classmethod
     def recognise(cls, module: Any, packer: Packer) -> Replacement:
+        dtypes: tuple[torch.dtype, ...]
         if module._parameters.get("weight") is None:
             dtypes, width = FLOATS, getattr(module, "normalized_shape", [_ANY_WIDTH])[-1]
         else:
@@ -131,6 +133,8 @@ class Norm(Part):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not self.takes(args[0]):
             return self.stock(*args, **kwargs)
+        if self._shape is not None and args[0].shape[-1:] != self._shape:
+            return self.stock(*args)
         return self.compute(fetch_now, args[0])
 
 

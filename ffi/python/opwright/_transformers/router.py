@@ -72,10 +72,10 @@ class Router(Part):
             )
             return tuple(tensor.dtype for tensor in result) if isinstance(result, tuple) else ()
 
-        if len(dtypes := dtypes_for(self.dtype)) != 3:
+        self._result_dtypes = {dtype: dtypes_for(dtype) for dtype in FLOATS}
+        if len(self._result_dtypes[self.dtype]) != 3:
             raise Unrecognised("it does not return logits, weights and ids")
-        self.logits_dtype, self.weights_dtype, self.ids_dtype = dtypes
-        self.upcasts = self.logits_dtype is torch.float32 and all(dtypes_for(one) == dtypes for one in FLOATS)
+        self.upcasts = all(dtypes[:1] == (torch.float32,) for dtypes in self._result_dtypes.values())
         """Whether it multiplies in f32, whatever the dtypes of its rows and its weight."""
 
     @staticmethod
@@ -143,14 +143,14 @@ class Router(Part):
         """
         module, form = self.module, self.form
         weight = fetch(module._parameters, "weight")
+        offsets = fetch(module._parameters, "bias") if "bias" in form.reads else None
         if not self.upcasts:
-            logits = ops.linear(
-                x, weight, fetch(module._parameters, "bias") if "bias" in form.reads else None
-            )
-        elif self.on_cpu:
-            logits = ops.linear(x if x.dtype == weight.dtype else in_f32(x), weight, dtype="f32")
+            logits = ops.linear(x, weight, offsets)
         else:
-            logits = ops.linear(in_f32(x), in_f32(weight))
+            # The CPU's kernel widens 16-bit operands itself.
+            weight = weight if self.on_cpu else in_f32(weight)
+            x = x if x.dtype == weight.dtype else in_f32(x)
+            logits = ops.linear(x, weight, offsets if offsets is None else in_f32(offsets), dtype="f32")
 
         renormalize = bool(module.norm_topk_prob) if "norm_topk_prob" in form.reads else True
         options: dict[str, Any] = {"eps": form.eps if renormalize else 0.0}
@@ -173,7 +173,7 @@ class Router(Part):
         fits = isinstance(bias, Tensor) and bias.dim() == 1 if self.form.is_given_bias else bias is None
         if len(args) > 2 or kwargs or not (fits and self.takes(x) and (self.flattens or x.dim() == 2)):
             return self.stock(*args, **kwargs)
-        logits, weights, ids = self.compute(
-            fetch_now, x if x.dim() == 2 else x.reshape(-1, x.shape[-1]), bias
+        results = self.compute(fetch_now, x if x.dim() == 2 else x.reshape(-1, x.shape[-1]), bias)
+        return tuple(
+            one.type(dtype) for one, dtype in zip(results, self._result_dtypes[x.dtype], strict=True)
         )
-        return logits.type(self.logits_dtype), weights.type(self.weights_dtype), ids.type(self.ids_dtype)

@@ -57,7 +57,8 @@ impl Recurrence for Mamba2Scan<View<'_>> {
         }
 
         let of_head = |parameter: &View| number(parameter, 0, chunk.head);
-        let steps = softplus(simd, simd.vector(dt) + simd.splat(self.dt_bias.as_ref().map_or(0.0, of_head)));
+        let steps =
+            math::softplus(simd, simd.vector(dt) + simd.splat(self.dt_bias.as_ref().map_or(0.0, of_head)));
         // In this order NaN stays NaN.
         let steps = simd.splat(self.dt_min as f32).max(steps);
         let steps = simd.splat(self.dt_max.unwrap_or(f64::INFINITY) as f32).min(steps);
@@ -169,17 +170,4 @@ impl Pass<'_> {
             }
         }
     }
-}
-
-/// `ln(1 + e^x)`, as `max(x, 0) + 2 atanh(z / (2 + z))` with `z = e^-|x|`. The argument of atanh is at most 1/3, where
-/// seven terms of its series leave a relative error of 2e-8.
-#[inline(always)]
-fn softplus<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
-    let z = math::exp(simd, x.min(simd.zero() - x));
-    let ratio = z / (simd.splat(2.0) + z);
-    let mut series = simd.zero();
-    for term in (0..7).rev() {
-        series = series.mul_add(ratio * ratio, simd.splat(2.0 / (2 * term + 1) as f32));
-    }
-    series.mul_add(ratio, simd.zero().max(x))
 }
