@@ -230,7 +230,7 @@ class LayerNorm(Part):
 
     kind = "layer norm"
     summary = "layer_norm"
-    settings = ("eps",)
+    settings = ("eps", "normalized_shape")
 
     def __init__(self, module: Any) -> None:
         names = [name for name in ("weight", "bias") if module._parameters.get(name) is not None]
@@ -241,8 +241,6 @@ class LayerNorm(Part):
             raise Unrecognised("its weight and bias differ in dtype")
         dtype: Any = parameters[0].dtype if parameters else None
         super().__init__(module, dtype, on_cpu=True)
-        self.width = module.normalized_shape[-1]
-        self.guard.keep_own(module, "normalized_shape")
         self.guard.keep_parameter(module, "weight")
         self.guard.keep_parameter(module, "bias")
 
@@ -255,7 +253,7 @@ class LayerNorm(Part):
         if len(module.normalized_shape) != 1 or not {"weight", "bias"} <= module._parameters.keys():
             raise Unrecognised("it is over several axes, or its weight and bias are no ordinary parameters")
         replacement, probe = cls(module), Probe()
-        twin, x = probe.miniature(module), _rows(probe, replacement.width)
+        twin, x = probe.miniature(module), _rows(probe, module.normalized_shape[0])
         for dtype in [replacement.dtype] if replacement.dtype else FLOATS:
             traced = trace(
                 module, twin, (x,), Allowed(dtype, ["native_layer_norm"], _constants(module)), packer
@@ -280,6 +278,7 @@ class LayerNorm(Part):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         x: Any = args[0] if len(args) == 1 and not kwargs else None
-        if not self.takes(x) or x.is_nested or x.shape[-1:] != (self.width,) or self.wants_gradient(x):
+        fits = self.takes(x) and not x.is_nested and x.shape[-1:] == self.module.normalized_shape
+        if not fits or self.wants_gradient(x):
             return self.stock(*args, **kwargs)
         return self.compute(fetch_now, x)
