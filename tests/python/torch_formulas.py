@@ -30,9 +30,9 @@ def add_rms_norm(x, residual, weight, eps=1e-6):
     return rms_norm(x + residual, weight, eps), x + residual
 
 
-def linear(x, weight, bias=None, activation=None, dtype=None):
+def linear(x, weight, bias=None, activation=None, dtype=None, start=0, stop=None):
     """The result keeps the precision of the operands, whatever ``dtype`` the operator rounds it to."""
-    return ACTIVATIONS[activation](x @ weight.T + (0 if bias is None else bias))
+    return ACTIVATIONS[activation](x @ weight[start:stop].T + (0 if bias is None else bias))
 
 
 def grouped_linear(x, weight, ends, bias=None):

@@ -11,6 +11,7 @@ pub(crate) fn linear(
     let channels = *start..stop.unwrap_or(weight.shape[0]);
     let bias = bias.map(|bias| {
         let mut whole = bias.clone();
+        whole.shape = vec![weight.shape[0]];
         whole.data = vec![0.0; weight.shape[0]];
         whole.data[channels.clone()].copy_from_slice(&bias.data);
         whole
