@@ -880,7 +880,7 @@ def latent_attention(q, cache, key_weight, value_weight, block_table, lengths, q
     Each query is projected into that space, and the weighted sum of the latents out of it. `write_cache` fills the
     cache, viewed as one head with no values. Pages, sequences and dtypes are as in `paged_attention`.
 
-    The projected queries and the probabilities may be rounded to bf16 if the cache is of that type, and the sums of
+    The projected queries and the probabilities may be rounded to bf16 if q or the cache has that type, and the sums of
     the latents to q's dtype. Tokens go in blocks, so the workspace does not grow with their number.
 
         k[j, h] = concat(cache[j, :L] @ key_weight[h], cache[j, L:])

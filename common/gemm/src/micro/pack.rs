@@ -40,7 +40,10 @@ pub(super) unsafe fn panel<S: Simd, T: Float + Element>(source: &Matrix, panel: 
             #[inline(always)]
             || match *source {
                 Matrix { columns: PANEL, inner_stride, .. } if inner_stride == size => {
-                    transposing::<S, T>(simd, source, panel)
+                    transposing::<S, T>(simd, source, PANEL, panel)
+                }
+                Matrix { columns, inner_stride, .. } if inner_stride == size => {
+                    transposing::<S, T>(simd, source, columns, panel)
                 }
                 Matrix { columns: PANEL, column_stride, .. } if column_stride == size => {
                     copying::<S, T>(simd, source, panel)
@@ -81,19 +84,21 @@ pub(super) unsafe fn widen<S: Simd, T: Float>(panel: *const u8, steps: usize, to
     }
 }
 
-/// For columns that are consecutive along K. Returns how many values of k it has packed.
+/// For `columns`, the source's, that are consecutive along K. Returns how many values of k it has packed.
 #[inline(always)]
-unsafe fn transposing<S: Simd, T: Float>(simd: S, source: &Matrix, panel: *mut u8) -> usize {
+unsafe fn transposing<S: Simd, T: Float>(simd: S, source: &Matrix, columns: usize, panel: *mut u8) -> usize {
     // A pair of bf16 moves as one lane. f16 goes through f32, which is exact.
     let paired = T::KIND == FloatKind::Bf16;
     let per_square = if paired { 2 * LANES } else { LANES };
     let whole = source.inner / per_square * per_square;
     for k in (0..whole).step_by(per_square) {
         let mut square = [simd.zero(); LANES];
-        // SAFETY: a whole square lies within the source, and so within the panel.
+        // SAFETY: these columns of a whole square lie within the source, and the square within the panel.
         unsafe {
             for (column, vector) in square.iter_mut().enumerate() {
-                *vector = if paired {
+                *vector = if column >= columns {
+                    simd.zero()
+                } else if paired {
                     simd.load::<f32>(source.at(column, k))
                 } else {
                     simd.load::<T>(source.at(column, k))

@@ -15,7 +15,7 @@ pub struct PlainRows<'a> {
     pub columns: usize,
     /// Where the steps are.
     pub runs: &'a [Run],
-    /// As much memory again, which is prefetched meanwhile.
+    /// What is prefetched meanwhile: at a pace of one, four lines for each step.
     pub next: Walk,
 }
 
@@ -78,8 +78,7 @@ impl InPlaceKernel {
             starts: std::array::from_fn(|panel| right.start.wrapping_add(panel * PANEL * size)),
             count: right.columns / PANEL,
             steps: Steps::Runs(right.runs),
-            // A step over bytes reads half as many lines.
-            next: Some(Walk { pace: if size == 1 { 2 } else { 1 }, ..right.next }),
+            next: Some(right.next),
         };
         let left = (|row| left.row(row), (self.depth() * self.left.size()) as isize);
         let sums = Accumulators::new(sums.as_flattened_mut(), rows, N);

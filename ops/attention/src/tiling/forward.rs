@@ -10,11 +10,13 @@ use std::ops::Range;
 use opwright_core::{
     Hardware, Layout, Phase, Region, Result, SlotsRegion, Split, Tiling, Work, WorkspaceLayout,
 };
-use opwright_gemm::tile::Format;
+use opwright_gemm::tile::{Format, Line};
+
+use opwright_simd::LANES;
 
 use super::geometry::{Extents, Geometry};
 use super::scratch::{
-    DECODE_KEYS, DECODE_ROWS, DecodeScratch, PREFILL_KEYS, PrefillScratch, TILE_WIDTH, TileRow,
+    DECODE_KEYS, DECODE_ROWS, DecodeScratch, MOST_TILES, PREFILL_KEYS, PrefillScratch, TILE_WIDTH, TileRow,
 };
 use crate::host::spec::{Batch, Lower, Spec};
 
@@ -25,8 +27,10 @@ const PREFILL_CHUNK: usize = 4 * PREFILL_KEYS;
 const MOST_CHUNKS: usize = 64;
 /// The most query rows of a KV head that is cut into chunks: the heads of latent attention.
 const CHUNKED_ROWS: usize = 2 * TILE_WIDTH;
-/// The most tiles of query rows that share one copy of each block of keys.
-const MOST_TILES: usize = 8;
+/// Over up to so many keys of small heads, the prefill kernel is the faster one even with lanes to spare.
+const SHORT_KEYS: usize = 64;
+/// A task of short items does at least about this much of one or the other, which takes a few microseconds.
+const TASK: Work = Work { bytes: 1e5, flops: 1e6 };
 /// Sequences are taken in *waves* whose partial results fit this many bytes, or one by one.
 const WAVE_BYTES: usize = 16 << 20;
 
@@ -54,13 +58,15 @@ pub struct ForwardTiling {
     pub(crate) block: usize,
     /// KV heads that the decode kernel takes together.
     heads: usize,
+    /// The fewest query rows that the prefill kernel takes, if they have few keys.
+    short_rows: usize,
     workers: usize,
     hardware: Hardware,
     pub(crate) totals: Region<Totals>,
     pub(crate) partials: Region<f32>,
     pub(crate) slots: SlotsRegion,
     /// One row of merged sums, and the scratch for recomputing one query row.
-    pub(crate) merged: Region<f32>,
+    pub(crate) merged: Region<Line>,
     pub(crate) repair: DecodeScratch,
     pub(crate) decode: Option<DecodeScratch>,
     pub(crate) prefill: Option<PrefillScratch>,
@@ -109,18 +115,23 @@ pub(super) fn tile(spec: &Spec<Layout>, hardware: &Hardware) -> ForwardTiling {
         all.min(chunked_queries.saturating_mul(per_query).max(WAVE_BYTES / size_of::<f32>() / width));
 
     let (mut workspace, mut slot) = (WorkspaceLayout::default(), WorkspaceLayout::default());
-    let (merged, repair) =
-        (slot.reserve(&[extents.value_size]), DecodeScratch::reserve(&mut slot, &extents, 1, 1));
+    let (merged, repair) = (
+        slot.reserve(&[extents.value_size.div_ceil(LANES)]),
+        DecodeScratch::reserve(&mut slot, &extents, 1, 1),
+    );
     let fewest_rows = if extents.uniform { longest.query_rows() } else { group };
     let decode = (fewest_rows <= DECODE_ROWS || hardware.invariant)
         .then(|| DecodeScratch::reserve(&mut slot, &extents, heads, longest.query_rows().min(DECODE_ROWS)));
-    let format = Format::new(hardware.isa, extents.stored);
-    let prefill = (longest.query_rows() > DECODE_ROWS && !hardware.invariant)
+    let format = Format::new(hardware.isa, extents.multiplied);
+    // On Zen 5 the kernels tie near 11 rows for heads of 32, as the decode kernel reduces each score across lanes.
+    let short_rows = (DECODE_ROWS / 2 + features / 20).min(DECODE_ROWS + 1);
+    let prefill = (longest.query_rows() >= short_rows && !hardware.invariant)
         .then(|| PrefillScratch::reserve(&mut slot, &extents, tiles, format, spec.is_masked()));
     ForwardTiling {
         extents,
         block: if hardware.invariant { DECODE_ROWS } else { tiles * TILE_WIDTH },
         heads,
+        short_rows,
         workers,
         hardware: *hardware,
         totals: workspace.reserve(&[extents.sequences]),
@@ -138,7 +149,8 @@ impl ForwardTiling {
     pub(crate) fn cut(&self, geometry: &Geometry) -> Cut {
         let query_rows = geometry.query_rows();
         let seen = geometry.visible_to_any(&(0..query_rows));
-        let decode = query_rows <= DECODE_ROWS || self.hardware.invariant;
+        let is_short = seen.len() <= SHORT_KEYS && query_rows >= self.short_rows;
+        let decode = (query_rows <= DECODE_ROWS && !is_short) || self.hardware.invariant;
         let least = if decode { DECODE_CHUNK } else { PREFILL_CHUNK };
         let chunk = if query_rows <= CHUNKED_ROWS && !self.hardware.invariant {
             seen.len().div_ceil(MOST_CHUNKS * least).max(1) * least
@@ -160,9 +172,12 @@ impl ForwardTiling {
     }
 
     /// If all items are for the decode kernel, consecutive ones make one task, so that prefetching runs on from
-    /// each into the next.
+    /// each into the next. So do those of short sequences, which would take longer to claim than to compute.
     pub(crate) fn attend_split(&self, items: usize, decode: bool) -> Split {
-        let tasks = if decode { items.min(self.workers * 4 * Split::TASKS_PER_WORKER) } else { items };
+        let Work { bytes, flops } = self.extents.work();
+        let by_work = ((bytes / TASK.bytes).max(flops / TASK.flops) as usize).max(2 * self.workers);
+        let most = if decode { self.workers * 4 * Split::TASKS_PER_WORKER } else { usize::MAX };
+        let tasks = if self.workers == 1 { 1 } else { by_work.min(most) }.min(items);
         Split { tasks, ..Split::each(items, self.workers) }
     }
 

@@ -7,6 +7,9 @@ use opwright_core::{DType, Layout, Work};
 use crate::host::spec::{Batch, Paged, Spec};
 use crate::variants::Ragged;
 
+/// To start and to finish a query row takes about as long as this many operations. It is most of a short sequence's time.
+const ROW_FLOPS: f64 = 4000.0;
+
 /// What the layouts of a call tell.
 #[derive(Clone, Copy)]
 pub(crate) struct Extents {
@@ -19,6 +22,8 @@ pub(crate) struct Extents {
     pub(crate) value_size: usize,
     /// The type of the keys and values.
     pub(crate) stored: DType,
+    /// The type in which the prefill kernel may multiply them. bf16 holds codes exactly.
+    pub(crate) multiplied: DType,
     /// Whether the keys or the values have rows that are not dense, so that each block of them is gathered first.
     pub(crate) gathers: bool,
     /// Queries in all sequences together.
@@ -49,6 +54,8 @@ pub(crate) struct Geometry {
 
 impl Extents {
     pub(crate) fn new(Spec { q, k, v, batch, options, .. }: &Spec<Layout>) -> Self {
+        let multiplied =
+            if q.dtype() == DType::Bf16 && k.dtype() == DType::I8 { DType::Bf16 } else { k.dtype() };
         let (q, keys) = (q.shape(), k.shape());
         let mean = |total: usize, sequences: usize| total.div_ceil(sequences.max(1));
         let (sequences, kv_heads, queries, longest, typical) = match batch {
@@ -97,6 +104,7 @@ impl Extents {
             size: k.width(),
             value_size: v.width(),
             stored: k.dtype(),
+            multiplied,
             gathers: !k.has_dense_rows() || !v.has_dense_rows(),
             queries,
             longest,
@@ -124,7 +132,8 @@ impl Extents {
         let (query_rows, features) = (self.typical.query_rows(), self.size + self.value_size);
         let keys = self.typical.visible_to_any(&(0..query_rows)).len() + 1;
         let elements = self.all_kv_heads() as f64 * keys as f64 * features as f64;
-        Work { bytes: elements * self.stored.size() as f64, flops: 2.0 * elements * query_rows as f64 }
+        let per_row = 2.0 * elements + ROW_FLOPS * self.all_kv_heads() as f64;
+        Work { bytes: elements * self.stored.size() as f64, flops: per_row * query_rows as f64 }
     }
 }
 

@@ -9,7 +9,7 @@ use super::forward::{self, ForwardTiling};
 use crate::LatentAttention;
 use crate::host::spec::{Batch, Spec};
 
-/// A block has about this many rows of `q`: 9 MiB of DeepSeek's, once they are projected.
+/// A block has about this many rows of `q`: 9 MiB of DeepSeek's, once they are projected to f32.
 const BLOCK_ROWS: usize = 4096;
 /// It has at least this many tokens, so that the products are not bound by reading their weights.
 const FEWEST_TOKENS: usize = 64;
@@ -20,7 +20,9 @@ pub(crate) struct LatentTiling {
     /// Where each head's rows end.
     pub(crate) ends: Region<usize>,
     /// The projected queries, each followed by its rotary features.
-    pub(crate) queries: Region<f32>,
+    pub(crate) queries: Region<u8>,
+    /// Their type.
+    pub(crate) dtype: DType,
     /// Over the rows of a block, for copying the two parts of each.
     pub(crate) copy: Split,
     pub(crate) into_latents: Projection,
@@ -68,8 +70,10 @@ pub(crate) fn latent_attention(
 
     let &[pages, page_size, width] = args.cache.shape() else { unreachable!("it has been checked") };
     let k = args.cache.reshape(&[pages, page_size, 1, width])?;
+    // Queries of bf16 let a cache of codes be multiplied in that type.
+    let dtype = if args.q.dtype() == DType::Bf16 { DType::Bf16 } else { DType::F32 };
     let spec = Spec {
-        q: Layout::new(DType::F32, &[block, heads, width]).map_err(|error| error.of_argument("workspace"))?,
+        q: Layout::new(dtype, &[block, heads, width]).map_err(|error| error.of_argument("workspace"))?,
         k,
         v: k.slice(3, 0..key.columns)?.0,
         batch: Batch::Paged(args.batch(args.scales)),
@@ -80,7 +84,7 @@ pub(crate) fn latent_attention(
 
     let mut shared = WorkspaceLayout::default();
     let ends = shared.reserve(&[heads]);
-    let queries = shared.reserve(&[rows, width]);
+    let queries = shared.reserve(&[spec.q.bytes()]);
     let [mut first, mut last] = [shared; 2];
     let (into_latents, _) = Projection::new(rows, key, hardware, &mut first)?;
     let (out_of_latents, mut middle) = Projection::new(rows, value, hardware, &mut last)?;
@@ -89,6 +93,7 @@ pub(crate) fn latent_attention(
         block,
         ends,
         queries,
+        dtype,
         copy: Split::even(rows, Work::bytes((rows * args.q.width()).saturating_mul(8)), hardware),
         into_latents,
         attention,

@@ -1,7 +1,7 @@
 //! The sizes of the tiles, and the memory that each kernel takes from its worker's slot.
 
 use opwright_core::{Region, WorkspaceLayout};
-use opwright_gemm::tile::{Format, PanelsRegion, RowsRegion, TransposedRegion};
+use opwright_gemm::tile::{Format, Line, PanelsRegion, RowsRegion, TransposedRegion};
 use opwright_simd::LANES;
 
 use super::geometry::Extents;
@@ -19,6 +19,8 @@ pub(crate) const DECODE_KEYS: usize = 128;
 /// Keys in a block of the prefill kernel: a multiple of every microkernel's rows, and of every
 /// [`Format::k_multiple`]. The sums are reloaded once for each block.
 pub(crate) const PREFILL_KEYS: usize = 192;
+/// The most tiles of query rows that share one copy of each block of keys.
+pub(crate) const MOST_TILES: usize = 8;
 
 /// It has a row of each kind for every query row of the heads that are taken together.
 #[derive(Clone, Copy)]
@@ -29,8 +31,8 @@ pub(crate) struct DecodeScratch {
     pub(crate) weights: Region<[f32; DECODE_KEYS]>,
     pub(crate) values: Region<u8>,
     pub(crate) sums: Region<TileRow>,
-    pub(crate) row: Region<f32>,
     pub(crate) gathered: Region<u8>,
+    pub(crate) mask: Region<f32>,
 }
 
 impl DecodeScratch {
@@ -48,8 +50,8 @@ impl DecodeScratch {
             weights: slot.reserve(&[rows]),
             values: slot.reserve(&[DECODE_KEYS, TILE_WIDTH, extents.stored.size()]),
             sums: slot.reserve(&[extents.value_size.div_ceil(TILE_WIDTH), rows]),
-            row: slot.reserve(&[extents.value_size]),
             gathered: slot.reserve(&[DECODE_KEYS, extents.gathered_bytes()]),
+            mask: slot.reserve(&[DECODE_KEYS + LANES]),
         }
     }
 }
@@ -65,8 +67,9 @@ pub(crate) struct PrefillScratch {
     pub(crate) mask: Region<TileRow>,
     pub(crate) scores: Region<TileRow>,
     pub(crate) weights: PanelsRegion,
-    pub(crate) results: RowsRegion,
+    pub(crate) results: Region<Line>,
     pub(crate) gathered: Region<u8>,
+    pub(crate) scales: Region<f32>,
 }
 
 impl PrefillScratch {
@@ -86,8 +89,9 @@ impl PrefillScratch {
             mask: slot.reserve(&[usize::from(masked), PREFILL_KEYS]),
             scores: slot.reserve(&[PREFILL_KEYS]),
             weights: format.reserve_panels(slot, TILE_WIDTH, PREFILL_KEYS),
-            results: RowsRegion::reserve(slot, LANES, extents.value_size),
+            results: slot.reserve(&[LANES, extents.value_size.div_ceil(LANES) | 1]),
             gathered: slot.reserve(&[PREFILL_KEYS, extents.gathered_bytes()]),
+            scales: slot.reserve(&[2, PREFILL_KEYS]),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use opwright_core::{DType, Indices, View, with_element};
 use opwright_gemm::tile::{Run, Walk};
-use opwright_simd::{LANES, Span, SpanMut};
+use opwright_simd::{CACHE_LINE, LANES, Span, SpanMut, prefetch_far};
 
 /// Which of a sequence's two caches.
 #[derive(Clone, Copy)]
@@ -217,18 +217,43 @@ impl<'a> Cache<'a> {
 
     /// The rows of one head for some keys.
     #[inline]
-    pub(super) fn bytes(&self, head: usize, keys: Range<usize>) -> impl Iterator<Item = Span<'a, u8>> {
+    pub(super) fn bytes(&self, head: usize, keys: Range<usize>) -> KeyRows<'_, 'a> {
         assert!(keys.end <= self.keys);
-        let (start, mut offset, mut run) = (self.start(head), 0isize, 0);
-        keys.clone().map(move |key| {
-            (offset, run) = if run > 1 {
-                (offset.wrapping_add(self.key_stride), run - 1)
-            } else {
-                self.locate(key..keys.end)
-            };
-            // SAFETY: `start` and `locate` have checked that the row exists, and it is dense.
-            unsafe { Span::from_raw(start.wrapping_offset(offset), self.width * self.dtype.size()) }
-        })
+        KeyRows {
+            cache: self,
+            start: self.start(head),
+            bytes: self.width * self.dtype.size(),
+            stride: self.key_stride,
+            keys,
+            offset: 0,
+            run: 0,
+        }
+    }
+
+    /// The bytes from a row of this head to the same one of the next, or zero if there is none.
+    pub(super) fn next_head_offset(&self, head: usize) -> isize {
+        if head + 1 < self.heads { self.head_stride } else { 0 }
+    }
+
+    /// Asks for the rows of some keys, which need not exist, for heads that lie side by side.
+    pub(super) fn prefetch(&self, heads: &Range<usize>, mut keys: Range<usize>) {
+        let bytes = heads.len() * self.width * self.dtype.size();
+        keys.end = keys.end.min(self.keys);
+        while !keys.is_empty() {
+            let (offset, run) = self.locate(keys.clone());
+            // Rows as short as those of scales share their lines.
+            let run = if (0..=CACHE_LINE as isize).contains(&self.key_stride) { run } else { 1 };
+            let first = self.start(heads.start).wrapping_offset(offset);
+            let skew = first.addr() % CACHE_LINE;
+            for at in (0..skew + (run - 1) * self.key_stride.unsigned_abs() + bytes).step_by(CACHE_LINE) {
+                prefetch_far(first.wrapping_sub(skew).wrapping_add(at));
+            }
+            keys.start += run;
+        }
+    }
+
+    pub(super) fn is_picked(&self) -> bool {
+        self.pages.is_some_and(|pages| pages.picks.is_some())
     }
 
     /// A walk from each of these keys on, which need not exist, for heads that lie side by side. Each stream
@@ -243,5 +268,37 @@ impl<'a> Cache<'a> {
         };
         let (start, bytes) = (self.start(heads.start), heads.len() * self.width * self.dtype.size());
         Walk::along_rows(firsts.map(|key| start.wrapping_offset(offset(key))), bytes, self.key_stride)
+    }
+}
+
+/// See [`Cache::bytes`].
+pub(super) struct KeyRows<'c, 'a> {
+    cache: &'c Cache<'a>,
+    start: *const u8,
+    bytes: usize,
+    stride: isize,
+    keys: Range<usize>,
+    /// Where the next key is, if any is left of its `run` of evenly spaced ones.
+    offset: isize,
+    run: usize,
+}
+
+impl<'a> Iterator for KeyRows<'_, 'a> {
+    type Item = Span<'a, u8>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Span<'a, u8>> {
+        if self.run == 0 {
+            if self.keys.is_empty() {
+                return None;
+            }
+            (self.offset, self.run) = self.cache.locate(self.keys.clone());
+            self.keys.start += self.run;
+        }
+        let row = self.start.wrapping_offset(self.offset);
+        self.offset = self.offset.wrapping_add(self.stride);
+        self.run -= 1;
+        // SAFETY: `Cache::start` and `Cache::locate` have checked that the row exists, and it is dense.
+        Some(unsafe { Span::from_raw(row, self.bytes) })
     }
 }

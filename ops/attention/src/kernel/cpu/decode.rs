@@ -13,8 +13,8 @@ use opwright_simd::{LANES, Simd, Span, SpanMut, Vector, dispatch};
 
 use super::blocks;
 use super::cache::{Cache, Side};
-use super::finish::Partial;
-use super::mask::clear;
+use super::finish::Partials;
+use super::mask::{MaskRow, clear};
 use super::problem::{KvHead, Problem, Sequence};
 use super::scoring::{Scoring, hide_outside};
 use crate::tiling::scratch::{DECODE_KEYS, DecodeScratch, TILE_WIDTH, TileRow};
@@ -33,8 +33,9 @@ pub(super) struct Decode<'a> {
     values: &'a mut [u8],
     /// For each head and each tile's width of the values' features, the query rows.
     sums: &'a mut [TileRow],
-    row: &'a mut [f32],
     gathered: SpanMut<'a, u8>,
+    /// One query row's mask for one block, where it has to be computed.
+    mask: &'a mut [f32],
 }
 
 /// One head's turn on one block of keys.
@@ -52,21 +53,17 @@ impl Turn<'_> {
         self.index * self.query_rows.len()..(self.index + 1) * self.query_rows.len()
     }
 
-    /// The walk over this head's share of a whole block from `first` on, for one of its `calls`.
+    /// The walk over this head's share of a whole block from `first` on, for one of its `calls`. No walk finds
+    /// keys that have been picked, so those are asked for at once.
     fn walk(&self, cache: &Cache, first: usize, call: usize, calls: usize) -> Walk {
+        if cache.is_picked() {
+            let key = |call| first + (self.index * calls + call) * DECODE_KEYS / (self.heads.len() * calls);
+            cache.prefetch(self.heads, key(call)..key(call + 1));
+            return Walk::straight([cache.start(self.kv.head); Walk::STREAMS], 0);
+        }
         let share = DECODE_KEYS / Walk::STREAMS;
         let first = first + (self.index * calls + call) * share / (self.heads.len() * calls);
         cache.walk(self.heads, std::array::from_fn(|stream| first + stream * share))
-    }
-
-    /// The factors of the block's keys or values, if they are codes.
-    fn scales(&self, side: Side) -> Option<[f32; DECODE_KEYS]> {
-        let (scales, mut factors) = (self.kv.sequence.scales(side)?, [0.0; DECODE_KEYS]);
-        factors
-            .iter_mut()
-            .zip(scales.bytes(self.kv.head, self.block.clone()))
-            .for_each(|(to, row)| *to = row.cast().get(0));
-        Some(factors)
     }
 }
 
@@ -81,8 +78,8 @@ impl<'a> Decode<'a> {
             weights: slot.take(scratch.weights),
             values: slot.take(scratch.values),
             sums: slot.take(scratch.sums),
-            row: slot.take(scratch.row),
             gathered: slot.take(scratch.gathered).into(),
+            mask: slot.take(scratch.mask),
         }
     }
 
@@ -93,26 +90,28 @@ impl<'a> Decode<'a> {
         heads: Range<usize>,
         query_rows: Range<usize>,
         runs: impl Iterator<Item = Range<usize>>,
-        emit: &mut dyn FnMut(KvHead, usize, Partial),
+        emit: &mut dyn FnMut(KvHead, &Partials),
     ) {
-        let (problem, count, tiles) = (self.problem, query_rows.len(), self.row.len().div_ceil(TILE_WIDTH));
-        let rows = || {
-            heads.clone().flat_map(|head| {
-                query_rows.clone().map(move |query_row| (KvHead { sequence, head }, query_row))
-            })
-        };
-        problem.stage_rows(
-            &problem.spec.q,
-            rows().map(|(kv, row)| kv.row(row)),
-            self.kernel.left_dtype(),
-            &mut self.queries,
-        );
+        let problem = self.problem;
+        let count = query_rows.len();
+        let tiles = problem.extents.value_size.div_ceil(TILE_WIDTH);
+        let kv_heads = || heads.clone().map(|head| KvHead { sequence, head }).enumerate();
+        for (index, kv) in kv_heads() {
+            problem.stage_queries(
+                kv,
+                &query_rows,
+                self.kernel.left_dtype(),
+                &mut self.queries,
+                index * count,
+            );
+        }
         self.sums[..heads.len() * count * tiles].fill([0.0; TILE_WIDTH]);
         self.states[..heads.len() * count].fill([[f32::NEG_INFINITY; LANES], [0.0; LANES]]);
 
         let (mut offsets, mut found) = ([0; DECODE_KEYS], [Run::default(); DECODE_KEYS]);
         for block in runs.flat_map(|run| blocks(run, DECODE_KEYS)) {
             let (heads, query_rows, block) = (&heads, &query_rows, &block);
+            sequence.prefetch_scales(heads, block.end..block.end + DECODE_KEYS);
             let gathered;
             let sequence = if problem.extents.gathers {
                 assert!(heads.len() == 1);
@@ -139,22 +138,22 @@ impl<'a> Decode<'a> {
             turns().for_each(|turn| self.add_values(&turn, runs));
         }
 
-        for (row, (kv, query_row)) in rows().enumerate() {
-            for (tile, part) in self.row.chunks_mut(TILE_WIDTH).enumerate() {
-                part.copy_from_slice(
-                    &self.sums[(row / count * tiles + tile) * count + row % count][..part.len()],
-                );
-            }
-            let [greatest, totals] = self.states[row];
-            emit(
-                kv,
-                query_row,
-                Partial {
-                    greatest: greatest[0] * problem.scoring.late,
-                    total: totals.iter().sum(),
-                    sums: self.row,
-                },
-            );
+        for (index, kv) in kv_heads() {
+            let mut partials = Partials {
+                query_rows: query_rows.clone(),
+                greatest: [0.0; LANES],
+                totals: [0.0; LANES],
+                sums: self.sums[index * tiles * count..].as_flattened(),
+                row_stride: TILE_WIDTH,
+                tile_stride: count * TILE_WIDTH,
+            };
+            dispatch!(problem.token, |simd| for (row, [greatest, totals]) in
+                self.states[index * count..][..count].iter().enumerate()
+            {
+                partials.greatest[row] = greatest[0] * problem.scoring.late;
+                partials.totals[row] = simd.vector(*totals).reduce_sum();
+            });
+            emit(kv, &partials);
         }
     }
 
@@ -175,9 +174,22 @@ impl<'a> Decode<'a> {
 
     /// Turns a block's products into weights, and rescales the sums where the greatest has grown.
     fn weigh(&mut self, turn: &Turn) {
-        let scales = turn.scales(Side::Keys).and_then(|keys| Some((keys, turn.scales(Side::Values)?)));
+        /// The vectors of a short block.
+        const SHORT: usize = 2;
+        let mut scales;
+        let scales = if self.problem.extents.stored == DType::I8 {
+            scales = [[0.0; DECODE_KEYS]; 2];
+            turn.kv.read_scales(turn.block, &mut scales).then_some(&scales)
+        } else {
+            None
+        };
+        // Keys that are not there weigh zero, so leaving them out changes no bit.
         dispatch!(self.problem.token, |simd| for index in 0..turn.query_rows.len() {
-            self.weigh_column(simd, turn, index, scales.as_ref());
+            if turn.block.len() <= SHORT * LANES {
+                self.weigh_column::<_, SHORT>(simd, turn, index, scales);
+            } else {
+                self.weigh_column::<_, { DECODE_KEYS / LANES }>(simd, turn, index, scales);
+            }
         });
         let (size, weights) = (self.kernel.left_dtype().size(), &mut self.weights[turn.rows()]);
         self.problem.for_each_dropped(turn.kv, turn.query_rows, turn.block, |row, key| {
@@ -185,36 +197,44 @@ impl<'a> Decode<'a> {
         });
     }
 
+    /// [`Decode::weigh`] for one query row, and a block of at most `V` vectors.
     #[inline(always)]
-    fn weigh_column<S: Simd>(
+    fn weigh_column<S: Simd, const V: usize>(
         &mut self,
         simd: S,
         turn: &Turn,
         index: usize,
-        scales: Option<&([f32; DECODE_KEYS], [f32; DECODE_KEYS])>,
+        scales: Option<&[[f32; DECODE_KEYS]; 2]>,
     ) {
         let (problem, block, count) = (self.problem, turn.block, turn.query_rows.len());
         let (query_row, row) = (turn.query_rows.start + index, turn.rows().start + index);
-        let (scoring, mask) = (problem.scoring, problem.mask(turn.kv, query_row));
+        let scoring = problem.scoring;
+        let mask = problem.mask(turn.kv, query_row);
         let visible = super::overlap(turn.kv.sequence.geometry.visible(query_row), block.clone());
         let bounds = [
             simd.splat((visible.start - block.start) as f32),
             simd.splat((visible.end - block.start) as f32),
         ];
 
-        let mut scores = [simd.zero(); DECODE_KEYS / LANES];
+        let mut scores = [simd.zero(); V];
         for (score, at) in scores.iter_mut().zip((0..).step_by(LANES)) {
             *score =
                 Span::from(&self.scores[at / TILE_WIDTH * count + index][..]).load(simd, at % TILE_WIDTH);
-            if let Some((key_scales, _)) = scales {
+            if let Some([key_scales, _]) = scales {
                 *score = *score * Span::from(&key_scales[..]).load(simd, at);
             }
         }
-        if mask.is_some() || scoring.adjusts() || visible.len() < DECODE_KEYS {
+        if mask.is_some() || scoring.adjusts() || visible.len() < V * LANES {
+            let stored = mask.as_ref().and_then(MaskRow::if_only_stored);
+            if let (Some(mask), None) = (&mask, stored) {
+                mask.write(simd, block.clone(), self.mask);
+            }
             for (score, at) in scores.iter_mut().zip((0..).step_by(LANES)) {
                 let mut added = None;
-                if let Some(mask) = &mask {
-                    added = Some(mask.load(simd, block.start + at));
+                if let Some(stored) = stored {
+                    added = Some(stored.load(simd, block.start + at));
+                } else if mask.is_some() {
+                    added = Some(Span::from(&*self.mask).load(simd, at));
                 }
                 let keys = simd.lane_numbers() + simd.splat(at as f32);
                 *score = hide_outside(simd, scoring.adjust(simd, *score, added), keys, bounds);
@@ -227,9 +247,12 @@ impl<'a> Decode<'a> {
         }
         let greatest = greatest.reduce_max();
         let (origin, mut totals) = (Scoring::origin(simd, simd.splat(greatest)), simd.vector(totals));
-        if greatest > before[0] {
-            let (factor, tiles) =
-                (scoring.weight(simd, simd.vector(before), origin), self.row.len().div_ceil(TILE_WIDTH));
+        // Before the first visible key, the sums are zero or NaN whatever multiplies them.
+        if greatest > before[0] && before[0] != f32::NEG_INFINITY {
+            let (factor, tiles) = (
+                scoring.weight(simd, simd.vector(before), origin),
+                problem.extents.value_size.div_ceil(TILE_WIDTH),
+            );
             totals = totals * factor;
             for tile in 0..tiles {
                 let sums = SpanMut::from(&mut self.sums[(turn.index * tiles + tile) * count + index][..]);
@@ -241,16 +264,14 @@ impl<'a> Decode<'a> {
 
         let weights = SpanMut::from(&mut self.weights[row][..]);
         for (&score, at) in scores.iter().zip((0..).step_by(LANES)) {
-            let weight = scoring.weight(simd, score, origin);
+            let mut weight = scoring.weight(simd, score, origin);
             totals = totals + weight;
-            match scales {
-                Some((_, value_scales)) => {
-                    weights.store(simd, at, weight * Span::from(&value_scales[..]).load(simd, at))
-                }
-                None if self.kernel.left_dtype() == DType::Bf16 => {
-                    weights.cast::<bf16>().store(simd, at, weight)
-                }
-                None => weights.store(simd, at, weight),
+            if let Some([_, value_scales]) = scales {
+                weight = weight * Span::from(&value_scales[..]).load(simd, at);
+            }
+            match self.kernel.left_dtype() {
+                DType::Bf16 => weights.cast::<bf16>().store(simd, at, weight),
+                _ => weights.store(simd, at, weight),
             }
         }
         self.states[row] = [[greatest; LANES], totals.to_array()];
@@ -267,11 +288,13 @@ impl<'a> Decode<'a> {
         let steps = turn.block.len().div_ceil(depth);
         let padded_run = [Run { offset: 0, step: (depth * TILE_WIDTH * size) as isize, steps }];
         for (tile, features) in blocks(0..values.width, TILE_WIDTH).enumerate() {
+            let next = turn.walk(keys, turn.block.end, tile, tiles);
             let mut right = PlainRows {
                 start: values.start(turn.kv.head).wrapping_add(features.start * size),
                 columns: features.len().next_multiple_of(LANES),
                 runs,
-                next: turn.walk(keys, turn.block.end, tile, tiles),
+                // A step over bytes reads half as many lines.
+                next: if values.dtype == DType::I8 { at_half_pace(next) } else { next },
             };
             if right.columns != features.len() || steps * depth != turn.block.len() {
                 // Reading in place would run past the last key or feature.
@@ -290,4 +313,9 @@ impl<'a> Decode<'a> {
             unsafe { self.kernel.accumulate(weights, &right, sums) };
         }
     }
+}
+
+/// Asking for each line twice costs less than skipping every other step.
+fn at_half_pace(walk: Walk) -> Walk {
+    Walk { step: walk.step / 2, run: walk.run.saturating_mul(2), ..walk }
 }

@@ -1,4 +1,4 @@
-//! The one place where partial softmaxes are merged, whether there is one of them or many.
+//! The one place where softmaxes are merged, joined by their sinks, divided and stored.
 
 use std::ops::Range;
 
@@ -8,31 +8,44 @@ use opwright_simd::{LANES, Simd, Span, SpanMut, Vector, dispatch, math};
 use super::decode::Decode;
 use super::problem::{KvHead, Problem};
 use crate::tiling::forward::ForwardTiling;
+use crate::tiling::scratch::TILE_WIDTH;
 
-/// One query row's softmax over some keys, not yet divided.
-#[derive(Clone, Copy)]
-pub(super) struct Partial<'a> {
-    /// The greatest score, which weighs 1. It is -inf if no key was visible.
-    pub(super) greatest: f32,
-    /// The sum of the weights.
-    pub(super) total: f32,
-    /// The weighted sum of the values.
+/// The softmaxes of up to [`LANES`] query rows over some keys, not yet divided.
+pub(super) struct Partials<'a> {
+    pub(super) query_rows: Range<usize>,
+    /// For each, the greatest score, which weighs 1. It is -inf if no key was visible.
+    pub(super) greatest: [f32; LANES],
+    /// For each, the sum of the weights.
+    pub(super) totals: [f32; LANES],
+    /// The weighted sums of the values, in whole vectors.
     pub(super) sums: &'a [f32],
+    /// The sums from a query row to the next, and from [`TILE_WIDTH`] features to the next as many.
+    pub(super) row_stride: usize,
+    pub(super) tile_stride: usize,
 }
 
-impl<'a> Partial<'a> {
-    /// The floats that one takes when it is saved.
+/// What a saved softmax has before its sums: its greatest score and its total.
+const HEADER: usize = 2;
+
+impl Partials<'_> {
+    /// The floats that one query row takes when it is saved.
     pub(super) fn width(problem: &Problem) -> usize {
-        problem.extents.value_size + 2
+        HEADER + problem.extents.value_size
     }
 
-    pub(super) fn save(self, to: SpanMut<f32>) {
-        to.slice(0..2).copy_from(Span::from(&[self.greatest, self.total][..]));
-        to.slice(2..to.len()).copy_from(Span::from(self.sums));
+    /// Saves the query row with this index among them.
+    pub(super) fn save(&self, index: usize, to: SpanMut<f32>) {
+        to.slice(0..HEADER).copy_from(Span::from(&[self.greatest[index], self.totals[index]][..]));
+        let sums = to.slice(HEADER..to.len());
+        for features in super::blocks(0..sums.len(), TILE_WIDTH) {
+            let from = &self.sums[self.place(index, features.start)..][..features.len()];
+            sums.slice(features).copy_from(Span::from(from));
+        }
     }
 
-    pub(super) fn load(from: &'a [f32]) -> Self {
-        Self { greatest: from[0], total: from[1], sums: &from[2..] }
+    #[inline(always)]
+    fn place(&self, index: usize, feature: usize) -> usize {
+        index * self.row_stride + feature / TILE_WIDTH * self.tile_stride + feature % TILE_WIDTH
     }
 }
 
@@ -56,6 +69,55 @@ impl<'a> Results<'a> {
     }
 }
 
+/// Merges one query row's `saved` softmaxes. `sums` has room for whole vectors of the values' features.
+pub(super) fn merge<'a>(
+    problem: &Problem,
+    query_row: usize,
+    saved: &[f32],
+    sums: &'a mut [f32],
+) -> Partials<'a> {
+    let saved = saved.chunks_exact(Partials::width(problem));
+    let greatest = saved.clone().map(|one| one[0]).fold(f32::NEG_INFINITY, f32::max);
+    let mut total = 0.0;
+    sums.fill(0.0);
+    let merged = SpanMut::from(&mut *sums);
+    for one in saved {
+        let (&[own_greatest, own_total], own_sums) =
+            one.split_first_chunk().expect("it has been saved whole");
+        let weight = weight(own_greatest, greatest);
+        total += weight * own_total;
+        dispatch!(problem.token, |simd| for at in (0..own_sums.len()).step_by(LANES) {
+            let own = Span::from(own_sums).load(simd, at);
+            merged.store(simd, at, own.mul_add(simd.splat(weight), merged.load(simd, at)));
+        })
+    }
+    Partials {
+        query_rows: query_row..query_row + 1,
+        greatest: [greatest; LANES],
+        totals: [total; LANES],
+        sums,
+        row_stride: 0,
+        tile_stride: TILE_WIDTH,
+    }
+}
+
+/// The weight of a score, relative to the greatest.
+#[inline]
+fn weight(score: f32, greatest: f32) -> f32 {
+    /// Inlined, it would be computed ahead of the tests that nearly always avoid it.
+    #[inline(never)]
+    fn exp(x: f32) -> f32 {
+        x.exp()
+    }
+    if score == f32::NEG_INFINITY {
+        0.0
+    } else if score == greatest {
+        1.0
+    } else {
+        exp(score - greatest)
+    }
+}
+
 pub(super) struct Finisher<'a> {
     writer: Writer<'a>,
     repair: Decode<'a>,
@@ -68,30 +130,33 @@ impl<'a> Finisher<'a> {
         tiling: &ForwardTiling,
         slot: &mut Arena<'s>,
     ) -> Self {
-        Self {
-            writer: Writer { problem, results, merged: slot.take(tiling.merged) },
-            repair: Decode::new(problem, tiling.repair, slot),
+        Self { writer: Writer { problem, results }, repair: Decode::new(problem, tiling.repair, slot) }
+    }
+
+    /// Writes the outputs of some query rows, given their softmaxes over all their keys.
+    ///
+    /// # Safety
+    /// No other thread may finish the same query rows of the same KV head.
+    pub(super) unsafe fn finish(&mut self, kv: KvHead, partials: &Partials) {
+        // SAFETY: the caller's promise.
+        let spoilt = unsafe { self.writer.write(kv, partials) };
+        if spoilt == 0 || !self.writer.problem.hides_keys {
+            return;
+        }
+        for (_, query_row) in
+            partials.query_rows.clone().enumerate().filter(|(index, _)| spoilt >> index & 1 == 1)
+        {
+            // SAFETY: the caller's promise.
+            unsafe { self.recompute(kv, query_row) };
         }
     }
 
-    /// Writes the outputs of one query row.
-    ///
-    /// # Safety
-    /// No other thread may finish the same query row of the same KV head.
-    pub(super) unsafe fn finish<'p>(
-        &mut self,
-        kv: KvHead,
-        query_row: usize,
-        partials: impl Iterator<Item = Partial<'p>> + Clone,
-    ) {
-        let problem = self.writer.problem;
-        // SAFETY: the caller's promise.
-        if unsafe { self.writer.write(kv, query_row, partials) } || !problem.hides_keys {
-            return;
-        }
-        // A zero weight does not cancel a NaN or an infinity among the hidden values of a tile.
-        // That is rare, so the row is simply computed again from its visible keys alone.
-        let (mut keys, mask) = (kv.sequence.geometry.visible(query_row), problem.mask(kv, query_row));
+    /// A zero weight does not cancel a NaN or an infinity among the hidden values of a tile. That is rare, so the row
+    /// is simply computed again from its visible keys alone. Its safety is that of [`Finisher::finish`].
+    #[cold]
+    unsafe fn recompute(&mut self, kv: KvHead, query_row: usize) {
+        let mut keys = kv.sequence.geometry.visible(query_row);
+        let mask = self.writer.problem.mask(kv, query_row);
         let hidden = |key: &usize| mask.is_some_and(|mask| mask.get(*key) == f32::NEG_INFINITY);
         let runs = std::iter::from_fn(|| {
             let (start, end) = (keys.find(|key| !hidden(key))?, keys.end);
@@ -102,107 +167,82 @@ impl<'a> Finisher<'a> {
             kv.head..kv.head + 1,
             query_row..query_row + 1,
             runs,
-            &mut |_, _, partial| {
+            &mut |_, partials| {
                 // SAFETY: the caller's promise.
-                unsafe { self.writer.write(kv, query_row, [partial].into_iter()) };
+                unsafe { self.writer.write(kv, partials) };
             },
         );
     }
 }
 
+/// The safety of its methods is that of [`Finisher::finish`].
 struct Writer<'a> {
     problem: &'a Problem<'a>,
     results: &'a Results<'a>,
-    merged: &'a mut [f32],
 }
 
 impl Writer<'_> {
-    /// Returns whether the row is finite. Its safety is that of [`Finisher::finish`].
-    unsafe fn write<'p>(
-        &mut self,
-        kv: KvHead,
-        query_row: usize,
-        partials: impl Iterator<Item = Partial<'p>> + Clone,
-    ) -> bool {
-        let (problem, merged) = (self.problem, SpanMut::from(&mut *self.merged));
-        let (row, sink) = (kv.row(query_row), problem.sink(kv.query_head(query_row)));
-        let greatest = partials.clone().map(|partial| partial.greatest).fold(sink, f32::max);
-        let origin = if greatest == f32::NEG_INFINITY { 0.0 } else { greatest };
-        let weight = |score: f32| {
-            if score == origin {
-                1.0
-            } else if score == f32::NEG_INFINITY {
-                0.0
-            } else {
-                exp(score - origin)
+    /// Returns a bit for each query row, which is set unless its result is finite before the gate.
+    unsafe fn write(&self, kv: KvHead, partials: &Partials) -> u32 {
+        let problem = self.problem;
+        let mut factors = [1.0; LANES];
+        let mut totals = partials.totals;
+        if problem.spec.options.sinks.is_some() || self.results.lse.is_some() {
+            for (index, query_row) in partials.query_rows.clone().enumerate() {
+                let sink = problem.sink(kv.query_head(query_row));
+                let greatest = partials.greatest[index].max(sink);
+                factors[index] = weight(partials.greatest[index], greatest);
+                totals[index] = weight(sink, greatest) + factors[index] * totals[index];
+                // SAFETY: the caller's promise.
+                unsafe { self.write_lse(kv.row(query_row), greatest, totals[index]) };
             }
-        };
-
-        let mut total = weight(sink);
-        merged.clear();
-        for partial in partials {
-            let weight = weight(partial.greatest);
-            total += weight * partial.total;
-            add_scaled(problem, merged, partial.sums, weight);
         }
+
+        let out = self.results.out;
+        let rows = kv.rows(&out.view(), &partials.query_rows);
+        let mut gates =
+            problem.spec.gate.as_ref().map(|gate| (gate.dtype(), kv.rows(gate, &partials.query_rows)));
+        let mut spoilt = 0;
+        with_float!(out.dtype(), T => dispatch!(problem.token, |simd| for (index, row) in rows.enumerate() {
+            // SAFETY: the output is writable, and this row stands for this query row alone.
+            let row = unsafe { SpanMut::from_raw(row.as_ptr().cast_mut(), row.len()) }.cast::<T>();
+            let gate = gates.as_mut().and_then(|(dtype, rows)| Some((*dtype, rows.next()?)));
+            let factor = simd.splat(factors[index]);
+            let divisor = simd.splat(if totals[index] == 0.0 { 1.0 } else { totals[index] * problem.kept });
+            // Zero times anything finite is zero, and times anything else is NaN. Lanes past the row are not stored.
+            let mut probe = simd.zero();
+            for at in (0..row.len()).step_by(LANES) {
+                let sums = partials.sums[partials.place(index, at)..].first_chunk().expect("sums are whole vectors");
+                let mut value = simd.vector(*sums) * factor / divisor;
+                probe = value.mul_add(simd.zero(), probe);
+                if let Some((dtype, gate)) = gate {
+                    value = value * math::sigmoid(simd, with_float!(dtype, G => gate.cast::<G>().load(simd, at)));
+                }
+                row.store(simd, at, value);
+            }
+            spoilt |= u32::from(is_nonzero(simd, probe)) << index;
+        }));
+        spoilt
+    }
+
+    unsafe fn write_lse(&self, row: usize, greatest: f32, total: f32) {
         match self.results.lse {
-            Some(both) if problem.spec.ragged().is_some() => {
+            Some(both) if self.problem.spec.ragged().is_some() => {
                 // SAFETY: this row stands for this query row alone.
                 unsafe { both.claim_row(row) }.copy_from(Span::from(&[greatest, total][..]));
             }
             Some(lse) => {
+                let origin = if greatest == f32::NEG_INFINITY { 0.0 } else { greatest };
                 // SAFETY: this element stands for this query row alone.
                 unsafe { lse.claim_row(row / lse.width()) }.set(row % lse.width(), origin + total.ln())
             }
             None => {}
         }
-        // SAFETY: this row stands for this query row alone.
-        unsafe {
-            store_divided(
-                problem,
-                self.results.out,
-                row,
-                *merged,
-                if total == 0.0 { 1.0 } else { total * problem.kept },
-            )
-        }
     }
 }
 
-/// Inlined, it would be computed ahead of the tests that nearly always avoid it.
-#[inline(never)]
-fn exp(x: f32) -> f32 {
-    x.exp()
-}
-
-fn add_scaled(problem: &Problem, to: SpanMut<f32>, from: &[f32], weight: f32) {
-    dispatch!(problem.token, |simd| for at in (0..to.len()).step_by(LANES) {
-        to.store(simd, at, Span::from(from).load(simd, at).mul_add(simd.splat(weight), to.load(simd, at)));
-    })
-}
-
-/// Divides, gates and rounds a row. Returns whether every quotient is finite.
-///
-/// # Safety
-/// No other thread may touch this row.
-unsafe fn store_divided(problem: &Problem, out: &ViewMut, row: usize, sums: Span<f32>, total: f32) -> bool {
-    with_float!(out.dtype(), T => {
-        // SAFETY: the caller's promise.
-        let out = unsafe { out.claim_row::<T>(row) };
-        let gate = problem.spec.gate.as_ref();
-        dispatch!(problem.token, |simd| {
-            // Zero times anything finite is zero, and times anything else is NaN.
-            let mut probe = simd.zero();
-            for at in (0..out.len()).step_by(LANES) {
-                let mut value = sums.load(simd, at) / simd.splat(total);
-                probe = value.mul_add(simd.zero(), probe);
-                if let Some(gate) = gate {
-                    let gate = with_float!(gate.dtype(), G => gate.row::<G>(row).load(simd, at));
-                    value = value * math::sigmoid(simd, gate);
-                }
-                out.store(simd, at, value);
-            }
-            probe.reduce_sum() == 0.0
-        })
-    })
+/// Whether any lane is, NaN included.
+#[inline(always)]
+fn is_nonzero<S: Simd>(simd: S, vector: S::Vector) -> bool {
+    S::Vector::bits(vector.equal(simd.zero())) != u16::MAX
 }

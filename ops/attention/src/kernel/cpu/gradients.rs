@@ -200,7 +200,8 @@ impl<'a> Gradients<'a> {
         }
         let rows = query_rows.clone().map(|row| self.kv.row(row));
         for (side, from) in [(&mut self.keys, &problem.spec.q), (&mut self.values, &upstream.grad)] {
-            problem.stage_rows(from, rows.clone(), self.format.dtype(), &mut self.staging);
+            let dtypes = [from.dtype(), self.format.dtype()];
+            problem.stage_rows(self.kv.rows(from, query_rows), 0, dtypes, &mut self.staging, 0);
             let features = self.format.padded(side.size);
             side.by_query.pack_rows_as_columns(self.kernel, &self.staging, 0..rows.len(), features);
             if of_keys {

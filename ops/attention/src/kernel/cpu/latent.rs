@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use opwright_core::{Arena, Context, Result, Split, View, ViewMut, with_float};
+use opwright_core::{Arena, Context, Layout, Result, Split, View, ViewMut, with_float};
 use opwright_gemm::{Operands, Weight};
 use opwright_simd::dispatch;
 
@@ -36,7 +36,7 @@ pub(crate) fn latent_attention(
         let count = block.len();
         let rows = heads * count;
         ends.iter_mut().enumerate().for_each(|(head, end)| *end = (head + 1) * count);
-        let mut queries = ViewMut::new(&mut queries[..rows * width], &[rows, width])?;
+        let mut queries = ViewMut::from_bytes(queries, Layout::new(tiling.dtype, &[rows, width])?)?;
 
         let mut arena = workspace.reborrow();
         let mut rotary = queries.reborrow().slice(1, latent..width)?;
@@ -91,16 +91,15 @@ fn sort_by_head(
 ) {
     let heads = q.shape()[1];
     let rows = heads * tokens.len();
-    let (dtype, cut) = (outputs[0].dtype(), outputs[0].width());
-    context.for_rows(
-        Split { items: rows, tasks: split.tasks.min(rows), ..split },
-        outputs,
-        |rows, [plain, rotary]| {
-            with_float!(q.dtype(), T => dispatch!(context.token(), |simd| for row in rows {
-                let from = q.row::<T>((tokens.start + row % tokens.len()) * heads + row / tokens.len());
-                with_float!(dtype, U => plain.row::<U>(row).convert_from(simd, from.slice(0..cut)));
-                rotary.row::<f32>(row).convert_from(simd, from.slice(cut..from.len()));
-            }))
-        },
-    );
+    let dtypes = outputs.each_ref().map(|output| output.dtype());
+    let cut = outputs[0].width();
+    let split = Split { items: rows, tasks: split.tasks.min(rows), ..split };
+    context.for_rows(split, outputs, |rows, outputs| {
+        with_float!(q.dtype(), T => dispatch!(context.token(), |simd| for row in rows {
+            let from = q.row::<T>((tokens.start + row % tokens.len()) * heads + row / tokens.len());
+            for ((to, dtype), features) in outputs.iter().zip(dtypes).zip([0..cut, cut..from.len()]) {
+                with_float!(dtype, U => to.row::<U>(row).convert_from(simd, from.slice(features)));
+            }
+        }))
+    });
 }

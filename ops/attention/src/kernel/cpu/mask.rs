@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use opwright_core::{DType, View, with_float};
-use opwright_simd::{Float, LANES, Simd, Span, Vector};
+use opwright_simd::{Float, LANES, Simd, Span, SpanMut, Vector};
 
 use super::paged::Picks;
 use super::position_bias::PositionBias;
@@ -17,35 +17,43 @@ pub(super) struct MaskRow<'a> {
     pub(super) picks: Option<&'a Picks<'a>>,
 }
 
-impl MaskRow<'_> {
-    /// For the keys from `key` on.
+impl<'a> MaskRow<'a> {
+    /// The stored part, if it has no other.
     #[inline(always)]
-    pub(super) fn load<S: Simd>(&self, simd: S, key: usize) -> S::Vector {
-        if let Some(picks) = self.picks {
-            let mut lanes = [f32::NEG_INFINITY; LANES];
-            self.get_each(key..picks.count, &mut lanes);
-            return simd.vector(lanes);
+    pub(super) fn if_only_stored(&self) -> Option<&StoredMask<'a>> {
+        self.stored.as_ref().filter(|_| self.bias.is_none())
+    }
+
+    /// Writes it for some keys. `to` must be a vector longer, and what follows those keys in it is arbitrary.
+    #[inline(always)]
+    pub(super) fn write<S: Simd>(&self, simd: S, keys: Range<usize>, to: &mut [f32]) {
+        if self.picks.is_some() {
+            return self.write_each(keys, to);
         }
-        let stored = match self.stored {
-            Some(stored) => stored.load(simd, key),
-            None => simd.zero(),
-        };
-        match &self.bias {
-            Some(bias) => Vector::select(
-                stored.equal(simd.splat(f32::NEG_INFINITY)),
-                stored,
-                stored + bias.load(simd, key),
-            ),
-            None => stored,
+        let to = SpanMut::from(&mut to[..keys.len() + LANES]);
+        if let Some(bias) = &self.bias {
+            bias.write(simd, keys.clone(), to);
+        }
+        let Some(stored) = self.stored else { return };
+        for at in (0..keys.len()).step_by(LANES) {
+            let mut added = stored.load(simd, keys.start + at);
+            if self.bias.is_some() {
+                added = Vector::select(
+                    added.equal(simd.splat(f32::NEG_INFINITY)),
+                    added,
+                    added + to.load(simd, at),
+                );
+            }
+            to.store(simd, at, added);
         }
     }
 
     #[inline(never)]
-    fn get_each(&self, keys: Range<usize>, lanes: &mut [f32; LANES]) {
-        lanes.iter_mut().zip(keys).for_each(|(lane, key)| *lane = self.get(key));
+    fn write_each(&self, keys: Range<usize>, to: &mut [f32]) {
+        to.iter_mut().zip(keys).for_each(|(to, key)| *to = self.get(key));
     }
 
-    /// One lane of [`MaskRow::load`].
+    /// For one key.
     #[inline]
     pub(super) fn get(&self, key: usize) -> f32 {
         let stored = self.stored.map_or(0.0, |stored| stored.get(key));
@@ -101,7 +109,7 @@ impl<'a> StoredMask<'a> {
 
     /// What is added to the scores of the keys from `key` on: -inf where one is hidden.
     #[inline(always)]
-    fn load<S: Simd>(self, simd: S, key: usize) -> S::Vector {
+    pub(super) fn load<S: Simd>(self, simd: S, key: usize) -> S::Vector {
         let nothing = simd.splat(f32::NEG_INFINITY);
         let added = match self.repeats {
             true => simd.splat(self.added(0)),

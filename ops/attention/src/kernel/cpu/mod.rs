@@ -3,6 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`problem`] | finding a sequence, its query rows and their masks |
+//! | [`query_rows`] | walking over those rows in `q` and in the output |
 //! | [`paged`] | checking a paged batch, and the keys that a token picks in sparse attention |
 //! | [`mask`] | reading that mask, and the bits of dropout |
 //! | [`position_bias`] | the part of a mask that is computed from distances |
@@ -13,7 +14,7 @@
 //! | [`prefill`] | more query rows: queries lie along the lanes, and blocks of keys are copied once for many |
 //! | [`tile`] | the extent and the masking of a tile of scores |
 //! | [`staging`] | copying its operands |
-//! | [`finish`] | merging partial results with the sink, and writing a row |
+//! | [`finish`] | merging partial results, and writing rows |
 //! | [`mod@backward`], [`gradients`] | sharing the backward pass out, and its tiles |
 //! | [`latent`] | the forward pass between two products of the matrix engine |
 //! | [`mod@top_keys`] | choosing the keys for sparse attention |
@@ -31,6 +32,7 @@ mod paged;
 mod position_bias;
 mod prefill;
 mod problem;
+mod query_rows;
 mod scoring;
 mod staging;
 mod tile;

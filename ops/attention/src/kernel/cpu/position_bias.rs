@@ -1,7 +1,9 @@
 //! T5's relative bias and ALiBi, computed as the scores need them.
 
+use std::ops::Range;
+
 use opwright_core::{DType, View, with_float};
-use opwright_simd::{Float, LANES, Simd, Span, Vector};
+use opwright_simd::{Float, LANES, Simd, Span, SpanMut, Vector};
 
 use crate::host::spec::Options;
 
@@ -42,22 +44,22 @@ impl<'a> PositionBias<'a> {
         (key as i64).saturating_sub(self.query)
     }
 
-    /// For the keys from `key` on.
+    /// As [`MaskRow::write`](super::mask::MaskRow::write).
     #[inline(always)]
-    pub(super) fn load<S: Simd>(&self, simd: S, key: usize) -> S::Vector {
-        let first = self.distance(key);
-        let mut bias = match &self.table {
-            Some(table) => table.load(simd, first),
-            None => simd.zero(),
-        };
-        if let Some(slope) = self.slope {
-            let distances = simd.splat(first as f32) + simd.lane_numbers();
-            bias = bias - simd.splat(slope) * distances.max(simd.zero() - distances);
+    pub(super) fn write<S: Simd>(&self, simd: S, keys: Range<usize>, to: SpanMut<f32>) {
+        let first = self.distance(keys.start);
+        if let Some(table) = &self.table {
+            table.write(simd, first, keys.len(), to);
         }
-        bias
+        let Some(slope) = self.slope else { return };
+        for at in (0..keys.len()).step_by(LANES) {
+            let distances = simd.splat(first.saturating_add(at as i64) as f32) + simd.lane_numbers();
+            let entries = if self.table.is_some() { to.load(simd, at) } else { simd.zero() };
+            to.store(simd, at, entries - simd.splat(slope) * distances.max(simd.zero() - distances));
+        }
     }
 
-    /// One lane of [`PositionBias::load`].
+    /// For one key.
     #[inline]
     pub(super) fn get(&self, key: usize) -> f32 {
         let distance = self.distance(key);
@@ -67,28 +69,21 @@ impl<'a> PositionBias<'a> {
 }
 
 impl Table<'_> {
-    /// The entries for the distances from `first` on.
+    /// The entries for `count` distances from `first` on. Each of the three parts may run on into the next.
     #[inline(always)]
-    fn load<S: Simd>(&self, simd: S, first: i64) -> S::Vector {
-        let last = first.saturating_add(LANES as i64 - 1);
-        if last <= -self.reach || first >= self.reach {
-            return simd.splat(self.get(first));
+    fn write<S: Simd>(&self, simd: S, first: i64, count: usize, to: SpanMut<f32>) {
+        let place = |distance: i64| distance.saturating_sub(first).clamp(0, count as i64) as usize;
+        let within = place(-self.reach)..place(self.reach);
+        let [before, after] = [self.get(-self.reach), self.get(self.reach)];
+        for at in (0..within.start).step_by(LANES) {
+            to.store(simd, at, simd.splat(before));
         }
-        if first < -self.reach {
-            return simd.vector(self.get_each(first));
+        with_float!(self.dtype, T => for at in within.clone().step_by(LANES) {
+            to.store(simd, at, self.bytes.cast::<T>().load(simd, (first + at as i64 + self.reach) as usize));
+        });
+        for at in (within.end..count).step_by(LANES) {
+            to.store(simd, at, simd.splat(after));
         }
-        let at = (first + self.reach) as usize;
-        let entries = with_float!(self.dtype, T => self.bytes.cast::<T>().load(simd, at));
-        if last <= self.reach {
-            return entries;
-        }
-        let is_within = simd.lane_numbers().less(simd.splat((self.reach - first) as f32));
-        Vector::select(is_within, entries, simd.splat(self.get(last)))
-    }
-
-    #[inline(never)]
-    fn get_each(&self, first: i64) -> [f32; LANES] {
-        std::array::from_fn(|lane| self.get(first + lane as i64))
     }
 
     #[inline(always)]

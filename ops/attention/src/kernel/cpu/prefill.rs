@@ -14,17 +14,17 @@
 use std::ops::Range;
 
 use opwright_core::Arena;
-use opwright_gemm::tile::{Format, Kernel, PanelBuffer, RowBuffer, Start, TransposedBuffer};
+use opwright_gemm::tile::{Format, Kernel, Line, PanelBuffer, RowBuffer, Start, TransposedBuffer};
 use opwright_simd::{LANES, Simd, SpanMut, Vector, dispatch};
 
 use super::blocks;
 use super::cache::Side;
-use super::finish::Partial;
+use super::finish::Partials;
 use super::mask::clear;
 use super::problem::{KvHead, Problem};
 use super::scoring::Scoring;
 use super::tile::{Tile, aligned, lanes, set_lanes};
-use crate::tiling::scratch::{PREFILL_KEYS, PrefillScratch, TILE_VECTORS, TILE_WIDTH, TileRow};
+use crate::tiling::scratch::{MOST_TILES, PREFILL_KEYS, PrefillScratch, TILE_VECTORS, TILE_WIDTH, TileRow};
 
 /// The rows of a tile's state that come before its sums.
 const GREATEST: usize = 0;
@@ -42,8 +42,12 @@ pub(super) struct Prefill<'a> {
     mask: &'a mut [TileRow],
     scores: &'a mut [TileRow],
     weights: PanelBuffer<'a>,
-    results: RowBuffer<'a>,
+    /// A vector's query rows, each of as many lines as the values' features fill.
+    results: &'a mut [Line],
     gathered: SpanMut<'a, u8>,
+    /// The factors of the staged keys and values, if `has_scales`.
+    scales: &'a mut [[f32; PREFILL_KEYS]],
+    has_scales: bool,
 }
 
 impl<'a> Prefill<'a> {
@@ -64,8 +68,10 @@ impl<'a> Prefill<'a> {
             mask: slot.take(scratch.mask),
             scores: slot.take(scratch.scores),
             weights: scratch.weights.take(slot),
-            results: scratch.results.take(slot),
+            results: slot.take(scratch.results),
             gathered: slot.take(scratch.gathered).into(),
+            scales: slot.take(scratch.scales).as_chunks_mut().0,
+            has_scales: false,
         }
     }
 
@@ -75,12 +81,14 @@ impl<'a> Prefill<'a> {
         kv: KvHead,
         query_rows: Range<usize>,
         keys: Range<usize>,
-        emit: &mut dyn FnMut(KvHead, usize, Partial),
+        emit: &mut dyn FnMut(KvHead, &Partials),
     ) {
         let tiles = || blocks(query_rows.clone(), TILE_WIDTH).enumerate();
         for (index, query_rows) in tiles() {
             self.begin(kv, index, query_rows);
         }
+        // Whether each tile has sums yet.
+        let mut has_sums = [false; MOST_TILES];
         for block in blocks(aligned(&self.format, keys), PREFILL_KEYS) {
             let mut staged = false;
             for (index, query_rows) in tiles() {
@@ -92,10 +100,15 @@ impl<'a> Prefill<'a> {
                 if !std::mem::replace(&mut staged, true) {
                     self.stage(kv, block.clone());
                 }
-                self.absorb(index, &tile, tile.keys.start - block.start);
+                self.absorb(index, &tile, tile.keys.start - block.start, has_sums[index]);
+                has_sums[index] = true;
             }
         }
         for (index, query_rows) in tiles() {
+            if !has_sums[index] {
+                let rows = self.state_rows(index);
+                self.states[rows][SUMS..].fill([0.0; TILE_WIDTH]);
+            }
             self.end(kv, index, query_rows, emit);
         }
     }
@@ -105,16 +118,11 @@ impl<'a> Prefill<'a> {
         index * rows..(index + 1) * rows
     }
 
-    /// Packs a tile's queries, by way of the buffer for keys, and clears its state.
+    /// Packs a tile's queries, by way of the buffer for keys, and starts its softmax.
     fn begin(&mut self, kv: KvHead, index: usize, query_rows: Range<usize>) {
         let problem = self.problem;
         let columns = index * TILE_WIDTH..index * TILE_WIDTH + query_rows.len();
-        problem.stage_rows(
-            &problem.spec.q,
-            query_rows.map(|row| kv.row(row)),
-            self.format.dtype(),
-            &mut self.keys,
-        );
+        problem.stage_queries(kv, &query_rows, self.format.dtype(), &mut self.keys, 0);
         self.queries.pack_rows_as_columns(
             self.kernel,
             &self.keys,
@@ -122,12 +130,13 @@ impl<'a> Prefill<'a> {
             self.format.padded(problem.extents.size),
         );
         let rows = self.state_rows(index);
-        self.states[rows.clone()].fill([0.0; TILE_WIDTH]);
+        self.states[rows.clone()][TOTAL] = [0.0; TILE_WIDTH];
         self.states[rows][GREATEST] = [f32::NEG_INFINITY; TILE_WIDTH];
     }
 
     /// Copies a block's keys and values, once for all the tiles.
     fn stage(&mut self, kv: KvHead, block: Range<usize>) {
+        self.has_scales = kv.read_scales(&block, self.scales);
         let gathered;
         let mut kv = kv;
         if self.problem.extents.gathers {
@@ -141,7 +150,7 @@ impl<'a> Prefill<'a> {
     }
 
     /// One step of the online softmax. The tile's keys start `skip` rows into the staged block.
-    fn absorb(&mut self, index: usize, tile: &Tile, skip: usize) {
+    fn absorb(&mut self, index: usize, tile: &Tile, skip: usize, has_sums: bool) {
         let problem = self.problem;
         let count = tile.keys.len();
         let columns = index * TILE_WIDTH..index * TILE_WIDTH + tile.query_rows.len();
@@ -151,8 +160,8 @@ impl<'a> Prefill<'a> {
         let depth = self.format.depth();
         let mut factors = [1.0; TILE_WIDTH];
         dispatch!(problem.token, |simd| match depth {
-            1 => self.softmax::<_, 1>(simd, index, tile, &mut factors),
-            _ => self.softmax::<_, 2>(simd, index, tile, &mut factors),
+            1 => self.softmax::<_, 1>(simd, index, tile, skip, &mut factors),
+            _ => self.softmax::<_, 2>(simd, index, tile, skip, &mut factors),
         });
         problem.for_each_dropped(tile.kv, &tile.query_rows, &tile.keys, |query_row, key| {
             let line = &mut self.weights.panel_mut(query_row / LANES)[key / depth];
@@ -165,7 +174,7 @@ impl<'a> Prefill<'a> {
             self.values.left(skip),
             weights,
             &mut self.states[rows][SUMS..],
-            Start::Scaled(&factors),
+            if has_sums { Start::Scaled(&factors) } else { Start::Zero },
         );
     }
 
@@ -176,32 +185,43 @@ impl<'a> Prefill<'a> {
         simd: S,
         index: usize,
         tile: &Tile,
+        skip: usize,
         factors: &mut TileRow,
     ) {
+        let keys = skip..skip + tile.keys.len();
+        if self.has_scales {
+            for (row, &scale) in self.scores.iter_mut().zip(&self.scales[Side::Keys as usize][keys.clone()]) {
+                for vector in 0..tile.vectors() {
+                    let score = lanes(simd, row, vector) * simd.splat(scale);
+                    set_lanes(simd, row, vector, score);
+                }
+            }
+        }
         for vector in 0..tile.vectors() {
             tile.adjust(simd, self.problem, vector, self.scores, self.mask);
         }
         // Whole rows at a time use every set of the cache, where the registers allow it.
         if const { S::REGISTERS >= 32 } && tile.vectors() == TILE_VECTORS {
-            self.weigh::<S, DEPTH, TILE_VECTORS>(simd, index, tile.keys.len(), 0, factors);
+            self.weigh::<S, DEPTH, TILE_VECTORS>(simd, index, keys, 0, factors);
         } else {
             for vector in 0..tile.vectors() {
-                self.weigh::<S, DEPTH, 1>(simd, index, tile.keys.len(), vector, factors);
+                self.weigh::<S, DEPTH, 1>(simd, index, keys.clone(), vector, factors);
             }
         }
     }
 
-    /// [`Prefill::softmax`] for `V` vectors of each row, from `first` on.
+    /// [`Prefill::softmax`] for these `keys` of the staged block, and `V` vectors of each row from `first` on.
     #[inline(always)]
     fn weigh<S: Simd, const DEPTH: usize, const V: usize>(
         &mut self,
         simd: S,
         index: usize,
-        count: usize,
+        keys: Range<usize>,
         first: usize,
         factors: &mut TileRow,
     ) {
         let scoring = self.problem.scoring;
+        let count = keys.len();
         let rows = self.state_rows(index);
         let state = &mut self.states[rows];
 
@@ -225,14 +245,19 @@ impl<'a> Prefill<'a> {
         self.scores[count..2 * pairs].fill([f32::NEG_INFINITY; TILE_WIDTH]);
         let steps = PREFILL_KEYS / DEPTH;
         let panels = &mut self.weights.lines_mut()[first * steps..][..V * steps];
+        let scales = self.has_scales.then_some(&self.scales[Side::Values as usize][keys]);
         let mut totals = [simd.zero(); V];
         for (pair, [even, odd]) in
             self.scores.as_chunks::<2>().0.iter().take(pairs.min(PREFILL_KEYS / 2)).enumerate()
         {
             for (own, vector) in (first..first + V).enumerate() {
-                let even = scoring.weight(simd, lanes(simd, even, vector), origins[own]);
-                let odd = scoring.weight(simd, lanes(simd, odd, vector), origins[own]);
+                let mut even = scoring.weight(simd, lanes(simd, even, vector), origins[own]);
+                let mut odd = scoring.weight(simd, lanes(simd, odd, vector), origins[own]);
                 totals[own] = totals[own] + (even + odd);
+                if let Some(scales) = scales {
+                    even = even * simd.splat(scales[2 * pair]);
+                    odd = odd * simd.splat(scales.get(2 * pair + 1).copied().unwrap_or(0.0));
+                }
                 let lines = &mut panels[own * steps..][..steps];
                 if DEPTH == 2 {
                     lines[pair] = S::Vector::zip_bf16(even, odd).to_array();
@@ -253,32 +278,39 @@ impl<'a> Prefill<'a> {
         kv: KvHead,
         index: usize,
         query_rows: Range<usize>,
-        emit: &mut dyn FnMut(KvHead, usize, Partial),
+        emit: &mut dyn FnMut(KvHead, &Partials),
     ) {
         let problem = self.problem;
         let state = &self.states[self.state_rows(index)];
+        let lines = self.results.len() / LANES;
         for (vector, query_rows) in blocks(query_rows, LANES).enumerate() {
-            dispatch!(
-                problem.token,
-                |simd| for (line, features) in state[SUMS..].chunks(LANES).enumerate() {
+            let [greatest, totals] = dispatch!(problem.token, |simd| {
+                for (line, features) in state[SUMS..].chunks(LANES).enumerate() {
                     let mut square = [simd.zero(); LANES];
-                    for (to, feature) in square.iter_mut().zip(features) {
-                        *to = lanes(simd, feature, vector);
+                    for (place, to) in square.iter_mut().enumerate() {
+                        // Features past the last repeat it, which keeps the square in registers.
+                        *to = lanes(simd, &features[place.min(features.len() - 1)], vector);
                     }
                     Vector::transpose(&mut square);
-                    for (row, sums) in self.results.rows_mut().zip(&square) {
-                        SpanMut::from(row).store(simd, line * LANES, *sums);
+                    for (row, sums) in square.iter().enumerate() {
+                        self.results[row * lines + line] = sums.to_array();
                     }
                 }
+                let greatest = lanes(simd, &state[GREATEST], vector) * simd.splat(problem.scoring.late);
+                [greatest.to_array(), lanes(simd, &state[TOTAL], vector).to_array()]
+            });
+            let sums = self.results.as_flattened();
+            emit(
+                kv,
+                &Partials {
+                    query_rows,
+                    greatest,
+                    totals,
+                    sums,
+                    row_stride: lines * LANES,
+                    tile_stride: TILE_WIDTH,
+                },
             );
-            for ((query_row, lane), sums) in query_rows.zip(vector * LANES..).zip(self.results.rows_mut()) {
-                let partial = Partial {
-                    greatest: state[GREATEST][lane] * problem.scoring.late,
-                    total: state[TOTAL][lane],
-                    sums: &sums[..problem.extents.value_size],
-                };
-                emit(kv, query_row, partial);
-            }
         }
     }
 }

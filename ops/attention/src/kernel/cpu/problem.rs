@@ -10,6 +10,7 @@ use super::mask::{MaskRow, StoredMask, for_each_zero};
 use super::overlap;
 use super::paged::{Picks, check_pages};
 use super::position_bias::PositionBias;
+use super::query_rows::{Origin, QueryRows};
 use super::scoring::Scoring;
 use crate::host::spec::{Batch, Paged, Spec};
 use crate::tiling::geometry::{Extents, Geometry};
@@ -56,6 +57,7 @@ pub(super) struct Sequence<'a> {
     caches: [Cache<'a>; 2],
     /// Their factors, if they are codes.
     scales: Option<[Cache<'a>; 2]>,
+    origin: Origin,
     query_map: RowMap,
     key_map: RowMap,
     index: usize,
@@ -229,6 +231,11 @@ impl<'a> Problem<'a> {
                 Batch::Ragged(Ragged { scales: Some(scales), .. }) => Some(scales.each_ref().map(part)),
                 _ => None,
             },
+            origin: match batch {
+                Batch::Dense { .. } => Origin { entry: index, position: 0 },
+                Batch::Ragged(_) => Origin { entry: index % q.shape()[0].max(1), position: queries.start },
+                _ => Origin { entry: 0, position: queries.start },
+            },
             query_map: map(q, &queries, self.extents.heads()),
             key_map: map(k, &keys, self.extents.kv_heads),
             index,
@@ -236,7 +243,7 @@ impl<'a> Problem<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn mask<'s>(&'s self, kv: KvHead<'s>, query_row: usize) -> Option<MaskRow<'s>> {
         let Sequence { geometry, picks, is_masked, .. } = kv.sequence;
         is_masked.then(|| MaskRow {
@@ -319,10 +326,9 @@ impl<'a> Sequence<'a> {
         Self { caches, ..*self }
     }
 
-    /// The factors of the keys or of the values, if they are codes.
-    #[inline]
-    pub(super) fn scales(&self, side: Side) -> Option<&Cache<'a>> {
-        self.scales.as_ref().map(|scales| &scales[side as usize])
+    /// Asks for the factors of some keys and values, if they are codes.
+    pub(super) fn prefetch_scales(&self, heads: &Range<usize>, keys: Range<usize>) {
+        self.scales.iter().flatten().for_each(|scales| scales.prefetch(heads, keys.clone()));
     }
 }
 
@@ -340,6 +346,23 @@ impl KvHead<'_> {
         first
             + self.query_head(query_row) * per_head
             + query_row / self.sequence.geometry.group * per_position
+    }
+
+    /// Those rows of `q`, or of a tensor like it.
+    #[inline]
+    pub(super) fn rows<'t>(&self, tensor: &View<'t>, query_rows: &Range<usize>) -> QueryRows<'t> {
+        let group = self.sequence.geometry.group;
+        QueryRows::new(tensor, self.sequence.origin, self.head * group..(self.head + 1) * group, query_rows)
+    }
+
+    /// Writes the factors of a block's keys and of its values, and returns whether they are codes that have any.
+    pub(super) fn read_scales<const N: usize>(&self, block: &Range<usize>, to: &mut [[f32; N]]) -> bool {
+        for (scales, to) in self.sequence.scales.iter().flatten().zip(to) {
+            for (to, scale) in to.iter_mut().zip(scales.bytes(self.head, block.clone())) {
+                *to = scale.cast().get(0);
+            }
+        }
+        self.sequence.scales.is_some()
     }
 
     /// How many query rows all the KV heads before this one have.

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use opwright_gemm::tile::Format;
-use opwright_simd::{LANES, Simd, Vector, dispatch};
+use opwright_simd::{LANES, Simd, Span, Vector, dispatch};
 
 use super::problem::{KvHead, Problem};
 use super::scoring::hide_outside;
@@ -40,28 +40,31 @@ impl<'a> Tile<'a> {
 
     /// Transposes the mask, and returns whether it leaves anything visible.
     fn load_mask(&self, problem: &Problem, mask: &mut [TileRow]) -> bool {
-        let mut hides_all = true;
-        for (index, query_rows) in blocks(self.query_rows.clone(), LANES).enumerate() {
-            let rows: [_; LANES] = std::array::from_fn(|lane| {
-                problem.mask(self.kv, (query_rows.start + lane).min(query_rows.end - 1))
-            });
-            let squares = mask[..self.keys.len()].chunks_mut(LANES).zip(self.keys.clone().step_by(LANES));
-            dispatch!(problem.token, |simd| for (to, key) in squares {
-                let hidden = simd.splat(f32::NEG_INFINITY);
-                let mut square = [simd.zero(); LANES];
-                let mut highest = hidden;
-                for (vector, row) in square.iter_mut().zip(rows.iter().flatten()) {
-                    *vector = row.load(simd, key);
+        let mut rows = [[0.0; PREFILL_KEYS + LANES]; LANES];
+        let mask = &mut mask[..self.keys.len()];
+        dispatch!(problem.token, |simd| {
+            let hidden = simd.splat(f32::NEG_INFINITY);
+            let mut highest = hidden;
+            for (index, query_rows) in blocks(self.query_rows.clone(), LANES).enumerate() {
+                for (to, query_row) in rows.iter_mut().zip(query_rows.clone()) {
+                    if let Some(row) = problem.mask(self.kv, query_row) {
+                        row.write(simd, self.keys.clone(), to);
+                    }
                 }
-                Vector::transpose(&mut square);
-                for (to, vector) in to.iter_mut().zip(square) {
-                    set_lanes(simd, to, index, vector);
-                    highest = Vector::select(vector.equal(hidden), highest, simd.zero());
+                for (to, at) in mask.chunks_mut(LANES).zip((0..PREFILL_KEYS).step_by(LANES)) {
+                    let mut square = [simd.zero(); LANES];
+                    for (lane, vector) in square.iter_mut().enumerate() {
+                        *vector = Span::from(&rows[lane.min(query_rows.len() - 1)][..]).load(simd, at);
+                    }
+                    Vector::transpose(&mut square);
+                    for (to, vector) in to.iter_mut().zip(square) {
+                        set_lanes(simd, to, index, vector);
+                        highest = Vector::select(vector.equal(hidden), highest, simd.zero());
+                    }
                 }
-                hides_all &= highest.reduce_max() < 0.0;
-            });
-        }
-        !hides_all
+            }
+            highest.reduce_max() == 0.0
+        })
     }
 
     /// Applies the cap, the mask and the causal edges to one vector of every row, unless it has none of them.

@@ -10,6 +10,7 @@ use opwright_simd::{LANES, Simd, SpanMut, Vector, dispatch};
 
 use super::cache::Side;
 use super::problem::{KvHead, Problem, Sequence};
+use super::query_rows::{Origin, QueryRows};
 use super::tile::lanes;
 use super::{blocks, overlap};
 use crate::TopKeys;
@@ -155,8 +156,16 @@ impl<'a> Scorer<'a> {
     fn stage_tokens(&mut self, tokens: &Range<usize>) {
         let Indexer { problem, weights, .. } = self.indexer;
         let heads = self.products.len();
-        let rows = tokens.start * heads..tokens.end * heads;
-        problem.stage_rows(&problem.spec.q, rows, self.format.dtype(), &mut self.queries);
+        let q = &problem.spec.q;
+        if heads > 0 {
+            let rows = QueryRows::new(
+                q,
+                Origin { entry: 0, position: tokens.start },
+                0..heads,
+                &(0..tokens.len() * heads),
+            );
+            problem.stage_rows(rows, 0, [q.dtype(), self.format.dtype()], &mut self.queries, 0);
+        }
         with_float!(weights.dtype(), T => dispatch!(problem.token, |simd| for (place, token) in tokens.clone().enumerate() {
             SpanMut::from(&mut self.weights[place * heads..][..heads]).convert_from(simd, weights.row::<T>(token));
         }))

@@ -31,8 +31,9 @@ pub(crate) fn latent_attention(args: &LatentAttention<&Array>) -> [Vec<Expected>
     }
     let (data, doubts): (_, Vec<_>) = projected.iter().map(|x| (x.value, x.slack)).unzip();
     let shape = vec![q.shape[0], heads, cache.width()];
+    let dtype = if q.dtype == DType::Bf16 { DType::Bf16 } else { DType::F32 };
     let spec = Spec {
-        q: &Array { dtype: DType::F32, shape, data, quantised: None },
+        q: &Array { dtype, shape, data, quantised: None },
         k: &one_head(cache, cache.width()),
         v: &one_head(cache, latent),
         batch: Batch::Paged(args.batch(args.scales)),
