@@ -68,6 +68,7 @@ _OWN = {
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "n_recurrent_loops": 2},
     "dots1": {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 1},
     "esm": {"vocab_size": _VOCABULARY, "pad_token_id": 1},
+    "fastspeech2_conformer": {"encoder_layers": 1, "decoder_layers": 1},
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "granitemoehybrid": _HYBRID,
     "hunyuan_v1_dense": {"head_dim": 16},
@@ -77,6 +78,7 @@ _OWN = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "ministral": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 2},
+    "vits": {"use_stochastic_duration_prediction": False},
     "xmod": {"default_language": "en_XX"},
 }
 

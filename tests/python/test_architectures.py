@@ -288,3 +288,67 @@ def test_positions_that_differ_between_axes_and_masks_that_are_exchanged_are_hee
     assert_close(
         *map(with_exchanged_masks, (opwright.accelerate(build("gemma3_text")), stock("gemma3_text")))
     )
+
+
+@pytest.mark.parametrize("family", ["gpt2", "lfm2", "qwen3_5_text"])
+def test_a_frozen_model_has_the_gradient_of_its_input(family):
+    def gradient(model):
+        rows = torch.randn(2, 5, 48, generator=torch.Generator().manual_seed(0)).requires_grad_()
+        return torch.autograd.grad(
+            model.requires_grad_(False)(inputs_embeds=rows).logits[:, -1, 3].sum(), rows
+        )
+
+    assert_close(gradient(opwright.accelerate(build(family))), gradient(build(family)))
+
+
+@pytest.mark.parametrize("family", STATEFUL)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_cache_goes_on_with_gradients_and_can_be_reset(family, mode):
+    def converse(model):
+        with torch.no_grad():
+            cache = model(**prompt()).cache
+        with mode():
+            model(torch.tensor([[5]]), cache=cache)
+        last = model(torch.tensor([[6, 7]]), cache=cache).logits.detach()
+        with torch.no_grad():
+            cache.reset()
+        return last, logits(model, prompt(), cache=cache)
+
+    assert_close(converse(opwright.accelerate(build(family))), converse(stock(family)))
+
+
+def doubled(layer):
+    layer.forward = lambda x, own=layer.forward: 2 * own(x)
+
+
+def biased(layer):
+    layer.bias = torch.nn.Parameter(torch.ones(len(layer.weight)))
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "change"),
+    [
+        ("deepseek_v3", "self_attn.kv_b_proj", doubled),
+        ("deepseek_v3", "self_attn.kv_b_proj", biased),
+        ("qwen3_5_text", "linear_attn.conv1d", biased),
+    ],
+)
+def test_a_change_of_a_child_whose_weight_a_program_reads_takes_effect(family, name, change):
+    model, reference = opwright.accelerate(build(family)), build(family)
+    for each in (model, reference):
+        change(each.model.layers[0].get_submodule(name))
+    assert_close(logits(model, prompt()), logits(reference, prompt()))
+    assert_close(logits(opwright.accelerate(model), prompt()), logits(reference, prompt()))
+
+
+def test_a_sequence_of_padding_alone_generates_as_in_stock():
+    model, reference, inputs = build("gpt2"), build("gpt2"), padded_batch()
+    for each in (model, reference):
+        each.set_attn_implementation("sdpa")
+    inputs["attention_mask"][2] = 0
+    assert_generates_alike(opwright.accelerate(model), reference, inputs)
+
+
+def test_a_reply_that_outgrows_the_positions_raises_as_in_stock():
+    with pytest.raises(IndexError):
+        opwright.accelerate(build("gpt2", n_positions=16)).generate(**prompt(), max_new_tokens=12)

@@ -1,7 +1,10 @@
 """Encoders and encoder-decoders against stock: padding, heads, and the keys that beams share."""
 
 import copy
+import gc
 import pickle
+import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -265,3 +268,46 @@ def test_a_layer_that_treats_its_first_tokens_apart_is_not_taken_for_one_that_do
     inputs = {"query_embeds": torch.randn(2, queries, 48), "encoder_hidden_states": torch.randn(2, 4, 8)}
     models = opwright.accelerate(copy.deepcopy(stock)), stock
     assert_close(*(each(texts([6, 6])["input_ids"], **inputs)[0] for each in models))
+
+
+class Convolving(torch.nn.Module):
+    def __init__(self, encoder):
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, **inputs):
+        return torch.nn.functional.avg_pool1d(self.encoder(**inputs)[0].mT, 3)
+
+
+def test_padding_is_computed_for_a_head_of_one_s_own():
+    assert_close(*(Convolving(each)(**texts()) for each in pair("bert")))
+
+
+BUFFER_CHANGES = {
+    "new positions": lambda owner: setattr(owner, "position_ids", owner.position_ids + 2),
+    "positions": lambda owner: setattr(owner, "position_ids", owner.position_ids.clamp(max=5)),
+    "types": lambda owner: owner.token_type_ids.fill_(1),
+    "later types": lambda owner: owner.token_type_ids[:, 5:].fill_(1),
+}
+
+
+@pytest.mark.parametrize("change", BUFFER_CHANGES)
+def test_a_change_of_the_default_positions_or_types_takes_effect(change):
+    (model, stock), inputs = pair("bert"), texts([9, 9])
+    for each in (model, stock):
+        BUFFER_CHANGES[change](each.embeddings)
+    assert_close(model(**inputs)[0], stock(**inputs)[0])
+    assert_close(opwright.accelerate(model)(**inputs)[0], stock(**inputs)[0])
+
+
+def test_a_layer_s_program_keeps_neither_its_input_nor_its_module():
+    model, _ = pair("vit")
+    rows = torch.randn(2, 5, 48)
+    references = [weakref.ref(one) for one in (rows, *model.modules())]
+    gc.disable()
+    try:
+        assert events(partial(model.layers[0], rows)) == ["opwright::program"]
+        del model, rows
+        assert not any(one() is not None for one in references)
+    finally:
+        gc.enable()

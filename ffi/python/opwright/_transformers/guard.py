@@ -86,7 +86,7 @@ class Guard:
         self._globals.add(scope, name, scope.get(name))
 
     def keep_attribute(self, owner: Any, name: str) -> None:
-        """Of a class or a function."""
+        """Of a class, a function or a buffer."""
         self._attributes.add(owner, name, getattr(owner, name, None))
 
     def keep_parameter(self, owner: nn.Module, name: str) -> None:

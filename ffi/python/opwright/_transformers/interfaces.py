@@ -116,6 +116,8 @@ def attend(
         query, key, value = (one.expand(batch, -1, -1, -1) for one in (query, key, value))
 
     _, heads, queries, _ = query.shape
+    if key.shape[1] != value.shape[1]:
+        key, value = (one.repeat_interleave(heads // one.shape[1], 1) for one in (key, value))
     terms = terms_of(module, mask, queries, key.shape[2], query.dtype, is_causal)
     if terms is None:
         blocks = []

@@ -289,6 +289,12 @@ class Mlp(Part):
         return ops.ffn(x, up, down, up_bias, down_bias, self.activation)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs or not self.takes(args[0]):
+        # Its layers have gradients one by one, and the fused operators have none.
+        if (
+            len(args) != 1
+            or kwargs
+            or not self.takes(args[0])
+            or (torch.is_grad_enabled() and args[0].requires_grad)
+        ):
             return self.stock(*args, **kwargs)
         return self.compute(fetch_now, args[0])

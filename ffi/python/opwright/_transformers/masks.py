@@ -169,6 +169,9 @@ def make_mask(
         arguments |= {"q_offset": int(q_offset), "kv_offset": int(kv_offset)}
 
     terms = _as_terms(arguments)
+    # ``vmap`` cannot run inside the operation that would ask for the elements.
+    if terms is None and others.get("use_vmap"):
+        return _dense(arguments)
     may_skip = allow_is_bidirectional_skip or (form == "sdpa" and q_length == 1)
     if may_skip and terms is not None and terms.mask is None and not terms.causal:
         return None

@@ -9,7 +9,9 @@ from transformers.masking_utils import create_causal_mask
 
 from .. import interfaces
 from ..attention import attention_functions
+from ..linear import check_linear
 from ..masks import Band, Terms
+from ..patches import is_patch
 from ..recognition import Probe, Unrecognised, agree
 from ..weights import matrix_of
 from .graph import Place, Space, View
@@ -143,9 +145,10 @@ def _relative_bias(tracer: Tracer, bias: Any) -> View | None:
 def compute_bias(tracer: Tracer, module: Any, function: Any, queries: int, keys: int, **_: Any) -> Tensor:
     """T5's. A twin whose table holds each bucket's number shows the bucket of every distance."""
     table, reach = module.relative_attention_bias, module.relative_attention_max_distance
-    if type(table) is not nn.Embedding or "forward" in vars(table) or matrix_of(table.weight) is not None:
+    is_plain = type(table) is nn.Embedding and table.max_norm is None and matrix_of(table.weight) is None
+    if not is_plain or "forward" in vars(table) or is_patch(nn.Embedding.forward):
         raise Unrecognised("its relative bias is no ordinary table")
-    tracer.guard.skip(module, "relative_attention_bias")
+    tracer.guard.keep(vars(tracer.guard.skip(module, "relative_attention_bias")), "max_norm")
     twin = Probe().miniature(module, {f"{name}.weight": (1, 1) for name in module._modules})
     numbers = torch.arange(table.num_embeddings, dtype=torch.float32, device="cpu")
     twin.relative_attention_bias._parameters["weight"] = numbers[:, None]
@@ -166,7 +169,9 @@ def expand_kv(tracer: Tracer, module: Any, function: Any, latents: Tensor, rotat
     """DeepSeek's. In its place, `latent_attention` multiplies the queries and the result."""
     cached, _ = _origin(tracer, latents, rotated)
     layer = tracer.guard.skip(module, "kv_b_proj")
-    is_plain = type(layer) is nn.Linear and layer.bias is None and matrix_of(layer.weight) is None
+    check_linear(layer)
+    tracer.guard.keep_parameter(layer, "bias")
+    is_plain = layer.bias is None and matrix_of(layer.weight) is None
     if cached is None or latents.shape[1] != 1 or not is_plain or layer.weight.dtype is not latents.dtype:
         raise Unrecognised("its latents are not cached, or their projection is packed or has a bias")
 

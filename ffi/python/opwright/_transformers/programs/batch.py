@@ -41,6 +41,9 @@ class Batch:
         if real is not None and self.has_new_padding:
             self.tokens = np.flatnonzero(real[:, past:])
 
+    def has_empty_sequence(self) -> bool:
+        return self.real is not None and not self.real.any(1).all()
+
     def has_gaps(self) -> bool:
         """Whether there is padding between two real tokens, which a window would count."""
         if self.real is None:

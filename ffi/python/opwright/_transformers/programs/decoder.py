@@ -33,7 +33,7 @@ _CROSS_ATTENTION = re.compile(r"encoder_attn|cross_?att|EncDecAttention")
 
 
 class Decoder(Model):
-    """The one that is installed reads ids. It has another for embeddings, as a multimodal model gives them."""
+    """The one that is installed reads ids. It has another for a multimodal model's embeddings."""
 
     optional_keywords = _SOURCE_KEYWORDS | {"attention_mask", "cache", "logits_to_keep", "position_ids"}
     runner: Runner
@@ -123,7 +123,6 @@ class Decoder(Model):
         self._arguments = set(graph.arguments()) - {"source"}
         if self._arguments - {"positions"} != {one.name for one in self.inputs}:
             raise Unrecognised("it makes positions of its own, or ignores an input")
-        self.dtype = next(value.dtype for value in graph.values if value.dtype in FLOATS)
         self.runner = Runner(graph, is_invariant(self.module))
         if self.inputs != IDS and attempt(self.trace, False, masks_by_type=True) == graph:
             types = getattr(self.module.config, "layer_types", None) or ()
@@ -270,8 +269,10 @@ class Decoder(Model):
         return Batch(*sizes, real)
 
     def _may_read_padding(self, batch: Batch) -> bool:
-        """A caller may read any position, but in ``generate`` none before a sequence's first token."""
-        methods = {method for _, method in self.callers()}
+        """A caller may read any position. ``generate`` reads each sequence's last."""
+        if batch.has_empty_sequence():
+            return True
+        methods = {method for _, method in self.readers()}
         return batch.has_padding_after_tokens(batch.length) if "generate" in methods else bool(methods)
 
 

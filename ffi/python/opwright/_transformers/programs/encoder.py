@@ -11,7 +11,6 @@ from transformers.utils import ModelOutput
 from .. import masks
 from ..invariance import is_invariant
 from ..recognition import Unrecognised
-from ..weights import FLOATS
 from .batch import CHUNK, Batch, Ints
 from .graph import Graph, Space
 from .holdings import CPU
@@ -32,10 +31,10 @@ class Encoder(Model):
     def resembles(module: Any) -> bool:
         return Model.reads_ids(module) and is_causal(module) is False
 
-    def trace(self, is_told: bool) -> Graph:
+    def trace(self, is_told: bool, has_mask: bool = True) -> Graph:
         """It ``is_told`` the tokens' types. With no padding, a wide window's mask would be left out."""
         sequences, length = Space.TOKENS.value
-        padding = torch.arange(length) < length - torch.arange(sequences)[:, None]
+        padding = torch.arange(length) < length - torch.arange(sequences)[:, None] if has_mask else None
         types = torch.tensor([[7, 1, 1], [0, 5, 2]]) * is_told
         surroundings = Surroundings(self.guard, self.module, bands_with(0, padding))
         surroundings.tracer.indices["positions"] = torch.arange(length)[None]
@@ -50,7 +49,8 @@ class Encoder(Model):
         graph = self.graph
         if any(graph.having("convolve", "delta_rule", "scan")):
             raise Unrecognised("it has recurrent layers")
-        self.dtype = next(value.dtype for value in graph.values if value.dtype in FLOATS)
+        if _without_bands(self.trace(False, has_mask=False)) != _without_bands(graph):
+            raise Unrecognised("it does something else without a mask")
         self._results = {field: graph.values[value] for field, value in graph.results.items()}
         self._arguments = graph.arguments()
         self._reads_first = any(graph.having("first"))
@@ -100,14 +100,14 @@ class Encoder(Model):
         """
         real: Any = batch.real
         by_token = [field for field, value in self._results.items() if value.space is Space.TOKENS]
-        if by_token not in ([], ["last_hidden_state"]) or not real.any(1).all():
+        if by_token not in ([], ["last_hidden_state"]) or batch.has_empty_sequence():
             return False
         if (self._reads_first and not real[:, 0].all()) or (self._counts_distances and batch.has_gaps()):
             return False
         if by_token and (ids.numpy()[~real] != getattr(self.module.config, "pad_token_id", None)).any():
             return False
         # An encoder-decoder hides them from its cross-attention.
-        configs = (getattr(caller, "config", None) for caller, _ in self.callers())
+        configs = (getattr(caller, "config", None) for caller, _ in self.readers())
         return not by_token or all(getattr(config, "is_encoder_decoder", False) for config in configs)
 
     def _column(self, key: Any, ids: Tensor, types: Tensor | None, batch: Batch) -> Ints:
@@ -149,6 +149,13 @@ class Encoder(Model):
             else:
                 result[own] = out[:sequences]
         return True
+
+
+def _without_bands(graph: Graph) -> list[Any]:
+    return [
+        one._replace(detail=one.detail._replace(band=None)) if one.operation == "attend" else one
+        for one in graph.nodes
+    ]
 
 
 def _chunks(batch: Batch) -> Iterator[tuple[slice, Ints]]:

@@ -129,7 +129,7 @@ class IndexKeys:
 
         def commit(added: int) -> None:
             for layer, memory in zip(layers, memories.values(), strict=True):
-                layer.compressed_states[_INDEXER] = memory[:, : batch.past + added]
+                layer.compressed_states[_INDEXER] = _own(memory[:, : batch.past + added])
 
         arguments = Arguments({("table", "index"): sequences[:, None]}, memories, {})
         return Held(arguments, lambda chunk: {("slots", "index"): slots[chunk.tokens]}, commit)
@@ -196,9 +196,7 @@ class States:
             if index in self._scans:
                 old = layer.recurrent_states[0] if has_past else None
                 state = _memory(old, (sequences, *self._scans[index]), torch.float32, is_in_place)
-                memories["state", index] = (
-                    state if copies == 1 or state is None else state.repeat(copies, 1, 1, 1)
-                )
+                memories["state", index] = state if copies == 1 or state is None else _repeated(state, copies)
         if any(memory is None for memory in memories.values()):
             return None
 
@@ -217,7 +215,7 @@ class States:
                     memories.get(("state", index)),
                     self._convolutions[index][0][0],
                 )
-                layer.cumulative_length_linear = layer.cumulative_length_linear + added
+                layer.cumulative_length_linear.add_(added)
 
         return Held(
             arguments, lambda chunk: {"history slots": slots.ravel()[chunk.tokens]} if history else {}, commit
@@ -240,14 +238,25 @@ def _memory(old: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, is_i
     return memory
 
 
+@torch.inference_mode(False)
+def _repeated(states: Tensor, copies: int) -> Tensor:
+    return states.repeat(copies, 1, 1, 1)
+
+
+def _own(view: Tensor) -> Tensor:
+    """Autograd refuses a write to a view that was taken while it was off."""
+    with torch.inference_mode(False):
+        return view.detach()
+
+
 def _commit(layer: Any, inputs: Tensor, states: Tensor | None, width: int) -> None:
-    layer.conv_states[0], layer.conv_kernel_size[0] = inputs.mT, width
+    layer.conv_states[0], layer.conv_kernel_size[0] = _own(inputs.mT), width
     layer.is_conv_states_initialized[0] = layer.has_previous_state[0] = True
     if layer.device is None:
         layer.dtype, layer.device = inputs.dtype, inputs.device
     if states is not None:
         layer.is_recurrent_states_initialized[0] = True
         if layer.record_past:
-            states, *earlier = states.split(len(inputs))
+            states, *earlier = map(_own, states.split(len(inputs)))
             layer.recurrent_states_history[0].extend(earlier)
         layer.recurrent_states[0] = states

@@ -26,6 +26,7 @@ from .recorded import Recorded, is_tensor
 from .recordings import Recordings
 from .runner import Runner
 from .surroundings import Surroundings
+from .tracer import Tracer
 
 _MASK = "attention_mask"
 # So that a caller who changes an argument on every call does not fill the memory.
@@ -122,7 +123,7 @@ class Layer(Recorded):
         guard, forms, sentinel = Guard(self.module), dict(form), object()
         has_cache = _CACHE in forms.values()
 
-        def band_of(tracer: Any, mask: Any, is_source: bool) -> Band:
+        def band_of(tracer: Tracer, mask: Any, is_source: bool) -> Band:
             band = forms.get(_MASK)
             if mask is sentinel and isinstance(band, Band):
                 return band
@@ -135,19 +136,13 @@ class Layer(Recorded):
         cache = DynamicCache() if has_cache else None
         surroundings = Surroundings(guard, self.module, band_of, cache)
 
-        def example(key: Any, form: Any) -> Any:
-            if isinstance(form, _Rows):
-                return surroundings.tracer.argument(key, Space.TOKENS, *form)
-            if type(form) is tuple:
-                return tuple(example((key, index), one) for index, one in enumerate(form))
-            if isinstance(form, Band | _Unmasked):
-                return sentinel if isinstance(form, Band) else None
-            return {_CACHE: cache, _OPAQUE: object()}.get(form, form)
-
+        others: dict[Any, Any] = {_CACHE: cache, _OPAQUE: object(), Band: sentinel}
         try:
             with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-                first, *others = ((name, example(name, one)) for name, one in form)
-                result = surroundings.tracer.call(first[1], **dict(others))
+                first, *rest = (
+                    (name, _example(surroundings.tracer, others, name, one)) for name, one in form
+                )
+                result = surroundings.tracer.call(first[1], **dict(rest))
                 if (
                     type(result) is not Tensor
                     or result.dim() != 3
@@ -195,16 +190,8 @@ class Layer(Recorded):
         rows: dict[Any, Tensor] = {}
         description = masks.describe(mask)
 
-        def form_of(key: Any, one: Any) -> Any:
-            if is_tensor(one, 3, FLOATS) and one.shape[:2] in (x.shape[:2], (1, length)):
-                rows[key] = one.expand(sequences, length, -1).reshape(sequences * length, -1).contiguous()
-                return _Rows(one.shape[2:], one.dtype)
-            if type(one) is tuple and len(one) == 2:
-                return tuple(form_of((key, index), each) for index, each in enumerate(one))
-            return one if one is None or type(one) in (bool, int) else _OPAQUE
-
         for name, one in given.items():
-            forms[name] = form_of(name, one)
+            forms[name] = _form(x, rows, name, one)
         if description is not None:
             forms[_MASK] = description.band
         elif is_tensor(mask, 2) and mask.shape == x.shape[:2]:
@@ -233,6 +220,28 @@ class Layer(Recorded):
         out = torch.empty(sequences * length, width, dtype=dtype, device=CPU)
         has_run = traced.runner.run(Arguments(rows, {}, {"sequences": sequences}), [out])
         return out.view(sequences, length, width) if has_run else None
+
+
+def _form(x: Tensor, rows: dict[Any, Tensor], key: Any, argument: Any) -> Any:
+    """An argument that has a row for each token of ``x`` is put among the ``rows``."""
+    sequences, length, _ = x.shape
+    if is_tensor(argument, 3, FLOATS) and argument.shape[:2] in (x.shape[:2], (1, length)):
+        rows[key] = argument.expand(sequences, length, -1).reshape(sequences * length, -1).contiguous()
+        return _Rows(argument.shape[2:], argument.dtype)
+    if type(argument) is tuple and len(argument) == 2:
+        return tuple(_form(x, rows, (key, index), one) for index, one in enumerate(argument))
+    return argument if argument is None or type(argument) in (bool, int) else _OPAQUE
+
+
+def _example(tracer: Tracer, others: dict[Any, Any], key: Any, form: Any) -> Any:
+    """An argument of this form for a trace. ``others`` has the cache, a mask and an opaque one."""
+    if isinstance(form, _Rows):
+        return tracer.argument(key, Space.TOKENS, *form)
+    if type(form) is tuple:
+        return tuple(_example(tracer, others, (key, index), one) for index, one in enumerate(form))
+    if isinstance(form, Band | _Unmasked):
+        return others.get(type(form))
+    return others.get(form, form)
 
 
 def _with_cache(

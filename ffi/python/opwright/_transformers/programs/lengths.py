@@ -1,7 +1,7 @@
 """Keeps a model's code from telling a trace's few tokens from many.
 
 It may reshape and slice by their number, and ask whether there is one alone: the libraries' paths for a step
-and for a prompt mean the same. A limit or a factor that depends on the number would be recorded as a constant.
+and for a prompt mean the same. A limit or a factor that depends on it would be recorded as a constant.
 """
 
 from collections.abc import Callable, Collection
@@ -42,7 +42,7 @@ class Length(int):
     __neg__ = _arithmetic(int.__neg__)
     __lt__, __le__ = _comparison(int.__lt__), _comparison(int.__le__)
     __gt__, __ge__ = _comparison(int.__gt__), _comparison(int.__ge__)
-    __floordiv__ = __rfloordiv__ = __truediv__ = __rtruediv__ = __mod__ = __pow__ = __float__ = _refuse  # type: ignore[assignment]
+    __floordiv__ = __rfloordiv__ = __truediv__ = __rtruediv__ = __mod__ = __pow__ = __float__ = _refuse
 
 
 def check_slices(index: tuple[Any, ...], rank: int, token_axes: Collection[int]) -> None:

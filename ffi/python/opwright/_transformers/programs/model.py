@@ -20,6 +20,7 @@ from ..masks import Band
 from ..packer import Packer
 from ..recognition import Unrecognised, attempt
 from ..replacement import Replacement, replacement_of
+from ..weights import FLOATS
 from .attending import BandOf
 from .graph import Graph, Space
 from .layer import Layer
@@ -29,6 +30,10 @@ from .surroundings import WARNING, Surroundings
 from .tracer import Tracer
 
 _IDLE_WHEN_FALSE = frozenset({"output_attentions", "output_hidden_states", "output_router_logits"})
+_HEED_THE_MASK = frozenset(
+    f"sentence_transformers.{name}"
+    for name in ("Dense", "Dropout", "LayerNorm", "Normalize", "Pooling", "Transformer")
+)
 
 
 class Input(NamedTuple):
@@ -83,12 +88,13 @@ class Model(Recorded):
     @classmethod
     def examine(cls, module: Any, inputs: Inputs = IDS) -> Self:
         model = cls(module, inputs)
-        # Between them, the two traces give each optional argument and leave it out.
+        # The two traces differ in which optional arguments they give.
         model.graph, other = (model.trace(is_told) for is_told in (True, False))
         if other != model.graph:
             raise Unrecognised("what it does depends on its arguments")
         tables: list[Frequencies] = [node.detail for node in model.graph.having("rotary_tables")]
         model._choosers = [one.chooser for one in tables if one.chooser]
+        model.dtype = next(value.dtype for value in model.graph.values if value.dtype in FLOATS)
         model.prepare()
         # No mask is made for a program, so a patch of the code that makes them would be missed.
         masking: Any = sys.modules["transformers.masking_utils"]
@@ -167,17 +173,27 @@ class Model(Recorded):
                 module, positions.new_zeros(1, dtype=self.dtype), positions.max().view(1, 1), *layer_type
             )
 
-    def callers(self) -> Iterator[tuple[Any, str]]:
-        """Each other model or logits processor that is running, with the name of its method.
+    def readers(self) -> Iterator[tuple[Any, str]]:
+        """Each caller that may read the padding's rows, with the name of its method.
 
-        Those may read the padding's rows. The stack tells, because a head may be put around a model at any
-        time, and nothing of ours sees its call.
+        The stack tells, as a head may be put around a model at any time, and nothing of ours sees its call.
         """
         for frame, _ in traceback.walk_stack(None):
             if frame.f_code.co_varnames[:1] == ("self",):
                 caller = frame.f_locals.get("self")
-                if isinstance(caller, PreTrainedModel | LogitsProcessor) and caller is not self.module:
+                if caller is not self.module and _may_read_padding(caller):
                     yield caller, frame.f_code.co_name
+
+
+def _may_read_padding(caller: Any) -> bool:
+    if isinstance(caller, nn.Module):
+        is_embedder = type(caller).__module__.startswith("sentence_transformers.")
+        stages = list(caller) if isinstance(caller, nn.Sequential) else [caller]
+        names = {f"{type(one).__module__.partition('.')[0]}.{type(one).__name__}" for one in stages}
+        return not (is_embedder and names <= _HEED_THE_MASK)
+    # To import the pipelines would take seconds.
+    is_pipeline = any(kind.__module__ == "transformers.pipelines.base" for kind in type(caller).__mro__)
+    return is_pipeline or isinstance(caller, LogitsProcessor)
 
 
 def is_causal(model: nn.Module) -> bool | None:
@@ -191,7 +207,7 @@ def bands_with(past: int, padding: Tensor | None, source_padding: Tensor | None 
 
     def band_of(tracer: Tracer, mask: Any, is_source: bool) -> Band:
         given = source_padding if is_source else padding
-        if mask is None and given is None and is_source:
+        if mask is None and given is None and (is_source or not past):
             return Band()
         found = masks.describe(mask, last_row=tracer.kept_from is not None)
         sequences, length = Space.TOKENS.value

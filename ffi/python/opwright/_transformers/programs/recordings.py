@@ -19,16 +19,17 @@ class Recordings:
     def run(
         self, arguments: Arguments, out: Sequence[Tensor], again: Callable[[], bool] | None = None
     ) -> bool:
-        """False if the first run is refused. ``again`` tells after each whether another follows."""
+        """False if a run is refused. ``again`` tells after each whether another follows."""
         given = arguments.read | arguments.updated
         forms = tuple([(one.shape, one.dtype) for one in given.values()])
         sizes = tuple(given), forms, tuple(arguments.notes.values()), torch.get_num_threads()
-        recorded, has_run = self._programs.pop(sizes, None), False
+        recorded, is_between_runs, has_run = self._programs.pop(sizes, None), False, False
 
         def after_a_run() -> Any:
-            nonlocal has_run
-            has_run = True
-            return again and again()
+            nonlocal has_run, is_between_runs
+            has_run = is_between_runs = True
+            goes_on, is_between_runs = again and again(), False
+            return goes_on
 
         try:
             recorded = recorded or record(self.graph, arguments, self._invariant)
@@ -39,9 +40,9 @@ class Recordings:
             recorded.program._run(tensors, tuple(out) or None, None, again and after_a_run)
             return True
         except (TypeError, ValueError):
-            if has_run:
+            if is_between_runs:
                 raise
-            if recorded is None or not recorded.is_stale():
+            if has_run or recorded is None or not recorded.is_stale():
                 return False
         self._programs.clear()
         return self.run(arguments, out, again)

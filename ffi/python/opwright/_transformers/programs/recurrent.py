@@ -81,6 +81,7 @@ def convolve(
     is_usual = depth == 1 and conv.kernel_size == (width,) and conv.weight.dtype is x.dtype
     if not is_usual or name != (activation and "silu") or cache is not own_cache:
         raise Unrecognised("its convolution is not the usual one")
+    tracer.guard.keep_parameter(conv, "bias")
     weight = tracer.followed(conv.weight).squeeze(1)
     inputs = [tracer.view(x, _BY_CHANNEL), tracer.constant(weight), tracer.constant(conv.bias)]
     detail = Recurrence(None if cache is None else layer_idx, (width, channels), name)

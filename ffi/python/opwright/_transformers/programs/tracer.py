@@ -122,6 +122,7 @@ class Tracer(Operations):
         is_trusted = is_trusted or (isinstance(part, Attention) and part.guard.holds(module))
         self.has_foreign_code |= not is_trusted
         self._keep_settings(module, is_trusted)
+        self._keep_ids(module)
         self._adopt_children(module, twin)
         vars(twin).update(
             {name: self.stand_in(one, self, module) for name, one in self._stubs.attributes.items()}
@@ -153,6 +154,18 @@ class Tracer(Operations):
         with self.paused():
             result = self._stubs.by_name[name](self, module, function, *args, **kwargs)
         return own(*args, **kwargs) if result is NotImplemented else result
+
+    def _keep_ids(self, module: nn.Module) -> None:
+        """A buffer of positions or types is known by its first elements, so the rest must go on alike."""
+        for name, ids in module._buffers.items():
+            if ids is None or ids.is_floating_point() or name not in self._names[type(module)]:
+                continue
+            with self.paused():
+                if name.endswith("_ids") and ids.dim() and len(ids.diff().unique()) > 1:
+                    raise Unrecognised(f"its {name} do not go up evenly")
+                self.guard.keep(module._buffers, name)
+                if not ids.is_inference():
+                    self.guard.keep_attribute(ids, "_version")
 
     def _keep_settings(self, module: Any, is_trusted: bool) -> None:
         """Those that its code names, of the module and of its configuration."""
