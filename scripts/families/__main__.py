@@ -8,6 +8,7 @@ import argparse
 from collections.abc import Iterable, Iterator
 
 import transformers
+from peers.allocator import keep_freed_memory
 
 import opwright
 
@@ -39,6 +40,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be 1 or more")
+    keep_freed_memory()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     print(opwright.info())

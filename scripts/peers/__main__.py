@@ -1,7 +1,6 @@
 """Times opwright beside torch, oneDNN and ggml, in turns in one process."""
 
 import argparse
-import ctypes
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 import opwright
 
 from . import errors, formats, products, report, serving, streams, sweep, timing
+from .allocator import keep_freed_memory
 from .case import OURS, Case
 
 ROOT = Path(__file__).parents[2]
@@ -35,14 +35,6 @@ SERVING_KINDS: dict[str, Callable[..., Case]] = {
     "attention_backward": serving.attention_backward,
 }
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-
-
-def keep_freed_memory() -> None:
-    """Otherwise every large output is mapped afresh, and its page faults are what is timed."""
-    trim_threshold, mmap_max = -1, -4
-    libc = ctypes.CDLL(None)
-    libc.mallopt(trim_threshold, 2**31 - 1)
-    libc.mallopt(mmap_max, 0)
 
 
 def is_core(workload: dict[str, Any]) -> bool:

@@ -5,6 +5,7 @@ import gc
 import pickle
 import weakref
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -311,3 +312,14 @@ def test_a_layer_s_program_keeps_neither_its_input_nor_its_module():
         assert not any(one() is not None for one in references)
     finally:
         gc.enable()
+
+
+def test_suppressed_tokens_get_stock_s_scores():
+    model, stock = pair("whisper", "ForSpeechSeq2Seq")
+    options = {"suppress_tokens": [4, 96, 200, -1], "begin_suppress_tokens": [7, 8], "max_new_tokens": 3}
+    options |= {"output_scores": True, "return_dict_in_generate": True}
+    with patch.object(torch, "isin", wraps=torch.isin) as search:
+        got = model.generate(**speech(), **options).scores
+    assert_close(got, stock.generate(**speech(), **options).scores)
+    assert [int(one[0].isinf().sum()) for one in got] == [4, 2, 2]
+    assert not any(call.args[0].shape == (97,) for call in search.call_args_list)

@@ -28,6 +28,7 @@ from .programs.decoder import Decoder
 from .programs.encoder import Encoder
 from .programs.layer import Layer
 from .programs.model import Model
+from .programs.suppression import offer_suppression
 from .projections import stack_projections
 from .recognition import Unrecognised, attempt
 from .replacement import Replacement, replacement_of
@@ -123,6 +124,9 @@ def record_programs(model: nn.Module, packer: Packer) -> None:
                 continue
             if reason := _replace(module, replacement, packer):
                 _leave(module, reason)
+    for owner in model.modules():
+        if isinstance(owner, PreTrainedModel) and owner.can_generate() and owner.config.is_encoder_decoder:
+            offer_suppression(type(owner))
     if invariance.is_invariant(model) and not any(
         isinstance(replacement_of(module), Model) for module in model.modules()
     ):

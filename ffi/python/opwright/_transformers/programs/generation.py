@@ -7,7 +7,7 @@ the usual case. Each operation that it saves would have run cold, as the weights
 import inspect
 from collections.abc import Callable
 from functools import partial, wraps
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from ..._torch import is_watched
 from ..cache import expect_length
 from ..patches import is_patch
 from ..replacement import replacement_of
+from .override import Override
 
 # What the loop stands in for.
 _REPLACED = (
@@ -40,25 +41,9 @@ Processor = Callable[[Tensor, Tensor], Tensor]
 
 def offer_loop(kind: Any) -> None:
     """Has the accelerated models of this class use the loop, unless it has a ``generate`` of its own."""
-    if "generate" not in vars(kind):
-        kind.generate = _Binder(kind)
-
-
-class _Binder:
-    """To the class and its other models it is the inherited ``generate``.
-
-    An attribute of the model would either be a cycle, which keeps the weights until the collector runs, or
-    not keep the model alive in ``load().generate(...)``.
-    """
-
-    def __init__(self, kind: Any) -> None:
-        self._kind = kind
-
-    def __get__(self, model: Any, owner: Any = None) -> Any:
-        if type(model) is self._kind and replacement_of(model) is not None and _has_stock_loop(model):
-            return MethodType(_generate, model)
-        inherited: Any = super(self._kind, owner if model is None else model)
-        return inherited.generate
+    Override.install(
+        kind, "generate", _generate, lambda one: bool(replacement_of(one)) and _has_stock_loop(one)
+    )
 
 
 @wraps(GenerationMixin.generate)
