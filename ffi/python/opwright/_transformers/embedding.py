@@ -37,11 +37,6 @@ class Embedding(Replacement):
         matrix = module.weight.matrix
         if matrix.transposed or not matrix.is_all(module.weight.rows):
             raise Unrecognised("its weight is shared with another packed one")
-        return cls.examine(module, packer)
-
-    @classmethod
-    def examine(cls, module: Any, packer: Packer) -> "Embedding":
-        """Of any table. A program looks up the rows of a plain one too."""
         if module.max_norm is not None or is_patch(nn.Embedding.forward) or is_patch(nn.functional.embedding):
             raise Unrecognised("it does more than look up rows")
         if type(module).forward is nn.Embedding.forward:

@@ -110,7 +110,7 @@ class Norm(Part):
             traced.guard(replacement.guard, module, [] if getattr(module, epsilon) is None else [epsilon])
         return replacement
 
-    def compute(self, fetch: Fetch, x: Any, residual: Any = None, out: Any = None) -> Any:
+    def compute(self, fetch: Fetch, x: Any, residual: Any = None) -> Any:
         """With a ``residual``, returns the normalised sum and the sum."""
         module: Any = self._module()
         if self.is_weightless:
@@ -121,8 +121,8 @@ class Norm(Part):
         epsilon = getattr(module, self.epsilon)
         epsilon = _DEFAULT_EPSILON if epsilon is None else epsilon
         if residual is None:
-            return ops.rms_norm(x, weight, epsilon, out=out)
-        return ops.add_rms_norm(x, residual, weight, epsilon, out=out)
+            return ops.rms_norm(x, weight, epsilon)
+        return ops.add_rms_norm(x, residual, weight, epsilon)
 
     def accepts(self, dtype: torch.dtype) -> bool:
         return dtype is self.dtype or (self.is_weightless and dtype in FLOATS)

@@ -176,11 +176,8 @@ class States:
         batch, layers = call.batch, caches.layers_of(cache, self.layers)
         if layers is None or not self._takes(layers, call):
             return None
-        sequences, is_recording, has_past = (
-            batch.sequences,
-            layers[0].record_past,
-            layers[0].has_previous_state[0],
-        )
+        sequences = batch.sequences
+        is_recording, has_past = layers[0].record_past, layers[0].has_previous_state[0]
         # To undo speculation, a layer keeps all its inputs, its first state, and those after its last tokens.
         history = min(layers[0].recurrent_states_to_keep, batch.length - 1) if is_recording else 0
         copies = 2 + history if is_recording else 1
@@ -209,12 +206,8 @@ class States:
 
         def commit(added: int) -> None:
             for index, layer in zip(self.layers, layers, strict=True):
-                _commit(
-                    layer,
-                    memories["conv", index],
-                    memories.get(("state", index)),
-                    self._convolutions[index][0][0],
-                )
+                (width, _), _ = self._convolutions[index]
+                _commit(layer, memories["conv", index], memories.get(("state", index)), width)
                 layer.cumulative_length_linear.add_(added)
 
         return Held(

@@ -27,7 +27,7 @@ class Arguments(NamedTuple):
     notes: dict[Any, Any]
 
 
-class Recorded(NamedTuple):
+class Recording(NamedTuple):
     program: Program
     tables: list[Any]
     names: list[str]
@@ -52,7 +52,7 @@ def _constant(value: Any, dtype: Any) -> Tensor:
         return torch.tensor(value, dtype=getattr(torch, dtype), device="cpu")
 
 
-def record(graph: Graph, arguments: Arguments, invariant: bool) -> Recorded:
+def record(graph: Graph, arguments: Arguments, invariant: bool) -> Recording:
     return Lowering(graph, arguments, invariant).finish()
 
 
@@ -101,7 +101,7 @@ class Lowering:
         self._ends = "q_ends"
         """The key of the sequences' ends, among the tokens that are still computed."""
 
-    def finish(self) -> Recorded:
+    def finish(self) -> Recording:
         graph, kept = self._graph, self._given.get("kept")
         cut = len(graph.nodes) if kept is None else _cut(graph)
         self._lower(graph.nodes[:cut])
@@ -113,7 +113,7 @@ class Lowering:
             *[self._values[value] for value in graph.results.values()] if has_results else []
         )
         places = list(self._weights)
-        recorded = Recorded(self._program, [one.table for one in places], [one.name for one in places], [])
+        recorded = Recording(self._program, [one.table for one in places], [one.name for one in places], [])
         recorded.signature.extend(_signature(recorded.weights()))
         return recorded
 

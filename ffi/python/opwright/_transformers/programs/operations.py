@@ -69,16 +69,14 @@ class Operations(TorchFunctionMode, Builder):
         """Its code may use its own weights and its children's. If it ``is_trusted``, it may learn sizes."""
         before = self._owners, self._is_trusted
         children = [(child, Place(module._modules, name)) for name, child in module.named_children()]
-        self._is_trusted, self._owners = (
-            is_trusted,
-            {
-                id(tensor): _Owner(owner, Place(table, name), child)
-                for owner, child in (*children, (module, None))
-                for table in (owner._parameters, owner._buffers)
-                for name, tensor in table.items()
-                if tensor is not None and tensor.is_floating_point()
-            },
-        )
+        self._owners = {
+            id(tensor): _Owner(owner, Place(table, name), child)
+            for owner, child in (*children, (module, None))
+            for table in (owner._parameters, owner._buffers)
+            for name, tensor in table.items()
+            if tensor is not None and tensor.is_floating_point()
+        }
+        self._is_trusted = is_trusted
         try:
             yield
         finally:

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from .graph import Graph
-from .lowering import Arguments, Recorded, record
+from .lowering import Arguments, Recording, record
 
 
 class Recordings:
     def __init__(self, graph: Graph, invariant: bool, most: int) -> None:
         """It keeps the ``most`` that have run last."""
         self.graph, self._invariant, self._most = graph, invariant, most
-        self._programs: dict[Any, Recorded] = {}
+        self._programs: dict[Any, Recording] = {}
 
     def run(
         self, arguments: Arguments, out: Sequence[Tensor], again: Callable[[], bool] | None = None
