@@ -185,7 +185,7 @@ impl Product {
         let epilogue = Epilogue::new(context, self, operands);
         // Finding a row among several axes takes divisions, which would cost more than storing it.
         let (rows, columns) = (out.rows(), out.width());
-        let flattens = rows > 1 && out.rank() > 2 && out.view().reshape(&[rows, columns]).is_ok();
+        let flattens = rows > 1 && out.rank() > 2 && has_evenly_spaced_rows(out.shape(), out.strides());
         let matrix;
         let out: &ViewMut = if flattens {
             matrix = out.reborrow().reshape(&[rows, columns]).expect("its layout allows it");
@@ -301,4 +301,11 @@ impl Product {
         let blocking = self.blocking(all.len(), rows.len());
         OutputBlock { group, rows: all.start + rows.start..all.start + rows.end, columns, blocking }
     }
+}
+
+/// Whether a tensor can be reshaped to a matrix. To try that would allocate its error.
+fn has_evenly_spaced_rows(shape: &[usize], strides: &[isize]) -> bool {
+    let axes = shape.iter().zip(strides).take(shape.len() - 1).filter(|(extent, _)| **extent > 1);
+    let mut pairs = axes.clone().zip(axes.skip(1));
+    pairs.all(|((_, &outer), (&extent, &inner))| outer == inner.saturating_mul(extent as isize))
 }
