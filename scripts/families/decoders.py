@@ -7,13 +7,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from peers import bandwidth
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 import opwright
 
+from .timing import by_turns
+
 PROMPT, REPLY = 512, 32
+_READ_BYTES = 1 << 30
 
 
 def _widths(
@@ -112,9 +116,11 @@ def rows(names: list[str], rounds: int) -> Iterator[list[str]]:
         "stock",
         "",
         "GB/s",
+        "Of bandwidth",
         "Error: ours",
         "stock bf16",
     ]
+    reads = {way: calls[0] for way, calls in bandwidth.reads(_READ_BYTES).items()}
     for name in names:
         exact = _random(*MODELS[name])
         narrow = copy.deepcopy(exact).bfloat16()
@@ -122,11 +128,15 @@ def rows(names: list[str], rounds: int) -> Iterator[list[str]]:
         ids = torch.randint(5, 32000, (1, PROMPT + 1), generator=torch.Generator().manual_seed(0))
         *others, expected = (model(ids[:, :64]).logits[0].float() for model in models)
         errors = [((one - expected).norm(dim=1) / expected.norm(dim=1)).median() for one in others]
-        laps = [[_lap(model, ids) for model in models] for _ in range(rounds + 1)][1:]
+        laps, bandwidths = [], []
+        for _ in range(rounds + 1):
+            laps.append([_lap(model, ids) for model in reversed(models)][::-1])
+            # Straight after our steps, since a shared machine's bandwidth varies.
+            bandwidths.append(_READ_BYTES / min(by_turns(reads, 1).values()))
         cells = [name]
         for phase in range(2):
             ours, in_bf16, in_f32 = (
-                statistics.median(lap[index][phase] for lap in laps) for index in range(3)
+                statistics.median(lap[index][phase] for lap in laps[1:]) for index in range(3)
             )
             stock = max(in_bf16, in_f32)
             cells += [
@@ -134,5 +144,7 @@ def rows(names: list[str], rounds: int) -> Iterator[list[str]]:
                 f"{stock:.1f} {'bf16' if stock == in_bf16 else 'f32'}",
                 f"{ours / stock:.2f}x",
             ]
-        yield [*cells, f"{ours * _bytes_of_a_step(models[0]) / 1e9:.0f}", *(f"{one:.4f}" for one in errors)]
+        rate = ours * _bytes_of_a_step(models[0])
+        cells += [f"{rate / 1e9:.0f}", f"{rate / statistics.median(bandwidths[1:]):.0%}"]
+        yield [*cells, *(f"{one:.4f}" for one in errors)]
         del exact, narrow, models
