@@ -1,6 +1,7 @@
 /* What the C clients share. They compile as C99 and as C++. */
 #include <math.h>
 #include <opwright.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -87,7 +87,7 @@ static void ffn(void) {
     OK(run(aclnnOwGatedFfn));
     EXPECT(out, 4, 6);
     /* The struct of a program that was compiled before it had `up`. */
-    gated.struct_size -= sizeof gated.up;
+    gated.struct_size = offsetof(aclnnOwGatedFfnOptions, up);
     OK(aclnnOwGatedFfnGetWorkspaceSize(f32(x, "1 2"), up, f32(down, "2 1"), &gated, f32(out, "1 2"), PLANNED));
     OK(run(aclnnOwGatedFfn));
     EXPECT(out, 4, 6);

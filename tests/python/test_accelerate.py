@@ -272,12 +272,13 @@ def test_recorded_outputs():
     assert_close(got.attentions, expected.attentions)
 
 
+@pytest.mark.parametrize("by_layer", [False, True])
 @torch.no_grad()
-def test_a_recorded_layer_takes_a_negated_view_and_shows_in_the_profiler():
+def test_a_program_takes_a_negated_view_and_shows_in_the_profiler(by_layer):
     model = opwright.accelerate(build("llama"))
     x = torch.randn(1, 3, model.config.hidden_size, dtype=model.dtype)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        logits = model(inputs_embeds=torch.complex(x, -x).conj().imag).logits
+        logits = model(inputs_embeds=torch.complex(x, -x).conj().imag, output_hidden_states=by_layer).logits
     torch.testing.assert_close(logits, model(inputs_embeds=x).logits)
     names = [event.name for event in profile.events()]
-    assert names.count("opwright::program") == model.config.num_hidden_layers
+    assert names.count("opwright::program") == (model.config.num_hidden_layers if by_layer else 1)

@@ -47,6 +47,10 @@ def test_every_kind_of_tensor_gets_the_same_bits(name, dtype):
         expected = as_tuple(function(*tensors))
         assert all(type(result) is torch.Tensor for result in expected)
         for args, kind in ((arrays, np.ndarray), (own, opwright.Array)):
+            if kind is np.ndarray and any(result.dtype is torch.bfloat16 for result in expected):
+                with pytest.raises(TypeError, match="a dtype that NumPy has"):
+                    function(*args)
+                continue
             results = as_tuple(function(*args))
             assert all(type(result) is kind for result in results)
             assert_same(tuple(map(torch.from_dlpack, results)), expected)

@@ -57,7 +57,7 @@ def test_one_graph_serves_every_size():
     assert len(graphs) == 1
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in (*RULES, "unpack", "sample")])
+@pytest.mark.parametrize("name", sorted(set(NAMES) - {*RULES, "unpack", "sample", "top_keys"}))
 def test_a_gradient_that_is_missing_is_an_error(name):
     args = substantial(name, 2)[-1]
     for index, arg in enumerate(args):

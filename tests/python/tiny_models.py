@@ -68,6 +68,8 @@ _DELTA = {
     "num_hidden_layers": 3,
     **{"linear_key_head_dim": 8, "linear_value_head_dim": 12},
     **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    # A head's output can cancel to nearly zero. With less, its norm magnifies stock's own rounding to 1e-4.
+    "rms_norm_eps": 1e-3,
 }
 _SHARED = {
     **{"num_experts": 6, "num_experts_per_tok": 2},

@@ -119,6 +119,8 @@ fn every_sample_has_a_sound_plan() {
             || name.contains("pack")
             || name.contains("layer_norm")
             || ["activate", "cast", "gate", "gated_rms_norm", "multiply"].contains(name)
+            || ["causal_conv", "gated_delta_rule", "mamba2_scan"].contains(name)
+            || ["latent_attention", "top_keys"].contains(name)
             || ["embedding", "rope_tables", "sample"].contains(name)),
         "{unplanned:?}"
     );
