@@ -78,7 +78,8 @@ _OWN = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "ministral": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 2},
-    "vits": {"use_stochastic_duration_prediction": False},
+    # Random weights would give its tokens hours of speech.
+    "vits": {"use_stochastic_duration_prediction": False, "speaking_rate": 1e6},
     "xmod": {"default_language": "en_XX"},
 }
 
