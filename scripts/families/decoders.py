@@ -63,7 +63,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
         | {"layer_types": (["sliding_attention"] * 4 + [_FULL]) * 2, "num_kv_shared_layers": 5}
         | {"use_double_wide_mlp": True, "vocab_size_per_layer_input": 65536, "final_logit_softcapping": 30.0},
     ),
-    "GPT-OSS-20B": ("gpt_oss", _widths(2880, 2880, 64, 8, 2, 32768) | {"num_local_experts": 16}),
+    "GPT-OSS-20B": ("gpt_oss", _widths(2880, 2880, 64, 8, 4, 32768) | {"num_local_experts": 8}),
     "DeepSeek-V3": ("deepseek_v3", _DEEPSEEK),
     "DeepSeek-V3.2": ("deepseek_v32", _DEEPSEEK),
     "Phi-3-mini": ("phi3", _widths(3072, 8192, 32, 32, 6, 32064)),
@@ -90,7 +90,8 @@ def _lap(model: Any, ids: Tensor) -> tuple[float, float]:
     """The tokens a second of a prompt, and of the steps of ``generate`` that follow it."""
     options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": 0}
     start = time.perf_counter()
-    cache = model(ids[:, :-1], logits_to_keep=1).cache
+    # For the last logits alone we would skip most of the last layer, which is much of these shortened models.
+    cache = model.base_model(ids[:, :-1]).cache
     middle = time.perf_counter()
     model.generate(ids, cache=cache, min_new_tokens=REPLY, max_new_tokens=REPLY, **options)
     return PROMPT / (middle - start), REPLY / (time.perf_counter() - middle)
