@@ -78,4 +78,5 @@ NOT_RUN = {
     block("ascend.md", "sh", "npu.sh"): "it needs an NPU; the suite `ascend` runs the script on a mock",
     block("performance.md", "sh", "peers.sh"): "it is the benchmark",
     block("performance.md", "sh", "race.sh"): "it is a benchmark too",
+    block("families.md", "sh"): "it is a benchmark too",
 }
