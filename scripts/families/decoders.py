@@ -86,15 +86,21 @@ def _random(kind: str, settings: dict[str, Any]) -> Any:
     return model.eval()
 
 
-def _lap(model: Any, ids: Tensor) -> tuple[float, float]:
-    """The tokens a second of a prompt, and of the steps of ``generate`` that follow it."""
-    options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": 0}
+def _prefill(model: Any, ids: Tensor) -> tuple[float, Any]:
+    """The tokens a second of a prompt, and the cache that it leaves."""
     start = time.perf_counter()
     # For the last logits alone we would skip most of the last layer, which is much of these shortened models.
     cache = model.base_model(ids[:, :-1]).cache
-    middle = time.perf_counter()
+    return PROMPT / (time.perf_counter() - start), cache
+
+
+def _lap(model: Any, ids: Tensor, prefilled: tuple[float, Any] | None) -> tuple[float, float]:
+    """The tokens a second of a prompt, unless it is `prefilled`, and of the steps of ``generate``."""
+    rate, cache = copy.deepcopy(prefilled) or _prefill(model, ids)
+    options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": 0}
+    start = time.perf_counter()
     model.generate(ids, cache=cache, min_new_tokens=REPLY, max_new_tokens=REPLY, **options)
-    return PROMPT / (middle - start), REPLY / (time.perf_counter() - middle)
+    return rate, REPLY / (time.perf_counter() - start)
 
 
 def _bytes_of_a_step(model: Any) -> float:
@@ -129,9 +135,12 @@ def rows(names: list[str], rounds: int) -> Iterator[list[str]]:
         ids = torch.randint(5, 32000, (1, PROMPT + 1), generator=torch.Generator().manual_seed(0))
         *others, expected = (model(ids[:, :64]).logits[0].float() for model in models)
         errors = [((one - expected).norm(dim=1) / expected.norm(dim=1)).median() for one in others]
+        # Without BF16 instructions, stock's prompt in bf16 takes minutes and cannot win, so it runs once.
+        first = _prefill(narrow, ids)
+        prefilled = {narrow: first} if first[0] < _prefill(exact, ids)[0] / 3 else {}
         laps, bandwidths = [], []
         for _ in range(rounds + 1):
-            laps.append([_lap(model, ids) for model in reversed(models)][::-1])
+            laps.append([_lap(model, ids, prefilled.get(model)) for model in reversed(models)][::-1])
             # Straight after our steps, since a shared machine's bandwidth varies.
             bandwidths.append(_READ_BYTES / min(by_turns(reads, 1).values()))
         cells = [name]
@@ -148,4 +157,4 @@ def rows(names: list[str], rounds: int) -> Iterator[list[str]]:
         rate = ours * _bytes_of_a_step(models[0])
         cells += [f"{rate / 1e9:.0f}", f"{rate / statistics.median(bandwidths[1:]):.0%}"]
         yield [*cells, *(f"{one:.4f}" for one in errors)]
-        del exact, narrow, models
+        del exact, narrow, models, prefilled
