@@ -37,6 +37,7 @@ fn exports(operator: &Operator) -> String {
         let (rust_type, field, widen) = match param.kind {
             Kind::Int | Kind::Count => ("i64", "int", ""),
             Kind::Bool => ("bool", "int", ".into()"),
+            Kind::Float if operator.takes_float(param) => ("f32", "float", ".into()"),
             Kind::Float => ("f64", "float", ""),
             _ => ("Opaque", "pointer", ""),
         };

@@ -6,7 +6,8 @@
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use opwright::{Context, DType, Error};
+use opwright::{Context, DType, Error, ErrorKind, Expected, Kind, Tensor, Value};
+use opwright_core::reference::Array;
 use opwright_tests::cases::{Case, Dice, Operand, Outcome, Strides};
 use opwright_tests::{POOL, chosen_operators, operators_named};
 
@@ -45,6 +46,7 @@ fn a_changed_sample_matches_its_reference_or_is_refused() {
 fn each_size_of_each_sample_may_be_zero_or_vast() {
     const VAST: usize = 1 << 45;
     let cpu = Context::new(&*POOL).unwrap();
+    let mut missed = BTreeSet::new();
     for sample in chosen_operators().flat_map(|definition| Case::samples(definition, DType::Bf16)) {
         let sizes: BTreeSet<usize> = sample.operands().flat_map(|operand| operand.shape.clone()).collect();
         let is_small = sample.operands().all(|operand| operand.stored.data.len() < 2000);
@@ -66,9 +68,59 @@ fn each_size_of_each_sample_may_be_zero_or_vast() {
                 let outcome =
                     case.judge(&cpu, Strides::Dense, &mut Dice::new(&[]), |call| println!("{call}"));
                 assert!(own == 0 || outcome != Outcome::Matched);
+                // An empty tensor is a placeholder to CANN's operators, which must not then miss it.
+                if let Outcome::Refused(error) = outcome
+                    && own == 0
+                    && error.kind() == ErrorKind::Missing
+                {
+                    missed.insert(error.to_string());
+                }
             }
         }
     }
+    assert!(missed.is_empty(), "{missed:#?}");
+}
+
+/// torch_npu and its like pass these for what they do not use, in whatever dtype is at hand.
+#[test]
+fn canns_operators_take_empty_and_scalar_tensors_for_null() {
+    let cpu = Context::new(&*POOL).unwrap();
+    let entry_points = chosen_operators().filter(|definition| definition.entry_point.is_some());
+    let mut failures = BTreeSet::new();
+    for sample in entry_points.flat_map(|definition| Case::samples(definition, DType::Bf16)) {
+        let expected = sample.definition.reference_of(&arrays(sample)).unwrap();
+        for (dtype, shape) in [(DType::F32, &[0][..]), (DType::I16, &[]), (DType::Bf16, &[1, 0, 2])] {
+            let placeholder = Operand::new(&Tensor::zeros(dtype, shape).unwrap());
+            let mut case = sample.clone();
+            for (param, value) in case.definition.params.iter().zip(&mut case.args) {
+                match (param.kind, &*value) {
+                    (Kind::Ints, Value::Absent) => *value = Value::Ints([].into()),
+                    (_, Value::Absent) if param.is_placeholder([shape]) && param.kind.is_list() => {
+                        *value = Value::Tensors(vec![placeholder.clone(); shape.len()].into());
+                    }
+                    (_, Value::Absent) if param.is_placeholder([shape]) => {
+                        *value = Value::Tensor(placeholder.clone())
+                    }
+                    _ => {}
+                }
+            }
+            match case.judge(&cpu, Strides::Dense, &mut Dice::new(&[]), |call| println!("{call}")) {
+                Outcome::Matched => {}
+                other => drop(failures.insert(format!("{other:?}"))),
+            }
+            // The results are those of the call with nulls, and the placeholders are left as they were.
+            let values = |results: &[Vec<Expected>]| -> Vec<Vec<u64>> {
+                let used = results.iter().filter(|result| result.len() > 1);
+                used.map(|result| result.iter().map(|x| x.value.to_bits()).collect()).collect()
+            };
+            assert!(values(&case.definition.reference_of(&arrays(&case)).unwrap()) == values(&expected));
+        }
+    }
+    assert!(failures.is_empty(), "{failures:#?}");
+}
+
+fn arrays(case: &Case) -> Vec<Value<Array>> {
+    case.args.iter().map(|value| value.map(|operand| operand.stored.clone())).collect()
 }
 
 #[test]

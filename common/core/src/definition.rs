@@ -54,14 +54,26 @@ pub struct EntryPoint {
     pub short_name: &'static str,
     /// The name of the file that declares it.
     pub header: &'static str,
-    /// For each parameter, whether C declares it as a pointer without `const`.
-    pub mutable: &'static [bool],
+    /// For each parameter, how C declares it.
+    pub spellings: &'static [Spelling],
+}
+
+/// How the C type of one of CANN's parameters differs from that of its [`Kind`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Spelling {
+    /// Not at all.
+    Usual,
+    /// It is a pointer without `const`.
+    Mutable,
+    /// It is a `float`, and no `double`.
+    Float,
 }
 
 impl EntryPoint {
     #[doc(hidden)]
-    pub const fn new(short_name: &'static str, header: &'static str, mutable: &'static [bool]) -> Self {
-        Self { short_name, header, mutable }
+    pub const fn new(short_name: &'static str, header: &'static str, spellings: &'static [Spelling]) -> Self {
+        Self { short_name, header, spellings }
     }
 }
 

@@ -53,14 +53,14 @@ pub use attempt::{Attempt, Membership, Peers};
 pub use context::{Claims, Context, Executor, Serial};
 #[doc(hidden)]
 pub use definition::Steps;
-pub use definition::{Definition, EntryPoint};
+pub use definition::{Definition, EntryPoint, Spelling};
 pub use dtype::{DType, Device, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use indices::Indices;
 pub use layout::{Layout, MAX_RANK};
 pub use memory::advise_huge_pages;
 pub use opwright_simd::{Isa, IsaError, Token, bf16, f16};
-pub use param::{Accepts, FLOAT, INDEX, Kind, Output, Param, WEIGHT};
+pub use param::{Accepts, FLOAT, INDEX, Kind, Output, Param, Placeholders, WEIGHT};
 pub use plan::{Call, Plan};
 pub use program::{Bindings, Program, Recorder, Slot};
 pub use sample::Draw;

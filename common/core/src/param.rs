@@ -73,6 +73,25 @@ pub struct Accepts {
     pub output: bool,
     /// For [`Kind::Updated`]: as [`Output::may_replace`](Output#structfield.may_replace).
     pub may_replace: &'static [&'static str],
+    /// The tensors that stand for null, if the parameter is optional.
+    pub placeholders: Placeholders,
+}
+
+/// Callers of CANN's operators often pass a tensor for an argument that they do not use. Such a placeholder may have
+/// any dtype and any address, and is neither read nor written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Placeholders {
+    /// Every tensor counts.
+    None,
+    /// Tensors with no elements.
+    Empty,
+    /// Tensors with no axes.
+    Scalar,
+    /// Both.
+    EmptyOrScalar,
+    /// Every tensor, as the parameter is ignored.
+    All,
 }
 
 /// A tensor of any floating type.
@@ -99,6 +118,7 @@ impl Accepts {
             list: false,
             output: false,
             may_replace: &[],
+            placeholders: Placeholders::None,
         }
     }
 
@@ -198,6 +218,18 @@ impl Param {
         Kind::find_choice(self.name, names, text).map(|index| Value::Choice(names[index]))
     }
 
+    /// Whether an argument whose tensors have these shapes is as null, because all are [`Placeholders`].
+    pub fn is_placeholder<'a>(&self, shapes: impl IntoIterator<Item = &'a [usize]>) -> bool {
+        let mut shapes = shapes.into_iter();
+        match self.kind.accepts().filter(|_| self.default.is_some()).map(|accepts| accepts.placeholders) {
+            None | Some(Placeholders::None) => false,
+            Some(Placeholders::Empty) => shapes.all(|shape| shape.contains(&0)),
+            Some(Placeholders::Scalar) => shapes.all(<[_]>::is_empty),
+            Some(Placeholders::EmptyOrScalar) => shapes.all(|shape| shape.is_empty() || shape.contains(&0)),
+            Some(Placeholders::All) => true,
+        }
+    }
+
     pub(crate) fn check(&self, value: &Value<Layout>) -> Result<()> {
         let fault = match (self.kind, value) {
             (_, Value::Absent) if self.default.is_some_and(|default| default() == Value::Absent) => None,
@@ -210,7 +242,8 @@ impl Param {
                 Kind::Tensors(accepts) | Kind::Updated(accepts @ Accepts { list: true, .. }),
                 Value::Tensors(_),
             ) => {
-                for tensor in value.tensors() {
+                let is_null = self.is_placeholder(value.tensors().iter().map(Layout::shape));
+                for tensor in value.tensors().iter().filter(|_| !is_null) {
                     ensure!(accepts.dtypes.contains(&tensor.dtype()), Type, self.name, self.kind, tensor);
                 }
                 None

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use opwright::{DType, Definition, Error, ErrorKind, Handle, Kind, Layout, Param, Result, Value, View};
-use opwright_abi::{Opaque, Scalar, Services, elements};
+use opwright_abi::{Descriptor, Opaque, Scalar, Services, elements};
 
 use crate::operand::Operand;
 
@@ -140,15 +140,17 @@ unsafe fn value(param: &Param, mut slot: Slot, cann: bool, services: &Services) 
         if is_number && !by_value {
             slot = *slot.pointer.cast();
         }
-        let (mut len, coded) = (0, param.kind.accepts().is_some_and(|accepts| accepts.coded));
-        let read = |&handle| Operand::read(param.name, handle, coded, services);
+        let mut len = 0;
         Ok(match param.kind {
             kind if kind.is_list() => {
                 let first = (services.tensor_list)(slot.pointer, &mut len);
-                let members = elements(param.name, first, len)?.iter();
-                Value::Tensors(members.map(read).collect::<Result<_>>()?)
+                Value::Tensors(
+                    operands(param, elements(param.name, first, len)?, services).collect::<Result<_>>()?,
+                )
             }
-            Kind::Tensor(_) | Kind::Updated(_) => Value::Tensor(read(&slot.pointer)?),
+            Kind::Tensor(_) | Kind::Updated(_) => {
+                Value::Tensor(operands(param, &[slot.pointer], services).next().expect("there is one")?)
+            }
             Kind::Scalar => scalar(param.name, (services.scalar)(slot.pointer))?,
             Kind::Ints => {
                 let first = (services.int_array)(slot.pointer, &mut len);
@@ -163,6 +165,29 @@ unsafe fn value(param: &Param, mut slot: Slot, cann: bool, services: &Services) 
             other => return Err(Error::new(ErrorKind::Unsupported, param.name, "a kind that C has", other)),
         })
     }
+}
+
+/// The tensors of one argument.
+///
+/// # Safety
+/// Each handle must be null or an `aclTensor`, for as long as the iterator is used.
+unsafe fn operands(
+    param: &Param,
+    handles: &[Opaque],
+    services: &Services,
+) -> impl Iterator<Item = Result<Operand>> {
+    // SAFETY: the caller promises it.
+    let describe = |handle: &Opaque| (!handle.is_null()).then(|| unsafe { (services.tensor)(*handle) });
+    let is_placeholder = |tensor: Descriptor| {
+        param.is_placeholder([&tensor.dims.map(|extent| extent as usize)[..tensor.rank]])
+    };
+    let is_unused = handles.iter().all(|handle| describe(handle).is_some_and(is_placeholder));
+    let coded = param.kind.accepts().is_some_and(|accepts| accepts.coded);
+    handles.iter().map(move |handle| match describe(handle) {
+        Some(descriptor) if is_unused => Operand::placeholder(descriptor, param),
+        // SAFETY: the caller promises it.
+        _ => unsafe { Operand::read(param.name, *handle, coded, services) },
+    })
 }
 
 fn scalar(name: &str, Scalar { data_type, bytes }: Scalar) -> Result<Value<Operand>> {

@@ -1,6 +1,6 @@
 //! From an `aclTensor` to a view.
 
-use opwright::{DType, Error, ErrorKind, Layout, MAX_RANK, Result, View, ViewMut};
+use opwright::{DType, Error, ErrorKind, Layout, MAX_RANK, Param, Result, View, ViewMut};
 use opwright_abi::{Descriptor, Opaque, Services};
 
 /// The `aclFormat`s that only label the axes of a strided tensor.
@@ -30,6 +30,12 @@ impl Operand {
         // SAFETY: the caller promises it.
         let descriptor = unsafe { (services.tensor)(handle) };
         Self::new(descriptor, coded).map_err(|error| error.of_argument(name))
+    }
+
+    /// One that stands for null. Its dtype and format may be anything.
+    pub(crate) fn placeholder(descriptor: Descriptor, param: &Param) -> Result<Self> {
+        let shape: &[usize] = if param.is_placeholder([&[0][..]]) { &[0] } else { &[] };
+        Ok(Self { descriptor, skip: 0, layout: Layout::new(DType::U8, shape)? })
     }
 
     fn new(descriptor: Descriptor, coded: bool) -> Result<Self> {

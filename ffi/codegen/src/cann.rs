@@ -74,6 +74,7 @@ pub fn prototypes(operator: &Operator) -> String {
             Kind::Scalar => pointer("aclScalar"),
             Kind::Choice { .. } | Kind::Handle { .. } => pointer("char"),
             Kind::Int | Kind::Count => "int64_t".into(),
+            Kind::Float if operator.takes_float(param) => "float".into(),
             Kind::Float => "double".into(),
             Kind::Bool => "bool".into(),
         };

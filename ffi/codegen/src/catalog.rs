@@ -52,6 +52,9 @@ pub struct EntryPoint {
     pub header: String,
     /// The parameters that C declares as pointers without `const`.
     pub mutable: Vec<String>,
+    /// The numbers that C declares as `float`, and not as `double`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub floats: Vec<String>,
 }
 
 /// One parameter.
@@ -186,6 +189,11 @@ impl Operator {
     /// Its name in a SoC's ops-info, such as `OwAddRmsNorm`.
     pub fn ascend_name(&self) -> String {
         format!("Ow{}", self.camel_name())
+    }
+
+    /// Whether C declares this parameter as a `float`.
+    pub fn takes_float(&self, param: &Param) -> bool {
+        self.entry_point.iter().any(|entry_point| entry_point.floats.contains(&param.name))
     }
 
     /// The parameters that every call gives.

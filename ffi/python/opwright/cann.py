@@ -199,41 +199,6 @@ def moe_init_routing_v2(
     _call("aclnnMoeInitRoutingV2", (x, expertIdx, activeNumOptional, expertCapacityOptional, expertNumOptional, dropPadModeOptional, expertTokensCountOrCumsumFlagOptional, expertTokensBeforeCapacityFlagOptional, expandedXOut, expandedRowIdxOut, expertTokensCountOrCumsumOutOptional, expertTokensBeforeCapacityOutOptional), None)
 
 
-def moe_finalize_routing_v2(
-    expandedX: _Tensor,
-    expandedRowIdx: _Tensor,
-    *,
-    x1Optional: _Tensor | None = None,
-    x2Optional: _Tensor | None = None,
-    biasOptional: _Tensor | None = None,
-    scalesOptional: _Tensor | None = None,
-    expertIdxOptional: _Tensor | None = None,
-    dropPadMode: int,
-    out: _Tensor,
-) -> None:
-    """Adds up each token's rows, with a bias for each expert, weights and residuals.
-
-    The sum is kept in f32 and rounded once. A row of -1 removes its whole term.
-
-        out[t] = x1[t] + x2[t] + sum(scales[t, j] * (expandedX[row(t, j)] + bias[expertIdx[t, j]]) for j in range(K))
-
-    Args:
-        expandedX: `[R * K, H]`, or in modes 1 and 3 `[E, C, H]`.
-        expandedRowIdx: `[R * K]`. It has `row(t, j)` at `j * R + t` in modes 0 and 1, and at `t * K +
-            j` in modes 2 and 3.
-        x1Optional: Like `out`.
-        x2Optional: Like `out`. It needs `x1Optional`.
-        biasOptional: `[E, H]`, of the rows' dtype. It needs `expertIdxOptional`.
-        scalesOptional: `[R, K]`, of the rows' dtype, or f32 with bf16. Without them K is 1, and so is
-            every weight.
-        expertIdxOptional: `[R, K]`. An expert outside 0 to E - 1 adds no bias.
-        dropPadMode: 0 to 3. Only 1 and 3 allow a row of -1. After `aclnnMoeInitRoutingV2`, it is that
-            operator's mode plus 2.
-        out: `[R, H]`, of the rows' dtype.
-    """
-    _call("aclnnMoeFinalizeRoutingV2", (expandedX, expandedRowIdx, x1Optional, x2Optional, biasOptional, scalesOptional, expertIdxOptional, dropPadMode, out), None)
-
-
 def moe_compute_expert_tokens(
     sortedExperts: _Tensor,
     numExperts: int,
@@ -275,6 +240,72 @@ def moe_token_permute(
             of an argsort.
     """
     _call("aclnnMoeTokenPermute", (tokens, indices, numOutTokens, paddedMode, permuteTokensOut, sortedIndicesOut), None)
+
+
+def moe_re_routing(
+    tokens: _Tensor,
+    expertTokenNumPerRank: _Tensor,
+    *,
+    perTokenScalesOptional: _Tensor | None = None,
+    expertTokenNumType: int = 1,
+    idxType: int = 0,
+    permuteTokensOut: _Tensor,
+    permutePerTokenScalesOut: _Tensor,
+    permuteTokenIdxOut: _Tensor,
+    expertTokenNumOut: _Tensor,
+) -> None:
+    """Takes rows in blocks by rank and then expert, and orders them by expert and then rank.
+
+        permuteTokens[i] = tokens[permuteTokenIdx[i]]
+
+    Args:
+        tokens: `[A, H]`.
+        expertTokenNumPerRank: `[ranks, E]`: the rows in each block, which add up to A.
+        perTokenScalesOptional: `[A]`.
+        expertTokenNumType: Whether `expertTokenNumOut` is cumulative (0), or has each expert's own
+            count (1).
+        idxType: Whether the index gives each output row's input row (0), or the reverse (1).
+        permuteTokensOut: Like the tokens.
+        permutePerTokenScalesOut: `[A]`: the scales in the new order, or zeros without any.
+        permuteTokenIdxOut: `[A]`.
+        expertTokenNumOut: `[E]`, of the dtype of `expertTokenNumPerRank`.
+    """
+    _call("aclnnMoeReRouting", (tokens, expertTokenNumPerRank, perTokenScalesOptional, expertTokenNumType, idxType, permuteTokensOut, permutePerTokenScalesOut, permuteTokenIdxOut, expertTokenNumOut), None)
+
+
+def moe_finalize_routing_v2(
+    expandedX: _Tensor,
+    expandedRowIdx: _Tensor,
+    *,
+    x1Optional: _Tensor | None = None,
+    x2Optional: _Tensor | None = None,
+    biasOptional: _Tensor | None = None,
+    scalesOptional: _Tensor | None = None,
+    expertIdxOptional: _Tensor | None = None,
+    dropPadMode: int,
+    out: _Tensor,
+) -> None:
+    """Adds up each token's rows, with a bias for each expert, weights and residuals.
+
+    The sum is kept in f32 and rounded once. A row of -1 removes its whole term.
+
+        out[t] = x1[t] + x2[t] + sum(scales[t, j] * (expandedX[row(t, j)] + bias[expertIdx[t, j]]) for j in range(K))
+
+    Args:
+        expandedX: `[R * K, H]`, or in modes 1 and 3 `[E, C, H]`.
+        expandedRowIdx: `[R * K]`. It has `row(t, j)` at `j * R + t` in modes 0 and 1, and at `t * K +
+            j` in modes 2 and 3.
+        x1Optional: Like `out`.
+        x2Optional: Like `out`. It needs `x1Optional`.
+        biasOptional: `[E, H]`, of the rows' dtype. It needs `expertIdxOptional`.
+        scalesOptional: `[R, K]`, of the rows' dtype, or f32 with bf16. Without them K is 1, and so is
+            every weight.
+        expertIdxOptional: `[R, K]`. An expert outside 0 to E - 1 adds no bias.
+        dropPadMode: 0 to 3. Only 1 and 3 allow a row of -1. After `aclnnMoeInitRoutingV2`, it is that
+            operator's mode plus 2.
+        out: `[R, H]`, of the rows' dtype.
+    """
+    _call("aclnnMoeFinalizeRoutingV2", (expandedX, expandedRowIdx, x1Optional, x2Optional, biasOptional, scalesOptional, expertIdxOptional, dropPadMode, out), None)
 
 
 def moe_token_unpermute(
@@ -375,37 +406,6 @@ def moe_token_unpermute_with_ep_grad(
         probsGradOut: Like the weights. Without them it is null or empty.
     """
     _call("aclnnMoeTokenUnpermuteWithEpGrad", (unpermutedTokensGrad, sortedIndices, permutedTokensOptional, probsOptional, paddedMode, restoreShapeOptional, rangeOptional, topkNum, permutedTokensGradOut, probsGradOut), None)
-
-
-def moe_re_routing(
-    tokens: _Tensor,
-    expertTokenNumPerRank: _Tensor,
-    *,
-    perTokenScalesOptional: _Tensor | None = None,
-    expertTokenNumType: int = 1,
-    idxType: int = 0,
-    permuteTokensOut: _Tensor,
-    permutePerTokenScalesOut: _Tensor,
-    permuteTokenIdxOut: _Tensor,
-    expertTokenNumOut: _Tensor,
-) -> None:
-    """Takes rows in blocks by rank and then expert, and orders them by expert and then rank.
-
-        permuteTokens[i] = tokens[permuteTokenIdx[i]]
-
-    Args:
-        tokens: `[A, H]`.
-        expertTokenNumPerRank: `[ranks, E]`: the rows in each block, which add up to A.
-        perTokenScalesOptional: `[A]`.
-        expertTokenNumType: Whether `expertTokenNumOut` is cumulative (0), or has each expert's own
-            count (1).
-        idxType: Whether the index gives each output row's input row (0), or the reverse (1).
-        permuteTokensOut: Like the tokens.
-        permutePerTokenScalesOut: `[A]`: the scales in the new order, or zeros without any.
-        permuteTokenIdxOut: `[A]`.
-        expertTokenNumOut: `[E]`, of the dtype of `expertTokenNumPerRank`.
-    """
-    _call("aclnnMoeReRouting", (tokens, expertTokenNumPerRank, perTokenScalesOptional, expertTokenNumType, idxType, permuteTokensOut, permutePerTokenScalesOut, permuteTokenIdxOut, expertTokenNumOut), None)
 
 
 def ffn(

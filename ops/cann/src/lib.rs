@@ -6,6 +6,7 @@
 //! |---|---|
 //! | `signature` | one list of parameters for all the versions of an operator |
 //! | `host` | the signatures, and for each operator one function that checks and lowers it |
+//! | `upstream` | which of CANN's operators each entry point belongs to |
 //! | `lowering` | the steps that such a function is written with |
 //! | `reference` | the formulas in `f64`, and the sample cases |
 //!
@@ -26,60 +27,32 @@
 
 #[macro_use]
 mod signature;
+#[macro_use]
+mod lowering;
+#[macro_use]
+mod upstream;
 #[forbid(unsafe_code)]
 mod host;
-mod lowering;
 #[forbid(unsafe_code)]
 mod reference;
 
-use host::attention::{inference, training};
-use host::matmul::{ffn, grouped, swiglu};
-use host::mc2::{experts, products};
-use host::moe::{gating, permute, unpermute};
-use host::rotary;
+use opwright_core::Definition;
+
+#[doc(hidden)]
+pub use self::upstream::{Coverage, Upstream};
+
+/// The operators of ops-transformer and Add, family by family.
+#[doc(hidden)]
+pub const UPSTREAM: &[&[Upstream]] = &[
+    host::add::OPERATORS,
+    host::moe::OPERATORS,
+    host::matmul::OPERATORS,
+    host::attention::OPERATORS,
+    host::mla::OPERATORS,
+    host::nsa::OPERATORS,
+    host::rotary::OPERATORS,
+    host::mc2::OPERATORS,
+];
 
 /// The operators of this family.
-pub static DEFINITIONS: &[&opwright_core::Definition] = &[
-    &host::add::ADD,
-    &host::add::ADD_EXAMPLE,
-    &gating::MOE_GATING_TOP_K_SOFTMAX,
-    &gating::MOE_GATING_TOP_K_SOFTMAX_V2,
-    &gating::MOE_GATING_TOP_K,
-    &permute::MOE_INIT_ROUTING_V2,
-    &unpermute::MOE_FINALIZE_ROUTING_V2,
-    &permute::MOE_COMPUTE_EXPERT_TOKENS,
-    &permute::MOE_TOKEN_PERMUTE,
-    &unpermute::MOE_TOKEN_UNPERMUTE,
-    &unpermute::MOE_TOKEN_UNPERMUTE_WITH_EP,
-    &unpermute::MOE_TOKEN_UNPERMUTE_WITH_EP_GRAD,
-    &permute::MOE_RE_ROUTING,
-    &ffn::FFN,
-    &ffn::FFN_V2,
-    &ffn::FFN_V3,
-    &grouped::GROUPED_MATMUL_V4,
-    &grouped::GROUPED_MATMUL_V5,
-    &swiglu::GROUPED_MATMUL_SWIGLU_QUANT,
-    &grouped::GROUPED_MATMUL_ADD,
-    &training::FLASH_ATTENTION_SCORE,
-    &training::FLASH_ATTENTION_SCORE_V2,
-    &training::FLASH_ATTENTION_VAR_LEN_SCORE,
-    &training::FLASH_ATTENTION_VAR_LEN_SCORE_V4,
-    &training::FLASH_ATTENTION_SCORE_GRAD,
-    &training::FLASH_ATTENTION_SCORE_GRAD_V2,
-    &training::FLASH_ATTENTION_UNPADDING_SCORE_GRAD,
-    &training::FLASH_ATTENTION_UNPADDING_SCORE_GRAD_V4,
-    &inference::PROMPT_FLASH_ATTENTION_V3,
-    &inference::INCRE_FLASH_ATTENTION_V4,
-    &inference::FUSED_INFER_ATTENTION_SCORE_V4,
-    &rotary::ROTARY_POSITION_EMBEDDING,
-    &rotary::ROTARY_POSITION_EMBEDDING_GRAD,
-    &rotary::APPLY_ROTARY_POS_EMB,
-    &rotary::APPLY_ROTARY_POS_EMB_V2,
-    &rotary::ROPE_WITH_SIN_COS_CACHE,
-    &products::MATMUL_ALL_REDUCE,
-    &products::ALL_GATHER_MATMUL,
-    &products::MATMUL_REDUCE_SCATTER,
-    &products::MATMUL_ALL_REDUCE_ADD_RMS_NORM,
-    &experts::MOE_DISTRIBUTE_DISPATCH_V2,
-    &experts::MOE_DISTRIBUTE_COMBINE_V2,
-];
+pub static DEFINITIONS: &[&Definition] = &upstream::entry_points::<{ upstream::count(UPSTREAM) }>(UPSTREAM);

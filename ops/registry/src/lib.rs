@@ -46,8 +46,9 @@ pub use opwright_core::Attempt;
 pub use opwright_core::reference::Expected;
 pub use opwright_core::{
     Accepts, Bindings, Call, Context, DType, Definition, Device, Draw, Element, EntryPoint, Error, ErrorKind,
-    Executor, Handle, Hardware, Isa, IsaError, Kind, Layout, MAX_RANK, Output, Param, Phase, Plan, Program,
-    Recorder, Result, Serial, Slot, Split, Tensor, Token, Value, View, ViewMut, Workspace, bf16, f16,
+    Executor, Handle, Hardware, Isa, IsaError, Kind, Layout, MAX_RANK, Output, Param, Phase, Placeholders,
+    Plan, Program, Recorder, Result, Serial, Slot, Spelling, Split, Tensor, Token, Value, View, ViewMut,
+    Workspace, bf16, f16,
 };
 pub use opwright_pool::{Pool, context};
 

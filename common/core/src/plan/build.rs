@@ -62,6 +62,7 @@ impl Plan {
         for (index, (param, value)) in definition.params.iter().zip(&args).enumerate() {
             if let Value::Tensor(layout) = value
                 && !layout.has_dense_rows()
+                && !param.is_placeholder([layout.shape()])
                 && param.kind.accepts().is_some_and(|accepts| !takes_any_strides(accepts))
             {
                 staged_args.push(Stage::new(index, layout, hardware, &mut workspace)?);

@@ -92,7 +92,10 @@ impl Plan {
     ) -> Result<()> {
         let inputs = || {
             let values = self.definition.params.iter().zip(args);
-            values.flat_map(|(param, value)| value.tensors().iter().map(move |view| (param, view)))
+            let used = values.filter(|(param, value)| {
+                !param.is_placeholder(value.tensors().iter().map(|view| view.shape()))
+            });
+            used.flat_map(|(param, value)| value.tensors().iter().map(move |view| (param, view)))
         };
         let results = || self.definition.outputs_for(args).zip(outputs);
         let check = |name: &str, written: &View, may_replace: &[&str]| {

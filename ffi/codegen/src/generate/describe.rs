@@ -1,7 +1,7 @@
 //! From the registry's definitions to the catalog.
 
 use anyhow::{Context, Result, bail, ensure};
-use opwright::{Accepts, Definition, Value};
+use opwright::{Accepts, Definition, Spelling, Value};
 use opwright_codegen::{Catalog, Constant, EntryPoint, Kind, Operator, Output, Param, Tensors};
 
 pub fn catalog() -> Result<Catalog> {
@@ -26,11 +26,18 @@ fn operator(definition: &'static Definition) -> Result<Operator> {
         needs: strings(definition.needs),
         experimental: definition.experimental,
         entry_point: definition.entry_point.map(|entry_point| {
-            let mutable = definition.params.iter().zip(entry_point.mutable).filter(|(_, mutable)| **mutable);
+            let spelt = |wanted| {
+                let params = definition.params.iter().zip(entry_point.spellings);
+                params
+                    .filter(|(_, spelling)| **spelling == wanted)
+                    .map(|(param, _)| param.name.into())
+                    .collect()
+            };
             EntryPoint {
                 short_name: entry_point.short_name.to_lowercase(),
                 header: entry_point.header.into(),
-                mutable: mutable.map(|(param, _)| param.name.into()).collect(),
+                mutable: spelt(Spelling::Mutable),
+                floats: spelt(Spelling::Float),
             }
         }),
         params: definition.params.iter().map(param).collect::<Result<_>>()?,

@@ -8,6 +8,10 @@ use crate::reference;
 const NUMBERS: Accepts = Accepts::dtypes(DType::ALL);
 const PLAIN: Accepts = Accepts::dtypes(&[F32, F16, Bf16, I32]);
 
+operators! {
+    math/add: EntryPoints(&[&ADD, &ADD_EXAMPLE]),
+}
+
 entry_points! {
     /// Adds two tensors, with broadcasting and type promotion.
     ///
@@ -103,7 +107,7 @@ fn add<'a>(&Add { x, y, ref alpha, out, .. }: &Add<'a>, steps: &mut Steps<'a>) -
     let (x, y) = (steps.in_dtype(x, summed)?, steps.in_dtype(y, summed)?);
     let direct = out.dtype() == dtype && dtype != Bool;
     let sum = if direct { out } else { steps.scratch(summed, out.shape())? };
-    steps.call(&add::ADD, &[x.value(), y.value(), Value::Float(alpha)], &[sum])?;
+    steps.call(&add::ADD, args![x, y, alpha], &[sum])?;
     if direct {
         return Ok(());
     }
@@ -114,5 +118,5 @@ fn add<'a>(&Add { x, y, ref alpha, out, .. }: &Add<'a>, steps: &mut Steps<'a>) -
 fn add_example<'a>(&AddExample { x1, x2, out, .. }: &AddExample<'a>, steps: &mut Steps<'a>) -> Result<()> {
     like("x2", &x2, &x1)?;
     like("out", &out, &x1)?;
-    steps.call(&add::ADD, &[x1.value(), x2.value()], &[out])
+    steps.call(&add::ADD, args![x: x1, y: x2], &[out])
 }

@@ -4,15 +4,17 @@ pub(crate) mod add;
 pub(crate) mod attention;
 pub(crate) mod matmul;
 pub(crate) mod mc2;
+pub(crate) mod mla;
 pub(crate) mod moe;
+pub(crate) mod nsa;
 pub(crate) mod rotary;
 
 use std::fmt::Display;
 
 use opwright_core::DType::{Bf16, Bool, F16, F32, I8, I32, I64};
-use opwright_core::{Accepts, DType, Error, ErrorKind, Layout, Result, ensure, expect};
+use opwright_core::{Accepts, DType, Error, ErrorKind, Layout, Placeholders, Result, ensure, expect};
 
-use crate::lowering::Operand;
+use crate::lowering::{Operand, Steps};
 
 const HALVES: Accepts = Accepts::dtypes(&[F16, Bf16]);
 const HALVES_OR_I8: Accepts = Accepts::dtypes(&[F16, Bf16, I8]);
@@ -21,11 +23,23 @@ const INT8: Accepts = Accepts::dtypes(&[I8]);
 const INT32: Accepts = Accepts::dtypes(&[I32]);
 const INT64: Accepts = Accepts::dtypes(&[I64]);
 const FLAGS: Accepts = Accepts::dtypes(&[Bool]);
-/// For what must be null or empty.
+/// For what is reserved or ignored.
 const ANY: Accepts = Accepts::dtypes(DType::ALL).any_strides();
 
+/// For an optional tensor that may be one number with no axes, which is then no placeholder.
+pub(crate) const fn or_scalar(mut accepts: Accepts) -> Accepts {
+    accepts.placeholders = Placeholders::Empty;
+    accepts
+}
+
+/// For an optional tensor that means something though it is empty, and is then no placeholder.
+pub(crate) const fn or_empty(mut accepts: Accepts) -> Accepts {
+    accepts.placeholders = Placeholders::Scalar;
+    accepts
+}
+
 /// For what CANN reserves or leaves unspecified.
-fn unsupported(argument: &str, expected: impl Display, got: impl Display) -> Error {
+pub(crate) fn unsupported(argument: &str, expected: impl Display, got: impl Display) -> Error {
     Error::new(ErrorKind::Unsupported, argument, expected, format!("{got}, which is not supported"))
 }
 
@@ -39,19 +53,25 @@ fn absent<T>(argument: &str, value: &Option<T>, when: &str) -> Result<()> {
     if value.is_none() { Ok(()) } else { Err(unsupported(argument, format!("null{when}"), "a value")) }
 }
 
-/// A tensor that would be neither read nor written must be null or empty, for the reason that `when` gives.
-fn unused(argument: &str, tensor: Option<Operand>, when: &str) -> Result<()> {
-    filled(tensor).map_or(Ok(()), |tensor| Err(unsupported(argument, format!("null or empty{when}"), tensor)))
-}
-
-/// The tensor, unless it is empty.
-fn filled(tensor: Option<Operand>) -> Option<Operand> {
-    tensor.filter(|tensor| !tensor.is_empty())
-}
-
 /// The argument may not be null, for the reason that `when` gives.
 fn present<T>(argument: &str, value: Option<T>, when: &str) -> Result<T> {
     value.ok_or_else(|| Error::new(ErrorKind::Missing, argument, format!("a value {when}"), "null"))
+}
+
+/// An optional tensor that this call needs, for the reason that `when` gives, with this dtype and shape. If that has
+/// no elements, the caller's tensor has been taken for a placeholder, and an empty one stands in.
+fn needed<'a>(
+    argument: &str,
+    tensor: Option<Operand<'a>>,
+    (dtype, shape): (DType, &[usize]),
+    when: &str,
+    steps: &mut Steps<'a>,
+) -> Result<Operand<'a>> {
+    if tensor.is_none() && shape.contains(&0) {
+        return steps.scratch(dtype, shape);
+    }
+    let tensor = present(argument, tensor, when)?;
+    typed(argument, &tensor, &[dtype], shape).map(|()| tensor)
 }
 
 /// A selector must be between 0 and `last`.

@@ -3,13 +3,20 @@
 use std::sync::Arc;
 
 use opwright_core::DType::F32;
-use opwright_core::{FLOAT, INDEX, Result, Value, choice, ensure, expect};
+use opwright_core::{FLOAT, INDEX, Result, choice, ensure, expect};
 use posembedding::{ROPE, ROPE_BACKWARD, ROPE_IN_PLACE};
 
 use super::moe::index_in;
-use super::{like, present, selector, typed, unsupported, unused};
+use super::{absent, like, present, selector, typed, unsupported};
 use crate::lowering::{Numbers, Operand, Row, Steps};
 use crate::reference;
+
+operators! {
+    posembedding/rotary_position_embedding: EntryPoints(&[&ROTARY_POSITION_EMBEDDING]),
+    posembedding/rotary_position_embedding_grad: EntryPoints(&[&ROTARY_POSITION_EMBEDDING_GRAD]),
+    posembedding/apply_rotary_pos_emb: EntryPoints(&[&APPLY_ROTARY_POS_EMB, &APPLY_ROTARY_POS_EMB_V2]),
+    posembedding/rope_with_sin_cos_cache: EntryPoints(&[&ROPE_WITH_SIN_COS_CACHE]),
+}
 
 choice! {
     /// Which features of a head are a pair.
@@ -181,13 +188,12 @@ impl Pairing {
 
     /// `rope` or its backward pass.
     fn rotate(self, back: bool, [x, cos, sin, out]: [Operand; 4], steps: &mut Steps) -> Result<()> {
-        let args = [
-            self.rows(x)?.value(),
-            self.rows(cos)?.value(),
-            self.rows(sin)?.value(),
-            Value::Bool(self == Self::Interleave),
-        ];
-        steps.call(if back { &ROPE_BACKWARD } else { &ROPE }, &args, &[self.rows(out)?])
+        let (x, cos, sin, out) = (self.rows(x)?, self.rows(cos)?, self.rows(sin)?, self.rows(out)?);
+        let interleaved = self == Self::Interleave;
+        match back {
+            false => steps.call(&ROPE, args![x, cos, sin, interleaved], &[out]),
+            true => steps.call(&ROPE_BACKWARD, args![grad: x, cos, sin, interleaved], &[out]),
+        }
     }
 
     /// The other feature of a pair, and whether that is the first of the two.
@@ -240,8 +246,8 @@ fn rotary_grad<'a>(
     }
 
     let Some(x) = x else {
-        unused("dcos", dcos, " without xOptional")?;
-        return unused("dsin", dsin, " without xOptional");
+        absent("dcos", &dcos, " without xOptional")?;
+        return absent("dsin", &dsin, " without xOptional");
     };
     let (dcos, dsin) = (present("dcos", dcos, "with xOptional")?, present("dsin", dsin, "with xOptional")?);
     like("x", &x, &dy)?;
@@ -293,8 +299,9 @@ fn apply_rotary<'a>(
     shape[heads] = expect::axes("k", &k, ["_", "_", "_", "D"])?[heads];
     typed("k", &k, &[q.dtype()], &shape)?;
     ensure!(cos.shape()[heads] == 1, Shape, "cos", format!("one head, on axis {heads}"), cos);
-    let [q, k, cos, sin] = [q, k, cos, sin].map(|tensor| pairing.rows(tensor).map(Operand::value));
-    steps.call(&ROPE_IN_PLACE, &[q?, k?, cos?, sin?, Value::Bool(pairing == Pairing::Interleave)], &[])
+    let [q, k, cos, sin] = [q, k, cos, sin].map(|tensor| pairing.rows(tensor));
+    let interleaved = pairing == Pairing::Interleave;
+    steps.call(&ROPE_IN_PLACE, args![q: q?, k: k?, cos: cos?, sin: sin?, interleaved], &[])
 }
 
 fn cached_rope<'a>(args: &CachedRope<'a>, steps: &mut Steps<'a>) -> Result<()> {
@@ -364,7 +371,7 @@ fn cached_rope<'a>(args: &CachedRope<'a>, steps: &mut Steps<'a>) -> Result<()> {
         like(out_name, &out, &x)?;
         steps.call(
             &ROPE,
-            &[x.reshape(&shape)?.value(), cos.value(), sin.value(), Value::Bool(!neox)],
+            args![x: x.reshape(&shape)?, cos, sin, interleaved: !neox],
             &[out.reshape(&shape)?],
         )?;
     }

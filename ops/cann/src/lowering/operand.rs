@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::{Deref, Range};
 
-use opwright_core::{DType, Error, ErrorKind, Layout, MAX_RANK, Result, Value, View};
+use opwright_core::{DType, Error, ErrorKind, Layout, MAX_RANK, Result, View};
 
 /// An argument or a piece of scratch memory. It dereferences to its layout.
 #[derive(Clone, Copy)]
@@ -81,11 +81,6 @@ impl<'a> Operand<'a> {
             // SAFETY: the layout has exactly the bytes of the view's elements.
             Form::Running(view) => Self::running(unsafe { View::from_raw(view.as_ptr(), layout) }),
         })
-    }
-
-    /// As the argument of a native operator.
-    pub(crate) fn value(self) -> Value<Self> {
-        Value::Tensor(self)
     }
 
     /// Its contents. Panics outside a step.

@@ -4,14 +4,15 @@ use std::any::Any;
 use std::slice;
 
 use opwright_core::{
-    Arena, Context, DType, Definition, Hardware, Layout, Phase, Plan, Region, Result, Split, Tiling, Value,
-    ViewMut, Work, WorkspaceLayout, ensure,
+    Arena, Context, DType, Definition, Hardware, Layout, Param, Phase, Plan, Region, Result, Split, Tiling,
+    Value, ViewMut, Work, WorkspaceLayout, ensure,
 };
 
 use super::{List, Operand, Row};
 
-/// The most parameters, and the most outputs, of a native operator that is a step.
-const MOST_OPERANDS: usize = 8;
+/// The most parameters, and the most outputs, of a native operator that is a step. Running keeps them on the stack.
+const MOST_PARAMS: usize = 32;
+const MOST_OUTPUTS: usize = 8;
 
 /// The tiling of a lowering.
 #[derive(Default)]
@@ -138,27 +139,41 @@ impl<'a> Steps<'a> {
         }
     }
 
-    /// A native operator, given its first arguments.
+    /// A native operator, given [`args!`]. Parameters that are not among them have their defaults.
     pub(crate) fn call(
         &mut self,
         definition: &'static Definition,
-        args: &[Value<Operand>],
+        args: &[(&str, Value<Operand>)],
         outputs: &[Operand],
     ) -> Result<()> {
+        let given = |param: &Param| {
+            let value = args.iter().find(|(name, _)| *name == param.name).map(|(_, value)| value);
+            value.filter(|value| !matches!(value, Value::Absent))
+        };
         let tile = |hardware: &Hardware| {
+            for (name, _) in args {
+                assert!(
+                    definition.params.iter().any(|param| param.name == *name),
+                    "{definition:?} has no {name}"
+                );
+            }
+            let layout = |param: &Param| {
+                given(param).map_or_else(|| param.default_value(), |value| Ok(value.map(|operand| **operand)))
+            };
+            let layouts = definition.params.iter().map(layout).collect::<Result<_>>()?;
             let outputs: Vec<Layout> = outputs.iter().map(|output| **output).collect();
-            let args = args.iter().map(|value| value.map(|operand| **operand)).collect();
-            Plan::new(definition, definition.with_defaults(args)?, Some(&outputs), hardware).map(Nested)
+            Plan::new(definition, layouts, Some(&outputs), hardware).map(Nested)
         };
         self.kernel([], tile, |Nested(plan), [], context, mut workspace| {
-            let views: [_; MOST_OPERANDS] =
-                std::array::from_fn(|index| match (args.get(index), plan.args().get(index)) {
-                    (Some(given), _) => given.map(|operand| *operand.view()),
-                    (_, default) => default
-                        .map_or(Value::Absent, |default| default.map(|_| unreachable!("it is no tensor"))),
-                });
+            let mut views = [const { Value::Absent }; MOST_PARAMS];
+            for ((view, param), planned) in views.iter_mut().zip(definition.params).zip(plan.args()) {
+                *view = match given(param) {
+                    Some(value) => value.map(|operand| *operand.view()),
+                    None => planned.map(|_| unreachable!("a default is no tensor")),
+                };
+            }
             let unused = || ViewMut::new::<u8>(&mut [], &[0]).expect("no elements fit any slice");
-            let mut written: [_; MOST_OPERANDS] =
+            let mut written: [_; MOST_OUTPUTS] =
                 std::array::from_fn(|index| outputs.get(index).copied().map_or_else(unused, writable));
             let bytes = workspace.take(WorkspaceLayout::default().reserve(&[plan.workspace_size()]));
             plan.run_values(context, &views[..plan.args().len()], &mut written[..outputs.len()], bytes)

@@ -11,7 +11,7 @@ use opwright_core::{DType, Result, ensure, expect};
 
 use super::codes::{Codes, at};
 use super::inference::{Inference, check_padding, start};
-use super::{Axes, Lengths, extents, given};
+use super::{Axes, Lengths, extents};
 use crate::host::moe::index_in;
 use crate::host::{absent, present, typed, unsupported};
 use crate::lowering::{List, Numbers, Operand, Steps};
@@ -138,7 +138,7 @@ impl<'a, 'l> Cache<'a, 'l> {
             room = room.max(third);
         }
 
-        let lengths = given(&args.kv_lengths);
+        let lengths = args.kv_lengths.as_deref();
         let (store, lengths) = match (args.table, lists) {
             (Some(table), _) => {
                 expect::shape("table", &table, &[count, table.width()])?;
@@ -189,7 +189,7 @@ impl<'a, 'l> Cache<'a, 'l> {
         check_padding(
             "kv_padding",
             padding,
-            ("kv_lengths", given(&args.kv_lengths)),
+            ("kv_lengths", args.kv_lengths.as_deref()),
             matches!(store, Store::Batched(_)) && !axes.is_packed(),
         )?;
 
@@ -213,7 +213,7 @@ impl<'a, 'l> Cache<'a, 'l> {
         k: &Operand,
     ) -> Result<Option<[Operand<'a>; 2]>> {
         if args.key_prefix.is_none() && args.value_prefix.is_none() {
-            let length = given(&args.prefix_len).filter(|lengths| lengths.iter().any(|&len| len != 0));
+            let length = args.prefix_len.as_deref().filter(|lengths| lengths.iter().any(|&len| len != 0));
             absent("prefix_len", &length, " without a shared prefix")?;
             return Ok(None);
         }
@@ -230,7 +230,7 @@ impl<'a, 'l> Cache<'a, 'l> {
             present("value_prefix", args.value_prefix, "with the keys'")?,
         );
         let room = axes.heads_first("key_prefix", keys, self.heads)?.shape()[2];
-        let used = Lengths::padded("prefix_len", given(&args.prefix_len), 1, room)?.of(0);
+        let used = Lengths::padded("prefix_len", args.prefix_len.as_deref(), 1, room)?.of(0);
         let [keys, values] =
             [("key_prefix", keys, 0), ("value_prefix", values, 1)].map(|(name, tensor, side)| {
                 axes.shaped(name, tensor, k, [1, self.heads, room, self.sizes[side]])?.slice(2, used.clone())

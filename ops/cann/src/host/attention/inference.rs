@@ -6,12 +6,12 @@ use opwright_core::{Accepts, FLOAT, Result, choice, ensure, expect};
 
 use super::cache::Cache;
 use super::{
-    Axes, Lengths, Sparsity, attend, check_layout, clear_unless_covered, extents, for_each_head, given,
-    plain_call, statistics, write_places,
+    Axes, Lengths, Sparsity, attend, check_layout, clear_unless_covered, extents, for_each_head, plain_call,
+    statistics, write_places,
 };
 use crate::host::{
-    ANY, FLOAT32, HALVES, HALVES_OR_I8, INT32, INT64, absent, only, present, selector, typed, unsupported,
-    unused,
+    ANY, FLOAT32, HALVES, HALVES_OR_I8, INT32, INT64, absent, only, or_empty, or_scalar, present, selector,
+    typed, unsupported,
 };
 use crate::lowering::{Numbers, Operand, Steps};
 use crate::reference;
@@ -96,23 +96,23 @@ entry_points! {
         pse "pseShiftOptional": tensor(HALVES) = null,
         /// Not 0 where a key is hidden: `[Sq, Skv]`, `[B or 1, Sq, Skv]` or `[B or 1, 1, Sq, Skv]`. In
         /// decoding, one of two axes is `[B, Skv]`.
-        mask "attenMaskOptional": tensor(Accepts::dtypes(&[Bool, I8, U8])) = null,
+        mask "attenMaskOptional": tensor(or_empty(Accepts::dtypes(&[Bool, I8, U8]))) = null,
         /// The queries of each sequence, or one number for all. For `TND` and `NTD` they are cumulative.
         q_lengths "actualSeqLengthsOptional": value(Arc<[i64]>) = null,
         /// The keys of each sequence, or one number for all. For `TND` and `NTD` without pages they are
         /// cumulative.
         kv_lengths "actualSeqLengthsKvOptional": value(Arc<[i64]>) = null,
         /// For a query of i8: `[1]`, of f32 or packed. It multiplies the product with the keys.
-        deq_scale1 "deqScale1Optional": tensor(PACKED_SCALE) = null,
+        deq_scale1 "deqScale1Optional": tensor(or_scalar(PACKED_SCALE)) = null,
         /// For a query of i8: `[1]`. It multiplies the probabilities, which are not rounded to i8.
-        quant_scale1 "quantScale1Optional": tensor(FLOAT32) = null,
+        quant_scale1 "quantScale1Optional": tensor(or_scalar(FLOAT32)) = null,
         /// For a query of i8: `[1]`, of f32 or packed. It multiplies the product with the values.
-        deq_scale2 "deqScale2Optional": tensor(PACKED_SCALE) = null,
+        deq_scale2 "deqScale2Optional": tensor(or_scalar(PACKED_SCALE)) = null,
         /// For an output of `i8(out * scale + offset)`: 1 or `N * Dv` numbers, of f32 or for such a query
         /// bf16.
-        out_scale "quantScale2Optional": tensor(Accepts::dtypes(&[F32, Bf16])) = null,
+        out_scale "quantScale2Optional": tensor(or_scalar(Accepts::dtypes(&[F32, Bf16]))) = null,
         /// Like that scale.
-        out_offset "quantOffset2Optional": tensor(Accepts::dtypes(&[F32, Bf16])) = null,
+        out_offset "quantOffset2Optional": tensor(or_scalar(Accepts::dtypes(&[F32, Bf16]))) = null,
         /// For a cache of i8: the keys' scales and then the values', along a first axis of 2. Each has one
         /// number, or one for each feature of each head, of the query's dtype; or in mode 1 is `[B, Skv]` of
         /// f32.
@@ -122,17 +122,17 @@ entry_points! {
         /// `[B, blocks of a sequence]`. Entries past a sequence's last block may hold anything.
         table "blockTableOptional": tensor(INT32) = null,
         /// One number: the gap after every sequence's queries, which are then padded on the left.
-        q_padding "queryPaddingSizeOptional": tensor(INT64) = null,
+        q_padding "queryPaddingSizeOptional": tensor(or_scalar(INT64)) = null,
         /// One number: the gap after every sequence's keys, which are then padded on the left.
-        kv_padding "kvPaddingSizeOptional": tensor(INT64) = null,
+        kv_padding "kvPaddingSizeOptional": tensor(or_scalar(INT64)) = null,
         /// The keys' own scales, which override the stacked ones.
-        key_scale "keyAntiquantScaleOptional": tensor(FLOAT) = null,
+        key_scale "keyAntiquantScaleOptional": tensor(or_scalar(FLOAT)) = null,
         /// Like those scales.
-        key_offset "keyAntiquantOffsetOptional": tensor(FLOAT) = null,
+        key_offset "keyAntiquantOffsetOptional": tensor(or_scalar(FLOAT)) = null,
         /// The values' own scales.
-        value_scale "valueAntiquantScaleOptional": tensor(FLOAT) = null,
+        value_scale "valueAntiquantScaleOptional": tensor(or_scalar(FLOAT)) = null,
         /// Like those scales.
-        value_offset "valueAntiquantOffsetOptional": tensor(FLOAT) = null,
+        value_offset "valueAntiquantOffsetOptional": tensor(or_scalar(FLOAT)) = null,
         /// Keys that come before every sequence's own, in the layout with a B of 1.
         key_prefix "keySharedPrefixOptional": tensor(HALVES_OR_I8) = null,
         /// Their values.
@@ -144,11 +144,11 @@ entry_points! {
         /// As many more of the keys, stored as those are.
         k_rope "keyRopeOptional": tensor(HALVES) = null,
         /// Null or empty.
-        rope_scale "keyRopeAntiquantScaleOptional": tensor(ANY) = null,
+        rope_scale "keyRopeAntiquantScaleOptional": tensor(ANY) = null => Reserved,
         /// Null.
-        q_scale "dequantScaleQueryOptional": tensor(ANY) = null,
+        q_scale "dequantScaleQueryOptional": tensor(ANY) = null => Reserved,
         /// `[N]`: a score for each head, not scaled, that joins the softmax and has no value.
-        sinks "learnableSinkOptional": tensor(Accepts::dtypes(&[Bf16])) = null,
+        sinks "learnableSinkOptional": tensor(or_scalar(Accepts::dtypes(&[Bf16]))) = null,
         /// N.
         heads "numHeads": value(usize),
         /// The factor of the scores.
@@ -236,8 +236,6 @@ impl<'a> Inference<'a> {
         }
         selector("decode_precision", self.decode_precision, 1)?;
         selector("precision", self.precision, 3)?;
-        absent("q_scale", &self.q_scale, "")?;
-        unused("rope_scale", self.rope_scale, "")?;
         if self.q.dtype() != I8 || self.q_mode != 3 {
             only("q_mode", self.q_mode, 0)?;
         }
@@ -352,7 +350,7 @@ fn inference<'a>(args: &Inference<'a>, steps: &mut Steps<'a>) -> Result<()> {
     ensure!(!args.only_decodes() || room == 1, Shape, "q", "one query for each sequence", args.q);
     let decodes = args.keys.is_some() && room == 1 && !packed && args.q_rope.is_none();
     let (q_lengths, q_padding) =
-        if decodes { (None, None) } else { (given(&args.q_lengths), args.q_padding) };
+        if decodes { (None, None) } else { (args.q_lengths.as_deref(), args.q_padding) };
     let (count, of_queries) = if packed {
         let ends = present("q_lengths", q_lengths, "for packed sequences")?;
         (ends.len(), Lengths::packed("q_lengths", ends, ends.len(), room)?)

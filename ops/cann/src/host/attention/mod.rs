@@ -7,7 +7,6 @@ pub(crate) mod inference;
 pub(crate) mod training;
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use attention::variants::{Call, Corner, Place, Ragged};
 use opwright_core::DType::{F32, I64};
@@ -15,6 +14,24 @@ use opwright_core::{Error, ErrorKind, Result, ensure, expect};
 
 use super::unsupported;
 use crate::lowering::{Operand, Steps};
+
+operators! {
+    attention/flash_attention_score: EntryPoints(&[
+        &training::FLASH_ATTENTION_SCORE,
+        &training::FLASH_ATTENTION_SCORE_V2,
+        &training::FLASH_ATTENTION_VAR_LEN_SCORE,
+        &training::FLASH_ATTENTION_VAR_LEN_SCORE_V4,
+    ]),
+    attention/flash_attention_score_grad: EntryPoints(&[
+        &training::FLASH_ATTENTION_SCORE_GRAD,
+        &training::FLASH_ATTENTION_SCORE_GRAD_V2,
+        &training::FLASH_ATTENTION_UNPADDING_SCORE_GRAD,
+        &training::FLASH_ATTENTION_UNPADDING_SCORE_GRAD_V4,
+    ]),
+    attention/prompt_flash_attention: EntryPoints(&[&inference::PROMPT_FLASH_ATTENTION_V3]),
+    attention/incre_flash_attention: EntryPoints(&[&inference::INCRE_FLASH_ATTENTION_V4]),
+    attention/fused_infer_attention_score: EntryPoints(&[&inference::FUSED_INFER_ATTENTION_SCORE_V4]),
+}
 
 /// The order of a tensor's axes, such as `BSND`. H is N times D.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -83,11 +100,6 @@ enum Lengths<'l> {
     Each(&'l [i64]),
     /// They lie end to end.
     Ends(&'l [i64]),
-}
-
-/// An empty array is as null.
-fn given(array: &Option<Arc<[i64]>>) -> Option<&[i64]> {
-    array.as_deref().filter(|array| !array.is_empty())
 }
 
 impl<'l> Lengths<'l> {

@@ -5,10 +5,10 @@ use opwright_core::DType::{Bool, F32, U8};
 use opwright_core::{Accepts, FLOAT, Result, choice, ensure, expect};
 
 use super::{
-    Axes, Lengths, Sparsity, attend, check_layout, clear_unless_covered, extents, for_each_head, given,
-    plain_call, statistics, write_places,
+    Axes, Lengths, Sparsity, attend, check_layout, clear_unless_covered, extents, for_each_head, plain_call,
+    statistics, write_places,
 };
-use crate::host::{ANY, FLOAT32, absent, present, selector, unsupported, unused};
+use crate::host::{ANY, FLOAT32, absent, or_empty, present, selector, unsupported};
 use crate::lowering::{Operand, Steps};
 use crate::reference;
 
@@ -128,16 +128,16 @@ entry_points! {
         /// probability.
         drop_mask "dropMaskOptional": tensor(Accepts::dtypes(&[U8])) = null,
         /// Null or empty.
-        padding_mask "paddingMaskOptional": tensor(ANY) = null,
+        padding_mask "paddingMaskOptional": tensor(ANY) = null => Reserved,
         /// Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1, Sq, Skv]`, and for
         /// packed sequences `[longest Sq, longest Skv]`.
-        mask "attenMaskOptional": tensor(Accepts::dtypes(&[Bool, U8])) = null,
+        mask "attenMaskOptional": tensor(or_empty(Accepts::dtypes(&[Bool, U8]))) = null,
         /// From the forward call.
         saved_max "softmaxMaxOptional": tensor(FLOAT32) = null,
         /// From the forward call.
         saved_sum "softmaxSumOptional": tensor(FLOAT32) = null,
         /// Null or empty.
-        saved_softmax "softmaxInOptional": tensor(ANY) = null,
+        saved_softmax "softmaxInOptional": tensor(ANY) = null => Reserved,
         /// The forward call's result.
         saved_out "attentionInOptional": tensor(FLOAT) = null,
         /// `[B]`, for sparse modes 5 and 6 with a mask. Otherwise null or zeros.
@@ -176,7 +176,7 @@ entry_points! {
         /// Likewise: the sum of `exp(score - greatest)`, before dropout.
         sum "softmaxSumOut": output(FLOAT32) = null,
         /// Null or empty.
-        softmax "softmaxOutOut": output(ANY) = null,
+        softmax "softmaxOutOut": output(ANY) = null => Reserved,
         /// Like the query, with Dv for D.
         out "attentionOutOut": output(FLOAT) = null,
         /// Like the query.
@@ -186,7 +186,7 @@ entry_points! {
         /// Like the values.
         dv "dvOut": output(FLOAT) = null,
         /// Null or empty: the pse has no gradient.
-        dpse "dpseOut": output(ANY) = null,
+        dpse "dpseOut": output(ANY) = null => Reserved,
         /// As `softmaxOutLayout` was in the forward call.
         saved_layout "softmaxInLayout" mut: value(StatisticsLayout) = (StatisticsLayout::Blocks),
     }
@@ -229,11 +229,7 @@ impl<'a> Training<'a> {
 
     /// Refuses what would be ignored.
     fn check_unused(&self) -> Result<()> {
-        unused("padding_mask", self.padding_mask, "")?;
-        unused("saved_softmax", self.saved_softmax, "")?;
-        unused("softmax", self.softmax, "")?;
-        unused("dpse", self.dpse, "")?;
-        let zeros = |name, numbers: &Option<Arc<[i64]>>, when: &str| match given(numbers) {
+        let zeros = |name, numbers: &Option<Arc<[i64]>>, when: &str| match numbers.as_deref() {
             Some(numbers) if numbers.iter().any(|&number| number != 0) => {
                 Err(unsupported(name, format!("null or zeros{when}"), format!("{numbers:?}")))
             }
@@ -272,7 +268,7 @@ impl<'a> Training<'a> {
             .mask
             .map_or(Ok(Default::default()), |mask| Sparsity::new(self.mode, [self.pre, self.next], mask))?;
         let prefixes = (self.mask.is_some() && self.mode >= 5)
-            .then(|| present("prefix", given(&self.prefix), "for sparse modes 5 and 6"))
+            .then(|| present("prefix", self.prefix.as_deref(), "for sparse modes 5 and 6"))
             .transpose()?;
         if let Some(prefixes) = prefixes {
             let fits = prefixes.len() == count && prefixes.iter().all(|&prefix| prefix >= 0);

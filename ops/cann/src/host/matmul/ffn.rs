@@ -9,7 +9,7 @@ use super::groups::{Encoding, Groups};
 use super::layer::{Layer, Parts};
 use super::product::{Product, Weights};
 use super::{BIAS, SCALE};
-use crate::host::{FLOAT32, HALVES, HALVES_OR_I8, INT64, absent, present, selector, typed};
+use crate::host::{FLOAT32, HALVES, HALVES_OR_I8, INT64, absent, or_scalar, present, selector, typed};
 use crate::lowering::{Numbers, Operand, Steps};
 use crate::reference;
 
@@ -61,9 +61,9 @@ entry_points! {
         /// `[E?, K1]`, likewise.
         bias2 "bias2Optional": tensor(BIAS) = null,
         /// For x of i8: `[1]`, `[E]` or `[E?, K2]`.
-        scale "scaleOptional": tensor(FLOAT32) = null,
+        scale "scaleOptional": tensor(or_scalar(FLOAT32)) = null,
         /// For x of i8: `[1]` or `[E]`.
-        offset "offsetOptional": tensor(FLOAT32) = null,
+        offset "offsetOptional": tensor(or_scalar(FLOAT32)) = null,
         /// For x of i8: `[E?, N1]`. It is bf16 for y of bf16, and otherwise f32 or packed.
         deq_scale1 "deqScale1Optional": tensor(SCALE) = null,
         /// `[E?, K1]`, likewise.

@@ -60,7 +60,7 @@ entry_points! {
         /// For x of i8: `[G?, N]`. It is f32 for f16, bf16 or f32 for bf16, packed for i8, and null for i32.
         scale "scaleOptional": tensors(SCALE) = null,
         /// Null.
-        offset "offsetOptional": tensors(ANY) = null,
+        offset "offsetOptional": tensors(ANY) = null => Reserved,
         /// `[G?, N]`, or `[G?, Q, N]` for Q equal runs of the weight's rows, of x's dtype.
         antiquant_scale "antiquantScaleOptional": tensors(HALVES) = null,
         /// Like those scales. It is added to the codes.
@@ -70,11 +70,11 @@ entry_points! {
         /// `[G]`, or `[G, 2]` for pairs.
         group_list "groupListOptional": tensor(INT64) = null,
         /// Null.
-        activation_input "activationInputOptional": tensors(ANY) = null,
+        activation_input "activationInputOptional": tensors(ANY) = null => Reserved,
         /// Null.
-        activation_scale "activationQuantScaleOptional": tensors(ANY) = null,
+        activation_scale "activationQuantScaleOptional": tensors(ANY) = null => Reserved,
         /// Null.
-        activation_offset "activationQuantOffsetOptional": tensors(ANY) = null,
+        activation_offset "activationQuantOffsetOptional": tensors(ANY) = null => Reserved,
         /// Whether `out` has a tensor for each group (0 or 1), or one for all (2 or 3).
         split_item "splitItem": value(usize),
         /// Whether the groups cut nothing (-1), M (0) or K (2).
@@ -84,13 +84,13 @@ entry_points! {
         /// For x of i8 into f16 or bf16: none (0), relu, gelu by tanh, gelu by erf, fastgelu or silu (5).
         activation "actType": value(usize) = (0),
         /// A hint, which is not needed.
-        tuning "tuningConfigOptional" mut: value(Arc<[i64]>) = null,
+        tuning "tuningConfigOptional" mut: value(Arc<[i64]>) = null => Ignored,
         /// Of x's dtype, unless that is i8.
         out "out" mut: outputs(RESULT),
         /// Null.
-        activation_out "activationFeatureOutOptional" mut: outputs(ANY) = null,
+        activation_out "activationFeatureOutOptional" mut: outputs(ANY) = null => Reserved,
         /// Null.
-        scale_out "dynQuantScaleOutOptional" mut: outputs(ANY) = null,
+        scale_out "dynQuantScaleOutOptional" mut: outputs(ANY) = null => Reserved,
     }
     lower: grouped_matmul,
     reference: reference::grouped::grouped_matmul,
@@ -114,11 +114,11 @@ entry_points! {
         /// `[G, M, N]` or `[G * M, N]`.
         y "yRef" mut: updated(FLOAT32),
         /// True.
-        transpose_x "transposeX": value(bool) = (true),
+        transpose_x "transposeX": value(bool) = (true) => Reserved,
         /// False.
-        transpose_weight "transposeWeight": value(bool) = (false),
+        transpose_weight "transposeWeight": value(bool) = (false) => Reserved,
         /// 2.
-        group_type "groupType": value(i64) = (2),
+        group_type "groupType": value(i64) = (2) => Reserved,
     }
     lower: matmul_add,
     reference: reference::grouped::matmul_add,
@@ -136,11 +136,6 @@ struct Call<'a> {
 }
 
 const OTHERS: [&str; 4] = ["bias", "scale", "antiquant_scale", "antiquant_offset"];
-
-/// An empty list is as null.
-fn given(list: Option<List>) -> Option<List> {
-    list.filter(|list| list.len() > 0)
-}
 
 fn one<'a>(name: &str, list: List<'a>) -> Result<Operand<'a>> {
     has_len(name, list, 1).map(|()| list.get(0))
@@ -160,21 +155,12 @@ fn add_up(total: usize, extent: Result<usize>) -> Result<usize> {
 
 impl<'a> Call<'a> {
     fn new(args: &GroupedMatmul<'a>, out: DType, steps: &mut Steps<'a>) -> Result<Self> {
-        let reserved = [
-            ("offset", args.offset),
-            ("activation_input", args.activation_input),
-            ("activation_scale", args.activation_scale),
-            ("activation_offset", args.activation_offset),
-            ("activation_out", args.activation_out),
-            ("scale_out", args.scale_out),
-        ];
-        reserved.into_iter().try_for_each(|(name, list)| absent(name, &given(list), ""))?;
         let (dtype, weight) = (args.x.get(0).dtype(), args.weight);
         ensure!(weight.len() > 0, Shape, "weight", "at least one tensor", "an empty list");
         weight
             .iter()
             .try_for_each(|member| typed("weight", &member, &[weight.get(0).dtype()], member.shape()))?;
-        let mut others = [args.bias, args.scale, args.antiquant_scale, args.antiquant_offset].map(given);
+        let mut others = [args.bias, args.scale, args.antiquant_scale, args.antiquant_offset];
         for (name, list) in OTHERS.into_iter().zip(&mut others) {
             *list = list
                 .map(|list| has_len(name, list, weight.len()).and_then(|()| steps.densify(name, list)))
@@ -196,7 +182,8 @@ impl<'a> Call<'a> {
             present("scale", scale, "for x of i8")
                 .and_then(|scale| typed("scale", &scale, scales, scale.shape()))?;
         }
-        let row_scale = given(args.row_scale)
+        let row_scale = args
+            .row_scale
             .map(|list| steps.densify("row_scale", list).and_then(|list| one("row_scale", list)))
             .transpose()?;
         let activation = ACTIVATIONS[selector("activation", args.activation, 5)?];
@@ -429,9 +416,6 @@ fn grouped_matmul<'a>(args: &GroupedMatmul<'a>, steps: &mut Steps<'a>) -> Result
 
 fn matmul_add<'a>(args: &MatmulAdd<'a>, steps: &mut Steps<'a>) -> Result<()> {
     let &MatmulAdd { x, weight, group_list, y, .. } = args;
-    only("transpose_x", args.transpose_x, true)?;
-    only("transpose_weight", args.transpose_weight, false)?;
-    only("group_type", args.group_type, 2)?;
     let ([inner, rows], [count]) =
         (expect::axes("x", &x, ["K", "M"])?, expect::axes("group_list", &group_list, ["G"])?);
     expect::shape("weight", &weight, &[inner, weight.width()])?;

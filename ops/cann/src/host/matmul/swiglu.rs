@@ -5,7 +5,7 @@ use opwright_core::{FLOAT, Result, ensure, expect};
 use super::groups::{Encoding, Groups};
 use super::layer::Parts;
 use super::product::{Product, Weights};
-use crate::host::{ANY, FLOAT32, INT8, INT64, unused};
+use crate::host::{ANY, FLOAT32, INT8, INT64};
 use crate::lowering::Steps;
 use crate::reference;
 
@@ -26,9 +26,9 @@ entry_points! {
         /// `[G, K, N]` with N even, or as `FRACTAL_NZ` stores it, `[G, N / 32, K / 16, 16, 32]`.
         weight "weight": tensor(INT8.any_strides().coded()),
         /// Null.
-        bias "bias": tensor(ANY) = null,
+        bias "bias": tensor(ANY) = null => Reserved,
         /// Null.
-        offset "offset": tensor(ANY) = null,
+        offset "offset": tensor(ANY) = null => Reserved,
         /// `[G, N]`.
         weight_scale "weightScale": tensor(FLOAT),
         /// `[M]`.
@@ -40,7 +40,7 @@ entry_points! {
         /// `[M]`.
         out_scale "outputScale" mut: output(FLOAT32),
         /// Null.
-        out_offset "outputOffset" mut: output(ANY) = null,
+        out_offset "outputOffset" mut: output(ANY) = null => Reserved,
     }
     lower: swiglu_quant,
     reference: reference::grouped::swiglu_quant,
@@ -49,9 +49,6 @@ entry_points! {
 
 fn swiglu_quant<'a>(args: &SwigluQuant<'a>, steps: &mut Steps<'a>) -> Result<()> {
     let &SwigluQuant { x, weight, weight_scale, x_scale, group_list, out, out_scale, .. } = args;
-    for (name, reserved) in [("bias", args.bias), ("offset", args.offset), ("out_offset", args.out_offset)] {
-        unused(name, reserved, "")?;
-    }
     let ([rows, inner], none) = (expect::axes("x", &x, ["M", "K"])?, ("", None));
     let parts = Parts {
         stacked: true,

@@ -3,14 +3,13 @@
 use mc2::variants::sent_rows_index;
 use mc2::{Group, MOE_COMBINE};
 use opwright_core::DType::{F32, I8, I32};
-use opwright_core::{Error, Handle, Result, Value, choice, ensure, expect};
+use opwright_core::{Error, Handle, Result, choice, ensure, expect};
 
 use super::routes::{Routes, leading_to, send};
 use crate::host::moe::unpermute::add_rows;
 use crate::host::moe::write_counts;
 use crate::host::{
-    ANY, FLAGS, FLOAT32, HALVES, HALVES_OR_I8, INT32, INT64, absent, filled, only, present, selector, typed,
-    unsupported,
+    ANY, FLAGS, FLOAT32, HALVES, HALVES_OR_I8, INT32, INT64, absent, present, selector, typed, unsupported,
 };
 use crate::lowering::{Numbers, Operand, Steps};
 use crate::reference;
@@ -49,7 +48,7 @@ entry_points! {
         /// `[Bs]` or `[Bs, K]`, true for what takes part.
         active "xActiveMaskOptional": tensor(FLAGS) = null,
         /// Not used: the combine applies the weights.
-        weights "expertScalesOptional": tensor(FLOAT32) = null,
+        weights "expertScalesOptional": tensor(FLOAT32) = null => Ignored,
         /// The ranks that share the experts.
         ep "groupEp": group(),
         /// P, the size of that group.
@@ -65,7 +64,7 @@ entry_points! {
         /// The caller's rank in it.
         tp_rank "tpRankId": value(usize) = (0),
         /// 0.
-        shard_type "expertShardType": value(i64) = (0),
+        shard_type "expertShardType": value(i64) = (0) => Reserved,
         /// How many shared experts there are. It divides Ps.
         shared "sharedExpertNum": value(usize) = (0),
         /// Ps, below P.
@@ -73,11 +72,11 @@ entry_points! {
         /// 0, or 2 for rows of i8.
         quant_mode "quantMode": value(i64) = (0),
         /// Not needed: the rows of `expandXOut` are the capacity.
-        global_batch "globalBs": value(usize) = (0),
+        global_batch "globalBs": value(usize) = (0) => Ignored,
         /// Whether `expertTokenNumsOut` is cumulative (0), or has each expert's own count (1).
         count_kind "expertTokenNumsType": value(usize) = (1),
         /// A hint, which is not needed.
-        algorithm "commAlg": value(Algorithm) = null,
+        algorithm "commAlg": value(Algorithm) = null => Ignored,
         /// `[capacity, H]`, of x's dtype or i8. If the rows do not fit, every rank gets an error.
         rows "expandXOut" mut: output(HALVES_OR_I8),
         /// For quantising: a scale for each row. Otherwise it gets ones.
@@ -115,23 +114,23 @@ entry_points! {
         /// As they were dispatched.
         ids "expertIds": tensor(INT32),
         /// Not needed: the routes follow from `expertIds` and the mask.
-        assist "assistInfoForCombine": tensor(INT32) = null,
+        assist "assistInfoForCombine": tensor(INT32) = null => Ignored,
         /// Not needed.
-        ep_counts "epSendCounts": tensor(INT32) = null,
+        ep_counts "epSendCounts": tensor(INT32) = null => Ignored,
         /// `[Bs, K]`.
         weights "expertScales": tensor(FLOAT32),
         /// Not needed.
-        tp_counts "tpSendCountsOptional": tensor(INT32) = null,
+        tp_counts "tpSendCountsOptional": tensor(INT32) = null => Ignored,
         /// As it was for the dispatch.
         active "xActiveMaskOptional": tensor(FLAGS) = null,
         /// Null.
-        activation_scale "activationScaleOptional": tensor(ANY) = null,
+        activation_scale "activationScaleOptional": tensor(ANY) = null => Reserved,
         /// Null.
-        weight_scale "weightScaleOptional": tensor(ANY) = null,
+        weight_scale "weightScaleOptional": tensor(ANY) = null => Reserved,
         /// Null.
-        group_list "groupListOptional": tensor(ANY) = null,
+        group_list "groupListOptional": tensor(ANY) = null => Reserved,
         /// Not needed.
-        expand_scales "expandScalesOptional": tensor(FLOAT32) = null,
+        expand_scales "expandScalesOptional": tensor(FLOAT32) = null => Ignored,
         /// `[Bs, H]` or `[b, s, H]`, if no rank has shared experts.
         shared_x "sharedExpertXOptional": tensor(HALVES) = null,
         /// As for the dispatch.
@@ -149,21 +148,21 @@ entry_points! {
         /// Likewise.
         tp_rank "tpRankId": value(usize) = (0),
         /// 0.
-        shard_type "expertShardType": value(i64) = (0),
+        shard_type "expertShardType": value(i64) = (0) => Reserved,
         /// As for the dispatch.
         shared "sharedExpertNum": value(usize) = (0),
         /// Likewise.
         shared_ranks "sharedExpertRankNum": value(usize) = (0),
         /// Not needed.
-        global_batch "globalBs": value(usize) = (0),
+        global_batch "globalBs": value(usize) = (0) => Ignored,
         /// 0.
-        out_dtype "outDtype": value(i64) = (0),
+        out_dtype "outDtype": value(i64) = (0) => Reserved,
         /// 0, or 2 to allow a lossy transport. The rows travel exactly either way.
         quant_mode "commQuantMode": value(i64) = (0),
         /// Not used.
-        list_type "groupListType": value(i64) = (0),
+        list_type "groupListType": value(i64) = (0) => Ignored,
         /// A hint, which is not needed.
-        algorithm "commAlg": value(Algorithm) = null,
+        algorithm "commAlg": value(Algorithm) = null => Ignored,
         /// `[Bs, H]`, of the results' dtype.
         out "xOut" mut: output(HALVES),
     }
@@ -175,7 +174,6 @@ entry_points! {
 /// Both operators have these fields.
 macro_rules! routes {
     ($args:ident) => {{
-        only("shard_type", $args.shard_type, 0)?;
         check_group(["ep_size", "ep_rank"], &$args.ep, [$args.ep_size, $args.ep_rank])?;
         let tp = (selector("tp_size", $args.tp_size, 2)? == 2)
             .then(|| present("tp", $args.tp.as_ref(), "that names a live communicator"))
@@ -237,8 +235,9 @@ fn distribute_dispatch<'a>(args: &Dispatch<'a>, steps: &mut Steps<'a>) -> Result
     }
 
     // The ranks check each other's capacity together, so the scales' room counts towards it.
-    let row_scales =
-        quantises.then(|| present("row_scales", args.row_scales, "for quantising")).transpose()?;
+    let row_scales = (quantises && capacity > 0)
+        .then(|| present("row_scales", args.row_scales, "for quantising"))
+        .transpose()?;
     let [scales_room] =
         row_scales.map_or(Ok([capacity]), |scales| expect::axes("row_scales", &scales, ["capacity"]))?;
     let room = scales_room.min(capacity);
@@ -284,14 +283,14 @@ fn describe_arrivals<'a>(
     steps: &mut Steps<'a>,
 ) -> Result<()> {
     let total = |ends: &Operand| ends.integer(ends.len() - 1);
-    for opaque in [args.assist, args.expand_scales].into_iter().filter_map(filled) {
+    for opaque in [args.assist, args.expand_scales].into_iter().flatten() {
         steps.rows("clear an opaque output", [opaque], &|_, [row]| row.clear())?;
     }
-    if let Some(scales) = filled(args.row_scales).filter(|_| args.quant_mode == 0) {
+    if let Some(scales) = args.row_scales.filter(|_| args.quant_mode == 0) {
         steps
             .rows("write scales of 1", [scales], &|_, [row]| row.compute([Numbers::all(1.0)], |[one]| one))?;
     }
-    if let Some(out) = filled(args.ep_counts) {
+    if let Some(out) = args.ep_counts {
         let ranks = args.ep_size;
         let sent_before = |from, expert: usize| {
             expert.checked_sub(1).map_or(0, |last| handle.integer(sent_rows_index(ranks * local, from, last)))
@@ -309,7 +308,7 @@ fn describe_arrivals<'a>(
             Ok(())
         })?;
     }
-    let Some(out) = filled(args.tp_counts) else { return Ok(()) };
+    let Some(out) = args.tp_counts else { return Ok(()) };
     let own_rank = if args.tp_size == 2 { args.tp_rank } else { 0 };
     steps.rows("count each half's rows", [out], &|row, [to]| {
         for column in 0..to.len() {
@@ -325,13 +324,6 @@ fn describe_arrivals<'a>(
 
 fn distribute_combine<'a>(args: &Combine<'a>, steps: &mut Steps<'a>) -> Result<()> {
     let (&Combine { rows, weights, out, .. }, routes) = (args, routes!(args));
-    let reserved = [
-        ("activation_scale", args.activation_scale),
-        ("weight_scale", args.weight_scale),
-        ("group_list", args.group_list),
-    ];
-    reserved.iter().try_for_each(|(name, tensor)| absent(name, tensor, ""))?;
-    only("out_dtype", args.out_dtype, 0)?;
     quantises(args.quant_mode)?;
     let ([capacity, hidden], shape @ [tokens, _], dtype) =
         (expect::axes("rows", &rows, ["capacity", "H"])?, routes.shape(), rows.dtype());
@@ -371,11 +363,7 @@ fn distribute_combine<'a>(args: &Combine<'a>, steps: &mut Steps<'a>) -> Result<(
             to.compute([Numbers::all(1.0)], |[one]| one);
             given.iter().for_each(|given| to.slice(0..given.width()).convert(given.row(token)));
         })?;
-        steps.call(
-            &MOE_COMBINE,
-            &[rows.value(), handle.value(), weights.value(), Value::Handle(group.clone())],
-            &[to],
-        )
+        steps.call(&MOE_COMBINE, args![rows, handle, weights, group], &[to])
     };
     let mut results = rows;
     if let Some(tp) = routes.tp {

@@ -1,8 +1,8 @@
 use mc2::Group;
 use mc2::variants::{GatherTiling, ReduceTiling, all_gather, all_reduce, reduce_scatter};
-use opwright_core::{Handle, Result, Value, choice, ensure, expect};
+use opwright_core::{Handle, Result, choice, ensure, expect};
 
-use crate::host::{HALVES, filled, like, only, typed};
+use crate::host::{HALVES, like, typed};
 use crate::lowering::{Operand, Steps};
 use crate::reference;
 
@@ -34,11 +34,11 @@ entry_points! {
         /// The ranks.
         group "group": group(),
         /// How the products are joined.
-        reduction "reduceOp": value(Reduction) = (Reduction::Sum),
+        reduction "reduceOp": value(Reduction) = (Reduction::Sum) => Reserved,
         /// A hint, which is not needed.
-        turns "commTurn": value(i64) = (0),
+        turns "commTurn": value(i64) = (0) => Ignored,
         /// 1.
-        stream_mode "streamMode": value(i64) = (1),
+        stream_mode "streamMode": value(i64) = (1) => Reserved,
         /// Like x1, with n for k.
         out "output": output(HALVES),
     }
@@ -67,11 +67,11 @@ entry_points! {
         /// The ranks.
         group "group": group(),
         /// How the products are joined.
-        reduction "reduceOp": value(Reduction) = (Reduction::Sum),
+        reduction "reduceOp": value(Reduction) = (Reduction::Sum) => Reserved,
         /// A hint, which is not needed.
-        turns "commTurn": value(i64) = (0),
+        turns "commTurn": value(i64) = (0) => Ignored,
         /// 1.
-        stream_mode "streamMode": value(i64) = (1),
+        stream_mode "streamMode": value(i64) = (1) => Reserved,
         /// `[m / W, n]`.
         out "output": output(HALVES),
     }
@@ -97,11 +97,11 @@ entry_points! {
         /// The ranks.
         group "group": group(),
         /// 0.
-        gather_index "gatherIndex": value(i64) = (0),
+        gather_index "gatherIndex": value(i64) = (0) => Reserved,
         /// A hint, which is not needed.
-        turns "commTurn": value(i64) = (0),
+        turns "commTurn": value(i64) = (0) => Ignored,
         /// 1.
-        stream_mode "streamMode": value(i64) = (1),
+        stream_mode "streamMode": value(i64) = (1) => Reserved,
         /// `[W * m, n]`.
         out "output": output(HALVES),
         /// `[W * m, k]`. An empty one is as null.
@@ -139,11 +139,11 @@ entry_points! {
         /// The ranks.
         group "group": group(),
         /// How the products are joined.
-        reduction "reduceOp": value(Reduction) = (Reduction::Sum),
+        reduction "reduceOp": value(Reduction) = (Reduction::Sum) => Reserved,
         /// A hint, which is not needed.
-        turns "commTurn": value(i64) = (0),
+        turns "commTurn": value(i64) = (0) => Ignored,
         /// 1.
-        stream_mode "streamMode": value(i64) = (1),
+        stream_mode "streamMode": value(i64) = (1) => Reserved,
         /// Like the residual. It may be that.
         y "y": output(HALVES.may_replace(&["residual"])),
         /// Like the residual.
@@ -165,13 +165,7 @@ struct Product<'a, 'g> {
 }
 
 impl<'a, 'g> Product<'a, 'g> {
-    fn new(
-        [x, weight]: [Operand<'a>; 2],
-        bias: Option<Operand<'a>>,
-        group: &'g Handle,
-        stream_mode: i64,
-    ) -> Result<Self> {
-        only("stream_mode", stream_mode, 1)?;
+    fn new([x, weight]: [Operand<'a>; 2], bias: Option<Operand<'a>>, group: &'g Handle) -> Result<Self> {
         ensure!(matches!(x.rank(), 2 | 3), Shape, "x", "two or three axes", x);
         typed("weight", &weight, &[x.dtype()], &[x.width(), weight.width()])?;
         bias.iter().try_for_each(|bias| typed("bias", bias, &[x.dtype()], &[weight.width()]))?;
@@ -204,20 +198,19 @@ impl<'a, 'g> Product<'a, 'g> {
 }
 
 fn matmul_all_reduce<'a>(
-    &AllReduce { x, weight, bias, ref group, stream_mode, out, .. }: &AllReduce<'a>,
+    &AllReduce { x, weight, bias, ref group, out, .. }: &AllReduce<'a>,
     steps: &mut Steps<'a>,
 ) -> Result<()> {
-    let product = Product::new([x, weight], bias, group, stream_mode)?;
+    let product = Product::new([x, weight], bias, group)?;
     like("out", &out, &x.with_width(weight.width())?)?;
     product.reduce(false, out, steps)
 }
 
 fn matmul_reduce_scatter<'a>(
-    &ReduceScatter { x, weight, bias, ref group, stream_mode, out, .. }: &ReduceScatter<'a>,
+    &ReduceScatter { x, weight, bias, ref group, out, .. }: &ReduceScatter<'a>,
     steps: &mut Steps<'a>,
 ) -> Result<()> {
-    let (product, [rows, _]) =
-        (Product::new([x, weight], bias, group, stream_mode)?, expect::axes("x", &x, ["m", "k"])?);
+    let (product, [rows, _]) = (Product::new([x, weight], bias, group)?, expect::axes("x", &x, ["m", "k"])?);
     let fits = rows.is_multiple_of(product.ranks) && u32::try_from(rows).is_ok();
     ensure!(
         fits,
@@ -232,9 +225,8 @@ fn matmul_reduce_scatter<'a>(
 
 fn all_gather_matmul<'a>(args: &AllGather<'a>, steps: &mut Steps<'a>) -> Result<()> {
     let Product { x, weight, bias, group, ranks } =
-        Product::new([args.x, args.weight], args.bias, &args.group, args.stream_mode)?;
-    only("gather_index", args.gather_index, 0)?;
-    let ([rows, inner], gathered) = (expect::axes("x", &x, ["m", "k"])?, filled(args.gathered));
+        Product::new([args.x, args.weight], args.bias, &args.group)?;
+    let ([rows, inner], gathered) = (expect::axes("x", &x, ["m", "k"])?, args.gathered);
     typed("out", &args.out, &[x.dtype()], &[ranks.saturating_mul(rows), weight.rows()])?;
     gathered
         .iter()
@@ -256,7 +248,7 @@ fn all_gather_matmul<'a>(args: &AllGather<'a>, steps: &mut Steps<'a>) -> Result<
 
 fn matmul_all_reduce_norm<'a>(args: &AllReduceNorm<'a>, steps: &mut Steps<'a>) -> Result<()> {
     let &AllReduceNorm { x, weight, residual, gamma, eps, y, normed, .. } = args;
-    let product = Product::new([x, weight], args.bias, &args.group, args.stream_mode)?;
+    let product = Product::new([x, weight], args.bias, &args.group)?;
     let [batch, len, _] = expect::axes("residual", &residual, ["b", "s", "n"])?;
     typed("residual", &residual, &[x.dtype()], &[batch, len, weight.width()])?;
     ensure!(x.rows() == residual.rows(), Shape, "residual", format!("{} rows, like x1", x.rows()), residual);
@@ -266,9 +258,5 @@ fn matmul_all_reduce_norm<'a>(args: &AllReduceNorm<'a>, steps: &mut Steps<'a>) -
     like("normed", &normed, &residual)?;
     let sum = steps.scratch(x.dtype(), residual.shape())?;
     product.reduce(false, sum, steps)?;
-    steps.call(
-        &add::ADD_RMS_NORM,
-        &[sum.value(), residual.value(), gamma.value(), Value::Float(eps)],
-        &[normed, y],
-    )
+    steps.call(&add::ADD_RMS_NORM, args![x: sum, residual, weight: gamma, eps], &[normed, y])
 }

@@ -3,7 +3,7 @@ use moe::variants::{RouteTiling, route};
 use opwright_core::DType::{Bool, F32, I32};
 use opwright_core::{FLOAT, Result, ensure, expect};
 
-use crate::host::{FLAGS, FLOAT32, INT32, filled, like, only, present, selector, typed};
+use crate::host::{FLAGS, FLOAT32, INT32, like, present, selector, typed};
 use crate::lowering::{Operand, Steps};
 use crate::reference;
 
@@ -68,7 +68,7 @@ entry_points! {
         /// A group counts as its best expert (0), or as the sum of its best two (1).
         select_mode "groupSelectMode": value(usize) = (0),
         /// 0.
-        renorm "renorm": value(usize) = (0),
+        renorm "renorm": value(usize) = (0) => Reserved,
         /// 0 for a softmax, 1 for a sigmoid.
         norm_type "normType": value(usize) = (0),
         /// Whether `outOut` is written.
@@ -166,7 +166,7 @@ fn top_k_softmax<'a>(args: &TopKSoftmax<'a>, steps: &mut Steps<'a>) -> Result<()
     let softmax = match (args.returns_softmax, renormalize) {
         (false, _) => None,
         (true, false) => Some(present("softmax", args.softmax, "with outputSoftmaxResultFlag")?),
-        (true, true) => filled(args.softmax),
+        (true, true) => args.softmax,
     };
     softmax.iter().try_for_each(|softmax| expect::shape("softmax", softmax, x.shape()))?;
 
@@ -192,7 +192,6 @@ fn top_k<'a>(args: &TopK<'a>, steps: &mut Steps<'a>) -> Result<()> {
     let &TopK { x, bias, k, keep_groups, groups, factor, eps, y, expert_idx, .. } = args;
     let [_, experts] = expect::axes("x", &x, ["R", "E"])?;
     bias.iter().try_for_each(|bias| typed("bias", bias, &[x.dtype()], &[experts]))?;
-    only("renorm", args.renorm, 0)?;
     expect::finite("factor", factor)?;
     expect::finite("eps", eps)?;
     let best_two = selector("select_mode", args.select_mode, 1)? == 1;

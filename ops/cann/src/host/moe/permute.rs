@@ -3,7 +3,7 @@ use opwright_core::DType::{Bf16, F16, F32, I8, I32, I64};
 use opwright_core::{Accepts, FLOAT, INDEX, Result, ensure, expect};
 
 use super::{index_in, write_counts};
-use crate::host::{FLOAT32, HALVES_OR_I8, INT32, filled, like, only, present, selector, typed};
+use crate::host::{FLOAT32, HALVES_OR_I8, INT32, like, only, present, selector, typed};
 use crate::lowering::{Operand, Steps};
 use crate::reference;
 
@@ -178,11 +178,11 @@ fn init_routing<'a>(args: &InitRouting<'a>, steps: &mut Steps<'a>) -> Result<()>
     let counts = match (count_kind > 0, pads) {
         (false, _) => None,
         (true, false) => Some(present("counts", args.counts, "with expertTokensCountOrCumsumFlagOptional")?),
-        (true, true) => filled(args.counts),
+        (true, true) => args.counts,
     };
     let before = match (args.counts_before, pads) {
         (false, _) => None,
-        (true, false) => filled(args.before),
+        (true, false) => args.before,
         (true, true) => Some(present("before", args.before, "with expertTokensBeforeCapacityFlagOptional")?),
     };
     let bounded = pads || counts.is_some() || before.is_some();

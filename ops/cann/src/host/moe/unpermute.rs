@@ -6,7 +6,7 @@ use opwright_core::DType::{Bf16, F32, I32};
 use opwright_core::{FLOAT, Result, ensure, expect};
 
 use super::index_in;
-use crate::host::{INT32, absent, like, only, present, selector, typed, unsupported, unused};
+use crate::host::{INT32, absent, like, only, present, selector, typed, unsupported};
 use crate::lowering::{Operand, Steps};
 use crate::reference;
 
@@ -271,7 +271,7 @@ fn unpermute_grad<'a>(args: &UnpermuteGrad<'a>, steps: &mut Steps<'a>) -> Result
             weights,
         )?;
     } else {
-        unused("grad_weights", args.grad_weights, " without probsOptional")?;
+        absent("grad_weights", &args.grad_weights, " without probsOptional")?;
     }
 
     let slots = native_slots(choices, steps, &|token, choice| {

@@ -1,0 +1,3 @@
+//! The prologue of multi-head latent attention.
+
+operators! {}

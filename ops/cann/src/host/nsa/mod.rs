@@ -1,0 +1,3 @@
+//! Native Sparse Attention.
+
+operators! {}

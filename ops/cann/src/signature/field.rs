@@ -1,0 +1,82 @@
+//! One parameter of an operator, and what becomes of its argument.
+
+use opwright_core::{Error, Kind, Layout, Param, Placeholders, Result, Spelling, Value};
+
+use super::given;
+use crate::host::unsupported;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Field {
+    /// What lowerings and samples call it.
+    pub(crate) name: &'static str,
+    pub(crate) spelling: Spelling,
+    pub(crate) role: Role,
+    pub(crate) param: Param,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// The lowering reads it.
+    Used,
+    /// It changes no result in CANN either, so any value will do.
+    Ignored,
+    /// Only its default has a known meaning, and any other value is refused.
+    Reserved,
+}
+
+impl Field {
+    pub(crate) const fn new(name: &'static str, spelling: Spelling, role: Role, mut param: Param) -> Self {
+        if let Kind::Tensor(accepts) | Kind::Tensors(accepts) | Kind::Updated(accepts) = &mut param.kind {
+            accepts.placeholders = match (role, accepts.placeholders) {
+                (Role::Ignored, _) => Placeholders::All,
+                (_, Placeholders::None) => Placeholders::EmptyOrScalar,
+                (_, chosen) => chosen,
+            };
+        }
+        Self { name, spelling, role, param }
+    }
+
+    pub(crate) const fn params<const N: usize>(fields: [Self; N]) -> [Param; N] {
+        let mut params = [fields[0].param; N];
+        let mut index = 0;
+        while index < N {
+            params[index] = fields[index].param;
+            index += 1;
+        }
+        params
+    }
+
+    pub(crate) const fn spellings<const N: usize>(fields: [Self; N]) -> [Spelling; N] {
+        let mut spellings = [Spelling::Usual; N];
+        let mut index = 0;
+        while index < N {
+            spellings[index] = fields[index].spelling;
+            index += 1;
+        }
+        spellings
+    }
+
+    pub(crate) fn check_reserved(fields: &[Self], args: &[Value<Layout>]) -> Result<()> {
+        for (Self { param, .. }, value) in
+            fields.iter().zip(args).filter(|(field, _)| field.role == Role::Reserved)
+        {
+            match (given(param, value), param.default_value()?) {
+                (Some(value), Value::Absent) => return Err(unsupported(param.name, "null or empty", value)),
+                (Some(value), default) if *value != default => {
+                    return Err(unsupported(param.name, default, value));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Names the argument at fault as this version does.
+    #[cold]
+    pub(crate) fn translate(fields: &[Self], error: Error) -> Error {
+        match fields.iter().find(|field| field.name == error.argument()) {
+            Some(field) => error.of_argument(field.param.name),
+            None => error,
+        }
+    }
+}
