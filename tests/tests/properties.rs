@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use opwright::{Context, DType, Error, ErrorKind, Expected, Kind, Tensor, Value};
+use opwright::{Context, DType, Error, Expected, Kind, Tensor, Value};
 use opwright_core::reference::Array;
 use opwright_tests::cases::{Case, Dice, Operand, Outcome, Strides};
 use opwright_tests::{POOL, chosen_operators, operators_named};
@@ -46,7 +46,6 @@ fn a_changed_sample_matches_its_reference_or_is_refused() {
 fn each_size_of_each_sample_may_be_zero_or_vast() {
     const VAST: usize = 1 << 45;
     let cpu = Context::new(&*POOL).unwrap();
-    let mut missed = BTreeSet::new();
     for sample in chosen_operators().flat_map(|definition| Case::samples(definition, DType::Bf16)) {
         let sizes: BTreeSet<usize> = sample.operands().flat_map(|operand| operand.shape.clone()).collect();
         let is_small = sample.operands().all(|operand| operand.stored.data.len() < 2000);
@@ -68,17 +67,9 @@ fn each_size_of_each_sample_may_be_zero_or_vast() {
                 let outcome =
                     case.judge(&cpu, Strides::Dense, &mut Dice::new(&[]), |call| println!("{call}"));
                 assert!(own == 0 || outcome != Outcome::Matched);
-                // An empty tensor is a placeholder to CANN's operators, which must not then miss it.
-                if let Outcome::Refused(error) = outcome
-                    && own == 0
-                    && error.kind() == ErrorKind::Missing
-                {
-                    missed.insert(error.to_string());
-                }
             }
         }
     }
-    assert!(missed.is_empty(), "{missed:#?}");
 }
 
 /// torch_npu and its like pass these for what they do not use, in whatever dtype is at hand.
@@ -89,7 +80,7 @@ fn canns_operators_take_empty_and_scalar_tensors_for_null() {
     let mut failures = BTreeSet::new();
     for sample in entry_points.flat_map(|definition| Case::samples(definition, DType::Bf16)) {
         let expected = sample.definition.reference_of(&arrays(sample)).unwrap();
-        for (dtype, shape) in [(DType::F32, &[0][..]), (DType::I16, &[]), (DType::Bf16, &[1, 0, 2])] {
+        for (dtype, shape) in [(DType::F32, &[0][..]), (DType::I16, &[]), (DType::I16, &[1, 0, 2])] {
             let placeholder = Operand::new(&Tensor::zeros(dtype, shape).unwrap());
             let mut case = sample.clone();
             for (param, value) in case.definition.params.iter().zip(&mut case.args) {

@@ -183,10 +183,18 @@ unsafe fn operands(
     };
     let is_unused = handles.iter().all(|handle| describe(handle).is_some_and(is_placeholder));
     let coded = param.kind.accepts().is_some_and(|accepts| accepts.coded);
-    handles.iter().map(move |handle| match describe(handle) {
-        Some(descriptor) if is_unused => Operand::placeholder(descriptor, param),
+    handles.iter().map(move |handle| {
         // SAFETY: the caller promises it.
-        _ => unsafe { Operand::read(param.name, *handle, coded, services) },
+        let operand = unsafe { Operand::read(param.name, *handle, coded, services) };
+        match describe(handle) {
+            // The lowering may want an empty tensor as it is.
+            Some(descriptor)
+                if is_unused && !operand.as_ref().is_ok_and(|operand| operand.layout.is_empty()) =>
+            {
+                Operand::placeholder(descriptor, param)
+            }
+            _ => operand,
+        }
     })
 }
 

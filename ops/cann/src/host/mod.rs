@@ -48,9 +48,9 @@ fn only<T: PartialEq + Display>(argument: &str, value: T, specified: T) -> Resul
     if value == specified { Ok(()) } else { Err(unsupported(argument, specified, value)) }
 }
 
-/// The argument must be null, for the reason that `when` gives.
+/// The argument must be null or a placeholder, for the reason that `when` gives.
 fn absent<T>(argument: &str, value: &Option<T>, when: &str) -> Result<()> {
-    if value.is_none() { Ok(()) } else { Err(unsupported(argument, format!("null{when}"), "a value")) }
+    if value.is_none() { Ok(()) } else { Err(unsupported(argument, format!("null or empty{when}"), "a value")) }
 }
 
 /// The argument may not be null, for the reason that `when` gives.
@@ -58,8 +58,8 @@ fn present<T>(argument: &str, value: Option<T>, when: &str) -> Result<T> {
     value.ok_or_else(|| Error::new(ErrorKind::Missing, argument, format!("a value {when}"), "null"))
 }
 
-/// An optional tensor that this call needs, for the reason that `when` gives, with this dtype and shape. If that has
-/// no elements, the caller's tensor has been taken for a placeholder, and an empty one stands in.
+/// An optional tensor that this call needs, for the reason that `when` gives, with this dtype and shape. If that is
+/// `[0]`, the caller's tensor has been taken for a placeholder, and an empty one stands in.
 fn needed<'a>(
     argument: &str,
     tensor: Option<Operand<'a>>,

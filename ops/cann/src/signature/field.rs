@@ -2,7 +2,6 @@
 
 use opwright_core::{Error, Kind, Layout, Param, Placeholders, Result, Spelling, Value};
 
-use super::given;
 use crate::host::unsupported;
 
 #[derive(Clone, Copy)]
@@ -60,12 +59,17 @@ impl Field {
         for (Self { param, .. }, value) in
             fields.iter().zip(args).filter(|(field, _)| field.role == Role::Reserved)
         {
-            match (given(param, value), param.default_value()?) {
-                (Some(value), Value::Absent) => return Err(unsupported(param.name, "null or empty", value)),
-                (Some(value), default) if *value != default => {
-                    return Err(unsupported(param.name, default, value));
+            let is_null = match value {
+                Value::Ints(array) => array.is_empty(),
+                Value::Tensor(_) | Value::Tensors(_) => {
+                    param.is_placeholder(value.tensors().iter().map(Layout::shape))
                 }
-                _ => {}
+                _ => false,
+            };
+            match param.default_value()? {
+                default if is_null || *value == default => {}
+                Value::Absent => return Err(unsupported(param.name, "null or empty", value)),
+                default => return Err(unsupported(param.name, default, value)),
             }
         }
         Ok(())

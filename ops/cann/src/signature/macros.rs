@@ -6,7 +6,8 @@
 /// A parameter is `field "C name": kind(detail)`. After the name, `mut` drops C's `const` and `float` stands for
 /// `double`. `= (value)` is what Python and the versions that lack it get; in C a number is always passed. `= null`
 /// makes it optional, and it is then `None` for a null, for an empty array, and for tensors that are empty or have
-/// no axes. [`or_scalar`](crate::host::or_scalar) and [`or_empty`](crate::host::or_empty) make exceptions.
+/// no axes, unless they are [meant](super::Given::get). [`or_scalar`](crate::host::or_scalar) and
+/// [`or_empty`](crate::host::or_empty) make exceptions.
 ///
 /// | Kind | Meaning |
 /// |---|---|
@@ -137,8 +138,8 @@ macro_rules! arguments {
                 places: &[Option<usize>],
                 values: &'a [opwright_core::Value<S>],
             ) -> Self {
-                let given = |place: usize| $crate::signature::given(&definition.params[place], &values[place]);
-                let mut values = places.iter().map(|place| place.and_then(given));
+                let given = $crate::signature::Given::new(definition.params, values);
+                let mut values = places.iter().map(|place| place.and_then(|place| given.get(place)));
                 Self {
                     $($field: {
                         let value = values.next().flatten().map(|value| parameter!(read S, value, $kind $detail));

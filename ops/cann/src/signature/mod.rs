@@ -6,6 +6,6 @@ mod arguments;
 mod field;
 mod version;
 
-pub(crate) use self::arguments::{Source, attribute, given};
+pub(crate) use self::arguments::{Given, Source, attribute};
 pub(crate) use self::field::{Field, Role};
 pub(crate) use self::version::{Version, join};
