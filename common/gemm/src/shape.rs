@@ -19,6 +19,8 @@ pub enum Form {
     InnerDense,
     /// Consecutive along N: a transposed view of a `[K, N]` matrix.
     ColumnsDense,
+    /// As that, but [`PANEL`] columns at a time: `[N / PANEL, K, PANEL]`, which is CANN's `FRACTAL_NZ`.
+    Tiled,
     /// Any other strides.
     Scattered,
 }
@@ -78,6 +80,22 @@ impl WeightShape {
             form,
             widened: false,
         })
+    }
+
+    /// Reads the layout `[E, N / PANEL, K, PANEL]` of floats with dense rows, and panics on any other.
+    pub fn tiled(layout: &Layout) -> Self {
+        let &[groups, panels, inner, PANEL] = layout.shape() else { panic!("{layout} has no panels") };
+        assert!(layout.dtype().is_float() && layout.has_dense_rows());
+        Self {
+            dtype: layout.dtype(),
+            coding: None,
+            grouped: true,
+            groups,
+            columns: panels * PANEL,
+            inner,
+            form: Form::Tiled,
+            widened: false,
+        }
     }
 
     /// What rows of GGUF's blocks are once they have been packed.

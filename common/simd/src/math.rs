@@ -46,6 +46,19 @@ pub fn byte_scale<S: Simd, T: Float>(simd: S, row: Span<T>) -> f32 {
     (greatest.reduce_max() / 127.0).max(f32::MIN_POSITIVE) + probe.reduce_sum()
 }
 
+/// The even lanes of two vectors, and the odd ones. The compiler makes shuffles of this.
+#[inline(always)]
+pub fn deinterleave<S: Simd>(simd: S, [first, second]: [S::Vector; 2]) -> [S::Vector; 2] {
+    let both = [first.to_array(), second.to_array()];
+    let mut even = [0.0; LANES];
+    let mut odd = [0.0; LANES];
+    for lane in 0..LANES {
+        even[lane] = both.as_flattened()[2 * lane];
+        odd[lane] = both.as_flattened()[2 * lane + 1];
+    }
+    [simd.vector(even), simd.vector(odd)]
+}
+
 /// Evaluates a polynomial, given highest power first.
 #[inline(always)]
 fn horner<S: Simd, const N: usize>(simd: S, x: S::Vector, coefficients: [f32; N]) -> S::Vector {

@@ -56,7 +56,10 @@ impl Operand {
         let shape: [usize; MAX_RANK] = tensor.dims.map(|extent| extent as usize);
         let strides = tensor.strides.map(|stride| stride as isize);
         let mut layout = Layout::strided(dtype, &shape[..tensor.rank], &strides[..tensor.rank])?;
-        if coded && dtype == DType::I8 && tensor.format == FRACTAL_NZ {
+        if coded
+            && (dtype == DType::I8 || dtype.is_float() && dtype.size() == 2)
+            && tensor.format == FRACTAL_NZ
+        {
             layout = tiles(layout)?;
         } else if !PLAIN_FORMATS.contains(&tensor.format) {
             return Err(unsupported(
@@ -124,16 +127,18 @@ fn pair_nibbles(tensor: &mut Descriptor) -> Result<()> {
     Ok(())
 }
 
-/// `[..., K, N]` as it is stored: `[..., N / 32, K / 16, 16, 32]`. A view may have those axes already.
+/// `[..., K, N]` as it is stored: `[..., N / C, K / 16, 16, C]`, where C elements are 32 bytes. A view may have those
+/// axes already.
 fn tiles(layout: Layout) -> Result<Layout> {
+    let width = 32 / layout.dtype().size();
     match *layout.shape() {
-        [.., _, _, 16, 32] => Ok(layout),
-        [ref groups @ .., inner, columns] if layout.is_dense() && inner % 16 == 0 && columns % 32 == 0 => {
-            Layout::new(layout.dtype(), &[groups, &[columns / 32, inner / 16, 16, 32]].concat())
+        [.., _, _, 16, last] if last == width => Ok(layout),
+        [ref groups @ .., inner, columns] if layout.is_dense() && inner % 16 == 0 && columns % width == 0 => {
+            Layout::new(layout.dtype(), &[groups, &[columns / width, inner / 16, 16, width]].concat())
         }
         _ => Err(unsupported(
             ErrorKind::Unsupported,
-            "whole FRACTAL_NZ tiles of 16 by 32",
+            &format!("whole FRACTAL_NZ tiles of 16 by {width}"),
             format!("{layout:?}"),
         )),
     }

@@ -63,7 +63,12 @@ def _add_rms_norm(call: Pass, grad: Tensor, grad_summed: Tensor) -> Gradients:
 @_rule("rope", "cos sin positions")
 def _rope(call: Pass, grad: Tensor) -> Gradients:
     given = call.given
-    return {"x": ops.rope_backward(grad, given.cos, given.sin, given.interleaved, given.positions)}
+    grad = ops.rope_backward(grad, given.cos, given.sin, given.interleaved, given.positions)
+    if given.deinterleave:
+        rotated = given.cos.shape[-1]
+        pairs = torch.stack(grad[..., :rotated].tensor_split(2, -1), -1)
+        grad = torch.cat([pairs.flatten(-2), grad[..., rotated:]], -1)
+    return {"x": grad}
 
 
 def _through_activation(name: str, grad: Tensor, sums: Tensor) -> Tensor:

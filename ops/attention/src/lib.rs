@@ -27,6 +27,7 @@ use opwright_device as _;
 pub use host::attention::*;
 pub use host::attention_backward::*;
 pub use host::latent_attention::*;
+pub use host::mla_prologue::*;
 pub use host::paged_attention::*;
 pub use host::top_keys::*;
 pub use host::varlen_attention::*;
@@ -38,6 +39,7 @@ pub static DEFINITIONS: &[&opwright_core::Definition] = &[
     &ATTENTION,
     &VARLEN_ATTENTION,
     &PAGED_ATTENTION,
+    &MLA_PROLOGUE,
     &LATENT_ATTENTION,
     &TOP_KEYS,
     &WRITE_CACHE,

@@ -195,3 +195,12 @@ impl<T: Copy> LowerBackward<T> for Backward<T> {
         Upstream { grad, out, lse, grad_lse: None }
     }
 }
+
+/// The kernel of `mla_prologue`, with CANN's weights, its scales and its two caches.
+pub mod prologue {
+    pub use crate::kernel::cpu::prologue::{
+        CachePart, Compression, Norm, Projection, Prologue, Queries, Results,
+    };
+    pub use crate::kernel::reference::prologue::{normalise, rotate};
+    pub use crate::tiling::prologue::{PrologueShape, PrologueTiling};
+}

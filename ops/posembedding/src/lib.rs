@@ -18,6 +18,12 @@ mod kernel;
 #[forbid(unsafe_code)]
 mod tiling;
 
+/// What other families share of the kernels.
+#[doc(hidden)]
+pub mod variants {
+    pub use crate::kernel::cpu::rotate_to_halves;
+}
+
 // The kernels call the runtime that it links.
 #[cfg(feature = "cuda")]
 use opwright_device as _;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use opwright_core::{Context, Element, Token, View, ViewMut, with_float};
-use opwright_simd::{Float, LANES, Simd, Span, SpanMut, Vector, dispatch};
+use opwright_simd::{Float, LANES, Simd, Span, SpanMut, Vector, dispatch, math};
 
 use super::{Addend, Combine, Gates, Input, Operands};
 use crate::format::PANEL;
@@ -139,7 +139,7 @@ impl<'a> Epilogue<'a> {
             for at in (0..out.len()).step_by(LANES) {
                 let first = sums.load(simd, 2 * at) + bias.load(simd, 2 * at);
                 let second = sums.load(simd, 2 * at + LANES) + bias.load(simd, 2 * at + LANES);
-                let [gate, up] = deinterleave(simd, first, second);
+                let [gate, up] = math::deinterleave(simd, [first, second]);
                 out.store(simd, at, activation.apply(simd, self.clamp.gate(simd, gate)) * self.clamp.up(simd, up));
             }
         }))
@@ -191,19 +191,6 @@ impl<'a> Epilogue<'a> {
             }
         }
     }
-}
-
-/// The even lanes of two vectors, and the odd ones. The compiler makes shuffles of this.
-#[inline(always)]
-fn deinterleave<S: Simd>(simd: S, first: S::Vector, second: S::Vector) -> [S::Vector; 2] {
-    let both = [first.to_array(), second.to_array()];
-    let mut even = [0.0; LANES];
-    let mut odd = [0.0; LANES];
-    for lane in 0..LANES {
-        even[lane] = both.as_flattened()[2 * lane];
-        odd[lane] = both.as_flattened()[2 * lane + 1];
-    }
-    [simd.vector(even), simd.vector(odd)]
 }
 
 /// The bias of a tile's columns. Without one it is -0, which changes no sum, not even a zero's sign.

@@ -15,7 +15,7 @@ use crate::shape::{Form, WeightShape};
 pub struct Weight<'a> {
     storage: Storage<'a>,
     shape: WeightShape,
-    /// In bytes: between groups, columns and values of k. A packed weight has only the first two, for its panels.
+    /// In bytes: between groups, columns and values of k. If it is packed or tiled, panels take the columns' place.
     strides: [isize; 3],
     /// The first of the stored columns that it has, and how many are stored.
     first_column: usize,
@@ -52,6 +52,21 @@ impl<'a> Weight<'a> {
         })
     }
 
+    /// Opens a weight in host memory that has the layout of [`WeightShape::tiled`].
+    pub fn tiled(view: View<'a>) -> Self {
+        assert!(view.device() == Device::Cpu);
+        let shape = WeightShape::tiled(&view);
+        let strides =
+            std::array::from_fn(|axis| view.strides()[axis].wrapping_mul(shape.dtype.size() as isize));
+        Self {
+            storage: Storage::Tensor(view),
+            shape,
+            strides,
+            first_column: 0,
+            stored_columns: shape.columns,
+        }
+    }
+
     /// Some of its output channels, for products. They start at a panel, as [`WeightShape::channels`] requires.
     pub fn channels(self, columns: Range<usize>) -> Self {
         assert!(self.source().is_none() && columns.start.is_multiple_of(PANEL));
@@ -72,14 +87,12 @@ impl<'a> Weight<'a> {
         })
     }
 
-    /// The tensor that holds it. Fails if it is read through a [`Source`].
+    /// The tensor that holds it. Fails if it is tiled, or read through a [`Source`].
     pub(super) fn tensor(&self) -> Result<&View<'a>> {
         assert!(self.shape.columns == self.stored_columns);
         match &self.storage {
-            Storage::Tensor(view) => Ok(view),
-            Storage::Source(_) => {
-                Err(Error::new(ErrorKind::Unsupported, "weight", "a tensor", "codes in another format"))
-            }
+            Storage::Tensor(view) if self.shape.form != Form::Tiled => Ok(view),
+            _ => Err(Error::new(ErrorKind::Unsupported, "weight", "a tensor", "one in another format")),
         }
     }
 
@@ -119,7 +132,9 @@ impl<'a> Weight<'a> {
             let panel = HEADER + group * group_bytes + column / PANEL * panel_bytes;
             return view.as_ptr().wrapping_add(panel + within);
         }
-        let index = [group, column, step * format::depth(shape.dtype)];
+        assert!(shape.form != Form::Tiled || column.is_multiple_of(PANEL));
+        let across = if shape.form == Form::Tiled { column / PANEL } else { column };
+        let index = [group, across, step * format::depth(shape.dtype)];
         view.as_ptr()
             .wrapping_offset(index.iter().zip(self.strides).map(|(&i, stride)| i as isize * stride).sum())
     }
@@ -133,7 +148,7 @@ impl<'a> Weight<'a> {
     pub(super) fn walk(&self, starts: [*const u8; MAX_PANELS], steps: usize, paired: bool) -> Option<Walk> {
         let straight = Walk::straight(starts, format::LINE as isize);
         match self.shape.form {
-            Form::Packed => Some(straight),
+            Form::Packed | Form::Tiled => Some(straight),
             Form::InnerDense => {
                 let run = steps.div_ceil(PANEL).max(1);
                 Some(Walk {
@@ -184,16 +199,18 @@ impl<'a> Weight<'a> {
         steps.end * format::depth(self.shape.dtype) <= self.shape.inner
     }
 
-    /// Part of a plain weight. Panics for any other, or if the columns are out of range.
+    /// Part of a plain weight, or a panel of a tiled one. Panics for any other, or if the columns are out of range.
     pub(super) fn matrix(&self, group: usize, columns: Range<usize>, steps: Range<usize>) -> Matrix {
         assert!(
             self.source().is_none() && self.shape.form != Form::Packed && columns.end <= self.shape.columns
         );
+        let is_tiled = self.shape.form == Form::Tiled;
+        assert!(!is_tiled || columns.len() <= PANEL);
         let depth = format::depth(self.shape.dtype);
         Matrix {
             start: self.address(group, columns.start, steps.start),
             columns: columns.len(),
-            column_stride: self.strides[1],
+            column_stride: if is_tiled { self.shape.dtype.size() as isize } else { self.strides[1] },
             inner: (steps.end * depth).min(self.shape.inner) - steps.start * depth,
             inner_stride: self.strides[2],
         }

@@ -105,12 +105,12 @@ impl Problem {
             (Form::Packed, None) if hardware.invariant && decodes => usize::MAX,
             (_, Some(_)) if hardware.invariant => 0,
             // One register tile keeps up with memory, and a second would not. These are estimates.
-            (Form::InnerDense | Form::ColumnsDense, Some(_)) => vector.mr,
+            (Form::InnerDense | Form::ColumnsDense | Form::Tiled, Some(_)) => vector.mr,
             (Form::Packed, Some(_)) if decodes => decoding.mr,
             (Form::Packed, Some(matrix)) => matrix.min_rows - 1,
             // Where packing on the way overtakes reading in place, on Zen 4 with K from 2048 to 4096.
             (Form::InnerDense, None) => 3 * vector.mr,
-            (Form::ColumnsDense, None) => 2 * vector.mr,
+            (Form::ColumnsDense | Form::Tiled, None) => 2 * vector.mr,
             (Form::Packed, None) if decodes => 3 * decoding.mr,
             // Widening in the registers takes a seventh of the ports that multiply, on Intel.
             (Form::Packed, None) => MEMORY_BOUND_ROWS,
@@ -125,7 +125,7 @@ pub(crate) enum Route {
     Packed,
     /// From a plain weight along K, by inner products.
     Dots,
-    /// From a plain weight along N, as if it were panels.
+    /// From a plain or tiled weight along N, as if it were panels.
     InPlace,
     /// Packed into scratch memory.
     Repacked,
@@ -216,7 +216,7 @@ impl Product {
         let copies_blocks = match weight.form {
             Form::Packed => growth > 1 && rows > few_rows,
             Form::InnerDense => rows > few_rows,
-            Form::ColumnsDense | Form::Scattered => true,
+            Form::ColumnsDense | Form::Tiled | Form::Scattered => true,
         };
         let widened_rows = if input == vector.left { 0 } else { few_rows.min(tasks.mc) };
         let widened_stride = (weight.inner.div_ceil(PANEL) | 1).saturating_mul(PANEL);
@@ -276,6 +276,7 @@ impl Product {
             Form::Packed => (Route::Packed, self.kc, NC),
             Form::InnerDense if few => (Route::Dots, usize::MAX, stride),
             Form::ColumnsDense if few => (Route::InPlace, self.kc.min(64), IN_PLACE_NC),
+            Form::Tiled if few => (Route::InPlace, self.kc, stride),
             _ => (Route::Repacked, self.kc, NC),
         };
         Blocking {

@@ -3,6 +3,7 @@
 pub(crate) mod attention;
 pub(crate) mod attention_backward;
 pub(crate) mod latent_attention;
+pub(crate) mod mla_prologue;
 pub(crate) mod paged_attention;
 mod samples;
 pub(crate) mod spec;

@@ -1,4 +1,4 @@
-use opwright_core::{DType, Draw, FLOAT, INDEX, Layout, Result, Tensor, expect, operator};
+use opwright_core::{DType, Draw, INDEX, Layout, Result, Tensor, ensure, expect, operator};
 use opwright_simd::LANES;
 
 use super::paged_attention::CACHE;
@@ -10,17 +10,17 @@ operator! {
     ///
     /// An i8 cache gets each head's row rounded to 127 steps either side of zero, and the step as its
     /// scale. A row that is not finite gets a scale of NaN. If two tokens name one slot, the later wins.
-    /// Keys and values of f32 may go into caches of f16 or bf16, and are rounded to nearest even. Only the CPU
-    /// takes those.
+    /// Keys and values of f32 may go into caches of f16 or bf16, and are rounded to nearest even. Those of i8, as from
+    /// `quantize`, are copied into caches of i8 with no scales. Only the CPU takes these two kinds.
     ///
     /// Where values are a slice of the keys, pass a `v` and a `v_cache` with no features.
     pub fn write_cache -> WriteCache, WRITE_CACHE;
     formula: "k_cache[slots[t] / page_size, slots[t] % page_size] = k[t], and v likewise",
     required {
         /// `[T, kv_heads, D]`.
-        k: tensor(FLOAT),
+        k: tensor(CACHE),
         /// `[T, kv_heads, Dv]` of k's dtype.
-        v: tensor(FLOAT),
+        v: tensor(CACHE),
         /// `[pages, page_size, kv_heads, D]` of k's dtype, of f16 or bf16 if that is f32, or of i8 with `k_scales`.
         k_cache: updated(CACHE.picked_by(&["slots"])),
         /// `[pages, page_size, kv_heads, Dv]` of the same dtype.
@@ -50,7 +50,15 @@ fn infer(
     let [tokens, heads, size] = expect::axes("k", k, ["T", "kv_heads", "D"])?;
     expect::dtype("v", v, k.dtype())?;
     expect::shape("v", v, &[tokens, heads, v.width()])?;
-    check_cache_scales([k_cache, v_cache], [*k_scales, *v_scales])?;
+    if k.dtype() == DType::I8 {
+        expect::axes("k_cache", k_cache, ["pages", "page_size", "kv_heads", "D"])?;
+        expect::dtype("v_cache", v_cache, DType::I8)?;
+        for (name, scales) in [("k_scales", k_scales), ("v_scales", v_scales)] {
+            ensure!(scales.is_none(), Value, name, "none, for keys that are codes already", "a tensor");
+        }
+    } else {
+        check_cache_scales([k_cache, v_cache], [*k_scales, *v_scales])?;
+    }
     if k_scales.is_none() && k.dtype() != DType::F32 {
         expect::dtype("k_cache", k_cache, k.dtype())?;
     }
@@ -72,7 +80,7 @@ fn samples(draw: &mut Draw) -> Vec<WriteCache<Tensor>> {
     ];
     let dtype = draw.dtype;
     let mut cases = Vec::new();
-    let mut rounded = Vec::new();
+    let mut cpu_only = Vec::new();
     for [tokens, pages, page, heads, size, value_size] in shapes {
         let slots: Vec<_> = (0..tokens).map(|_| draw.below(pages * page + 1) as i64 - 1).collect();
         let mut call = |dtype| {
@@ -85,13 +93,19 @@ fn samples(draw: &mut Draw) -> Vec<WriteCache<Tensor>> {
         let (codes, floats) = (call(DType::I8), call(dtype));
         let mut scales = || draw.integers(DType::F32, &[pages, page, heads], 1..9);
         cases.extend([floats, codes.k_scales(scales()).v_scales(scales())]);
+        if dtype == DType::F32 && size > LANES {
+            let mut codes = |shape: &[usize]| draw.integers(DType::I8, shape, -128..128);
+            let [k, v] = [size, value_size].map(|width| codes(&[tokens, heads, width]));
+            let [k_cache, v_cache] = [size, value_size].map(|width| codes(&[pages, page, heads, width]));
+            cpu_only.push(WriteCache::new(k, v, k_cache, v_cache, draw.indices(&[tokens], &slots)));
+        }
         if dtype != DType::F32 && size > LANES {
             let [k, v] = [size, value_size]
                 .map(|width| draw.tensor(DType::F32, &[tokens, heads, width], |draw, _| draw.number()));
             let [k_cache, v_cache] =
                 [size, value_size].map(|width| draw.floats(&[pages, page, heads, width]));
-            rounded.push(WriteCache::new(k, v, k_cache, v_cache, draw.indices(&[tokens], &slots)));
+            cpu_only.push(WriteCache::new(k, v, k_cache, v_cache, draw.indices(&[tokens], &slots)));
         }
     }
-    rounded.into_iter().chain(cases).collect()
+    cpu_only.into_iter().chain(cases).collect()
 }

@@ -10,6 +10,7 @@ pub(crate) mod cuda;
 pub(crate) mod forward;
 pub(crate) mod geometry;
 pub(crate) mod latent;
+pub(crate) mod prologue;
 pub(crate) mod scratch;
 pub(crate) mod top_keys;
 
@@ -18,6 +19,7 @@ use opwright_core::{Error, ErrorKind, Hardware, Layout, Phase, Result, Split, Ti
 pub(crate) use self::backward::backward;
 pub(crate) use self::forward::forward;
 pub(crate) use self::latent::latent_attention;
+pub(crate) use self::prologue::mla_prologue;
 pub(crate) use self::top_keys::top_keys;
 use crate::WriteCache;
 use crate::host::spec::Spec;
@@ -30,9 +32,14 @@ pub(crate) fn write_cache(
     _: &[Layout],
     hardware: &Hardware,
 ) -> Result<WriteCacheTiling> {
-    let workers =
-        hardware.workers(Work::bytes(args.k.bytes().saturating_add(args.v.bytes()).saturating_mul(2)));
-    Ok(WriteCacheTiling(Split::each(workers, workers)))
+    Ok(WriteCacheTiling::new(args.k.bytes().saturating_add(args.v.bytes()), hardware))
+}
+
+impl WriteCacheTiling {
+    pub(crate) fn new(bytes: usize, hardware: &Hardware) -> Self {
+        let workers = hardware.workers(Work::bytes(bytes.saturating_mul(2)));
+        Self(Split::each(workers, workers))
+    }
 }
 
 impl Tiling for WriteCacheTiling {
@@ -58,8 +65,15 @@ fn expect_portable(spec: &Spec<Layout>, device: &str) -> Result<()> {
     }
 }
 
-/// Refuses a 16-bit cache with `rows` of f32, for a `device` whose kernels would read both as one type.
+/// Refuses `rows` of codes, and a 16-bit cache with rows of f32, for a `device` whose kernels would read both as one type.
 fn expect_unmixed(rows: &Layout, cache: &Layout, device: &str) -> Result<()> {
+    ensure!(
+        rows.dtype().is_float(),
+        Unsupported,
+        "k",
+        format!("floats, as the {device} has no kernel for codes"),
+        rows
+    );
     let is_mixed = cache.dtype().is_float() && cache.dtype() != rows.dtype();
     let expected = || format!("f32, as the {device} has no kernel for a 16-bit cache with f32 rows");
     ensure!(!is_mixed, Unsupported, "k_cache", expected(), cache);

@@ -50,7 +50,11 @@ fn only<T: PartialEq + Display>(argument: &str, value: T, specified: T) -> Resul
 
 /// The argument must be null or a placeholder, for the reason that `when` gives.
 fn absent<T>(argument: &str, value: &Option<T>, when: &str) -> Result<()> {
-    if value.is_none() { Ok(()) } else { Err(unsupported(argument, format!("null or empty{when}"), "a value")) }
+    if value.is_none() {
+        Ok(())
+    } else {
+        Err(unsupported(argument, format!("null or empty{when}"), "a value"))
+    }
 }
 
 /// The argument may not be null, for the reason that `when` gives.

@@ -245,6 +245,14 @@ impl<'a> Steps<'a> {
         copy.reshape(shape)
     }
 
+    /// Returns what was written to `reshaped`, if [`Steps::reshaped`] had to make it a copy of `tensor`.
+    pub(crate) fn write_back_reshaped(&mut self, reshaped: Operand, tensor: Operand) -> Result<()> {
+        if tensor.reshape(reshaped.shape()).is_ok_and(|view| view.has_dense_rows()) {
+            return Ok(());
+        }
+        self.copy(reshaped.reshape(tensor.shape())?, tensor)
+    }
+
     /// The list, which must not be empty and has one dtype, with copies for members whose rows are not dense.
     pub(crate) fn densify(&mut self, name: &str, list: List<'a>) -> Result<List<'a>> {
         ensure!(list.len() > 0, Shape, name, "at least one tensor", "an empty list");

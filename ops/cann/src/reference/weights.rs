@@ -24,7 +24,8 @@ fn element(weight: &Array, group: usize, [inner, columns]: [usize; 2], k: usize,
         U8 if weight.width() == columns => nibble(weight.data[(group * inner + k) / 2 * columns + n], k % 2),
         U8 => nibble(weight.data[flat / 2], n % 2),
         _ if weight.shape.len() > 3 => {
-            weight.data[group * inner * columns + (n / 32 * inner + k) * 32 + n % 32]
+            let width = weight.width();
+            weight.data[group * inner * columns + (n / width * inner + k) * width + n % width]
         }
         _ => weight.data[flat],
     }
@@ -62,8 +63,19 @@ impl Group<'_> {
                     Expected::exact((code + offset.unwrap_or(0.0)) * scale).rounded(dtype)
                 })
             };
-            let terms = (0..inner).map(|k| row[k].times(of_weight(k)));
             let bias = self.bias.map_or(0.0, |bias| bias.data[self.index * columns + n]);
+            if let (I8, U8 | I32, Some(scales)) = (dtype, weight.dtype, self.scale) {
+                let runs = scales.data.len() / groups / columns;
+                let term = |k: usize| {
+                    let word = scales.data[(self.index * runs + k / (inner / runs)) * columns + n] as i64;
+                    of_weight(k)
+                        .times(f64::from(f32::from_bits(word as u32)))
+                        .rounded(F32)
+                        .times(row[k].value - 8.0)
+                };
+                return Expected::sum((0..inner).map(term).chain([bias.into()])).times(row_scale);
+            }
+            let terms = (0..inner).map(|k| row[k].times(of_weight(k)));
             if dtype != I8 {
                 return Expected::sum(terms.chain([bias.into()]));
             }
@@ -101,6 +113,10 @@ pub(super) enum Mode {
     Integers,
     /// Integers, with the weight in tiles.
     Tiles,
+    /// Floats, likewise.
+    FloatTiles,
+    /// Integers times 4-bit codes in elements of this type, with this many runs of scales.
+    Nibbles(DType, usize),
 }
 
 /// A sample weight `[groups.., inner, columns]`, with its bias and its antiquant scales and offsets.
@@ -113,14 +129,18 @@ pub(super) fn layer(
     let shape = |tail: &[usize]| [groups, tail].concat();
     let weight = match mode {
         Mode::Floats => draw.scaled(&shape(&[inner, columns]), 0.5),
-        Mode::Codes(U8, _) => draw.integers(U8, &shape(&[inner, columns / 2]), 0..256),
-        Mode::Codes(I32, _) => draw.integers(I32, &shape(&[inner, columns / 8]), i32::MIN.into()..1 << 31),
+        Mode::FloatTiles => draw.scaled(&shape(&[columns / 16, inner / 16, 16, 16]), 0.5),
+        Mode::Codes(U8, _) | Mode::Nibbles(U8, _) => draw.integers(U8, &shape(&[inner, columns / 2]), 0..256),
+        Mode::Codes(I32, _) | Mode::Nibbles(..) => {
+            draw.integers(I32, &shape(&[inner, columns / 8]), i32::MIN.into()..1 << 31)
+        }
         Mode::TransposedNibbles => draw.integers(U8, &shape(&[inner / 2, columns]), 0..256),
         Mode::Tiles => draw.integers(I8, &shape(&[columns / 32, inner / 16, 16, 32]), -128..128),
         _ => draw.integers(I8, &shape(&[inner, columns]), -128..128),
     };
     let bias = match mode {
         Mode::Integers | Mode::Tiles => draw.integers(I32, &shape(&[columns]), -9999..9999),
+        Mode::Nibbles(..) => draw.between(F32, &shape(&[columns]), -1.0, 1.0),
         _ => draw.between(if draw.dtype == Bf16 { F32 } else { draw.dtype }, &shape(&[columns]), -1.0, 1.0),
     };
     let heads = match mode {
@@ -133,7 +153,7 @@ pub(super) fn layer(
 }
 
 pub(super) fn rows(draw: &mut Draw, mode: Mode, shape: &[usize]) -> Tensor {
-    if matches!(mode, Mode::Integers | Mode::Tiles) {
+    if matches!(mode, Mode::Integers | Mode::Tiles | Mode::Nibbles(..)) {
         draw.integers(I8, shape, -128..128)
     } else {
         draw.floats(shape)

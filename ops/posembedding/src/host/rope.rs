@@ -1,4 +1,4 @@
-use opwright_core::{Draw, FLOAT, INDEX, Layout, Output, Result, Tensor, operator};
+use opwright_core::{Draw, FLOAT, INDEX, Layout, Output, Result, Tensor, ensure, operator};
 
 use super::angles::{self, Angles, TABLE, has_angles};
 use crate::{kernel, tiling};
@@ -28,6 +28,9 @@ operator! {
         /// the last one or two axes of x, each whole or 1: `[T]` for `[T, heads, D]`, and `[B, 1, S]`
         /// for `[B, heads, S, D]`.
         positions: tensor(INDEX.any_strides()),
+        /// Puts the even ones of the first R features before the odd ones, and then pairs the halves, as DeepSeek's
+        /// models do. The result stays in that order. Only the CPU takes it, and not with `interleaved`.
+        deinterleave: value(bool) = false,
     }
     outputs {
         /// The rotated features.
@@ -46,11 +49,20 @@ has_angles!(Rope);
 
 fn infer(args: &Rope<Layout>) -> Result<[Layout; 1]> {
     args.angles().check("x", &args.x)?;
+    ensure!(!(args.deinterleave && args.interleaved), Value, "deinterleave", "false, with interleaved", true);
     Ok([args.x.dense()])
 }
 
 fn samples(draw: &mut Draw) -> Vec<Rope<Tensor>> {
-    let case =
-        |(x, Angles { cos, sin, positions, interleaved })| Rope { x, cos, sin, interleaved, positions };
-    angles::samples(draw).into_iter().map(case).collect()
+    let case = |(x, Angles { cos, sin, positions, interleaved }), deinterleave| Rope {
+        x,
+        cos,
+        sin,
+        interleaved,
+        positions,
+        deinterleave,
+    };
+    let usual = angles::samples(draw).into_iter().map(|sample| case(sample, false));
+    let in_halves = angles::samples(draw).into_iter().filter(|(_, angles)| !angles.interleaved);
+    in_halves.map(|sample| case(sample, true)).chain(usual).collect()
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use opwright_core::{
     Arena, Context, DType, Element, Layout, MAX_RANK, Result, View, ViewMut, ensure, with_float,
 };
-use opwright_simd::{Float, LANES, NonTemporal, Simd, Span, SpanMut, Vector, dispatch};
+use opwright_simd::{Float, LANES, NonTemporal, Number, Simd, Span, SpanMut, Vector, dispatch, math};
 
 use crate::host::angles::Angles;
 use crate::tiling::RopeTiling;
@@ -20,7 +20,7 @@ pub(crate) fn rope(
 ) -> Result<()> {
     let angles = dense_angles(args.angles(), tiling, context, &mut workspace)?;
     let rotation = Rotation::new(args.x, outputs[0].reborrow(), angles, &tiling.squeezed[0])?;
-    run::<false, _>(&[rotation], tiling, context)
+    run::<false, _>(&[rotation], tiling, context, workspace)
 }
 
 pub(crate) fn rope_backward(
@@ -32,7 +32,7 @@ pub(crate) fn rope_backward(
 ) -> Result<()> {
     let angles = dense_angles(args.angles(), tiling, context, &mut workspace)?;
     let rotation = Rotation::new(args.grad, outputs[0].reborrow(), angles, &tiling.squeezed[0])?;
-    run::<true, _>(&[rotation], tiling, context)
+    run::<true, _>(&[rotation], tiling, context, workspace)
 }
 
 pub(crate) fn rope_in_place(
@@ -46,7 +46,7 @@ pub(crate) fn rope_in_place(
     // SAFETY: this is the kernel that was given them, and it asks once for each.
     let (q, k) = unsafe { (args.q.updated(), args.k.updated()) };
     let q = Rotation::new(args.q, q, angles, &tiling.squeezed[0])?;
-    run::<false, _>(&[q, Rotation::new(args.k, k, angles, &tiling.squeezed[1])?], tiling, context)
+    run::<false, _>(&[q, Rotation::new(args.k, k, angles, &tiling.squeezed[1])?], tiling, context, workspace)
 }
 
 /// The same angles, in tables with dense rows. Fails on a position that the tables lack.
@@ -93,14 +93,20 @@ fn run<const BACK: bool, const N: usize>(
     rotations: &[Rotation; N],
     tiling: &RopeTiling<N>,
     context: &Context,
+    mut workspace: Arena,
 ) -> Result<()> {
-    context.for_each(tiling.split, |mut rows| {
+    let copies = tiling.deinterleaving.as_ref();
+    let mut slots = copies.map(|copies| workspace.take_slots(copies.slots)).unwrap_or_default();
+    context.for_each_with(tiling.split, &mut slots, |mut rows, mut slot| {
+        let copy = copies.map(|copies| SpanMut::from(slot.take(copies.row)));
         // SAFETY: each element of a result is stored once, after both features of its pair have been read.
         let stream = unsafe { NonTemporal::new(tiling.streams) };
         for rotation in rotations {
             let count = rotation.x.rows();
             // SAFETY: tasks have disjoint rows.
-            unsafe { rotation.run::<BACK>(context, &stream, rows.start.min(count)..rows.end.min(count)) };
+            unsafe {
+                rotation.run::<BACK>(context, &stream, copy, rows.start.min(count)..rows.end.min(count))
+            };
             rows = rows.start.saturating_sub(count)..rows.end.saturating_sub(count);
         }
     });
@@ -134,14 +140,22 @@ impl<'a> Rotation<'a> {
         Ok(Self { x: x.reshape(shape)?, out: out.reshape(shape)?, angles })
     }
 
+    /// With room for a `copy` of a row, it deinterleaves.
+    ///
     /// # Safety
     /// No other thread may touch these rows of the result.
-    unsafe fn run<const BACK: bool>(&self, context: &Context, stream: &NonTemporal, rows: Range<usize>) {
+    unsafe fn run<const BACK: bool>(
+        &self,
+        context: &Context,
+        stream: &NonTemporal,
+        copy: Option<SpanMut<u8>>,
+        rows: Range<usize>,
+    ) {
         // SAFETY: the caller's promise.
         with_float!(self.x.dtype(), T => dispatch!(context.token(), |simd| unsafe {
             match self.angles.cos.dtype() {
-                DType::F32 => self.rotate_rows::<_, T, f32, BACK>(simd, stream, rows),
-                _ => self.rotate_rows::<_, T, T, BACK>(simd, stream, rows),
+                DType::F32 => self.rotate_rows::<_, T, f32, BACK>(simd, stream, copy, rows),
+                _ => self.rotate_rows::<_, T, T, BACK>(simd, stream, copy, rows),
             }
         }))
     }
@@ -153,6 +167,7 @@ impl<'a> Rotation<'a> {
         &self,
         simd: S,
         stream: &NonTemporal,
+        copy: Option<SpanMut<u8>>,
         mut rows: Range<usize>,
     ) {
         let Self { x, out, angles: Angles { cos, sin, positions, interleaved } } = self;
@@ -179,7 +194,14 @@ impl<'a> Rotation<'a> {
                         SpanMut::from_raw(out.as_mut_ptr().wrapping_offset(i * out_step), features),
                     )
                 };
-                if *interleaved {
+                if let Some(copy) = copy.filter(|_| !BACK) {
+                    let mut pairs = x.slice(0..rotated);
+                    if x.as_ptr() == out.as_ptr() {
+                        copy.cast().copy_from(pairs);
+                        pairs = *copy.cast();
+                    }
+                    rotate_to_halves(simd, true, pairs, [cos, sin], out.slice(0..rotated));
+                } else if *interleaved {
                     neighbours::<S, T, W, BACK>(
                         simd,
                         stream,
@@ -264,6 +286,31 @@ fn neighbours<S: Simd, T: Float, W: Float, const BACK: bool>(
         let (x, sin) = (stream.load(simd, x, at), signs * sin.load(simd, at));
         let crossed = if BACK { (x * sin).swap_neighbours() } else { x.swap_neighbours() * sin };
         stream.store(simd, out, at, x.mul_add(cos.load(simd, at), crossed));
+    }
+}
+
+/// Rotates a row into `out`, which lies apart from it and gets the first features of all pairs before the second
+/// ones. In `x` the pairs are neighbours if they are `interleaved`, and otherwise in that order too.
+#[inline(always)]
+pub fn rotate_to_halves<S: Simd, T: Float, W: Float, U: Float>(
+    simd: S,
+    interleaved: bool,
+    x: Span<T>,
+    [cos, sin]: [Span<W>; 2],
+    out: SpanMut<U>,
+) {
+    let len = out.len();
+    let half = len / 2;
+    for at in (0..half).step_by(LANES) {
+        let [a, b] = match interleaved {
+            true if T::BF16 => x.load_two::<true, S>(simd, 2 * at),
+            true => math::deinterleave(simd, x.load_two::<false, S>(simd, 2 * at)),
+            false => [x.load(simd, at), x.load(simd, half + at)],
+        };
+        let first = a * cos.load(simd, at) - b * sin.load(simd, at);
+        let second = b.mul_add(cos.load(simd, half + at), a * sin.load(simd, half + at));
+        out.slice(0..half).store(simd, at, first);
+        out.slice(half..len).store(simd, at, second);
     }
 }
 

@@ -9,7 +9,13 @@ use crate::host::angles::Angles;
 use crate::{Rope, RopeBackward, RopeInPlace, RopeScaling, RopeTables};
 
 pub(crate) fn rope(args: &Rope<&Array>) -> [Vec<Expected>; 1] {
-    [rotate(args.x, args.angles(), false)]
+    let mut x = args.x.clone();
+    if args.deinterleave {
+        let rotated = args.cos.width();
+        let order = (0..rotated).step_by(2).chain((1..rotated).step_by(2)).chain(rotated..x.width());
+        x.data = args.x.rows().flat_map(|row| order.clone().map(|feature| row[feature])).collect();
+    }
+    [rotate(&x, args.angles(), false)]
 }
 
 pub(crate) fn rope_backward(args: &RopeBackward<&Array>) -> [Vec<Expected>; 1] {

@@ -1,7 +1,7 @@
 //! The same on a GPU, where a thread has two vectors of a row.
 
 use opwright_core::gpu::{Gpu, Grid, VECTOR};
-use opwright_core::{Layout, Phase, Result, Tiling};
+use opwright_core::{Layout, Phase, Result, Tiling, expect};
 
 use crate::kernel::cuda::params::ROPE_THREADS;
 use crate::{Rope, RopeInPlace};
@@ -14,6 +14,7 @@ pub(crate) struct RopeTiling {
 }
 
 pub(crate) fn rope(args: &Rope<Layout>, _: &[Layout], _: &Gpu) -> Result<RopeTiling> {
+    expect::only_on_cpu(&[("deinterleave", args.deinterleave)], "GPU")?;
     Ok(tile([(&args.x, args.x.width()), (&args.x, 0)], args.cos.width()))
 }
 

@@ -5,7 +5,7 @@ pub(crate) mod cuda;
 pub(crate) mod tables;
 
 use opwright_core::{
-    Hardware, Layout, MAX_RANK, Phase, Region, Result, Split, Tiling, Work, WorkspaceLayout,
+    Hardware, Layout, MAX_RANK, Phase, Region, Result, SlotsRegion, Split, Tiling, Work, WorkspaceLayout,
 };
 
 use crate::host::angles::Angles;
@@ -20,7 +20,14 @@ pub(crate) struct RopeTiling<const N: usize> {
     pub(crate) streams: bool,
     interleaved: bool,
     pub(crate) picked: Option<PickedRows>,
+    pub(crate) deinterleaving: Option<RowCopies>,
     workspace: WorkspaceLayout,
+}
+
+/// Room for a row on each worker, as features cannot be reordered in place.
+pub(crate) struct RowCopies {
+    pub(crate) slots: SlotsRegion,
+    pub(crate) row: Region<u8>,
 }
 
 /// For tables whose rows are not dense: a dense copy of the row that each position picks.
@@ -53,7 +60,14 @@ impl PickedRows {
 }
 
 pub(crate) fn rope(args: &Rope<Layout>, _: &[Layout], hardware: &Hardware) -> Result<RopeTiling<1>> {
-    RopeTiling::new([args.x], &args.angles(), hardware)
+    let mut tiling = RopeTiling::new([args.x], &args.angles(), hardware)?;
+    if args.deinterleave {
+        let mut slot = WorkspaceLayout::default();
+        let row = slot.reserve(&[args.cos.width(), args.x.dtype().size()]);
+        let slots = tiling.workspace.reserve_slots(tiling.split.workers, slot);
+        tiling.deinterleaving = Some(RowCopies { slots, row });
+    }
+    Ok(tiling)
 }
 
 pub(crate) fn rope_backward(
@@ -90,7 +104,15 @@ impl<const N: usize> RopeTiling<N> {
             .filter(|_| !cos.has_dense_rows() || !sin.has_dense_rows())
             .map(|positions| PickedRows::new(&cos, positions.len(), hardware, &mut workspace))
             .transpose()?;
-        Ok(Self { squeezed: tensors, split, streams: hardware.streams(work), interleaved, picked, workspace })
+        Ok(Self {
+            squeezed: tensors,
+            split,
+            streams: hardware.streams(work),
+            interleaved,
+            picked,
+            deinterleaving: None,
+            workspace,
+        })
     }
 }
 

@@ -17,6 +17,7 @@
 //! | [`finish`] | merging partial results, and writing rows |
 //! | [`mod@backward`], [`gradients`] | sharing the backward pass out, and its tiles |
 //! | [`latent`] | the forward pass between two products of the matrix engine |
+//! | [`prologue`] | the projections, norms and rotations before that |
 //! | [`mod@top_keys`] | choosing the keys for sparse attention |
 //! | [`mod@write_cache`] | storing new keys and values |
 
@@ -32,6 +33,7 @@ mod paged;
 mod position_bias;
 mod prefill;
 mod problem;
+pub(crate) mod prologue;
 mod query_rows;
 mod scoring;
 mod staging;
@@ -44,6 +46,7 @@ use std::ops::Range;
 pub(crate) use self::backward::backward;
 pub(crate) use self::forward::forward;
 pub(crate) use self::latent::latent_attention;
+pub(crate) use self::prologue::mla_prologue;
 pub(crate) use self::top_keys::top_keys;
 pub(crate) use self::write_cache::write_cache;
 

@@ -1,9 +1,10 @@
 //! Copying, rounding or quantising each new row into its slot.
 
 use opwright_core::{
-    Arena, Context, DType, Element, Result, StridedRowMut, View, ViewMut, bf16, ensure, f16, with_float,
+    Arena, Context, DType, Element, Layout, Result, StridedRowMut, View, ViewMut, bf16, ensure, f16,
+    with_float,
 };
-use opwright_simd::{Float, LANES, Simd, Span, SpanMut, dispatch, math};
+use opwright_simd::{Float, LANES, Simd, Span, SpanMut, Vector, dispatch, math};
 
 use crate::WriteCache;
 use crate::tiling::WriteCacheTiling;
@@ -11,50 +12,78 @@ use crate::tiling::WriteCacheTiling;
 /// Slots go to the tasks in runs of this many, so that few cache lines are shared.
 const RUN: usize = 16;
 
+/// New rows, and where they go.
+pub(super) struct Store<'a> {
+    /// `[T, heads, D]`.
+    pub(super) rows: View<'a>,
+    /// `[pages, page_size, heads, D]`. If it is of i8 and has no scales, floats are rounded as they are, and saturate.
+    pub(super) cache: &'a ViewMut<'a>,
+    pub(super) scales: Option<&'a ViewMut<'a>>,
+}
+
 pub(crate) fn write_cache(
     args: &WriteCache<View>,
     _: &mut [ViewMut],
-    WriteCacheTiling(split): &WriteCacheTiling,
+    tiling: &WriteCacheTiling,
     context: &Context,
     _: Arena,
 ) -> Result<()> {
-    let (slots, heads) = (args.slots.indices(0), args.k.shape()[1]);
-    let capacity = args.k_cache.shape()[0].saturating_mul(args.k_cache.shape()[1]);
-    for (token, slot) in slots.iter().enumerate() {
-        let valid = slot == -1 || usize::try_from(slot).is_ok_and(|slot| slot < capacity);
-        ensure!(
-            valid,
-            Index,
-            "slots",
-            format!("a slot below {capacity}, or -1"),
-            format!("{slot} at [{token}]")
-        );
-    }
+    check_slots(&args.slots, &args.k_cache)?;
     // SAFETY: this is the kernel that was given these arguments, and it takes each once.
-    let sides = [(args.k, args.k_cache, args.k_scales), (args.v, args.v_cache, args.v_scales)]
-        .map(|(new, cache, scales)| unsafe { (new, cache.updated(), scales.map(|scales| scales.updated())) });
+    let [k_cache, v_cache] = [args.k_cache, args.v_cache].map(|cache| unsafe { cache.updated() });
+    // SAFETY: likewise.
+    let [k_scales, v_scales] =
+        [args.k_scales, args.v_scales].map(|scales| Some(unsafe { scales?.updated() }));
+    let keys = Store { rows: args.k, cache: &k_cache, scales: k_scales.as_ref() };
+    let values = Store { rows: args.v, cache: &v_cache, scales: v_scales.as_ref() };
+    // SAFETY: nothing else has the caches and their scales.
+    unsafe { store(context, tiling, &args.slots, &[keys, values]) };
+    Ok(())
+}
 
+pub(super) fn check_slots(slots: &View, cache: &Layout) -> Result<()> {
+    let capacity = cache.shape()[0].saturating_mul(cache.shape()[1]);
+    for (token, slot) in slots.indices(0).iter().enumerate() {
+        let is_valid = slot == -1 || usize::try_from(slot).is_ok_and(|slot| slot < capacity);
+        let expected = || format!("a slot below {capacity}, or -1");
+        ensure!(is_valid, Index, "slots", expected(), format!("{slot} at [{token}]"));
+    }
+    Ok(())
+}
+
+/// # Safety
+/// No other thread may touch the caches and their scales meanwhile.
+pub(super) unsafe fn store(
+    context: &Context,
+    WriteCacheTiling(split): &WriteCacheTiling,
+    slots: &View,
+    stores: &[Store],
+) {
     context.for_each(*split, |tasks| {
-        let slots = slots_of(&args.slots).filter(|(_, slot)| tasks.contains(&(slot / RUN % split.items)));
-        for ((token, slot), (new, cache, scales)) in
-            slots.flat_map(|pair| sides.iter().map(move |side| (pair, side)))
-        {
+        let own = slots_of(slots).filter(|(_, slot)| tasks.contains(&(slot / RUN % split.items)));
+        for ((token, slot), Store { rows, cache, scales }) in own.flat_map(|pair| stores.iter().map(move |store| (pair, store))) {
+            let heads = rows.shape()[1];
             // SAFETY: the slot is this task's alone.
-            with_float!(new.dtype(), T => dispatch!(context.token(), |simd| for head in 0..heads { unsafe {
-                let (from, row) = (new.row::<T>(token * heads + head), slot * heads + head);
-                match scales {
-                    None if cache.dtype() == new.dtype() => cache.claim_strided_row::<T>(row).write(0, from),
-                    None if cache.dtype() == DType::F16 => store_rounded::<_, T, f16>(simd, from, cache.claim_strided_row(row)),
-                    None => store_rounded::<_, T, bf16>(simd, from, cache.claim_strided_row(row)),
-                    Some(scales) => {
-                        let scale = store_codes(simd, from, cache.claim_strided_row(row));
-                        scales.claim_strided_row(slot).write(head, Span::from(&[scale][..]));
+            with_float!(rows.dtype(), T => dispatch!(context.token(), |simd| for head in 0..heads { unsafe {
+                let (from, row) = (rows.row::<T>(token * heads + head), slot * heads + head);
+                match (cache.dtype(), scales) {
+                    (dtype, _) if dtype == rows.dtype() => cache.claim_strided_row::<T>(row).write(0, from),
+                    (DType::F16, _) => store_rounded::<_, T, f16>(simd, from, cache.claim_strided_row(row)),
+                    (DType::Bf16, _) => store_rounded::<_, T, bf16>(simd, from, cache.claim_strided_row(row)),
+                    (_, scales) => {
+                        let scale = if scales.is_some() { math::byte_scale(simd, from) } else { 1.0 };
+                        store_codes(simd, from, scale, cache.claim_strided_row(row));
+                        if let Some(scales) = scales {
+                            scales.claim_strided_row(slot).write(head, Span::from(&[scale][..]));
+                        }
                     }
                 }
-            }}));
+            }}), _ => for head in 0..heads {
+                // SAFETY: likewise.
+                unsafe { cache.claim_strided_row::<i8>(slot * heads + head) }.write(0, rows.row(token * heads + head));
+            });
         }
     });
-    Ok(())
 }
 
 /// The tokens that are not skipped, with their slots.
@@ -71,18 +100,20 @@ fn store_rounded<S: Simd, T: Float, U: Float + Element>(simd: S, from: Span<T>, 
     }
 }
 
-/// Returns the scale.
 #[inline(always)]
-fn store_codes<S: Simd, T: Float>(simd: S, from: Span<T>, to: StridedRowMut<i8>) -> f32 {
-    let scale = math::byte_scale(simd, from);
+fn store_codes<S: Simd, T: Float>(simd: S, from: Span<T>, scale: f32, to: StridedRowMut<i8>) {
     for at in (0..from.len()).step_by(LANES) {
-        let (mut bytes, count) = ([0i8; LANES], LANES.min(from.len() - at));
-        for (byte, code) in
-            bytes.iter_mut().zip(math::round_to_integers(simd, from.load(simd, at) / simd.splat(scale)))
-        {
-            *byte = code as i8;
-        }
-        to.write(at, Span::from(&bytes[..count]));
+        let codes = nearest_codes(simd, from.load(simd, at) / simd.splat(scale));
+        to.write(at, Span::from(&codes[..LANES.min(from.len() - at)]));
     }
-    scale
+}
+
+#[inline(always)]
+pub(super) fn nearest_codes<S: Simd>(simd: S, values: S::Vector) -> [i8; LANES] {
+    let within = values.max(simd.splat(-128.0)).min(simd.splat(127.0));
+    let mut codes = [0; LANES];
+    for (code, integer) in codes.iter_mut().zip(math::round_to_integers(simd, within)) {
+        *code = integer as i8;
+    }
+    codes
 }

@@ -1,12 +1,14 @@
 //! The formulas in plain `f64`, one query at a time.
 
 mod latent;
+pub(crate) mod prologue;
 mod top_keys;
 
 use opwright_core::DType;
 use opwright_core::reference::{Array, Expected, indices, round_to, unit_roundoff};
 
 pub(crate) use self::latent::latent_attention;
+pub(crate) use self::prologue::mla_prologue;
 pub(crate) use self::top_keys::top_keys;
 use crate::WriteCache;
 use crate::host::spec::{Batch, Lower, LowerBackward, Options, Paged, Spec, Upstream};

@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use ffn::variants::{Clamp, FfnTiling, Network, UpWeights};
 use gmm::Activation;
+use gmm::variants::PANEL;
 use opwright_core::DType::{Bf16, F16, F32, I8, I32, I64, U8};
 use opwright_core::{Accepts, Hardware, Result, choice, ensure};
 
@@ -9,7 +10,9 @@ use super::groups::{Encoding, Groups};
 use super::layer::{Layer, Parts};
 use super::product::{Product, Weights};
 use super::{BIAS, SCALE};
-use crate::host::{FLOAT32, HALVES, HALVES_OR_I8, INT64, absent, or_scalar, present, selector, typed};
+use crate::host::{
+    FLOAT32, HALVES, HALVES_OR_I8, INT64, absent, or_scalar, present, selector, typed, unsupported,
+};
 use crate::lowering::{Numbers, Operand, Steps};
 use crate::reference;
 
@@ -153,6 +156,11 @@ impl<'a> Ffn<'a> {
             "an even N1, for a gated function",
             self.weight1
         );
+        let is_whole = !(gated && up.tiled) || up.columns.is_multiple_of(2 * PANEL);
+        ensure!(is_whole, Shape, "weight1", "tiles that each belong to one half", self.weight1);
+        if x.dtype() == I8 && up.is_i4() {
+            return Err(unsupported("weight1", "i8, like x", "i4"));
+        }
         let down = down.check(x.dtype(), up.columns >> usize::from(gated))?;
         let expected = || format!("{} columns like x, and as many experts as weight1", x.width());
         ensure!(

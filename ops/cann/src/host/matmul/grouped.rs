@@ -7,7 +7,7 @@ use opwright_core::{Accepts, DType, Result, ensure, expect};
 use super::groups::{Encoding, Groups};
 use super::layer::{Layer, Parts};
 use super::product::{Product, Weights, sum_over_rows};
-use super::{BIAS, SCALE};
+use super::{BIAS, SCALE, as_pairs};
 use crate::host::{ANY, FLOAT32, HALVES, INT64, absent, only, present, selector, typed, unsupported};
 use crate::lowering::{List, Numbers, Operand, Steps};
 use crate::reference;
@@ -44,7 +44,8 @@ entry_points! {
     formula: "out = x @ weight + bias\n\
               for x of i8, into f16 or bf16: activation((x @ weight + bias) * scale * perTokenScale)\n\
               into i8: i8((x @ weight + bias) * scale + its packed offset)\n\
-              into i32: x @ weight + bias",
+              into i32: x @ weight + bias\n\
+              for x of i8 and a weight of i4: activation(((x - 8) @ (weight * scale) + bias) * perTokenScale)",
     versions {
         GROUPED_MATMUL_V4 = "aclnnGroupedMatmulV4" in "aclnn_grouped_matmul_v4.h", Version::without("tuning");
         GROUPED_MATMUL_V5 = "aclnnGroupedMatmulV5" in "aclnn_grouped_matmul_v5.h";
@@ -55,9 +56,10 @@ entry_points! {
         /// With any strides: of x's dtype, i8 or i4. An element of i32 holds eight of i4.
         weight "weight": tensors(WEIGHT),
         /// `[G?, N]`: of x's dtype, f32 for bf16, or i32 for i8. A floating one for i8 is added after the
-        /// scales.
+        /// scales. For i8 times i4 it is f32.
         bias "biasOptional": tensors(BIAS) = null,
         /// For x of i8: `[G?, N]`. It is f32 for f16, bf16 or f32 for bf16, packed for i8, and null for i32.
+        /// For a weight of i4 it may be `[G?, Q, N]` too, and has an f32 in the low half of each word.
         scale "scaleOptional": tensors(SCALE) = null,
         /// Null.
         offset "offsetOptional": tensors(ANY) = null => Reserved,
@@ -168,13 +170,19 @@ impl<'a> Call<'a> {
         }
 
         let [bias, scale] = [0, 1].map(|index| others[index].map(|list| list.get(0)));
+        let is_i4 = dtype == I8 && matches!(weight.get(0).dtype(), U8 | I32);
         let scales: &[DType] = match out {
+            _ if is_i4 => &[I64],
             F16 => &[F32],
             Bf16 => &[Bf16, F32],
             I8 => &[I64],
             _ => &[],
         };
-        let outs = if dtype == I8 { &[F16, Bf16, I8, I32][..] } else { &[dtype] };
+        let outs = match dtype {
+            I8 if is_i4 => &[F16, Bf16][..],
+            I8 => &[F16, Bf16, I8, I32],
+            _ => &[dtype],
+        };
         typed("out", &args.out.get(0), outs, args.out.get(0).shape())?;
         if dtype == I8 && out == I32 {
             absent("scale", &scale, " for an output of i32")?;
@@ -201,12 +209,7 @@ impl<'a> Call<'a> {
     fn layer(&self, index: usize, stacked: bool, inner: usize) -> Result<Layer<'a>> {
         let [bias, scale, scales, offsets] =
             std::array::from_fn(|which| (OTHERS[which], self.others[which].map(|list| list.get(index))));
-        let weight = self.weight.get(index);
-        let weight = if weight.dtype() == I32 {
-            weight.bytes().map_err(|error| error.of_argument("weight"))?
-        } else {
-            weight
-        };
+        let weight = as_pairs(self.weight.get(index))?;
         Parts { stacked, weight: ("weight", weight), bias, scale, antiquant: [scales, offsets] }
             .check(self.dtype, inner)
     }

@@ -3,14 +3,15 @@
 use std::ops::Range;
 
 use gmm::variants::{Affine, PANEL, Pairs, Source, Stored, Weight, WeightShape};
-use opwright_core::DType::{Bf16, F32, I8, I32, I64, U8};
+use opwright_core::DType::{Bf16, F16, F32, I8, I32, I64, U8};
 use opwright_core::{DType, Isa, Result, ensure};
 
 use crate::host::{absent, like, present, typed, unsupported};
 use crate::lowering::Operand;
 
-/// Rows and columns in a tile of `FRACTAL_NZ`.
-const TILE: [usize; 2] = [16, 32];
+/// The rows in a tile of `FRACTAL_NZ`, and the bytes in each.
+const TILE_ROWS: usize = 16;
+const TILE_BYTES: usize = 32;
 
 /// An argument's name, and the tensor unless it is null.
 pub(super) type Named<'a> = (&'static str, Option<Operand<'a>>);
@@ -28,14 +29,14 @@ pub(super) struct Parts<'a> {
 
 /// Every tensor has the axis G in front.
 #[derive(Clone, Copy)]
-pub(super) struct Layer<'a> {
-    /// `[G, K, N]`, with one axis halved for 4-bit codes. If it is `tiled`, `[G, N / 32, K / 16, 16, 32]`, or
-    /// where the strides allow it `[G, N / 32, K, 32]`.
+pub(crate) struct Layer<'a> {
+    /// `[G, K, N]`, with one axis halved for 4-bit codes. If it is `tiled`, with C columns in a tile,
+    /// `[G, N / C, K, C]`, or for codes whose strides do not allow that `[G, N / C, K / 16, 16, C]`.
     pub(super) weight: Operand<'a>,
     pairs: Pairs,
-    tiled: bool,
+    pub(super) tiled: bool,
     pub(super) inner: usize,
-    pub(super) columns: usize,
+    pub(crate) columns: usize,
     /// `[G, N]`.
     pub(super) bias: Option<Operand<'a>>,
     /// `[G, N]`.
@@ -53,7 +54,9 @@ impl<'a> Parts<'a> {
         let form = match (weight.dtype(), weight.shape()) {
             (U8, &[_, rows, pairs]) if rows == inner => Some((Pairs::Columns, 2 * pairs)),
             (U8, &[_, pairs, columns]) if 2 * pairs == inner => Some((Pairs::Rows, columns)),
-            (I8, &[_, across, down, rows, columns]) if [rows, columns] == TILE && down * rows == inner => {
+            (I8 | F16 | Bf16, &[_, across, down, TILE_ROWS, columns])
+                if columns * weight.dtype().size() == TILE_BYTES && down * TILE_ROWS == inner =>
+            {
                 Some((Pairs::None, across * columns))
             }
             (_, &[_, rows, columns]) if rows == inner => Some((Pairs::None, columns)),
@@ -67,9 +70,17 @@ impl<'a> Parts<'a> {
             given
         );
         let ((pairs, columns), tiled) = (form.unwrap_or((Pairs::None, 0)), weight.rank() > 3);
-        let joined =
-            tiled.then(|| weight.reshape(&[weight.shape()[0], weight.shape()[1], inner, TILE[1]]).ok());
+        let joined = tiled
+            .then(|| weight.reshape(&[weight.shape()[0], weight.shape()[1], inner, weight.width()]).ok());
         let weight = joined.flatten().unwrap_or(weight);
+        let is_readable = !tiled || weight.dtype() == I8 || weight.rank() == 4 && weight.has_dense_rows();
+        ensure!(
+            is_readable,
+            Shape,
+            name,
+            "tiles of floats that follow each other along K",
+            format!("{:?}", *given)
+        );
         let per_column = |(name, tensor): Named<'a>, dtypes: &[DType]| {
             let shape = &[weight.shape()[0], columns][usize::from(!stacked)..];
             tensor
@@ -84,13 +95,15 @@ impl<'a> Parts<'a> {
                 .iter()
                 .try_for_each(|(name, tensor)| absent(name, tensor, " unless floats multiply codes"))?;
         }
+        if dtype == I8 && weight.dtype() == U8 {
+            layer.bias = per_column(bias, &[F32])?;
+            let scales = present(scale.0, scale.1, "for a weight of i4")?;
+            layer.antiquant[0] = Some(layer.in_runs(scale.0, scales, I64, stacked)?);
+            return Ok(layer);
+        }
         if dtype == I8 {
             if weight.dtype() != I8 {
-                return Err(unsupported(
-                    name,
-                    "i8, like x",
-                    if weight.dtype() == U8 { "i4" } else { weight.dtype().name() },
-                ));
+                return Err(unsupported(name, "i8 or i4, for x of i8", weight.dtype()));
             }
             ensure!(
                 inner <= Affine::MOST_BYTE_PRODUCTS,
@@ -99,10 +112,8 @@ impl<'a> Parts<'a> {
                 "a K of at most 2^17, whose sums fit i32",
                 given
             );
-            (layer.bias, layer.scale) = (
-                per_column(bias, &[I32, F32, DType::F16, Bf16])?,
-                per_column(scale, &[F32, DType::F16, Bf16, I64])?,
-            );
+            (layer.bias, layer.scale) =
+                (per_column(bias, &[I32, F32, F16, Bf16])?, per_column(scale, &[F32, F16, Bf16, I64])?);
             return Ok(layer);
         }
         absent(scale.0, &scale.1, " unless x is i8")?;
@@ -116,44 +127,58 @@ impl<'a> Parts<'a> {
         }
         let given = present(scales.0, scales.1, "for a weight of codes")?;
         offsets.1.iter().try_for_each(|tensor| like(offsets.0, tensor, &given))?;
-        if given.rank() == 2 + usize::from(stacked) {
-            let runs = given.shape()[given.rank() - 2];
-            typed(scales.0, &given, &[dtype], &[weight.shape()[0], runs, columns][usize::from(!stacked)..])?;
-            ensure!(
-                runs > 0 && inner.is_multiple_of(runs),
-                Shape,
-                scales.0,
-                format!("rows that divide the weight's {inner}"),
-                given
-            );
-        } else {
-            per_column(scales, &[dtype])?;
-        }
-        let in_runs = |tensor| {
-            with_group(tensor)
-                .and_then(|tensor| if tensor.rank() == 2 { tensor.with_axis(1) } else { Ok(tensor) })
-        };
-        layer.antiquant = [Some(in_runs(given)?), offsets.1.map(in_runs).transpose()?];
+        layer.antiquant = [
+            Some(layer.in_runs(scales.0, given, dtype, stacked)?),
+            offsets.1.map(|tensor| layer.in_runs(offsets.0, tensor, dtype, stacked)).transpose()?,
+        ];
         Ok(layer)
     }
 }
 
-impl Layer<'_> {
+impl<'a> Layer<'a> {
+    /// One matrix alone, to multiply rows of `dtype` that are `inner` long. For floats it is no codes.
+    pub(crate) fn bare(name: &'static str, weight: Operand<'a>, dtype: DType, inner: usize) -> Result<Self> {
+        typed(name, &weight, &[dtype], weight.shape())?;
+        let none = ("", None);
+        Parts { stacked: false, weight: (name, weight), bias: none, scale: none, antiquant: [none; 2] }
+            .check(dtype, inner)
+    }
+
+    /// Checks `[G?, N]` or `[G?, Q, N]` for Q equal runs of K, and returns it as `[G, Q, N]`.
+    fn in_runs(&self, name: &str, tensor: Operand<'a>, dtype: DType, stacked: bool) -> Result<Operand<'a>> {
+        let first = usize::from(!stacked);
+        let has_runs = tensor.rank() == 3 - first;
+        let runs = if has_runs { tensor.shape()[tensor.rank() - 2] } else { 1 };
+        let shape = [self.groups(), runs, self.columns];
+        let without_runs = [self.groups(), self.columns];
+        typed(name, &tensor, &[dtype], if has_runs { &shape[first..] } else { &without_runs[first..] })?;
+        let expected = || format!("rows that divide the weight's {}", self.inner);
+        ensure!(runs > 0 && self.inner.is_multiple_of(runs), Shape, name, expected(), tensor);
+        tensor.reshape(&shape)
+    }
+
+    /// Whether it holds 4-bit codes.
+    pub(super) fn is_i4(&self) -> bool {
+        self.pairs != Pairs::None
+    }
+
     pub(super) fn groups(&self) -> usize {
         self.weight.shape()[0]
     }
 
     /// What the products make of the weight, for rows of `dtype`.
-    pub(super) fn shape(&self, dtype: DType, isa: Isa) -> Result<WeightShape> {
+    pub(crate) fn shape(&self, dtype: DType, isa: Isa) -> Result<WeightShape> {
         match self.weight.dtype().is_float() {
+            true if self.tiled => Ok(WeightShape::tiled(&self.weight)),
             true => WeightShape::new("weight", &*self.weight.transpose(1, 2)?),
             false => Ok(WeightShape::sourced([self.groups(), self.columns, self.inner], dtype, isa)),
         }
     }
 
     /// The weight itself, while a call runs.
-    pub(super) fn open(&self, dtype: DType, isa: Isa) -> Result<Weight<'_>> {
+    pub(crate) fn open(&self, dtype: DType, isa: Isa) -> Result<Weight<'_>> {
         match self.weight.dtype().is_float() {
+            true if self.tiled => Ok(Weight::tiled(*self.weight.view())),
             true => Weight::new("weight", self.weight.view().transpose(1, 2)?),
             false => Weight::sourced(self.shape(dtype, isa)?, self),
         }
@@ -177,7 +202,7 @@ impl Layer<'_> {
 /// The second half of a gated product may start at any column, though never inside a panel of tiles.
 impl Source for Layer<'_> {
     fn codes(&self, group: usize, k: usize, column: usize) -> Stored<'_> {
-        let (weight, [height, width]) = (*self.weight.view(), TILE);
+        let (weight, [height, width]) = (*self.weight.view(), [TILE_ROWS, TILE_BYTES]);
         let (bytes, first) = match (self.tiled, weight.rank()) {
             (false, _) => (weight.matrix(&[group]), [k, column]),
             (true, 4) => (weight.matrix(&[group, column / width]), [k, column % width]),
@@ -191,7 +216,15 @@ impl Source for Layer<'_> {
         let (run, mut both) = (self.inner / runs, [[0.0; PANEL]; 2]);
         for (lanes, tensor) in both.iter_mut().zip(&self.antiquant) {
             if let Some(numbers) = tensor.as_ref().map(|tensor| tensor.row(group * runs + k / run)) {
-                lanes.iter_mut().zip(columns.clone()).for_each(|(lane, column)| *lane = numbers.get(column));
+                // Those for rows of i8 are the low halves of words.
+                let is_packed = tensor.is_some_and(|tensor| tensor.dtype() == I64);
+                for (lane, column) in lanes.iter_mut().zip(columns.clone()) {
+                    *lane = if is_packed {
+                        f32::from_bits(numbers.integer(column) as u32)
+                    } else {
+                        numbers.get(column)
+                    };
+                }
             }
         }
         (both, (k / run + 1) * run)

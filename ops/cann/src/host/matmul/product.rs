@@ -107,7 +107,8 @@ impl<'a> Product<'a, '_> {
     }
 
     /// For rows of `i8`: `[M, columns]` of `f32`, which are the exact sums times the scales of their column
-    /// and of their row, plus a floating bias.
+    /// and of their row, plus a floating bias. A weight of i4 multiplies `x - 8`, and its bias comes before the
+    /// row's scale.
     pub(super) fn scaled(
         &self,
         columns: usize,
@@ -115,7 +116,11 @@ impl<'a> Product<'a, '_> {
         steps: &mut Steps<'a>,
     ) -> Result<Operand<'a>> {
         let shape = [self.x.rows(), columns];
-        let (sums, values) = (steps.scratch(I32, &shape)?, steps.scratch(F32, &shape)?);
+        let values = steps.scratch(F32, &shape)?;
+        if self.layer_of(0)?.0.is_i4() {
+            return self.times_i4(row_scales, values, steps).map(|()| values);
+        }
+        let sums = steps.scratch(I32, &shape)?;
         self.exact(sums, steps)?;
         self.for_rows("scale the sums", [values], steps, |row, layer, place, [values]| {
             let scale = layer.scale.as_ref().map_or(Numbers::all(1.0), |scale| scale.row(place).scales());
@@ -128,6 +133,18 @@ impl<'a> Product<'a, '_> {
             values.compute([sums.row(row), scale, bias], |[sum, scale, bias]| sum * scale * own + bias);
         })?;
         Ok(values)
+    }
+
+    /// Its scales may change along K, so this product is of floats.
+    fn times_i4(&self, row_scales: Option<Operand>, values: Operand, steps: &mut Steps<'a>) -> Result<()> {
+        let x = steps.scratch(F32, self.x.shape())?;
+        steps.rows("shift the rows", [x], &|row, [to]| to.compute([self.x.row(row)], |[code]| code - 8.0))?;
+        Product { x, ..*self }.lower(values, steps)?;
+        let Some(scales) = row_scales else { return Ok(()) };
+        self.for_rows("scale the rows", [values], steps, |row, _, _, [values]| {
+            let scale = scales.float(row);
+            values.compute([values.numbers()], |[value]| value * scale);
+        })
     }
 }
 

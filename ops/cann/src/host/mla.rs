@@ -1,3 +1,0 @@
-//! The prologue of multi-head latent attention.
-
-operators! {}
