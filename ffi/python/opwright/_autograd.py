@@ -51,7 +51,7 @@ def define_missing_gradient(library: Library) -> None:
 
 
 def define_gradients(library: Library, name: str, overload: Any) -> None:
-    if overload._schema.is_mutable or name == "pack":
+    if overload._schema.is_mutable or name in ("pack", "quantize"):
         _refuse_at_once(library, name, overload)
         return
     parameters, rule = [argument.name for argument in overload._schema.arguments], RULES.get(name)
@@ -91,7 +91,7 @@ def define_gradients(library: Library, name: str, overload: Any) -> None:
 
 
 def _refuse_at_once(library: Library, name: str, overload: Any) -> None:
-    """For an operator that writes in place, or has no floating result on which the error could wait."""
+    """For an operator that writes in place, or whose result is integers, on which no error could wait."""
     below_autograd = torch._C._AutoDispatchBelowAutograd
 
     def kernel(*args: Any) -> Any:

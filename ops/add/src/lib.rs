@@ -31,6 +31,7 @@ pub use host::gate::*;
 pub use host::gated_rms_norm::*;
 pub use host::layer_norm::*;
 pub use host::multiply::*;
+pub use host::quantize::{QUANTIZE, Quantize, quantize};
 pub use host::rms_norm::*;
 pub use host::rms_norm_backward::*;
 
@@ -39,6 +40,7 @@ pub static DEFINITIONS: &[&opwright_core::Definition] = &[
     &ADD,
     &MULTIPLY,
     &CAST,
+    &QUANTIZE,
     &ACTIVATE,
     &GATE,
     &RMS_NORM,

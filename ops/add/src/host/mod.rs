@@ -9,5 +9,6 @@ pub(crate) mod gate;
 pub(crate) mod gated_rms_norm;
 pub(crate) mod layer_norm;
 pub(crate) mod multiply;
+pub(crate) mod quantize;
 pub(crate) mod rms_norm;
 pub(crate) mod rms_norm_backward;

@@ -8,7 +8,7 @@ use opwright_core::{
     Hardware, Layout, Phase, Region, Result, SlotsRegion, Split, Tiling, Work, WorkspaceLayout,
 };
 
-use crate::{AddLayerNorm, AddRmsNorm, GatedRmsNorm, LayerNorm, RmsNorm, RmsNormBackward};
+use crate::{AddLayerNorm, AddRmsNorm, GatedRmsNorm, LayerNorm, Quantize, RmsNorm, RmsNormBackward};
 
 /// About what an exponential and a division cost for each element.
 const ACTIVATION_FLOPS: f64 = 64.0;
@@ -120,5 +120,20 @@ impl Tiling for NormBackwardTiling {
     fn phases(&self) -> Vec<Phase> {
         let bands = Phase::new("differentiate", "bands", self.split).block("rows", self.band);
         vec![bands, Phase::new("add up the bands", "columns", Split::each(1, 1))]
+    }
+}
+
+pub(crate) struct QuantizeTiling {
+    /// Over rows.
+    pub(crate) split: Split,
+}
+
+pub(crate) fn quantize(args: &Quantize<Layout>, _: &[Layout], hardware: &Hardware) -> Result<QuantizeTiling> {
+    Ok(QuantizeTiling { split: Split::even(args.x.rows(), moving(&args.x, 2), hardware) })
+}
+
+impl Tiling for QuantizeTiling {
+    fn phases(&self) -> Vec<Phase> {
+        vec![Phase::new("quantise", "rows", self.split)]
     }
 }

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use add::variants::Quantiser;
 use gmm::Activation;
 use opwright_core::{DType, RowsMut, Token, with_element, with_float, with_integer};
-use opwright_simd::{Float, LANES, Span, SpanMut, dispatch, math};
+use opwright_simd::{Float, LANES, Span, SpanMut, dispatch};
 
 use super::Operand;
 
@@ -198,15 +199,11 @@ impl<'a> Row<'a> {
 
     fn store(self, values: &[f32]) {
         let values = Span::from(values);
-        dispatch!(
-            self.token,
-            |simd| with_float!(self.dtype, T => self.bytes.cast::<T>().convert_from(simd, values), _ => {
-                assert!(self.dtype == DType::I8);
-                for (index, value) in values.iter().enumerate() {
-                    self.bytes.set(index, value.round_ties_even() as i8 as u8);
-                }
-            })
-        )
+        if self.dtype == DType::I8 {
+            Quantiser::new(None, Some(1.0), None).round(self.token, values, self.bytes.cast());
+        } else {
+            with_float!(self.dtype, T => dispatch!(self.token, |simd| self.bytes.cast::<T>().convert_from(simd, values)));
+        }
     }
 
     /// Applies a function to a row of `f32`.
@@ -217,10 +214,9 @@ impl<'a> Row<'a> {
         });
     }
 
-    /// Writes the codes, of -127 to 127, for a row of `f32`, and returns their scale.
+    /// Writes the codes, of -127 to 127, for a row of floats, and returns their scale.
     pub(crate) fn quantise(self, values: Numbers) -> f32 {
-        let scale = dispatch!(self.token, |simd| math::byte_scale(simd, values.bytes.cast::<f32>()));
-        self.compute([values], |[value]| value / scale);
-        scale
+        assert!(self.dtype == DType::I8);
+        with_float!(values.dtype, T => Quantiser::default().round(self.token, values.bytes.cast::<T>(), self.bytes.cast()))
     }
 }

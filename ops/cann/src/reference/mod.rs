@@ -12,6 +12,7 @@ pub(crate) mod routing;
 pub(crate) mod training;
 mod weights;
 
+use ::add::variants::reference::{code, quantise};
 use opwright_core::reference::{Array, Expected};
 use opwright_core::{DType, Draw, Handle, Kind, Param, Tensor, Value};
 
@@ -53,32 +54,6 @@ impl Results {
     fn put(&mut self, field: &str, first: usize, values: impl IntoIterator<Item = impl Into<Expected>>) {
         self.put_in(field, 0, first, values);
     }
-}
-
-/// The nearest `i8`, ties to even. Where the value is in doubt, so may the code be.
-fn code(value: Expected) -> Expected {
-    if !(value.value + value.slack).is_finite() {
-        return Expected::ANY;
-    }
-    let nearest = |value: f64| value.round_ties_even().clamp(-128.0, 127.0);
-    let doubt = value.rounded(DType::F32).rounded(DType::F32).slack;
-    let code = nearest(value.value);
-    Expected {
-        value: code,
-        slack: (nearest(value.value + doubt) - code).max(code - nearest(value.value - doubt)),
-    }
-}
-
-/// The codes of a row that spans -127 to 127, and their scale.
-fn quantise(row: &[Expected]) -> (Vec<Expected>, Expected) {
-    if row.iter().any(|x| !(x.value + x.slack).is_finite()) {
-        return (vec![Expected::ANY; row.len()], Expected::ANY);
-    }
-    let greatest = |part: fn(&Expected) -> f64| row.iter().map(part).fold(0.0, f64::max) / 127.0;
-    let value = greatest(|x| x.value.abs()).max(f32::MIN_POSITIVE.into());
-    let scale = Expected { value, slack: greatest(|x| x.slack) }.rounded(DType::F32);
-    let inverse = Expected { value: 1.0 / value, slack: 2.0 * scale.slack / value / value };
-    (row.iter().map(|x| code(x.times(inverse))).collect(), scale)
 }
 
 /// The arguments of a sample, by field. It serves each version that has them all and needs no more.

@@ -6,3 +6,4 @@ pub(crate) mod layer_norm;
 mod map;
 pub(crate) mod norm;
 pub(crate) mod norm_backward;
+pub(crate) mod quantize;

@@ -2,3 +2,4 @@
 
 pub(crate) mod elementwise;
 pub(crate) mod norm;
+pub(crate) mod quantize;
