@@ -21,12 +21,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     model
         .cpp(true)
         .std("c++17")
-        .opt_level(2)
+        .opt_level(3)
         .debug(false)
         .flags(["-fno-strict-aliasing", "-ffp-contract=off"]);
+    // Calls within the library, and its thread's device, are reached with no help from the loader.
+    model.flags(["-fno-semantic-interposition", "-ftls-model=initial-exec"]);
     model.flag("-Wno-missing-field-initializers").warnings_into_errors(true);
     let objects = model
-        .files(["core", "cube", "runtime", "vector"].map(|name| format!("model/{name}.cpp")))
+        .files(["core", "cube", "launch", "runtime", "vector"].map(|name| format!("model/{name}.cpp")))
         .try_compile_intermediates()?;
     let mut link = model.get_compiler().to_command();
     link.args(["-shared", "-Wl,-soname,libascendcl.so", "-o"])

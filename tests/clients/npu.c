@@ -1,4 +1,5 @@
 /* A program beside CANN: memory and streams are CANN's, and descriptors are ours. */
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -35,6 +36,25 @@ int main(void) {
     CHECK(!aclnnOwAdd(NULL, 0, executor, stream) && !aclrtSynchronizeStream(stream));
     CHECK(!aclrtMemcpy(values, sizeof values, out, sizeof values, 2));
     CHECK(values[0] == 2 && values[1] == 4 && values[2] == 6);
+
+    /* A position past the tables poisons its row, and only its own stream is told. */
+    const int64_t row[] = {1, 2}, one[] = {1};
+    const int32_t wild = 7;
+    void* position;
+    aclrtStream other;
+    CHECK(!aclrtCreateStream(&other) && !aclrtMalloc(&position, sizeof wild, 0));
+    CHECK(!aclrtMemcpy(position, sizeof wild, &wild, sizeof wild, 1));
+    owTensor* pair = owCreateTensor(row, 2, ACL_FLOAT, NULL, 0, ACL_FORMAT_ND, row, 2, x);
+    owTensor* rotated = owCreateTensor(row, 2, ACL_FLOAT, NULL, 0, ACL_FORMAT_ND, row, 2, out);
+    aclnnOwRopeOptions options = aclnnOwRopeDefaults();
+    options.positions = owCreateTensor(one, 1, ACL_INT32, NULL, 0, ACL_FORMAT_ND, one, 1, position);
+    CHECK(!aclnnOwRopeGetWorkspaceSize(pair, pair, pair, &options, rotated, &size, &executor) && size == 0);
+    CHECK(!aclnnOwRope(NULL, 0, executor, stream) && !aclrtSynchronizeStream(stream));
+    CHECK(!aclrtMemcpy(values, sizeof values, out, sizeof values, 2));
+    CHECK(isnan(values[0]) && isnan(values[1]) && values[2] == 6);
+    CHECK(!owSynchronizeStream(other) && owSynchronizeStream(stream) == ACLNN_ERR_PARAM_INVALID);
+    CHECK(strstr(owGetRecentErrMsg(), "rope: positions") && !owSynchronizeStream(stream));
+    CHECK(!owDestroyTensor(pair) && !owDestroyTensor(rotated) && !owDestroyTensor(options.positions));
     CHECK(!owDestroyTensor(input) && !owDestroyTensor(output) && !owDestroyTensor(bytes));
     return puts("passed"), 0;
 }

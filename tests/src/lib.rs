@@ -67,7 +67,13 @@ pub fn is_cpu_only(definition: &Definition, args: &[Value<Tensor>]) -> bool {
     })
 }
 
-/// How many of an operator's samples, over all floating types, are such calls.
+/// Whether an NPU refuses a call whatever its floating type: only the CPU takes it, or it has a cache of i8.
+pub fn is_refused_on_npus(definition: &Definition, args: &[Value<Tensor>]) -> bool {
+    let mut given = definition.params.iter().zip(args).filter(|(_, value)| !value.tensors().is_empty());
+    is_cpu_only(definition, args) || given.any(|(param, _)| param.name == "k_scales")
+}
+
+/// How many of an operator's samples, over all floating types, are calls that only the CPU takes.
 pub fn cpu_only_samples(definition: &Definition) -> usize {
     let samples = DType::FLOATS.iter().flat_map(|&dtype| definition.samples(&mut Draw::new(dtype, 1)));
     samples.filter(|sample| is_cpu_only(definition, sample)).count()

@@ -152,8 +152,11 @@ fn accelerators_refuse_the_calls_that_only_the_cpu_takes() {
         let definition = opwright::find(name).unwrap();
         assert!(opwright_tests::cpu_only_samples(definition) > 0, "{name}");
         for sample in DType::FLOATS.iter().flat_map(|&dtype| definition.samples(&mut Draw::new(dtype, 1))) {
-            let expected = opwright_tests::is_cpu_only(definition, &sample).then_some(ErrorKind::Unsupported);
-            for hardware in [Hardware::from(Gpu::H100), Npu::from(Soc::Ascend910b).into()] {
+            for (hardware, is_refused) in [
+                (Hardware::from(Gpu::H100), opwright_tests::is_cpu_only(definition, &sample)),
+                (Npu::from(Soc::Ascend910b).into(), opwright_tests::is_refused_on_npus(definition, &sample)),
+            ] {
+                let expected = is_refused.then_some(ErrorKind::Unsupported);
                 let layouts = sample.iter().map(|value| value.map(|tensor| tensor.on(hardware.device())));
                 let error = Plan::new(definition, layouts.collect(), None, &hardware).err();
                 assert_eq!(error.as_ref().map(|error| error.kind()), expected, "{name}: {error:?}");

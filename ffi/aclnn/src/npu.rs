@@ -12,6 +12,17 @@ pub(crate) fn card() -> Result<&'static Card> {
     unsafe { Card::current(Path::new("")) }
 }
 
+/// CANN's own wait knows nothing of a bad index, so C has this one. The packager declares it.
+///
+/// # Safety
+/// `stream` must be one of CANN's, on the thread's device.
+#[cfg(feature = "ascend")]
+#[unsafe(export_name = "owSynchronizeStream")]
+unsafe extern "C" fn synchronize(stream: *mut c_void) -> opwright_abi::Status {
+    // SAFETY: the caller's promise.
+    crate::runtime::status(|_| Ok(unsafe { Stream::from_raw(card()?, stream) }.synchronize()?))
+}
+
 /// # Safety
 /// `stream` must be one of CANN's, and the caller must lend all the memory until that has been waited for.
 pub(crate) unsafe fn enqueue(

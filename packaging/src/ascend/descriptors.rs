@@ -17,6 +17,12 @@ const KEPT: [[&str; 2]; 2] =
     [["aclnn/acl_meta.h", "opwright/descriptors.h"], ["aclnn/aclnn_base.h", "opwright/base.h"]];
 /// It is declared among the stand-ins, and has our errors.
 const MESSAGE: &str = "aclGetRecentErrMsg";
+/// What such a bundle declares beside our other functions.
+const SYNCHRONIZE: &str = "
+/* Waits as aclrtSynchronizeStream does. Then it returns ACLNN_ERR_PARAM_INVALID, once, if a kernel of ours on this
+   stream has met an index that was out of range. */
+aclnnStatus owSynchronizeStream(aclrtStream stream);
+";
 /// What is for the static library alone, which has the stand-ins in it.
 const STATIC: [&str; 3] = ["op_api/lib/libopwright.a", "share/cmake", "share/pkgconfig/opwright-static.pc"];
 
@@ -103,6 +109,8 @@ pub fn leave_out_stand_ins(tree: &mut Tree) -> Result<()> {
                 "{status}\n/* The cause of this thread's latest failures. */\nconst char* {MESSAGE}(void);\n"
             ),
         );
+        let last = "aclnnStatus aclnnFinalize(void);\n";
+        let text = text.replace(last, &format!("{last}{SYNCHRONIZE}"));
         let text = KEPT.iter().fold(text, |text, [old, new]| text.replace(old, new));
         header.bytes = tokens(&text)
             .map(|token| names.get(token).map_or(token, String::as_str))

@@ -102,14 +102,7 @@ impl Kernels {
         let scratch = tempfile::tempdir()?;
         sources.write(scratch.path())?;
         for &soc in &self.socs {
-            let mut compiler = toolkit.compile(scratch.path(), soc, self.keys);
-            let status = compiler.stdout(std::io::stderr()).status();
-            let status = status.with_context(|| format!("cannot run {}", toolkit.compiler.display()))?;
-            ensure!(
-                status.success(),
-                "{} could not compile the kernels for {soc}",
-                toolkit.compiler.display()
-            );
+            eprint!("{}", toolkit.compile(scratch.path(), soc, self.keys).map_err(anyhow::Error::msg)?);
             let library =
                 fs::read(scratch.path().join(library_name(soc))).context("the compiler wrote no library")?;
             tree.program(Path::new("op_api/lib").join(library_name(soc)), library);

@@ -23,4 +23,12 @@ rust::Vec<Launched> take_launches() {
 
 rust::String last_fault() { return model::device().last_fault.kind; }
 
+void run_all_streams() {
+    for (auto& stream : model::device().streams) {
+        for (auto& work : std::exchange(stream.second, {})) work();
+    }
+}
+
+void set_garbage(uint8_t byte) { model::device().garbage = byte; }
+
 size_t allocations() { return model::device().allocations.size(); }

@@ -9,4 +9,6 @@ void install(rust::Str variant);
 rust::Vec<rust::String> take_calls();
 rust::Vec<Launched> take_launches();
 rust::String last_fault();
+void run_all_streams();
+void set_garbage(uint8_t byte);
 size_t allocations();

@@ -1,72 +1,11 @@
 // A core's buffers and queues, and the order of its pipes.
-//
-// Each pipe counts the instructions that it has been given, and keeps a clock: for every pipe, how many of that
-// one's it has waited for. An access must have waited for each earlier one to the same block that conflicts with it.
-#include <algorithm>
-#include <optional>
-
-#include "state.h"
+#include "core.h"
 
 namespace model {
 namespace {
 
-using Clock = std::array<u32, PIPES>;
-
 constexpr const char* PIPE_NAMES[] = {"S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX"};
 constexpr const char* MEMORY_NAMES[] = {"UB", "L1", "L0A", "L0B", "L0C"};
-
-struct Block {
-    Pipe writer = S;
-    u32 written = 0;
-    Clock read = {};
-};
-
-enum class State { FREE, ALLOCATED, QUEUED, DEQUEUED, SCRATCH };
-
-struct Buffer {
-    Memory memory;
-    int queue;
-    State state;
-    std::vector<u8> data;
-    std::vector<Block> blocks;
-    u32 lease = 0;
-    // What whoever gets it next waits for.
-    Clock flag = {};
-};
-
-struct Queue {
-    Pipe producer, consumer;
-    u32 depth;
-    std::deque<int> free, queued;
-};
-
-struct Core {
-    u32 index, cores;
-    std::vector<Buffer> buffers;
-    std::vector<Queue> queues;
-    std::array<u64, MEMORIES> used = {};
-    Clock issued = {};
-    std::array<Clock, PIPES> clocks = {};
-    std::optional<Clock> flags[PIPES][PIPES];
-    // Which instruction of its second pipe last lowered each flag.
-    u32 lowered[PIPES][PIPES] = {};
-    Pipe pipe = S;
-    // Of the scalar cache: whether it has been emptied in this launch, and holds writes.
-    bool fresh = false, dirty = false;
-};
-
-thread_local Core* core;
-
-void join(Clock& clock, const Clock& other) {
-    for (int pipe = 0; pipe < PIPES; pipe++) clock[pipe] = std::max(clock[pipe], other[pipe]);
-}
-
-// What is known to be done once a pipe has drained.
-Clock drained(Pipe pipe) {
-    Clock clock = core->clocks[pipe];
-    clock[pipe] = core->issued[pipe];
-    return clock;
-}
 
 int make_buffer(Memory memory, int queue, u32 bytes) {
     const Chip& chip = device().chip;
@@ -78,12 +17,13 @@ int make_buffer(Memory memory, int queue, u32 bytes) {
     if (used > room)
         fault("capacity",
               std::to_string(used) + " bytes of " + MEMORY_NAMES[memory] + ", which has " + std::to_string(room));
-    bool both = core->used[UB] && core->used[L1] + core->used[L0A] + core->used[L0B] + core->used[L0C];
-    expect(!both || chip.architecture == 2002, "capacity", "buffers of both a cube core and a vector core");
+    expect(core->has_cube || core->has_vector, "parameter", "a kernel that has not declared its type");
+    expect(memory == UB ? core->has_vector : core->has_cube, "capacity", "a buffer that this kind of core lacks");
     expect(core->cores <= (memory == UB ? chip.vector_cores : chip.cube_cores), "capacity",
            "more cores than the chip has");
-    core->buffers.push_back({memory, queue, queue < 0 ? State::SCRATCH : State::FREE, std::vector<u8>(bytes, POISON),
-                             std::vector<Block>(bytes / BLOCK)});
+    core->buffers.push_back({memory, queue, queue < 0 ? State::SCRATCH : State::FREE, bytes});
+    // An instruction keeps the addresses of its operands while it touches others.
+    core->buffers.back().data.reserve(bytes);
     return core->buffers.size() - 1;
 }
 
@@ -113,21 +53,26 @@ Buffer& held_from(int queue, Local at) {
 
 }  // namespace
 
-std::array<u64, MEMORIES> run_core(u32 index, u32 cores, const std::function<void()>& kernel) {
-    Core state{index, cores};
-    core = &state;
-    kernel();
-    for (const Buffer& buffer : state.buffers) {
+void expect_finished() {
+    for (const Buffer& buffer : core->buffers) {
         expect(buffer.state == State::FREE || buffer.state == State::SCRATCH, "queue", "a tensor that is never freed");
     }
-    for (auto& flags : state.flags) {
+    for (auto& flags : core->flags) {
         for (auto& flag : flags) expect(!flag, "queue", "a SetFlag with no WaitFlag");
     }
-    expect(!state.dirty, "order", "a scalar write to global memory that never leaves the cache");
-    return state.used;
+    expect(!core->dirty, "order", "a scalar write to global memory that never leaves the cache");
 }
 
 u32 core_index() { return core->index; }
+
+Instruction running() { return {core->block, core->member, core->pipe, core->issued[core->pipe]}; }
+
+// A scalar access to global memory is over before the next instruction is issued.
+bool has_waited_for(const Instruction& earlier) {
+    if (earlier.block != core->block) return false;
+    if (earlier.member != core->member) return earlier.number <= core->seen[earlier.member][earlier.pipe];
+    return earlier.pipe == S || earlier.number <= core->clocks[core->pipe][earlier.pipe];
+}
 
 int make_queue(Position from, Position to, u32 depth, u32 buffers, u32 bytes) {
     struct Route {
@@ -154,7 +99,7 @@ Local allocate(int number) {
     queue.free.pop_front();
     Buffer& buffer = core->buffers[index];
     join(core->clocks[queue.producer], buffer.flag);
-    std::fill(buffer.data.begin(), buffer.data.end(), POISON);
+    buffer.data.clear();
     buffer.state = State::ALLOCATED;
     return {index, ++buffer.lease};
 }
@@ -226,26 +171,32 @@ u8* touch(Local at, u64 bytes, Memory memory, u32 alignment, bool writes) {
         fault("parameter",
               std::string("an operand in ") + MEMORY_NAMES[buffer.memory] + ", not " + MEMORY_NAMES[memory]);
     if (at.offset % alignment) fault("alignment", "an operand " + std::to_string(at.offset) + " bytes into its buffer");
-    if (at.offset + bytes > buffer.data.size()) {
-        fault("capacity", "an access up to byte " + std::to_string(at.offset + bytes) + " of a buffer of " +
-                              std::to_string(buffer.data.size()));
+    u64 end = at.offset + bytes;
+    if (end > buffer.size) {
+        fault("capacity",
+              "an access up to byte " + std::to_string(end) + " of a buffer of " + std::to_string(buffer.size));
+    }
+    if (end > buffer.data.size()) {
+        buffer.data.resize(std::min<u64>(buffer.size, (end / 512 + 1) * 512), device().garbage);
+        buffer.blocks.resize(std::max(buffer.blocks.size(), buffer.data.size() / BLOCK));
     }
     Pipe pipe = core->pipe;
-    Clock known = core->clocks[pipe];
     u32 now = core->issued[pipe];
+    const Clock& known = core->clocks[pipe];
     auto is_done = [&](int other, u32 when) { return when <= known[other] || (other == pipe && when == now); };
-    for (u64 index = at.offset / BLOCK; index * BLOCK < at.offset + bytes; index++) {
+    for (u64 index = at.offset / BLOCK; index * BLOCK < end; index++) {
         Block& block = buffer.blocks[index];
         if (!is_done(block.writer, block.written)) too_early(writes, memory, block.writer, "writes");
         // A scalar read is over before the next instruction is issued.
         if (!writes) {
-            if (pipe != S) block.read[pipe] = now;
+            if (pipe != S) block.read[pipe] = now, block.readers |= 1 << pipe;
             continue;
         }
-        for (int other = 0; other < PIPES; other++) {
+        for (u32 readers = block.readers; readers; readers &= readers - 1) {
+            int other = __builtin_ctz(readers);
             if (!is_done(other, block.read[other])) too_early(writes, memory, other, "reads");
         }
-        block = {pipe, now};
+        block.writer = pipe, block.written = now, block.readers = 0;
     }
     return buffer.data.data() + at.offset;
 }
@@ -259,6 +210,7 @@ u8* scalar_local(Local at, bool writes) {
 u8* scalar_global(u64 address, u32 size, bool writes) {
     expect(address % size == 0, "alignment", "an element that straddles its own size");
     expect(core->fresh, "order", "a scalar access to global memory through a cache that may be stale");
+    issue(S);
     u8* place = touch_global(address, size, writes);
     if (writes) {
         auto& [start, allocation] = *--device().allocations.upper_bound(address);

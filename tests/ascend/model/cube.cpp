@@ -29,6 +29,18 @@ std::vector<float> unpack(Local at, Memory memory, u32 rows, u32 inner, bool nz)
     return values;
 }
 
+// A square of 16 by 16 is one fractal or two, side by side. Those of `to` are `gap` others apart.
+template <class T>
+void transpose(u8* to, const u8* from, u32 gap) {
+    constexpr u32 C0 = BLOCK / sizeof(T);
+    for (u32 row = 0; row < SIDE; row++) {
+        for (u32 column = 0; column < SIDE; column++) {
+            std::memcpy(to + row / C0 * (gap + 1) * FRACTAL + column * BLOCK + row % C0 * sizeof(T),
+                        from + column / C0 * FRACTAL + row * BLOCK + column % C0 * sizeof(T), sizeof(T));
+        }
+    }
+}
+
 }  // namespace
 
 void load_nz(Local to, u64 address, u32 rows, u32 columns, u32 row_stride, u32 column_stride) {
@@ -46,13 +58,26 @@ void load_nz(Local to, u64 address, u32 rows, u32 columns, u32 row_stride, u32 c
     }
 }
 
-void load_fractals(Local to, Local from, u32 count, u32 stride) {
+void load_fractals(Local to, Local from, u32 count, u32 stride, bool transposes) {
     expect(count > 0, "parameter", "a LoadData of no fractals, or of 256");
+    expect(!transposes || size_of(to.type) == 2, "dtype", "a LoadData that transposes other than 16 bits");
     issue(MTE1);
     u8* out = touch(to, count * FRACTAL, memory_of(to) == L0A ? L0A : L0B, FRACTAL, true);
     for (u32 i = 0; i < count; i++) {
-        std::memcpy(out + i * FRACTAL, touch(after(from, u64(i) * stride * FRACTAL), FRACTAL, L1, BLOCK, false),
-                    FRACTAL);
+        const u8* in = touch(after(from, u64(i) * stride * FRACTAL), FRACTAL, L1, BLOCK, false);
+        if (transposes) transpose<uint16_t>(out + i * FRACTAL, in, 0);
+        else std::memcpy(out + i * FRACTAL, in, FRACTAL);
+    }
+}
+
+void load_squares(Local to, Local from, u32 count, u32 gap) {
+    expect(device().chip.is_recent(), "parameter", "LoadDataWithTranspose, which this chip lacks");
+    expect(count > 0 && gap + 1 >= count, "parameter", "a LoadDataWithTranspose of no squares, or that overlap");
+    issue(MTE1);
+    u8* out = touch(to, count * FRACTAL, L0B, FRACTAL, true);
+    touch(after(to, (gap + 1) * FRACTAL), count * FRACTAL, L0B, FRACTAL, true);
+    for (u32 i = 0; i < count; i++) {
+        transpose<float>(out + i * FRACTAL, touch(after(from, 2 * i * FRACTAL), 2 * FRACTAL, L1, BLOCK, false), gap);
     }
 }
 

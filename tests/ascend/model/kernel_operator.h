@@ -7,9 +7,14 @@
 
 #define __aicore__
 #define __global__
-#define __vector__
-#define __cube__
 #define __gm__
+#define KERNEL_TYPE_AIV_ONLY model::KernelType::VECTOR
+#define KERNEL_TYPE_AIC_ONLY model::KernelType::CUBE
+#define KERNEL_TYPE_MIX_AIC_1_2 model::KernelType::MIXED
+#define KERNEL_TYPE_AICORE model::KernelType::AI_CORE
+#define KERNEL_TASK_TYPE_DEFAULT(type) model::declare(type)
+#define ASCEND_IS_AIC (model::is_cube_core())
+#define ASCEND_IS_AIV (!model::is_cube_core())
 #define OW_LAUNCH(entry, cores, stream, ...) model::launch(#entry, cores, stream, [=] { entry(__VA_ARGS__); })
 
 struct half {
@@ -26,6 +31,7 @@ enum pipe_t {
     PIPE_M = model::M,
     PIPE_MTE2 = model::MTE2,
     PIPE_MTE3 = model::MTE3,
+    PIPE_FIX = model::FIX,
     PIPE_ALL = model::PIPES
 };
 
@@ -115,6 +121,14 @@ template <HardEvent EVENT> void WaitFlag(int32_t) {
     model::wait_flag(model::Pipe(int(EVENT) / 8), model::Pipe(int(EVENT) % 8));
 }
 template <pipe_t PIPE> void PipeBarrier() { model::barrier(model::Pipe(PIPE)); }
+template <uint8_t MODE, pipe_t PIPE> void CrossCoreSetFlag(uint16_t flag) {
+    static_assert(MODE == 2 && PIPE != PIPE_ALL);
+    model::set_cross_core_flag(model::Pipe(PIPE), flag);
+}
+template <uint8_t MODE> void CrossCoreWaitFlag(uint16_t flag) {
+    static_assert(MODE == 2);
+    model::wait_cross_core_flag(flag);
+}
 
 enum class CacheLine { ENTIRE_DATA_CACHE };
 template <class T, CacheLine> void DataCacheCleanAndInvalid(const GlobalTensor<T>&) { model::flush_cache(); }
@@ -184,12 +198,14 @@ MODEL_BINARY(Add, ADD)
 MODEL_BINARY(Sub, SUB)
 MODEL_BINARY(Mul, MUL)
 MODEL_BINARY(Div, DIV)
+MODEL_BINARY(Max, MAX)
 MODEL_SCALAR(Adds, ADD)
 MODEL_SCALAR(Muls, MUL)
 MODEL_SCALAR(Mins, MIN)
 MODEL_SCALAR(Maxs, MAX)
 MODEL_UNARY(Abs, ABS)
 MODEL_UNARY(Exp, EXP)
+MODEL_UNARY(Ln, LOG)
 MODEL_UNARY(Sqrt, SQRT)
 
 template <class T>
@@ -218,6 +234,62 @@ void ReduceMax(const LocalTensor<T>& dst, const LocalTensor<T>& src, const Local
     model::reduce(model::Op::MAX, dst.at, src.at, spare.at, count);
 }
 
+enum class CMPMODE { NE };
+enum class SELMODE { VSEL_TENSOR_SCALAR_MODE };
+inline void CompareScalar(const LocalTensor<uint8_t>& dst, const LocalTensor<float>& src, float mark, CMPMODE,
+                          uint32_t count) {
+    model::compare_unequal(dst.at, src.at, mark, count);
+}
+inline void Select(const LocalTensor<float>& dst, const LocalTensor<uint8_t>& bits, const LocalTensor<float>& src,
+                   float otherwise, SELMODE, uint32_t count) {
+    model::select(dst.at, bits.at, src.at, otherwise, count);
+}
+
+// Its forms that count repeats. Strides are in blocks.
+
+struct BinaryRepeatParams {
+    uint8_t dstBlkStride, src0BlkStride, src1BlkStride, dstRepStride, src0RepStride, src1RepStride;
+};
+struct BrcbRepeatParams {
+    uint16_t dstBlkStride, dstRepStride;
+};
+
+inline void with_blocks(model::Op op, model::Local dst, model::Local a, model::Local b, uint64_t mask, uint8_t repeats,
+                        const BinaryRepeatParams& p) {
+    bool in_place = dst.buffer == a.buffer && dst.offset == a.offset && p.dstRepStride == p.src0RepStride;
+    bool repeats_a_block = p.dstBlkStride == 1 && p.src0BlkStride == 1 && p.src1BlkStride == 0 && p.src1RepStride == 1;
+    model::expect_modelled(mask == 64 && in_place && repeats_a_block, "arithmetic by repeats");
+    model::compute_repeats(op, dst, b, repeats, p.dstRepStride);
+}
+#define MODEL_REPEATED(Name, OP)                                                                             \
+    inline void Name(const LocalTensor<float>& dst, const LocalTensor<float>& a, const LocalTensor<float>& b, \
+                     uint64_t mask, uint8_t repeats, const BinaryRepeatParams& p) {                          \
+        with_blocks(model::Op::OP, dst.at, a.at, b.at, mask, repeats, p);                                    \
+    }
+#define MODEL_BLOCK_REDUCE(Name, OP)                                                                              \
+    inline void Name(const LocalTensor<float>& dst, const LocalTensor<float>& src, int32_t repeats, int32_t mask, \
+                     int32_t dstRepStride, int32_t srcBlkStride, int32_t srcRepStride) {                          \
+        model::expect_modelled(mask == 64 && dstRepStride == 1 && srcBlkStride == 1, #Name);                      \
+        model::reduce_blocks(model::Op::OP, dst.at, src.at, repeats, srcRepStride);                               \
+    }
+MODEL_REPEATED(Add, ADD)
+MODEL_REPEATED(Sub, SUB)
+MODEL_REPEATED(Mul, MUL)
+MODEL_REPEATED(Div, DIV)
+MODEL_BLOCK_REDUCE(BlockReduceMax, MAX)
+MODEL_BLOCK_REDUCE(BlockReduceSum, ADD)
+
+inline void Duplicate(const LocalTensor<float>& dst, float value, uint64_t mask[], uint8_t repeats,
+                      uint16_t dstBlockStride, uint8_t dstRepeatStride) {
+    model::expect_modelled(!mask[1] && dstBlockStride == 1, "Duplicate");
+    model::fill_repeats(dst.at, value, mask[0], repeats, dstRepeatStride);
+}
+inline void Brcb(const LocalTensor<float>& dst, const LocalTensor<float>& src, uint8_t repeats,
+                 const BrcbRepeatParams& p) {
+    model::expect_modelled(p.dstBlkStride == 1 && p.dstRepStride == 8, "Brcb");
+    model::broadcast_blocks(dst.at, src.at, repeats);
+}
+
 // The cube unit.
 
 struct Nd2NzParams {
@@ -227,6 +299,11 @@ struct Nd2NzParams {
 struct LoadData2DParams {
     uint8_t repeatTimes = 0;
     uint16_t srcStride = 0;
+    bool ifTranspose = false;
+};
+struct LoadData2dTransposeParams {
+    uint8_t repeatTimes = 0;
+    uint16_t srcStride = 0, dstGap = 0, dstFracGap = 0;
 };
 struct MmadParams {
     uint16_t m = 0, n = 0, k = 0;
@@ -248,7 +325,12 @@ void DataCopy(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const Nd2Nz
 }
 template <class T>
 void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadData2DParams& p) {
-    model::load_fractals(dst.at, src.at, p.repeatTimes, p.srcStride);
+    model::load_fractals(dst.at, src.at, p.repeatTimes, p.srcStride, p.ifTranspose);
+}
+inline void LoadDataWithTranspose(const LocalTensor<float>& dst, const LocalTensor<float>& src,
+                                  const LoadData2dTransposeParams& p) {
+    model::expect_modelled(p.srcStride == 1 && p.dstGap == 0, "LoadDataWithTranspose");
+    model::load_squares(dst.at, src.at, p.repeatTimes, p.dstFracGap);
 }
 template <class T>
 void Mmad(const LocalTensor<float>& dst, const LocalTensor<T>& fm, const LocalTensor<T>& filter, const MmadParams& p) {

@@ -37,7 +37,14 @@ inline void expect(bool holds, const char* kind, const char* text) {
     if (!holds) fault(kind, text);
 }
 
-// Global memory. Each byte remembers the last launch and core that read it, and that wrote it.
+// An instruction of a launch. `block` is its core or, in a mixed kernel, its AI core, of which `member` is one core.
+struct Instruction {
+    u32 block, member;
+    Pipe pipe;
+    u32 number;
+};
+
+// Global memory. Each byte has the stamps of the last instruction that read it, and that wrote it.
 struct Allocation {
     std::unique_ptr<u8, void (*)(void*)> data;
     u64 size;
@@ -56,7 +63,13 @@ struct Device {
     std::map<u64, Allocation> allocations;
     std::map<void*, std::deque<std::function<void()>>> streams;
     u64 next_stream = 1;
-    u32 launches = 0;
+    // Those of the running launch that have touched global memory. Their stamps count on from `first_stamp`.
+    std::vector<Instruction> instructions;
+    u32 first_stamp = 1;
+    // What `aclrtGetLastError` returns next.
+    int last_error = 0;
+    // What memory holds before it is written.
+    u8 garbage = POISON;
     // For tests to read.
     std::vector<std::string> calls;
     std::vector<Trace> traces;
@@ -67,11 +80,14 @@ struct Device {
 Device& device();
 // Replaces the thread's device with a new one of this variant. Returns false if there is none such.
 bool install(const std::string& variant);
-// The bytes must lie within one allocation, and no other core of the launch may conflict over them.
+// The bytes must lie within one allocation, and the running instruction must have waited for any that conflicts.
 u8* touch_global(u64 address, u64 bytes, bool writes);
 
-// Runs one core's share of a launch, and returns the bytes that it took of each memory.
-std::array<u64, MEMORIES> run_core(u32 index, u32 cores, const std::function<void()>& kernel);
+// Runs one block of a launch, and returns the bytes that a core took of each memory.
+std::array<u64, MEMORIES> run_block(u32 block, u32 blocks, const std::function<void()>& kernel);
+Instruction running();
+// Whether the running instruction has waited for an earlier one.
+bool has_waited_for(const Instruction& earlier);
 // Starts an instruction. The accesses that follow are its own.
 void issue(Pipe pipe);
 // Checks an access of the instruction, and returns its address.

@@ -1,4 +1,5 @@
 // The vector unit, and moves between UB and global memory.
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -23,7 +24,7 @@ void expect_apart(Local to, Local from, int64_t count, bool in_place) {
 
 // Integers wrap around, and NaN passes through.
 template <class T>
-T apply(Op op, T a, T b) {
+[[gnu::always_inline]] inline T apply(Op op, T a, T b) {
     using Wide = std::conditional_t<std::is_integral_v<T>, int64_t, T>;
     switch (op) {
     case Op::ADD: return T(Wide(a) + b);
@@ -33,6 +34,7 @@ T apply(Op op, T a, T b) {
     case Op::MIN: return b < a ? b : a;
     case Op::MAX: return b > a ? b : a;
     case Op::ABS: return std::abs(a);
+    case Op::LOG: return std::log(a);
     case Op::SQRT: return std::sqrt(a);
     case Op::EXP: {
         // The 950 flushes a subnormal result.
@@ -43,12 +45,40 @@ T apply(Op op, T a, T b) {
     }
 }
 
+// Hands the commonest operations over as constants, so that the compiler can vectorise a loop for each.
+template <class Loop>
+void with_constant(Op op, Loop loop) {
+    switch (op) {
+    case Op::ADD: return loop(std::integral_constant<Op, Op::ADD>());
+    case Op::SUB: return loop(std::integral_constant<Op, Op::SUB>());
+    case Op::MUL: return loop(std::integral_constant<Op, Op::MUL>());
+    case Op::DIV: return loop(std::integral_constant<Op, Op::DIV>());
+    case Op::MAX: return loop(std::integral_constant<Op, Op::MAX>());
+    default: return loop(op);
+    }
+}
+
 template <class T>
 void compute_as(Op op, Local to, Local a, Local b, T scalar, int64_t count) {
-    const T* first = op == Op::FILL ? nullptr : operand<T>(a, count, false);
+    if (op == Op::FILL) return void(std::fill_n(operand<T>(to, count, true), count, scalar));
+    const T* first = operand<T>(a, count, false);
     const T* second = b.buffer < 0 ? nullptr : operand<T>(b, count, false);
     T* out = operand<T>(to, count, true);
-    for (int64_t i = 0; i < count; i++) out[i] = apply(op, first ? first[i] : T(), second ? second[i] : scalar);
+    with_constant(op, [=](auto op) {
+        for (int64_t i = 0; i < count; i++) out[i] = apply(op, first[i], second ? second[i] : scalar);
+    });
+}
+
+constexpr u32 REPEAT = 64, LANES = BLOCK / sizeof(float);
+
+void begin_repeats(u32 repeats) {
+    expect(repeats >= 1 && repeats <= 255, "parameter", "a vector instruction of no repeats, or of over 255");
+    issue(V);
+}
+
+float* repeat_at(Local at, u32 repeat, u32 stride, bool writes) {
+    at.offset += repeat * stride * BLOCK;
+    return operand<float>(at, REPEAT, writes);
 }
 
 // Pairwise, as the hardware adds the lanes of one repeat.
@@ -108,13 +138,21 @@ void compute(Op op, Local to, Local a, Local b, double scalar, int64_t count) {
     expect_apart(to, a, count, true), expect_apart(to, b, count, true);
     if (to.type == Type::F32) return compute_as<float>(op, to, a, b, scalar, count);
     expect_modelled(to.type != Type::F16, "arithmetic");
-    bool is_whole = op != Op::DIV && op != Op::ABS && op != Op::EXP && op != Op::SQRT;
+    bool is_whole = op != Op::DIV && op != Op::ABS && op != Op::EXP && op != Op::LOG && op != Op::SQRT;
     expect(is_whole && (to.type == Type::I16 || to.type == Type::I32), "dtype", "arithmetic on a type that has none");
     if (to.type == Type::I16) compute_as<int16_t>(op, to, a, b, scalar, count);
     else compute_as<int32_t>(op, to, a, b, scalar, count);
 }
 
 void cast(Local to, Local from, bool named_rint, int64_t count) {
+    if (from.type == Type::U8) {
+        expect(to.type == Type::F16 && !named_rint, "dtype", "a Cast of bytes to other than f16, or with a rounding");
+        issue(V);
+        expect_apart(to, from, count, false);
+        const u8* in = operand<u8>(from, count, false);
+        std::transform(in, in + count, operand<uint16_t>(to, count, true), [](u8 x) { return narrow(x, Type::F16); });
+        return;
+    }
     bool widens = to.type == Type::F32, recent = device().chip.is_recent();
     Type small = widens ? from.type : to.type;
     expect_modelled((widens || from.type == Type::F32) && (small == Type::F16 || small == Type::BF16), "Cast");
@@ -148,7 +186,6 @@ void gather(Local to, Local from, Local offsets, u32 base, int64_t count) {
 }
 
 void reduce(Op op, Local to, Local from, Local spare, int64_t count) {
-    constexpr int64_t REPEAT = 64;
     expect(from.type == Type::F32 || from.type == Type::F16, "dtype", "a reduction of a type that has none");
     expect_modelled(from.type == Type::F32, "a reduction");
     issue(V);
@@ -162,7 +199,7 @@ void reduce(Op op, Local to, Local from, Local spare, int64_t count) {
     if (op == Op::ADD) {
         float sum = 0;
         for (int64_t start = 0; start < count; start += REPEAT)
-            sum += tree_sum(in + start, std::min(REPEAT, count - start));
+            sum += tree_sum(in + start, std::min<int64_t>(REPEAT, count - start));
         out[0] = sum;
         return;
     }
@@ -172,6 +209,65 @@ void reduce(Op op, Local to, Local from, Local spare, int64_t count) {
         if (in[i] > in[best] || std::isnan(in[i])) best = i;
     }
     out[0] = in[best], out[1] = __builtin_bit_cast(float, best);
+}
+
+void compare_unequal(Local bits, Local from, float mark, int64_t count) {
+    expect(count % REPEAT == 0, "alignment", "a CompareScalar that is not whole repeats");
+    issue(V);
+    const float* in = operand<float>(from, count, false);
+    u8* out = operand<u8>(bits, count / 8, true);
+    std::memset(out, 0, count / 8);
+    for (int64_t i = 0; i < count; i++) out[i / 8] |= (in[i] != mark) << i % 8;
+}
+
+void select(Local to, Local bits, Local from, float otherwise, int64_t count) {
+    issue(V);
+    expect_apart(to, from, count, true);
+    const u8* kept = operand<u8>(bits, (count + 7) / 8, false);
+    const float* in = operand<float>(from, count, false);
+    float* out = operand<float>(to, count, true);
+    for (int64_t i = 0; i < count; i++) out[i] = kept[i / 8] >> i % 8 & 1 ? in[i] : otherwise;
+}
+
+void fill_repeats(Local to, float value, u64 lanes, u32 repeats, u32 stride) {
+    expect(lanes, "parameter", "a mask of no lanes");
+    begin_repeats(repeats);
+    for (u32 repeat = 0; repeat < repeats; repeat++) {
+        float* out = repeat_at(to, repeat, stride, true);
+        for (u32 lane = 0; lane < REPEAT; lane++) out[lane] = lanes >> lane & 1 ? value : out[lane];
+    }
+}
+
+void compute_repeats(Op op, Local x, Local blocks, u32 repeats, u32 stride) {
+    begin_repeats(repeats);
+    const float* second = operand<float>(blocks, repeats * LANES, false);
+    for (u32 repeat = 0; repeat < repeats; repeat++, second += LANES) {
+        float* out = repeat_at(x, repeat, stride, true);
+        with_constant(op, [=](auto op) {
+            for (float* x = out; x < out + REPEAT; x += LANES) {
+                for (u32 lane = 0; lane < LANES; lane++) x[lane] = apply(op, x[lane], second[lane]);
+            }
+        });
+    }
+}
+
+void reduce_blocks(Op op, Local to, Local from, u32 repeats, u32 stride) {
+    begin_repeats(repeats);
+    float* out = operand<float>(to, repeats * LANES, true);
+    for (u32 repeat = 0; repeat < repeats; repeat++) {
+        const float* in = repeat_at(from, repeat, stride, false);
+        for (const float* x = in; x < in + REPEAT; x += LANES) {
+            auto four = [op](const float* y) { return apply(op, apply(op, y[0], y[1]), apply(op, y[2], y[3])); };
+            *out++ = apply(op, four(x), four(x + 4));
+        }
+    }
+}
+
+void broadcast_blocks(Local to, Local from, u32 repeats) {
+    begin_repeats(repeats);
+    const float* in = operand<float>(from, repeats * LANES, false);
+    float* out = operand<float>(to, repeats * REPEAT, true);
+    for (u32 i = 0; i < repeats * REPEAT; i++) out[i] = in[i / LANES];
 }
 
 }  // namespace model

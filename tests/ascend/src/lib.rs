@@ -36,6 +36,10 @@ mod bridge {
         fn take_launches() -> Vec<Launched>;
         /// The kind of the latest fault.
         fn last_fault() -> String;
+        /// Runs the work of every stream, as a wait by the host program would.
+        fn run_all_streams();
+        /// Makes memory hold this byte before it is written, and not NaN.
+        fn set_garbage(byte: u8);
         /// How many allocations have not been freed.
         fn allocations() -> usize;
     }

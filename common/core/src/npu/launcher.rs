@@ -25,8 +25,8 @@ pub trait Queue {
     /// Copies between tensors of one shape and dtype on the device, whatever their strides.
     unsafe fn copy(&self, to: &ViewMut, from: &View) -> Result<()>;
 
-    /// Where kernels report a bad index: the device address of a [`LINE`](super::LINE) for each core.
-    fn report_address(&self) -> u64;
+    /// Where this stream's kernels report a bad index: the device address of a [`LINE`](super::LINE) for each core.
+    fn report_address(&self) -> Result<u64>;
 }
 
 /// The queue and the workspace of one call. Only a plan makes one, and the caller of that plan has
@@ -36,6 +36,7 @@ pub struct Launcher<'a> {
     pub(crate) queue: &'a dyn Queue,
     pub(crate) definition: &'static Definition,
     pub(crate) workspace: *mut u8,
+    pub(crate) report_address: u64,
 }
 
 impl<'a> Launcher<'a> {
@@ -70,7 +71,7 @@ impl<'a> Launcher<'a> {
 
     /// How to report a bad index, given the argument's name and what was expected of it.
     pub fn report(&self, expectation: &'static [&'static str; 2]) -> Report {
-        Report::new(self.queue.report_address(), self.definition, expectation)
+        Report::new(self.report_address, self.definition, expectation)
     }
 }
 

@@ -19,6 +19,8 @@ pub struct Buffers {
     pub output: u32,
     /// In UB, for values in between.
     pub scratch: u32,
+    /// In UB, for sums on their way out of L0C, on a SoC that has no Fixpipe.
+    pub drain: u32,
     /// In L1, for the left matrix.
     pub left_l1: u32,
     /// In L1, for the right matrix.
@@ -45,7 +47,7 @@ pub struct Tiles {
     pub tile_rows: u32,
     /// Elements from one row of a tile to the next in UB. A wider tile is worked on in pieces of this width.
     pub pitch: u32,
-    /// How many cores take part.
+    /// How many cores take part. Those of a mixed kernel are AI cores: a cube core each, with its vector cores.
     pub cores: u32,
     /// The sizes of a core's buffers.
     pub buffers: Buffers,

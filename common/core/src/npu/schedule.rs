@@ -62,7 +62,7 @@ impl Buffers {
     /// The bytes that they take of one memory.
     pub fn bytes(&self, memory: Memory) -> usize {
         let [double, single] = match memory {
-            Memory::Ub => [self.input + self.output, self.scratch],
+            Memory::Ub => [self.input + self.output + self.drain, self.scratch],
             Memory::L1 => [self.left_l1 + self.right_l1, 0],
             Memory::L0a => [self.left, 0],
             Memory::L0b => [self.right, 0],

@@ -99,6 +99,22 @@ impl Soc {
         }
     }
 
+    /// Its architecture, as the compiler names it. The manual lists none for the KirinX90.
+    pub fn npu_arch(self) -> Option<&'static str> {
+        match self {
+            Self::Ascend310p => Some("dav-2002"),
+            Self::Ascend910b | Self::Ascend910_93 => Some("dav-2201"),
+            Self::Ascend950 => Some("dav-3510"),
+            Self::KirinX90 => None,
+        }
+    }
+
+    /// How many vector cores an AI core has, beside its cube core.
+    pub fn vectors_per_core(self) -> u16 {
+        let [cube_cores, vector_cores] = self.variants()[0].1;
+        vector_cores / cube_cores
+    }
+
     /// The types that its vector unit computes on.
     pub fn vector_dtypes(self) -> &'static [DType] {
         match self {
@@ -171,19 +187,8 @@ impl FromStr for Npu {
     type Err = Error;
 
     /// Takes a SoC or a variant, in any letter case, with or without `ascend` and separators.
-    /// A variant that is not listed gets the cores of its SoC's first.
+    /// A variant that is not listed gets the cores of the one whose name is most like its own.
     fn from_str(text: &str) -> Result<Self> {
-        let plain = |name: &str| {
-            let name = name.to_ascii_lowercase().replace(['_', '-', ' '], "");
-            name.trim().trim_start_matches("ascend").replace("91095", "950")
-        };
-        let typed = plain(text);
-        let is_variant = |soc: Soc, rest: &str| {
-            let number =
-                rest.strip_prefix("pr").or(rest.strip_prefix("dt")).filter(|_| soc == Soc::Ascend950);
-            let number = number.unwrap_or(rest);
-            number.bytes().all(|byte| byte.is_ascii_digit()) && (soc != Soc::KirinX90 || number.is_empty())
-        };
         // Spelt just so, it is what CANN calls a chip of the first generation.
         if text.trim() == "Ascend910B" {
             let expected = "ascend910b, or a variant such as Ascend910B3, for an Atlas A2";
@@ -191,18 +196,38 @@ impl FromStr for Npu {
             return Err(Error::new(ErrorKind::Value, "soc", expected, got));
         }
         for &soc in Soc::ALL {
-            if let Some(&(_, [cube_cores, vector_cores])) =
-                soc.variants().iter().find(|(name, _)| plain(name) == typed)
-            {
-                return Ok(Self { cube_cores, vector_cores, ..soc.into() });
-            }
-            if typed.strip_prefix(&plain(soc.name())).is_some_and(|rest| is_variant(soc, rest)) {
-                return Ok(soc.into());
-            }
+            let Some(typed) = suffix(soc, text) else { continue };
+            let likeness = |name: &str| {
+                let listed = suffix(soc, name).unwrap_or_default();
+                let common = listed.bytes().zip(typed.bytes()).take_while(|(a, b)| a == b).count();
+                (listed == typed, common)
+            };
+            // Of equals, the last is taken.
+            let nearest = soc.variants().iter().rev().max_by_key(|(name, _)| likeness(name));
+            let [cube_cores, vector_cores] = nearest.expect("every SoC has a variant").1;
+            return Ok(Self { cube_cores, vector_cores, ..soc.into() });
         }
         let expected = format!("{}, or a variant such as Ascend910B3", alternatives(Soc::ALL));
         Err(Error::new(ErrorKind::Value, "soc", expected, format!("{text:?}")))
     }
+}
+
+/// What follows the SoC in the name of one of its variants, in lower case: `957b` of `Ascend950PR_957b`, or `3vir01` of
+/// `Ascend310P3vir01`, which is a share of a card.
+fn suffix(soc: Soc, name: &str) -> Option<String> {
+    let plain = |name: &str| {
+        let name = name.to_ascii_lowercase().replace(['_', '-', ' '], "");
+        let name = name.trim().trim_start_matches("ascend");
+        name.strip_prefix("91095").map_or(name.into(), |rest| format!("950{rest}"))
+    };
+    let name = plain(name);
+    let rest = name.strip_prefix(&plain(soc.name()))?;
+    let number = rest.strip_prefix("pr").or(rest.strip_prefix("dt")).filter(|_| soc == Soc::Ascend950);
+    let rest = number.unwrap_or(rest);
+    let is_variant = soc != Soc::KirinX90
+        && (rest.starts_with(|first: char| first.is_ascii_digit()) || rest.starts_with("vir"))
+        && rest.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    (rest.is_empty() || is_variant).then(|| rest.into())
 }
 
 impl fmt::Display for Npu {

@@ -32,7 +32,8 @@ impl Plan {
         Scheduled::of(&*self.tiling).map_or(&[], Scheduled::launches)
     }
 
-    /// As [`Plan::enqueue`], on an NPU. A bad index is reported by the stream's next synchronisation.
+    /// As [`Plan::enqueue`], on an NPU. A bad index poisons the results that depend on it, and is reported by
+    /// this stream's next synchronisation.
     ///
     /// # Safety
     /// The memory of all the views must stay valid, and free of other writers, until the work is done.
@@ -50,7 +51,8 @@ impl Plan {
                 return Err(lacking("Ascend kernel", device));
             }
             let workspace = self.check_on_device(args, outputs, &workspace)?;
-            self.execute(args, outputs, Place::Npu(Launcher { queue, definition, workspace }))
+            let report_address = queue.report_address()?;
+            self.execute(args, outputs, Place::Npu(Launcher { queue, definition, workspace, report_address }))
         };
         Attempt::call(args).run(|| run().map_err(|error| error.in_operator(self.definition.name)))
     }

@@ -7,10 +7,11 @@ use std::ptr::{null, null_mut};
 use std::sync::{Mutex, PoisonError};
 
 use libloading::Library;
-use opwright_core::npu::{LINE, MOST_CORES, Npu};
+use opwright_core::npu::Npu;
 use opwright_core::{DType, Device, Error, ErrorKind, Result, ensure};
 
 use super::VERSION;
+use super::reports::Records;
 
 pub(super) type Raw = *mut c_void;
 
@@ -18,7 +19,8 @@ pub(super) type Raw = *mut c_void;
 const ALREADY_INITIALISED: c_int = 100_002;
 const HOST_TO_DEVICE: c_int = 1;
 const DEVICE_TO_HOST: c_int = 2;
-pub(super) const REPORT_BYTES: usize = (LINE * MOST_CORES) as usize;
+/// `ACL_DEV_ATTR_AICORE_CORE_NUM`.
+const AI_CORES: c_int = 101;
 
 macro_rules! functions {
     ($($field:ident = $symbol:ident($($argument:ty),*) -> $result:ty;)+) => {
@@ -42,6 +44,8 @@ functions! {
     set_device = aclrtSetDevice(i32) -> c_int;
     get_device = aclrtGetDevice(*mut i32) -> c_int;
     soc_name = aclrtGetSocName() -> *const c_char;
+    device_info = aclrtGetDeviceInfo(u32, c_int, *mut i64) -> c_int;
+    last_error = aclrtGetLastError(c_int) -> c_int;
     message = aclGetRecentErrMsg() -> *const c_char;
     allocate = aclrtMalloc(*mut Raw, usize, c_int) -> c_int;
     release = aclrtFree(*mut u8) -> c_int;
@@ -99,8 +103,7 @@ pub struct Card {
     pub(super) kernels: Library,
     /// A bit for each tiling key that they were built with.
     keys: u32,
-    /// The device address of the lines in which cores report a bad index.
-    pub(super) report: usize,
+    pub(super) records: Mutex<Records>,
 }
 
 /// Bytes that are owned on a device.
@@ -116,7 +119,9 @@ impl Card {
     /// # Safety
     /// The library that [`library_name`](super::library_name) names there must have been built from these sources.
     pub unsafe fn open(ordinal: Option<u16>, folder: &Path) -> Result<&'static Self> {
-        let (acl, mut current, mut report) = (Acl::load()?, 0, null_mut());
+        let acl = Acl::load()?;
+        let mut current = 0;
+        let mut cores = 0;
         // SAFETY: each call writes only what it is given, and the name is null or static.
         let name = unsafe {
             if let Some(ordinal) = ordinal {
@@ -125,10 +130,15 @@ impl Card {
                 acl.check((acl.set_device)(ordinal.into()), format!("the NPU {}", Device::Ascend(ordinal)))?;
             }
             acl.check((acl.get_device)(&mut current), "a thread that has an NPU")?;
+            acl.check((acl.device_info)(current as u32, AI_CORES, &mut cores), "a count of its cores")?;
             text((acl.soc_name)())
         };
         let mut npu: Npu = name.parse()?;
         npu.device = Device::Ascend(current as u16);
+        // A name does not tell the cores of a new variant, or of a share of a card.
+        ensure!((1..1 << 14).contains(&cores), Device, "device", "an NPU with AI cores", cores);
+        npu.cube_cores = cores as u16;
+        npu.vector_cores = npu.cube_cores * npu.soc.vectors_per_core();
         let path = folder.join(super::library_name(npu.soc));
         // SAFETY: the caller's promise. `Sources` gives both functions these types.
         let load = || unsafe {
@@ -146,12 +156,7 @@ impl Card {
             format!("kernels of opwright {VERSION}"),
             version
         );
-        // SAFETY: it writes one address.
-        acl.check(unsafe { (acl.allocate)(&mut report, REPORT_BYTES, 0) }, "a device with free memory")?;
-        let card = Self { name, npu, acl, kernels, keys, report: report.expose_provenance() };
-        // SAFETY: the memory is new, and has this size.
-        unsafe { card.upload(report.cast(), &[0; REPORT_BYTES]) }?;
-        Ok(Box::leak(Box::new(card)))
+        Ok(Box::leak(Box::new(Self { name, npu, acl, kernels, keys, records: Mutex::default() })))
     }
 
     /// As [`Card::open`] for the thread's own device, which is opened only once.

@@ -6,6 +6,7 @@
 mod card;
 #[path = "kernel/params.rs"]
 mod params;
+mod reports;
 #[cfg(feature = "toolchain")]
 mod sources;
 mod stream;

@@ -53,12 +53,17 @@ impl FromStr for Keys {
     }
 }
 
-/// The compiler's arguments, but for the toolkit's folders and the output. Paths are within [`Sources`].
+/// The flags that may name a SoC, in the order that they are tried. Releases of the compiler take different ones.
+pub(super) fn targets(soc: Soc) -> Vec<String> {
+    let architecture = soc.npu_arch().map(|name| format!("--npu-arch={name}"));
+    architecture.into_iter().chain([format!("--npu-soc={}", soc.variants()[0].0)]).collect()
+}
+
+/// The compiler's arguments, but for its target, the toolkit's folders and the output. Paths are within [`Sources`].
 pub(super) fn arguments(soc: Soc, keys: Keys) -> Vec<String> {
     let fixed = ["-shared", "-fPIC", "-O2", "-std=c++17", MAIN, "-I.", "-Icommon"].map(String::from);
     let own = [
         format!("-Icommon/{}", soc.architectures()[0]),
-        format!("--npu-soc={}", soc.variants()[0].0),
         format!("-DOW_MOVES_BYTES={}", u8::from(soc.moves_bytes())),
         format!("-DOW_VECTOR_KEYS={}", keys.bits(soc.vector_dtypes())),
         format!("-DOW_CUBE_KEYS={}", keys.bits(soc.cube_dtypes())),
@@ -130,8 +135,9 @@ fn script(socs: &BTreeSet<Soc>, keys: Keys) -> String {
     for &soc in socs {
         _ = writeln!(
             cases,
-            "{soc}) library={} && set -- {} ;;",
+            "{soc}) library={} && flags='{}' && set -- {} ;;",
             library_name(soc),
+            targets(soc).join(" "),
             arguments(soc, keys).join(" ")
         );
     }

@@ -1,16 +1,19 @@
 //! A queue of work on one NPU.
 
 use std::ffi::c_int;
-use std::ptr::{from_ref, null_mut, slice_from_raw_parts, with_exposed_provenance_mut};
+use std::ptr::{from_ref, null_mut, slice_from_raw_parts};
 
-use opwright_core::npu::{LINE, Launch, Npu, Queue, Tiles, reported};
+use opwright_core::npu::{Launch, Npu, Queue, Tiles};
 use opwright_core::{
     DType, Definition, Error, ErrorKind, Hardware, Layout, Plan, Result, Tensor, Value, View, ViewMut, ensure,
 };
 
-use super::card::{Allocation, Card, REPORT_BYTES, Raw};
+use super::card::{Allocation, Card, Raw};
 use super::params::CopyParams;
 use crate::copies::call_with_copies;
+
+/// `ACL_RT_THREAD_LEVEL`.
+const THIS_THREAD: c_int = 0;
 
 /// `Call` of `base.h`.
 #[repr(C)]
@@ -66,21 +69,12 @@ impl Stream {
         self.npu.into()
     }
 
-    /// Waits for all its work. Returns the error of a bad index that a kernel on the device has met.
+    /// Waits for all its work. Returns the error of a bad index that one of its own kernels has met since the last wait.
     pub fn synchronize(&self) -> Result<()> {
-        let (card, mut lines) = (self.card, [0; REPORT_BYTES]);
-        let report = with_exposed_provenance_mut(card.report);
-        // SAFETY: the stream is alive, and the lines have this size and hold zeros or reports.
+        // SAFETY: the stream is alive, and has no work left when its report is taken.
         unsafe {
-            card.acl.check((card.acl.synchronize)(self.raw), "work that ends")?;
-            card.download(&mut lines, report)?;
-            let first = lines.chunks(LINE as usize).try_for_each(|line| {
-                reported(std::array::from_fn(|word| u64::from_ne_bytes(line.as_chunks().0[word])))
-            });
-            if first.is_err() {
-                card.upload(report, &[0; REPORT_BYTES])?;
-            }
-            first
+            self.card.acl.check((self.card.acl.synchronize)(self.raw), "work that ends")?;
+            self.card.take_report(self.raw)
         }
     }
 
@@ -155,8 +149,14 @@ impl Queue for Stream {
             params_size: params.len() as u32,
             key,
         };
+        let acl = &self.card.acl;
+        // A launch returns nothing: it leaves its failure in the thread, where an older one may be waiting.
         // SAFETY: the entry copies the parameters, and the caller answers for what the kernel touches.
-        let outcome = unsafe { entry(&call) };
+        let (outcome, status) = unsafe {
+            (acl.last_error)(THIS_THREAD);
+            (entry(&call), (acl.last_error)(THIS_THREAD))
+        };
+        acl.check(status, format_args!("a runtime that takes the launch of {name}"))?;
         if let (1, Some(dtype)) = (outcome, launch.key) {
             return Err(lacking(format!("the tiling key {key}, for {dtype}")));
         }
@@ -184,14 +184,15 @@ impl Queue for Stream {
         unsafe { self.launch(&Launch::copy(&self.npu, to, from)?, bytes) }
     }
 
-    fn report_address(&self) -> u64 {
-        self.card.report as u64
+    fn report_address(&self) -> Result<u64> {
+        self.card.record_of(self.raw).map(|address| address as u64)
     }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
         if self.owned {
+            self.card.release_record(self.raw);
             // SAFETY: it is ours, and the runtime lets its work finish.
             unsafe { (self.card.acl.destroy_stream)(self.raw) };
         }

@@ -1,12 +1,13 @@
 //! Finding CANN, and running its compiler.
 
 use std::ffi::{OsStr, OsString};
+use std::fmt::Write;
 use std::path::{self, Path, PathBuf};
 use std::process::Command;
 
 use opwright_core::npu::Soc;
 
-use super::sources::{Keys, arguments};
+use super::sources::{Keys, arguments, targets};
 use crate::toolchain::Machine;
 
 /// Where its releases have put the compiler.
@@ -42,12 +43,25 @@ impl Cann {
         Ok(Some(Self { root, compiler }))
     }
 
-    /// The command that compiles a folder of [`Sources`](super::Sources) into a library within that folder.
-    pub fn compile(&self, sources: &Path, soc: Soc, keys: Keys) -> Command {
-        let (mut command, mut libraries) = (Command::new(&self.compiler), OsString::from("-L"));
+    /// Compiles a folder of [`Sources`](super::Sources) into a library within that folder, with the first flag for the
+    /// SoC that the compiler takes. Returns its warnings, or else what it said of every attempt.
+    pub fn compile(&self, sources: &Path, soc: Soc, keys: Keys) -> Result<String, String> {
+        let compiler = self.compiler.display();
+        let mut libraries = OsString::from("-L");
         libraries.push(self.root.join("lib64"));
-        command.current_dir(sources).env("ASCEND_HOME_PATH", &self.root).args(arguments(soc, keys));
-        command.arg(libraries).args(["-lascendcl", "-o", &super::library_name(soc)]);
-        command
+        let mut failures = format!("{compiler} could not compile the kernels for {soc}");
+        for target in targets(soc) {
+            let mut command = Command::new(&self.compiler);
+            command.current_dir(sources).env("ASCEND_HOME_PATH", &self.root);
+            command.arg(&target).args(arguments(soc, keys));
+            command.arg(&libraries).args(["-lascendcl", "-o", &super::library_name(soc)]);
+            let output = command.output().map_err(|error| format!("cannot run {compiler}: {error}"))?;
+            let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+            if output.status.success() {
+                return Ok(said);
+            }
+            _ = write!(failures, "\nwith {target}:\n{}", said.trim_end());
+        }
+        Err(failures)
     }
 }

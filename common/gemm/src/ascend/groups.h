@@ -23,13 +23,18 @@ public:
     }
 
     u64 group = 0;
+    // Whether an end was bad. No row from that group on has a known weight, so they all count as after the last.
+    bool is_lost = false;
 
 private:
-    // A group whose end is bad has no rows.
     OW_CORE void enter() {
         i64 next = group < groups.count && groups.ends.data ? integer_at(groups.ends, 0, group) : rows;
-        if (next < end || next > rows) report(groups.bad_end, next);
-        else end = next;
+        if (next < end || next > rows) {
+            report(groups.bad_end, next);
+            is_lost = true;
+            group = groups.count;
+        }
+        end = is_lost ? rows : next;
         walk.stop_at(end);
     }
 

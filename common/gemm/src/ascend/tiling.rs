@@ -61,7 +61,7 @@ impl CubeTile {
             left: bytes(tile_rows, step),
             right: bytes(tile_columns, step),
             sums,
-            output: if through_ub { sums } else { 0 },
+            drain: if through_ub { sums } else { 0 },
             ..Buffers::default()
         };
         Self { rows: tile_rows, columns: tile_columns, depth, step, buffers }

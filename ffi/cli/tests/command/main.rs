@@ -60,9 +60,11 @@ fn plan_describes_an_npu_that_is_not_here() {
     let attention = shell
         .text("plan attention q=f16[1,8,512,128] k=f16[1,2,512,128] v=f16[1,2,512,128] --soc ASCEND310P");
     assert!(
-        attention.starts_with("attention on ascend310p") && attention.contains("tiling alone"),
+        attention.starts_with("attention on ascend310p") && !attention.contains("tiling alone"),
         "{attention}"
     );
+    let collective = shell.text("plan matmul_all_reduce x=f16[8,64] weight=f16[64,64] --soc ascend310p");
+    assert!(collective.contains("tiling alone"), "{collective}");
     shell.fails(&format!("{linear} --soc ascend310p"), "expected f16 for the cube unit of ascend310p");
     assert!(
         String::from_utf8_lossy(&shell.run(&format!("{linear} --soc h100")).stderr)

@@ -1,6 +1,5 @@
 //! Each SoC's ops-info: the signatures of the operators that have kernels, in CANN's format.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use opwright::ascend::{Npu, Soc, Support};
@@ -40,7 +39,11 @@ fn entry(operator: &Operator, soc: Soc) -> Option<(String, BTreeMap<String, serd
     for (index, param) in operator.params.iter().enumerate() {
         let kind = match param.kind {
             // An optional tensor that the SoC does not take.
-            Kind::Tensor(_) if plans.iter().any(|plan| plan.args()[index] == Value::Absent) => continue,
+            Kind::Tensor(_) | Kind::Updated(_)
+                if plans.iter().any(|plan| plan.args()[index] == Value::Absent) =>
+            {
+                continue;
+            }
             Kind::Tensor(_) | Kind::Updated(_) => {
                 let dtypes = plans.iter().map(|plan| plan.args()[index].tensors()[0].dtype()).collect();
                 inputs.push(tensor(&param.name, param.required, dtypes));
@@ -67,7 +70,7 @@ fn entry(operator: &Operator, soc: Soc) -> Option<(String, BTreeMap<String, serd
     for (index, output) in operator.outputs.iter().enumerate() {
         outputs.push(tensor(
             &output.name,
-            true,
+            output.when.is_none(),
             plans.iter().map(|plan| plan.outputs()[index].dtype()).collect(),
         ));
     }
@@ -89,16 +92,24 @@ fn presence(required: bool) -> &'static str {
     if required { "required" } else { "optional" }
 }
 
-/// A plan for each combination of dtypes that the SoC takes, from the sample that has the most tensors among
-/// those that it takes.
+/// A plan for each combination of dtypes that the SoC takes, from a sample that has the most tensors among
+/// those whose options have kernels.
 fn plans(definition: &'static Definition, npu: Npu) -> Vec<Plan> {
-    let mut samples = definition.samples(&mut Draw::new(DType::F32, 1));
-    let tensors = |sample: &Vec<Value<Tensor>>| sample.iter().flat_map(Value::tensors).count();
-    samples.reverse();
-    samples.sort_by_key(|sample| Reverse(tensors(sample)));
-    samples.dedup_by_key(|sample| tensors(sample));
-    let mut each = samples.iter().map(|sample| plans_in_each_dtype(definition, sample, npu));
-    each.find(|plans| !plans.is_empty()).unwrap_or_default()
+    // This SoC has every dtype, so it refuses a sample only for its options.
+    let fullest = Npu::from(Soc::Ascend910b);
+    let tensors = |sample: &[Value<Tensor>]| {
+        let args = sample.iter().map(|value| value.map(|tensor| tensor.on(fullest.device))).collect();
+        let plan = Plan::new(definition, args, None, &fullest.into()).ok()?;
+        Some(sample.iter().flat_map(Value::tensors).count() + plan.outputs().len())
+    };
+    let samples = definition.samples(&mut Draw::new(DType::F32, 1));
+    let most = samples.iter().filter_map(|sample| tensors(sample)).max();
+    let fitting = samples.iter().filter(|sample| most.is_some() && tensors(sample) == most);
+    // An option may rule out some dtypes, as an `alpha` that is not whole does integers.
+    fitting
+        .map(|sample| plans_in_each_dtype(definition, sample, npu))
+        .max_by_key(Vec::len)
+        .unwrap_or_default()
 }
 
 fn plans_in_each_dtype(definition: &'static Definition, sample: &[Value<Tensor>], npu: Npu) -> Vec<Plan> {

@@ -66,7 +66,7 @@ attention_operator! {
     tiling: tiling::forward,
     cpu: kernel::cpu::forward,
     cuda: tiling::cuda::forward => kernel::cuda::forward,
-    ascend: tiling::ascend::forward,
+    ascend: tiling::ascend::forward => kernel::ascend::forward,
     reference: kernel::reference::forward,
     samples: super::samples::paged_attention,
 }

@@ -43,7 +43,7 @@ attention_operator! {
     tiling: tiling::forward,
     cpu: kernel::cpu::forward,
     cuda: tiling::cuda::forward => kernel::cuda::forward,
-    ascend: tiling::ascend::forward,
+    ascend: tiling::ascend::forward => kernel::ascend::forward,
     reference: kernel::reference::forward,
     samples: super::samples::varlen_attention,
 }

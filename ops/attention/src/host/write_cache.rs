@@ -39,7 +39,7 @@ operator! {
     tiling: tiling::write_cache,
     cpu: kernel::cpu::write_cache,
     cuda: tiling::cuda::write_cache => kernel::cuda::write_cache,
-    ascend: tiling::ascend::write_cache,
+    ascend: tiling::ascend::write_cache => kernel::ascend::write_cache,
     reference: kernel::reference::write_cache,
     samples: samples,
 }

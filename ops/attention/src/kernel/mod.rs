@@ -1,5 +1,6 @@
 //! The computations.
 
+pub(crate) mod ascend;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 pub(crate) mod reference;

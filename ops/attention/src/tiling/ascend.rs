@@ -1,99 +1,162 @@
-//! How attention is cut up on an NPU. There are no kernels for these plans yet.
+//! How attention is cut up on an NPU.
 //!
-//! A row of the tiles is a query of one of the heads that share a key head. A column is a key head of a
-//! sequence or, when decoding, a chunk of its keys. A cube core multiplies for a tile, a block of keys at a
-//! time, and its vector cores keep the online softmax. Scores pass between them through the workspace.
+//! A tile is some query rows of one KV head of one sequence, and an AI core takes it a block of keys at a time. Its
+//! cube core multiplies, and its vector cores share the rows of the online softmax. What passes between them goes
+//! through the workspace, which therefore grows with the cores and not with any length.
 
-use opwright_core::npu::{BLOCK, Buffers, Cut, FRACTAL, Launch, Memory, Schedule, Tiles, VectorWork};
-use opwright_core::{DType, Layout, Result, ensure};
+use opwright_core::npu::{
+    BLOCK, Buffers, FRACTAL, Launch, MOST_CORES, Memory, Npu, Schedule, Temporary, Tiles,
+};
+use opwright_core::{DType, Error, ErrorKind, Layout, Result, ensure};
 use opwright_gemm::ascend::CubeTile;
 
 use super::geometry::Extents;
 use crate::WriteCache;
 use crate::host::spec::Lower;
+use crate::kernel::ascend::params::{KEY_BLOCK, ROW_STATISTICS, SOFTMAX_TILES, STAGES};
 
-/// The sides that are tried, of a tile and of a block of keys.
-const SIDES: [usize; 4] = [128, 64, 32, 16];
-/// Keys in a chunk. It is fixed, so that a sequence's result does not depend on the rest of its batch.
-const CHUNK: usize = 1024;
+/// The query rows of a tile that are tried. With 128, two tiles of scores fill the smallest L0C.
+const HEIGHTS: [usize; 12] = [128, 112, 96, 80, 64, 48, 32, 16, 8, 4, 2, 1];
+/// The most queries or keys of a sequence. It is well within the distance at which `reach` stops counting.
+const LONGEST: usize = 1 << 38;
+/// The most rows of one move.
+const MOST_ROWS: usize = 4095;
+const KEYS: usize = KEY_BLOCK as usize;
+/// Floats in a block of UB.
+const LANES: usize = BLOCK as usize / size_of::<f32>();
 
-pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], schedule: &mut Schedule) -> Result<()> {
-    let (spec, npu) = (args.spec(), schedule.npu);
+pub(crate) struct ForwardTiling {
+    pub(crate) extents: Extents,
+    pub(crate) launch: Launch,
+    /// Both products take turns in it.
+    pub(crate) cube: CubeTile,
+    /// The query rows of a tile that one vector core has, at most.
+    pub(crate) vector_rows: usize,
+    /// Each AI core's scores, probabilities and partial outputs.
+    pub(crate) stages: [Temporary; 3],
+}
+
+pub(crate) fn forward(
+    args: &impl Lower<Layout>,
+    outputs: &[Layout],
+    schedule: &mut Schedule,
+) -> Result<ForwardTiling> {
+    let spec = args.spec();
+    let npu = schedule.npu;
     super::expect_portable(&spec, "NPU")?;
+    expect_floats(&spec.k)?;
     schedule.expect_cube("q", &spec.q)?;
-    let Extents { sequences, kv_heads, group, size, value_size, longest, typical, .. } = Extents::new(&spec);
-    let (dtype, units) = (spec.q.dtype(), sequences.saturating_mul(kv_heads));
-    let whole = |extent: usize| extent.max(1).next_multiple_of(FRACTAL as usize);
-    let (queries, value_size) = (typical.queries.saturating_mul(group), whole(value_size));
-    let helpers = usize::from(npu.vector_cores / npu.cube_cores).max(1);
+    let extents @ Extents { sequences, kv_heads, group, value_size, longest, typical, .. } =
+        Extents::new(&spec);
+    let length = longest.queries.max(longest.keys);
+    ensure!(length <= LONGEST, Unsupported, "q", "sequences of at most 2^38 tokens, on an NPU", length);
 
-    let fitting = |[rows, keys]: [usize; 2]| {
-        let [rows, keys] = [whole(rows.min(queries)), whole(keys.min(longest.keys))];
-        // Both products take turns in the cube's buffers, and are cut again if they must be.
-        let [scores, values] = [[rows, keys, size], [rows, value_size, keys]]
-            .map(|shape| CubeTile::new(&npu, dtype, shape, npu.cube_cores.into()).buffers);
-        let (own, widest) = (rows.div_ceil(helpers), keys.max(value_size));
-        let bytes = |bytes: usize| u32::try_from(bytes).ok().filter(|&bytes| bytes < 1 << 30);
-        let buffers = Buffers {
-            input: bytes(own * widest * size_of::<f32>())?,
-            output: bytes(own * widest * dtype.size())?.max(scores.output).max(values.output),
-            // The result so far, and a block each for a row's greatest score, its sum and its correction.
-            scratch: bytes(own * (value_size * size_of::<f32>() + 3 * BLOCK as usize))?,
-            left_l1: scores.left_l1.max(values.left_l1),
-            right_l1: scores.right_l1.max(values.right_l1),
-            left: scores.left.max(values.left),
-            right: scores.right.max(values.right),
-            sums: scores.sums.max(values.sums),
-        };
-        let fits = Memory::ALL.iter().all(|&memory| buffers.bytes(memory) <= npu.room(memory));
-        fits.then_some((rows, keys, buffers))
+    let dtype = spec.q.dtype();
+    let vectors = usize::from(npu.soc.vectors_per_core());
+    // A SoC that moves only whole blocks ends other rows through the scalar cache, whose lines no two cores may share.
+    let is_ragged = outputs.len() > 1 || !has_whole_blocks(&outputs[0]);
+    let ai_cores = usize::from(npu.cube_cores).min(MOST_CORES as usize / vectors).max(1);
+    let ai_cores = if is_ragged && !npu.soc.moves_bytes() { 1 } else { ai_cores };
+
+    // A tile need be no higher than a sequence, and is lower where KV heads alone would leave cores idle.
+    let wanted = match ai_cores.div_ceil(sequences.saturating_mul(kv_heads).max(1)) {
+        1 => longest.queries.saturating_mul(group),
+        cores_per_head => typical.queries.saturating_mul(group).div_ceil(cores_per_head),
     };
-    let found = SIDES.iter().flat_map(|&rows| SIDES.map(|keys| [rows, keys])).filter_map(fitting);
-    let found = found.max_by_key(|&(rows, keys, _)| (rows * keys, keys));
-    ensure!(found.is_some(), Unsupported, "v", format!("heads that fit the UB of {}", npu.soc), spec.v);
-    let (rows, keys, buffers) = found.unwrap_or_default();
+    let wanted = wanted.clamp(1, HEIGHTS[0]).next_multiple_of(FRACTAL as usize);
+    let mut heights = HEIGHTS.into_iter().filter(|&rows| rows <= wanted);
+    let Some((tile_rows, (cube, buffers))) =
+        heights.find_map(|rows| Some((rows, fit(&npu, dtype, rows, &extents)?)))
+    else {
+        let expected = format!("heads that fit the UB of {}", npu.soc);
+        return Err(Error::new(ErrorKind::Unsupported, "v", expected, spec.v));
+    };
 
-    // With so few queries, only cutting the keys gives every core work.
-    let columns = longest.queries.saturating_mul(group);
-    let chunks = if columns <= group.max(FRACTAL as usize) { longest.keys.div_ceil(CHUNK).max(1) } else { 1 };
     let mut tiles = Tiles {
-        rows: columns as u64,
-        columns: units.saturating_mul(chunks) as u64,
+        rows: extents.queries.saturating_mul(group) as u64,
+        columns: kv_heads as u64,
         tile_columns: 1,
-        tile_rows: rows as u32,
-        pitch: keys as u32,
+        tile_rows: tile_rows as u32,
+        pitch: KEY_BLOCK,
         cores: 0,
         buffers,
     };
-    tiles.cores = tiles.count().min(npu.cube_cores.into()) as u32;
-    // Each core has two each of scores, probabilities and a block's values.
-    schedule.reserve(DType::F32, &[tiles.cores as usize, 2, rows, 2 * keys + value_size])?;
-    schedule.add(Launch { name: "attend", kernel: "attention", key: Some(dtype), tiles });
-    if chunks > 1 {
-        let merged = Layout::new(dtype, &[units, columns, spec.v.width()])?;
-        // A chunk's result is followed by a block with its log-sum-exp.
-        schedule
-            .reserve(DType::F32, &[chunks, merged.rows(), value_size + BLOCK as usize / size_of::<f32>()])?;
-        schedule.vector(
-            ["merge the chunks", "merge"],
-            Some(dtype),
-            VectorWork::writing(&merged, Cut::Never("v"), 2),
-        )?;
-    }
-    Ok(())
+    // Each sequence but the first may start a tile early.
+    let most = tiles.count().saturating_add(sequences.saturating_sub(1).saturating_mul(kv_heads));
+    tiles.cores = most.min(ai_cores) as u32;
+    let mut stage =
+        |dtype, width| schedule.reserve(dtype, &[tiles.cores as usize, STAGES as usize, tile_rows, width]);
+    let stages = [
+        stage(DType::F32, KEYS)?,
+        stage(dtype, KEYS)?,
+        stage(DType::F32, value_size.next_multiple_of(FRACTAL as usize))?,
+    ];
+    let launch = schedule.add(Launch { name: "attend", kernel: "attention", key: Some(dtype), tiles });
+    Ok(ForwardTiling { extents, launch, cube, vector_rows: tile_rows.div_ceil(vectors), stages })
 }
 
-pub(crate) fn write_cache(args: &WriteCache<Layout>, _: &[Layout], schedule: &mut Schedule) -> Result<()> {
+/// The buffers of an AI core for tiles of so many query rows, if they fit.
+fn fit(npu: &Npu, dtype: DType, rows: usize, extents: &Extents) -> Option<(CubeTile, Buffers)> {
+    // With a copy for every core, the engine does not cut the columns to share them out.
+    let cube = CubeTile::new(npu, dtype, [rows, KEYS, extents.size.max(KEYS)], npu.cube_cores.into());
+    // In UB every tile is one block of keys wide, and the output has as many as its features need.
+    let vector_rows = rows.div_ceil(npu.soc.vectors_per_core().into());
+    let tile_bytes = vector_rows * KEYS * size_of::<f32>();
+    let tiles = SOFTMAX_TILES as usize + extents.value_size.div_ceil(KEYS);
+    // Beside its statistics, a row has two blocks for reducing and broadcasting them.
+    let row_bytes = ROW_STATISTICS as usize * size_of::<f32>() + 2 * BLOCK as usize;
+    let scratch = tiles.checked_mul(tile_bytes).filter(|&bytes| bytes <= npu.room(Memory::Ub))?;
+    let buffers = Buffers {
+        input: tile_bytes as u32,
+        output: tile_bytes as u32,
+        scratch: (scratch + vector_rows.next_multiple_of(LANES) * row_bytes) as u32,
+        ..cube.buffers
+    };
+    let fits = Memory::ALL.iter().all(|&memory| buffers.bytes(memory) <= npu.room(memory));
+    (fits && cube.rows >= rows).then_some((cube, buffers))
+}
+
+pub(crate) fn write_cache(
+    args: &WriteCache<Layout>,
+    _: &[Layout],
+    schedule: &mut Schedule,
+) -> Result<[Launch; 2]> {
     super::expect_unmixed(&args.k, &args.k_cache, "NPU")?;
-    for (names, rows) in [(["k", "store the keys"], &args.k), (["v", "store the values"], &args.v)] {
-        schedule.expect_vector(names[0], rows)?;
-        let work = if args.k_cache.dtype() == DType::I8 {
-            // A head's scale is a few bytes, and needs its whole row and that row's magnitudes.
-            VectorWork { whole_blocks: false, ..VectorWork::writing(rows, Cut::Never(names[0]), 2) }
-        } else {
-            VectorWork::moving(rows)
-        };
-        schedule.vector([names[1], "write_cache"], Some(rows.dtype()), work)?;
+    expect_floats(&args.k_cache)?;
+    schedule.expect_vector("k", &args.k)?;
+    let npu = schedule.npu;
+    Ok([("store the keys", &args.k), ("store the values", &args.v)].map(|(name, fresh)| {
+        schedule.add(Launch { name, kernel: "write_cache", key: None, tiles: token_tiles(&npu, fresh) })
+    }))
+}
+
+/// A tile is a token's heads, or as much of them as UB holds. It goes to the core that owns the token's slot.
+fn token_tiles(npu: &Npu, fresh: &Layout) -> Tiles {
+    let (tokens, heads) = (fresh.shape()[0], fresh.shape()[1]);
+    let size = fresh.dtype().size();
+    let grain = BLOCK as usize;
+    let room = (npu.room(Memory::Ub) / 2 / size / grain).max(1) * grain;
+    let pitch = fresh.width().clamp(1, room).next_multiple_of(grain);
+    let tile_rows = heads.min(room / pitch).clamp(1, MOST_ROWS);
+    let shares = has_whole_blocks(fresh) || npu.soc.moves_bytes();
+    let cores = if shares { u32::from(npu.vector_cores).clamp(1, MOST_CORES) } else { 1 };
+    Tiles {
+        rows: fresh.rows() as u64,
+        columns: fresh.width() as u64,
+        tile_columns: pitch as u64,
+        tile_rows: tile_rows as u32,
+        pitch: pitch as u32,
+        cores: tokens.min(cores as usize) as u32,
+        buffers: Buffers { input: (tile_rows * pitch * size) as u32, ..Buffers::default() },
     }
+}
+
+fn has_whole_blocks(tensor: &Layout) -> bool {
+    (tensor.width() * tensor.dtype().size()).is_multiple_of(BLOCK as usize)
+}
+
+fn expect_floats(cache: &Layout) -> Result<()> {
+    let expected = "floats, as the NPU has no kernel for an i8 cache";
+    ensure!(cache.dtype().is_float(), Unsupported, "k_cache", expected, cache);
     Ok(())
 }

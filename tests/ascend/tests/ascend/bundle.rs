@@ -42,9 +42,13 @@ fn an_unknown_soc_gives_an_empty_package_on_request() {
 fn the_documented_command_builds_checks_and_reports() {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("ascend/report");
     let mut script = Command::new(workspace_root().join("scripts/npu.sh"));
-    output(script.args(["Ascend910B3", "--ops=add/add", "--debug"]).env("OPWRIGHT_REPORT", &folder));
+    output(
+        script
+            .args(["Ascend910B3", "--ops=add/add,posembedding/rope", "--debug"])
+            .env("OPWRIGHT_REPORT", &folder),
+    );
     let report = fs::read_to_string(folder.join("report.txt")).unwrap();
-    assert!(report.contains("1 of 1 operators passed on Ascend910B3"), "{report}");
+    assert!(report.contains("2 of 2 operators passed on Ascend910B3"), "{report}");
 
     let tree = folder.join("vendors/opwright");
     let (libraries, include) = (tree.join("op_api/lib"), tree.join("op_api/include"));

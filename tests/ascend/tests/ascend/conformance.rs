@@ -1,12 +1,21 @@
 //! The definitions' own samples, on every SoC.
 
 use opwright::ascend::{Soc, Stream, Support};
-use opwright::check;
+use opwright::{DType, Draw, check};
 use opwright_core::npu::Queue;
 
 use crate::npu;
 
-const ON_THE_CUBE: [&str; 5] = ["linear", "grouped_linear", "ffn", "gated_ffn", "fused_moe"];
+const ON_THE_CUBE: [&str; 8] = [
+    "linear",
+    "grouped_linear",
+    "ffn",
+    "gated_ffn",
+    "fused_moe",
+    "attention",
+    "varlen_attention",
+    "paged_attention",
+];
 
 fn every_operator_conforms(npu: &Stream, seed: u64) {
     let (soc, mut failures) = (npu.npu().soc, Vec::new());
@@ -24,9 +33,10 @@ fn every_operator_conforms(npu: &Stream, seed: u64) {
             Ok([passed, refused]) if definition.name == "add" => {
                 assert_eq!([passed, passed + refused], [24 * thirds + 12, 108])
             }
-            Ok([passed, refused]) => {
-                let offered = passed + refused - opwright_tests::cpu_only_samples(definition);
-                assert_eq!(3 * passed, thirds * offered, "{definition:?}");
+            Ok([passed, _]) => {
+                let mut samples = definition.samples(&mut Draw::new(DType::F16, seed));
+                samples.retain(|sample| !opwright_tests::is_refused_on_npus(definition, sample));
+                assert!(!samples.is_empty() && passed == thirds * samples.len(), "{definition:?}: {passed}");
             }
             Err(failure) => failures.push(failure.to_string()),
         }
@@ -52,11 +62,18 @@ on_each! {
 }
 
 /// With these, the samples fill many tiles, and K takes several turns in both L1 and L0.
+fn conforms_with_tiny_buffers(soc: Soc) {
+    let mut tiny = npu(soc).npu();
+    tiny.kibibytes = [26, 8, 2, 2, 4];
+    every_operator_conforms(&npu(soc).planning_for(tiny), 7);
+}
+
 #[test]
-fn with_tiny_buffers() {
-    for soc in [Soc::Ascend310p, Soc::Ascend950] {
-        let mut tiny = npu(soc).npu();
-        tiny.kibibytes = [26, 8, 2, 2, 4];
-        every_operator_conforms(&npu(soc).planning_for(tiny), 7);
-    }
+fn on_a_310p_with_tiny_buffers() {
+    conforms_with_tiny_buffers(Soc::Ascend310p);
+}
+
+#[test]
+fn on_a_950_with_tiny_buffers() {
+    conforms_with_tiny_buffers(Soc::Ascend950);
 }

@@ -1,7 +1,10 @@
 //! The Ascend back end with no NPU: plans for every SoC, and the kernels in the model.
 
+mod attention;
 mod bundle;
 mod conformance;
+mod decoder;
+mod indices;
 mod plans;
 mod planted;
 mod shapes;
@@ -18,6 +21,8 @@ use opwright_codegen::workspace_root;
 use opwright_device::ascend::{Cann, Keys, Sources};
 use opwright_device::toolchain::Machine;
 
+const WITH_A_CUBE: [Soc; 3] = [Soc::Ascend310p, Soc::Ascend910b, Soc::Ascend950];
+
 fn machine_with(toolkit: &Path) -> Machine {
     Machine { root: "/nonexistent".into(), variables: [("ASCEND_HOME_PATH".into(), toolkit.into())].into() }
 }
@@ -28,8 +33,7 @@ fn build(name: &str, sources: &Sources, soc: Soc, keys: Keys) -> PathBuf {
     _ = std::fs::remove_dir_all(&folder);
     sources.write(&folder).unwrap();
     let toolkit = Cann::find(&machine_with(TOOLKIT.as_ref())).unwrap().unwrap();
-    let output = toolkit.compile(&folder, soc, keys).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    toolkit.compile(&folder, soc, keys).unwrap_or_else(|failures| panic!("{failures}"));
     folder
 }
 

@@ -42,14 +42,27 @@ fn holds(definition: &'static Definition, args: Vec<Value<Layout>>, npu: Npu) ->
         let (tiles, buffers) = (&launch.tiles, launch.tiles.buffers);
         let on_cube = buffers.sums > 0;
         assert!(Memory::ALL.iter().all(|&memory| buffers.bytes(memory) <= npu.room(memory)), "{plan}");
-        let sizes = [buffers.input, buffers.output, buffers.scratch, buffers.left_l1, buffers.right_l1];
+        let sizes = [
+            buffers.input,
+            buffers.output,
+            buffers.scratch,
+            buffers.drain,
+            buffers.left_l1,
+            buffers.right_l1,
+        ];
         assert!(sizes.iter().all(|bytes| bytes % 32 == 0), "{plan}");
         assert!([buffers.left, buffers.right, buffers.sums].iter().all(|bytes| bytes % 512 == 0), "{plan}");
 
         // Every core that there is a tile for has one, unless the work is of a kind that cannot be shared.
         let available = usize::from(if on_cube { npu.cube_cores } else { npu.vector_cores });
-        let (cores, alone) =
-            (tiles.cores as usize, launch.kernel == "sort" || !on_cube && !npu.soc.moves_bytes());
+        let cores = tiles.cores as usize;
+        let alone = launch.kernel == "sort" || launch.kernel != "product" && !npu.soc.moves_bytes();
+        if launch.kernel == "write_cache" {
+            // Its tiles go to cores by their slots, and not in turn.
+            let tokens = plan.args()[0].tensors()[0].shape()[0];
+            assert!(cores == available.min(tokens) || alone && cores == 1, "{plan}");
+            continue;
+        }
         assert!(
             cores <= available && (cores >= available.min(tiles.count()) || alone && cores == 1),
             "{plan}"
@@ -84,6 +97,7 @@ fn holds(definition: &'static Definition, args: Vec<Value<Layout>>, npu: Npu) ->
     }
     // The last launch writes the first output.
     if definition.ascend_support() == Support::Kernels
+        && definition.family != "attention"
         && !["route", "rope", "rope_in_place"].contains(&definition.name)
     {
         let (out, last) = (plan.outputs()[0], plan.launches().last().map(|launch| launch.tiles));
@@ -104,7 +118,7 @@ fn every_sample_has_a_sound_plan() {
             continue;
         }
         for sample in DType::FLOATS.iter().flat_map(|&dtype| definition.samples(&mut Draw::new(dtype, 1))) {
-            if opwright_tests::is_cpu_only(definition, &sample) {
+            if opwright_tests::is_refused_on_npus(definition, &sample) {
                 continue;
             }
             let args: Vec<_> = sample.iter().map(|value| value.map(|tensor| *tensor.layout())).collect();
@@ -222,6 +236,11 @@ fn a_soc_is_named_in_any_case_or_by_a_variant() {
         ("ascend910_95", Soc::Ascend950, 36),
         ("Ascend950PR_9579", Soc::Ascend950, 28),
         ("Ascend950DT_9596", Soc::Ascend950, 36),
+        ("Ascend950PR_957b", Soc::Ascend950, 28),
+        ("Ascend950DT_95A1", Soc::Ascend950, 36),
+        ("Ascend950DT_9582x", Soc::Ascend950, 32),
+        ("ascend310p3vir01", Soc::Ascend310p, 8),
+        ("Ascend910B4vir05_1c_8g", Soc::Ascend910b, 20),
         ("Kirin X90", Soc::KirinX90, 1),
     ] {
         let npu: Npu = text.parse().unwrap();
@@ -235,6 +254,8 @@ fn a_soc_is_named_in_any_case_or_by_a_variant() {
         "Ascend910B",
         "ascend310b",
         "ascend910bx",
+        "ascend950x",
+        "Ascend910B3!",
         "kirinx901",
         "h100",
     ] {

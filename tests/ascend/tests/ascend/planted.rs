@@ -35,13 +35,23 @@ const FAULTS: [[&str; 2]; 18] = [
     ["order", "never leaves the cache"],
 ];
 
-#[test]
-fn each_planted_fault_is_caught_and_named() {
-    let (npu, ones) = (npu(Soc::Ascend910b), tensor(F32, &[128], &[1.0]));
+/// Likewise for its mixed kernel.
+const MIXED_FAULTS: [[&str; 2]; 6] = [
+    ["race", "two cores"],
+    ["queue", "would wait for ever"],
+    ["queue", "never waited for"],
+    ["race", "two cores"],
+    ["capacity", "this kind of core lacks"],
+    ["order", "no wait for its own move"],
+];
+
+/// With no fault, the kernel turns 128 ones into `result`.
+fn faults_are_caught(kernel: &'static str, cores: u32, result: f64, faults: &[[&str; 2]]) {
+    let npu = npu(Soc::Ascend910b);
+    let ones = tensor(F32, &[128], &[1.0]);
     let (x, out) = (npu.card().copy_of(ones.as_bytes()).unwrap(), npu.card().allocate(ones.bytes()).unwrap());
     let attempt = |fault: usize| {
-        let launch =
-            Launch { name: "", kernel: "planted", key: None, tiles: Tiles { cores: 2, ..Tiles::default() } };
+        let launch = Launch { name: "", kernel, key: None, tiles: Tiles { cores, ..Tiles::default() } };
         let params = [x.as_ptr().expose_provenance(), out.as_ptr().expose_provenance(), fault];
         // SAFETY: the model stops a kernel before it leaves its tensors.
         unsafe { npu.launch(&launch, slice_from_raw_parts(params.as_ptr().cast(), size_of_val(&params))) }
@@ -49,13 +59,19 @@ fn each_planted_fault_is_caught_and_named() {
         npu.synchronize()
     };
     attempt(0).unwrap();
-    let mut doubled = Tensor::zeros(F32, &[128]).unwrap();
-    out.read(doubled.as_bytes_mut()).unwrap();
-    assert_eq!(doubled.to_f64(), [2.0; 128]);
-    for (index, [kind, words]) in FAULTS.into_iter().enumerate() {
+    let mut written = Tensor::zeros(F32, &[128]).unwrap();
+    out.read(written.as_bytes_mut()).unwrap();
+    assert_eq!(written.to_f64(), [result; 128]);
+    for (index, &[kind, words]) in faults.iter().enumerate() {
         let error = attempt(index + 1).expect_err(words).to_string();
         assert!(last_fault() == kind && error.contains(words), "fault {}: {error}", index + 1);
     }
+}
+
+#[test]
+fn each_planted_fault_is_caught_and_named() {
+    faults_are_caught("planted", 2, 2.0, &FAULTS);
+    faults_are_caught("planted_in_mixed", 1, 1.0, &MIXED_FAULTS);
 }
 
 #[test]
@@ -82,6 +98,7 @@ fn a_plan_for_larger_buffers_or_more_cores_overflows() {
 fn a_real_kernel_with_one_line_broken_is_caught() {
     let faults = [
         ("common/base.h", "        flush_scalar_cache();", "", "order"),
+        ("common/base.h", "        OW_ON_##UNIT;", "", "parameter"),
         ("add/norm.asc", "begin_scalar();", "", "order"),
         ("common/lanes.h", ", wait<ac::HardEvent::V_S>()", "", "queue"),
         ("common/lanes.h", ": ac::RoundMode::CAST_RINT", ": ac::RoundMode::CAST_NONE", "dtype"),

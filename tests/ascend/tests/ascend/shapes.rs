@@ -1,18 +1,16 @@
 //! Calls that the samples are too small or too tame for, and what only a kernel can refuse.
 
-use opwright::DType::{F16, F32, I32};
+use opwright::DType::{F16, F32, I8, I32};
 use opwright::ascend::Soc;
 use opwright::{
     Activation, Call, Draw, ErrorKind, Plan, Result, Tensor, add, add_rms_norm, attention, fused_moe,
-    gated_ffn, grouped_linear, linear, pack, permute, rms_norm_backward, rope, route, unpermute,
+    gated_ffn, linear, pack, paged_attention, permute, rms_norm_backward, route, unpermute, write_cache,
 };
 use opwright_ascend_tests::take_launches;
 use opwright_core::npu::{Memory, Queue};
 use opwright_tests::tensor;
 
-use crate::{conforms, npu, run};
-
-const WITH_A_CUBE: [Soc; 3] = [Soc::Ascend310p, Soc::Ascend910b, Soc::Ascend950];
+use crate::{WITH_A_CUBE, conforms, npu, run};
 
 #[test]
 fn rows_that_are_wider_than_ub() {
@@ -106,37 +104,6 @@ fn the_kernels_take_the_cores_and_the_buffers_that_the_plan_says() {
 }
 
 #[test]
-fn a_bad_index_is_skipped_and_reported_once() {
-    let ones = |shape: &[usize]| tensor(F16, shape, &[1.0]);
-    for (soc, wild) in
-        WITH_A_CUBE.into_iter().flat_map(|soc| [-2, 9, 1 << 31, 1 << 40, i64::MIN].map(|wild| (soc, wild)))
-    {
-        let npu = npu(soc);
-        let reported = |result: Result<Vec<Tensor>>, operator, argument| {
-            let error = result.expect_err(operator);
-            assert_eq!(
-                (error.kind(), error.operator(), error.argument()),
-                (ErrorKind::Index, Some(operator), argument),
-                "{error}"
-            );
-            assert!(error.to_string().contains(&format!("got {wild},")), "{error}");
-            npu.synchronize().unwrap();
-        };
-        let (bad, x) = (Tensor::from_slice(&[1, wild], &[2]).unwrap(), ones(&[2, 16]));
-        let (column, stack) = (bad.view().reshape(&[2, 1]).unwrap(), ones(&[2, 16, 16]));
-        reported(run(&npu, permute(&x, column, 2)), "permute", "ids");
-        reported(run(&npu, unpermute(&x, column)), "unpermute", "slots");
-        reported(
-            run(&npu, fused_moe(&x, &stack, &ones(&[2, 16, 8]), column, &ones(&[2, 1]))),
-            "fused_moe",
-            "ids",
-        );
-        reported(run(&npu, grouped_linear(&x, &stack, &bad)), "grouped_linear", "ends");
-        reported(run(&npu, rope(&x, &x, &x).positions(&bad)), "rope", "positions");
-    }
-}
-
-#[test]
 fn what_has_no_kernel_is_refused_by_name() {
     let (npu, x) = (npu(Soc::Ascend910b), tensor(F16, &[8, 8], &[1.0]));
     let refused = |result: Result<Vec<Tensor>>, words: &str| {
@@ -144,8 +111,23 @@ fn what_has_no_kernel_is_refused_by_name() {
         assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains(words), "{error}");
     };
     refused(run(&npu, rms_norm_backward(&x, &x, &tensor(F16, &[8], &[1.0]))), "no Ascend tiling");
+    let alone = opwright::Group::alone().unwrap();
+    refused(run(&npu, opwright::matmul_all_reduce(&x, &x, &alone)), "no Ascend kernel");
     let heads = x.view().reshape(&[1, 1, 8, 8]).unwrap();
-    refused(run(&npu, attention(heads, heads, heads)), "no Ascend kernel");
+    refused(run(&npu, attention(heads, heads, heads).gate(heads)), "gate: expected none");
+    let slope = tensor(F16, &[1], &[1.0]);
+    refused(run(&npu, attention(heads, heads, heads).alibi_slopes(&slope)), "alibi_slopes: expected none");
+    let wide = tensor(F16, &[1, 1, 8, 50_000], &[1.0]);
+    refused(run(&npu, attention(heads, heads, &wide)), "v: expected heads that fit the UB");
+    let mut codes = [(); 2].map(|()| tensor(I8, &[1, 1, 1, 8], &[1.0]));
+    let mut scales = [(); 2].map(|()| tensor(F32, &[1, 1, 1], &[1.0]));
+    let token = tensor(F16, &[1, 1, 8], &[1.0]);
+    let zero = tensor(I32, &[1], &[0.0]);
+    let read = paged_attention(&token, &codes[0], &codes[1], zero.view().reshape(&[1, 1]).unwrap(), &zero);
+    refused(run(&npu, read.k_scales(&scales[0]).v_scales(&scales[1])), "k_cache: expected floats");
+    let ([k_cache, v_cache], [k_scales, v_scales]) = (codes.each_mut(), scales.each_mut());
+    let write = write_cache(&token, &token, k_cache, v_cache, &zero).k_scales(k_scales).v_scales(v_scales);
+    refused(run(&npu, write), "k_cache: expected floats");
     let packed = pack(&tensor(F16, &[16, 8], &[1.0])).run(&opwright::context().unwrap()).unwrap();
     refused(run(&npu, gated_ffn(&x, &packed, &x)), "gate_up: expected a plain weight");
     refused(run(&npu, gated_ffn(&x, &x, &x).up(&x)), "up: expected none");

@@ -1,11 +1,12 @@
 //! Finding a toolkit, its compiler's command lines, and the calls of its runtime.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::Command;
 
 use opwright::DType::{F16, F32};
-use opwright::ascend::Soc;
+use opwright::ascend::{Soc, Stream};
 use opwright::{ErrorKind, add, linear};
 use opwright_ascend_tests::{TOOLKIT, allocations, take_calls};
 use opwright_codegen::workspace_root;
@@ -45,43 +46,110 @@ fn a_toolkit_is_found_by_its_variable_or_in_a_usual_place() {
     assert_eq!(Cann::find(&machine).unwrap().unwrap().root, named);
 }
 
+/// A toolkit in `folder` with the model's runtime, whose compiler is this script.
+fn toolkit_with(folder: &Path, script: &str) -> Cann {
+    let compiler = folder.join("bin/bisheng");
+    touch(&compiler);
+    // A script that this process had open could be busy in the child of another test's fork.
+    let mut shell = Command::new("sh");
+    shell.args(["-c", r#"printf '#!/bin/sh\n%s\n' "$1" >"$0" && chmod +x "$0""#]).arg(&compiler).arg(script);
+    assert!(shell.status().unwrap().success());
+    symlink(Path::new(TOOLKIT).join("lib64"), folder.join("lib64")).unwrap();
+    Cann::find(&machine_with(folder)).unwrap().unwrap()
+}
+
 #[test]
-fn each_soc_has_its_command_line() {
-    let toolkit = Cann::find(&machine_with(TOOLKIT.as_ref())).unwrap().unwrap();
-    for (soc, keys, [architecture, variant], [bytes, vector, cube]) in [
-        (Soc::Ascend310p, Keys::ALL, ["arch22", "Ascend310P3"], [0, 99, 2]),
-        (Soc::Ascend910b, Keys::ALL, ["arch32", "Ascend910B1"], [1, 103, 7]),
-        (Soc::Ascend910_93, "1; BF16".parse().unwrap(), ["arch32", "Ascend910_9391"], [1, 6, 6]),
-        (Soc::Ascend950, "6".parse().unwrap(), ["arch35", "Ascend950PR_9599"], [1, 64, 0]),
-        (Soc::KirinX90, Keys::ALL, ["arch32", "KirinX90"], [0, 99, 0]),
+fn each_soc_has_its_command_lines() {
+    let top = tempfile::tempdir().unwrap();
+    let toolkit = toolkit_with(top.path(), r#"echo "$@" && exit 1"#);
+    for (soc, keys, [architecture, npu_arch, variant], [bytes, vector, cube]) in [
+        (Soc::Ascend310p, Keys::ALL, ["arch22", "dav-2002", "Ascend310P3"], [0, 99, 2]),
+        (Soc::Ascend910b, Keys::ALL, ["arch32", "dav-2201", "Ascend910B1"], [1, 103, 7]),
+        (Soc::Ascend910_93, "1; BF16".parse().unwrap(), ["arch32", "dav-2201", "Ascend910_9391"], [1, 6, 6]),
+        (Soc::Ascend950, "6".parse().unwrap(), ["arch35", "dav-3510", "Ascend950PR_9599"], [1, 64, 0]),
+        (Soc::KirinX90, Keys::ALL, ["arch32", "", "KirinX90"], [0, 99, 0]),
     ] {
-        let command = toolkit.compile("sources".as_ref(), soc, keys);
-        let arguments: Vec<_> = command.get_args().map(|argument| argument.to_str().unwrap()).collect();
-        assert_eq!(command.get_program(), Path::new(TOOLKIT).join("bin/bisheng"));
-        let expected = format!(
-            "-shared -fPIC -O2 -std=c++17 opwright.asc -I. -Icommon -Icommon/{architecture} --npu-soc={variant} \
-             -DOW_MOVES_BYTES={bytes} -DOW_VECTOR_KEYS={vector} -DOW_CUBE_KEYS={cube} -L{TOOLKIT}/lib64 -lascendcl \
-             -o libopwright_{soc}.so"
-        );
-        assert_eq!(arguments.join(" "), expected);
+        let root = top.path().display();
+        let mut expected = format!("{root}/bin/bisheng could not compile the kernels for {soc}");
+        let by_architecture = (!npu_arch.is_empty()).then(|| format!("--npu-arch={npu_arch}"));
+        for flag in by_architecture.into_iter().chain([format!("--npu-soc={variant}")]) {
+            expected += &format!(
+                "\nwith {flag}:\n{flag} -shared -fPIC -O2 -std=c++17 opwright.asc -I. -Icommon -Icommon/{architecture} \
+                 -DOW_MOVES_BYTES={bytes} -DOW_VECTOR_KEYS={vector} -DOW_CUBE_KEYS={cube} -L{root}/lib64 -lascendcl \
+                 -o libopwright_{soc}.so"
+            );
+        }
+        assert_eq!(toolkit.compile(top.path(), soc, keys).unwrap_err(), expected);
     }
+}
+
+#[test]
+fn a_compiler_that_takes_only_the_name_of_a_soc_is_given_that() {
+    let top = tempfile::tempdir().unwrap();
+    let script = format!(
+        r#"[ "$1" = --npu-soc=Ascend910B1 ] || exit 1
+        shift && echo took it && exec {TOOLKIT}/bin/bisheng --npu-arch=dav-2201 "$@""#
+    );
+    let toolkit = toolkit_with(top.path(), &script);
+    let folder = top.path().join("op_impl/ai_core/tbe/mine_impl/ascendc");
+    sources(&[], Soc::Ascend910b).write(&folder).unwrap();
+    assert_eq!(toolkit.compile(&folder, Soc::Ascend910b, Keys::ALL).unwrap(), "took it\n");
+    open("Ascend910B1", &folder).unwrap();
+
+    let libraries = top.path().join("op_api/lib");
+    fs::create_dir_all(&libraries).unwrap();
+    let mut shell = Command::new("sh");
+    shell.arg(folder.join("compile.sh")).arg("ascend910b").env("ASCEND_HOME_PATH", top.path());
+    assert_eq!(shell.output().unwrap().stdout, b"took it\n");
+    open("Ascend910B1", &libraries).unwrap();
+}
+
+#[test]
+fn a_card_of_an_unlisted_variant_opens_with_the_cores_that_it_has() {
+    for (variant, soc, cores) in [
+        ("Ascend310P3vir01", Soc::Ascend310p, [1, 1]),
+        ("Ascend950PR_957b", Soc::Ascend950, [28, 56]),
+        ("Ascend950DT_95A1", Soc::Ascend950, [32, 64]),
+    ] {
+        let npu = open(variant, kernels(soc)).unwrap();
+        assert_eq!((npu.npu().soc, [npu.npu().cube_cores, npu.npu().vector_cores]), (soc, cores));
+        let x = tensor(F16, &[80, 64], &[1.0]);
+        assert_eq!(run(&npu, add(&x, &x)).unwrap()[0].to_f64(), [2.0; 80 * 64]);
+    }
+}
+
+#[test]
+fn a_launch_that_the_runtime_refuses_is_an_error() {
+    let npu = crate::npu(Soc::Ascend910b);
+    let x = tensor(F16, &[2], &[1.0]);
+    // SAFETY: the model only looks the handle up.
+    let dead = unsafe { Stream::from_raw(npu.card(), std::ptr::without_provenance_mut(99)) };
+    let error = run(&dead, add(&x, &x)).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Device);
+    assert!(
+        ["the launch of add", "no such stream"].iter().all(|words| error.to_string().contains(words)),
+        "{error}"
+    );
+
+    // The failed wait that followed has left its error in the thread, and it is not the next launch's.
+    assert_eq!(run(&npu, add(&x, &x)).unwrap()[0].to_f64(), [2.0; 2]);
 }
 
 #[test]
 fn a_call_starts_the_device_copies_launches_waits_and_frees() {
     let npu = open("Ascend910B3", kernels(Soc::Ascend910b)).unwrap();
     let calls = || take_calls().join(", ").replace("aclrt", "");
-    assert_eq!(calls(), "aclInit, SetDevice, GetDevice, GetSocName, Malloc, Memcpy, CreateStream");
+    assert_eq!(calls(), "aclInit, SetDevice, GetDevice, GetDeviceInfo, GetSocName, CreateStream");
     assert_eq!((npu.npu().soc, npu.npu().cube_cores), (Soc::Ascend910b, 20));
     let x = tensor(F16, &[2, 2], &[1.0, 2.0, 3.0, 4.0]);
     assert_eq!(run(&npu, linear(&x, &x)).unwrap()[0].to_f64(), [5.0, 11.0, 11.0, 25.0]);
     drop(npu);
     assert_eq!(
         calls(),
-        "Malloc, Memcpy, Malloc, Memcpy, Malloc, Malloc, launch product, launch finish, SynchronizeStream, \
-         Memcpy, Free, Memcpy, Free, Free, Free, DestroyStream"
+        "Malloc, Memcpy, Malloc, Memcpy, Malloc, Malloc, Malloc, Memcpy, launch product, launch finish, \
+         SynchronizeStream, Memcpy, Free, Memcpy, Free, Free, Free, SynchronizeStream, Memcpy, DestroyStream"
     );
-    assert_eq!(allocations(), 1, "the lines for reports are all that stays");
+    assert_eq!(allocations(), 1, "the records for reports are all that stays");
 }
 
 #[test]

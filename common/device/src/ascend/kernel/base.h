@@ -19,9 +19,12 @@ using i64 = int64_t;
 using f32 = float;
 
 // Rust's `DType`. These are also the tiling keys.
-enum Code : u32 { F32, F16, BF16, I8, U8, I16, I32, I64 };
+enum Code : u32 { F32, F16, BF16, I8, U8, I16, I32, I64, BOOL };
 
 #include "tiling_data.h"
+
+// What a result becomes if a bad index has kept it from being computed.
+constexpr f32 POISON = __builtin_nanf("");
 
 template <class T, class U> constexpr bool SAME = false;
 template <class T> constexpr bool SAME<T, T> = true;
@@ -58,7 +61,7 @@ OW_CORE void flush_scalar_cache() {
     ac::DataCacheCleanAndInvalid<u64, ac::CacheLine::ENTIRE_DATA_CACHE>(global<u64>(0));
 }
 
-// Rust's `Call`, and what an entry returns.
+// Rust's `Call`, and what an entry returns. Whether the runtime took a launch is for the caller to ask.
 struct Call {
     const Tiles* tiles;
     const void* params;
@@ -69,7 +72,7 @@ enum Outcome : int { LAUNCHED, NO_VARIANT, OTHER_PARAMS };
 
 }  // namespace ow
 
-// The SoC's own way to move bytes and fractals.
+// The SoC's own way to move bytes and fractals, and to pass work between its units.
 #include <target.h>
 
 #ifndef OW_LAUNCH
@@ -77,6 +80,7 @@ enum Outcome : int { LAUNCHED, NO_VARIANT, OTHER_PARAMS };
 #endif
 
 // The build sets a bit of OW_VECTOR_KEYS or OW_CUBE_KEYS for each variant that it wants.
+#define OW_MIXED_KEYS OW_CUBE_KEYS
 #define OW_VARIANT(entry, keys, code, T)                                   \
     if constexpr ((keys) >> (code) & 1) {                                  \
         if (call->key == (code)) {                                         \
@@ -99,11 +103,12 @@ enum Outcome : int { LAUNCHED, NO_VARIANT, OTHER_PARAMS };
     OW_VARIANT(entry, keys, I16, i16) \
     OW_VARIANT(entry, keys, I32, i32)
 
-// Exports the function template `name`, which runs on the VECTOR or the CUBE cores, in these variants.
+// Exports the function template `name`, which runs on the VECTOR cores, the CUBE cores or, MIXED, on both.
 // The cache may still hold what an earlier kernel read of memory that has changed since.
 #define OW_KERNEL(name, Params, UNIT, VARIANTS)                                          \
     template <class T>                                                                   \
-    __global__ OW_ON_##UNIT void name##_entry(Tiles tiles, Params params) {              \
+    __global__ __aicore__ void name##_entry(Tiles tiles, Params params) {                \
+        OW_ON_##UNIT;                                                                    \
         ac::TPipe pipe;                                                                  \
         flush_scalar_cache();                                                            \
         name<T>(pipe, tiles, params);                                                    \

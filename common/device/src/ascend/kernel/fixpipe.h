@@ -1,9 +1,6 @@
 // Sums that go straight from L0C to global memory, where cube and vector cores are apart.
 #pragma once
 
-#define OW_ON_VECTOR __vector__
-#define OW_ON_CUBE __cube__
-
 namespace ow {
 
 class SumsOut {

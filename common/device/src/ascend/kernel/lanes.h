@@ -21,6 +21,7 @@ struct Lanes {
     OW_CORE void operator+=(T value) const { set_sum(*this, value); }
     OW_CORE void operator*=(T value) const { set_product(*this, value); }
     OW_CORE void exp() const { ac::Exp(at, at, count), done(); }
+    OW_CORE void log() const { ac::Ln(at, at, count), done(); }
     OW_CORE void sqrt() const { ac::Sqrt(at, at, count), done(); }
 
     OW_CORE void set_sum(const Lanes& x, T value) const { ac::Adds(at, x.at, value, count), done(); }
@@ -28,6 +29,8 @@ struct Lanes {
     OW_CORE void set_product(const Lanes& x, const Lanes& y) const { ac::Mul(at, x.at, y.at, count), done(); }
     OW_CORE void set_least(const Lanes& x, T value) const { ac::Mins(at, x.at, value, count), done(); }
     OW_CORE void set_greatest(const Lanes& x, T value) const { ac::Maxs(at, x.at, value, count), done(); }
+    OW_CORE void set_greatest(const Lanes& x, const Lanes& y) const { ac::Max(at, x.at, y.at, count), done(); }
+    OW_CORE void set_difference(const Lanes& x, const Lanes& y) const { ac::Sub(at, x.at, y.at, count), done(); }
     OW_CORE void set_magnitude(const Lanes& x) const { ac::Abs(at, x.at, count), done(); }
 
     // Rounds to nearest even, where it rounds at all.
@@ -46,6 +49,13 @@ struct Lanes {
     // Each element comes from `x`, at an offset in bytes.
     OW_CORE void gather(const Lanes& x, const Lanes<i32>& offsets) const {
         ac::Gather(at, x.at, offsets.at.template ReinterpretCast<u32>(), 0, count), done();
+    }
+
+    // Stores `value` wherever `x` equals `mark`, whatever was there. The count must be whole repeats of 256 bytes.
+    OW_CORE void fill_where(const Lanes& x, T mark, T value, const Lanes& spare) const {
+        auto kept = spare.at.template ReinterpretCast<u8>();
+        ac::CompareScalar(kept, x.at, mark, ac::CMPMODE::NE, count), done();
+        ac::Select(at, kept, at, value, ac::SELMODE::VSEL_TENSOR_SCALAR_MODE, count), done();
     }
 
     // These write the start of `to`. `spare` takes partial results: two for each 64 lanes, and a few blocks.

@@ -14,7 +14,8 @@ struct Tile {
 // This core's share of the tiles.
 class Walk {
 public:
-    OW_CORE explicit Walk(const Tiles& tiles) : tiles(tiles), number(ac::GetBlockIdx()), end(tiles.rows) {}
+    OW_CORE explicit Walk(const Tiles& tiles) : Walk(tiles, ac::GetBlockIdx()) {}
+    OW_CORE Walk(const Tiles& tiles, u32 core) : tiles(tiles), number(core), end(tiles.rows) {}
 
     OW_CORE bool next(Tile& tile) {
         u64 across = (tiles.columns + tiles.tile_columns - 1) / tiles.tile_columns;
@@ -39,7 +40,7 @@ private:
 };
 
 OW_CORE u32 size_of(u32 dtype) {
-    return dtype == I64 ? 8 : dtype == F32 || dtype == I32 ? 4 : dtype == I8 || dtype == U8 ? 1 : 2;
+    return dtype == I64 ? 8 : dtype == F32 || dtype == I32 ? 4 : dtype == F16 || dtype == BF16 || dtype == I16 ? 2 : 1;
 }
 
 OW_CORE u64 address_of(const Rows& tensor, u64 row, u64 column) {
@@ -92,20 +93,24 @@ OW_CORE f32 float_at(const Rows& tensor, u64 row, u64 column) {
     return widened.value;
 }
 
-// Tells the host of a bad index. Each core has a line of its own for that.
+// Tells the host of a bad index. Each core has a line of its own for that, which keeps the first: it may cause others.
 OW_CORE void report(const Report& to, i64 index) {
     auto words = global<u64>(to.words + ac::GetBlockIdx() * LINE);
+    if (words.GetValue(1)) return;
     words.SetValue(0, u64(index));
     words.SetValue(1, to.definition);
     words.SetValue(2, to.expectation);
     flush_scalar_cache();
 }
 
-// An index from `lowest`, which is 0 or -1, to below `bound`. Any other is reported, and becomes -1.
+// The poison of an index: it is out of range for whichever kernel reads it next.
+constexpr i32 BAD_INDEX = -2;
+
+// An index from `lowest`, which is 0 or -1, to below `bound`. Any other is reported, and becomes `BAD_INDEX`.
 OW_CORE i64 checked(i64 index, i64 lowest, u64 bound, const Report& bad) {
     if (index >= lowest && index < i64(bound)) return index;
     report(bad, index);
-    return -1;
+    return BAD_INDEX;
 }
 
 }  // namespace ow

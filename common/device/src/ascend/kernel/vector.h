@@ -35,10 +35,15 @@ public:
 
     template <class U>
     OW_CORE void end_read(const Lanes<U>& to, u32 dtype) {
+        if (dtype == F32) end_read_of<U>(to);
+        else end_read_of<T>(to);
+    }
+
+    template <class Stored, class U>
+    OW_CORE void end_read_of(const Lanes<U>& to) {
         input.EnQue(arriving);
         auto buffer = input.DeQue<u8>();
-        if (dtype == F32) to.set(buffer.template ReinterpretCast<U>());
-        else to.set(buffer.template ReinterpretCast<T>());
+        to.set(buffer.template ReinterpretCast<Stored>());
         input.FreeTensor(buffer);
     }
 

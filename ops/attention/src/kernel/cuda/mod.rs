@@ -115,7 +115,7 @@ pub(crate) fn forward<'a>(
 }
 
 /// See [`AttentionParams::reach`]. Past any length, a greater distance changes nothing.
-fn reach(options: &Options<View>) -> [i64; 2] {
+pub(super) fn reach(options: &Options<View>) -> [i64; 2] {
     const FAR: i128 = 1 << 40;
     let end = if options.causal { i128::from(options.causal_offset.unwrap_or(0)) + 1 } else { FAR };
     [options.window.map_or(-FAR, |window| end - window as i128), end]

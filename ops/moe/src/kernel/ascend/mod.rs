@@ -50,7 +50,7 @@ fn spread(
         capacity: i32::try_from(bins.capacity).unwrap_or(i32::MAX),
         pad: bins.pad,
     };
-    // SAFETY: whatever the ids are, each slot gets -1 or a row that no other has, and `rows` has all of those.
+    // SAFETY: whatever the ids are, each slot is negative or a row that no other has, and `rows` has all of those.
     unsafe {
         launcher.launch(&tiling.sort, &sort)?;
         launcher.launch(

@@ -4,14 +4,25 @@
 #include "blocks.h"
 #include "left.h"
 
-#define OW_ON_VECTOR __aicore__
-#define OW_ON_CUBE __aicore__
+// The compiler never infers a kernel's type for this SoC.
+#define OW_ON_MIXED KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AICORE)
+#define OW_ON_VECTOR OW_ON_MIXED
+#define OW_ON_CUBE OW_ON_MIXED
+
+#define OW_WITH_UNITS(body, T, ...) body<T, true, true>(__VA_ARGS__)
 
 namespace ow {
 
+constexpr u32 VECTORS_PER_CORE = 1;
+
+// One program drives both units, so a signal has always been given by the time that it is awaited.
+template <u16> OW_CORE void signal_vectors() {}
+template <u16> OW_CORE void signal_cube() {}
+template <u16> OW_CORE void await_signal() { ac::PipeBarrier<PIPE_ALL>(); }
+
 class SumsOut {
 public:
-    OW_CORE SumsOut(ac::TPipe& pipe, const Buffers& buffers) { pipe.InitBuffer(queue, 2, buffers.output); }
+    OW_CORE SumsOut(ac::TPipe& pipe, const Buffers& buffers) { pipe.InitBuffer(queue, 2, buffers.drain); }
 
     // `columns` is whole fractals, and rows are `stride` elements apart.
     OW_CORE void store(u64 address, u32 stride, const ac::LocalTensor<f32>& sums, u32 rows, u32 columns) {

@@ -8,3 +8,4 @@
 #endif
 #include "../arch22/left.h"
 #include "../fixpipe.h"
+#include "../split.h"

@@ -4,6 +4,7 @@
 #include "../bytes.h"
 #include "../fixpipe.h"
 #include "../fractals.h"
+#include "../split.h"
 
 namespace ow {
 
