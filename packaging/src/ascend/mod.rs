@@ -168,7 +168,7 @@ mod tests {
             matches!(request(&["--soc=910b,h100", "--empty-if-unknown"]), Ok(Request::Empty(name)) if name == "h100")
         );
         assert!(
-            paths(&["--soc=910b", "--jit"], "attention").unwrap_err().to_string().contains("has a kernel")
+            paths(&["--soc=910b", "--jit"], "sampling").unwrap_err().to_string().contains("has a kernel")
         );
     }
 
@@ -200,8 +200,11 @@ mod tests {
             }
             let dtypes = |name| info.get(name).map(|fields| fields["input0"]["dtype"].as_str());
             assert_eq!(
-                [dtypes("OwRmsNorm"), dtypes("OwLinear"), dtypes("OwAttention")],
+                [dtypes("OwRmsNorm"), dtypes("OwLinear"), dtypes("OwSample")],
                 [Some(rms_norm), linear, None]
+            );
+            assert!(
+                dtypes("OwPagedAttention").is_some() == linear.is_some() && dtypes("OwWriteCache").is_some()
             );
         }
     }
@@ -224,6 +227,7 @@ mod tests {
         assert!(
             all.contains("owTensor* owCreateTensor(") && all.contains("const char* owGetRecentErrMsg(void);")
         );
+        assert!(all.contains("aclnnStatus owSynchronizeStream(aclrtStream stream);"));
         for name in ["aclTensor", "aclOpExecutor", "aclCreate", "aclDestroy", "aclrtMalloc(", "aclnn/"] {
             assert!(!all.contains(name), "{name}");
         }

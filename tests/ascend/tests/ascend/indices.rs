@@ -163,7 +163,7 @@ fn only_its_own_stream_hears_of_a_bad_index() {
     // More than there are records in a batch.
     let streams: Vec<_> = (0..40).map(|_| Stream::on(first.card()).unwrap()).collect();
     let x = ones(&[2, 16]);
-    let slot = |number: usize| if number % 3 == 0 { 100 + number as i64 } else { 0 };
+    let slot = |number: usize| if number.is_multiple_of(3) { 100 + number as i64 } else { 0 };
     let enqueue = |(number, stream)| Queued::new(stream, unpermute(&x, &indices(&[slot(number)], &[1, 1])));
     let _queued: Vec<_> = streams.iter().enumerate().map(enqueue).collect();
     // The host's own wait runs every kernel, and takes no report.
