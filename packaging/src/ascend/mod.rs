@@ -102,14 +102,7 @@ impl Kernels {
         let scratch = tempfile::tempdir()?;
         sources.write(scratch.path())?;
         for &soc in &self.socs {
-            let mut compiler = toolkit.compile(scratch.path(), soc, self.keys);
-            let status = compiler.stdout(std::io::stderr()).status();
-            let status = status.with_context(|| format!("cannot run {}", toolkit.compiler.display()))?;
-            ensure!(
-                status.success(),
-                "{} could not compile the kernels for {soc}",
-                toolkit.compiler.display()
-            );
+            eprint!("{}", toolkit.compile(scratch.path(), soc, self.keys).map_err(anyhow::Error::msg)?);
             let library =
                 fs::read(scratch.path().join(library_name(soc))).context("the compiler wrote no library")?;
             tree.program(Path::new("op_api/lib").join(library_name(soc)), library);
@@ -175,7 +168,7 @@ mod tests {
             matches!(request(&["--soc=910b,h100", "--empty-if-unknown"]), Ok(Request::Empty(name)) if name == "h100")
         );
         assert!(
-            paths(&["--soc=910b", "--jit"], "attention").unwrap_err().to_string().contains("has a kernel")
+            paths(&["--soc=910b", "--jit"], "sampling").unwrap_err().to_string().contains("has a kernel")
         );
     }
 
@@ -207,8 +200,11 @@ mod tests {
             }
             let dtypes = |name| info.get(name).map(|fields| fields["input0"]["dtype"].as_str());
             assert_eq!(
-                [dtypes("OwRmsNorm"), dtypes("OwLinear"), dtypes("OwAttention")],
+                [dtypes("OwRmsNorm"), dtypes("OwLinear"), dtypes("OwSample")],
                 [Some(rms_norm), linear, None]
+            );
+            assert!(
+                dtypes("OwPagedAttention").is_some() == linear.is_some() && dtypes("OwWriteCache").is_some()
             );
         }
     }
@@ -231,6 +227,7 @@ mod tests {
         assert!(
             all.contains("owTensor* owCreateTensor(") && all.contains("const char* owGetRecentErrMsg(void);")
         );
+        assert!(all.contains("aclnnStatus owSynchronizeStream(aclrtStream stream);"));
         for name in ["aclTensor", "aclOpExecutor", "aclCreate", "aclDestroy", "aclrtMalloc(", "aclnn/"] {
             assert!(!all.contains(name), "{name}");
         }
