@@ -22,13 +22,13 @@ inline void require(bool holds, const std::string& what) {
 }
 
 #define SUCCEEDS(call) require((call) == ACL_SUCCESS, #call)
-// Starts both phases of an operator on a stream.
+// Starts both phases of an operator on a stream, in one expression, so that temporary arguments outlast them.
 #define START(name, stream, ...)                                                                \
     do {                                                                                        \
         uint64_t size_ = 0;                                                                     \
         aclOpExecutor* executor_ = nullptr;                                                     \
-        require(name##GetWorkspaceSize(__VA_ARGS__, &size_, &executor_) == ACL_SUCCESS, #name); \
-        start(name, size_, executor_, stream);                                                  \
+        require(name##GetWorkspaceSize(__VA_ARGS__, &size_, &executor_) == ACL_SUCCESS, #name), \
+            start(name, size_, executor_, stream);                                              \
     } while (false)
 
 // The workspace is freed at once, which must wait for the stream.

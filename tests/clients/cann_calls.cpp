@@ -38,6 +38,7 @@
 #include <map>
 #include <sstream>
 #include <tuple>
+#include <utility>
 
 #include "../op_host/op_api/aclnn_all_gather_matmul.h"
 #include "../op_host/op_api/aclnn_matmul_all_reduce.h"
@@ -59,6 +60,8 @@ struct Argument {
     // One of tensor, list, array, int, float, bool, text and group; with "scalar-" in front for an aclScalar.
     string kind, text;
     bool required = false;
+    // Whether its tensors stand for null, and whether one with no axes would.
+    bool is_unused = false, takes_scalar = false;
     std::vector<Descriptor> tensors;
     Shape numbers;
 };
@@ -94,7 +97,7 @@ struct Handles {
     template <class T>
     T get(const string& marked) {
         using Bare = std::remove_const_t<std::remove_pointer_t<T>>;
-        const auto found = given.find(marked.substr(0, marked.find_first_of("!?")));
+        const auto found = given.find(marked.substr(0, marked.find_first_of("!?~")));
         require(found != given.end(), subject + " has " + marked);
         const Argument& it = found->second;
         const auto is = [&](const char* kind) {
@@ -124,8 +127,9 @@ struct Handles {
                          aclDestroyScalar);
         } else if constexpr (std::is_same_v<Bare, char>) {
             return it.kind == "group" ? group : (is("text"), const_cast<char*>(it.text.c_str()) + 1);
-        } else if constexpr (std::is_same_v<T, double>) {
-            return is("float"), std::stod(it.text);
+        } else if constexpr (std::is_floating_point_v<T>) {
+            require(std::is_same_v<T, float> == (marked.back() == '~'), subject + ": the width of " + marked);
+            return is("float"), T(std::stod(it.text));
         } else if constexpr (std::is_same_v<T, bool>) {
             return is("bool"), it.text == "1";
         } else {
@@ -186,7 +190,7 @@ static void spoil(const EntryPoint& entry, const Case& given) {
     require(attempt(entry, given, "workspace", 1) == ACLNN_ERR_PARAM_INVALID,
             subject + " refuses a short workspace");
     for (const string& marked : entry.names) {
-        const string name = marked.substr(0, marked.find_first_of("!?"));
+        const string name = marked.substr(0, marked.find_first_of("!?~"));
         const Argument& argument = given.at(name);
         Case other = given;
         if (argument.required) {
@@ -194,7 +198,7 @@ static void spoil(const EntryPoint& entry, const Case& given) {
             require(attempt(entry, other, name) == ACLNN_ERR_PARAM_NULLPTR,
                     subject + " refuses null for " + name);
         }
-        if (argument.tensors.empty()) continue;
+        if (argument.tensors.empty() || argument.is_unused) continue;
         for (const int type : {ACL_COMPLEX64, ACL_INT16}) {
             other[name] = argument;
             other[name].tensors[0].type = type;
@@ -268,6 +272,21 @@ static void vary(const EntryPoint& entry, const Case& given) {
     memory = before;
 }
 
+// In place of each null, a tensor with no axes, no memory and a dtype that nothing takes gives the same bytes.
+static void use_placeholders(const EntryPoint& entry, const Case& given) {
+    const std::vector<char> before = memory;
+    require(attempt(entry, given, "no fault") == ACL_SUCCESS, subject);
+    const std::vector<char> results = std::exchange(memory, before);
+    Case other = given;
+    for (auto& [name, argument] : other) {
+        if (argument.kind != "null" || !argument.takes_scalar) continue;
+        argument.kind = "tensor";
+        const bool is_mask = name.find("attenMask") == 0;
+        argument.tensors = {{ACL_COMPLEX64, ACL_FORMAT_ND, 0, is_mask ? 1u : 0u, {}, {}}};
+    }
+    require(attempt(entry, other, "no fault") == ACL_SUCCESS && memory == results, subject + " takes placeholders");
+}
+
 static Shape read_numbers(std::istream& in) {
     size_t count;
     in >> count;
@@ -293,7 +312,7 @@ int main() {
         for (string name; count-- && cases >> name;) {
             Argument& it = given[name];
             size_t tensors;
-            cases >> it.required >> it.kind >> it.text;
+            cases >> it.required >> it.is_unused >> it.takes_scalar >> it.kind >> it.text;
             it.numbers = read_numbers(cases);
             cases >> tensors;
             it.tensors.resize(tensors);
@@ -305,7 +324,7 @@ int main() {
         }
         spoil(entries.at(subject), given);
         vary(entries.at(subject), given);
-        require(attempt(entries.at(subject), given, "no fault") == ACL_SUCCESS, subject);
+        use_placeholders(entries.at(subject), given);
         results.write(memory.data(), std::streamsize(bytes));
     }
     require(calls.size() == entries.size(), "every entry point has a case");

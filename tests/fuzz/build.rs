@@ -19,10 +19,12 @@ fn entry(operator: &Operator) -> String {
     let params = operator.params.iter().filter(|param| param.required || !is_native);
     // The options, the outputs, and the places for the workspace's size and the executor.
     let pointers = usize::from(is_native) + operator.outputs_when(None).count() + 2;
-    let kinds = params.map(|param| &param.kind).chain(std::iter::repeat_n(&Kind::Int, pointers));
+    let kinds = params.map(|param| (&param.kind, operator.takes_float(param)));
+    let kinds = kinds.chain(std::iter::repeat_n((&Kind::Int, false), pointers));
     let (types, values): (Vec<_>, Vec<_>) = kinds
         .enumerate()
-        .map(|(index, kind)| match kind {
+        .map(|(index, (kind, is_float))| match kind {
+            Kind::Float if is_float => ("_: f32", format!("f64::from_bits(words[{index}]) as f32")),
             Kind::Float => ("_: f64", format!("f64::from_bits(words[{index}])")),
             Kind::Bool => ("_: bool", format!("words[{index}] != 0")),
             _ => ("_: u64", format!("words[{index}]")),

@@ -136,12 +136,6 @@ def test_routing_writes_the_counts_that_it_is_asked_for_in_either_mode(mode, sha
 
 
 def test_a_gradient_that_cannot_be_computed_is_refused():
-    x = torch.ones(1, 1, 1, 2)
-    for name in ["dcosOut", "dsinOut"]:
-        dx = out(1, 1, 1, 2)
-        with pytest.raises(ValueError, match=f"{name}: expected null or empty without xOptional"):
-            cann.rotary_position_embedding_grad(x, x, x, dxOut=dx, **{name: out(1, 1, 1, 2)})
-        near(dx, [77, 77])
     with pytest.raises(ValueError, match="probsGradOut: expected null or empty without probsOptional"):
         cann.moe_token_unpermute_with_ep_grad(
             of([[1]]), of([0], int32), permutedTokensGradOut=out(1, 1), probsGradOut=out(1, 1)

@@ -34,6 +34,7 @@ __all__ = [
     "matmul_all_reduce",
     "matmul_all_reduce_add_rms_norm",
     "matmul_reduce_scatter",
+    "mla_prologue",
     "moe_combine",
     "moe_dispatch",
     "multiply",
@@ -41,6 +42,7 @@ __all__ = [
     "pack_blocks",
     "paged_attention",
     "permute",
+    "quantize",
     "rms_norm",
     "rms_norm_backward",
     "rope",
@@ -128,6 +130,35 @@ def cast(
 
     Returns:
         out: The converted elements.
+    """
+
+def quantize(
+    x: _T,
+    smooth: _Tensor | None = None,
+    scale: float | None = None,
+    offset: _Tensor | None = None,
+    *,
+    out: tuple[_T, _T] | None = None,
+) -> tuple[_T, _T]:
+    """Rounds rows to i8, with a scale that is given or that is computed for each row.
+
+    Ties go to even, and the codes saturate at -128 and 127. A computed scale is at least 2^-126, so a row of zeros
+    has codes of zero. It is NaN if the row is not finite.
+
+        scales = scale, or without it max(abs(x * smooth)) / 127 over each row
+        codes = round(x * smooth / scales + offset)
+
+    Args:
+        x: `[..., H]`.
+        smooth: `[H]`, or `[1]` for every column: factors that are applied first, as in SmoothQuant.
+        scale: The step between two codes, for every row. With 1, `smooth` is a given multiplier for
+            each column.
+        offset: `[H]`, or `[1]` for every column: the code of zero. It needs `scale`.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        codes: The rounded rows.
+        scales: The scale of each row.
     """
 
 def activate(
@@ -1685,6 +1716,210 @@ def paged_attention(
             with `return_lse`.
     """
 
+@overload
+def mla_prologue(
+    x: _T,
+    q_weight: _Tensor,
+    kv_weight: _Tensor,
+    kv_norm: _Tensor,
+    cos: _Tensor,
+    sin: _Tensor,
+    cache: _Tensor,
+    slots: _Tensor,
+    heads: int,
+    q_down: _Tensor | None = None,
+    q_norm: _Tensor | None = None,
+    key_weight: _Tensor | None = None,
+    eps: float = 1e-6,
+    q_scale: float = 1.0,
+    kv_scale: float = 1.0,
+    interleaved: bool = True,
+    scales: _Tensor | None = None,
+    return_compressed: Literal[False] = False,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """All that DeepSeek's multi-head latent attention does before it attends: it projects, normalises and rotates the
+    queries, and stores each token's latent and rotary key.
+
+    The result and the cache are those that `latent_attention` takes. With `key_weight`, the queries are in the
+    latents' space instead, for `paged_attention` over the cache as one KV head. `rotate` is `rope` with
+    `deinterleave`, or without it if the pairs are not `interleaved`.
+
+    The compressed queries are rounded to x's dtype, and what `key_weight` multiplies may be. All else between the
+    products stays in f32. Tokens go in blocks, so the workspace does not grow with their number.
+
+        c = rms_norm(x @ q_down^T, q_norm) * q_scale, or x without q_down
+        p = c @ q_weight^T, as [T, heads, Dn + R]
+        q[t, h] = concat(p[t, h, :Dn] @ key_weight[h]^T, rotate(p[t, h, Dn:]))
+        kv = x @ kv_weight^T
+        cache[slots[t]] = concat(rms_norm(kv[t, :L], kv_norm) * kv_scale, rotate(kv[t, L:]))
+
+    Args:
+        x: `[T, H]`.
+        q_weight: `[heads * (Dn + R), C]`, or with no `q_down` H wide: transformers' `q_b_proj` or
+            `q_proj`. Each weight has x's dtype, or any if that is f32, and any strides, or is packed.
+        kv_weight: `[L + R, H]`: `kv_a_proj_with_mqa`.
+        kv_norm: `[L]`, of x's dtype or f32.
+        cos: `[T, R]` with R even, of x's dtype or f32, for pairs of halves.
+        sin: Like `cos`.
+        cache: `[pages, page_size, L + R]` of x's dtype, of f16 or bf16 if that is f32, or of i8 with
+            `scales`.
+        slots: `[T]`: each token's place in the cache, as in `write_cache`.
+        heads: The heads of the queries, 1 or more.
+        q_down: `[C, H]`: `q_a_proj`. It needs `q_norm`.
+        q_norm: `[C]`, of x's dtype or f32.
+        key_weight: `[heads, L, Dn]`, as in `latent_attention`.
+        eps: Added to the mean square in both norms.
+        q_scale: The factor of the compressed queries.
+        kv_scale: The factor of the latents.
+        interleaved: Whether the weights give each rotary pair as neighbours, and not in halves.
+        scales: `[pages, page_size]`: for a cache of i8, as in `write_cache`.
+        return_compressed: Whether `compressed` is returned. It needs `q_down`.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        q: `[T, heads, Dn + R]`, or with `key_weight` `[T, heads, L + R]`.
+        compressed: `[T, C]`: c, which the indexer of sparse attention reads. Only with
+            `return_compressed`.
+    """
+
+@overload
+def mla_prologue(
+    x: _T,
+    q_weight: _Tensor,
+    kv_weight: _Tensor,
+    kv_norm: _Tensor,
+    cos: _Tensor,
+    sin: _Tensor,
+    cache: _Tensor,
+    slots: _Tensor,
+    heads: int,
+    q_down: _Tensor | None = None,
+    q_norm: _Tensor | None = None,
+    key_weight: _Tensor | None = None,
+    eps: float = 1e-6,
+    q_scale: float = 1.0,
+    kv_scale: float = 1.0,
+    interleaved: bool = True,
+    scales: _Tensor | None = None,
+    *,
+    return_compressed: Literal[True],
+    out: tuple[_T, _T] | None = None,
+) -> tuple[_T, _T]:
+    """All that DeepSeek's multi-head latent attention does before it attends: it projects, normalises and rotates the
+    queries, and stores each token's latent and rotary key.
+
+    The result and the cache are those that `latent_attention` takes. With `key_weight`, the queries are in the
+    latents' space instead, for `paged_attention` over the cache as one KV head. `rotate` is `rope` with
+    `deinterleave`, or without it if the pairs are not `interleaved`.
+
+    The compressed queries are rounded to x's dtype, and what `key_weight` multiplies may be. All else between the
+    products stays in f32. Tokens go in blocks, so the workspace does not grow with their number.
+
+        c = rms_norm(x @ q_down^T, q_norm) * q_scale, or x without q_down
+        p = c @ q_weight^T, as [T, heads, Dn + R]
+        q[t, h] = concat(p[t, h, :Dn] @ key_weight[h]^T, rotate(p[t, h, Dn:]))
+        kv = x @ kv_weight^T
+        cache[slots[t]] = concat(rms_norm(kv[t, :L], kv_norm) * kv_scale, rotate(kv[t, L:]))
+
+    Args:
+        x: `[T, H]`.
+        q_weight: `[heads * (Dn + R), C]`, or with no `q_down` H wide: transformers' `q_b_proj` or
+            `q_proj`. Each weight has x's dtype, or any if that is f32, and any strides, or is packed.
+        kv_weight: `[L + R, H]`: `kv_a_proj_with_mqa`.
+        kv_norm: `[L]`, of x's dtype or f32.
+        cos: `[T, R]` with R even, of x's dtype or f32, for pairs of halves.
+        sin: Like `cos`.
+        cache: `[pages, page_size, L + R]` of x's dtype, of f16 or bf16 if that is f32, or of i8 with
+            `scales`.
+        slots: `[T]`: each token's place in the cache, as in `write_cache`.
+        heads: The heads of the queries, 1 or more.
+        q_down: `[C, H]`: `q_a_proj`. It needs `q_norm`.
+        q_norm: `[C]`, of x's dtype or f32.
+        key_weight: `[heads, L, Dn]`, as in `latent_attention`.
+        eps: Added to the mean square in both norms.
+        q_scale: The factor of the compressed queries.
+        kv_scale: The factor of the latents.
+        interleaved: Whether the weights give each rotary pair as neighbours, and not in halves.
+        scales: `[pages, page_size]`: for a cache of i8, as in `write_cache`.
+        return_compressed: Whether `compressed` is returned. It needs `q_down`.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        q: `[T, heads, Dn + R]`, or with `key_weight` `[T, heads, L + R]`.
+        compressed: `[T, C]`: c, which the indexer of sparse attention reads. Only with
+            `return_compressed`.
+    """
+
+@overload
+def mla_prologue(
+    x: _T,
+    q_weight: _Tensor,
+    kv_weight: _Tensor,
+    kv_norm: _Tensor,
+    cos: _Tensor,
+    sin: _Tensor,
+    cache: _Tensor,
+    slots: _Tensor,
+    heads: int,
+    q_down: _Tensor | None = None,
+    q_norm: _Tensor | None = None,
+    key_weight: _Tensor | None = None,
+    eps: float = 1e-6,
+    q_scale: float = 1.0,
+    kv_scale: float = 1.0,
+    interleaved: bool = True,
+    scales: _Tensor | None = None,
+    return_compressed: bool = False,
+    *,
+    out: Any | None = None,
+) -> Any:
+    """All that DeepSeek's multi-head latent attention does before it attends: it projects, normalises and rotates the
+    queries, and stores each token's latent and rotary key.
+
+    The result and the cache are those that `latent_attention` takes. With `key_weight`, the queries are in the
+    latents' space instead, for `paged_attention` over the cache as one KV head. `rotate` is `rope` with
+    `deinterleave`, or without it if the pairs are not `interleaved`.
+
+    The compressed queries are rounded to x's dtype, and what `key_weight` multiplies may be. All else between the
+    products stays in f32. Tokens go in blocks, so the workspace does not grow with their number.
+
+        c = rms_norm(x @ q_down^T, q_norm) * q_scale, or x without q_down
+        p = c @ q_weight^T, as [T, heads, Dn + R]
+        q[t, h] = concat(p[t, h, :Dn] @ key_weight[h]^T, rotate(p[t, h, Dn:]))
+        kv = x @ kv_weight^T
+        cache[slots[t]] = concat(rms_norm(kv[t, :L], kv_norm) * kv_scale, rotate(kv[t, L:]))
+
+    Args:
+        x: `[T, H]`.
+        q_weight: `[heads * (Dn + R), C]`, or with no `q_down` H wide: transformers' `q_b_proj` or
+            `q_proj`. Each weight has x's dtype, or any if that is f32, and any strides, or is packed.
+        kv_weight: `[L + R, H]`: `kv_a_proj_with_mqa`.
+        kv_norm: `[L]`, of x's dtype or f32.
+        cos: `[T, R]` with R even, of x's dtype or f32, for pairs of halves.
+        sin: Like `cos`.
+        cache: `[pages, page_size, L + R]` of x's dtype, of f16 or bf16 if that is f32, or of i8 with
+            `scales`.
+        slots: `[T]`: each token's place in the cache, as in `write_cache`.
+        heads: The heads of the queries, 1 or more.
+        q_down: `[C, H]`: `q_a_proj`. It needs `q_norm`.
+        q_norm: `[C]`, of x's dtype or f32.
+        key_weight: `[heads, L, Dn]`, as in `latent_attention`.
+        eps: Added to the mean square in both norms.
+        q_scale: The factor of the compressed queries.
+        kv_scale: The factor of the latents.
+        interleaved: Whether the weights give each rotary pair as neighbours, and not in halves.
+        scales: `[pages, page_size]`: for a cache of i8, as in `write_cache`.
+        return_compressed: Whether `compressed` is returned. It needs `q_down`.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        q: `[T, heads, Dn + R]`, or with `key_weight` `[T, heads, L + R]`.
+        compressed: `[T, C]`: c, which the indexer of sparse attention reads. Only with
+            `return_compressed`.
+    """
+
 def latent_attention(
     q: _T,
     cache: _Tensor,
@@ -1789,8 +2024,8 @@ def write_cache(
 
     An i8 cache gets each head's row rounded to 127 steps either side of zero, and the step as its
     scale. A row that is not finite gets a scale of NaN. If two tokens name one slot, the later wins.
-    Keys and values of f32 may go into caches of f16 or bf16, and are rounded to nearest even. Only the CPU
-    takes those.
+    Keys and values of f32 may go into caches of f16 or bf16, and are rounded to nearest even. Those of i8, as from
+    `quantize`, are copied into caches of i8 with no scales. Only the CPU takes these two kinds.
 
     Where values are a slice of the keys, pass a `v` and a `v_cache` with no features.
 
@@ -2204,6 +2439,7 @@ def rope(
     sin: _Tensor,
     interleaved: bool = False,
     positions: _Tensor | None = None,
+    deinterleave: bool = False,
     *,
     out: _T | None = None,
 ) -> _T:
@@ -2225,6 +2461,9 @@ def rope(
         positions: Makes the tables `[positions, R]`, and picks a row of them for each row of x. It has
             all but the last one or two axes of x, each whole or 1: `[T]` for `[T, heads, D]`, and `[B,
             1, S]` for `[B, heads, S, D]`.
+        deinterleave: Puts the even ones of the first R features before the odd ones, and then pairs the
+            halves, as DeepSeek's models do. The result stays in that order. Only the CPU takes it, and
+            not with `interleaved`.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:

@@ -24,6 +24,11 @@ SCHEMAS = {
         (None,),
         lambda x, dtype: [(x.shape, named_dtype(dtype))],
     ),
+    "quantize": Schema(
+        '(Tensor x, Tensor? smooth=None, float? scale=None, Tensor? offset=None) -> (Tensor, Tensor)',
+        (None, None),
+        lambda x, smooth, scale, offset: [(x.shape, torch.int8), (x.shape[:-1], torch.float32)],
+    ),
     "activate": Schema(
         '(Tensor x, str activation, str? dtype=None) -> Tensor',
         (None,),
@@ -154,6 +159,11 @@ SCHEMAS = {
         (None, 12),
         lambda q, k_cache, v_cache, block_table, lengths, q_ends, causal, causal_offset, scale, window, softcap, sinks, return_lse, k_scales, v_scales, indices, gate, relative_bias, alibi_slopes: [([*q.shape[:2], v_cache.shape[-1]], q.dtype), (q.shape[:2], torch.float32)],
     ),
+    "mla_prologue": Schema(
+        '(Tensor x, Tensor q_weight, Tensor kv_weight, Tensor kv_norm, Tensor cos, Tensor sin, Tensor(cache!) cache, Tensor slots, SymInt heads, Tensor? q_down=None, Tensor? q_norm=None, Tensor? key_weight=None, float eps=1e-6, float q_scale=1.0, float kv_scale=1.0, bool interleaved=True, Tensor(scales!)? scales=None, bool return_compressed=False) -> (Tensor, Tensor)',
+        (None, 17),
+        lambda x, q_weight, kv_weight, kv_norm, cos, sin, cache, slots, heads, q_down, q_norm, key_weight, eps, q_scale, kv_scale, interleaved, scales, return_compressed: [([x.shape[0], heads, q_weight.shape[0] // heads if key_weight is None else cache.shape[2]], x.dtype), ([x.shape[0], q_norm.shape[0]], x.dtype)],
+    ),
     "latent_attention": Schema(
         '(Tensor q, Tensor cache, Tensor key_weight, Tensor value_weight, Tensor block_table, Tensor lengths, Tensor? q_ends=None, bool causal=False, float? scale=None, Tensor? indices=None, Tensor? scales=None) -> Tensor',
         (None,),
@@ -180,9 +190,9 @@ SCHEMAS = {
         lambda grad, q, k, v, result, lse, q_ends, kv_ends, causal, causal_offset, scale, window, softcap, sinks, grad_lse, return_grad_sinks, relative_bias, alibi_slopes: [(q.shape, q.dtype), (k.shape, q.dtype), (v.shape, q.dtype), (q.shape[1:2], torch.float32)],
     ),
     "rope": Schema(
-        '(Tensor x, Tensor cos, Tensor sin, bool interleaved=False, Tensor? positions=None) -> Tensor',
+        '(Tensor x, Tensor cos, Tensor sin, bool interleaved=False, Tensor? positions=None, bool deinterleave=False) -> Tensor',
         (None,),
-        lambda x, cos, sin, interleaved, positions: [(x.shape, x.dtype)],
+        lambda x, cos, sin, interleaved, positions, deinterleave: [(x.shape, x.dtype)],
     ),
     "rope_in_place": Schema(
         '(Tensor(q!) q, Tensor(k!) k, Tensor cos, Tensor sin, bool interleaved=False, Tensor? positions=None) -> ()',

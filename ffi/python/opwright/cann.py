@@ -622,14 +622,16 @@ def grouped_matmul_v4(
         for x of i8, into f16 or bf16: activation((x @ weight + bias) * scale * perTokenScale)
         into i8: i8((x @ weight + bias) * scale + its packed offset)
         into i32: x @ weight + bias
+        for x of i8 and a weight of i4: activation(((x - 8) @ (weight * scale) + bias) * perTokenScale)
 
     Args:
         x: The rows.
         weight: With any strides: of x's dtype, i8 or i4. An element of i32 holds eight of i4.
         biasOptional: `[G?, N]`: of x's dtype, f32 for bf16, or i32 for i8. A floating one for i8 is
-            added after the scales.
+            added after the scales. For i8 times i4 it is f32.
         scaleOptional: For x of i8: `[G?, N]`. It is f32 for f16, bf16 or f32 for bf16, packed for i8,
-            and null for i32.
+            and null for i32. For a weight of i4 it may be `[G?, Q, N]` too, and has an f32 in the low
+            half of each word.
         offsetOptional: Null.
         antiquantScaleOptional: `[G?, N]`, or `[G?, Q, N]` for Q equal runs of the weight's rows, of x's
             dtype.
@@ -695,14 +697,16 @@ def grouped_matmul_v5(
         for x of i8, into f16 or bf16: activation((x @ weight + bias) * scale * perTokenScale)
         into i8: i8((x @ weight + bias) * scale + its packed offset)
         into i32: x @ weight + bias
+        for x of i8 and a weight of i4: activation(((x - 8) @ (weight * scale) + bias) * perTokenScale)
 
     Args:
         x: The rows.
         weight: With any strides: of x's dtype, i8 or i4. An element of i32 holds eight of i4.
         biasOptional: `[G?, N]`: of x's dtype, f32 for bf16, or i32 for i8. A floating one for i8 is
-            added after the scales.
+            added after the scales. For i8 times i4 it is f32.
         scaleOptional: For x of i8: `[G?, N]`. It is f32 for f16, bf16 or f32 for bf16, packed for i8,
-            and null for i32.
+            and null for i32. For a weight of i4 it may be `[G?, Q, N]` too, and has an f32 in the low
+            half of each word.
         offsetOptional: Null.
         antiquantScaleOptional: `[G?, N]`, or `[G?, Q, N]` for Q equal runs of the weight's rows, of x's
             dtype.
@@ -762,6 +766,240 @@ def grouped_matmul_swiglu_quant(
         outputOffset: Null.
     """
     _call("aclnnGroupedMatmulSwigluQuant", (x, weight, bias, offset, weightScale, xScale, groupList, output, outputScale, outputOffset), None)
+
+
+def grouped_matmul_finalize_routing_v2(
+    x: _Tensor,
+    weight: _Tensor,
+    scale: _Tensor,
+    *,
+    biasOptional: _Tensor | None = None,
+    offsetOptional: _Tensor | None = None,
+    antiquantScaleOptional: _Tensor | None = None,
+    antiquantOffsetOptional: _Tensor | None = None,
+    perTokenScaleOptional: _Tensor | None = None,
+    groupList: _Tensor,
+    sharedInputOptional: _Tensor | None = None,
+    logit: _Tensor,
+    rowIndex: _Tensor,
+    dtype: int = 0,
+    sharedInputWeight: float = 1.0,
+    sharedInputOffset: int = 0,
+    transposeX: bool = False,
+    transposeW: bool = False,
+    groupListType: int = 1,
+    out: _Tensor,
+) -> None:
+    """A grouped product of integers, whose rows are weighted and added up for their tokens.
+
+    A token's sum is kept in f32, in the order of the rows. Rows past the last group do not count, and neither do
+    their indices. Every version takes weights in either format.
+
+        c[m] = (x[m] @ weight[g]) * scale[g] * perTokenScale[m]
+        for i4: c[m] = ((x[m] - 8) @ (weight[g] * scale[g]) + bias[g] + sum(x[m]) * offset[g]) * perTokenScale[m]
+        out = 0
+        out[sharedInputOffset + i] += sharedInputWeight * sharedInput[i]
+        out[rowIndex[m]] += logit[m] * c[m]
+
+    Args:
+        x: `[M, K]`.
+        weight: `[G, K, N]` of i8, which may be `FRACTAL_NZ`, or of i4. An element of i32 holds eight of
+            i4.
+        scale: `[G, N]` or `[G, 1, N]`. For i4 it has an f32 in the low half of each word, and may be
+            `[G, Q, N]` for Q equal runs of K.
+        biasOptional: For i4: `[G, N]`.
+        offsetOptional: For i4: `[G, N]` or `[G, 1, N]`.
+        antiquantScaleOptional: Null.
+        antiquantOffsetOptional: Null.
+        perTokenScaleOptional: `[M]`.
+        groupList: `[G]`.
+        sharedInputOptional: `[Bs, N]`: the results of shared experts, for some consecutive tokens.
+        logit: `[M]`: the weight of each row.
+        rowIndex: `[M]`: the token of each row.
+        dtype: 0, for an output of f32.
+        sharedInputWeight: The factor of the shared results.
+        sharedInputOffset: Their first token.
+        transposeX: False.
+        transposeW: False. The weight may have any strides.
+        groupListType: Whether the list has cumulative ends (0) or sizes (1).
+        out: `[B, N]`.
+    """
+    _call("aclnnGroupedMatmulFinalizeRoutingV2", (x, weight, scale, biasOptional, offsetOptional, antiquantScaleOptional, antiquantOffsetOptional, perTokenScaleOptional, groupList, sharedInputOptional, logit, rowIndex, dtype, sharedInputWeight, sharedInputOffset, transposeX, transposeW, groupListType, out), None)
+
+
+def grouped_matmul_finalize_routing_v3(
+    x: _Tensor,
+    weight: _Tensor,
+    scale: _Tensor,
+    *,
+    biasOptional: _Tensor | None = None,
+    offsetOptional: _Tensor | None = None,
+    antiquantScaleOptional: _Tensor | None = None,
+    antiquantOffsetOptional: _Tensor | None = None,
+    perTokenScaleOptional: _Tensor | None = None,
+    groupList: _Tensor,
+    sharedInputOptional: _Tensor | None = None,
+    logit: _Tensor,
+    rowIndex: _Tensor,
+    dtype: int = 0,
+    sharedInputWeight: float = 1.0,
+    sharedInputOffset: int = 0,
+    transposeX: bool = False,
+    transposeW: bool = False,
+    groupListType: int = 1,
+    tuningConfigOptional: Sequence[int] | None = None,
+    out: _Tensor,
+) -> None:
+    """A grouped product of integers, whose rows are weighted and added up for their tokens.
+
+    A token's sum is kept in f32, in the order of the rows. Rows past the last group do not count, and neither do
+    their indices. Every version takes weights in either format.
+
+        c[m] = (x[m] @ weight[g]) * scale[g] * perTokenScale[m]
+        for i4: c[m] = ((x[m] - 8) @ (weight[g] * scale[g]) + bias[g] + sum(x[m]) * offset[g]) * perTokenScale[m]
+        out = 0
+        out[sharedInputOffset + i] += sharedInputWeight * sharedInput[i]
+        out[rowIndex[m]] += logit[m] * c[m]
+
+    Args:
+        x: `[M, K]`.
+        weight: `[G, K, N]` of i8, which may be `FRACTAL_NZ`, or of i4. An element of i32 holds eight of
+            i4.
+        scale: `[G, N]` or `[G, 1, N]`. For i4 it has an f32 in the low half of each word, and may be
+            `[G, Q, N]` for Q equal runs of K.
+        biasOptional: For i4: `[G, N]`.
+        offsetOptional: For i4: `[G, N]` or `[G, 1, N]`.
+        antiquantScaleOptional: Null.
+        antiquantOffsetOptional: Null.
+        perTokenScaleOptional: `[M]`.
+        groupList: `[G]`.
+        sharedInputOptional: `[Bs, N]`: the results of shared experts, for some consecutive tokens.
+        logit: `[M]`: the weight of each row.
+        rowIndex: `[M]`: the token of each row.
+        dtype: 0, for an output of f32.
+        sharedInputWeight: The factor of the shared results.
+        sharedInputOffset: Their first token.
+        transposeX: False.
+        transposeW: False. The weight may have any strides.
+        groupListType: Whether the list has cumulative ends (0) or sizes (1).
+        tuningConfigOptional: A hint, which is not needed.
+        out: `[B, N]`.
+    """
+    _call("aclnnGroupedMatmulFinalizeRoutingV3", (x, weight, scale, biasOptional, offsetOptional, antiquantScaleOptional, antiquantOffsetOptional, perTokenScaleOptional, groupList, sharedInputOptional, logit, rowIndex, dtype, sharedInputWeight, sharedInputOffset, transposeX, transposeW, groupListType, tuningConfigOptional, out), None)
+
+
+def grouped_matmul_finalize_routing_weight_nz(
+    x: _Tensor,
+    weight: _Tensor,
+    scale: _Tensor,
+    *,
+    biasOptional: _Tensor | None = None,
+    perTokenScaleOptional: _Tensor | None = None,
+    groupList: _Tensor,
+    sharedInputOptional: _Tensor | None = None,
+    logit: _Tensor,
+    rowIndex: _Tensor,
+    dtype: int = 0,
+    sharedInputWeight: float = 1.0,
+    sharedInputOffset: int = 0,
+    transposeX: bool = False,
+    transposeW: bool = False,
+    groupListType: int = 1,
+    out: _Tensor,
+) -> None:
+    """A grouped product of integers, whose rows are weighted and added up for their tokens.
+
+    A token's sum is kept in f32, in the order of the rows. Rows past the last group do not count, and neither do
+    their indices. Every version takes weights in either format.
+
+        c[m] = (x[m] @ weight[g]) * scale[g] * perTokenScale[m]
+        for i4: c[m] = ((x[m] - 8) @ (weight[g] * scale[g]) + bias[g] + sum(x[m]) * offset[g]) * perTokenScale[m]
+        out = 0
+        out[sharedInputOffset + i] += sharedInputWeight * sharedInput[i]
+        out[rowIndex[m]] += logit[m] * c[m]
+
+    Args:
+        x: `[M, K]`.
+        weight: `[G, K, N]` of i8, which may be `FRACTAL_NZ`, or of i4. An element of i32 holds eight of
+            i4.
+        scale: `[G, N]` or `[G, 1, N]`. For i4 it has an f32 in the low half of each word, and may be
+            `[G, Q, N]` for Q equal runs of K.
+        biasOptional: For i4: `[G, N]`.
+        perTokenScaleOptional: `[M]`.
+        groupList: `[G]`.
+        sharedInputOptional: `[Bs, N]`: the results of shared experts, for some consecutive tokens.
+        logit: `[M]`: the weight of each row.
+        rowIndex: `[M]`: the token of each row.
+        dtype: 0, for an output of f32.
+        sharedInputWeight: The factor of the shared results.
+        sharedInputOffset: Their first token.
+        transposeX: False.
+        transposeW: False. The weight may have any strides.
+        groupListType: Whether the list has cumulative ends (0) or sizes (1).
+        out: `[B, N]`.
+    """
+    _call("aclnnGroupedMatmulFinalizeRoutingWeightNz", (x, weight, scale, biasOptional, perTokenScaleOptional, groupList, sharedInputOptional, logit, rowIndex, dtype, sharedInputWeight, sharedInputOffset, transposeX, transposeW, groupListType, out), None)
+
+
+def grouped_matmul_finalize_routing_weight_nz_v2(
+    x: _Tensor,
+    weight: _Tensor,
+    scale: _Tensor,
+    *,
+    biasOptional: _Tensor | None = None,
+    offsetOptional: _Tensor | None = None,
+    antiquantScaleOptional: _Tensor | None = None,
+    antiquantOffsetOptional: _Tensor | None = None,
+    perTokenScaleOptional: _Tensor | None = None,
+    groupList: _Tensor,
+    sharedInputOptional: _Tensor | None = None,
+    logit: _Tensor,
+    rowIndex: _Tensor,
+    dtype: int = 0,
+    sharedInputWeight: float = 1.0,
+    sharedInputOffset: int = 0,
+    transposeX: bool = False,
+    transposeW: bool = False,
+    groupListType: int = 1,
+    tuningConfigOptional: Sequence[int] | None = None,
+    out: _Tensor,
+) -> None:
+    """A grouped product of integers, whose rows are weighted and added up for their tokens.
+
+    A token's sum is kept in f32, in the order of the rows. Rows past the last group do not count, and neither do
+    their indices. Every version takes weights in either format.
+
+        c[m] = (x[m] @ weight[g]) * scale[g] * perTokenScale[m]
+        for i4: c[m] = ((x[m] - 8) @ (weight[g] * scale[g]) + bias[g] + sum(x[m]) * offset[g]) * perTokenScale[m]
+        out = 0
+        out[sharedInputOffset + i] += sharedInputWeight * sharedInput[i]
+        out[rowIndex[m]] += logit[m] * c[m]
+
+    Args:
+        x: `[M, K]`.
+        weight: `[G, K, N]` of i8, which may be `FRACTAL_NZ`, or of i4. An element of i32 holds eight of
+            i4.
+        scale: `[G, N]` or `[G, 1, N]`. For i4 it has an f32 in the low half of each word, and may be
+            `[G, Q, N]` for Q equal runs of K.
+        biasOptional: For i4: `[G, N]`.
+        offsetOptional: For i4: `[G, N]` or `[G, 1, N]`.
+        antiquantScaleOptional: Null.
+        antiquantOffsetOptional: Null.
+        perTokenScaleOptional: `[M]`.
+        groupList: `[G]`.
+        sharedInputOptional: `[Bs, N]`: the results of shared experts, for some consecutive tokens.
+        logit: `[M]`: the weight of each row.
+        rowIndex: `[M]`: the token of each row.
+        dtype: 0, for an output of f32.
+        sharedInputWeight: The factor of the shared results.
+        sharedInputOffset: Their first token.
+        transposeX: False.
+        transposeW: False. The weight may have any strides.
+        groupListType: Whether the list has cumulative ends (0) or sizes (1).
+        tuningConfigOptional: A hint, which is not needed.
+        out: `[B, N]`.
+    """
+    _call("aclnnGroupedMatmulFinalizeRoutingWeightNzV2", (x, weight, scale, biasOptional, offsetOptional, antiquantScaleOptional, antiquantOffsetOptional, perTokenScaleOptional, groupList, sharedInputOptional, logit, rowIndex, dtype, sharedInputWeight, sharedInputOffset, transposeX, transposeW, groupListType, tuningConfigOptional, out), None)
 
 
 def grouped_matmul_add(
@@ -1766,6 +2004,211 @@ def fused_infer_attention_score_v4(
     _call("aclnnFusedInferAttentionScoreV4", (query, key, value, pseShiftOptional, attenMaskOptional, actualSeqLengthsOptional, actualSeqLengthsKvOptional, deqScale1Optional, quantScale1Optional, deqScale2Optional, quantScale2Optional, quantOffset2Optional, antiquantScaleOptional, antiquantOffsetOptional, blockTableOptional, queryPaddingSizeOptional, kvPaddingSizeOptional, keyAntiquantScaleOptional, keyAntiquantOffsetOptional, valueAntiquantScaleOptional, valueAntiquantOffsetOptional, keySharedPrefixOptional, valueSharedPrefixOptional, actualSharedPrefixLenOptional, queryRopeOptional, keyRopeOptional, keyRopeAntiquantScaleOptional, dequantScaleQueryOptional, learnableSinkOptional, numHeads, scaleValue, preTokens, nextTokens, inputLayout, numKeyValueHeads, sparseMode, innerPrecise, blockSize, antiquantMode, softmaxLseFlag, keyAntiquantMode, valueAntiquantMode, queryQuantMode, attentionOut, softmaxLse), None)
 
 
+def mla_prolog_v2_weight_nz(
+    tokenX: _Tensor,
+    weightDq: _Tensor,
+    weightUqQr: _Tensor,
+    weightUk: _Tensor,
+    weightDkvKr: _Tensor,
+    rmsnormGammaCq: _Tensor,
+    rmsnormGammaCkv: _Tensor,
+    ropeSin: _Tensor,
+    ropeCos: _Tensor,
+    cacheIndex: _Tensor,
+    kvCacheRef: _Tensor,
+    krCacheRef: _Tensor,
+    *,
+    dequantScaleXOptional: _Tensor | None = None,
+    dequantScaleWDqOptional: _Tensor | None = None,
+    dequantScaleWUqQrOptional: _Tensor | None = None,
+    dequantScaleWDkvKrOptional: _Tensor | None = None,
+    quantScaleCkvOptional: _Tensor | None = None,
+    quantScaleCkrOptional: _Tensor | None = None,
+    smoothScalesCqOptional: _Tensor | None = None,
+    rmsnormEpsilonCq: float = 1e-5,
+    rmsnormEpsilonCkv: float = 1e-5,
+    cacheModeOptional: str = "PA_BSND",
+    queryOut: _Tensor,
+    queryRopeOut: _Tensor,
+    dequantScaleQNopeOutOptional: _Tensor | None = None,
+) -> None:
+    """Projects, normalises and rotates the queries of multi-head latent attention, and fills its two caches.
+
+    `[T]` may be `[B, S]` throughout. The rotation reads neighbouring pairs and writes halves. cq is rounded to the
+    floating type unless it is quantised, and qc may be. All else between the products stays in f32.
+
+    | Of i8 | Mode | Then |
+    |---|---|---|
+    | `weightUqQr` | weights 1 | `cq * smoothScalesCq` is rounded to i8 with a scale for each token |
+    | that, `tokenX` and the two other NZ weights | weights 2 | their products are scaled too |
+    | `kvCache` | cache 1 | it holds `i8(v * quantScaleCkv)` |
+    | both caches | cache 2 | `krCache` holds `i8(v * quantScaleCkr)` too |
+    | `queryOut`, with cache mode 1 | query 1 | it has a scale for each token and head, and `queryRopeOut` is multiplied by the first of `quantScaleCkv` over that scale |
+
+    With W for Hkv or Dr, and P tokens in a page:
+
+    | `cacheMode` | A cache is | A token's place |
+    |---|---|---|
+    | `PA_BSND` | `[pages, P, 1, W]` | `cacheIndex[t]` is its page times P plus its row. A negative one skips it |
+    | `PA_NZ` | declared so, but stored as `[pages, W / c, P, c]`, where c elements are 32 bytes | the same |
+    | `PA_BLK_BSND`, `PA_BLK_NZ` | as those two | `cacheIndex` has a page for every P tokens of each sequence |
+    | `BSND`, `TND` | `[T, 1, W]` | its own |
+
+    In this version the dtypes alone choose the modes, and both factors are 1.
+
+        cq = qcQrScale * rms_norm(tokenX @ weightDq, rmsnormGammaCq)
+        qc, qr = split(cq @ weightUqQr), for each head
+        query[t, n] = qc[t, n] @ weightUk[n]
+        queryRope = rope(qr)
+        c, kr = split(tokenX @ weightDkvKr)
+        kvCache[place(t)] = kcScale * rms_norm(c[t], rmsnormGammaCkv)
+        krCache[place(t)] = rope(kr[t])
+
+    Args:
+        tokenX: `[T, He]`.
+        weightDq: `[He, Hq]`, as `FRACTAL_NZ` or with any strides.
+        weightUqQr: `[Hq, N * (D + Dr)]`, likewise.
+        weightUk: `[N, D, Hkv]`, with any strides.
+        weightDkvKr: `[He, Hkv + Dr]`, as `FRACTAL_NZ` or with any strides.
+        rmsnormGammaCq: `[Hq]`. Its dtype is that of every floating tensor but the scales.
+        rmsnormGammaCkv: `[Hkv]`.
+        ropeSin: `[T, Dr]`.
+        ropeCos: `[T, Dr]`.
+        cacheIndex: For the modes with pages.
+        kvCacheRef: The latents.
+        krCacheRef: The rotary keys.
+        dequantScaleXOptional: For tokens of i8: a scale for each, `[T, 1]`.
+        dequantScaleWDqOptional: For that weight of i8: `[1, Hq]`.
+        dequantScaleWUqQrOptional: For that weight of i8: `[1, N * (D + Dr)]`.
+        dequantScaleWDkvKrOptional: For that weight of i8: `[1, Hkv + Dr]`.
+        quantScaleCkvOptional: For that cache of i8: `[1, Hkv]`, or one number.
+        quantScaleCkrOptional: For that cache of i8: `[1, Dr]`, or one number.
+        smoothScalesCqOptional: For a `weightUqQr` of i8: `[1, Hq]`. Without them each is 1.
+        rmsnormEpsilonCq: Added to the mean square of cq.
+        rmsnormEpsilonCkv: Added to the mean square of c.
+        cacheModeOptional: See above. One of "PA_BSND", "PA_NZ", "PA_BLK_BSND", "PA_BLK_NZ", "BSND",
+            "TND".
+        queryOut: `[T, N, Hkv]`.
+        queryRopeOut: `[T, N, Dr]`.
+        dequantScaleQNopeOutOptional: For queries of i8: `[T, N, 1]`. Otherwise it is left alone.
+    """
+    _call("aclnnMlaPrologV2WeightNz", (tokenX, weightDq, weightUqQr, weightUk, weightDkvKr, rmsnormGammaCq, rmsnormGammaCkv, ropeSin, ropeCos, cacheIndex, kvCacheRef, krCacheRef, dequantScaleXOptional, dequantScaleWDqOptional, dequantScaleWUqQrOptional, dequantScaleWDkvKrOptional, quantScaleCkvOptional, quantScaleCkrOptional, smoothScalesCqOptional, rmsnormEpsilonCq, rmsnormEpsilonCkv, cacheModeOptional, queryOut, queryRopeOut, dequantScaleQNopeOutOptional), None)
+
+
+def mla_prolog_v3_weight_nz(
+    tokenX: _Tensor,
+    weightDq: _Tensor,
+    weightUqQr: _Tensor,
+    weightUk: _Tensor,
+    weightDkvKr: _Tensor,
+    rmsnormGammaCq: _Tensor,
+    rmsnormGammaCkv: _Tensor,
+    ropeSin: _Tensor,
+    ropeCos: _Tensor,
+    kvCacheRef: _Tensor,
+    krCacheRef: _Tensor,
+    *,
+    cacheIndexOptional: _Tensor | None = None,
+    dequantScaleXOptional: _Tensor | None = None,
+    dequantScaleWDqOptional: _Tensor | None = None,
+    dequantScaleWUqQrOptional: _Tensor | None = None,
+    dequantScaleWDkvKrOptional: _Tensor | None = None,
+    quantScaleCkvOptional: _Tensor | None = None,
+    quantScaleCkrOptional: _Tensor | None = None,
+    smoothScalesCqOptional: _Tensor | None = None,
+    actualSeqLenOptional: _Tensor | None = None,
+    kNopeClipAlphaOptional: _Tensor | None = None,
+    rmsnormEpsilonCq: float = 1e-5,
+    rmsnormEpsilonCkv: float = 1e-5,
+    cacheModeOptional: str = "PA_BSND",
+    weightQuantMode: int,
+    kvCacheQuantMode: int,
+    queryQuantMode: int,
+    ckvkrRepoMode: int = 0,
+    quantScaleRepoMode: int = 0,
+    tileSize: int = 128,
+    qcQrScale: float = 1.0,
+    kcScale: float = 1.0,
+    queryOut: _Tensor,
+    queryRopeOut: _Tensor,
+    dequantScaleQNopeOutOptional: _Tensor | None = None,
+    queryNormOutOptional: _Tensor | None = None,
+    dequantScaleQNormOutOptional: _Tensor | None = None,
+) -> None:
+    """Projects, normalises and rotates the queries of multi-head latent attention, and fills its two caches.
+
+    `[T]` may be `[B, S]` throughout. The rotation reads neighbouring pairs and writes halves. cq is rounded to the
+    floating type unless it is quantised, and qc may be. All else between the products stays in f32.
+
+    | Of i8 | Mode | Then |
+    |---|---|---|
+    | `weightUqQr` | weights 1 | `cq * smoothScalesCq` is rounded to i8 with a scale for each token |
+    | that, `tokenX` and the two other NZ weights | weights 2 | their products are scaled too |
+    | `kvCache` | cache 1 | it holds `i8(v * quantScaleCkv)` |
+    | both caches | cache 2 | `krCache` holds `i8(v * quantScaleCkr)` too |
+    | `queryOut`, with cache mode 1 | query 1 | it has a scale for each token and head, and `queryRopeOut` is multiplied by the first of `quantScaleCkv` over that scale |
+
+    With W for Hkv or Dr, and P tokens in a page:
+
+    | `cacheMode` | A cache is | A token's place |
+    |---|---|---|
+    | `PA_BSND` | `[pages, P, 1, W]` | `cacheIndex[t]` is its page times P plus its row. A negative one skips it |
+    | `PA_NZ` | declared so, but stored as `[pages, W / c, P, c]`, where c elements are 32 bytes | the same |
+    | `PA_BLK_BSND`, `PA_BLK_NZ` | as those two | `cacheIndex` has a page for every P tokens of each sequence |
+    | `BSND`, `TND` | `[T, 1, W]` | its own |
+
+        cq = qcQrScale * rms_norm(tokenX @ weightDq, rmsnormGammaCq)
+        qc, qr = split(cq @ weightUqQr), for each head
+        query[t, n] = qc[t, n] @ weightUk[n]
+        queryRope = rope(qr)
+        c, kr = split(tokenX @ weightDkvKr)
+        kvCache[place(t)] = kcScale * rms_norm(c[t], rmsnormGammaCkv)
+        krCache[place(t)] = rope(kr[t])
+
+    Args:
+        tokenX: `[T, He]`.
+        weightDq: `[He, Hq]`, as `FRACTAL_NZ` or with any strides.
+        weightUqQr: `[Hq, N * (D + Dr)]`, likewise.
+        weightUk: `[N, D, Hkv]`, with any strides.
+        weightDkvKr: `[He, Hkv + Dr]`, as `FRACTAL_NZ` or with any strides.
+        rmsnormGammaCq: `[Hq]`. Its dtype is that of every floating tensor but the scales.
+        rmsnormGammaCkv: `[Hkv]`.
+        ropeSin: `[T, Dr]`.
+        ropeCos: `[T, Dr]`.
+        kvCacheRef: The latents.
+        krCacheRef: The rotary keys.
+        cacheIndexOptional: For the modes with pages.
+        dequantScaleXOptional: For tokens of i8: a scale for each, `[T, 1]`.
+        dequantScaleWDqOptional: For that weight of i8: `[1, Hq]`.
+        dequantScaleWUqQrOptional: For that weight of i8: `[1, N * (D + Dr)]`.
+        dequantScaleWDkvKrOptional: For that weight of i8: `[1, Hkv + Dr]`.
+        quantScaleCkvOptional: For that cache of i8: `[1, Hkv]`, or one number.
+        quantScaleCkrOptional: For that cache of i8: `[1, Dr]`, or one number.
+        smoothScalesCqOptional: For a `weightUqQr` of i8: `[1, Hq]`. Without them each is 1.
+        actualSeqLenOptional: Where each sequence ends. Only `PA_BLK` modes read it, and need it if the
+            tokens have one axis.
+        kNopeClipAlphaOptional: Null.
+        rmsnormEpsilonCq: Added to the mean square of cq.
+        rmsnormEpsilonCkv: Added to the mean square of c.
+        cacheModeOptional: See above. One of "PA_BSND", "PA_NZ", "PA_BLK_BSND", "PA_BLK_NZ", "BSND",
+            "TND".
+        weightQuantMode: 0 to 2, as the dtypes say. With cache mode 2, a 2 may stand for 1.
+        kvCacheQuantMode: 0 to 2, as the dtypes say.
+        queryQuantMode: 0 or 1, as the dtypes say.
+        ckvkrRepoMode: 0: the caches lie apart.
+        quantScaleRepoMode: 0: so do their scales.
+        tileSize: It is for cache mode 3 alone.
+        qcQrScale: The factor of cq.
+        kcScale: The factor of the latents.
+        queryOut: `[T, N, Hkv]`.
+        queryRopeOut: `[T, N, Dr]`.
+        dequantScaleQNopeOutOptional: For queries of i8: `[T, N, 1]`. Otherwise it is left alone.
+        queryNormOutOptional: `[T, Hq]`: cq, of the dtype of `weightUqQr`. It is written if it is given.
+        dequantScaleQNormOutOptional: For that output of i8: `[T, 1]`. Otherwise it is left alone.
+    """
+    _call("aclnnMlaPrologV3WeightNz", (tokenX, weightDq, weightUqQr, weightUk, weightDkvKr, rmsnormGammaCq, rmsnormGammaCkv, ropeSin, ropeCos, kvCacheRef, krCacheRef, cacheIndexOptional, dequantScaleXOptional, dequantScaleWDqOptional, dequantScaleWUqQrOptional, dequantScaleWDkvKrOptional, quantScaleCkvOptional, quantScaleCkrOptional, smoothScalesCqOptional, actualSeqLenOptional, kNopeClipAlphaOptional, rmsnormEpsilonCq, rmsnormEpsilonCkv, cacheModeOptional, weightQuantMode, kvCacheQuantMode, queryQuantMode, ckvkrRepoMode, quantScaleRepoMode, tileSize, qcQrScale, kcScale, queryOut, queryRopeOut, dequantScaleQNopeOutOptional, queryNormOutOptional, dequantScaleQNormOutOptional), None)
+
+
 def rotary_position_embedding(
     x: _Tensor,
     cos: _Tensor,
@@ -1818,10 +2261,30 @@ def rotary_position_embedding_grad(
         xOptional: As in the forward call. Without it the tables get no gradients.
         mode: As in the forward call.
         dxOut: Like dy.
-        dcosOut: Like `cos`. Without x it is null or empty.
+        dcosOut: Like `cos`. Without x it is left alone.
         dsinOut: Likewise.
     """
     _call("aclnnRotaryPositionEmbeddingGrad", (dy, cos, sin, xOptional, mode, dxOut, dcosOut, dsinOut), None)
+
+
+def interleave_rope(
+    x: _Tensor,
+    cos: _Tensor,
+    sin: _Tensor,
+    out: _Tensor,
+) -> None:
+    """`aclnnRotaryPositionEmbedding` in mode 3: it reads neighbouring pairs, and writes halves.
+
+        out[i] = x[2i] * cos[i] - x[2i + 1] * sin[i]
+        out[D/2 + i] = x[2i + 1] * cos[D/2 + i] + x[2i] * sin[D/2 + i]
+
+    Args:
+        x: `[B, N, S, D]`.
+        cos: Of x's dtype and shape, but any axis before D may be 1.
+        sin: Like `cos`.
+        out: Like x. It may be x.
+    """
+    _call("aclnnInterleaveRope", (x, cos, sin, out), None)
 
 
 def apply_rotary_pos_emb(
@@ -1905,6 +2368,68 @@ def rope_with_sin_cos_cache(
         keyOut: Like `keyIn`. It may be that.
     """
     _call("aclnnRopeWithSinCosCache", (positions, queryIn, keyIn, cosSinCache, mropeSection, headSize, isNeoxStyle, queryOut, keyOut), None)
+
+
+def dequant_rope_quant_kvcache(
+    x: _Tensor,
+    cos: _Tensor,
+    sin: _Tensor,
+    kCacheRef: _Tensor,
+    vCacheRef: _Tensor,
+    indices: _Tensor,
+    scaleK: _Tensor,
+    scaleV: _Tensor,
+    *,
+    offsetKOptional: _Tensor | None = None,
+    offsetVOptional: _Tensor | None = None,
+    weightScaleOptional: _Tensor | None = None,
+    activationScaleOptional: _Tensor | None = None,
+    biasOptional: _Tensor | None = None,
+    sizeSplits: Sequence[int],
+    quantModeOptional: str = "static",
+    layoutOptional: str = "BSND",
+    kvOutput: bool = False,
+    cacheModeOptional: str = "contiguous",
+    qOut: _Tensor,
+    kOut: _Tensor | None = None,
+    vOut: _Tensor | None = None,
+) -> None:
+    """Cuts the result of a fused projection into queries, keys and values, rotates the first two, and stores the last
+    two in caches of i8.
+
+    The pairs are (i, i + D/2). A dequantised x, and the keys before they are quantised, are rounded to the tables'
+    dtype. `[B, S]` may be `[B]` throughout.
+
+        for x of i32: x = (x + bias of i32) * weightScale * activationScale + floating bias
+        q, k, v = split(x, sizeSplits)
+        q, k = rope(q), rope(k)
+        kCache[place] = i8(k * scaleK + offsetK), and v likewise
+
+    Args:
+        x: `[B, S, (Nq + 2 * Nkv) * D]`, of the tables' dtype or i32.
+        cos: `[B, S, 1, D]`, or `[B, D]`.
+        sin: Like `cos`.
+        kCacheRef: `[C1, C2, Nkv, D]`.
+        vCacheRef: Like that cache.
+        indices: If `contiguous`, one for each sequence, whose token s goes to `[b, indices[b] + s]`.
+            With `page`, each token's row among all `C1 * C2`, or a negative number to skip it.
+        scaleK: `Nkv * D` numbers, or one.
+        scaleV: Likewise.
+        offsetKOptional: Likewise.
+        offsetVOptional: Likewise.
+        weightScaleOptional: One for each column. Only an x of i32 reads it, and needs it.
+        activationScaleOptional: For an x of i32: one for each token.
+        biasOptional: For an x of i32: one for each column.
+        sizeSplits: `Nq * D`, and twice `Nkv * D`.
+        quantModeOptional: `static`. One of "static", "dynamic".
+        layoutOptional: `BSND`. One of "BSND", "BNSD".
+        kvOutput: Whether `kOut` and `vOut` are written.
+        cacheModeOptional: See `indices`. One of "contiguous", "page".
+        qOut: `[B, S, Nq, D]`, of the tables' dtype.
+        kOut: `[B, S, Nkv, D]`, likewise.
+        vOut: Likewise.
+    """
+    _call("aclnnDequantRopeQuantKvcache", (x, cos, sin, kCacheRef, vCacheRef, indices, scaleK, scaleV, offsetKOptional, offsetVOptional, weightScaleOptional, activationScaleOptional, biasOptional, sizeSplits, quantModeOptional, layoutOptional, kvOutput, cacheModeOptional, qOut, kOut, vOut), None)
 
 
 @collective

@@ -85,11 +85,15 @@ impl Script {
             let scalar = if param.kind == Kind::Scalar { "scalar-" } else { "" };
             let required = param.default.is_none()
                 && !matches!(param.kind, Kind::Int | Kind::Count | Kind::Float | Kind::Bool);
+            let is_unused = param.is_placeholder(value.tensors().iter().map(|tensor| tensor.shape()));
+            let takes_placeholders = param.is_placeholder([&[][..]]);
             write!(
                 lines,
-                "{} {} {scalar}{kind} {text} {} {}",
+                "{} {} {} {} {scalar}{kind} {text} {} {}",
                 param.name,
                 u8::from(required),
+                u8::from(is_unused),
+                u8::from(takes_placeholders && !param.kind.is_list()),
                 numbers(ints),
                 value.tensors().len()
             )
@@ -123,7 +127,7 @@ impl Script {
         let (mut dims, mut strides) = (tensor.shape().to_vec(), tensor.strides().to_vec());
         match tensor.dtype() {
             DType::I64 if coded => data_type = 10,
-            DType::I8 if coded && rank > 3 => {
+            DType::I8 | DType::F16 | DType::Bf16 if coded && rank > 3 => {
                 format = 29;
                 // A stack keeps the axes of its tiles, and a single matrix is described as what it stands for.
                 if let [across, down, rows, columns] = dims[..] {
@@ -132,7 +136,7 @@ impl Script {
                 }
             }
             DType::U8 if coded => {
-                let transposed = scales.unwrap().width() == tensor.width();
+                let transposed = scales.is_some_and(|scales| scales.width() == tensor.width());
                 if transposed {
                     stored = tensor.view().transpose(rank - 2, rank - 1).unwrap().to_tensor().unwrap();
                     strides[rank - 1] = dims[rank - 2] as isize;
@@ -152,7 +156,8 @@ impl Script {
 #[test]
 fn every_entry_point_matches_its_reference_and_refuses_what_is_wrong() {
     let (mut script, mut cases) = (Script::default(), Vec::new());
-    for definition in opwright::definitions().filter(|definition| definition.entry_point.is_some()) {
+    let entry_points = || opwright::definitions().filter(|definition| definition.entry_point.is_some());
+    for definition in entry_points() {
         for sample in DType::FLOATS.iter().flat_map(|&dtype| definition.samples(&mut Draw::new(dtype, 3))) {
             let expected = definition
                 .reference(&Vec::from_iter(sample.iter().map(|value| value.map(Tensor::view))))
@@ -165,7 +170,7 @@ fn every_entry_point_matches_its_reference_and_refuses_what_is_wrong() {
     fs::write(site.path("data.bin"), script.data).unwrap();
     assert_eq!(
         site.command(site.compile(CPP, "cann_calls.cpp", &site.tree(), &["opwright"])).ok(),
-        "42 entry points\n"
+        format!("{} entry points\n", entry_points().count())
     );
 
     let results = fs::read(site.path("results.bin")).unwrap();

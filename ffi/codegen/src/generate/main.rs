@@ -5,6 +5,7 @@
 //! ```
 
 mod ascend;
+mod coverage;
 mod describe;
 mod python;
 mod reference;
@@ -35,6 +36,7 @@ impl Changes {
     fn under(root: &Path) -> Result<Self> {
         let catalog = describe::catalog()?;
         let mut files: Vec<File> = GENERATORS.iter().flat_map(|generate| generate(&catalog)).collect();
+        files.push(coverage::page(root, &catalog)?);
         let mut left_over = Vec::new();
         for folder in GENERATED_FOLDERS.iter().filter(|folder| root.join(folder).exists()) {
             for entry in fs::read_dir(root.join(folder))? {

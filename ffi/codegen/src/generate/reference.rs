@@ -4,7 +4,8 @@ use opwright_codegen::{Catalog, EntryPoint, File, Kind, Operator, Output, Param,
 
 pub const FOLDER: &str = "docs/operators";
 
-const NOTICE: &str = "<!-- Written by `cargo run -p opwright-codegen` from the operators' definitions. -->";
+pub const NOTICE: &str =
+    "<!-- Written by `cargo run -p opwright-codegen` from the operators' definitions. -->";
 
 pub fn files(catalog: &Catalog) -> Vec<File> {
     let text =

@@ -1,4 +1,4 @@
-use opwright_core::DType::{F32, I8, I32, I64, U8};
+use opwright_core::DType::{F32, I8, I64};
 use opwright_core::Draw;
 use opwright_core::reference::Expected;
 
@@ -37,7 +37,7 @@ pub(crate) fn samples(draw: &mut Draw) -> Vec<Case> {
     let call = |draw: &mut Draw, mode: Mode, [inner, columns]: [usize; 2]| {
         let (weight, bias, _) = weights::layer(draw, mode, &[3], [inner, columns]);
         let (scale, bias) = match mode {
-            Mode::Nibbles(_, runs) => (weights::scales(draw, I64, &[3, runs, columns], 1e-3, 0), Some(bias)),
+            Mode::Nibbles(runs) => (weights::scales(draw, I64, &[3, runs, columns], 1e-3, 0), Some(bias)),
             _ => (weights::scales(draw, F32, &[3, columns], 1e-4, 0), None),
         };
         // The last two rows are in no group, and token 2 has none.
@@ -51,9 +51,9 @@ pub(crate) fn samples(draw: &mut Draw) -> Vec<Case> {
     if draw.dtype == F32 {
         return vec![
             call(draw, Mode::Integers, [21, 18]),
-            case!(call(draw, Mode::Nibbles(U8, 2), [22, 18]); group_list: draw.exactly(I64, &[3], &[0, 2, 7]), list_type: 0),
+            case!(call(draw, Mode::Nibbles(2), [22, 18]); group_list: draw.exactly(I64, &[3], &[0, 2, 7]), list_type: 0),
             case! {
-                call(draw, Mode::Nibbles(I32, 1), [5, 24]);
+                call(draw, Mode::Nibbles(1), [5, 24]);
                 offset: draw.between(F32, &[3, 1, 24], -0.01, 0.01), row_scale: per_token(draw),
             },
         ];

@@ -115,7 +115,7 @@ fn sample(
             weights::scales(draw, dtype, bias.shape(), if out == I8 { 2e-3 } else { 5e-5 }, 40)
         });
         let scale = match mode {
-            Mode::Nibbles(_, runs) => {
+            Mode::Nibbles(runs) => {
                 Some(weights::scales(draw, I64, &[groups, &[runs, shape[1]]].concat(), 1e-3, 0))
             }
             _ => scale,
@@ -143,14 +143,13 @@ pub(crate) fn grouped_matmul_samples(draw: &mut Draw) -> Vec<Case> {
             (Mode::Codes(I8, 2), F16),
             (Mode::Codes(U8, 0), F16),
             (Mode::Integers, F16),
-            (Mode::Nibbles(U8, 2), F16),
+            (Mode::Nibbles(2), F16),
         ],
         _ => &[
             (Mode::Floats, Bf16),
             (Mode::Codes(I8, 0), Bf16),
             (Mode::TransposedNibbles, Bf16),
             (Mode::Integers, Bf16),
-            (Mode::FloatTiles, Bf16),
         ],
     };
     // Groups of 3, 0 and 14 rows, in each type of list.
@@ -159,7 +158,7 @@ pub(crate) fn grouped_matmul_samples(draw: &mut Draw) -> Vec<Case> {
         draw.exactly(I64, &[3, 2][..1 + list_type / 2], values)
     };
     for (index, &mode) in modes.iter().enumerate() {
-        let [k, n] = if matches!(mode.0, Mode::Tiles | Mode::FloatTiles) { [32, 64] } else { [22, 18] };
+        let [k, n] = if mode.0 == Mode::Tiles { [32, 64] } else { [22, 18] };
         let finish = |draw: &mut Draw, case: Case, rows: usize| match mode {
             (Mode::Integers | Mode::Nibbles(..), F16 | Bf16) => {
                 case! {

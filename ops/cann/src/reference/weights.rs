@@ -115,8 +115,8 @@ pub(super) enum Mode {
     Tiles,
     /// Floats, likewise.
     FloatTiles,
-    /// Integers times 4-bit codes in elements of this type, with this many runs of scales.
-    Nibbles(DType, usize),
+    /// Integers times 4-bit codes, with this many runs of scales.
+    Nibbles(usize),
 }
 
 /// A sample weight `[groups.., inner, columns]`, with its bias and its antiquant scales and offsets.
@@ -130,10 +130,8 @@ pub(super) fn layer(
     let weight = match mode {
         Mode::Floats => draw.scaled(&shape(&[inner, columns]), 0.5),
         Mode::FloatTiles => draw.scaled(&shape(&[columns / 16, inner / 16, 16, 16]), 0.5),
-        Mode::Codes(U8, _) | Mode::Nibbles(U8, _) => draw.integers(U8, &shape(&[inner, columns / 2]), 0..256),
-        Mode::Codes(I32, _) | Mode::Nibbles(..) => {
-            draw.integers(I32, &shape(&[inner, columns / 8]), i32::MIN.into()..1 << 31)
-        }
+        Mode::Codes(U8, _) | Mode::Nibbles(_) => draw.integers(U8, &shape(&[inner, columns / 2]), 0..256),
+        Mode::Codes(I32, _) => draw.integers(I32, &shape(&[inner, columns / 8]), i32::MIN.into()..1 << 31),
         Mode::TransposedNibbles => draw.integers(U8, &shape(&[inner / 2, columns]), 0..256),
         Mode::Tiles => draw.integers(I8, &shape(&[columns / 32, inner / 16, 16, 32]), -128..128),
         _ => draw.integers(I8, &shape(&[inner, columns]), -128..128),

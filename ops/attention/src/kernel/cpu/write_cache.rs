@@ -109,7 +109,7 @@ fn store_codes<S: Simd, T: Float>(simd: S, from: Span<T>, scale: f32, to: Stride
 }
 
 #[inline(always)]
-pub(super) fn nearest_codes<S: Simd>(simd: S, values: S::Vector) -> [i8; LANES] {
+fn nearest_codes<S: Simd>(simd: S, values: S::Vector) -> [i8; LANES] {
     let within = values.max(simd.splat(-128.0)).min(simd.splat(127.0));
     let mut codes = [0; LANES];
     for (code, integer) in codes.iter_mut().zip(math::round_to_integers(simd, within)) {

@@ -6,12 +6,13 @@ mod rows;
 
 use std::ops::Range;
 
+use add::variants::Quantiser;
 use opwright_core::{Arena, Context, DType, Layout, Result, Split, View, ViewMut, with_float};
 use opwright_gemm::{InputTiling, Operands, Weight};
 use opwright_simd::dispatch;
 use posembedding::variants::rotate_to_halves;
 
-use self::rows::{Heads, Target, multiply, quantise};
+use self::rows::{Heads, Target, multiply};
 use super::write_cache::{Store, check_slots, store};
 use crate::MlaPrologue;
 use crate::tiling::prologue::{PrologueTiling, Stage};
@@ -347,11 +348,9 @@ impl Compression<'_> {
                 dispatch!(context.token(), |simd| for row in rows {
                     let values = self.q_down.values(simd, sums.row(row), 0, x_scales.as_ref(), row);
                     self.norm.apply(simd, *values, values);
-                    if let Some(smoothing) = &self.smoothing {
-                        multiply(simd, values, smoothing.row(0));
-                    }
                     with_float!(dtype, T => out.row::<T>(row).convert_from(simd, *values), _ => {
-                        scales.row::<f32>(row).set(0, quantise(simd, *values, out.row(row)));
+                        let quantiser = Quantiser::new(self.smoothing.map(|smoothing| smoothing.row(0)), None, None);
+                        scales.row::<f32>(row).set(0, quantiser.round(context.token(), *values, out.row(row)));
                     });
                 })
             },

@@ -1,11 +1,10 @@
 //! What is done to one row of sums.
 
 use opwright_core::{DType, RowsMut, Token, View, with_float};
-use opwright_simd::{LANES, Simd, Span, SpanMut, Vector, dispatch, math};
+use opwright_simd::{LANES, Simd, Span, SpanMut, Vector, dispatch};
 use posembedding::variants::rotate_to_halves;
 
 use super::{Norm, Projection};
-use crate::kernel::cpu::write_cache::nearest_codes;
 
 /// The projected queries of a block. Rows lie head by head, which makes each head a group of the last product.
 pub(super) struct Heads<'a> {
@@ -89,16 +88,4 @@ pub(super) fn multiply<S: Simd>(simd: S, values: SpanMut<f32>, factors: Span<f32
     for at in (0..values.len()).step_by(LANES) {
         values.store(simd, at, values.load(simd, at) * factors.load(simd, at));
     }
-}
-
-/// Returns the scale.
-#[inline(always)]
-pub(super) fn quantise<S: Simd>(simd: S, values: Span<f32>, to: SpanMut<i8>) -> f32 {
-    let scale = math::byte_scale(simd, values);
-    for at in (0..values.len()).step_by(LANES) {
-        let codes = nearest_codes(simd, values.load(simd, at) / simd.splat(scale));
-        let end = values.len().min(at + LANES);
-        to.slice(at..end).copy_from(Span::from(&codes[..end - at]));
-    }
-    scale
 }

@@ -1,22 +1,10 @@
-//! Rotary position embedding. D is the size of a head.
-
-use std::sync::Arc;
-
 use opwright_core::DType::F32;
-use opwright_core::{FLOAT, INDEX, Result, choice, ensure, expect};
+use opwright_core::{FLOAT, Result, choice, ensure, expect};
 use posembedding::{ROPE, ROPE_BACKWARD, ROPE_IN_PLACE};
 
-use super::moe::index_in;
-use super::{absent, like, present, selector, typed, unsupported};
+use crate::host::{HALVES, like, present, selector, typed, unsupported};
 use crate::lowering::{Numbers, Operand, Row, Steps};
 use crate::reference;
-
-operators! {
-    posembedding/rotary_position_embedding: EntryPoints(&[&ROTARY_POSITION_EMBEDDING]),
-    posembedding/rotary_position_embedding_grad: EntryPoints(&[&ROTARY_POSITION_EMBEDDING_GRAD]),
-    posembedding/apply_rotary_pos_emb: EntryPoints(&[&APPLY_ROTARY_POS_EMB, &APPLY_ROTARY_POS_EMB_V2]),
-    posembedding/rope_with_sin_cos_cache: EntryPoints(&[&ROPE_WITH_SIN_COS_CACHE]),
-}
 
 choice! {
     /// Which features of a head are a pair.
@@ -61,6 +49,29 @@ entry_points! {
 }
 
 entry_points! {
+    /// `aclnnRotaryPositionEmbedding` in mode 3: it reads neighbouring pairs, and writes halves.
+    struct InterleaveRope, InterleaveRopeValues;
+    formula: "out[i] = x[2i] * cos[i] - x[2i + 1] * sin[i]\n\
+              out[D/2 + i] = x[2i + 1] * cos[D/2 + i] + x[2i] * sin[D/2 + i]",
+    versions {
+        INTERLEAVE_ROPE = "aclnnInterleaveRope" in "aclnn_interleave_rope.h";
+    }
+    parameters {
+        /// `[B, N, S, D]`.
+        x "x": tensor(HALVES),
+        /// Of x's dtype and shape, but any axis before D may be 1.
+        cos "cos": tensor(HALVES),
+        /// Like `cos`.
+        sin "sin": tensor(HALVES),
+        /// Like x. It may be x.
+        out "out" mut: output(HALVES.may_replace(&["x"])),
+    }
+    lower: interleave_rope,
+    reference: reference::rotary::interleave_rope,
+    samples: reference::rotary::interleave_rope_samples,
+}
+
+entry_points! {
     /// The gradients of `aclnnRotaryPositionEmbedding`.
     struct RotaryGrad, RotaryGradValues;
     formula: "dx[a] = dy[a] * cos[a] + dy[b] * sin[b]\ndx[b] = dy[b] * cos[b] - dy[a] * sin[a]\n\
@@ -82,7 +93,7 @@ entry_points! {
         mode "mode": value(usize) = (0),
         /// Like dy.
         dx "dxOut": output(FLOAT),
-        /// Like `cos`. Without x it is null or empty.
+        /// Like `cos`. Without x it is left alone.
         dcos "dcosOut": output(FLOAT) = null,
         /// Likewise.
         dsin "dsinOut": output(FLOAT) = null,
@@ -120,41 +131,6 @@ entry_points! {
     lower: apply_rotary,
     reference: reference::rotary::apply_rotary,
     samples: reference::rotary::apply_rotary_samples,
-}
-
-entry_points! {
-    /// Rotates queries and keys by the angles that a table has for each token's position.
-    ///
-    /// Only the first `rot` features of each head rotate. The rest are copied.
-    struct CachedRope, CachedRopeValues;
-    formula: "cos, sin = split(cosSinCache[positions[t]])\n\
-              x[a], x[b] = x[a] * cos[i] - x[b] * sin[i], x[b] * cos[i] + x[a] * sin[i]",
-    versions {
-        ROPE_WITH_SIN_COS_CACHE = "aclnnRopeWithSinCosCache" in "aclnn_rope_with_sin_cos_cache.h";
-    }
-    parameters {
-        /// `[T]`, or `[3, T]` with sections.
-        positions "positions": tensor(INDEX),
-        /// `[T, heads * headSize]`.
-        q "queryIn": tensor(FLOAT),
-        /// Likewise, with heads of its own.
-        k "keyIn": tensor(FLOAT),
-        /// `[positions, rot]`, of the queries' dtype: rot/2 cosines, and then as many sines.
-        cache "cosSinCache": tensor(FLOAT),
-        /// How many pairs take their position from each row of `positions`. A first one of 0 is as null.
-        sections "mropeSection": value(Arc<[i64]>) = null,
-        /// At least rot.
-        size "headSize": value(usize),
-        /// Whether pair i is (i, i + rot/2), or else (2i, 2i + 1).
-        neox "isNeoxStyle": value(bool) = (true),
-        /// Like `queryIn`. It may be that.
-        q_out "queryOut" mut: output(FLOAT.may_replace(&["queryIn"])),
-        /// Like `keyIn`. It may be that.
-        k_out "keyOut" mut: output(FLOAT.may_replace(&["keyIn"])),
-    }
-    lower: cached_rope,
-    reference: reference::rotary::cached_rope,
-    samples: reference::rotary::cached_rope_samples,
 }
 
 impl Pairing {
@@ -228,8 +204,17 @@ fn rotary<'a>(&Rotary { x, cos, sin, mode, out, .. }: &Rotary<'a>, steps: &mut S
     let pairing = Pairing::of(mode)?;
     pairing.check("x", &x, [cos, sin])?;
     like("out", &out, &x)?;
-    let x = paired(x, mode, steps)?;
+    if mode == REORDERED {
+        return steps.call(&ROPE, args![x, cos, sin, deinterleave: true], &[out]);
+    }
     pairing.rotate(false, [x, cos, sin, out], steps)
+}
+
+fn interleave_rope<'a>(
+    &InterleaveRope { x, cos, sin, out, definition }: &InterleaveRope<'a>,
+    steps: &mut Steps<'a>,
+) -> Result<()> {
+    rotary(&Rotary { x, cos, sin, mode: REORDERED, out, definition }, steps)
 }
 
 fn rotary_grad<'a>(
@@ -245,10 +230,7 @@ fn rotary_grad<'a>(
         reorder(rotated, dx, true, steps)?;
     }
 
-    let Some(x) = x else {
-        absent("dcos", &dcos, " without xOptional")?;
-        return absent("dsin", &dsin, " without xOptional");
-    };
+    let Some(x) = x else { return Ok(()) };
     let (dcos, dsin) = (present("dcos", dcos, "with xOptional")?, present("dsin", dsin, "with xOptional")?);
     like("x", &x, &dy)?;
     like("dcos", &dcos, &cos)?;
@@ -302,78 +284,4 @@ fn apply_rotary<'a>(
     let [q, k, cos, sin] = [q, k, cos, sin].map(|tensor| pairing.rows(tensor));
     let interleaved = pairing == Pairing::Interleave;
     steps.call(&ROPE_IN_PLACE, args![q: q?, k: k?, cos: cos?, sin: sin?, interleaved], &[])
-}
-
-fn cached_rope<'a>(args: &CachedRope<'a>, steps: &mut Steps<'a>) -> Result<()> {
-    let &CachedRope { positions, q, k, cache, size, neox, q_out, k_out, .. } = args;
-    let ([tokens, _], [known, rotated]) = (
-        expect::axes("q", &q, ["T", "heads * headSize"])?,
-        expect::axes("cache", &cache, ["positions", "rot"])?,
-    );
-    ensure!(size > 0, Value, "size", "1 or more", size);
-    expect::dtype("cache", &cache, q.dtype())?;
-    ensure!(
-        rotated <= size && rotated.is_multiple_of(2),
-        Shape,
-        "cache",
-        format!("an even width of at most {size}"),
-        cache
-    );
-    let (half, sections) = (
-        rotated / 2,
-        args.sections.as_deref().filter(|sections| sections.first().is_some_and(|&first| first != 0)),
-    );
-    let mut ends = [half; 3];
-    if let Some(sections) = sections {
-        let fits = sections.len() == 3 && sections.iter().all(|pairs| (0..=half as i64).contains(pairs));
-        let expected = || format!("three counts that add up to {half}");
-        ensure!(
-            fits && sections.iter().sum::<i64>() == half as i64,
-            Value,
-            "sections",
-            expected(),
-            format!("{sections:?}")
-        );
-        (ends[0], ends[1]) = (sections[0] as usize, (sections[0] + sections[1]) as usize);
-    }
-    expect::shape("positions", &positions, &[3, tokens][usize::from(sections.is_none())..])?;
-
-    steps.serial("check the positions", [], |[]| {
-        (0..positions.len())
-            .try_for_each(|at| index_in("positions", &positions, at, 0..known as i64).map(drop))
-    })?;
-    let (cos, sin) =
-        (steps.scratch(q.dtype(), &[tokens, 1, rotated])?, steps.scratch(q.dtype(), &[tokens, 1, rotated])?);
-    steps.rows("look up the angles", [cos, sin], &|token, tables| {
-        for (section, pairs) in [0..ends[0], ends[0]..ends[1], ends[1]..half]
-            .into_iter()
-            .enumerate()
-            .filter(|(_, pairs)| !pairs.is_empty())
-        {
-            let angles = cache.row(positions.integer(section * tokens + token) as usize);
-            for (table, angles) in
-                tables.iter().zip([0, half].map(|first| angles.slice(first + pairs.start..first + pairs.end)))
-            {
-                match neox {
-                    true => [0, half].iter().for_each(|first| {
-                        table.slice(first + pairs.start..first + pairs.end).convert(angles)
-                    }),
-                    false => {
-                        (0..2 * pairs.len()).for_each(|i| table.set(2 * pairs.start + i, angles.get(i / 2)))
-                    }
-                }
-            }
-        }
-    })?;
-    for ([name, out_name], x, out) in [(["q", "q_out"], q, q_out), (["k", "k_out"], k, k_out)] {
-        let shape = [tokens, x.width() / size, size];
-        typed(name, &x, &[q.dtype()], &[tokens, shape[1] * size])?;
-        like(out_name, &out, &x)?;
-        steps.call(
-            &ROPE,
-            args![x: x.reshape(&shape)?, cos, sin, interleaved: !neox],
-            &[out.reshape(&shape)?],
-        )?;
-    }
-    Ok(())
 }
