@@ -46,10 +46,14 @@ pub struct Ragged<T> {
     pub longest: [usize; 2],
     /// Those in all.
     pub total: [usize; 2],
-    /// With it, `k` and `v` are pages, as for `paged_attention`.
+    /// With it, `k` and `v` are pages, as for `paged_attention`. Pages of five axes have their features in
+    /// strips: `[pages, page_size, kv_heads, strips, features of a strip]`.
     pub table: Option<T>,
-    /// `[B, kv_heads, S, 1]` of `f32`, for keys and values that are `i8`. They are never paged.
+    /// `[B, kv_heads, S, 1]` of `f32`, or in pages `[pages, page_size, kv_heads]`, for keys and values that are `i8`.
     pub scales: Option<[T; 2]>,
+    /// More features of the keys, of q's dtype and stored as those are. The last of `q` multiply them, and a key's
+    /// scale covers them too.
+    pub rope: Option<T>,
     /// `[sequences, heads, rows or 1, columns]` of floats, which are added to the scores times this factor.
     pub added: Option<(T, f32)>,
     /// Likewise, of bytes that hide a key unless they are zero.
@@ -115,12 +119,12 @@ impl<T: Copy> Call<T> {
     /// Replaces each tensor.
     pub fn map<U>(&self, convert: impl Fn(T) -> U + Copy) -> Call<U> {
         let Self { qkv, batch, scale, diagonal, window, sinks } = *self;
-        let Ragged { places, longest, total, table, scales, added, hidden, shift, dropout } = batch;
+        let Ragged { places, longest, total, table, scales, rope, added, hidden, shift, dropout } = batch;
         let [added, dropout] =
             [added, dropout].map(|pair| pair.map(|(tensor, number)| (convert(tensor), number)));
-        let [table, hidden, sinks] = [table, hidden, sinks].map(|tensor| tensor.map(convert));
+        let [table, rope, hidden, sinks] = [table, rope, hidden, sinks].map(|tensor| tensor.map(convert));
         let (places, scales) = (convert(places), scales.map(|scales| scales.map(convert)));
-        let batch = Ragged { places, longest, total, table, scales, added, hidden, shift, dropout };
+        let batch = Ragged { places, longest, total, table, scales, rope, added, hidden, shift, dropout };
         Call { qkv: qkv.map(convert), batch, scale, diagonal, window, sinks }
     }
 }

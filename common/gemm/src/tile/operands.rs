@@ -33,6 +33,12 @@ impl<'a> Left<'a> {
         Self { words: steps.as_flattened(), row_stride: 1, step_stride: N }
     }
 
+    /// The same rows, without their first `steps`. Panics if they have fewer.
+    #[inline]
+    pub fn skip_steps(self, steps: usize) -> Self {
+        Self { words: &self.words[steps * self.step_stride..], ..self }
+    }
+
     /// Panics unless it has so many rows and steps.
     #[inline]
     pub(super) fn expect(&self, rows: usize, steps: usize) {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use opwright_core::{DType, Layout, Work};
+use opwright_simd::LANES;
 
 use crate::host::spec::{Batch, Paged, Spec};
 use crate::variants::Ragged;
@@ -20,11 +21,11 @@ pub(crate) struct Extents {
     pub(crate) group: usize,
     pub(crate) size: usize,
     pub(crate) value_size: usize,
-    /// The type of the keys and values.
+    /// The type of the keys and values, once they have been gathered.
     pub(crate) stored: DType,
     /// The type in which the prefill kernel may multiply them. bf16 holds codes exactly.
     pub(crate) multiplied: DType,
-    /// Whether the keys or the values have rows that are not dense, so that each block of them is gathered first.
+    /// Whether the kernels cannot read the keys or the values where they lie, so that each block is gathered first.
     pub(crate) gathers: bool,
     /// Queries in all sequences together.
     pub(crate) queries: usize,
@@ -54,8 +55,15 @@ pub(crate) struct Geometry {
 
 impl Extents {
     pub(crate) fn new(Spec { q, k, v, batch, options, .. }: &Spec<Layout>) -> Self {
-        let multiplied =
-            if q.dtype() == DType::Bf16 && k.dtype() == DType::I8 { DType::Bf16 } else { k.dtype() };
+        let rope = if let Batch::Ragged(ragged) = batch { ragged.rope.as_ref() } else { None };
+        let stored = rope.unwrap_or(k).dtype();
+        let multiplied = if q.dtype() == DType::Bf16 && stored == DType::I8 { DType::Bf16 } else { stored };
+        let has_strips = |cache: &Layout| cache.rank() == 5;
+        let is_plain =
+            |cache: &Layout| cache.has_dense_rows() && !has_strips(cache) && cache.dtype() == stored;
+        // Staged rows are whole lines, so the keys' second part must start on one.
+        let is_rope_plain = rope.is_none_or(|rope| is_plain(rope) && k.width().is_multiple_of(2 * LANES));
+        let size = q.width();
         let (q, keys) = (q.shape(), k.shape());
         let mean = |total: usize, sequences: usize| total.div_ceil(sequences.max(1));
         let (sequences, kv_heads, queries, longest, typical) = match batch {
@@ -101,11 +109,11 @@ impl Extents {
             sequences,
             kv_heads,
             group,
-            size: k.width(),
-            value_size: v.width(),
-            stored: k.dtype(),
+            size,
+            value_size: if has_strips(v) { v.shape()[3] * v.width() } else { v.width() },
+            stored,
             multiplied,
-            gathers: !k.has_dense_rows() || !v.has_dense_rows(),
+            gathers: !(is_plain(k) && is_plain(v) && is_rope_plain),
             queries,
             longest,
             typical,

@@ -3,9 +3,11 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use opwright_core::{DType, Indices, View, with_element};
+use opwright_core::{DType, Indices, View};
 use opwright_gemm::tile::{Run, Walk};
-use opwright_simd::{CACHE_LINE, LANES, Span, SpanMut, prefetch_far};
+use opwright_simd::{CACHE_LINE, LANES, Span, prefetch_far};
+
+use crate::tiling::scratch::DECODE_KEYS;
 
 /// Which of a sequence's two caches.
 #[derive(Clone, Copy)]
@@ -20,7 +22,9 @@ pub(super) struct Cache<'a> {
     start: *const u8,
     pub(super) dtype: DType,
     pub(super) width: usize,
-    feature_stride: isize,
+    /// A row is strips of this many consecutive features.
+    strip: usize,
+    strip_stride: isize,
     /// The keys from `first_key` to `keys` exist. Offsets count from the key zero in any case.
     first_key: usize,
     keys: usize,
@@ -60,11 +64,8 @@ impl<'a> Cache<'a> {
             start: tensor.as_ptr().wrapping_offset(stride(tensor, 0).wrapping_mul(first as isize)),
             dtype: tensor.dtype(),
             width,
-            feature_stride: if width == 1 {
-                tensor.dtype().size() as isize
-            } else {
-                stride(tensor, last_axis)
-            },
+            strip: 1,
+            strip_stride: if width == 1 { tensor.dtype().size() as isize } else { stride(tensor, last_axis) },
             first_key: 0,
             keys,
             key_stride: stride(tensor, key_axis),
@@ -94,7 +95,7 @@ impl<'a> Cache<'a> {
         Self::new(tensor, tokens.start, tokens.len(), [0, 1], tensor.width())
     }
 
-    /// Some pages of `[pages, page_size, kv_heads, D]`, or of scales, which have no D.
+    /// Some pages of `[pages, page_size, kv_heads, D]`, or of scales, which have no D. Two axes for D are strips.
     pub(super) fn paged(
         tensor: &View<'a>,
         table: Indices<'a>,
@@ -109,48 +110,100 @@ impl<'a> Cache<'a> {
             stride: stride(tensor, 0),
         };
         let key_axis = usize::from(pages.size != 1);
-        let width = tensor.shape().get(3).map_or(1, |&width| width);
-        Self { pages: Some(pages), ..Self::new(tensor, 0, keys, [key_axis, 2], width) }
+        let width = if tensor.rank() > 3 { tensor.width() } else { 1 };
+        let cache = Self { pages: Some(pages), ..Self::new(tensor, 0, keys, [key_axis, 2], width) };
+        let &[_, _, _, strips, strip] = tensor.shape() else { return cache };
+        assert!(tensor.has_dense_rows());
+        Self { width: strips * strip, strip, strip_stride: stride(tensor, 3), ..cache }
     }
 
-    /// One head's rows for some keys, as dense rows in `to`. Keys keep their numbers, and every head is that one.
-    pub(super) fn gather<'b>(&self, head: usize, keys: Range<usize>, to: SpanMut<'b, u8>) -> Cache<'b> {
-        assert!(head < self.heads);
-        let start = self.start.wrapping_offset(self.head_stride.wrapping_mul(head as isize));
-        let row_bytes = self.width * self.dtype.size();
-        let to = to.slice(0..keys.len() * row_bytes);
-        // Neighbouring keys often share cache lines, so a few go together, feature by feature.
-        with_element!(self.dtype, T => for first in keys.clone().step_by(LANES) {
-            let mut offsets = [0; LANES];
-            let offsets = self.offsets(first..keys.end.min(first + LANES), &mut offsets);
-            for feature in 0..self.width {
-                let column = start.wrapping_offset(self.feature_stride.wrapping_mul(feature as isize));
-                for (row, &offset) in (first - keys.start..).zip(offsets) {
-                    // SAFETY: the head, the key and the feature exist.
-                    let element = unsafe { column.wrapping_offset(offset).cast::<T>().read_unaligned() };
-                    to.cast().set(row * self.width + feature, element);
-                }
-            }
-        });
-        Cache {
-            start: to.as_ptr().wrapping_sub(keys.start.wrapping_mul(row_bytes)),
-            dtype: self.dtype,
-            width: self.width,
-            feature_stride: self.dtype.size() as isize,
+    /// One head's dense `rows` for some keys. Keys keep their numbers, and every head is that one.
+    pub(super) fn gathered(rows: Span<'a, u8>, dtype: DType, width: usize, keys: Range<usize>) -> Self {
+        let row_bytes = width * dtype.size();
+        assert!(keys.len() * row_bytes <= rows.len());
+        Self {
+            start: rows.as_ptr().wrapping_sub(keys.start.wrapping_mul(row_bytes)),
+            dtype,
+            width,
+            strip: 1,
+            strip_stride: dtype.size() as isize,
             first_key: keys.start,
             keys: keys.end,
             key_stride: row_bytes as isize,
-            heads: self.heads,
+            heads: usize::MAX,
             head_stride: 0,
             pages: None,
             borrow: PhantomData,
         }
     }
 
+    /// The first features of each row.
+    pub(super) fn narrowed(self, width: usize) -> Self {
+        assert!(width <= self.width && self.has_dense_rows());
+        Self { width, ..self }
+    }
+
+    /// Whether its rows are the first features of those of `other`, which belongs to the same sequence.
+    pub(super) fn is_start_of(&self, other: &Self) -> bool {
+        let place = |cache: &Self| {
+            let page_stride = cache.pages.map(|pages| pages.stride);
+            (
+                cache.start,
+                cache.dtype,
+                cache.strip,
+                cache.strip_stride,
+                cache.key_stride,
+                cache.head_stride,
+                page_stride,
+            )
+        };
+        self.width <= other.width && place(self) == place(other)
+    }
+
+    #[inline]
+    fn has_dense_rows(&self) -> bool {
+        self.strip_stride == (self.strip * self.dtype.size()) as isize
+    }
+
+    /// How many features lie side by side.
+    pub(super) fn strip(&self) -> usize {
+        if self.has_dense_rows() { self.width } else { self.strip }
+    }
+
+    /// Calls `visit` with each strip of one head's rows for some keys: the key, counted from the first of them, the
+    /// strip's first feature, and its bytes.
+    #[inline(always)]
+    pub(super) fn for_each_strip(
+        &self,
+        head: usize,
+        keys: Range<usize>,
+        mut visit: impl FnMut(usize, usize, Span<'a, u8>),
+    ) {
+        assert!(head < self.heads);
+        let start = self.start.wrapping_offset(self.head_stride.wrapping_mul(head as isize));
+        let strip = self.strip();
+        let bytes = strip * self.dtype.size();
+        // Neighbouring keys often share cache lines, so several go together, strip by strip.
+        let together = if strip == 1 { LANES } else { DECODE_KEYS };
+        let mut offsets = [0; DECODE_KEYS];
+        for first in keys.clone().step_by(together) {
+            let offsets = self.offsets(first..keys.end.min(first + together), &mut offsets);
+            for index in 0..self.width.checked_div(strip).unwrap_or(0) {
+                let column = start.wrapping_offset(self.strip_stride.wrapping_mul(index as isize));
+                for (key, &offset) in (first - keys.start..).zip(offsets) {
+                    // SAFETY: the head, the key and the strip exist, and a strip is dense.
+                    visit(key, index * strip, unsafe {
+                        Span::from_raw(column.wrapping_offset(offset), bytes)
+                    });
+                }
+            }
+        }
+    }
+
     /// What the offsets of a head count from. Panics if there is no such head, or if its rows are not dense.
     #[inline]
     pub(super) fn start(&self, head: usize) -> *const u8 {
-        assert!(head < self.heads && self.feature_stride == self.dtype.size() as isize);
+        assert!(head < self.heads && self.has_dense_rows());
         self.start.wrapping_offset(self.head_stride.wrapping_mul(head as isize))
     }
 

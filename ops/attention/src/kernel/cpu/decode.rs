@@ -17,7 +17,7 @@ use super::finish::Partials;
 use super::mask::{MaskRow, clear};
 use super::problem::{KvHead, Problem, Sequence};
 use super::scoring::{Scoring, hide_outside};
-use crate::tiling::scratch::{DECODE_KEYS, DecodeScratch, TILE_WIDTH, TileRow};
+use crate::tiling::scratch::{DECODE_KEYS, DECODE_ROWS, DecodeScratch, TILE_WIDTH, TileRow};
 
 /// Its rows are the query rows of each head in turn.
 pub(super) struct Decode<'a> {
@@ -115,7 +115,7 @@ impl<'a> Decode<'a> {
             let gathered;
             let sequence = if problem.extents.gathers {
                 assert!(heads.len() == 1);
-                gathered = sequence.gather(heads.start, block, self.gathered);
+                gathered = sequence.gather(problem, heads.start, block, self.gathered);
                 &gathered
             } else {
                 sequence
@@ -132,6 +132,9 @@ impl<'a> Decode<'a> {
             let keys = sequence.cache(Side::Keys).offsets(block.clone(), &mut offsets);
             for turn in turns() {
                 self.score(&turn, keys);
+                if let Some(rope) = &sequence.rope {
+                    self.add_rope_scores(&turn, rope);
+                }
                 self.weigh(&turn);
             }
             let runs = sequence.cache(Side::Values).runs(block.clone(), self.kernel.depth(), &mut found);
@@ -172,12 +175,36 @@ impl<'a> Decode<'a> {
         }
     }
 
+    /// Adds the products with the second part of the block's keys, and prefetches that of the next block.
+    #[inline(never)]
+    fn add_rope_scores(&mut self, turn: &Turn, rope: &Cache) {
+        let count = turn.query_rows.len();
+        let skipped = turn.kv.sequence.cache(Side::Keys).width * self.kernel.left_dtype().size();
+        let queries = self.queries.left(turn.rows().start).skip_steps(skipped / size_of::<f32>());
+        let mut offsets = [0; DECODE_KEYS];
+        let offsets = rope.offsets(turn.block.clone(), &mut offsets);
+        let products = &mut [[0.0; TILE_WIDTH]; DECODE_ROWS][..count];
+        for (tile, (offsets, scores)) in
+            offsets.chunks(TILE_WIDTH).zip(self.scores.chunks_exact_mut(count)).enumerate()
+        {
+            let next = turn.walk(rope, turn.block.end, tile, DECODE_KEYS / TILE_WIDTH);
+            let right = Columns { start: rope.start(turn.kv.head), offsets, inner: rope.width, next };
+            // SAFETY: these keys exist.
+            unsafe { self.kernel.dots(queries, &right, products) };
+            let scores = SpanMut::from(scores.as_flattened_mut());
+            let products = Span::from(products.as_flattened());
+            dispatch!(self.problem.token, |simd| for at in (0..scores.len()).step_by(LANES) {
+                scores.store(simd, at, scores.load(simd, at) + products.load(simd, at));
+            });
+        }
+    }
+
     /// Turns a block's products into weights, and rescales the sums where the greatest has grown.
     fn weigh(&mut self, turn: &Turn) {
         /// The vectors of a short block.
         const SHORT: usize = 2;
         let mut scales;
-        let scales = if self.problem.extents.stored == DType::I8 {
+        let scales = if turn.kv.sequence.has_scales() {
             scales = [[0.0; DECODE_KEYS]; 2];
             turn.kv.read_scales(turn.block, &mut scales).then_some(&scales)
         } else {

@@ -8,6 +8,7 @@
 //! | [`mask`] | reading that mask, and the bits of dropout |
 //! | [`position_bias`] | the part of a mask that is computed from distances |
 //! | [`cache`] | finding keys and values, in one piece or in pages |
+//! | [`gather`] | copying a block of those that cannot be read in place |
 //! | [`scoring`] | what is done to a score |
 //! | [`mod@forward`] | sharing the sequences out |
 //! | [`decode`] | up to 16 query rows: keys lie along the lanes and are read in place |
@@ -25,6 +26,7 @@ mod cache;
 mod decode;
 mod finish;
 mod forward;
+mod gather;
 mod gradients;
 mod latent;
 mod mask;

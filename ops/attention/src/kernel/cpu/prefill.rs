@@ -140,7 +140,7 @@ impl<'a> Prefill<'a> {
         let gathered;
         let mut kv = kv;
         if self.problem.extents.gathers {
-            gathered = kv.sequence.gather(kv.head, &block, self.gathered);
+            gathered = kv.sequence.gather(self.problem, kv.head, &block, self.gathered);
             kv = KvHead { sequence: &gathered, head: kv.head };
         }
         let dtype = self.format.dtype();

@@ -6,6 +6,7 @@ use opwright_core::{DType, Result, Token, View, with_float};
 use opwright_simd::{Float, SpanMut};
 
 use super::cache::{Cache, Side};
+use super::gather::Gather;
 use super::mask::{MaskRow, StoredMask, for_each_zero};
 use super::overlap;
 use super::paged::{Picks, check_pages};
@@ -55,6 +56,8 @@ pub(super) struct Sequence<'a> {
     picks: Option<Picks<'a>>,
     /// Its keys and its values.
     caches: [Cache<'a>; 2],
+    /// The second part of its keys.
+    pub(super) rope: Option<Cache<'a>>,
     /// Their factors, if they are codes.
     scales: Option<[Cache<'a>; 2]>,
     origin: Origin,
@@ -128,7 +131,7 @@ impl<'a> Problem<'a> {
     ) -> Result<Self> {
         let Spec { q, k, v, options, .. } = spec;
         // The kernels read keys and values through pointers, as the type that was tiled.
-        assert!(k.dtype() == extents.stored && v.dtype() == extents.stored);
+        assert!(extents.gathers || (k.dtype() == extents.stored && v.dtype() == extents.stored));
         let (mask, scale) = (spec.mask(), options.scale.unwrap_or(1.0 / (extents.size.max(1) as f64).sqrt()));
         let adds = mask.is_some_and(|mask| mask.dtype() != DType::Bool)
             || options.has_position_bias()
@@ -226,9 +229,14 @@ impl<'a> Problem<'a> {
             is_masked: picks.map_or(self.masked, |picks| picks.hides_any || options.has_position_bias()),
             picks,
             caches: [k, v].map(cache),
+            rope: self.spec.ragged().and_then(|ragged| ragged.rope.as_ref()).map(cache),
             scales: match batch {
                 Batch::Paged(Paged { scales: Some(scales), .. }) => Some(scales.each_ref().map(cache)),
-                Batch::Ragged(Ragged { scales: Some(scales), .. }) => Some(scales.each_ref().map(part)),
+                Batch::Ragged(Ragged { scales: Some(scales), .. }) => Some(
+                    scales
+                        .each_ref()
+                        .map(|scales| if scales.rank() == 3 { cache(scales) } else { part(scales) }),
+                ),
                 _ => None,
             },
             origin: match batch {
@@ -319,11 +327,24 @@ impl<'a> Sequence<'a> {
     }
 
     /// The same sequence with only one head's `block` of keys and values, which it copies to dense rows in `to`.
-    pub(super) fn gather(&self, head: usize, block: &Range<usize>, to: SpanMut<'a, u8>) -> Self {
+    pub(super) fn gather(
+        &self,
+        problem: &Problem,
+        head: usize,
+        block: &Range<usize>,
+        to: SpanMut<'a, u8>,
+    ) -> Self {
         let [keys, values] = &self.caches;
-        let for_values = to.slice(block.len() * keys.width * keys.dtype.size()..to.len());
-        let caches = [keys.gather(head, block.clone(), to), values.gather(head, block.clone(), for_values)];
-        Self { caches, ..*self }
+        let dtype = problem.extents.stored;
+        let mut gather = Gather { token: problem.token, head, block: block.clone(), dtype, room: to };
+        let joined = gather.join(keys, self.rope.as_ref());
+        let values =
+            if values.is_start_of(keys) { joined.narrowed(values.width) } else { gather.join(values, None) };
+        Self { caches: [joined, values], rope: None, ..*self }
+    }
+
+    pub(super) fn has_scales(&self) -> bool {
+        self.scales.is_some()
     }
 
     /// Asks for the factors of some keys and values, if they are codes.

@@ -28,17 +28,30 @@ impl Problem<'_> {
     /// bytes after each.
     pub(super) fn stage_rows<'r>(
         &self,
+        rows: impl Iterator<Item = Span<'r, u8>>,
+        ahead: isize,
+        dtypes: [DType; 2],
+        to: &mut RowBuffer,
+        first: usize,
+    ) {
+        self.stage_part(rows, ahead, dtypes, to, first, 0);
+    }
+
+    /// [`Problem::stage_rows`], from this line of each row on.
+    fn stage_part<'r>(
+        &self,
         mut rows: impl Iterator<Item = Span<'r, u8>>,
         ahead: isize,
         [stored, staged]: [DType; 2],
         to: &mut RowBuffer,
         first: usize,
+        line: usize,
     ) {
         dispatch!(self.token, |simd| with_number!(stored, T => {
             for row in first.. {
                 let Some(from) = rows.next() else { break };
                 prefetch_row(from, ahead);
-                let to = SpanMut::from(to.row_mut(row).as_flattened_mut());
+                let to = SpanMut::from(to.row_mut(row)[line..].as_flattened_mut());
                 match staged {
                     DType::Bf16 if T::BF16 => to.cast().copy_lines(simd, from),
                     DType::Bf16 => round_lines(simd, from.cast::<T>(), to.cast()),
@@ -73,12 +86,17 @@ impl Problem<'_> {
     ) {
         let cache = kv.sequence.cache(side);
         self.stage_rows(
-            cache.bytes(kv.head, block),
+            cache.bytes(kv.head, block.clone()),
             cache.next_head_offset(kv.head),
             [cache.dtype, dtype],
             to,
             0,
         );
+        if let (Side::Keys, Some(rope)) = (side, &kv.sequence.rope) {
+            let line = cache.width * dtype.size() / CACHE_LINE;
+            let ahead = rope.next_head_offset(kv.head);
+            self.stage_part(rope.bytes(kv.head, block), ahead, [rope.dtype, dtype], to, 0, line);
+        }
     }
 
     /// Copies a block's values, a row for each step along the keys. In bf16 a row interleaves two keys.

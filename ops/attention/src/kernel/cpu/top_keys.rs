@@ -173,7 +173,7 @@ impl<'a> Scorer<'a> {
 
     fn pack_keys(&mut self, sequence: &Sequence, keys: &Range<usize>) {
         let problem = self.indexer.problem;
-        let gathered = problem.extents.gathers.then(|| sequence.gather(0, keys, self.gathered));
+        let gathered = problem.extents.gathers.then(|| sequence.gather(problem, 0, keys, self.gathered));
         let kv = KvHead { sequence: gathered.as_ref().unwrap_or(sequence), head: 0 };
         problem.stage_block(kv, Side::Keys, keys.clone(), self.format.dtype(), &mut self.keys);
         let size = self.format.padded(problem.extents.size);
