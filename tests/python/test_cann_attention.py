@@ -152,7 +152,7 @@ def test_with_pages_packed_queries_are_cumulative_and_keys_are_not():
 
 
 def test_what_is_unspecified_is_refused_by_name():
-    for name, value in [("sparseMode", 7), ("pseType", 2), ("keepProb", 0.5)]:
+    for name, value in [("sparseMode", 7), ("pseType", 4), ("keepProb", 0.5)]:
         with pytest.raises(ValueError, match=f"{name}: expected .* not supported"):
             train(1, 1, **{name: value})
     for name in ["deqScale1Optional", "quantScale2Optional", "keyAntiquantScaleOptional"]:
@@ -180,17 +180,13 @@ def decode(**options):
 @pytest.mark.parametrize(
     ("call", "name", "refused", "harmless"),
     [
-        (differentiate, "dpseOut", out(1, 1, 1, 1), out(0)),
         (differentiate, "softmaxInOptional", out(1, 1, 1, 1), out(0)),
         (differentiate, "paddingMaskOptional", out(1, 1), out(0)),
         (forward, "softmaxOutOut", out(1, 1, 1, 1), out(0)),
         (forward, "paddingMaskOptional", out(1, 1), out(0)),
-        (forward, "prefixOptional", [1], [0]),
-        (forward, "qStartIdxOptional", [1], [0]),
-        (forward, "kvStartIdxOptional", [1], [0]),
         (decode, "keyRopeAntiquantScaleOptional", out(1), out(0)),
         (decode, "actualSharedPrefixLenOptional", [1], [0]),
-        (decode, "queryQuantMode", 3, 0),
+        (decode, "dequantScaleQueryOptional", out(1, 2, 1), out(0)),
     ],
 )
 def test_what_would_be_ignored_or_left_unwritten_is_refused(call, name, refused, harmless):

@@ -57,6 +57,26 @@ impl<'a> Operand<'a> {
         self.reshape(&shape[..=self.rank()])
     }
 
+    /// Each row as a Toeplitz matrix of 1 to `width` rows, whose element `(i, j)` is the row's `j - i + rows - 1`.
+    pub(crate) fn toeplitz(self, rows: usize) -> Result<Self> {
+        let last = self.rank() - 1;
+        assert!((1..=self.width()).contains(&rows));
+        let first_row = self.slice(last, rows - 1..self.width())?.with_axis(last)?;
+        let rank = first_row.rank();
+        let mut shape = [0; MAX_RANK];
+        shape[..rank].copy_from_slice(first_row.shape());
+        shape[last] = rows;
+        let mut strides = [0; MAX_RANK];
+        strides[..rank].copy_from_slice(first_row.strides());
+        strides[last] = -self.strides()[last];
+        let layout = Layout::strided(self.dtype(), &shape[..rank], &strides[..rank])?;
+        Ok(match first_row.0 {
+            Form::Planned(_) => Self::planned(layout),
+            // SAFETY: each row starts one element before the one above it, and the last where the tensor's does.
+            Form::Running(view) => Self::running(unsafe { View::from_raw(view.as_ptr(), layout) }),
+        })
+    }
+
     /// The same memory as `u8`. Its consecutive axis, one of the last two, grows.
     pub(crate) fn bytes(self) -> Result<Self> {
         let (rank, size, mut shape, mut strides) =

@@ -39,6 +39,11 @@ pub(super) fn extent(layout: &str, array: &Array, axis: char) -> usize {
     array.shape[layout.replace('T', "S").find(axis).expect("the layout has the axis")]
 }
 
+/// The mask, unless it is empty where the sparse mode has no template for it to stand for.
+pub(super) fn given(mask: Option<&Array>, mode: usize) -> Option<&Array> {
+    mask.filter(|mask| !mask.data.is_empty() || [2, 3, 4, 6].contains(&mode))
+}
+
 /// Whether query `i` sees key `j` by a sparse mode, given whether the mask hides it.
 pub(super) fn sees(
     mode: usize,

@@ -1,8 +1,6 @@
 //! Attention. B is the batch, N the query heads, Sq and Skv the lengths, D and Dv the sizes of a head, and T
 //! the tokens of sequences that lie end to end.
 
-mod cache;
-mod codes;
 pub(crate) mod inference;
 pub(crate) mod training;
 
@@ -17,16 +15,16 @@ use crate::lowering::{Operand, Steps};
 
 operators! {
     attention/flash_attention_score: EntryPoints(&[
-        &training::FLASH_ATTENTION_SCORE,
-        &training::FLASH_ATTENTION_SCORE_V2,
-        &training::FLASH_ATTENTION_VAR_LEN_SCORE,
-        &training::FLASH_ATTENTION_VAR_LEN_SCORE_V4,
+        &training::forward::FLASH_ATTENTION_SCORE,
+        &training::forward::FLASH_ATTENTION_SCORE_V2,
+        &training::forward::FLASH_ATTENTION_VAR_LEN_SCORE,
+        &training::forward::FLASH_ATTENTION_VAR_LEN_SCORE_V4,
     ]),
     attention/flash_attention_score_grad: EntryPoints(&[
-        &training::FLASH_ATTENTION_SCORE_GRAD,
-        &training::FLASH_ATTENTION_SCORE_GRAD_V2,
-        &training::FLASH_ATTENTION_UNPADDING_SCORE_GRAD,
-        &training::FLASH_ATTENTION_UNPADDING_SCORE_GRAD_V4,
+        &training::backward::FLASH_ATTENTION_SCORE_GRAD,
+        &training::backward::FLASH_ATTENTION_SCORE_GRAD_V2,
+        &training::backward::FLASH_ATTENTION_UNPADDING_SCORE_GRAD,
+        &training::backward::FLASH_ATTENTION_UNPADDING_SCORE_GRAD_V4,
     ]),
     attention/prompt_flash_attention: EntryPoints(&[&inference::PROMPT_FLASH_ATTENTION_V3]),
     attention/incre_flash_attention: EntryPoints(&[&inference::INCRE_FLASH_ATTENTION_V4]),
@@ -161,21 +159,27 @@ struct Sparsity {
 }
 
 impl Sparsity {
-    /// The rule of a sparse mode, for a call with a mask; and the mask, if its elements count.
-    fn new(mode: usize, [pre, next]: [i64; 2], mask: Operand) -> Result<(Self, Option<Operand>)> {
-        let mut sparsity = Self {
-            diagonal: Some(if mode < 3 { Corner::TopLeft } else { Corner::BottomRight }),
-            ..Self::default()
-        };
-        if mode == 0 || mode == 4 {
-            let span = i128::from(pre) + i128::from(next);
-            ensure!(span >= 0, Value, "pre", format!("at least minus nextTokens, {next}"), pre);
-            (sparsity.shift, sparsity.window) = (next, Some(usize::try_from(span + 1).unwrap_or(usize::MAX)));
+    /// The rule of a sparse mode. For 7 and 8 it is that of the sequence that was cut.
+    fn of_mode(mode: usize, [pre, next]: [i64; 2]) -> Result<Self> {
+        let corner = if mode < 3 { Corner::TopLeft } else { Corner::BottomRight };
+        match mode {
+            1 => Ok(Self::default()),
+            0 | 4 | 7 | 8 => {
+                let span = i128::from(pre) + i128::from(next);
+                ensure!(span >= 0, Value, "pre", format!("at least minus nextTokens, {next}"), pre);
+                let window = usize::try_from(span + 1).unwrap_or(usize::MAX);
+                Ok(Self { diagonal: Some(corner), shift: next, window: Some(window) })
+            }
+            _ => Ok(Self { diagonal: Some(corner), ..Self::default() }),
         }
+    }
+
+    /// The rule of a sparse mode, for a call with a mask; and the mask, if its elements count.
+    fn new(mode: usize, bounds: [i64; 2], mask: Operand) -> Result<(Self, Option<Operand>)> {
         let template = if mode == 6 { [3072, 2048] } else { [2048, 2048] };
         let is_template =
             mask.is_empty() || mask.shape().ends_with(&template) && mask.len() == template[0] * template[1];
-        let is_full = matches!(mode, 0 | 1 | 5);
+        let is_full = has_full_mask(mode);
         ensure!(
             is_full || is_template,
             Shape,
@@ -183,8 +187,18 @@ impl Sparsity {
             format!("the template {template:?} of sparse mode {mode}"),
             mask
         );
-        Ok((if mode == 1 { Self::default() } else { sparsity }, is_full.then_some(mask)))
+        Ok((Self::of_mode(mode, bounds)?, is_full.then_some(mask)))
     }
+}
+
+/// Whether the mask of a sparse mode has an element for each score, and is no template.
+fn has_full_mask(mode: usize) -> bool {
+    matches!(mode, 0 | 1 | 5)
+}
+
+/// An empty mask stands for the template of a sparse mode that has one, and otherwise for null.
+fn given_mask(mask: Option<Operand>, mode: usize) -> Option<Operand> {
+    mask.filter(|mask| !(mask.is_empty() && has_full_mask(mode)))
 }
 
 /// The table of `count` places, which are worked out when the call runs.
@@ -223,6 +237,7 @@ fn plain_call<'a>(
         total,
         table: None,
         scales: None,
+        rope: None,
         added: None,
         hidden: None,
         shift,
