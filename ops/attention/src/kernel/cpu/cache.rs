@@ -322,6 +322,25 @@ impl<'a> Cache<'a> {
         let (start, bytes) = (self.start(heads.start), heads.len() * self.width * self.dtype.size());
         Walk::along_rows(firsts.map(|key| start.wrapping_offset(offset(key))), bytes, self.key_stride)
     }
+
+    /// A walk over one of so many `shares` of a head's strips, if a whole block from `first` on lies in one page that
+    /// has each strip's keys side by side.
+    #[inline]
+    pub(super) fn walk_strips(&self, head: usize, first: usize, share: usize, shares: usize) -> Option<Walk> {
+        let bytes = self.strip * self.dtype.size();
+        if self.strip <= 1 || self.key_stride != bytes as isize || first + DECODE_KEYS > self.keys {
+            return None;
+        }
+        let (offset, run) = self.locate(first..first + DECODE_KEYS);
+        let start =
+            self.start.wrapping_offset(self.head_stride.wrapping_mul(head as isize).wrapping_add(offset));
+        let starts = std::array::from_fn(|stream| {
+            let strip =
+                (share * Walk::STREAMS + stream) * (self.width / self.strip) / (shares * Walk::STREAMS);
+            start.wrapping_offset(self.strip_stride.wrapping_mul(strip as isize))
+        });
+        (run == DECODE_KEYS).then(|| Walk::along_rows(starts, run * bytes, self.strip_stride))
+    }
 }
 
 /// See [`Cache::bytes`].

@@ -41,6 +41,8 @@ pub(super) struct Decode<'a> {
 /// One head's turn on one block of keys.
 struct Turn<'a> {
     kv: KvHead<'a>,
+    /// Its sequence as it lies in memory, if the block has been gathered.
+    source: Option<&'a Sequence<'a>>,
     /// Which of the heads that take turns it is.
     index: usize,
     heads: &'a Range<usize>,
@@ -64,6 +66,12 @@ impl Turn<'_> {
         let share = DECODE_KEYS / Walk::STREAMS;
         let first = first + (self.index * calls + call) * share / (self.heads.len() * calls);
         cache.walk(self.heads, std::array::from_fn(|stream| first + stream * share))
+    }
+
+    /// A block that has been gathered is in the cache already, so its calls prefetch the next one, if it is in strips.
+    #[inline]
+    fn walk_source(&self, side: Side, call: usize, calls: usize) -> Option<Walk> {
+        self.source?.cache(side).walk_strips(self.kv.head, self.block.end, call, calls)
     }
 }
 
@@ -112,6 +120,7 @@ impl<'a> Decode<'a> {
         for block in runs.flat_map(|run| blocks(run, DECODE_KEYS)) {
             let (heads, query_rows, block) = (&heads, &query_rows, &block);
             sequence.prefetch_scales(heads, block.end..block.end + DECODE_KEYS);
+            let source = problem.extents.gathers.then_some(sequence);
             let gathered;
             let sequence = if problem.extents.gathers {
                 assert!(heads.len() == 1);
@@ -123,6 +132,7 @@ impl<'a> Decode<'a> {
             let turns = || {
                 heads.clone().enumerate().map(|(index, head)| Turn {
                     kv: KvHead { sequence, head },
+                    source,
                     index,
                     heads,
                     query_rows,
@@ -168,7 +178,10 @@ impl<'a> Decode<'a> {
         for (tile, (offsets, scores)) in
             offsets.chunks(TILE_WIDTH).zip(self.scores.chunks_exact_mut(turn.query_rows.len())).enumerate()
         {
-            let next = turn.walk(values, turn.block.start, tile, DECODE_KEYS / TILE_WIDTH);
+            let calls = DECODE_KEYS / TILE_WIDTH;
+            let next = turn
+                .walk_source(Side::Values, tile, calls)
+                .unwrap_or_else(|| turn.walk(values, turn.block.start, tile, calls));
             let right = Columns { start: keys.start(turn.kv.head), offsets, inner: keys.width, next };
             // SAFETY: these keys exist.
             unsafe { self.kernel.dots(queries, &right, scores) };
@@ -315,7 +328,9 @@ impl<'a> Decode<'a> {
         let steps = turn.block.len().div_ceil(depth);
         let padded_run = [Run { offset: 0, step: (depth * TILE_WIDTH * size) as isize, steps }];
         for (tile, features) in blocks(0..values.width, TILE_WIDTH).enumerate() {
-            let next = turn.walk(keys, turn.block.end, tile, tiles);
+            let next = turn
+                .walk_source(Side::Keys, tile, tiles)
+                .unwrap_or_else(|| turn.walk(keys, turn.block.end, tile, tiles));
             let mut right = PlainRows {
                 start: values.start(turn.kv.head).wrapping_add(features.start * size),
                 columns: features.len().next_multiple_of(LANES),

@@ -131,7 +131,10 @@ impl<'a> Problem<'a> {
     ) -> Result<Self> {
         let Spec { q, k, v, options, .. } = spec;
         // The kernels read keys and values through pointers, as the type that was tiled.
-        assert!(extents.gathers || (k.dtype() == extents.stored && v.dtype() == extents.stored));
+        let rope = spec.ragged().and_then(|ragged| ragged.rope.as_ref());
+        assert!(
+            extents.gathers || [k, v].into_iter().chain(rope).all(|cache| cache.dtype() == extents.stored)
+        );
         let (mask, scale) = (spec.mask(), options.scale.unwrap_or(1.0 / (extents.size.max(1) as f64).sqrt()));
         let adds = mask.is_some_and(|mask| mask.dtype() != DType::Bool)
             || options.has_position_bias()
