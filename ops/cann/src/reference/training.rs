@@ -203,7 +203,8 @@ pub(crate) fn backward_samples(draw: &mut Draw) -> Vec<Case> {
         }
     };
     let mut cases = samples(draw, pass);
-    cases.push(case!(pass(draw, "BSH", [2, 3, 5]); pse: draw.floats(&[1, 4, 3, 5]), dpse: draw.result(&[1, 4, 3, 5])));
+    let pse = [1, 4, 3, 5];
+    cases.push(case!(pass(draw, "BSH", [2, 3, 5]); pse: draw.floats(&pse), dpse: draw.result(&pse)));
     cases
 }
 
@@ -233,7 +234,10 @@ fn samples(draw: &mut Draw, pass: Pass) -> Vec<Case> {
             mask: template(draw), mode: 4, pre: 5, next: -2, drop_mask: bits(draw), keep: 0.6,
         },
         case!(padded(draw, "BSH", 4, 6); mask: mask(draw, Bool, &[2, 4, 4, 6]), mode: 5, prefix: vec![5, 0]),
-        case!(padded(draw, "SBH", 9, 6); pse: draw.between(F32, &[4], 0.0, 0.5), pse_type: 2, q_start: vec![3]),
+        case! {
+            padded(draw, "SBH", 9, 6);
+            pse: draw.between(F32, &[4], 0.0, 0.5), pse_type: 2, q_start: vec![3],
+        },
         case! {
             padded(draw, "BNSD", 3, 7);
             mask: template(draw), mode: 3, pse: draw.between(F32, &[2, 4], 0.0, 0.5), pse_type: 3,

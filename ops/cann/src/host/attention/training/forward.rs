@@ -35,10 +35,12 @@ entry_points! {
     /// | Form | Shape | `pse[i, j]` is |
     /// |---|---|---|
     /// | Full | `[B or 1, N, Sq or 1, Skv]` | that element |
-    /// | The last rows of ALiBi, for causal attention with an Sq of Skv | `[B or 1, N, 1024, S]` | `j - i + S - 1` of the last row |
-    /// | Slopes of f32, for `pseType` 2 and 3 | `[N]` or `[B, N]` | `-slope * abs(i + qStartIdx - j - kvStartIdx)`; for 3, with the square root of that distance |
+    /// | ALiBi's last rows | `[B or 1, N, 1024, S]` | `j - i + S - 1` of the last row |
+    /// | Slopes of f32 | `[N]` or `[B, N]` | `-slope * abs(i + qStartIdx - j - kvStartIdx)` |
     ///
-    /// Packed sequences take the second, with S rows if that is fewer, and an S of at least the longest length.
+    /// The second needs a causal rule and an Sq of Skv. Packed sequences take no other, with an S of at least the
+    /// longest length, and S rows if that is fewer. Slopes go with `pseType` 2, or with 3, which takes the square
+    /// root of the distance.
     struct Forward, ForwardValues;
     formula: "P = softmax((query @ key^T + pse) * scaleValue)\n\
               out = (P * dropMask / keepProb) @ value",
