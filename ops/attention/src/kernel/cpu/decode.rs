@@ -17,7 +17,7 @@ use super::finish::Partials;
 use super::mask::{MaskRow, clear};
 use super::problem::{KvHead, Problem, Sequence};
 use super::scoring::{Scoring, hide_outside};
-use crate::tiling::scratch::{DECODE_KEYS, DecodeScratch, TILE_WIDTH, TileRow};
+use crate::tiling::scratch::{DECODE_KEYS, DECODE_ROWS, DecodeScratch, TILE_WIDTH, TileRow};
 
 /// Its rows are the query rows of each head in turn.
 pub(super) struct Decode<'a> {
@@ -41,6 +41,8 @@ pub(super) struct Decode<'a> {
 /// One head's turn on one block of keys.
 struct Turn<'a> {
     kv: KvHead<'a>,
+    /// Its sequence as it lies in memory, if the block has been gathered.
+    source: Option<&'a Sequence<'a>>,
     /// Which of the heads that take turns it is.
     index: usize,
     heads: &'a Range<usize>,
@@ -64,6 +66,12 @@ impl Turn<'_> {
         let share = DECODE_KEYS / Walk::STREAMS;
         let first = first + (self.index * calls + call) * share / (self.heads.len() * calls);
         cache.walk(self.heads, std::array::from_fn(|stream| first + stream * share))
+    }
+
+    /// A block that has been gathered is in the cache already, so its calls prefetch the next one, if it is in strips.
+    #[inline]
+    fn walk_source(&self, side: Side, call: usize, calls: usize) -> Option<Walk> {
+        self.source?.cache(side).walk_strips(self.kv.head, self.block.end, call, calls)
     }
 }
 
@@ -112,10 +120,11 @@ impl<'a> Decode<'a> {
         for block in runs.flat_map(|run| blocks(run, DECODE_KEYS)) {
             let (heads, query_rows, block) = (&heads, &query_rows, &block);
             sequence.prefetch_scales(heads, block.end..block.end + DECODE_KEYS);
+            let source = problem.extents.gathers.then_some(sequence);
             let gathered;
             let sequence = if problem.extents.gathers {
                 assert!(heads.len() == 1);
-                gathered = sequence.gather(heads.start, block, self.gathered);
+                gathered = sequence.gather(problem, heads.start, block, self.gathered);
                 &gathered
             } else {
                 sequence
@@ -123,6 +132,7 @@ impl<'a> Decode<'a> {
             let turns = || {
                 heads.clone().enumerate().map(|(index, head)| Turn {
                     kv: KvHead { sequence, head },
+                    source,
                     index,
                     heads,
                     query_rows,
@@ -132,6 +142,9 @@ impl<'a> Decode<'a> {
             let keys = sequence.cache(Side::Keys).offsets(block.clone(), &mut offsets);
             for turn in turns() {
                 self.score(&turn, keys);
+                if let Some(rope) = &sequence.rope {
+                    self.add_rope_scores(&turn, rope);
+                }
                 self.weigh(&turn);
             }
             let runs = sequence.cache(Side::Values).runs(block.clone(), self.kernel.depth(), &mut found);
@@ -165,10 +178,37 @@ impl<'a> Decode<'a> {
         for (tile, (offsets, scores)) in
             offsets.chunks(TILE_WIDTH).zip(self.scores.chunks_exact_mut(turn.query_rows.len())).enumerate()
         {
-            let next = turn.walk(values, turn.block.start, tile, DECODE_KEYS / TILE_WIDTH);
+            let calls = DECODE_KEYS / TILE_WIDTH;
+            let next = turn
+                .walk_source(Side::Values, tile, calls)
+                .unwrap_or_else(|| turn.walk(values, turn.block.start, tile, calls));
             let right = Columns { start: keys.start(turn.kv.head), offsets, inner: keys.width, next };
             // SAFETY: these keys exist.
             unsafe { self.kernel.dots(queries, &right, scores) };
+        }
+    }
+
+    /// Adds the products with the second part of the block's keys, and prefetches that of the next block.
+    #[inline(never)]
+    fn add_rope_scores(&mut self, turn: &Turn, rope: &Cache) {
+        let count = turn.query_rows.len();
+        let skipped = turn.kv.sequence.cache(Side::Keys).width * self.kernel.left_dtype().size();
+        let queries = self.queries.left(turn.rows().start).skip_steps(skipped / size_of::<f32>());
+        let mut offsets = [0; DECODE_KEYS];
+        let offsets = rope.offsets(turn.block.clone(), &mut offsets);
+        let products = &mut [[0.0; TILE_WIDTH]; DECODE_ROWS][..count];
+        for (tile, (offsets, scores)) in
+            offsets.chunks(TILE_WIDTH).zip(self.scores.chunks_exact_mut(count)).enumerate()
+        {
+            let next = turn.walk(rope, turn.block.end, tile, DECODE_KEYS / TILE_WIDTH);
+            let right = Columns { start: rope.start(turn.kv.head), offsets, inner: rope.width, next };
+            // SAFETY: these keys exist.
+            unsafe { self.kernel.dots(queries, &right, products) };
+            let scores = SpanMut::from(scores.as_flattened_mut());
+            let products = Span::from(products.as_flattened());
+            dispatch!(self.problem.token, |simd| for at in (0..scores.len()).step_by(LANES) {
+                scores.store(simd, at, scores.load(simd, at) + products.load(simd, at));
+            });
         }
     }
 
@@ -177,7 +217,7 @@ impl<'a> Decode<'a> {
         /// The vectors of a short block.
         const SHORT: usize = 2;
         let mut scales;
-        let scales = if self.problem.extents.stored == DType::I8 {
+        let scales = if turn.kv.sequence.has_scales() {
             scales = [[0.0; DECODE_KEYS]; 2];
             turn.kv.read_scales(turn.block, &mut scales).then_some(&scales)
         } else {
@@ -288,7 +328,9 @@ impl<'a> Decode<'a> {
         let steps = turn.block.len().div_ceil(depth);
         let padded_run = [Run { offset: 0, step: (depth * TILE_WIDTH * size) as isize, steps }];
         for (tile, features) in blocks(0..values.width, TILE_WIDTH).enumerate() {
-            let next = turn.walk(keys, turn.block.end, tile, tiles);
+            let next = turn
+                .walk_source(Side::Keys, tile, tiles)
+                .unwrap_or_else(|| turn.walk(keys, turn.block.end, tile, tiles));
             let mut right = PlainRows {
                 start: values.start(turn.kv.head).wrapping_add(features.start * size),
                 columns: features.len().next_multiple_of(LANES),
