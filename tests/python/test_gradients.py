@@ -18,6 +18,7 @@ NAMES = [
     "grouped_linear",
     "linear",
     "permute",
+    "permute_by_map",
     "rms_norm",
     "rope",
     "unpermute",

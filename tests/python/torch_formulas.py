@@ -68,6 +68,18 @@ def permute(x, ids, experts, capacity=None, pad=False, first_expert=0, local_exp
     return rows, slots, torch.tensor(ends[1:], dtype=torch.int32)
 
 
+def permute_by_map(x, routing_map, row_count, weights=None, drop_and_pad=False):
+    """Only its floating results."""
+    chosen = routing_map.T != 0
+    experts, tokens = chosen.nonzero().T
+    if drop_and_pad and row_count:
+        tokens = chosen.argsort(descending=True, stable=True)[:, : row_count // len(chosen)].flatten()
+        experts = torch.arange(row_count) * len(chosen) // row_count
+    row_weights = x.new_ones(len(tokens)) if weights is None else weights[tokens, experts]
+    unused = row_count - len(tokens)
+    return functional.pad(x[tokens], (0, 0, 0, unused)), functional.pad(row_weights, (0, unused))
+
+
 def unpermute(rows, slots, weights=None):
     chosen = functional.pad(rows, (0, 0, 0, 1))[slots.long()]
     return (chosen if weights is None else chosen * weights[..., None]).sum(1)

@@ -51,7 +51,7 @@ def define_missing_gradient(library: Library) -> None:
 
 
 def define_gradients(library: Library, name: str, overload: Any) -> None:
-    if overload._schema.is_mutable or name in ("pack", "quantize"):
+    if overload._schema.is_mutable or name in ("pack", "quantize", "quantized_permute"):
         _refuse_at_once(library, name, overload)
         return
     parameters, rule = [argument.name for argument in overload._schema.arguments], RULES.get(name)

@@ -118,6 +118,15 @@ def _permute(call: Pass, grad: Tensor, *_: Tensor) -> Gradients:
     return {"x": ops.unpermute(grad, call.given.out1)}
 
 
+@_rule("permute_by_map", "out1")
+def _permute_by_map(call: Pass, grad: Tensor, *others: Tensor) -> Gradients:
+    slots, grad_row_weights = call.given.out1, others[-1]
+    found = {"x": ops.unpermute(grad, slots)}
+    if "weights" in call.needed:
+        found["weights"] = ops.unpermute(grad_row_weights[:, None], slots.reshape(-1, 1)).view(slots.shape)
+    return found
+
+
 @_rule("unpermute", "rows slots weights")
 def _unpermute(call: Pass, grad: Tensor) -> Gradients:
     rows, weights = ops.unpermute_backward(grad, call.given.rows, call.given.slots, call.given.weights)

@@ -36,10 +36,12 @@ use opwright_device as _;
 
 pub use host::fused_moe::*;
 pub use host::permute::*;
+pub use host::permute_by_map::*;
+pub use host::quantized_permute::{QUANTIZED_PERMUTE, QuantizedPermute, quantized_permute};
 pub use host::route::*;
 pub use host::unpermute::*;
 pub use host::unpermute_backward::*;
 
 /// The operators of this family.
 pub static DEFINITIONS: &[&opwright_core::Definition] =
-    &[&ROUTE, &PERMUTE, &UNPERMUTE, &UNPERMUTE_BACKWARD, &FUSED_MOE];
+    &[&ROUTE, &PERMUTE, &QUANTIZED_PERMUTE, &PERMUTE_BY_MAP, &UNPERMUTE, &UNPERMUTE_BACKWARD, &FUSED_MOE];

@@ -36,15 +36,14 @@ operator! {
     samples: samples,
 }
 
-/// Checks a given scale, and the offset that may come with it, for rows of `width`.
-pub fn check_scale(scale: Option<f64>, offset: Option<&Layout>, width: usize) -> Result<()> {
+/// Checks the option `scale`, which an offset needs.
+pub fn check_scale(scale: Option<f64>, has_offset: bool) -> Result<()> {
     if let Some(scale) = scale {
         let is_step = scale > 0.0 && (scale as f32).is_normal();
         ensure!(is_step, Value, "scale", "a positive number that is normal in f32", format!("{scale:?}"));
     }
-    let Some(offset) = offset else { return Ok(()) };
-    ensure!(scale.is_some(), Value, "offset", "scale to be set with it", "no scale");
-    check_columns("offset", offset, width)
+    ensure!(scale.is_some() || !has_offset, Value, "offset", "scale to be set with it", "no scale");
+    Ok(())
 }
 
 fn check_columns(argument: &str, tensor: &Layout, width: usize) -> Result<()> {
@@ -55,10 +54,10 @@ fn check_columns(argument: &str, tensor: &Layout, width: usize) -> Result<()> {
 
 fn infer(Quantize { x, smooth, scale, offset }: &Quantize<Layout>) -> Result<[Layout; 2]> {
     let width = expect::width("x", x)?;
-    if let Some(smooth) = smooth {
-        check_columns("smooth", smooth, width)?;
+    check_scale(*scale, offset.is_some())?;
+    for (name, columns) in [("smooth", smooth), ("offset", offset)] {
+        columns.iter().try_for_each(|columns| check_columns(name, columns, width))?;
     }
-    check_scale(*scale, offset.as_ref(), width)?;
     let scales =
         Layout::new(DType::F32, &x.shape()[..x.rank() - 1]).map_err(|error| error.of_argument("x"))?;
     Ok([Layout::new(DType::I8, x.shape())?, scales])

@@ -49,7 +49,7 @@ operator! {
     samples: samples,
 }
 
-fn infer(args: &Permute<Layout>) -> Result<[Layout; 3]> {
+pub(super) fn infer(args: &Permute<Layout>) -> Result<[Layout; 3]> {
     let Permute { x, ids, experts, capacity, pad, first_expert, local_experts } = *args;
     let [tokens, hidden] = expect::axes("x", &x, ["T", "H"])?;
     let [_, k] = expect::axes("ids", &ids, ["T", "k"])?;
@@ -74,7 +74,7 @@ fn infer(args: &Permute<Layout>) -> Result<[Layout; 3]> {
     ])
 }
 
-fn samples(draw: &mut Draw) -> Vec<Permute<Tensor>> {
+pub(super) fn samples(draw: &mut Draw) -> Vec<Permute<Tensor>> {
     // T, H, k and E.
     let problems = [
         [0, 8, 2, 4],

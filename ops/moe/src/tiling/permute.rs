@@ -9,6 +9,7 @@ pub struct PermuteTiling {
     /// Over slots, in the order of their tokens, so that `x` is read from memory once. An item also
     /// clears the row of its number, if no slot has that.
     pub(crate) split: Split,
+    pub(crate) clears: bool,
     workspace: WorkspaceLayout,
 }
 
@@ -21,12 +22,7 @@ pub(crate) fn permute(
 }
 
 pub(super) fn bins(args: &Permute<Layout>, outputs: &[Layout]) -> Bins {
-    Bins {
-        kept: args.first_expert..args.first_expert + outputs[2].len(),
-        capacity: args.capacity.unwrap_or(usize::MAX),
-        pad: args.pad,
-        ..Bins::experts(args.experts)
-    }
+    Bins::local(args, outputs[2].len())
 }
 
 impl PermuteTiling {
@@ -37,19 +33,20 @@ impl PermuteTiling {
         capacity: Option<usize>,
         hardware: &Hardware,
     ) -> Result<Self> {
-        let bins = Bins {
-            capacity: capacity.unwrap_or(usize::MAX),
-            pad: capacity.is_some(),
-            ..Bins::experts(experts)
-        };
-        Self::with_bins(tensors, bins, hardware)
+        Self::with_bins(tensors, Bins::padded(experts, capacity), hardware)
+    }
+
+    /// Whether rows that no slot has are cleared, as they are by default.
+    #[must_use]
+    pub fn clearing(self, clears: bool) -> Self {
+        Self { clears, ..self }
     }
 
     fn with_bins([x, ids, rows]: [&Layout; 3], bins: Bins, hardware: &Hardware) -> Result<Self> {
         let mut workspace = WorkspaceLayout::default();
         let sort = SortTiling::new(ids, bins, &mut workspace)?;
         let split = Split::even(ids.len().max(rows.rows()), Work::bytes(x.bytes() + rows.bytes()), hardware);
-        Ok(Self { sort, split, workspace })
+        Ok(Self { sort, split, clears: true, workspace })
     }
 }
 

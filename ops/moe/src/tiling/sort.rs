@@ -2,6 +2,8 @@ use std::ops::Range;
 
 use opwright_core::{Layout, Phase, Region, Result, Split, WorkspaceLayout, ensure};
 
+use crate::Permute;
+
 /// What slots are sorted into: experts, or for a backward pass rows.
 pub(crate) struct Bins {
     /// The argument that has each slot's bin, and what errors call a bin.
@@ -18,6 +20,21 @@ pub(crate) struct Bins {
 impl Bins {
     pub(crate) fn experts(count: usize) -> Self {
         Self { argument: "ids", noun: "an expert", count, kept: 0..count, capacity: usize::MAX, pad: false }
+    }
+
+    /// With every expert padded to `capacity`, if there is one.
+    pub(crate) fn padded(experts: usize, capacity: Option<usize>) -> Self {
+        Self { capacity: capacity.unwrap_or(usize::MAX), pad: capacity.is_some(), ..Self::experts(experts) }
+    }
+
+    /// For a call that has so many local experts.
+    pub(crate) fn local(args: &Permute<Layout>, local: usize) -> Self {
+        Self {
+            kept: args.first_expert..args.first_expert + local,
+            capacity: args.capacity.unwrap_or(usize::MAX),
+            pad: args.pad,
+            ..Self::experts(args.experts)
+        }
     }
 }
 

@@ -14,20 +14,16 @@ pub fn run(
 ) -> Result<()> {
     let [rows, slots, ends] = outputs else { unreachable!("the definition has three outputs") };
     let sorted = Sorted::new(&args.ids, &tiling.sort, &mut workspace)?;
-    let k = args.ids.width();
-    let ends = ends.row::<i32>(0);
-    sorted.ends.iter().enumerate().for_each(|(expert, &end)| ends.set(expert, end as i32));
-    for (token, chosen) in sorted.row_of_slot.chunks(k.max(1)).enumerate() {
-        slots.row(token).copy_from(chosen.into());
-    }
+    sorted.write(slots, ends);
 
+    let k = args.ids.width();
     context.for_each(tiling.split, |items| {
         with_element!(args.x.dtype(), T => for item in items {
             if let Some(&row) = sorted.row_of_slot.get(item).filter(|&&row| (row as usize) < rows.rows()) {
                 // SAFETY: the sort has given this row to this slot alone.
                 unsafe { rows.claim_row::<T>(row as usize) }.copy_from(args.x.row(item / k));
             }
-            if item < rows.rows() && !sorted.is_taken(item) {
+            if tiling.clears && item < rows.rows() && !sorted.is_taken(item) {
                 // SAFETY: no slot has this row, and no other item has its number.
                 unsafe { rows.claim_row::<T>(item) }.clear();
             }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use opwright_core::{Arena, Error, ErrorKind, Result, View};
+use opwright_core::{Arena, Error, ErrorKind, Result, View, ViewMut};
 
 use crate::tiling::sort::SortTiling;
 
@@ -43,6 +43,15 @@ impl<'a> Sorted<'a> {
             }
         })?;
         Ok(Self { ends, counts, row_of_slot })
+    }
+
+    /// Writes the `slots` and the `ends` of `permute`.
+    pub(crate) fn write(&self, slots: &mut ViewMut, ends: &mut ViewMut) {
+        let ends = ends.row::<i32>(0);
+        self.ends.iter().enumerate().for_each(|(expert, &end)| ends.set(expert, end as i32));
+        for (token, chosen) in self.row_of_slot.chunks(slots.width().max(1)).enumerate() {
+            slots.row(token).copy_from(chosen.into());
+        }
     }
 
     /// The rows of an expert, with its padding.

@@ -9,6 +9,8 @@ use crate::tiling::unpermute::UnpermuteTiling;
 
 /// Vectors in a block: as many as AVX2 can hold beside a weight and a load.
 const VECTORS: usize = 4;
+/// So many terms of a sum are listed once, and not found again for each block. Most slots of a routing map are empty.
+const LISTED: usize = 16;
 
 pub(crate) fn run(
     args: &Unpermute<View>,
@@ -82,12 +84,21 @@ pub(super) fn weight<T: Float + Element>(weights: &Option<View>, token: usize, c
 pub(super) fn add_rows<'a, S: Simd, T: Float + Element>(
     simd: S,
     rows: &View,
-    terms: impl Iterator<Item = (usize, f32)> + Clone,
+    mut terms: impl Iterator<Item = (usize, f32)> + Clone,
     others: Option<impl Iterator<Item = (Span<'a, T>, f32)> + Clone>,
     out: SpanMut<T>,
 ) {
+    let mut listed = [(Span::from(&[][..]), 0.0); LISTED];
+    let count = listed
+        .iter_mut()
+        .zip(&mut terms)
+        .map(|(place, (row, weight))| *place = (rows.row::<T>(row), weight))
+        .count();
     for start in (0..out.len()).step_by(VECTORS * LANES) {
         let mut sums = [simd.zero(); VECTORS];
+        for &(row, weight) in &listed[..count] {
+            add_block(simd, row, start, weight, &mut sums);
+        }
         for (row, weight) in terms.clone() {
             add_block(simd, rows.row::<T>(row), start, weight, &mut sums);
         }

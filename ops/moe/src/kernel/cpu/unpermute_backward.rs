@@ -16,6 +16,18 @@ pub fn run(
     outputs: &mut [ViewMut],
     tiling: &UnpermuteBackwardTiling,
     context: &Context,
+    workspace: Arena,
+) -> Result<()> {
+    run_listed(args, None, outputs, tiling, context, workspace)
+}
+
+/// As [`run`]. `tokens` lists the token of each row of the slots, so that tokens may have any number of them.
+pub fn run_listed(
+    args: &UnpermuteBackward<View>,
+    tokens: Option<View>,
+    outputs: &mut [ViewMut],
+    tiling: &UnpermuteBackwardTiling,
+    context: &Context,
     mut workspace: Arena,
 ) -> Result<()> {
     let [grad_rows, grad_weights] = outputs else { unreachable!("the definition has two outputs") };
@@ -28,11 +40,13 @@ pub fn run(
         }
     }
 
+    let grad_row =
+        |token: usize| tokens.as_ref().map_or(token, |tokens| tokens.get::<i32>(0, token) as usize);
     context.for_rows(tiling.split, [grad_rows], |rows, [out]| {
         with_float!(args.rows.dtype(), T => dispatch!(context.token(), |simd| for row in rows {
             let slots = order[sorted.rows_of(row)].iter().map(|&slot| (slot as usize / k, slot as usize % k));
             for (token, choice) in slots.clone() {
-                let product = dot::<_, T>(simd, args.grad.row(token), args.rows.row(row));
+                let product = dot::<_, T>(simd, args.grad.row(grad_row(token)), args.rows.row(row));
                 // SAFETY: only this slot's element is written, and the slot names this row alone.
                 unsafe { grad_weights.claim_row(token) }.set(choice, product);
             }
@@ -40,7 +54,7 @@ pub fn run(
                 continue;
             }
             let earlier = if tiling.assigns { slots.len() - 1 } else { 0 };
-            let terms = slots.skip(earlier).map(|(token, choice)| (token, weight::<T>(&args.weights, token, choice)));
+            let terms = slots.skip(earlier).map(|(token, choice)| (grad_row(token), weight::<T>(&args.weights, token, choice)));
             add_rows::<_, T>(simd, &args.grad, terms, None::<Empty<_>>, out.row(row));
         }))
     });
