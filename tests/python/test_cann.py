@@ -142,10 +142,6 @@ def test_a_gradient_that_cannot_be_computed_is_refused():
         with pytest.raises(ValueError, match=f"{name}: expected null or empty without xOptional"):
             cann.rotary_position_embedding_grad(x, x, x, dxOut=dx, **{name: out(1, 1, 1, 2)})
         near(dx, [77, 77])
-    with pytest.raises(ValueError, match="probsGradOut: expected null or empty without probsOptional"):
-        cann.moe_token_unpermute_with_ep_grad(
-            of([[1]]), of([0], int32), permutedTokensGradOut=out(1, 1), probsGradOut=out(1, 1)
-        )
 
 
 def test_sorted_indices_are_an_inverse_and_expert_tokens_are_ends():

@@ -76,8 +76,11 @@ pub(crate) fn top_k(args: &TopKValues, results: &mut Results) {
         };
         let kept = best(0..args.groups, args.keep_groups, rating);
         let ids = best((0..experts).filter(|e| kept.contains(&(e / size))), k, key);
-        let divisor =
-            if args.norm_type == 1 { ids.iter().map(|&e| scores[e]).sum::<f64>() + args.eps } else { 1.0 };
+        let divisor = if args.norm_type == 1 || args.renorm == 1 {
+            ids.iter().map(|&e| scores[e]).sum::<f64>() + args.eps
+        } else {
+            1.0
+        };
         results.put("y", t * k, ids.iter().map(|&e| near(scores[e] / divisor * args.factor, experts)));
         // One NaN among the logits leaves a softmax no order, and f32 has none for keys that are very close.
         let are_close =
@@ -102,7 +105,7 @@ pub(crate) fn top_k_samples(draw: &mut Draw) -> Vec<Case> {
         case! {
             x: draw.scaled(&[tokens, experts], 3.0),
             bias: (bit(0) == 1).then(|| draw.scaled(&[experts], 0.25)),
-            k: k, keep_groups: 2, groups: 4, select_mode: bit(1), norm_type: bit(2),
+            k: k, keep_groups: 2, groups: 4, select_mode: bit(1), norm_type: bit(2), renorm: variant % 3 % 2,
             returns_scores: variant.is_multiple_of(3), factor: 2.5, eps: 0.125,
             y: draw.result(&[tokens, k]),
             expert_idx: draw.output(I32, &[tokens, k]),

@@ -7,8 +7,10 @@ pub(crate) mod ffn;
 pub(crate) mod gating;
 pub(crate) mod grouped;
 pub(crate) mod inference;
+pub(crate) mod init_routing;
 pub(crate) mod rotary;
 pub(crate) mod routing;
+pub(crate) mod routing_map;
 pub(crate) mod training;
 mod weights;
 

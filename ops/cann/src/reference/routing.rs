@@ -3,90 +3,25 @@ use opwright_core::reference::{Array, Expected};
 use opwright_core::{Draw, Tensor};
 
 use super::{Case, Results, Samples, case};
-use crate::host::moe::permute::{ExpertTokensValues, InitRoutingValues, ReRoutingValues, TokenPermuteValues};
-use crate::host::moe::unpermute::{FinalizeValues, UnpermuteGradValues, UnpermuteValues};
+use crate::host::moe::gradients::{PermuteGradValues, UnpermuteGradValues};
+use crate::host::moe::permute::{ExpertTokensValues, ReRoutingValues, TokenPermuteValues};
+use crate::host::moe::unpermute::{FinalizeValues, UnpermuteValues};
 
 fn count(ids: &[f64], test: impl Fn(f64) -> bool) -> usize {
     ids.iter().filter(|&&id| test(id)).count()
-}
-
-/// A slot's place among those of its expert, and the slots of all lower experts.
-fn places(ids: &Array, slot: usize) -> (usize, usize) {
-    let own = ids.data[slot];
-    (count(&ids.data[..slot], |id| id == own), count(&ids.data, |id| id < own))
-}
-
-/// Copies each slot's token to the row that `place` gives, if the output has it.
-fn expand([x, ids, rows]: [&Array; 3], results: &mut Results, place: impl Fn(usize) -> Option<usize>) {
-    for slot in 0..ids.data.len() {
-        results.put("slots", slot, [place(slot).map_or(-1.0, |row| row as f64)]);
-        if let Some(row) = place(slot).filter(|&row| row < rows.rows().count()) {
-            results.put("rows", row * x.width(), x.row(slot / (ids.data.len() / x.shape[0])).to_vec());
-        }
-    }
-}
-
-pub(crate) fn init_routing(
-    &InitRoutingValues {
-        x,
-        ids,
-        capacity,
-        experts,
-        mode,
-        count_kind,
-        counts_before,
-        rows,
-        counts: counts_out,
-        before,
-        ..
-    }: &InitRoutingValues,
-    results: &mut Results,
-) {
-    results.put("rows", 0, vec![0.0; rows.data.len()]);
-    expand([x, ids, rows], results, |slot| match (mode, places(ids, slot)) {
-        (0, (own, lower)) => Some(lower + own),
-        (_, (own, _)) => (own < capacity).then(|| ids.data[slot] as usize * capacity + own),
-    });
-    let counts = |cumulative: bool| {
-        (0..experts).map(move |e| count(&ids.data, |id| id == e as f64 || cumulative && id < e as f64) as f64)
-    };
-    let is_given = |out: Option<&Array>| out.is_some_and(|out| !out.data.is_empty());
-    if count_kind > 0 && is_given(counts_out) {
-        results.put("counts", 0, counts(count_kind == 1));
-    }
-    if counts_before && is_given(before) {
-        results.put("before", 0, counts(false));
-    }
-}
-
-pub(crate) fn init_routing_samples(draw: &mut Draw) -> Vec<Case> {
-    let mut case = |tokens: usize, bound: i64, rows: &[usize]| {
-        case! {
-            x: draw.floats(&[tokens, 19]),
-            ids: draw.integers(I32, &[tokens, 3], 0..bound),
-            rows: draw.result(&[rows, &[19]].concat()),
-            slots: draw.output(I32, &[tokens * 3]),
-            counts: draw.output(I32, &[5]),
-            before: draw.output(I32, &[5]),
-        }
-    };
-    vec![
-        case!(case(0, 5, &[0]); experts: 5, count_kind: 1),
-        case!(case(9, 1 << 30, &[27]); capacity: 40),
-        case!(case(9, 7, &[11]); active: 11, experts: 5),
-        case!(case(9, 5, &[11]); active: 11, experts: 5, counts_before: true),
-        case!(case(9, 5, &[27]); active: 99, experts: 5, count_kind: 1),
-        case!(case(9, 4, &[4]); active: 4, experts: 5, count_kind: 2),
-        case!(case(9, 4, &[5, 6]); mode: 1, capacity: 6, experts: 5, count_kind: 2, counts_before: true),
-        case!(case(9, 5, &[5, 1]); mode: 1, capacity: 1, experts: 5, active: 2),
-    ]
 }
 
 pub(crate) fn token_permute(
     &TokenPermuteValues { x, ids, rows, .. }: &TokenPermuteValues,
     results: &mut Results,
 ) {
-    expand([x, ids, rows], results, |slot| Some(places(ids, slot)).map(|(own, lower)| lower + own));
+    for (slot, &own) in ids.data.iter().enumerate() {
+        let row = count(&ids.data, |id| id < own) + count(&ids.data[..slot], |id| id == own);
+        results.put("slots", slot, [row as f64]);
+        if row < rows.shape[0] {
+            results.put("rows", row * x.width(), x.row(slot / (ids.data.len() / x.shape[0])).to_vec());
+        }
+    }
 }
 
 pub(crate) fn token_permute_samples(draw: &mut Draw) -> Vec<Case> {
@@ -128,7 +63,7 @@ pub(crate) fn expert_tokens_samples(draw: &mut Draw) -> Vec<Case> {
 }
 
 pub(crate) fn re_routing(
-    &ReRoutingValues { x, blocks, scales, count_kind, index_kind, .. }: &ReRoutingValues,
+    &ReRoutingValues { x, blocks, scales, count_kind, index_kind, moved_scales, .. }: &ReRoutingValues,
     results: &mut Results,
 ) {
     let (experts, mut to) = (blocks.width(), 0);
@@ -138,7 +73,9 @@ pub(crate) fn re_routing(
             let start = blocks.data[..block].iter().sum::<f64>() as usize;
             for from in start..start + blocks.data[block] as usize {
                 results.put("rows", to * x.width(), x.row(from).to_vec());
-                results.put("moved_scales", to, [scales.map_or(0.0, |scales| scales.data[from])]);
+                if moved_scales.is_some() {
+                    results.put("moved_scales", to, [scales.map_or(0.0, |scales| scales.data[from])]);
+                }
                 results.put("index", [to, from][index_kind], [[from, to][index_kind] as f64]);
                 to += 1;
             }
@@ -163,6 +100,13 @@ pub(crate) fn re_routing_samples(draw: &mut Draw) -> Vec<Case> {
             index: draw.output(I32, &[len]),
         });
     }
+    cases.push(case! {
+        x: draw.between(dtype, &[3, 4], -99.0, 99.0),
+        blocks: draw.exactly(I32, &[2, 2], &[0, 1, 2, 0]),
+        rows: draw.output(dtype, &[3, 4]),
+        index: draw.output(I32, &[3]),
+        counts: draw.output(I32, &[2]),
+    });
     cases
 }
 
@@ -192,13 +136,23 @@ pub(crate) fn finalize(
 
 pub(crate) fn finalize_samples(draw: &mut Draw) -> Vec<Case> {
     let mut cases = Vec::new();
-    for (mode, tokens, k, addends) in
-        [(0, 5, 3, 3), (1, 5, 2, 2), (2, 4, 3, 1), (3, 6, 2, 3), (2, 7, 1, 0), (0, 0, 2, 3)]
-    {
-        let (drops, weights) = (mode % 2, if draw.dtype == Bf16 && mode == 3 { F32 } else { draw.dtype });
+    for (mode, tokens, k, addends) in [
+        (Some(0), 5, 3, 3),
+        (Some(1), 5, 2, 2),
+        (Some(2), 4, 3, 1),
+        (Some(3), 6, 2, 3),
+        (Some(2), 7, 1, 0),
+        (Some(0), 0, 2, 3),
+        // The first version has no mode.
+        (None, 0, 2, 3),
+        (None, 4, 1, 1),
+        (None, 5, 3, 3),
+    ] {
+        let drops = mode.unwrap_or(0) % 2;
+        let weights = if mode == Some(3) { F32 } else { draw.dtype };
         let rows = if drops == 1 { draw.floats(&[4, 2, 70]) } else { draw.floats(&[tokens * k, 70]) };
         cases.push(case! {
-            slots: draw.integers(I32, &[tokens * k], -i64::from(drops)..rows.rows() as i64),
+            slots: draw.integers(I32, &[tokens * k], -1..rows.rows() as i64),
             rows: rows,
             x1: (addends > 0).then(|| draw.floats(&[tokens, 70])),
             x2: (addends > 2).then(|| draw.floats(&[tokens, 70])),
@@ -248,6 +202,7 @@ pub(crate) fn token_unpermute_samples(draw: &mut Draw) -> Vec<Case> {
         case(6, 3, true),
         case(8, 1, false),
         case!(case(8, 1, false); k: 4),
+        case!(case(3, 2, true); restore_shape: vec![1]),
         case!(case(6, 3, true); k: 3, range: vec![4, 13]),
         case!(case(6, 2, false); k: 2, range: vec![2, 11]),
     ]
@@ -287,10 +242,43 @@ pub(crate) fn unpermute_grad_samples(draw: &mut Draw) -> Vec<Case> {
             weights: weighted.then_some(weights),
         }
     };
-    vec![
+    let mut cases = vec![
         case(0, 0, true),
         case!(case(5, 15, true); k: 7),
+        case!(case(5, 11, true); restore_shape: vec![1, 1]),
         case!(case(5, 7, true); range: vec![4, 11]),
         case!(case(5, 9, false); k: 3, range: vec![-9, 99]),
-    ]
+    ];
+    // K is 1, and the caller has allocated a gradient for weights that it does not have.
+    cases.push(case! {
+        grad: draw.floats(&[4, 35]),
+        slots: draw.exactly(I32, &[4], &[2, 0, 3, 1]),
+        rows: draw.floats(&[4, 35]),
+        grad_rows: draw.result(&[4, 35]),
+        grad_weights: draw.result(&[4, 1]),
+    });
+    cases
+}
+
+pub(crate) fn permute_grad(
+    &PermuteGradValues { grad, slots, k, .. }: &PermuteGradValues,
+    results: &mut Results,
+) {
+    for (token, own) in slots.data.chunks(k as usize).enumerate() {
+        let kept = own.iter().filter(|&row| (0.0..grad.shape[0] as f64).contains(row));
+        let sum = |column: usize| Expected::sum(kept.clone().map(|&row| grad.row(row as usize)[column]));
+        results.put("out", token * grad.width(), (0..grad.width()).map(sum));
+    }
+}
+
+pub(crate) fn permute_grad_samples(draw: &mut Draw) -> Vec<Case> {
+    let case = |[tokens, k, kept]: [usize; 3]| {
+        case! {
+            grad: draw.floats(&[kept, 67]),
+            slots: draw.integers(I32, &[tokens * k], -1..16),
+            k: k,
+            out: draw.result(&[tokens, 67]),
+        }
+    };
+    [[0, 2, 0], [5, 3, 15], [7, 2, 9], [4, 1, 0]].map(case).into()
 }

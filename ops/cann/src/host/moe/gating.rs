@@ -50,7 +50,7 @@ entry_points! {
     /// The bias steers the choice, and is no part of any output. Ties go to the lower index.
     struct TopK, TopKValues;
     formula: "s = norm(x)\nexpertIdx = top_k(s + bias, within the best kGroup groups)\n\
-              w = s[expertIdx], for a sigmoid divided by sum(w) + eps\ny = w * routedScalingFactor",
+              w = s[expertIdx], for a sigmoid or with renorm divided by sum(w) + eps\ny = w * routedScalingFactor",
     versions {
         MOE_GATING_TOP_K = "aclnnMoeGatingTopK" in "aclnn_moe_gating_top_k.h";
     }
@@ -67,8 +67,8 @@ entry_points! {
         groups "groupCount": value(usize) = (1),
         /// A group counts as its best expert (0), or as the sum of its best two (1).
         select_mode "groupSelectMode": value(usize) = (0),
-        /// 0.
-        renorm "renorm": value(usize) = (0) => Reserved,
+        /// With 1, the weights of a softmax are divided by their sum, as those of a sigmoid always are.
+        renorm "renorm": value(usize) = (0),
         /// 0 for a softmax, 1 for a sigmoid.
         norm_type "normType": value(usize) = (0),
         /// Whether `outOut` is written.
@@ -196,6 +196,7 @@ fn top_k<'a>(args: &TopK<'a>, steps: &mut Steps<'a>) -> Result<()> {
     expect::finite("eps", eps)?;
     let best_two = selector("select_mode", args.select_mode, 1)? == 1;
     let scoring = [Scoring::Softmax, Scoring::Sigmoid][selector("norm_type", args.norm_type, 1)?];
+    let divides = selector("renorm", args.renorm, 1)? == 1 || scoring == Scoring::Sigmoid;
     let scores = args.returns_scores.then(|| present("scores", args.scores, "with outFlag")).transpose()?;
     scores.iter().try_for_each(|scores| expect::shape("scores", scores, x.shape()))?;
 
@@ -204,7 +205,7 @@ fn top_k<'a>(args: &TopK<'a>, steps: &mut Steps<'a>) -> Result<()> {
     steps.rows("scale the weights", [y], &|token, [y]| {
         let weights = weights.row(token);
         let sum = || (0..k).map(|choice| weights.get(choice)).sum::<f32>() + eps as f32;
-        let divisor = if scoring == Scoring::Sigmoid { sum() } else { 1.0 };
+        let divisor = if divides { sum() } else { 1.0 };
         (0..k).for_each(|choice| y.set(choice, weights.get(choice) / divisor * factor as f32));
     })
 }

@@ -2,12 +2,19 @@
 //! choices of each token.
 
 pub(crate) mod gating;
+pub(crate) mod gradients;
+pub(crate) mod init_routing;
+mod map;
+pub(crate) mod map_permute;
+pub(crate) mod map_unpermute;
 pub(crate) mod permute;
+mod sort;
 pub(crate) mod unpermute;
 
 use std::ops::Range;
 
-use opwright_core::{Result, ensure};
+use opwright_core::DType::{Bf16, F16, F32, I8};
+use opwright_core::{Accepts, Result, ensure, expect};
 
 use crate::lowering::{Operand, Steps};
 
@@ -15,14 +22,60 @@ operators! {
     moe/moe_gating_top_k_softmax: EntryPoints(&[&gating::MOE_GATING_TOP_K_SOFTMAX]),
     moe/moe_gating_top_k_softmax_v2: EntryPoints(&[&gating::MOE_GATING_TOP_K_SOFTMAX_V2]),
     moe/moe_gating_top_k: EntryPoints(&[&gating::MOE_GATING_TOP_K]),
-    moe/moe_init_routing_v2: EntryPoints(&[&permute::MOE_INIT_ROUTING_V2]),
+    moe/moe_init_routing: EntryPoints(&[&permute::MOE_INIT_ROUTING]),
+    moe/moe_init_routing_quant: Native(&["quantized_permute"], "With a `scale` of 1, its scale is `smooth` and its offset `offset`."),
+    moe/moe_init_routing_v2: EntryPoints(&[&init_routing::MOE_INIT_ROUTING_V2]),
+    moe/moe_init_routing_v2_grad: Native(&["unpermute"], "No weights, and -1 for the rows that were cut off."),
+    moe/moe_init_routing_quant_v2: EntryPoints(&[&init_routing::MOE_INIT_ROUTING_QUANT_V2]),
+    moe/moe_init_routing_v3: EntryPoints(&[&init_routing::MOE_INIT_ROUTING_V3]),
     moe/moe_compute_expert_tokens: EntryPoints(&[&permute::MOE_COMPUTE_EXPERT_TOKENS]),
-    moe/moe_token_permute: EntryPoints(&[&permute::MOE_TOKEN_PERMUTE]),
     moe/moe_re_routing: EntryPoints(&[&permute::MOE_RE_ROUTING]),
+    moe/moe_finalize_routing: EntryPoints(&[&unpermute::MOE_FINALIZE_ROUTING]),
     moe/moe_finalize_routing_v2: EntryPoints(&[&unpermute::MOE_FINALIZE_ROUTING_V2]),
+    moe/moe_finalize_routing_v2_grad: Native(
+        &["unpermute_backward", "add"],
+        "A second call, with the bias as its rows and the experts as its slots, gives the bias's term."
+    ),
+    moe/moe_token_permute: EntryPoints(&[&permute::MOE_TOKEN_PERMUTE]),
+    moe/moe_token_permute_grad: EntryPoints(&[&gradients::MOE_TOKEN_PERMUTE_GRAD]),
+    moe/moe_token_permute_with_ep: Native(&["permute"], "Slice the rows; the weights are permuted as rows of one element."),
+    moe/moe_token_permute_with_ep_grad: Native(&["unpermute"], "Count the slots from the first row, with -1 outside the range."),
+    moe/moe_token_permute_with_routing_map: EntryPoints(&[&map_permute::MOE_TOKEN_PERMUTE_WITH_ROUTING_MAP]),
+    moe/moe_token_permute_with_routing_map_grad: EntryPoints(&[&map_permute::MOE_TOKEN_PERMUTE_WITH_ROUTING_MAP_GRAD]),
     moe/moe_token_unpermute: EntryPoints(&[&unpermute::MOE_TOKEN_UNPERMUTE]),
+    moe/moe_token_unpermute_grad: EntryPoints(&[&gradients::MOE_TOKEN_UNPERMUTE_GRAD]),
     moe/moe_token_unpermute_with_ep: EntryPoints(&[&unpermute::MOE_TOKEN_UNPERMUTE_WITH_EP]),
-    moe/moe_token_unpermute_with_ep_grad: EntryPoints(&[&unpermute::MOE_TOKEN_UNPERMUTE_WITH_EP_GRAD]),
+    moe/moe_token_unpermute_with_ep_grad: EntryPoints(&[&gradients::MOE_TOKEN_UNPERMUTE_WITH_EP_GRAD]),
+    moe/moe_token_unpermute_with_routing_map: EntryPoints(&[&map_unpermute::MOE_TOKEN_UNPERMUTE_WITH_ROUTING_MAP]),
+    moe/moe_token_unpermute_with_routing_map_grad:
+        EntryPoints(&[&map_unpermute::MOE_TOKEN_UNPERMUTE_WITH_ROUTING_MAP_GRAD]),
+}
+
+/// Rows that are only moved.
+const ROWS: Accepts = Accepts::dtypes(&[F32, F16, Bf16, I8]);
+
+/// x must be `[R, H]`, and the ids `[R, K]`.
+fn check_choices(x: &Operand, ids: &Operand) -> Result<()> {
+    let [tokens, _] = expect::axes("x", x, ["R", "H"])?;
+    let [_, k] = expect::axes("ids", ids, ["R", "K"])?;
+    expect::shape("ids", ids, &[tokens, k])
+}
+
+/// The elements of a tensor of indices, in row-major order.
+fn elements<'a>(indices: &Operand<'a>) -> impl Iterator<Item = i64> + use<'a> {
+    let view = *indices.view();
+    (0..if view.is_empty() { 0 } else { view.rows() }).flat_map(move |row| view.indices(row).iter())
+}
+
+/// A step that fails unless every index is at least 0 and below `bound`.
+fn check_indices(argument: &str, indices: Operand, bound: usize, steps: &mut Steps) -> Result<()> {
+    let range = 0..bound as i64;
+    steps.serial("check the indices", [], |[]| {
+        match elements(&indices).position(|index| !range.contains(&index)) {
+            Some(at) => index_in(argument, &indices, at, range).map(drop),
+            None => Ok(()),
+        }
+    })
 }
 
 /// One element of a tensor of indices, which must be within `range`.

@@ -1,52 +1,40 @@
-use moe::variants::{PermuteTiling, permute};
-use opwright_core::DType::{Bf16, F16, F32, I8, I32, I64};
-use opwright_core::{Accepts, FLOAT, INDEX, Result, ensure, expect};
+use opwright_core::DType::{F32, I32, I64};
+use opwright_core::{FLOAT, INDEX, Result, ensure, expect};
 
-use super::{index_in, write_counts};
-use crate::host::{FLOAT32, HALVES_OR_I8, INT32, like, only, present, selector, typed};
-use crate::lowering::{Operand, Steps};
+use super::sort::Sort;
+use super::{ROWS, check_choices, check_indices, elements, index_in, write_counts};
+use crate::host::{FLOAT32, HALVES_OR_I8, INT32, like, needed, only, selector, typed};
+use crate::lowering::Steps;
 use crate::reference;
 
-const ROWS: Accepts = Accepts::dtypes(&[F32, F16, Bf16, I8]);
-
 entry_points! {
-    /// Copies each token's row once for each of its experts, sorted by expert.
+    /// Copies each token's row once for each of its experts, sorted by expert, and numbers the slots as the caller does.
     ///
-    /// The sort is stable. A slot is one choice j of one token t, and has the number `t * K + j`.
-    struct InitRouting, InitRoutingValues;
-    formula: "expandedX[expandedRowIdx[t * K + j]] = x[t]",
+    /// The sort is stable in the order of `t * K + j`, for choice j of token t.
+    struct FirstRouting, FirstRoutingValues;
+    formula: "row = expandedRowIdx[rowIdx[t, j]]\nexpandedX[row] = x[rowIdx[t, j] % R]\nexpandedExpertIdx[row] = expertIdx[t, j]",
     versions {
-        MOE_INIT_ROUTING_V2 = "aclnnMoeInitRoutingV2" in "aclnn_moe_init_routing_v2.h";
+        MOE_INIT_ROUTING = "aclnnMoeInitRouting" in "aclnn_moe_init_routing.h";
     }
     parameters {
         /// `[R, H]`.
         x "x": tensor(FLOAT),
-        /// `[R, K]`: 0 or more, and below E if there are counts or a capacity.
+        /// `[R, K]`: a permutation of the numbers below `R * K`, usually `j * R + t`.
+        numbers "rowIdx": tensor(INT32),
+        /// `[R, K]`: any numbers.
         ids "expertIdx": tensor(INT32),
-        /// In mode 0, how many rows are kept. 0 keeps all.
-        active "activeNumOptional": value(usize) = (0),
-        /// In mode 1, the rows C of each expert: 1 to R.
-        capacity "expertCapacityOptional": value(usize) = (0),
-        /// E. It may be 0 if there are neither counts nor a capacity.
-        experts "expertNumOptional": value(usize) = (0),
-        /// 0 drops nothing. 1 drops each expert's slots after the first C, and pads it with zeros.
-        mode "dropPadModeOptional": value(usize) = (0),
-        /// No counts (0), cumulative ones (1) or each expert's own (2).
-        count_kind "expertTokensCountOrCumsumFlagOptional": value(usize) = (0),
-        /// Whether the counts before dropping are written.
-        counts_before "expertTokensBeforeCapacityFlagOptional": value(bool) = (false),
-        /// `[rows kept, H]`, or in mode 1 `[E, C, H]`, of x's dtype.
+        /// K rows are kept for each of so many tokens, so 0 keeps none.
+        active "activeNum": value(usize),
+        /// `[min(activeNum, R) * K, H]`, of x's dtype.
         rows "expandedXOut": output(FLOAT),
-        /// `[R * K]`: each slot's row, even past those that are kept; or -1 if mode 1 has dropped it.
-        slots "expandedRowIdxOut": output(INT32),
-        /// `[E]`, whatever rows are kept or dropped. In mode 1 it may be null, whatever its flag.
-        counts "expertTokensCountOrCumsumOutOptional": output(INT32) = null,
-        /// `[E]`. In mode 0 it may be null, whatever its flag.
-        before "expertTokensBeforeCapacityOutOptional": output(INT32) = null,
+        /// `[R * K]`: the row for each number of `rowIdx`, even past those that are kept.
+        index "expandedRowIdxOut": output(INT32),
+        /// `[R * K]`: the sorted experts.
+        sorted_ids "expandedExpertIdxOut": output(INT32),
     }
-    lower: init_routing,
-    reference: reference::routing::init_routing,
-    samples: reference::routing::init_routing_samples,
+    lower: first_routing,
+    reference: reference::init_routing::first,
+    samples: reference::init_routing::first_samples,
 }
 
 entry_points! {
@@ -115,8 +103,8 @@ entry_points! {
         index_kind "idxType": value(usize) = (0),
         /// Like the tokens.
         rows "permuteTokensOut": output(HALVES_OR_I8),
-        /// `[A]`: the scales in the new order, or zeros without any.
-        moved_scales "permutePerTokenScalesOut": output(FLOAT32),
+        /// `[A]`: the scales in the new order, or zeros without any. Then it may be null.
+        moved_scales "permutePerTokenScalesOut": output(FLOAT32) = null,
         /// `[A]`.
         index "permuteTokenIdxOut": output(INT32),
         /// `[E]`, of the dtype of `expertTokenNumPerRank`.
@@ -127,110 +115,39 @@ entry_points! {
     samples: reference::routing::re_routing_samples,
 }
 
-/// The native `permute` of `[x, ids]` into `[rows, slots]`. Returns where each expert's rows end.
-fn sort<'a>(
-    [x, ids, rows, slots]: [Operand<'a>; 4],
-    experts: usize,
-    capacity: Option<usize>,
-    steps: &mut Steps<'a>,
-) -> Result<Operand<'a>> {
-    expect::shape("slots", &slots, &[ids.len()])?;
-    ensure!(i32::try_from(rows.rows()).is_ok(), Shape, "rows", "fewer than 2^31 rows", rows);
-    let ends = steps.scratch(I32, &[experts])?;
-    let tile = |hardware: &_| PermuteTiling::new([&x, &ids, &rows], experts, capacity, hardware);
-    steps.kernel(
-        [rows, slots.reshape(ids.shape())?, ends],
-        tile,
-        |tiling, outputs, context, workspace| {
-            permute(&moe::permute(x.view(), ids.view(), experts), outputs, tiling, context, workspace)
-        },
-    )?;
-    Ok(ends)
-}
+fn first_routing<'a>(args: &FirstRouting<'a>, steps: &mut Steps<'a>) -> Result<()> {
+    let &FirstRouting { x, numbers, ids, active, rows, index, sorted_ids, .. } = args;
+    check_choices(&x, &ids)?;
+    let (tokens, k) = (ids.rows(), ids.width());
+    expect::shape("numbers", &numbers, ids.shape())?;
+    typed("rows", &rows, &[x.dtype()], &[active.min(tokens) * k, x.width()])?;
+    expect::shape("index", &index, &[ids.len()])?;
+    expect::shape("sorted_ids", &sorted_ids, &[ids.len()])?;
 
-/// For ids with no stated bound: ids in the same order that are below their count, as a counting sort needs.
-fn renumber<'a>(ids: Operand<'a>, steps: &mut Steps<'a>) -> Result<Operand<'a>> {
-    let (small, len) = (steps.scratch(I64, &[ids.len()])?, ids.len());
-    let sorted = steps.scratch(I64, &[len])?;
-    steps.serial("renumber the experts", [small, sorted], |[small, sorted]| {
-        let (small, sorted) = (small.as_mut_slice::<i64>(), sorted.as_mut_slice::<i64>());
-        for (at, id) in small.iter_mut().enumerate() {
-            *id = index_in("ids", &ids, at, 0..i64::MAX)?;
-        }
-        if small.iter().any(|&id| id >= len as i64) {
-            sorted.copy_from_slice(small);
-            sorted.sort_unstable();
-            small.iter_mut().for_each(|id| *id = sorted.partition_point(|other| other < id) as i64);
-        }
-        Ok(())
-    })?;
-    small.reshape(ids.shape())
-}
-
-fn init_routing<'a>(args: &InitRouting<'a>, steps: &mut Steps<'a>) -> Result<()> {
-    let &InitRouting { x, ids, active, capacity, experts, rows, slots, .. } = args;
-    let ([tokens, hidden], [_, k]) =
-        (expect::axes("x", &x, ["R", "H"])?, expect::axes("ids", &ids, ["R", "K"])?);
-    expect::shape("ids", &ids, &[tokens, k])?;
-    let (pads, count_kind) =
-        (selector("mode", args.mode, 1)? == 1, selector("count_kind", args.count_kind, 2)?);
-    // Each mode needs only its own kind of counts.
-    let counts = match (count_kind > 0, pads) {
-        (false, _) => None,
-        (true, false) => Some(present("counts", args.counts, "with expertTokensCountOrCumsumFlagOptional")?),
-        (true, true) => args.counts,
-    };
-    let before = match (args.counts_before, pads) {
-        (false, _) => None,
-        (true, false) => args.before,
-        (true, true) => Some(present("before", args.before, "with expertTokensBeforeCapacityFlagOptional")?),
-    };
-    let bounded = pads || counts.is_some() || before.is_some();
-    let fits = !bounded || (1..=i32::MAX as usize).contains(&experts);
-    ensure!(fits, Value, "experts", "1 to 2^31 - 1, for counts or a capacity", experts);
-    if pads {
-        ensure!(
-            tokens == 0 || (1..=tokens).contains(&capacity),
-            Value,
-            "capacity",
-            format!("1 to {tokens}"),
-            capacity
-        );
-        typed("rows", &rows, &[x.dtype()], &[experts, capacity, hidden])?;
-    } else {
-        typed(
-            "rows",
-            &rows,
-            &[x.dtype()],
-            &[if active == 0 { ids.len() } else { active.min(ids.len()) }, hidden],
-        )?;
-    }
-    if !bounded {
-        let ids = renumber(ids, steps)?;
-        return sort([x, ids, rows, slots], ids.len(), None, steps).map(drop);
-    }
-
-    steps.serial("check the experts", [], |[]| {
-        (0..ids.len()).try_for_each(|at| index_in("ids", &ids, at, 0..experts as i64).map(drop))
-    })?;
-    sort([x, ids, rows, slots], experts, pads.then_some(capacity), steps)?;
-    for (name, out, cumulative) in [("counts", counts, count_kind == 1), ("before", before, false)] {
-        let Some(out) = out else { continue };
-        expect::shape(name, &out, &[experts])?;
-        steps.serial("count the slots", [out], |[out]| {
-            let counts = out.row::<i32>(0);
-            let add = |expert: usize, count: i32| counts.set(expert, counts.get(expert) + count);
-            counts.clear();
-            for token in 0..if ids.is_empty() { 0 } else { tokens } {
-                ids.view().indices(token).iter().for_each(|expert| add(expert as usize, 1));
+    check_indices("numbers", numbers, ids.len(), steps)?;
+    let places = Sort::unbounded(ids, i64::MIN, steps)?.places(steps)?;
+    let own_rows = steps.scratch(I32, ids.shape())?;
+    steps.serial(
+        "find each token's rows",
+        [own_rows, index, sorted_ids],
+        |[own_rows, index, sorted_ids]| {
+            let own_rows = own_rows.as_mut_slice::<i32>();
+            own_rows.fill(-1);
+            for (number, row) in elements(&numbers).zip(elements(&places)) {
+                let own = &mut own_rows[number as usize % tokens * k + number as usize / tokens];
+                ensure!(*own < 0, Index, "numbers", "a permutation", format!("{number} twice"));
+                *own = row as i32;
             }
-            if cumulative {
-                (1..experts).for_each(|expert| add(expert, counts.get(expert - 1)));
+            let (index, sorted_ids) = (index.row::<i32>(0), sorted_ids.row::<i32>(0));
+            for ((number, id), row) in elements(&numbers).zip(elements(&ids)).zip(elements(&places)) {
+                index.set(number as usize, row as i32);
+                sorted_ids.set(row as usize, id as i32);
             }
             Ok(())
-        })?;
-    }
-    Ok(())
+        },
+    )?;
+    // As if each row were an expert, so that a token is still read once for all its rows.
+    Sort::new(own_rows, ids.len()).copy(x, rows, places, steps).map(drop)
 }
 
 fn token_permute<'a>(
@@ -248,8 +165,8 @@ fn token_permute<'a>(
         &[x.dtype()],
         &[if kept > 0 { kept.min(all) } else { (all + kept).max(0) } as usize, hidden],
     )?;
-    let ids = renumber(if ids.rank() == 1 { ids.with_axis(1)? } else { ids }, steps)?;
-    sort([x, ids, rows, slots], ids.len(), None, steps).map(drop)
+    let ids = if ids.rank() == 1 { ids.with_axis(1)? } else { ids };
+    Sort::unbounded(ids, 0, steps)?.copy(x, rows, slots, steps).map(drop)
 }
 
 fn expert_tokens<'a>(
@@ -275,16 +192,19 @@ fn expert_tokens<'a>(
 }
 
 fn re_routing<'a>(args: &ReRouting<'a>, steps: &mut Steps<'a>) -> Result<()> {
-    let &ReRouting { x, blocks, scales, rows, moved_scales, index, counts, .. } = args;
+    let &ReRouting { x, blocks, scales, rows, index, counts, .. } = args;
     let ([len, _], [_, experts]) =
         (expect::axes("x", &x, ["A", "H"])?, expect::axes("blocks", &blocks, ["ranks", "E"])?);
     let (cumulative, scatters) =
         (selector("count_kind", args.count_kind, 1)? == 0, selector("index_kind", args.index_kind, 1)? == 1);
     like("rows", &rows, &x)?;
     typed("counts", &counts, &[blocks.dtype()], &[experts])?;
-    for (name, tensor) in [("scales", scales), ("moved_scales", Some(moved_scales)), ("index", Some(index))] {
-        tensor.iter().try_for_each(|tensor| expect::shape(name, tensor, &[len]))?;
-    }
+    scales.iter().try_for_each(|scales| expect::shape("scales", scales, &[len]))?;
+    expect::shape("index", &index, &[len])?;
+    let moved_scales = match (scales, args.moved_scales) {
+        (None, None) => steps.scratch(F32, &[len])?,
+        (_, given) => needed("moved_scales", given, (F32, &[len]), "with perTokenScalesOptional", steps)?,
+    };
 
     let (ids, slots) = (steps.scratch(I64, &[len])?, steps.scratch(I32, &[len])?);
     steps.serial("find each row's expert", [ids], |[ids]| {
@@ -296,7 +216,7 @@ fn re_routing<'a>(args: &ReRouting<'a>, steps: &mut Steps<'a>) -> Result<()> {
         ensure!(left.is_empty(), Index, "blocks", format!("counts that add up to {len}"), len - left.len());
         Ok(())
     })?;
-    let ends = sort([x, ids.with_axis(1)?, rows, slots], experts, None, steps)?;
+    let ends = Sort::new(ids.with_axis(1)?, experts).copy(x, rows, slots, steps)?;
     write_counts(ends, cumulative, counts, steps)?;
     steps.rows("move the scales", [moved_scales, index], &|_, [moved, index]| {
         for (from, to) in (0..len).map(|from| (from, slots.integer(from) as usize)) {
