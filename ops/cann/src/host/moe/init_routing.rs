@@ -29,17 +29,17 @@ entry_points! {
     parameters {
         /// `[R, H]`.
         x "x": tensor(FLOAT),
-        /// `[R, K]`: 0 or more, and below E if anything needs E.
+        /// `[R, K]`: 0 or more, and below E if something is counted, padded or scaled for each expert.
         ids "expertIdx": tensor(INT32),
-        /// `[1]` with `quantMode` 0, which needs it. With 1, smoothing factors of `[E, H]` or `[1, H]`.
+        /// With `quantMode` 0, which needs it, `[1]` or `[E]`. With 1, smoothing factors of `[E, H]` or `[1, H]`.
         scale "scaleOptional": tensor(FLOAT32) = null,
-        /// `[1]`, for `quantMode` 0.
+        /// `[1]` or `[E]`, for `quantMode` 0.
         offset "offsetOptional": tensor(FLOAT32) = null,
         /// In mode 0, how many rows are kept. 0 and -1 keep all.
         active "activeNumOptional": value(i64) = (0),
         /// In mode 1, the rows C of each expert: 1 to R.
         capacity "expertCapacityOptional": value(i64) = (0),
-        /// E. It may be 0 or -1, unless something is counted, padded or scaled for each expert.
+        /// E. Where `expertIdx` need not be below it, it may be 0 or -1.
         experts "expertNumOptional": value(i64) = (0),
         /// 0 drops nothing. 1 drops each expert's slots after the first C, and pads it with zeros.
         mode "dropPadModeOptional": value(usize) = (0),
@@ -80,10 +80,10 @@ entry_points! {
         x "x": tensor(ROWS),
         /// `[R, K]`. A slot is dropped unless its expert is in the range.
         ids "expertIdx": tensor(INT32),
-        /// With `quantMode` -1, each token's scale: `[R]`. With 0, which needs it, `[1]`. With 1, smoothing factors of
-        /// `[L, H]` or `[1, H]`, for the L experts in the range.
+        /// With `quantMode` -1, each token's scale: `[R]`. With 0, which needs it, `[1]` or `[L]`. With 1, smoothing
+        /// factors of `[L, H]` or `[1, H]`, for the L experts in the range.
         scale "scaleOptional": tensor(FLOAT32) = null,
-        /// `[1]`, for `quantMode` 0.
+        /// `[1]` or `[L]`, for `quantMode` 0.
         offset "offsetOptional": tensor(FLOAT32) = null,
         /// In mode 0, the most rows that are kept. 0 and -1 keep all.
         active "activeNum": value(i64) = (-1),
@@ -226,7 +226,7 @@ fn init_routing<'a>(args: &InitRouting<'a>, steps: &mut Steps<'a>) -> Result<()>
     {
         return expand(Sort::unbounded(ids, 0, steps)?).lower(steps);
     }
-    let experts = expert_count(args.experts, "for counts or a capacity")?;
+    let experts = expert_count(args.experts, "to count, pad or scale for each expert")?;
     check_indices("ids", ids, experts, steps)?;
     let (sort, ends) = Sort::within(ids, 0..experts, steps)?;
     expand(Sort { capacity, ..sort }).lower(steps)?;
