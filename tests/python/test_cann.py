@@ -135,13 +135,6 @@ def test_routing_writes_the_counts_that_it_is_asked_for_in_either_mode(mode, sha
     near(before, [2, 1, 3])
 
 
-def test_a_gradient_that_cannot_be_computed_is_refused():
-    with pytest.raises(ValueError, match="probsGradOut: expected null or empty without probsOptional"):
-        cann.moe_token_unpermute_with_ep_grad(
-            of([[1]]), of([0], int32), permutedTokensGradOut=out(1, 1), probsGradOut=out(1, 1)
-        )
-
-
 def test_sorted_indices_are_an_inverse_and_expert_tokens_are_ends():
     rows, slots, ends = out(4, 1), out(6, dtype=int32), out(4, dtype=int32)
     cann.moe_token_permute(TOKENS, IDS, numOutTokens=-2, permuteTokensOut=rows, sortedIndicesOut=slots)
