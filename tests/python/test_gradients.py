@@ -15,6 +15,7 @@ NAMES = [
     "add",
     "add_rms_norm",
     "attention",
+    "block_sparse_attention",
     "grouped_linear",
     "linear",
     "permute",
@@ -22,6 +23,7 @@ NAMES = [
     "rope",
     "unpermute",
     "varlen_attention",
+    "window_pool",
 ]
 
 

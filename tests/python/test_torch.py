@@ -57,7 +57,9 @@ def test_one_graph_serves_every_size():
     assert len(graphs) == 1
 
 
-@pytest.mark.parametrize("name", sorted(set(NAMES) - {*RULES, "unpack", "sample", "top_keys"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(NAMES) - {*RULES, "unpack", "sample", "top_keys", "top_blocks", "paged_top_blocks"})
+)
 def test_a_gradient_that_is_missing_is_an_error(name):
     args = substantial(name, 2)[-1]
     for index, arg in enumerate(args):

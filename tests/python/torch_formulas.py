@@ -127,3 +127,22 @@ def varlen_attention(q, k, v, q_ends, kv_ends, *options):
     if gate is not None:
         out = out * gate.sigmoid()
     return (out, lse) if return_lse else out
+
+
+def block_sparse_attention(q, k, v, q_ends, kv_ends, blocks, block_size, causal, scale, return_lse):
+    out, lse = q.new_zeros(*q.shape[:2], v.shape[2]), q.new_full(q.shape[:2], -torch.inf)
+    for queries, keys in zip(runs(q_ends), runs(kv_ends), strict=True):
+        parts = (one.transpose(0, 1)[None] for one in (q[queries], k[keys], v[keys]))
+        # A key weighs as often as its block is listed.
+        listings = (blocks[queries, :, :, None] == torch.arange(len(k[keys])) // block_size).sum(2)
+        mask = listings.to(q.dtype).log().transpose(0, 1).repeat_interleave(q.shape[1] // k.shape[1], 0)
+        results = attention(*parts, mask, causal, scale=scale, return_lse=True)
+        out[queries], lse[queries] = (one[0].transpose(0, 1) for one in results)
+    return (out, lse) if return_lse else out
+
+
+def window_pool(x, weight, ends, stride, rows):
+    window = len(weight)
+    starts = [start for run in runs(ends) for start in range(run.start, run.stop - window + 1, stride)]
+    tokens = torch.tensor(starts, dtype=torch.int64)[:, None] + torch.arange(window)
+    return functional.pad((x[tokens] * weight[..., None]).sum(1), (0, 0, 0, 0, 0, rows - len(starts)))

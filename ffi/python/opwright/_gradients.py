@@ -149,3 +149,21 @@ def _attention(call: Pass, grad: Tensor, grad_lse: Tensor) -> Gradients:
 @_rule("varlen_attention", "q k v q_ends kv_ends sinks gate relative_bias alibi_slopes out0 out1")
 def _varlen_attention(call: Pass, grad: Tensor, grad_lse: Tensor) -> Gradients:
     return _attend(call, grad, grad_lse, ops.varlen_attention, ops.varlen_attention_backward)
+
+
+@_rule("block_sparse_attention", "q k v q_ends kv_ends blocks out0 out1")
+def _block_sparse_attention(call: Pass, grad: Tensor, grad_lse: Tensor | None) -> Gradients:
+    given = dict(vars(call.given))
+    result, lse = given.pop("out0"), given.pop("out1")
+    if not given.pop("return_lse"):
+        result, lse = ops.block_sparse_attention(**given, return_lse=True)
+        grad_lse = None
+    q, k, v = ops.block_sparse_attention_backward(grad, result=result, lse=lse, **given, grad_lse=grad_lse)
+    return {"q": q, "k": k, "v": v}
+
+
+@_rule("window_pool", "x weight ends")
+def _window_pool(call: Pass, grad: Tensor) -> Gradients:
+    given = call.given
+    x, weight = ops.window_pool_backward(grad, given.x, given.weight, given.ends, given.stride)
+    return {"x": x, "weight": weight}

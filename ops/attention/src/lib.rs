@@ -15,6 +15,8 @@
 mod host;
 mod kernel;
 #[forbid(unsafe_code)]
+mod sparse_variant;
+#[forbid(unsafe_code)]
 mod tiling;
 #[doc(hidden)]
 #[forbid(unsafe_code)]
@@ -26,11 +28,14 @@ use opwright_device as _;
 
 pub use host::attention::*;
 pub use host::attention_backward::*;
+pub use host::block_sparse::*;
 pub use host::latent_attention::*;
 pub use host::paged_attention::*;
+pub use host::top_blocks::*;
 pub use host::top_keys::*;
 pub use host::varlen_attention::*;
 pub use host::varlen_attention_backward::*;
+pub use host::window_pool::*;
 pub use host::write_cache::*;
 
 /// The operators of this family.
@@ -43,4 +48,12 @@ pub static DEFINITIONS: &[&opwright_core::Definition] = &[
     &WRITE_CACHE,
     &ATTENTION_BACKWARD,
     &VARLEN_ATTENTION_BACKWARD,
+    &WINDOW_POOL,
+    &PAGED_WINDOW_POOL,
+    &WINDOW_POOL_BACKWARD,
+    &TOP_BLOCKS,
+    &PAGED_TOP_BLOCKS,
+    &BLOCK_SPARSE_ATTENTION,
+    &PAGED_BLOCK_SPARSE_ATTENTION,
+    &BLOCK_SPARSE_ATTENTION_BACKWARD,
 ];

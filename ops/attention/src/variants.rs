@@ -7,6 +7,7 @@ use std::ops::Range;
 use opwright_core::{Arena, Context, Hardware, Layout, Result, View, ViewMut};
 
 use crate::host::spec::{Batch, Lower, LowerBackward, Options, Spec, Upstream};
+pub use crate::sparse_variant::BlockSparseCall;
 pub use crate::tiling::backward::BackwardTiling;
 pub use crate::tiling::forward::ForwardTiling;
 use crate::{kernel, tiling};

@@ -38,6 +38,33 @@ pub(crate) struct BackwardScratch {
     pub(crate) paired: Option<TransposedRegion>,
 }
 
+impl BackwardScratch {
+    pub(super) fn reserve(
+        slot: &mut WorkspaceLayout,
+        extents: &Extents,
+        format: Format,
+        masked: bool,
+    ) -> Self {
+        let [keys, values] = [extents.size, extents.value_size].map(|size| SideScratch {
+            block: format.reserve_rows(slot, PREFILL_KEYS, size),
+            by_query: format.reserve_panels(slot, TILE_WIDTH, format.padded(size)),
+            by_feature: format.reserve_panels(slot, size, TILE_WIDTH),
+            products: slot.reserve(&[PREFILL_KEYS]),
+            sums: slot.reserve(&[size.div_ceil(TILE_WIDTH), PREFILL_KEYS]),
+        });
+        Self {
+            format,
+            keys,
+            values,
+            staging: format.reserve_rows(slot, TILE_WIDTH, extents.size.max(extents.value_size)),
+            key_panels: format.reserve_panels(slot, extents.size, PREFILL_KEYS),
+            mask: slot.reserve(&[usize::from(masked), PREFILL_KEYS]),
+            paired: (format.dtype() == DType::Bf16)
+                .then(|| format.reserve_transposed(slot, TILE_WIDTH, PREFILL_KEYS)),
+        }
+    }
+}
+
 /// The tiling of a backward pass.
 pub struct BackwardTiling {
     pub(crate) extents: Extents,
@@ -67,23 +94,7 @@ pub(crate) fn backward(
     let format = Format::new(hardware.isa, extents.stored);
 
     let (mut workspace, mut slot) = (WorkspaceLayout::default(), WorkspaceLayout::default());
-    let [keys, values] = [extents.size, extents.value_size].map(|size| SideScratch {
-        block: format.reserve_rows(&mut slot, PREFILL_KEYS, size),
-        by_query: format.reserve_panels(&mut slot, TILE_WIDTH, format.padded(size)),
-        by_feature: format.reserve_panels(&mut slot, size, TILE_WIDTH),
-        products: slot.reserve(&[PREFILL_KEYS]),
-        sums: slot.reserve(&[size.div_ceil(TILE_WIDTH), PREFILL_KEYS]),
-    });
-    let scratch = BackwardScratch {
-        format,
-        keys,
-        values,
-        staging: format.reserve_rows(&mut slot, TILE_WIDTH, extents.size.max(extents.value_size)),
-        key_panels: format.reserve_panels(&mut slot, extents.size, PREFILL_KEYS),
-        mask: slot.reserve(&[usize::from(spec.is_masked()), PREFILL_KEYS]),
-        paired: (format.dtype() == DType::Bf16)
-            .then(|| format.reserve_transposed(&mut slot, TILE_WIDTH, PREFILL_KEYS)),
-    };
+    let scratch = BackwardScratch::reserve(&mut slot, &extents, format, spec.is_masked());
     Ok(BackwardTiling {
         extents,
         workers,
@@ -97,13 +108,13 @@ pub(crate) fn backward(
     })
 }
 
-impl BackwardTiling {
-    /// Whether whole KV heads make the better tasks, given the cost of all of them and of the dearest.
-    pub(crate) fn fuses(&self, total: f64, dearest: f64) -> bool {
-        let share = total / self.workers as f64;
-        self.workers == 1 || total == 0.0 || (share / dearest).ceil() * dearest <= 7.0 / 5.0 * share
-    }
+/// Whether whole KV heads make the better tasks, given the cost of all of them and of the dearest.
+pub(crate) fn fuses(workers: usize, total: f64, dearest: f64) -> bool {
+    let share = total / workers as f64;
+    workers == 1 || total == 0.0 || (share / dearest).ceil() * dearest <= 7.0 / 5.0 * share
+}
 
+impl BackwardTiling {
     /// The tasks of one KV head.
     pub(crate) fn tasks(geometry: &Geometry, fused: bool) -> usize {
         if fused {
@@ -121,7 +132,7 @@ impl Tiling for BackwardTiling {
 
     fn phases(&self) -> Vec<Phase> {
         let (all_kv_heads, fused) =
-            (self.extents.all_kv_heads(), self.fuses(self.extents.all_kv_heads() as f64, 1.0));
+            (self.extents.all_kv_heads(), fuses(self.workers, self.extents.all_kv_heads() as f64, 1.0));
         let split =
             Split::each(all_kv_heads.saturating_mul(Self::tasks(&self.extents.typical, fused)), self.workers);
         let tiles =

@@ -78,7 +78,12 @@ pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], hardware: &Hardwa
 }
 
 pub(super) fn tile(spec: &Spec<Layout>, hardware: &Hardware) -> ForwardTiling {
-    let extents @ Extents { longest, typical, kv_heads, group, .. } = Extents::new(spec);
+    tile_extents(spec, Extents::new(spec), hardware)
+}
+
+/// For a call whose sequences are not those of its batch.
+pub(super) fn tile_extents(spec: &Spec<Layout>, extents: Extents, hardware: &Hardware) -> ForwardTiling {
+    let Extents { longest, typical, kv_heads, group, .. } = extents;
     let (workers, features) = (hardware.workers(extents.work()), extents.size + extents.value_size);
     let wanted = workers * Split::TASKS_PER_WORKER;
 

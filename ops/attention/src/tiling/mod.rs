@@ -6,12 +6,15 @@
 
 pub(crate) mod ascend;
 pub(crate) mod backward;
+pub(crate) mod block_sparse;
 pub(crate) mod cuda;
 pub(crate) mod forward;
 pub(crate) mod geometry;
 pub(crate) mod latent;
 pub(crate) mod scratch;
+pub(crate) mod top_blocks;
 pub(crate) mod top_keys;
+pub(crate) mod window_pool;
 
 use opwright_core::{Error, ErrorKind, Hardware, Layout, Phase, Result, Split, Tiling, Work, ensure};
 

@@ -7,6 +7,7 @@ pub(crate) mod ffn;
 pub(crate) mod gating;
 pub(crate) mod grouped;
 pub(crate) mod inference;
+pub(crate) mod nsa;
 pub(crate) mod rotary;
 pub(crate) mod routing;
 pub(crate) mod training;

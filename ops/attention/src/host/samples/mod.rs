@@ -1,4 +1,6 @@
+pub(super) mod block_sparse;
 mod latent;
+pub(super) mod window_pool;
 
 use opwright_core::reference::Array;
 use opwright_core::{DType, Draw, Tensor};

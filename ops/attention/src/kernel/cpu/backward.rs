@@ -7,7 +7,7 @@ use opwright_simd::{LANES, Simd, Vector, dispatch};
 use super::gradients::{Gradients, Shared, Wanted};
 use super::problem::{KvHead, Problem};
 use crate::host::spec::{LowerBackward, Upstream};
-use crate::tiling::backward::BackwardTiling;
+use crate::tiling::backward::{BackwardTiling, fuses};
 use crate::tiling::scratch::{PREFILL_KEYS, TILE_WIDTH};
 
 pub(crate) fn backward<'a>(
@@ -39,9 +39,7 @@ fn run(
     let (shifts, task_ends) = (workspace.take(tiling.shifts), workspace.take(tiling.task_ends));
     let (query_sums, kv_heads) = (workspace.take(tiling.query_sums), tiling.extents.kv_heads);
     find_shifts(upstream, shifts, tiling.rows, context)?;
-    for (output, spare) in outputs.iter_mut().zip([0, 1, 1].map(|which| problem.spare_rows[which].clone())) {
-        with_float!(output.dtype(), T => spare.for_each(|row| output.row::<T>(row).clear()));
-    }
+    clear_spare_rows(problem, outputs);
     if let Some(grad_sinks) = outputs.get_mut(3) {
         differentiate_sinks(problem, &upstream.lse, shifts, grad_sinks);
     }
@@ -49,7 +47,7 @@ fn run(
     let geometries = || (0..tiling.extents.sequences).map(|index| problem.geometry(index));
     let costs = || geometries().map(|geometry| geometry.query_rows() as f64 * geometry.keys as f64);
     let (fused, mut tasks) =
-        (tiling.fuses(costs().sum::<f64>() * kv_heads as f64, costs().fold(0.0, f64::max)), 0);
+        (fuses(tiling.workers, costs().sum::<f64>() * kv_heads as f64, costs().fold(0.0, f64::max)), 0);
     for (end, geometry) in task_ends.iter_mut().zip(geometries()) {
         tasks += kv_heads * BackwardTiling::tasks(&geometry, fused);
         *end = tasks;
@@ -92,8 +90,15 @@ fn run(
     Ok(())
 }
 
+/// Rows that lie past the last sequence have no gradient.
+pub(super) fn clear_spare_rows(problem: &Problem, outputs: &mut [ViewMut]) {
+    for (output, spare) in outputs.iter_mut().zip([0, 1, 1].map(|which| problem.spare_rows[which].clone())) {
+        with_float!(output.dtype(), T => spare.for_each(|row| output.row::<T>(row).clear()));
+    }
+}
+
 /// For each query, `grad_lse - grad . out`: the part of a score's gradient that all its keys share.
-fn find_shifts(
+pub(super) fn find_shifts(
     Upstream { grad, out, grad_lse, .. }: &Upstream<View>,
     shifts: &mut [f32],
     split: Split,

@@ -7,6 +7,8 @@ use opwright_core::{DType, Indices, View, with_element};
 use opwright_gemm::tile::{Run, Walk};
 use opwright_simd::{CACHE_LINE, LANES, Span, SpanMut, prefetch_far};
 
+use super::block_sparse::SelectedKeys;
+
 /// Which of a sequence's two caches.
 #[derive(Clone, Copy)]
 pub(super) enum Side {
@@ -28,6 +30,8 @@ pub(super) struct Cache<'a> {
     heads: usize,
     head_stride: isize,
     pages: Option<Pages<'a>>,
+    /// In block-sparse attention, the positions that the keys stand for.
+    selected: Option<SelectedKeys<'a>>,
     borrow: PhantomData<View<'a>>,
 }
 
@@ -71,6 +75,7 @@ impl<'a> Cache<'a> {
             heads: tensor.shape()[head_axis],
             head_stride: stride(tensor, head_axis),
             pages: None,
+            selected: None,
             borrow: PhantomData,
         }
     }
@@ -83,7 +88,9 @@ impl<'a> Cache<'a> {
 
     /// Some of the keys of one that is not paged.
     pub(super) fn part(self, keys: Range<usize>) -> Self {
-        assert!(self.pages.is_none() && self.first_key == 0 && keys.end <= self.keys);
+        assert!(
+            self.pages.is_none() && self.selected.is_none() && self.first_key == 0 && keys.end <= self.keys
+        );
         let start = self.start.wrapping_offset(self.key_stride.wrapping_mul(keys.start as isize));
         Self { start, keys: keys.len(), ..self }
     }
@@ -111,6 +118,14 @@ impl<'a> Cache<'a> {
         let key_axis = usize::from(pages.size != 1);
         let width = tensor.shape().get(3).map_or(1, |&width| width);
         Self { pages: Some(pages), ..Self::new(tensor, 0, keys, [key_axis, 2], width) }
+    }
+
+    /// The `selected` keys of one head, which becomes the only one. They are numbered from zero.
+    pub(super) fn select(self, head: usize, selected: SelectedKeys<'a>) -> Self {
+        assert!(head < self.heads && self.selected.is_none() && !self.is_picked());
+        assert!(self.first_key == 0 && selected.end() <= self.keys);
+        let start = self.start.wrapping_offset(self.head_stride.wrapping_mul(head as isize));
+        Self { start, heads: 1, keys: selected.count(), selected: Some(selected), ..self }
     }
 
     /// One head's rows for some keys, as dense rows in `to`. Keys keep their numbers, and every head is that one.
@@ -143,6 +158,7 @@ impl<'a> Cache<'a> {
             heads: self.heads,
             head_stride: 0,
             pages: None,
+            selected: None,
             borrow: PhantomData,
         }
     }
@@ -157,8 +173,9 @@ impl<'a> Cache<'a> {
     /// Where the first of some keys has its row, and how many of them lie evenly spaced from there. Panics if it has none.
     #[inline]
     fn locate(&self, keys: Range<usize>) -> (isize, usize) {
+        assert!(self.first_key <= keys.start && keys.start < keys.end && keys.end <= self.keys);
+        let keys = self.selected.as_ref().map_or(keys.clone(), |selected| selected.first_run(keys));
         let key = keys.start;
-        assert!(self.first_key <= key && key < keys.end && keys.end <= self.keys);
         let Some(Pages { table, picks, size, count, stride }) = self.pages else {
             return (self.key_stride.wrapping_mul(key as isize), keys.len());
         };
@@ -259,12 +276,12 @@ impl<'a> Cache<'a> {
     /// A walk from each of these keys on, which need not exist, for heads that lie side by side. Each stream
     /// engages the hardware's prefetcher anew, and one alone leaves a quarter of the bandwidth unused.
     pub(super) fn walk(&self, heads: &Range<usize>, firsts: [usize; Walk::STREAMS]) -> Walk {
-        let offset = |key: usize| match self.pages {
-            Some(_) => {
-                let key = key.min(self.keys - 1);
-                self.locate(key..key + 1).0
+        let offset = |key: usize| {
+            if self.pages.is_none() && self.selected.is_none() {
+                return self.key_stride.wrapping_mul(key as isize);
             }
-            None => self.key_stride.wrapping_mul(key as isize),
+            let key = key.min(self.keys - 1);
+            self.locate(key..key + 1).0
         };
         let (start, bytes) = (self.start(heads.start), heads.len() * self.width * self.dtype.size());
         Walk::along_rows(firsts.map(|key| start.wrapping_offset(offset(key))), bytes, self.key_stride)

@@ -227,7 +227,8 @@ impl Writer<'_> {
 
     unsafe fn write_lse(&self, row: usize, greatest: f32, total: f32) {
         match self.results.lse {
-            Some(both) if self.problem.spec.ragged().is_some() => {
+            // Unlike the log-sum-exp, the statistics have a row for each query.
+            Some(both) if both.rank() == self.results.out.rank() => {
                 // SAFETY: this row stands for this query row alone.
                 unsafe { both.claim_row(row) }.copy_from(Span::from(&[greatest, total][..]));
             }

@@ -11,7 +11,7 @@
 use std::ops::Range;
 
 use opwright_core::{Arena, DType, View, ViewMut, bf16, with_float};
-use opwright_gemm::tile::{Format, Kernel, Left, PanelBuffer, RowBuffer, Start, TransposedBuffer};
+use opwright_gemm::tile::{Format, Kernel, Left, PanelBuffer, Right, RowBuffer, Start, TransposedBuffer};
 use opwright_simd::{LANES, Simd, Span, SpanMut, Vector, dispatch};
 
 use super::backward::of_query;
@@ -74,7 +74,7 @@ pub(super) struct Gradients<'a> {
     values: SideBuffers<'a>,
     staging: RowBuffer<'a>,
     key_panels: PanelBuffer<'a>,
-    mask: &'a mut [TileRow],
+    pub(super) mask: &'a mut [TileRow],
     paired: Option<TransposedBuffer<'a>>,
     /// The query rows that are loaded, with their negated log-sum-exp and their shifts.
     loaded: Range<usize>,
@@ -113,21 +113,17 @@ impl<'a> Gradients<'a> {
     /// # Safety
     /// No other thread may write the same gradients.
     pub(super) unsafe fn run(&mut self, keys: Range<usize>, query_rows: Range<usize>, wanted: Wanted) {
-        let Shared { problem, outputs, .. } = self.shared;
+        let problem = self.shared.problem;
         let kv = self.kv;
         let (of_keys, of_queries) = (wanted != Wanted::Queries, wanted != Wanted::KeysAndValues);
-        let size = if of_queries { self.keys.size } else { 0 };
-        let query_features = || blocks(0..size, TILE_WIDTH);
-        for features in query_features() {
+        if of_queries {
             // SAFETY: the caller has given these query rows to this thread.
-            unsafe { self.query_sums(&features, &query_rows) }.fill([0.0; TILE_WIDTH]);
+            unsafe { self.clear_queries(&query_rows) };
         }
-
         for block in blocks(keys, PREFILL_KEYS) {
             let mut staged = false;
             if of_keys {
-                self.keys.sums.fill([0.0; TILE_WIDTH]);
-                self.values.sums.fill([0.0; TILE_WIDTH]);
+                self.clear_keys(block.len());
             }
             for query_rows in blocks(query_rows.clone(), TILE_WIDTH) {
                 let Some(tile) = Tile::new(problem, &self.format, kv, query_rows, block.clone(), self.mask)
@@ -148,22 +144,57 @@ impl<'a> Gradients<'a> {
                     unsafe { self.add_to_queries(&tile, skip) };
                 }
             }
-            let sides = [(&self.keys, &outputs[1], problem.scoring.scale), (&self.values, &outputs[2], 1.0)];
-            for (side, out, factor) in sides.into_iter().filter(|_| of_keys) {
-                for (features, sums) in
-                    blocks(0..side.size, TILE_WIDTH).zip(side.sums.chunks_exact(PREFILL_KEYS))
-                {
-                    let rows = block.clone().map(|key| kv.key_row(key));
-                    // SAFETY: the caller has given these keys to this thread.
-                    unsafe { store(problem, out, rows, features, sums, factor / problem.kept) };
-                }
+            if of_keys {
+                // SAFETY: the caller has given these keys to this thread.
+                unsafe { self.store_keys(block) };
             }
         }
-        for features in query_features() {
-            let rows = query_rows.clone().map(|row| kv.row(row));
+        if of_queries {
             // SAFETY: the caller has given these query rows to this thread.
+            unsafe { self.store_queries(&query_rows) };
+        }
+    }
+
+    /// Starts the sums of a block of so many keys.
+    pub(super) fn clear_keys(&mut self, count: usize) {
+        for side in [&mut self.keys, &mut self.values] {
+            side.sums.chunks_exact_mut(PREFILL_KEYS).for_each(|sums| sums[..count].fill([0.0; TILE_WIDTH]));
+        }
+    }
+
+    /// # Safety
+    /// The keys must be this thread's.
+    pub(super) unsafe fn store_keys(&self, block: Range<usize>) {
+        let Shared { problem, outputs, .. } = self.shared;
+        let sides = [(&self.keys, &outputs[1], problem.scoring.scale), (&self.values, &outputs[2], 1.0)];
+        for (side, out, factor) in sides {
+            for (features, sums) in blocks(0..side.size, TILE_WIDTH).zip(side.sums.chunks_exact(PREFILL_KEYS))
+            {
+                let rows = block.clone().map(|key| self.kv.key_row(key));
+                // SAFETY: the caller's promise.
+                unsafe { store(problem, out, rows, features, sums, factor / problem.kept) };
+            }
+        }
+    }
+
+    /// # Safety
+    /// The query rows must be this thread's.
+    pub(super) unsafe fn clear_queries(&self, query_rows: &Range<usize>) {
+        for features in blocks(0..self.keys.size, TILE_WIDTH) {
+            // SAFETY: the caller's promise.
+            unsafe { self.query_sums(&features, query_rows) }.fill([0.0; TILE_WIDTH]);
+        }
+    }
+
+    /// # Safety
+    /// The query rows must be this thread's.
+    pub(super) unsafe fn store_queries(&self, query_rows: &Range<usize>) {
+        let Shared { problem, outputs, .. } = self.shared;
+        for features in blocks(0..self.keys.size, TILE_WIDTH) {
+            let rows = query_rows.clone().map(|row| self.kv.row(row));
+            // SAFETY: the caller's promise.
             unsafe {
-                let sums = self.query_sums(&features, &query_rows);
+                let sums = self.query_sums(&features, query_rows);
                 store(problem, &outputs[0], rows, features, sums, problem.scoring.scale / problem.kept);
             }
         }
@@ -173,7 +204,11 @@ impl<'a> Gradients<'a> {
     ///
     /// # Safety
     /// The query rows must be this thread's, and no other slice of them may be in use.
-    unsafe fn query_sums(&self, features: &Range<usize>, query_rows: &Range<usize>) -> &'a mut [TileRow] {
+    pub(super) unsafe fn query_sums(
+        &self,
+        features: &Range<usize>,
+        query_rows: &Range<usize>,
+    ) -> &'a mut [TileRow] {
         let first = self.kv.query_rows_before() + query_rows.start;
         // SAFETY: the span lies in the workspace, which is aligned, and the caller vouches for the rest.
         unsafe {
@@ -183,7 +218,7 @@ impl<'a> Gradients<'a> {
         }
     }
 
-    fn load_block(&mut self, block: Range<usize>, of_queries: bool) {
+    pub(super) fn load_block(&mut self, block: Range<usize>, of_queries: bool) {
         let problem = self.shared.problem;
         let dtype = self.format.dtype();
         problem.stage_block(self.kv, Side::Keys, block.clone(), dtype, &mut self.keys.block);
@@ -194,14 +229,24 @@ impl<'a> Gradients<'a> {
     }
 
     fn load_queries(&mut self, query_rows: &Range<usize>, of_keys: bool) {
-        let Shared { problem, upstream, shifts, .. } = self.shared;
         if std::mem::replace(&mut self.loaded, query_rows.clone()) == *query_rows {
             return;
         }
-        let rows = query_rows.clone().map(|row| self.kv.row(row));
+        let kv = self.kv;
+        self.load_rows(query_rows.clone().map(|row| kv.row(row)), |from| kv.rows(from, query_rows), of_keys);
+    }
+
+    /// Makes some `rows` of `q` the tile's. `bytes` finds them in it, or in a tensor like it.
+    pub(super) fn load_rows<Bytes: Iterator<Item = Span<'a, u8>>>(
+        &mut self,
+        rows: impl ExactSizeIterator<Item = usize>,
+        bytes: impl Fn(&'a View<'a>) -> Bytes,
+        of_keys: bool,
+    ) {
+        let Shared { problem, upstream, shifts, .. } = self.shared;
         for (side, from) in [(&mut self.keys, &problem.spec.q), (&mut self.values, &upstream.grad)] {
             let dtypes = [from.dtype(), self.format.dtype()];
-            problem.stage_rows(self.kv.rows(from, query_rows), 0, dtypes, &mut self.staging, 0);
+            problem.stage_rows(bytes(from), 0, dtypes, &mut self.staging, 0);
             let features = self.format.padded(side.size);
             side.by_query.pack_rows_as_columns(self.kernel, &self.staging, 0..rows.len(), features);
             if of_keys {
@@ -221,7 +266,7 @@ impl<'a> Gradients<'a> {
 
     /// Leaves `d` in the products of the keys and `p` in those of the values, in the format's type. The tile's
     /// keys start `skip` rows into the staged block.
-    fn differentiate(&mut self, tile: &Tile, skip: usize) {
+    pub(super) fn differentiate(&mut self, tile: &Tile, skip: usize) {
         let problem = self.shared.problem;
         for side in [&mut self.keys, &mut self.values] {
             let right = side.by_query.right(0..tile.query_rows.len(), 0..self.format.padded(side.size));
@@ -305,7 +350,7 @@ impl<'a> Gradients<'a> {
         }
     }
 
-    fn add_to_keys(&mut self, tile: &Tile, skip: usize) {
+    pub(super) fn add_to_keys(&mut self, tile: &Tile, skip: usize) {
         for side in [&mut self.keys, &mut self.values] {
             for (features, sums) in
                 blocks(0..side.size, TILE_WIDTH).zip(side.sums.chunks_exact_mut(PREFILL_KEYS))
@@ -320,15 +365,27 @@ impl<'a> Gradients<'a> {
     /// # Safety
     /// The tile's query rows must be this thread's.
     unsafe fn add_to_queries(&mut self, tile: &Tile, skip: usize) {
+        self.with_query_products(tile, skip, |this, features, left, right| {
+            // SAFETY: the caller's promise.
+            let sums = unsafe { this.query_sums(features, &tile.query_rows) };
+            this.kernel.multiply(left, right, sums, Start::Resume);
+        });
+    }
+
+    /// For each tile's width of features, calls `multiply` with the operands of the tile's part in its queries' gradients.
+    pub(super) fn with_query_products(
+        &mut self,
+        tile: &Tile,
+        skip: usize,
+        mut multiply: impl FnMut(&Self, &Range<usize>, Left, Right),
+    ) {
         if let Some(paired) = &mut self.paired {
             paired.prepare(self.kernel, tile.query_rows.len(), tile.keys.len());
         }
         let left = self.paired.as_ref().map_or(Left::from_steps(self.keys.products), |paired| paired.left(0));
         for features in blocks(0..self.keys.size, TILE_WIDTH) {
-            // SAFETY: the caller's promise.
-            let sums = unsafe { self.query_sums(&features, &tile.query_rows) };
-            let right = self.key_panels.right(features, skip..skip + tile.keys.len());
-            self.kernel.multiply(left, right, sums, Start::Resume);
+            let right = self.key_panels.right(features.clone(), skip..skip + tile.keys.len());
+            multiply(self, &features, left, right);
         }
     }
 }

@@ -18,9 +18,15 @@
 //! | [`mod@backward`], [`gradients`] | sharing the backward pass out, and its tiles |
 //! | [`latent`] | the forward pass between two products of the matrix engine |
 //! | [`mod@top_keys`] | choosing the keys for sparse attention |
+//! | [`tokens`] | finding a token's sequence |
+//! | [`block_sparse`], [`block_gradients`] | the two passes of block-sparse attention, on the kernels above |
+//! | [`mod@top_blocks`] | choosing its blocks |
+//! | [`window_pool`] | compressing keys and values |
 //! | [`mod@write_cache`] | storing new keys and values |
 
 mod backward;
+pub(crate) mod block_gradients;
+pub(crate) mod block_sparse;
 mod cache;
 mod decode;
 mod finish;
@@ -36,7 +42,10 @@ mod query_rows;
 mod scoring;
 mod staging;
 mod tile;
+mod tokens;
+mod top_blocks;
 mod top_keys;
+pub(crate) mod window_pool;
 mod write_cache;
 
 use std::ops::Range;
@@ -44,6 +53,7 @@ use std::ops::Range;
 pub(crate) use self::backward::backward;
 pub(crate) use self::forward::forward;
 pub(crate) use self::latent::latent_attention;
+pub(crate) use self::top_blocks::top_blocks;
 pub(crate) use self::top_keys::top_keys;
 pub(crate) use self::write_cache::write_cache;
 

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use opwright_core::{Indices, Result, View, ensure};
 
+use super::tokens::run_of;
 use crate::host::spec::Paged;
 use crate::tiling::geometry::Geometry;
 
@@ -42,17 +43,7 @@ impl Paged<View<'_>> {
 
     /// For a token that is in one.
     pub(super) fn sequence_of(&self, token: usize) -> usize {
-        let Some(ends) = self.q_ends.as_ref().map(|ends| ends.indices(0)) else { return token };
-        let mut candidates = 0..self.lengths.len();
-        while !candidates.is_empty() {
-            let middle = candidates.start.midpoint(candidates.end);
-            if ends.get(middle) as usize <= token {
-                candidates.start = middle + 1;
-            } else {
-                candidates.end = middle;
-            }
-        }
-        candidates.start
+        self.q_ends.as_ref().map_or(token, |ends| run_of(ends.indices(0), token))
     }
 }
 

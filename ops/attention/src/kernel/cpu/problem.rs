@@ -5,6 +5,7 @@ use std::ops::Range;
 use opwright_core::{DType, Result, Token, View, with_float};
 use opwright_simd::{Float, SpanMut};
 
+use super::block_sparse::{SelectedKeys, Selection};
 use super::cache::{Cache, Side};
 use super::mask::{MaskRow, StoredMask, for_each_zero};
 use super::overlap;
@@ -34,6 +35,8 @@ pub(super) struct Problem<'a> {
     /// With a row for each row of `q`.
     mask: Option<View<'a>>,
     masked: bool,
+    /// In block-sparse attention, it has the sequences.
+    selection: Option<&'a Selection<'a>>,
 }
 
 /// Where the rows of a sequence are among those of a tensor.
@@ -58,6 +61,8 @@ pub(super) struct Sequence<'a> {
     /// Their factors, if they are codes.
     scales: Option<[Cache<'a>; 2]>,
     origin: Origin,
+    /// The KV head of `q` that its own count from.
+    first_kv_head: usize,
     query_map: RowMap,
     key_map: RowMap,
     index: usize,
@@ -120,6 +125,12 @@ impl<'a> Problem<'a> {
         Ok(Self { sequences, block, ..Self::checked(spec, extents, token, spare_rows)? })
     }
 
+    /// For the sequences that a selection makes of this batch.
+    pub(super) fn of_selection(&self, selection: &'a Selection<'a>, extents: &'a Extents) -> Result<Self> {
+        let whole = Self::checked(self.spec, extents, self.token, self.spare_rows.clone())?;
+        Ok(Self { sequences: selection.sequences(), selection: Some(selection), hides_keys: false, ..whole })
+    }
+
     fn checked(
         spec: &'a Spec<View<'a>>,
         extents: &'a Extents,
@@ -144,6 +155,7 @@ impl<'a> Problem<'a> {
             spare_rows,
             kept: spec.ragged().and_then(|ragged| ragged.dropout).map_or(1.0, |(_, kept)| kept),
             masked: spec.is_masked(),
+            selection: None,
             mask: mask.map(|mask| mask.broadcast_to(q.with_width(mask.width())?.shape())).transpose()?,
         })
     }
@@ -197,10 +209,13 @@ impl<'a> Problem<'a> {
     }
 
     pub(super) fn geometry(&self, index: usize) -> Geometry {
-        self.locate(index).geometry
+        self.selection.map_or_else(|| self.locate(index).geometry, |selection| selection.geometry(index))
     }
 
     pub(super) fn sequence(&self, index: usize) -> Sequence<'a> {
+        if let Some(selection) = self.selection {
+            return selection.sequence(index);
+        }
         let Located { queries, keys, geometry, table_row, picks } = self.locate(index);
         let Spec { q, k, v, batch, options, .. } = self.spec;
         let map = |tensor: &View, tokens: &Range<usize>, heads: usize| {
@@ -236,6 +251,7 @@ impl<'a> Problem<'a> {
                 Batch::Ragged(_) => Origin { entry: index % q.shape()[0].max(1), position: queries.start },
                 _ => Origin { entry: 0, position: queries.start },
             },
+            first_kv_head: 0,
             query_map: map(q, &queries, self.extents.heads()),
             key_map: map(k, &keys, self.extents.kv_heads),
             index,
@@ -326,6 +342,26 @@ impl<'a> Sequence<'a> {
         Self { caches, ..*self }
     }
 
+    /// One `query` and one KV head, as a sequence that has only the `selected` keys.
+    pub(super) fn select(
+        &self,
+        query: usize,
+        kv_head: usize,
+        selected: SelectedKeys<'a>,
+        geometry: Geometry,
+    ) -> Self {
+        assert!(!self.is_masked && self.scales.is_none());
+        let first = self.query_map.first + query * self.query_map.per_position;
+        Self {
+            geometry,
+            caches: self.caches.map(|cache| cache.select(kv_head, selected)),
+            origin: Origin { position: self.origin.position + query, ..self.origin },
+            first_kv_head: kv_head,
+            query_map: RowMap { first, ..self.query_map },
+            ..*self
+        }
+    }
+
     /// Asks for the factors of some keys and values, if they are codes.
     pub(super) fn prefetch_scales(&self, heads: &Range<usize>, keys: Range<usize>) {
         self.scales.iter().flatten().for_each(|scales| scales.prefetch(heads, keys.clone()));
@@ -336,7 +372,8 @@ impl KvHead<'_> {
     /// The query head of a query row.
     #[inline]
     pub(super) fn query_head(&self, query_row: usize) -> usize {
-        self.head * self.sequence.geometry.group + query_row % self.sequence.geometry.group
+        let group = self.sequence.geometry.group;
+        (self.sequence.first_kv_head + self.head) * group + query_row % group
     }
 
     /// The row of `q` and of the output that a query row stands for.
@@ -352,7 +389,8 @@ impl KvHead<'_> {
     #[inline]
     pub(super) fn rows<'t>(&self, tensor: &View<'t>, query_rows: &Range<usize>) -> QueryRows<'t> {
         let group = self.sequence.geometry.group;
-        QueryRows::new(tensor, self.sequence.origin, self.head * group..(self.head + 1) * group, query_rows)
+        let first = (self.sequence.first_kv_head + self.head) * group;
+        QueryRows::new(tensor, self.sequence.origin, first..first + group, query_rows)
     }
 
     /// Writes the factors of a block's keys and of its values, and returns whether they are codes that have any.

@@ -63,7 +63,11 @@ fn slots_of(slots: &View) -> impl Iterator<Item = (usize, usize)> {
 }
 
 #[inline(always)]
-fn store_rounded<S: Simd, T: Float, U: Float + Element>(simd: S, from: Span<T>, to: StridedRowMut<U>) {
+pub(super) fn store_rounded<S: Simd, T: Float, U: Float + Element>(
+    simd: S,
+    from: Span<T>,
+    to: StridedRowMut<U>,
+) {
     for at in (0..from.len()).step_by(LANES) {
         let mut lanes = [U::zeroed(); LANES];
         SpanMut::from(&mut lanes[..]).store(simd, 0, from.load(simd, at));

@@ -1,7 +1,10 @@
 //! The formulas in plain `f64`, one query at a time.
 
+pub(crate) mod block_sparse;
 mod latent;
+pub(crate) mod top_blocks;
 mod top_keys;
+pub(crate) mod window_pool;
 
 use opwright_core::DType;
 use opwright_core::reference::{Array, Expected, indices, round_to, unit_roundoff};

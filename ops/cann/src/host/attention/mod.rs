@@ -95,7 +95,7 @@ fn extents(tensor: &Operand) -> [usize; 4] {
 
 /// How long each sequence is, on the side of the queries or of the keys.
 #[derive(Clone, Copy)]
-enum Lengths<'l> {
+pub(crate) enum Lengths<'l> {
     All(usize),
     Each(&'l [i64]),
     /// They lie end to end.
@@ -127,7 +127,7 @@ impl<'l> Lengths<'l> {
     }
 
     /// For `count` sequences that share `total`.
-    fn packed(name: &str, ends: &'l [i64], count: usize, total: usize) -> Result<Self> {
+    pub(crate) fn packed(name: &str, ends: &'l [i64], count: usize, total: usize) -> Result<Self> {
         let fits = ends.len() == count
             && ends.is_sorted()
             && ends.iter().all(|end| (0..=total as i64).contains(end));
@@ -141,7 +141,7 @@ impl<'l> Lengths<'l> {
         Ok(Self::Ends(ends))
     }
 
-    fn of(self, sequence: usize) -> Range<usize> {
+    pub(crate) fn of(self, sequence: usize) -> Range<usize> {
         match self {
             Self::All(len) => 0..len,
             Self::Each(lengths) => 0..lengths[sequence] as usize,
@@ -154,7 +154,7 @@ impl<'l> Lengths<'l> {
 
 /// Which keys a query sees, apart from a full mask.
 #[derive(Clone, Copy, Default)]
-struct Sparsity {
+pub(crate) struct Sparsity {
     diagonal: Option<Corner>,
     shift: i64,
     window: Option<usize>,
@@ -188,7 +188,7 @@ impl Sparsity {
 }
 
 /// The table of `count` places, which are worked out when the call runs.
-fn write_places<'a>(
+pub(crate) fn write_places<'a>(
     count: usize,
     steps: &mut Steps<'a>,
     place: &mut dyn FnMut(usize) -> Result<Place>,
@@ -202,7 +202,7 @@ fn write_places<'a>(
 }
 
 /// A call with no masks yet. `lengths` gives each sequence's queries and keys.
-fn plain_call<'a>(
+pub(crate) fn plain_call<'a>(
     qkv: [Operand<'a>; 3],
     places: Operand<'a>,
     lengths: &dyn Fn(usize) -> [usize; 2],
@@ -238,7 +238,7 @@ fn for_each_head<'a>(name: &str, tensor: Operand<'a>, [sequences, heads]: [usize
 }
 
 /// Room for each query's greatest score and the sum of its weights, set as for one that sees nothing.
-fn statistics<'a>(q: &Operand, steps: &mut Steps<'a>) -> Result<Operand<'a>> {
+pub(crate) fn statistics<'a>(q: &Operand, steps: &mut Steps<'a>) -> Result<Operand<'a>> {
     let statistics = steps.scratch(F32, q.with_width(2)?.shape())?;
     steps.serial("clear the statistics", [statistics], |[statistics]| {
         statistics.as_mut_slice::<f32>().as_chunks_mut().0.fill([f32::NEG_INFINITY, 0.0]);
@@ -256,7 +256,7 @@ fn clear_unless_covered(tensor: Operand, covered: usize, steps: &mut Steps) -> R
 }
 
 /// The native forward pass.
-fn attend<'a>(
+pub(crate) fn attend<'a>(
     call: &Call<Operand<'a>>,
     out: Operand<'a>,
     statistics: Option<Operand<'a>>,
