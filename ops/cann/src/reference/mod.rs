@@ -10,6 +10,7 @@ pub(crate) mod grouped;
 pub(crate) mod inference;
 pub(crate) mod init_routing;
 pub(crate) mod mla;
+pub(crate) mod nsa;
 pub(crate) mod rotary;
 pub(crate) mod routing;
 pub(crate) mod routing_map;

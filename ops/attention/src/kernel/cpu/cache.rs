@@ -7,6 +7,7 @@ use opwright_core::{DType, Indices, View};
 use opwright_gemm::tile::{Run, Walk};
 use opwright_simd::{CACHE_LINE, LANES, Span, prefetch_far};
 
+use super::block_sparse::SelectedKeys;
 use crate::tiling::scratch::DECODE_KEYS;
 
 /// Which of a sequence's two caches.
@@ -32,6 +33,8 @@ pub(super) struct Cache<'a> {
     heads: usize,
     head_stride: isize,
     pages: Option<Pages<'a>>,
+    /// In block-sparse attention, the positions that the keys stand for.
+    selected: Option<SelectedKeys<'a>>,
     borrow: PhantomData<View<'a>>,
 }
 
@@ -72,6 +75,7 @@ impl<'a> Cache<'a> {
             heads: tensor.shape()[head_axis],
             head_stride: stride(tensor, head_axis),
             pages: None,
+            selected: None,
             borrow: PhantomData,
         }
     }
@@ -84,7 +88,9 @@ impl<'a> Cache<'a> {
 
     /// Some of the keys of one that is not paged.
     pub(super) fn part(self, keys: Range<usize>) -> Self {
-        assert!(self.pages.is_none() && self.first_key == 0 && keys.end <= self.keys);
+        assert!(
+            self.pages.is_none() && self.selected.is_none() && self.first_key == 0 && keys.end <= self.keys
+        );
         let start = self.start.wrapping_offset(self.key_stride.wrapping_mul(keys.start as isize));
         Self { start, keys: keys.len(), ..self }
     }
@@ -117,6 +123,14 @@ impl<'a> Cache<'a> {
         Self { width: strips * strip, strip, strip_stride: stride(tensor, 3), ..cache }
     }
 
+    /// The `selected` keys of one head, which becomes the only one. They are numbered from zero.
+    pub(super) fn select(self, head: usize, selected: SelectedKeys<'a>) -> Self {
+        assert!(head < self.heads && self.selected.is_none() && !self.is_picked());
+        assert!(self.first_key == 0 && selected.end() <= self.keys);
+        let start = self.start.wrapping_offset(self.head_stride.wrapping_mul(head as isize));
+        Self { start, heads: 1, keys: selected.count(), selected: Some(selected), ..self }
+    }
+
     /// One head's dense `rows` for some keys. Keys keep their numbers, and every head is that one.
     pub(super) fn gathered(rows: Span<'a, u8>, dtype: DType, width: usize, keys: Range<usize>) -> Self {
         let row_bytes = width * dtype.size();
@@ -133,6 +147,7 @@ impl<'a> Cache<'a> {
             heads: usize::MAX,
             head_stride: 0,
             pages: None,
+            selected: None,
             borrow: PhantomData,
         }
     }
@@ -210,8 +225,9 @@ impl<'a> Cache<'a> {
     /// Where the first of some keys has its row, and how many of them lie evenly spaced from there. Panics if it has none.
     #[inline]
     fn locate(&self, keys: Range<usize>) -> (isize, usize) {
+        assert!(self.first_key <= keys.start && keys.start < keys.end && keys.end <= self.keys);
+        let keys = self.selected.as_ref().map_or(keys.clone(), |selected| selected.first_run(keys));
         let key = keys.start;
-        assert!(self.first_key <= key && key < keys.end && keys.end <= self.keys);
         let Some(Pages { table, picks, size, count, stride }) = self.pages else {
             return (self.key_stride.wrapping_mul(key as isize), keys.len());
         };
@@ -312,12 +328,12 @@ impl<'a> Cache<'a> {
     /// A walk from each of these keys on, which need not exist, for heads that lie side by side. Each stream
     /// engages the hardware's prefetcher anew, and one alone leaves a quarter of the bandwidth unused.
     pub(super) fn walk(&self, heads: &Range<usize>, firsts: [usize; Walk::STREAMS]) -> Walk {
-        let offset = |key: usize| match self.pages {
-            Some(_) => {
-                let key = key.min(self.keys - 1);
-                self.locate(key..key + 1).0
+        let offset = |key: usize| {
+            if self.pages.is_none() && self.selected.is_none() {
+                return self.key_stride.wrapping_mul(key as isize);
             }
-            None => self.key_stride.wrapping_mul(key as isize),
+            let key = key.min(self.keys - 1);
+            self.locate(key..key + 1).0
         };
         let (start, bytes) = (self.start(heads.start), heads.len() * self.width * self.dtype.size());
         Walk::along_rows(firsts.map(|key| start.wrapping_offset(offset(key))), bytes, self.key_stride)

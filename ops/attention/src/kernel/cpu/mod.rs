@@ -20,9 +20,15 @@
 //! | [`latent`] | the forward pass between two products of the matrix engine |
 //! | [`prologue`] | the projections, norms and rotations before that |
 //! | [`mod@top_keys`] | choosing the keys for sparse attention |
+//! | [`tokens`] | finding a token's sequence |
+//! | [`block_sparse`], [`block_gradients`] | the two passes of block-sparse attention, on the kernels above |
+//! | [`mod@top_blocks`] | choosing its blocks |
+//! | [`window_pool`] | compressing keys and values |
 //! | [`mod@write_cache`] | storing new keys and values |
 
 mod backward;
+pub(crate) mod block_gradients;
+pub(crate) mod block_sparse;
 mod cache;
 mod decode;
 mod finish;
@@ -40,7 +46,10 @@ mod query_rows;
 mod scoring;
 mod staging;
 mod tile;
+mod tokens;
+mod top_blocks;
 mod top_keys;
+pub(crate) mod window_pool;
 mod write_cache;
 
 use std::ops::Range;
@@ -49,6 +58,7 @@ pub(crate) use self::backward::backward;
 pub(crate) use self::forward::forward;
 pub(crate) use self::latent::latent_attention;
 pub(crate) use self::prologue::mla_prologue;
+pub(crate) use self::top_blocks::top_blocks;
 pub(crate) use self::top_keys::top_keys;
 pub(crate) use self::write_cache::write_cache;
 
