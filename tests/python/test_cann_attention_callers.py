@@ -81,7 +81,16 @@ def check_training(q_ends, kv_ends, bias, pse=None, *, packed, **options):
     expected.backward(dy.double())
     for got, right in [(result, expected), (dq, q.grad), (dk, k.grad), (dv, v.grad)]:
         close(got, right)
-    assert not dpse.any()
+    return dpse
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+def test_a_bias_that_is_learnt_gets_its_gradient(rows):
+    pse = torch.randn(1, 2, rows, 300)
+    learnt = pse.double().requires_grad_()
+    rule = dict(attenMaskOptional=TEMPLATE, sparseMode=3, packed=False)
+    dpse = check_training([70], [300], lambda *_: learnt[0] * SCALE + causal(70, 300, 230), pse, **rule)
+    close(dpse, learnt.grad)
 
 
 @pytest.mark.parametrize("pse_type", [2, 3])
@@ -94,7 +103,8 @@ def test_slopes_make_alibi_between_the_positions_of_a_ring(pse_type, q_start, kv
 
     starts = dict(qStartIdxOptional=[q_start], kvStartIdxOptional=[kv_start])
     rule = dict(attenMaskOptional=mask, sparseMode=0 if mask is None else 3, preTokens=70, nextTokens=0)
-    check_training([70], [210], bias, SLOPES, packed=False, pseType=pse_type, **starts, **rule)
+    dpse = check_training([70], [210], bias, SLOPES, packed=False, pseType=pse_type, **starts, **rule)
+    assert dpse.isnan().all()
 
 
 @pytest.mark.parametrize(("ends", "packed"), [([1030], False), ([0, 40, 41, 250, 0, 0], True)])

@@ -156,16 +156,25 @@ impl<'a> Call<View<'a>> {
     }
 
     /// Writes the sequences' rows in the gradients of `q`, `k` and `v`. `upstream` is the gradient of the
-    /// result, the result and its log-sum-exp.
+    /// result, the result and its log-sum-exp. A fourth output that is not empty, `[sequences, heads, queries or 1,
+    /// keys]` of `f32`, has the gradients of the scores added to it.
     pub fn differentiate(
         &self,
         upstream: [View<'a>; 3],
-        outputs: &mut [ViewMut; 3],
+        [outputs @ .., grad_scores]: &mut [ViewMut; 4],
         tiling: &BackwardTiling,
         context: &Context,
         workspace: Arena,
     ) -> Result<()> {
-        kernel::cpu::backward(&Backward(*self, upstream), outputs, tiling, context, workspace)
+        let grad_scores = Some(&*grad_scores).filter(|grad| !grad.is_empty());
+        kernel::cpu::backward_with_scores(
+            &Backward(*self, upstream),
+            outputs,
+            grad_scores,
+            tiling,
+            context,
+            workspace,
+        )
     }
 }
 

@@ -10,6 +10,8 @@ use crate::host::attention::training::{Training, training};
 
 /// One key that a query sees.
 struct Seen {
+    /// Its position in the sequence.
+    key: usize,
     /// Where its features and its value's are.
     rows: [std::ops::Range<usize>; 2],
     score: Expected,
@@ -85,6 +87,7 @@ fn queries(args: &Training<&Array>) -> Vec<Query> {
                         args.k.data[rows[0].clone()].to_vec(),
                     );
                     seen.push(Seen {
+                        key: j,
                         rows,
                         score: Expected::sum([product.times(args.scale), bias(args, [b, n, i, j], sq)]),
                         kept,
@@ -132,7 +135,15 @@ pub(crate) fn forward(values: &ForwardValues, results: &mut Results) {
 pub(crate) fn backward(values: &BackwardValues, results: &mut Results) {
     let args = &training!(values);
     let BackwardValues { dy, out, max, sum, dpse, .. } = *values;
-    dpse.iter().for_each(|dpse| results.put("dpse", 0, vec![0.0; dpse.data.len()]));
+    let dpse = dpse.filter(|dpse| !dpse.data.is_empty());
+    let is_alibi = |dpse: &Array| {
+        let queries = || extent(args.layout.name(), args.q, 'S');
+        args.pse_type >= 2
+            || args.q_ends.is_some()
+            || dpse.shape.iter().rev().nth(1) == Some(&1024) && queries() > 1024
+    };
+    let learnt = dpse.filter(|dpse| !is_alibi(dpse));
+    let mut of_pse = vec![Vec::new(); learnt.map_or(0, |dpse| dpse.data.len())];
     let (layout, dtype, dy_is_finite) = (args.layout.name(), dy.dtype, dy.is_finite());
     // Whether a forward pass of finite numbers could have saved these statistics.
     let mut is_sound =
@@ -141,7 +152,7 @@ pub(crate) fn backward(values: &BackwardValues, results: &mut Results) {
     for Query { index, stored, seen, .. } in queries(args) {
         let (q, row) = (features(layout, args.q, args.heads, index), features(layout, dy, args.heads, index));
         let (dy, out) = (&dy.data[row.clone()], &out.data[row]);
-        for Seen { rows: [k, v], score, kept } in seen {
+        for Seen { key, rows: [k, v], score, kept } in seen {
             let p = probability(score, [max.data[stored], sum.data[stored]], 0.0);
             is_sound &= p.value <= 1.0 && sum.data[stored] > 0.0;
             let difference = Expected::sum([
@@ -149,6 +160,18 @@ pub(crate) fn backward(values: &BackwardValues, results: &mut Results) {
                 dot(dy, out.to_vec()).times(-1.0),
             ]);
             let ds = p.times(difference).rounded(dtype).times(args.scale);
+            if let Some(dpse) = learnt {
+                let place = index
+                    .iter()
+                    .chain([&key])
+                    .zip(&dpse.shape)
+                    .fold(0, |flat, (i, extent)| flat * extent + i % extent);
+                of_pse[place].push(p.times(difference).rounded(dtype).times(if args.pse_type == 1 {
+                    args.scale
+                } else {
+                    1.0
+                }));
+            }
             v.zip(dy).for_each(|(v, dy)| dv[v].push(p.rounded(dtype).times(kept * dy)));
             for (q, k) in q.clone().zip(k) {
                 dq[q].push(ds.times(args.k.data[k]));
@@ -156,7 +179,12 @@ pub(crate) fn backward(values: &BackwardValues, results: &mut Results) {
             }
         }
     }
-    for (field, terms) in [("dq", dq), ("dk", dk), ("dv", dv)] {
+    if let Some(dpse) = dpse.filter(|dpse| is_alibi(dpse)) {
+        results.put("dpse", 0, vec![f64::NAN; dpse.data.len()]);
+    }
+    for (field, terms) in
+        [("dq", dq), ("dk", dk), ("dv", dv)].into_iter().chain(learnt.map(|_| ("dpse", of_pse)))
+    {
         let sums =
             terms.into_iter().map(Expected::sum).map(|sum| if dy_is_finite { sum } else { sum.or_spoilt() });
         results.put(field, 0, sums.map(|sum| if is_sound { sum } else { Expected::ANY }));
@@ -203,8 +231,9 @@ pub(crate) fn backward_samples(draw: &mut Draw) -> Vec<Case> {
         }
     };
     let mut cases = samples(draw, pass);
-    let pse = [1, 4, 3, 5];
-    cases.push(case!(pass(draw, "BSH", [2, 3, 5]); pse: draw.floats(&pse), dpse: draw.result(&pse)));
+    for (pse, pse_type) in [([1, 4, 3, 5], None), ([2, 1, 1, 5], Some(0))] {
+        cases.push(case!(pass(draw, "BSH", [2, 3, 5]); pse: draw.floats(&pse), dpse: draw.result(&pse), pse_type: pse_type));
+    }
     cases
 }
 

@@ -17,21 +17,28 @@ pub(crate) fn backward<'a>(
     context: &Context,
     workspace: Arena,
 ) -> Result<()> {
+    backward_with_scores(args, outputs, None, tiling, context, workspace)
+}
+
+/// See [`Shared::grad_scores`].
+pub(crate) fn backward_with_scores<'a>(
+    args: &impl LowerBackward<View<'a>>,
+    outputs: &mut [ViewMut],
+    grad_scores: Option<&ViewMut>,
+    tiling: &BackwardTiling,
+    context: &Context,
+    workspace: Arena,
+) -> Result<()> {
     let spec = args.spec();
-    run(
-        &Problem::new(&spec, &tiling.extents, context.token())?,
-        &args.upstream(),
-        outputs,
-        tiling,
-        context,
-        workspace,
-    )
+    let problem = Problem::new(&spec, &tiling.extents, context.token())?;
+    run(&problem, &args.upstream(), outputs, grad_scores, tiling, context, workspace)
 }
 
 fn run(
     problem: &Problem,
     upstream: &Upstream<View>,
     outputs: &mut [ViewMut],
+    grad_scores: Option<&ViewMut>,
     tiling: &BackwardTiling,
     context: &Context,
     mut workspace: Arena,
@@ -56,7 +63,8 @@ fn run(
     // A row for each tile's width of features, so that a tile's query rows are one slice of it.
     let widths = tiling.extents.size.div_ceil(TILE_WIDTH);
     let query_sums = ViewMut::new(query_sums, &[widths, shifts.len() * TILE_WIDTH])?;
-    let (shared, task_ends) = (Shared { problem, upstream, shifts, query_sums, outputs }, &*task_ends);
+    let (shared, task_ends) =
+        (Shared { problem, upstream, shifts, query_sums, outputs, grad_scores }, &*task_ends);
     context.for_each_with(
         Split::each(tasks, tiling.workers),
         &mut workspace.take_slots(tiling.slots),

@@ -54,7 +54,7 @@ pub(crate) fn backward(
     let choices = workspace.take(tiling.choices);
     lists.sort_all(choices, tiling.sort, context)?;
 
-    let shared = Shared { problem, upstream, shifts, query_sums, outputs };
+    let shared = Shared { problem, upstream, shifts, query_sums, outputs, grad_scores: None };
     let mut slots = workspace.take_slots(tiling.slots);
     context.for_each_with(Split::each(tasks, tiling.workers), &mut slots, |task, mut slot| {
         let index = task_ends.partition_point(|&end| end <= task.start);

@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use opwright_core::{Arena, DType, View, ViewMut, bf16, with_float};
 use opwright_gemm::tile::{Format, Kernel, Left, PanelBuffer, Right, RowBuffer, Start, TransposedBuffer};
-use opwright_simd::{LANES, Simd, Span, SpanMut, Vector, dispatch};
+use opwright_simd::{Float, LANES, Simd, Span, SpanMut, Vector, dispatch};
 
 use super::backward::of_query;
 use super::blocks;
@@ -32,6 +32,8 @@ pub(super) struct Shared<'a> {
     pub(super) query_sums: ViewMut<'a>,
     /// The gradients of `q`, `k` and `v`.
     pub(super) outputs: &'a [ViewMut<'a>],
+    /// `[sequences, heads, queries or 1, keys]` of f32, to which the gradients of the scores are added.
+    pub(super) grad_scores: Option<&'a ViewMut<'a>>,
 }
 
 /// Which gradients a task writes. Those of the keys need every query row, and the reverse.
@@ -138,6 +140,8 @@ impl<'a> Gradients<'a> {
                 self.differentiate(&tile, skip);
                 if of_keys {
                     self.add_to_keys(&tile, skip);
+                    // SAFETY: the caller has given these keys to this thread.
+                    unsafe { self.add_to_scores(&tile) };
                 }
                 if of_queries {
                     // SAFETY: as above.
@@ -153,6 +157,23 @@ impl<'a> Gradients<'a> {
             // SAFETY: the caller has given these query rows to this thread.
             unsafe { self.store_queries(&query_rows) };
         }
+    }
+
+    /// # Safety
+    /// The tile's keys must be this thread's.
+    unsafe fn add_to_scores(&self, tile: &Tile) {
+        let Shared { problem, grad_scores: Some(grad), .. } = self.shared else { return };
+        let &[_, heads, rows, _] = grad.shape() else { unreachable!("it has four axes") };
+        let sequence = self.kv.sequence;
+        with_float!(self.format.dtype(), T => for (lane, query_row) in tile.query_rows.clone().enumerate() {
+            let head = sequence.index * heads + self.kv.query_head(query_row);
+            let row = head * rows + query_row / sequence.geometry.group % rows;
+            // SAFETY: only the columns of the tile's keys are kept.
+            let sums = unsafe { grad.claim_row::<f32>(row) }.slice(tile.keys.clone());
+            for (key, d) in self.keys.products[..sums.len()].iter().enumerate() {
+                sums.set(key, sums.get(key) + Span::from(&d[..]).cast::<T>().get(lane).widen() / problem.kept);
+            }
+        })
     }
 
     /// Starts the sums of a block of so many keys.

@@ -54,7 +54,7 @@ mod write_cache;
 
 use std::ops::Range;
 
-pub(crate) use self::backward::backward;
+pub(crate) use self::backward::{backward, backward_with_scores};
 pub(crate) use self::forward::forward;
 pub(crate) use self::latent::latent_attention;
 pub(crate) use self::prologue::mla_prologue;

@@ -68,7 +68,7 @@ pub(super) struct Sequence<'a> {
     first_kv_head: usize,
     query_map: RowMap,
     key_map: RowMap,
-    index: usize,
+    pub(super) index: usize,
     /// Zeros, unless the batch is ragged.
     place: Place,
 }

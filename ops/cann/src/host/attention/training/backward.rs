@@ -8,9 +8,9 @@ use opwright_core::{FLOAT, Result};
 
 use super::problem::{Problem, Query};
 use super::{BITS, MASK, StatisticsLayout, TrainingLayout, training};
-use crate::host::attention::clear_unless_covered;
+use crate::host::attention::{clear_unless_covered, extents};
 use crate::host::{ANY, FLOAT32, like, present};
-use crate::lowering::{Operand, Steps};
+use crate::lowering::{Numbers, Operand, Steps};
 use crate::reference;
 
 entry_points! {
@@ -101,7 +101,7 @@ entry_points! {
         dk "dkOut": output(FLOAT),
         /// Like the values.
         dv "dvOut": output(FLOAT),
-        /// Like the pse. It gets zeros, and not the gradient: the pse counts as a constant.
+        /// Like the pse. For ALiBi, as slopes or as its last rows, it gets NaN: that is a constant.
         dpse "dpseOut": output(FLOAT) = null,
         /// The forward call's `softmaxOutLayout`.
         statistics_layout "softmaxInLayout" mut: value(StatisticsLayout) = (StatisticsLayout::Blocks),
@@ -120,10 +120,12 @@ fn backward<'a>(args: &Backward<'a>, steps: &mut Steps<'a>) -> Result<()> {
     let dq = problem.like("dq", args.dq, &problem.q)?;
     let dk = problem.like("dk", args.dk, &problem.k)?;
     let dv = problem.like("dv", args.dv, &problem.v)?;
-    if let Some(dpse) = args.dpse.filter(|dpse| !dpse.is_empty()) {
-        like("dpse", &dpse, &*present("pse", args.pse, "with dpseOut")?)?;
-        steps.rows("clear the pse's gradient", [dpse], &|_, [row]| row.clear())?;
-    }
+    let dpse = args.dpse.filter(|dpse| !dpse.is_empty());
+    dpse.iter().try_for_each(|dpse| like("dpse", dpse, &*present("pse", args.pse, "with dpseOut")?))?;
+    let learnt =
+        problem.calls().find_map(|call| call.batch.added).filter(|_| dpse.is_some() && !problem.has_alibi);
+    let grad_scores = steps.scratch(F32, learnt.as_ref().map_or(&[0], |(bias, _)| bias.shape()))?;
+    steps.rows("clear the scores' gradient", [grad_scores], &|_, [row]| row.clear())?;
 
     let lse = steps.scratch(F32, &problem.q.shape()[..3])?;
     steps.serial("join the statistics", [lse], |[lse]| {
@@ -137,17 +139,54 @@ fn backward<'a>(args: &Backward<'a>, steps: &mut Steps<'a>) -> Result<()> {
     clear_unless_covered(dq, problem.queries(), steps)?;
     clear_unless_covered(dk, problem.keys(), steps)?;
     clear_unless_covered(dv, problem.keys(), steps)?;
-    problem.calls().try_for_each(|call| differentiate(call, [dy, out, lse], [dq, dk, dv], steps))
+    problem
+        .calls()
+        .try_for_each(|call| differentiate(call, [dy, out, lse], [dq, dk, dv, grad_scores], steps))?;
+    match (dpse, learnt) {
+        (Some(dpse), Some((_, factor))) => sum_over_repeats(grad_scores, factor, dpse, steps),
+        (Some(dpse), None) => {
+            // Zeros would pass for a gradient, which they are only if there are no scores.
+            let filling = if problem.has_alibi { f32::NAN } else { 0.0 };
+            steps.rows("fill the pse's gradient", [dpse], &|_, [row]| {
+                row.compute([Numbers::all(filling)], |[value]| value)
+            })
+        }
+        (None, _) => Ok(()),
+    }
+}
+
+/// Writes `factor` times the sum of `grad` over the sequences and heads that share each row of the pse.
+fn sum_over_repeats<'a>(
+    grad: Operand<'a>,
+    factor: f32,
+    dpse: Operand<'a>,
+    steps: &mut Steps<'a>,
+) -> Result<()> {
+    let [batch, heads, rows, _] = extents(&grad);
+    let [own_batch, own_heads, _, _] = extents(&dpse);
+    let sums = steps.scratch(F32, dpse.shape())?;
+    steps.rows("sum the pse's gradient", [sums, dpse], &|row, [sums, to]| {
+        let sharing =
+            |own: usize, all: usize, index: usize| if own == all { index..index + 1 } else { 0..all };
+        sums.clear();
+        for entry in sharing(own_batch, batch, row / rows / own_heads) {
+            for head in sharing(own_heads, heads, row / rows % own_heads) {
+                let terms = grad.row((entry * heads + head) * rows + row % rows);
+                sums.compute([sums.numbers(), terms], |[sum, term]| sum + term);
+            }
+        }
+        to.compute([sums.numbers()], |[sum]| sum * factor);
+    })
 }
 
 /// The native backward pass.
 fn differentiate<'a>(
     call: &Call<Operand<'a>>,
     upstream: [Operand<'a>; 3],
-    gradients: [Operand<'a>; 3],
+    gradients: [Operand<'a>; 4],
     steps: &mut Steps<'a>,
 ) -> Result<()> {
-    if gradients.iter().all(|gradient| gradient.is_empty()) {
+    if gradients[..3].iter().all(|gradient| gradient.is_empty()) {
         return Ok(());
     }
     steps.kernel(

@@ -20,6 +20,7 @@ pub(super) struct Problem<'a> {
     pub(super) q: Operand<'a>,
     pub(super) k: Operand<'a>,
     pub(super) v: Operand<'a>,
+    pub(super) has_alibi: bool,
     axes: Axes,
     statistics_layout: StatisticsLayout,
     places: Operand<'a>,
@@ -78,7 +79,8 @@ impl<'a> Problem<'a> {
             }
             _ => [call(all, sparsity)?, None],
         };
-        Ok(Self { q, k, v, axes, statistics_layout: args.statistics_layout, places, calls })
+        let has_alibi = pse::is_alibi(args, &sequences);
+        Ok(Self { q, k, v, has_alibi, axes, statistics_layout: args.statistics_layout, places, calls })
     }
 
     pub(super) fn calls(&self) -> impl Iterator<Item = &Call<Operand<'a>>> {

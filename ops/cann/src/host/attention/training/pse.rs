@@ -34,7 +34,7 @@ pub(super) fn added<'a>(
     } else {
         expect::dtype("pse", &pse, args.q.dtype())?;
         let [.., rows, columns] = expect::axes("pse", &pse, ["B", "N", "Sq", "Skv"])?;
-        if args.layout == TrainingLayout::Tnd || (rows == KEPT_ROWS && queries > rows && columns == keys) {
+        if is_alibi(args, sequences) {
             from_last_row(pse, args.heads, sequences, is_causal, steps)?
         } else {
             let fits = [1, queries].contains(&rows) && columns == keys;
@@ -44,6 +44,13 @@ pub(super) fn added<'a>(
     };
     let bias = for_each_head("pse", bias, [sequences.batch, args.heads])?.slice(0, 0..sequences.count)?;
     Ok(Some((bias, if pse_type == 1 { args.scale as f32 } else { 1.0 })))
+}
+
+/// Whether there is a pse, and it is ALiBi's slopes or its last rows.
+pub(super) fn is_alibi(args: &Training<Operand>, sequences: &Sequences) -> bool {
+    let [queries, keys] = sequences.longest();
+    let has_last_rows = |pse: Operand| queries > KEPT_ROWS && pse.shape().ends_with(&[KEPT_ROWS, keys]);
+    args.pse.is_some_and(|pse| args.pse_type >= 2 || args.layout == TrainingLayout::Tnd || has_last_rows(pse))
 }
 
 fn from_slopes<'a>(
