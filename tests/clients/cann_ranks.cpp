@@ -1,10 +1,17 @@
 // CANN's collectives over several ranks. All numbers are small integers, so every result is exact.
 #include <aclnnop/aclnn_add_example.h>
 #include <aclnnop/aclnn_all_gather_matmul.h>
+#include <aclnnop/aclnn_allto_all_all_gather_batch_mat_mul.h>
+#include <aclnnop/aclnn_allto_allv_grouped_mat_mul.h>
+#include <aclnnop/aclnn_batch_mat_mul_reduce_scatter_allto_all.h>
+#include <aclnnop/aclnn_distribute_barrier.h>
+#include <aclnnop/aclnn_grouped_mat_mul_allto_allv.h>
 #include <aclnnop/aclnn_matmul_all_reduce.h>
 #include <aclnnop/aclnn_matmul_all_reduce_add_rms_norm.h>
 #include <aclnnop/aclnn_matmul_reduce_scatter.h>
+#include <aclnnop/aclnn_moe_distribute_combine_add_rms_norm.h>
 #include <aclnnop/aclnn_moe_distribute_combine_v2.h>
+#include <aclnnop/aclnn_moe_distribute_dispatch.h>
 #include <aclnnop/aclnn_moe_distribute_dispatch_v2.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -231,6 +238,70 @@ struct Experts {
     }
 };
 
+// Two ranks have two experts each, which multiply by 10 and by 100. One thread starts all the work.
+static void uneven_rows_go_to_their_experts_and_home() {
+    const Group group(2);
+    const Tensor weight(ACL_FLOAT16, {2, 1, 1}, {10, 100}), ones(ACL_FLOAT16, {2, 1, 1}, {1, 1});
+    const Tensor x[] = {{ACL_FLOAT16, {3, 1}, {1, 2, 3}}, {ACL_FLOAT16, {2, 1}, {4, 5}}};
+    const Tensor y[] = {{ACL_FLOAT16, {3, 1}}, {ACL_FLOAT16, {2, 1}}};
+    const Shape sent[] = {{1, 1, 0, 1}, {1, 0, 1, 0}}, received[] = {{1, 1, 1, 0}, {0, 1, 1, 0}};
+    for (int r = 0; r < 2; ++r) {
+        START(aclnnAlltoAllvGroupedMatMul, streams[r], x[r], weight, nullptr, nullptr, nullptr, nullptr, group[r],
+              2, array(sent[r]).get(), array(received[r]).get(), false, false, false, y[r], nullptr, nullptr);
+        START(aclnnDistributeBarrier, streams[r], y[r], group[r], 2);
+        START(aclnnGroupedMatMulAlltoAllv, streams[r], y[r], ones, nullptr, nullptr, nullptr, nullptr, group[r], 2,
+              array(received[r]).get(), array(sent[r]).get(), false, false, x[r], nullptr);
+    }
+    for (int r = 0; r < 2; ++r) SUCCEEDS(aclrtSynchronizeStreamWithTimeout(streams[r], 60000));
+    expect(y[0].read(), {10, 40, 200}, 0, "rank 0's products, by expert");
+    expect(x[0].read(), {10, 200, 300}, 0, "rank 0's rows at home");
+    expect(x[1].read(), {40, 50}, 0, "rank 1's rows at home");
+}
+
+// Rank (p, q) has column q of a row for each of two experts. Each half of an expert's weight is the identity.
+static void shards_cross_both_groups_and_return() {
+    const Group eps[] = {Group(2), Group(2)}, tps[] = {Group(2), Group(2)};
+    const Tensor identity(ACL_FLOAT16, {1, 2, 2}, {1, 0, 0, 1});
+    std::vector<Tensor> x, y;
+    for (int me = 0; me < 4; ++me) {
+        const int p = me / 2, q = me % 2;
+        x.emplace_back(ACL_FLOAT16, Shape{2, 1, 1}, Numbers{1. + me, 11. + me});
+        y.emplace_back(ACL_FLOAT16, Shape{1, 2, 2});
+        START(aclnnAlltoAllAllGatherBatchMatMul, streams[me], x[me], identity, nullptr, eps[q][p], tps[p][q], 2, 2,
+              0, 0, y[me], nullptr, nullptr);
+        START(aclnnBatchMatMulReduceScatterAlltoAll, streams[me], y[me], identity, nullptr, eps[q][p], tps[p][q],
+              2, 2, 0, x[me]);
+    }
+    for (int me = 0; me < 4; ++me) {
+        SUCCEEDS(aclrtSynchronizeStreamWithTimeout(streams[me], 60000));
+        expect(y[me].read(), me < 2 ? Numbers{1, 2, 3, 4} : Numbers{11, 12, 13, 14}, 0, "an expert's rows");
+        expect(x[me].read(), {2. + 2 * me, 22. + 2 * me}, 0, "the sum of both halves");
+    }
+}
+
+// As vllm-ascend does, it names the one group twice. normEps is a float.
+static void a_combine_ends_in_a_norm() {
+    const Group group(2);
+    const Tensor x(ACL_FLOAT16, {1, 1}, {1}), weights(ACL_FLOAT, {1, 1}, {2}), gamma(ACL_FLOAT16, {1}, {8});
+    std::vector<Tensor> y, rstd;
+    for (int r = 0; r < 2; ++r) {
+        const Tensor ids(ACL_INT32, {1, 1}, {1. - r}), rows(ACL_FLOAT16, {2, 1}), opaque(ACL_INT32, {1});
+        const Tensor counts(ACL_INT64, {1}), sum(ACL_FLOAT16, {1, 1, 1});
+        y.emplace_back(ACL_FLOAT16, Shape{1, 1, 1});
+        rstd.emplace_back(ACL_FLOAT, Shape{1, 1, 1});
+        START(aclnnMoeDistributeDispatch, streams[r], x, ids, nullptr, nullptr, nullptr, group[r], 2, r, 2,
+              group[r], 1, 0, 0, 1, 0, 0, 2, 0, rows, nullptr, opaque, counts, nullptr, nullptr, nullptr);
+        START(aclnnMoeDistributeCombineAddRmsNorm, streams[r], rows, ids, opaque, nullptr, weights,
+              x.as({1, 1, 1}), gamma, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, group[r], 2, r,
+              2, group[r], 1, 0, 0, 1, 0, 2, 0, 0, 0, "fullmesh_v2", 7.f, y[r], rstd[r], sum);
+    }
+    for (int r = 0; r < 2; ++r) {
+        SUCCEEDS(aclrtSynchronizeStreamWithTimeout(streams[r], 60000));
+        expect(rstd[r].read(), {0.25}, 0, "the factor for a sum of 3");
+        expect(y[r].read(), {6}, 0, "the norm");
+    }
+}
+
 static void errors_come_from_the_stream() {
     Group group(2);
     const Tensor x(ACL_FLOAT16, {1, 1}, {1}), counts[] = {{ACL_INT64, {1}}, {ACL_INT64, {1}}},
@@ -344,6 +415,9 @@ int main() {
     Experts{6, 1, 2, 4, 6, true}.run();
     Experts{8, 2, 1, 1, 7, false}.run();
     Experts{2, 2, 0, 0, 2, true}.run();
+    uneven_rows_go_to_their_experts_and_home();
+    shards_cross_both_groups_and_return();
+    a_combine_ends_in_a_norm();
     errors_come_from_the_stream();
     a_failed_phase_never_mixes_two_requests();
     a_name_from_another_process_is_refused();

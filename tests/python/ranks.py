@@ -70,6 +70,18 @@ def operators(group):
         same(own_ends, own(ends) - np.int32(first))
         same(ow.moe_combine(-arrived, handle, own(weights), group), own(ow.unpermute(-rows, slots, weights)))
 
+    # Several rounds, of which the last is short. Rank 0 sends nothing in the uneven exchange.
+    parts = random.integers(-20, 20, (size, 3 * size, 50_001)).astype(np.float32)
+    x, total = parts[group.rank], parts.sum(0)
+    same(ow.all_reduce(x, group), total)
+    same(ow.reduce_scatter(x, group), own(total))
+    same(ow.all_gather(x, group, axis=-1), np.concatenate(parts, 1))
+    same(ow.all_to_all(x, group), np.concatenate([own(part) for part in parts]))
+    blocks = [np.split(part[: rank * size], size) for rank, part in enumerate(parts)]
+    arrived = ow.all_to_all(x[: group.rank * size], group, [group.rank] * size, list(range(size)))
+    same(arrived, np.concatenate([block[group.rank] for block in blocks]))
+    assert ow.barrier(group) is None
+
     x = np.ones((2, 3), np.float32)
     with pytest.raises(ValueError, match=r"f32\[2, 2\] on rank 0, but .* f32\[1, 2\] on rank 1"):
         ow.matmul_all_reduce(x[:1] if group.rank == 1 else x, x, group)

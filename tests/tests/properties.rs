@@ -33,8 +33,9 @@ fn a_changed_sample_matches_its_reference_or_is_refused() {
             }
         }
         println!("{}: {matched} matched, {refused} refused", definition.name);
-        // Refusing everything would keep the property too.
-        if matched + refused >= 100 && (matched < refused / 10 || refused < matched / 10) {
+        // Refusing everything would keep the property too. A call without tensors has little to get wrong.
+        let has_tensors = definition.params.iter().any(|param| param.kind.accepts().is_some());
+        if matched + refused >= 100 && (matched < refused / 10 || has_tensors && refused < matched / 10) {
             failures.push(format!("{}: {matched} matched and {refused} refused", definition.name));
         }
     }

@@ -20,6 +20,7 @@
 /// An `optional_outputs { name if flag: ... }` block may follow `outputs`. `needs: [...]` and
 /// `experimental: true` may follow `formula`, and `cuda: tiling => kernel` may follow `cpu`.
 /// After it may come `ascend: tiling => kernel`, or `ascend: tiling` alone.
+/// An operator that takes no tensor puts `phantom: field` before `required`, as its struct has no other use for `T`.
 /// The `add` crate is the shortest complete example.
 #[macro_export]
 macro_rules! operator {
@@ -29,6 +30,7 @@ macro_rules! operator {
         formula: $formula:expr,
         $(needs: $needs:expr,)?
         $(experimental: $experimental:literal,)?
+        $(phantom: $phantom:ident,)?
         required { $($(#[doc = $rdoc:literal])+ $required:ident: $rkind:ident $rdetail:tt,)+ }
         optional { $($(#[doc = $odoc:literal])+ $optional:ident: $okind:ident $odetail:tt $(= $default:expr)?,)* }
         outputs { $($(#[doc = $outdoc:literal])+ $output:ident: $outspec:expr,)* }
@@ -56,12 +58,17 @@ macro_rules! operator {
         pub struct $Args<T> {
             $(pub(crate) $required: $crate::__parameter!(type T, $rkind $rdetail),)+
             $(pub(crate) $optional: $crate::__parameter!(optional T, $okind $odetail $($default)?),)*
+            $($phantom: ::std::marker::PhantomData<T>,)?
         }
 
         impl<T: $crate::Operand> $Args<T> {
             #[allow(clippy::too_many_arguments, reason = "one for each required parameter")]
             pub(crate) fn new($($required: $crate::__parameter!(type T, $rkind $rdetail)),+) -> Self {
-                Self { $($required,)+ $($optional: $crate::__parameter!(default $($default)?),)* }
+                Self {
+                    $($required,)+
+                    $($optional: $crate::__parameter!(default $($default)?),)*
+                    $($phantom: ::std::marker::PhantomData,)?
+                }
             }
 
             $(
@@ -86,6 +93,7 @@ macro_rules! operator {
                 Self {
                     $($required: $crate::Field::from_value($required).expect(CHECKED),)+
                     $($optional: $crate::Field::from_value($optional).expect(CHECKED),)*
+                    $($phantom: ::std::marker::PhantomData,)?
                 }
             }
         }

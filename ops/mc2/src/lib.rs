@@ -1,4 +1,4 @@
-//! Matrix products fused with collectives, and the two halves of expert parallelism.
+//! Collectives, matrix products fused with them, and the two halves of expert parallelism.
 //!
 //! A product is cut into chunks of rows, and one chunk travels while the next is computed. Partial
 //! results stay in f32 and are summed in rank order, so every rank gets the same bits on every run
@@ -31,12 +31,17 @@ mod tiling;
 #[forbid(unsafe_code)]
 pub mod variants;
 
+pub use host::all_gather::*;
 pub use host::all_gather_matmul::*;
+pub use host::all_reduce::*;
+pub use host::all_to_all::*;
+pub use host::barrier::*;
 pub use host::matmul_all_reduce::*;
 pub use host::matmul_all_reduce_add_rms_norm::*;
 pub use host::matmul_reduce_scatter::*;
 pub use host::moe_combine::*;
 pub use host::moe_dispatch::*;
+pub use host::reduce_scatter::*;
 pub use opwright_comm::{Group, Messenger, Mishap};
 
 /// The operators of this family.
@@ -47,4 +52,9 @@ pub static DEFINITIONS: &[&opwright_core::Definition] = &[
     &MATMUL_ALL_REDUCE_ADD_RMS_NORM,
     &MOE_DISPATCH,
     &MOE_COMBINE,
+    &BARRIER,
+    &ALL_REDUCE,
+    &ALL_GATHER,
+    &REDUCE_SCATTER,
+    &ALL_TO_ALL,
 ];

@@ -10,6 +10,7 @@ mod operand;
 
 use std::collections::HashMap;
 use std::sync::{LazyLock, Mutex};
+use std::thread::{self, ThreadId};
 
 use opwright::{DType, Definition, Draw, Value};
 
@@ -33,9 +34,10 @@ pub struct Case {
 impl Case {
     /// The samples of an operator in one floating type.
     pub fn samples(definition: &'static Definition, dtype: DType) -> &'static [Self] {
-        type Drawn = HashMap<(&'static str, DType), &'static [Case]>;
+        // A sample's group serves one call at a time, so tests that run at once cannot share it.
+        type Drawn = HashMap<(ThreadId, &'static str, DType), &'static [Case]>;
         static DRAWN: LazyLock<Mutex<Drawn>> = LazyLock::new(Mutex::default);
-        DRAWN.lock().unwrap().entry((definition.name, dtype)).or_insert_with(|| {
+        DRAWN.lock().unwrap().entry((thread::current().id(), definition.name, dtype)).or_insert_with(|| {
             let samples = definition.samples(&mut Draw::new(dtype, 11));
             let args =
                 samples.iter().map(|sample| sample.iter().map(|value| value.map(Operand::new)).collect());

@@ -5,8 +5,34 @@ use opwright_core::reference::{Array, Expected, indices};
 use opwright_gemm::reference::product;
 
 use crate::{
-    AllGatherMatmul, MatmulAllReduce, MatmulAllReduceAddRmsNorm, MatmulReduceScatter, MoeCombine, MoeDispatch,
+    AllGather, AllGatherMatmul, AllReduce, AllToAll, Barrier, MatmulAllReduce, MatmulAllReduceAddRmsNorm,
+    MatmulReduceScatter, MoeCombine, MoeDispatch, ReduceScatter,
 };
+
+/// On one rank, each plain collective gives x back.
+fn unchanged(x: &Array) -> [Vec<Expected>; 1] {
+    [x.data.iter().copied().map(Expected::exact).collect()]
+}
+
+pub(crate) fn barrier(_: &Barrier<&Array>) -> [Vec<Expected>; 0] {
+    []
+}
+
+pub(crate) fn plain_all_reduce(args: &AllReduce<&Array>) -> [Vec<Expected>; 1] {
+    unchanged(args.x)
+}
+
+pub(crate) fn plain_all_gather(args: &AllGather<&Array>) -> [Vec<Expected>; 1] {
+    unchanged(args.x)
+}
+
+pub(crate) fn plain_reduce_scatter(args: &ReduceScatter<&Array>) -> [Vec<Expected>; 1] {
+    unchanged(args.x)
+}
+
+pub(crate) fn all_to_all(args: &AllToAll<&Array>) -> [Vec<Expected>; 1] {
+    unchanged(args.x)
+}
 
 fn linear(x: &Array, weight: &Array, bias: Option<&Array>) -> [Vec<Expected>; 1] {
     [x.rows().flat_map(|row| product(row, weight, 0, bias)).collect()]

@@ -5,17 +5,26 @@ use opwright_core::{
     DType, Handle, Hardware, Layout, Phase, Plan, Region, Result, Split, Tiling, Value, Work, WorkspaceLayout,
 };
 
-use super::rows_in_outbox;
+use super::{ROUND_BYTES, rows_in_outbox};
 use crate::host::receipt::Receipt;
 use crate::host::world_size;
 use crate::{MoeCombine, MoeDispatch};
 
-/// Bytes that a rank sends in one round: few enough to still be in a cache when they are read.
-const ROUND_BYTES: usize = 1 << 20;
+/// The work that stays on this rank.
+pub(crate) enum Local {
+    /// Before a dispatch: `permute` of rows with no columns, which only sorts.
+    Sort(Plan),
+    /// After a combine: `unpermute`.
+    Sum(Plan),
+    /// The caller sums the results that have come back.
+    Nothing,
+}
 
 /// The tiling of a dispatch or a combine. The fields are in the order of their regions.
 pub struct ExpertsTiling {
     pub(crate) receipt: Receipt,
+    /// For a combine: the results that have come back, in the order in which their rows were sent.
+    pub(crate) returned: Region<u8>,
     /// An aligned copy of the handle.
     pub(crate) handle: Region<i32>,
     /// Where each rank's rows start among `arrivals`, and last where they end.
@@ -24,11 +33,8 @@ pub struct ExpertsTiling {
     pub(crate) arrivals: Region<u32>,
     /// For a dispatch: the token of each row that is sent.
     pub(crate) tokens: Region<u32>,
-    /// For a combine: the results that have come back, in the order in which their rows were sent.
-    pub(crate) returned: Region<u8>,
     pub(crate) local_workspace: Region<u8>,
-    /// `permute` of rows with no columns, which only sorts, or `unpermute`.
-    pub(crate) local: Plan,
+    pub(crate) local: Local,
     /// The most rows that go to each rank in one round.
     pub(crate) step: usize,
     pub(crate) row_bytes: usize,
@@ -47,8 +53,8 @@ pub(crate) fn dispatch(
     let receipt = Receipt { ranks: world_size(&args.group)?, experts: args.experts, tokens, k };
     let sort =
         vec![Value::Tensor(args.x.with_width(0)?), Value::Tensor(args.ids), Value::Int(args.experts as i64)];
-    let sort = moe::PERMUTE.with_defaults(sort)?;
-    ExpertsTiling::new(receipt, &outputs[0], Plan::new(&moe::PERMUTE, sort, None, hardware)?, hardware)
+    let sort = Plan::new(&moe::PERMUTE, moe::PERMUTE.with_defaults(sort)?, None, hardware)?;
+    ExpertsTiling::new(receipt, &outputs[0], Local::Sort(sort), hardware)
 }
 
 pub(crate) fn combine(
@@ -59,7 +65,7 @@ pub(crate) fn combine(
     let returned = Layout::new(args.rows.dtype(), &[args.weights.len(), args.rows.width()])?;
     let sum = [returned, Layout::new(DType::I32, args.weights.shape())?, args.weights].map(Value::Tensor);
     let sum = Plan::new(&moe::UNPERMUTE, sum.into(), Some(outputs), hardware)?;
-    ExpertsTiling::new(args.receipt()?, &args.rows, sum, hardware)
+    ExpertsTiling::new(args.receipt()?, &args.rows, Local::Sum(sum), hardware)
 }
 
 impl ExpertsTiling {
@@ -73,18 +79,34 @@ impl ExpertsTiling {
         Ok(Self { clears: false, ..dispatch(&MoeDispatch::new(x, ids, experts, group), &[rows], hardware)? })
     }
 
-    fn new(receipt: Receipt, rows: &Layout, local: Plan, hardware: &Hardware) -> Result<Self> {
+    /// For [`send_back`](crate::variants::send_back) of `rows`, after a dispatch of ids of this shape.
+    pub fn sending_back(
+        rows: &Layout,
+        [tokens, k]: [usize; 2],
+        experts: usize,
+        group: &Handle,
+        hardware: &Hardware,
+    ) -> Result<Self> {
+        Self::new(Receipt { ranks: world_size(group)?, experts, tokens, k }, rows, Local::Nothing, hardware)
+    }
+
+    fn new(receipt: Receipt, rows: &Layout, local: Local, hardware: &Hardware) -> Result<Self> {
         let (row_bytes, mut workspace) = (rows.width() * rows.dtype().size(), WorkspaceLayout::default());
         let for_all = row_bytes.saturating_mul(receipt.ranks);
-        let (slots, sends) = (receipt.slots().len(), std::ptr::eq(local.definition(), &moe::PERMUTE));
+        let slots = receipt.slots().len();
+        let (sent, returned, local_workspace) = match &local {
+            Local::Sort(plan) => (slots, 0, plan.workspace_size()),
+            Local::Sum(plan) => (0, slots, plan.workspace_size()),
+            Local::Nothing => (0, 0, 0),
+        };
         Ok(Self {
             receipt,
+            returned: workspace.reserve(&[returned, row_bytes]),
             handle: workspace.reserve(&[receipt.len()]),
             starts: workspace.reserve(&[receipt.ranks + 1]),
             arrivals: workspace.reserve(&[rows.rows()]),
-            tokens: workspace.reserve(&[usize::from(sends), slots]),
-            returned: workspace.reserve(&[usize::from(!sends), slots, row_bytes]),
-            local_workspace: workspace.reserve(&[local.workspace_size()]),
+            tokens: workspace.reserve(&[sent]),
+            local_workspace: workspace.reserve(&[local_workspace]),
             local,
             step: (ROUND_BYTES / for_all.max(1)).clamp(1, rows_in_outbox(for_all)?),
             row_bytes,
@@ -108,13 +130,15 @@ impl Tiling for ExpertsTiling {
     fn phases(&self) -> Vec<Phase> {
         let exchange =
             Phase::new("exchange rows", "all_to_all", self.split(self.step)).block("rows", self.step);
-        let mut phases = self.local.phases();
-        if std::ptr::eq(self.local.definition(), &moe::PERMUTE) {
-            // Its copying has nothing to do.
-            phases[1] = exchange;
-        } else {
-            phases.insert(0, exchange);
+        match &self.local {
+            Local::Sort(plan) => {
+                let mut phases = plan.phases();
+                // Its copying has nothing to do.
+                phases[1] = exchange;
+                phases
+            }
+            Local::Sum(plan) => [vec![exchange], plan.phases()].concat(),
+            Local::Nothing => vec![exchange],
         }
-        phases
     }
 }

@@ -2,6 +2,7 @@
 //! that they agree on: never on a rank's threads, cache or weight format.
 
 pub(crate) mod ascend;
+pub(crate) mod collectives;
 pub(crate) mod cuda;
 pub(crate) mod experts;
 pub(crate) mod gather;
@@ -15,6 +16,9 @@ use opwright_core::{Phase, Result, Split, ensure};
 /// Rows in one product. Each chunk streams the weight again, as each block of rows does within the
 /// matrix engine. Its blocks are about this tall, so chunks cost no traffic that `linear` is spared.
 const CHUNK_ROWS: usize = 256;
+
+/// Bytes that a rank sends in one round: few enough to still be in a cache when they are read.
+const ROUND_BYTES: usize = 1 << 20;
 
 /// Rows in chunks of nearly equal size, one for each round.
 #[derive(Clone, Copy)]

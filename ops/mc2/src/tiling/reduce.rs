@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use opwright_core::{Hardware, Layout, Phase, Plan, Region, Result, Split, Tiling, Work, WorkspaceLayout};
 use opwright_gemm::{InputTiling, Problem, Product, WeightShape};
 
@@ -8,7 +10,7 @@ use crate::{MatmulAllReduce, MatmulAllReduceAddRmsNorm, MatmulReduceScatter};
 /// Sums are shared out in blocks of this many elements, so that no two writers share a cache line.
 pub(crate) const BLOCK: usize = 64;
 /// Up to this many elements in a chunk, a second round costs more than the traffic that it saves.
-const SMALL: usize = 16 << 10;
+pub(super) const SMALL: usize = 16 << 10;
 
 /// Who sums what. The order of the sum, and so its bits, are the same in each.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,6 +21,12 @@ pub(crate) enum Scheme {
     Relayed,
     /// Each rank sums its own rows and keeps them. A chunk has as many rows for each rank.
     Scattered,
+}
+
+/// The elements, of a chunk of `len`, that `rank` sums in [`Scheme::Relayed`].
+pub(crate) fn relayed_share(len: usize, rank: usize, ranks: usize) -> Range<usize> {
+    let blocks = Split { items: len.div_ceil(BLOCK), tasks: ranks, workers: 1 }.range(rank);
+    len.min(blocks.start * BLOCK)..len.min(blocks.end * BLOCK)
 }
 
 /// The tiling of a product that is summed over the ranks.

@@ -1,3 +1,5 @@
+//! Matrix products that are summed over the ranks, or whose rows are gathered from them.
+
 use mc2::Group;
 use mc2::variants::{GatherTiling, ReduceTiling, all_gather, all_reduce, reduce_scatter};
 use opwright_core::{Handle, Result, choice, ensure, expect};
@@ -43,8 +45,8 @@ entry_points! {
         out "output": output(HALVES),
     }
     lower: matmul_all_reduce,
-    reference: reference::collectives::all_reduce,
-    samples: reference::collectives::all_reduce_samples,
+    reference: reference::collectives::products::all_reduce,
+    samples: reference::collectives::products::all_reduce_samples,
 }
 
 entry_points! {
@@ -76,8 +78,8 @@ entry_points! {
         out "output": output(HALVES),
     }
     lower: matmul_reduce_scatter,
-    reference: reference::collectives::reduce_scatter,
-    samples: reference::collectives::reduce_scatter_samples,
+    reference: reference::collectives::products::reduce_scatter,
+    samples: reference::collectives::products::reduce_scatter_samples,
 }
 
 entry_points! {
@@ -108,64 +110,26 @@ entry_points! {
         gathered "gatherOut": output(HALVES) = null,
     }
     lower: all_gather_matmul,
-    reference: reference::collectives::all_gather,
-    samples: reference::collectives::all_gather_samples,
+    reference: reference::collectives::products::all_gather,
+    samples: reference::collectives::products::all_gather_samples,
 }
 
-entry_points! {
-    /// `aclnnMatmulAllReduce`, a residual and an RMS norm.
-    ///
-    /// The sum over the ranks is rounded to x1's dtype, and so is y before it is normalised.
-    struct AllReduceNorm, AllReduceNormValues;
-    formula: "y = sum(x1[r] @ x2[r] + bias[r] for r in ranks) + residual\n\
-              normOut = y * gamma / sqrt(mean(y^2) + epsilon)",
-    versions {
-        MATMUL_ALL_REDUCE_ADD_RMS_NORM = "aclnnMatmulAllReduceAddRmsNorm"
-            in "aclnn_matmul_all_reduce_add_rms_norm.h";
-    }
-    parameters {
-        /// `[b, s, k]` or `[b * s, k]`.
-        x "x1": tensor(HALVES),
-        /// `[k, n]` of that dtype, with any strides.
-        weight "x2": tensor(HALVES.any_strides()),
-        /// `[n]`, of that dtype.
-        bias "bias": tensor(HALVES) = null,
-        /// `[b, s, n]`, of that dtype.
-        residual "residual": tensor(HALVES),
-        /// `[n]`, of that dtype.
-        gamma "gamma": tensor(HALVES),
-        /// Between 0 and 1.
-        eps "epsilon": value(f64) = (1e-6),
-        /// The ranks.
-        group "group": group(),
-        /// How the products are joined.
-        reduction "reduceOp": value(Reduction) = (Reduction::Sum) => Reserved,
-        /// A hint, which is not needed.
-        turns "commTurn": value(i64) = (0) => Ignored,
-        /// 1.
-        stream_mode "streamMode": value(i64) = (1) => Reserved,
-        /// Like the residual. It may be that.
-        y "y": output(HALVES.may_replace(&["residual"])),
-        /// Like the residual.
-        normed "normOut": output(HALVES),
-    }
-    lower: matmul_all_reduce_norm,
-    reference: reference::collectives::all_reduce_norm,
-    samples: reference::collectives::all_reduce_norm_samples,
-}
-
-/// The operands that all four have.
-struct Product<'a, 'g> {
-    x: Operand<'a>,
+/// The operands that all of them have.
+pub(super) struct Product<'a, 'g> {
+    pub(super) x: Operand<'a>,
     /// `[n, k]`.
-    weight: Operand<'a>,
+    pub(super) weight: Operand<'a>,
     bias: Option<Operand<'a>>,
     group: &'g Handle,
     ranks: usize,
 }
 
 impl<'a, 'g> Product<'a, 'g> {
-    fn new([x, weight]: [Operand<'a>; 2], bias: Option<Operand<'a>>, group: &'g Handle) -> Result<Self> {
+    pub(super) fn new(
+        [x, weight]: [Operand<'a>; 2],
+        bias: Option<Operand<'a>>,
+        group: &'g Handle,
+    ) -> Result<Self> {
         ensure!(matches!(x.rank(), 2 | 3), Shape, "x", "two or three axes", x);
         typed("weight", &weight, &[x.dtype()], &[x.width(), weight.width()])?;
         bias.iter().try_for_each(|bias| typed("bias", bias, &[x.dtype()], &[weight.width()]))?;
@@ -178,7 +142,7 @@ impl<'a, 'g> Product<'a, 'g> {
         })
     }
 
-    fn reduce(&self, scatters: bool, out: Operand, steps: &mut Steps) -> Result<()> {
+    pub(super) fn reduce(&self, scatters: bool, out: Operand, steps: &mut Steps) -> Result<()> {
         let &Self { ref x, ref weight, ref bias, group, ranks } = self;
         let tile = |hardware: &_| ReduceTiling::with_every_bias([x, weight], ranks, scatters, hardware);
         steps.kernel([out], tile, |tiling, out, context, workspace| {
@@ -244,19 +208,4 @@ fn all_gather_matmul<'a>(args: &AllGather<'a>, steps: &mut Steps<'a>) -> Result<
             all_gather(&call, &mut outputs[..1 + usize::from(gathered.is_some())], tiling, context, workspace)
         },
     )
-}
-
-fn matmul_all_reduce_norm<'a>(args: &AllReduceNorm<'a>, steps: &mut Steps<'a>) -> Result<()> {
-    let &AllReduceNorm { x, weight, residual, gamma, eps, y, normed, .. } = args;
-    let product = Product::new([x, weight], args.bias, &args.group)?;
-    let [batch, len, _] = expect::axes("residual", &residual, ["b", "s", "n"])?;
-    typed("residual", &residual, &[x.dtype()], &[batch, len, weight.width()])?;
-    ensure!(x.rows() == residual.rows(), Shape, "residual", format!("{} rows, like x1", x.rows()), residual);
-    typed("gamma", &gamma, &[x.dtype()], &[weight.width()])?;
-    ensure!(eps > 0.0 && eps < 1.0, Value, "eps", "a number between 0 and 1", eps);
-    like("y", &y, &residual)?;
-    like("normed", &normed, &residual)?;
-    let sum = steps.scratch(x.dtype(), residual.shape())?;
-    product.reduce(false, sum, steps)?;
-    steps.call(&add::ADD_RMS_NORM, args![x: sum, residual, weight: gamma, eps], &[normed, y])
 }

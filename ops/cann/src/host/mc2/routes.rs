@@ -7,11 +7,26 @@
 use mc2::Group;
 use mc2::variants::{ExpertsTiling, dispatch, handle_len};
 use opwright_core::DType::I32;
-use opwright_core::{Attempt, Handle, Result, Value, ensure, expect};
+use opwright_core::{Handle, Result, choice, ensure, expect};
 
+use super::{check_size, tensor_parallel};
 use crate::host::moe::index_in;
-use crate::host::unsupported;
+use crate::host::{selector, unsupported};
 use crate::lowering::{Operand, Steps};
+
+choice! {
+    /// A hint at how rows should travel.
+    #[allow(missing_docs, reason = "none changes anything")]
+    pub enum Algorithm {
+        Any = "",
+        FullMesh = "fullmesh",
+        Hierarchy = "hierarchy",
+        FullMeshV1 = "fullmesh_v1",
+        FullMeshV2 = "fullmesh_v2",
+        /// What torch_npu passed before it had such a parameter.
+        Unset = "0",
+    }
+}
 
 /// Where the rows go.
 pub(super) struct Routes<'a, 'g> {
@@ -27,15 +42,51 @@ pub(super) struct Routes<'a, 'g> {
     pub(super) shared: usize,
 }
 
-/// Runs steps that lead to the next collective on `group`. If they fail before it has begun, the other
-/// ranks are told, who would otherwise take this rank's next call for it.
-pub(super) fn leading_to<'a, T>(
-    group: Option<&Handle>,
-    steps: &mut Steps<'a>,
-    stage: impl FnOnce(&mut Steps<'a>) -> Result<T>,
-) -> Result<T> {
-    let group = group.filter(|_| steps.is_running()).cloned().map(Value::<()>::Handle);
-    Attempt::call(group.as_slice()).run(|| stage(steps))
+/// Checks the fields that the dispatch and the combine both have.
+macro_rules! routes {
+    ($args:ident) => {
+        Routes::new(&$crate::host::mc2::routes::Routing {
+            ids: $args.ids,
+            active: $args.active,
+            ep: &$args.ep,
+            ep_size: $args.ep_size,
+            ep_rank: $args.ep_rank,
+            tp: $args.tp.as_ref(),
+            tp_size: $args.tp_size,
+            tp_rank: $args.tp_rank,
+            experts: $args.experts,
+            shared: $args.shared,
+            shared_ranks: $args.shared_ranks,
+            global_batch: $args.global_batch,
+        })?
+    };
+}
+pub(super) use routes;
+
+/// Those fields.
+pub(super) struct Routing<'a, 'g> {
+    pub(super) ids: Operand<'a>,
+    pub(super) active: Option<Operand<'a>>,
+    pub(super) ep: &'g Handle,
+    pub(super) ep_size: usize,
+    pub(super) ep_rank: usize,
+    pub(super) tp: Option<&'g Handle>,
+    pub(super) tp_size: usize,
+    pub(super) tp_rank: usize,
+    pub(super) experts: usize,
+    pub(super) shared: usize,
+    pub(super) shared_ranks: usize,
+    pub(super) global_batch: usize,
+}
+
+fn check_rank(argument: &str, group: &Handle, given: usize) -> Result<()> {
+    let rank = Group::from_handle(group)?.rank();
+    ensure!(rank == given, Value, argument, format!("{rank}, as the group has"), given);
+    Ok(())
+}
+
+pub(super) fn quantises(mode: i64) -> Result<bool> {
+    if mode == 0 || mode == 2 { Ok(mode == 2) } else { Err(unsupported("quant_mode", "0 or 2", mode)) }
 }
 
 /// The native dispatch of `[x, ids]` into `rows`. Returns where this rank's experts end, and the handle.
@@ -63,12 +114,21 @@ pub(super) fn send<'a>(
 }
 
 impl<'a, 'g> Routes<'a, 'g> {
-    pub(super) fn new(
-        (ids, active): (Operand<'a>, Option<Operand<'a>>),
-        (ep, tp): (&'g Handle, Option<&'g Handle>),
-        [ranks, experts, shared, shared_ranks]: [usize; 4],
-    ) -> Result<Self> {
+    pub(super) fn new(routing: &Routing<'a, 'g>) -> Result<Self> {
+        let &Routing { ids, active, ep, ep_size: ranks, experts, shared, shared_ranks, global_batch, .. } =
+            routing;
+        check_size("ep_size", ep, ranks)?;
+        check_rank("ep_rank", ep, routing.ep_rank)?;
+        let tp = tensor_parallel(routing.tp, selector("tp_size", routing.tp_size, 2)?, ep)?;
+        tp.into_iter().try_for_each(|tp| check_rank("tp_rank", tp, routing.tp_rank))?;
         let [tokens, k] = expect::axes("ids", &ids, ["Bs", "K"])?;
+        ensure!(
+            global_batch == 0 || global_batch.is_multiple_of(ranks) && global_batch / ranks >= tokens,
+            Value,
+            "global_batch",
+            format!("0, or {ranks} ranks times a batch of at least this rank's {tokens} tokens"),
+            global_batch
+        );
         active.iter().try_for_each(|active| {
             expect::shape("active", active, &[tokens, k][..active.rank().clamp(1, 2)])
         })?;
@@ -96,7 +156,6 @@ impl<'a, 'g> Routes<'a, 'g> {
                 experts,
             ));
         }
-        ensure!(tp != Some(ep), Value, "tp", "another group than groupEp", "the same");
         Ok(Self {
             ids,
             active,

@@ -1,12 +1,12 @@
 use opwright_comm::{Group, fingerprint};
 use opwright_core::{
-    Arena, Context, Error, ErrorKind, Layout, Result, Value, View, ViewMut, ensure, with_float,
+    Arena, Context, Error, ErrorKind, Handle, Layout, Result, Value, View, ViewMut, ensure, with_float,
 };
 use opwright_simd::SpanMut;
 
 use super::traffic::{Exchange, Traffic};
 use crate::host::receipt::{HEADER, Receipt};
-use crate::tiling::experts::ExpertsTiling;
+use crate::tiling::experts::{ExpertsTiling, Local};
 use crate::{MoeCombine, MoeDispatch};
 
 /// The kernel of [`moe_dispatch`](crate::moe_dispatch()).
@@ -27,10 +27,11 @@ pub fn dispatch(
     handle[..HEADER].copy_from_slice(&receipt.header(rank));
     let (table, slots) = handle[HEADER..].split_at_mut(ranks * experts);
     let own_ends = &mut table[rank * experts..][..experts];
-    let nothing = ViewMut::from_bytes(&mut [], tiling.local.outputs()[0])?;
+    let Local::Sort(plan) = &tiling.local else { unreachable!("it is a dispatch's tiling") };
+    let nothing = ViewMut::from_bytes(&mut [], plan.outputs()[0])?;
     let sorted = [nothing, ViewMut::new(slots, args.ids.shape())?, ViewMut::new(own_ends, &[experts])?];
     let sort = moe::permute(View::from_bytes(&[], args.x.with_width(0)?)?, args.ids, experts);
-    tiling.local.run(context, sort, sorted, workspace.take(tiling.local_workspace))?;
+    plan.run(context, sort, sorted, workspace.take(tiling.local_workspace))?;
     for (slot, &row) in slots.iter().enumerate().filter(|(_, row)| **row >= 0) {
         tokens[row as usize] = (slot / k) as u32;
     }
@@ -78,11 +79,32 @@ pub(crate) fn combine(
     context: &Context,
     mut workspace: Arena,
 ) -> Result<()> {
-    let (group, receipt, handle) =
-        (Group::from_handle(&args.group)?, tiling.receipt, workspace.take(tiling.handle));
-    SpanMut::from(&mut *handle).copy_from(args.handle.row(0));
-    let (rank, dtype, hidden) = (group.rank(), args.rows.dtype(), args.rows.width());
-    let traffic = open(handle, receipt, rank, &args.rows)?;
+    let Local::Sum(plan) = &tiling.local else { unreachable!("it is a combine's tiling") };
+    let layout = Layout::new(args.rows.dtype(), &[args.weights.len(), args.rows.width()])?;
+    let mut returned = ViewMut::from_bytes(workspace.take(tiling.returned), layout)?;
+    let slots =
+        send_back([args.rows, args.handle], &args.group, &mut returned, tiling, context, &mut workspace)?;
+    let sum = [returned.view(), View::new(slots, args.weights.shape())?, args.weights];
+    plan.run_values(context, &sum.map(Value::Tensor), outputs, workspace.take(tiling.local_workspace))
+}
+
+/// The exchange of a combine. `returned` gets the results in the order in which this rank sent their rows. Returns each
+/// slot's row among them, or -1.
+pub fn send_back<'a>(
+    [rows, given_handle]: [View; 2],
+    group: &Handle,
+    returned: &mut ViewMut,
+    tiling: &ExpertsTiling,
+    context: &Context,
+    workspace: &mut Arena<'a>,
+) -> Result<&'a [i32]> {
+    let group = Group::from_handle(group)?;
+    let rank = group.rank();
+    let receipt = tiling.receipt;
+    let handle = workspace.take(tiling.handle);
+    SpanMut::from(&mut *handle).copy_from(given_handle.row(0));
+    let traffic = open(handle, receipt, rank, &rows)?;
+    let (dtype, hidden) = (rows.dtype(), rows.width());
     // Handles of different dispatches would have the ranks expect different messages.
     let which = fingerprint(bytemuck::cast_slice(&handle[receipt.ends()]));
     let terms = format_args!("moe_combine with rows of {dtype}[{hidden}] for dispatch {which:016x}");
@@ -90,17 +112,13 @@ pub(crate) fn combine(
 
     let (starts, arrivals) = (workspace.take(tiling.starts), workspace.take(tiling.arrivals));
     traffic.place(rank, starts, arrivals, |_, _| ());
-    let layout = Layout::new(dtype, &[args.weights.len(), hidden])?;
-    let mut returned = ViewMut::from_bytes(workspace.take(tiling.returned), layout)?;
     let pick = |to: usize, i: usize| arrivals[starts[to] + i] as usize;
     let place = |from: usize, i: usize| traffic.rows(rank, from).start + i;
     let exchange = Exchange { tiling, context, rank, count: |from, to| traffic.rows(to, from).len() };
     // SAFETY: the ends do not decrease, so the rows for different ranks are apart.
-    unsafe { exchange.run(&mut session, (args.rows, pick), (&mut returned, place)) }?;
+    unsafe { exchange.run(&mut session, (rows, pick), (returned, place)) }?;
     session.finish()?;
-
-    let sum = [returned.view(), View::new(&handle[receipt.slots()], args.weights.shape())?, args.weights];
-    tiling.local.run_values(context, &sum.map(Value::Tensor), outputs, workspace.take(tiling.local_workspace))
+    Ok(&handle[receipt.slots()])
 }
 
 /// A handle is the caller's memory, so nothing in it is believed unchecked.

@@ -4,14 +4,13 @@
 use std::ops::Range;
 
 use opwright_comm::{Group, Inbox, Session};
-use opwright_core::{
-    Arena, Context, DType, Definition, Element, Layout, Result, Split, View, ViewMut, with_float,
-};
+use opwright_core::{Arena, Context, DType, Definition, Element, Layout, Result, View, ViewMut, with_float};
 use opwright_gemm::{Operands, Weight};
-use opwright_simd::{Float, LANES, Simd, Span, SpanMut, dispatch};
+use opwright_simd::{Span, SpanMut, dispatch};
 
+use super::streams::{for_runs, sum_in_rank_order};
 use crate::kernel::check_biases;
-use crate::tiling::reduce::{BLOCK, NormTiling, ReduceTiling, Scheme};
+use crate::tiling::reduce::{NormTiling, ReduceTiling, Scheme, relayed_share};
 use crate::{
     MATMUL_ALL_REDUCE, MATMUL_ALL_REDUCE_ADD_RMS_NORM, MATMUL_REDUCE_SCATTER, MatmulAllReduce,
     MatmulAllReduceAddRmsNorm, MatmulReduceScatter,
@@ -127,11 +126,7 @@ impl Reduction<'_> {
         match self.tiling.scheme {
             Scheme::Everyone => 0..len,
             Scheme::Scattered => rank * len..(rank + 1) * len,
-            Scheme::Relayed => {
-                let blocks =
-                    Split { items: len.div_ceil(BLOCK), tasks: self.tiling.ranks, workers: 1 }.range(rank);
-                len.min(blocks.start * BLOCK)..len.min(blocks.end * BLOCK)
-            }
+            Scheme::Relayed => relayed_share(len, rank, self.tiling.ranks),
         }
     }
 
@@ -149,7 +144,7 @@ impl Reduction<'_> {
 
     fn sum_into(&self, inbox: Inbox, to: &ViewMut, elements: Range<usize>) {
         with_float!(to.dtype(), T => self.for_runs::<T>(to, elements, self.tiling.ranks, |first, run| {
-            dispatch!(self.context.token(), |simd| sum_in_rank_order(simd, inbox, first, run))
+            dispatch!(self.context.token(), |simd| sum_in_rank_order::<_, f32, T>(simd, inbox, first, run))
         }))
     }
 
@@ -166,8 +161,7 @@ impl Reduction<'_> {
         }
     }
 
-    /// Shares `elements` of the flattened `to` among the threads, in runs that stay within a row. Each
-    /// comes with its offset from the first of the elements.
+    /// [`for_runs`] for elements that are each made from `terms` of f32.
     fn for_runs<T: Element>(
         &self,
         to: &ViewMut,
@@ -175,42 +169,12 @@ impl Reduction<'_> {
         terms: usize,
         fill: impl Fn(usize, SpanMut<T>) + Sync,
     ) {
-        let width = to.width();
-        self.context.for_each(self.tiling.split(elements.len(), terms), |blocks| {
-            let (mut at, end) = (
-                elements.start + blocks.start * BLOCK,
-                elements.end.min(elements.start + blocks.end * BLOCK),
-            );
-            while at < end {
-                let len = (end - at).min(width - at % width);
-                // SAFETY: nothing else writes `to`, and these blocks are this task's alone.
-                fill(
-                    at - elements.start,
-                    unsafe { to.claim_row(at / width) }.slice(at % width..at % width + len),
-                );
-                at += len;
-            }
-        });
+        let split = self.tiling.split(elements.len(), terms);
+        // SAFETY: `to` is this reduction's output or its outbox, and nothing else writes either.
+        unsafe { for_runs(self.context, split, to, elements, fill) }
     }
 }
 
 fn bytes(elements: Range<usize>, size: usize) -> Range<usize> {
     elements.start * size..elements.end * size
-}
-
-#[inline(always)]
-fn sum_in_rank_order<S: Simd, T: Float>(simd: S, inbox: Inbox, first: usize, out: SpanMut<T>) {
-    for start in (0..out.len()).step_by(BLOCK) {
-        // Adding to -0 changes nothing, not even the sign of a zero.
-        let mut sums = [simd.splat(-0.0); BLOCK / LANES];
-        for part in inbox.parts() {
-            let part = Span::from(part).cast::<f32>();
-            for (i, sum) in sums.iter_mut().enumerate() {
-                *sum = *sum + part.load(simd, first + start + i * LANES);
-            }
-        }
-        for (i, sum) in sums.into_iter().enumerate() {
-            out.store(simd, start + i * LANES, sum);
-        }
-    }
 }

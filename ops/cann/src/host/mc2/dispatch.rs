@@ -1,28 +1,15 @@
-//! The two halves of expert parallelism.
+//! The first half of expert parallelism: tokens go to their experts.
 
 use mc2::variants::sent_rows_index;
-use mc2::{Group, MOE_COMBINE};
-use opwright_core::DType::{F32, I8, I32};
-use opwright_core::{Error, Handle, Result, choice, ensure, expect};
+use opwright_core::DType::{F32, I8};
+use opwright_core::{Error, Result, ensure, expect};
 
-use super::routes::{Routes, leading_to, send};
-use crate::host::moe::unpermute::add_rows;
+use super::leading_to;
+use super::routes::{Algorithm, Routes, quantises, routes, send};
 use crate::host::moe::write_counts;
-use crate::host::{
-    ANY, FLAGS, FLOAT32, HALVES, HALVES_OR_I8, INT32, INT64, absent, present, selector, typed, unsupported,
-};
+use crate::host::{FLAGS, FLOAT32, HALVES, HALVES_OR_I8, INT32, INT64, absent, present, selector, typed};
 use crate::lowering::{Numbers, Operand, Steps};
 use crate::reference;
-
-choice! {
-    /// A hint at how rows should travel.
-    #[allow(missing_docs, reason = "none changes anything")]
-    pub enum Algorithm {
-        Any = "",
-        FullMesh = "fullmesh",
-        Hierarchy = "hierarchy",
-    }
-}
 
 entry_points! {
     /// Sends each token's row to the ranks of its experts, and to those of the shared experts.
@@ -36,6 +23,8 @@ entry_points! {
               shared expert j of rank r is on rank j * c + r % c, where c = Ps // sharedExpertNum\n\
               with quantMode 2: v = x[t] * scales[expert], dynamicScale = max(abs(v)) / 127, row = i8(v / dynamicScale)",
     versions {
+        MOE_DISTRIBUTE_DISPATCH = "aclnnMoeDistributeDispatch" in "aclnn_moe_distribute_dispatch.h",
+            Version::without("algorithm").renaming(&[("assist", "expandIdxOut")]);
         MOE_DISTRIBUTE_DISPATCH_V2 = "aclnnMoeDistributeDispatchV2" in "aclnn_moe_distribute_dispatch_v2.h";
     }
     parameters {
@@ -71,8 +60,8 @@ entry_points! {
         shared_ranks "sharedExpertRankNum": value(usize) = (0),
         /// 0, or 2 for rows of i8.
         quant_mode "quantMode": value(i64) = (0),
-        /// Not needed: the rows of `expandXOut` are the capacity.
-        global_batch "globalBs": value(usize) = (0) => Ignored,
+        /// 0, or P times the most tokens that any rank has. The rows of `expandXOut` are the capacity either way.
+        global_batch "globalBs": value(usize) = (0),
         /// Whether `expertTokenNumsOut` is cumulative (0), or has each expert's own count (1).
         count_kind "expertTokenNumsType": value(usize) = (1),
         /// A hint, which is not needed.
@@ -93,112 +82,8 @@ entry_points! {
         expand_scales "expandScalesOut" mut: output(FLOAT32) = null,
     }
     lower: distribute_dispatch,
-    reference: reference::collectives::dispatch,
-    samples: reference::collectives::dispatch_samples,
-}
-
-entry_points! {
-    /// Sends the experts' results back the way that their rows came, and adds up each token's.
-    ///
-    /// The sum is kept in f32. The two results of a row with a second rank in `groupTp` are added and rounded
-    /// first. A token that takes no part gets zeros.
-    struct Combine, CombineValues;
-    formula: "xOut[t] = sum(expertScales[t, j] * result(t, j) for j in range(K)) \
-              + sum(shared results of t) + sharedExpertX[t]",
-    versions {
-        MOE_DISTRIBUTE_COMBINE_V2 = "aclnnMoeDistributeCombineV2" in "aclnn_moe_distribute_combine_v2.h";
-    }
-    parameters {
-        /// `[capacity, H]`: a result for each row that arrived.
-        rows "expandX": tensor(HALVES),
-        /// As they were dispatched.
-        ids "expertIds": tensor(INT32),
-        /// Not needed: the routes follow from `expertIds` and the mask.
-        assist "assistInfoForCombine": tensor(INT32) = null => Ignored,
-        /// Not needed.
-        ep_counts "epSendCounts": tensor(INT32) = null => Ignored,
-        /// `[Bs, K]`.
-        weights "expertScales": tensor(FLOAT32),
-        /// Not needed.
-        tp_counts "tpSendCountsOptional": tensor(INT32) = null => Ignored,
-        /// As it was for the dispatch.
-        active "xActiveMaskOptional": tensor(FLAGS) = null,
-        /// Null.
-        activation_scale "activationScaleOptional": tensor(ANY) = null => Reserved,
-        /// Null.
-        weight_scale "weightScaleOptional": tensor(ANY) = null => Reserved,
-        /// Null.
-        group_list "groupListOptional": tensor(ANY) = null => Reserved,
-        /// Not needed.
-        expand_scales "expandScalesOptional": tensor(FLOAT32) = null => Ignored,
-        /// `[Bs, H]` or `[b, s, H]`, if no rank has shared experts.
-        shared_x "sharedExpertXOptional": tensor(HALVES) = null,
-        /// As for the dispatch.
-        ep "groupEp": group(),
-        /// Likewise.
-        ep_size "epWorldSize": value(usize),
-        /// Likewise.
-        ep_rank "epRankId": value(usize),
-        /// Likewise.
-        experts "moeExpertNum": value(usize),
-        /// Likewise.
-        tp "groupTp": group() = null,
-        /// Likewise.
-        tp_size "tpWorldSize": value(usize) = (0),
-        /// Likewise.
-        tp_rank "tpRankId": value(usize) = (0),
-        /// 0.
-        shard_type "expertShardType": value(i64) = (0) => Reserved,
-        /// As for the dispatch.
-        shared "sharedExpertNum": value(usize) = (0),
-        /// Likewise.
-        shared_ranks "sharedExpertRankNum": value(usize) = (0),
-        /// Not needed.
-        global_batch "globalBs": value(usize) = (0) => Ignored,
-        /// 0.
-        out_dtype "outDtype": value(i64) = (0) => Reserved,
-        /// 0, or 2 to allow a lossy transport. The rows travel exactly either way.
-        quant_mode "commQuantMode": value(i64) = (0),
-        /// Not used.
-        list_type "groupListType": value(i64) = (0) => Ignored,
-        /// A hint, which is not needed.
-        algorithm "commAlg": value(Algorithm) = null => Ignored,
-        /// `[Bs, H]`, of the results' dtype.
-        out "xOut" mut: output(HALVES),
-    }
-    lower: distribute_combine,
-    reference: reference::collectives::combine,
-    samples: reference::collectives::combine_samples,
-}
-
-/// Both operators have these fields.
-macro_rules! routes {
-    ($args:ident) => {{
-        check_group(["ep_size", "ep_rank"], &$args.ep, [$args.ep_size, $args.ep_rank])?;
-        let tp = (selector("tp_size", $args.tp_size, 2)? == 2)
-            .then(|| present("tp", $args.tp.as_ref(), "that names a live communicator"))
-            .transpose()?;
-        tp.into_iter().try_for_each(|tp| check_group(["tp_size", "tp_rank"], tp, [2, $args.tp_rank]))?;
-        Routes::new(
-            ($args.ids, $args.active),
-            (&$args.ep, tp),
-            [$args.ep_size, $args.experts, $args.shared, $args.shared_ranks],
-        )?
-    }};
-}
-
-fn check_group(names: [&str; 2], group: &Handle, given: [usize; 2]) -> Result<()> {
-    let group = Group::from_handle(group)?;
-    for (name, (own, given)) in
-        names.into_iter().zip([group.world_size(), group.rank()].into_iter().zip(given))
-    {
-        ensure!(own == given, Value, name, format!("{own}, as the group has"), given);
-    }
-    Ok(())
-}
-
-fn quantises(mode: i64) -> Result<bool> {
-    if mode == 0 || mode == 2 { Ok(mode == 2) } else { Err(unsupported("quant_mode", "0 or 2", mode)) }
+    reference: reference::collectives::experts::dispatch,
+    samples: reference::collectives::experts::dispatch_samples,
 }
 
 /// The rows of f32 that are to be quantised, and their ids.
@@ -219,10 +104,11 @@ fn smooth<'a>(args: &Dispatch<'a>, ids: Operand<'a>, steps: &mut Steps<'a>) -> R
 }
 
 fn distribute_dispatch<'a>(args: &Dispatch<'a>, steps: &mut Steps<'a>) -> Result<()> {
-    let (&Dispatch { x, rows, counts, .. }, routes, quantises) =
-        (args, routes!(args), quantises(args.quant_mode)?);
-    let ([_, hidden], [capacity, _]) =
-        (expect::axes("x", &x, ["Bs", "H"])?, expect::axes("rows", &rows, ["capacity", "H"])?);
+    let &Dispatch { x, rows, counts, .. } = args;
+    let routes = routes!(args);
+    let quantises = quantises(args.quant_mode)?;
+    let [_, hidden] = expect::axes("x", &x, ["Bs", "H"])?;
+    let [capacity, _] = expect::axes("rows", &rows, ["capacity", "H"])?;
     expect::shape("x", &x, &[args.ids.rows(), hidden])?;
     typed("rows", &rows, &[if quantises { I8 } else { x.dtype() }], &[capacity, hidden])?;
     ensure!(i32::try_from(capacity).is_ok(), Shape, "rows", "fewer than 2^31 rows", rows);
@@ -318,80 +204,6 @@ fn describe_arrivals<'a>(
                 _ => 0,
             };
             to.set_integer(column, count);
-        }
-    })
-}
-
-fn distribute_combine<'a>(args: &Combine<'a>, steps: &mut Steps<'a>) -> Result<()> {
-    let (&Combine { rows, weights, out, .. }, routes) = (args, routes!(args));
-    quantises(args.quant_mode)?;
-    let ([capacity, hidden], shape @ [tokens, _], dtype) =
-        (expect::axes("rows", &rows, ["capacity", "H"])?, routes.shape(), rows.dtype());
-    expect::shape("weights", &weights, args.ids.shape())?;
-    typed("out", &out, &[dtype], &[tokens, hidden])?;
-    if let Some(shared_x) = args.shared_x {
-        absent("shared_x", &(routes.shared > 0).then_some(()), " where ranks have shared experts")?;
-        expect::dtype("shared_x", &shared_x, dtype)?;
-        ensure!(
-            [shared_x.rows(), shared_x.width()] == [tokens, hidden],
-            Shape,
-            "shared_x",
-            format!("{tokens} rows of {hidden}"),
-            shared_x
-        );
-    }
-
-    // With more to add, each slot's result comes back as it is, and they are summed afterwards.
-    let (slots, own_rows) = (
-        if args.shared_x.is_some() { [args.ids.len(), 1] } else { shape },
-        capacity >> usize::from(routes.tp.is_some()),
-    );
-    let mut bare = |rows| steps.scratch(dtype, &[rows, 0]);
-    let [sent, own, both] = [bare(slots[0])?, bare(own_rows)?, bare(capacity)?];
-    let [ends, handle] = leading_to(routes.tp, steps, |steps| {
-        leading_to(Some(routes.ep), steps, |steps| {
-            send([sent, routes.native_ids(steps)?.reshape(&slots)?, own], routes.local, routes.ep, steps)
-        })
-    })?;
-    let gather = |[rows, handle, to]: [Operand<'a>; 3],
-                  k: usize,
-                  given: Option<Operand>,
-                  group: &Handle,
-                  steps: &mut Steps<'a>| {
-        let weights = steps.scratch(F32, &[to.rows(), k])?;
-        steps.rows("weigh the slots", [weights], &|token, [to]| {
-            to.compute([Numbers::all(1.0)], |[one]| one);
-            given.iter().for_each(|given| to.slice(0..given.width()).convert(given.row(token)));
-        })?;
-        steps.call(&MOE_COMBINE, args![rows, handle, weights, group], &[to])
-    };
-    let mut results = rows;
-    if let Some(tp) = routes.tp {
-        results = steps.scratch(dtype, &[own_rows, hidden])?;
-        leading_to(Some(routes.ep), steps, |steps| {
-            let [_, handle] =
-                leading_to(Some(tp), steps, |steps| Routes::share(tp, [own, ends, both], steps))?;
-            gather([rows, handle, results], 2, None, tp, steps)
-        })?;
-    }
-    let Some(shared_x) = args.shared_x else {
-        return gather([results, handle, out], shape[1], Some(weights), routes.ep, steps);
-    };
-
-    let (returned, numbers) = (steps.scratch(dtype, &[slots[0], hidden])?, steps.scratch(I32, &shape)?);
-    gather([results, handle, returned], 1, None, routes.ep, steps)?;
-    steps.rows("number the slots", [numbers], &|token, [to]| {
-        (0..to.len()).for_each(|choice| {
-            to.set_integer(
-                choice,
-                if routes.takes_part(token, choice) { (token * to.len() + choice) as i64 } else { -1 },
-            )
-        });
-    })?;
-    add_rows([returned, numbers, out], Some(weights), [Some(shared_x), None], None, steps)?;
-    steps.rows("clear the idle tokens", [out], &|token, [row]| {
-        if !routes.takes_part(token, shape[1]) {
-            row.clear();
         }
     })
 }
