@@ -2,20 +2,37 @@
 // back. Each case is also made wrong in every way that must give a status.
 #include <aclnn_add_example.h>
 #include <aclnnop/aclnn_add.h>
+#include <aclnnop/aclnn_allto_all_all_gather_batch_mat_mul.h>
+#include <aclnnop/aclnn_allto_allv_grouped_mat_mul.h>
 #include <aclnnop/aclnn_apply_rotary_pos_emb.h>
 #include <aclnnop/aclnn_apply_rotary_pos_emb_v2.h>
+#include <aclnnop/aclnn_batch_mat_mul_reduce_scatter_allto_all.h>
+#include <aclnnop/aclnn_dequant_rope_quant_kvcache.h>
+#include <aclnnop/aclnn_distribute_barrier.h>
 #include <aclnnop/aclnn_ffn.h>
 #include <aclnnop/aclnn_ffn_v2.h>
 #include <aclnnop/aclnn_ffn_v3.h>
 #include <aclnnop/aclnn_flash_attention_score.h>
 #include <aclnnop/aclnn_flash_attention_score_grad.h>
 #include <aclnnop/aclnn_fused_infer_attention_score_v4.h>
+#include <aclnnop/aclnn_grouped_mat_mul_allto_allv.h>
 #include <aclnnop/aclnn_grouped_matmul_add.h>
+#include <aclnnop/aclnn_grouped_matmul_finalize_routing_v2.h>
+#include <aclnnop/aclnn_grouped_matmul_finalize_routing_v3.h>
+#include <aclnnop/aclnn_grouped_matmul_finalize_routing_weight_nz.h>
+#include <aclnnop/aclnn_grouped_matmul_finalize_routing_weight_nz_v2.h>
 #include <aclnnop/aclnn_grouped_matmul_swiglu_quant.h>
 #include <aclnnop/aclnn_grouped_matmul_v4.h>
 #include <aclnnop/aclnn_grouped_matmul_v5.h>
 #include <aclnnop/aclnn_incre_flash_attention_v4.h>
+#include <aclnnop/aclnn_inplace_matmul_all_reduce_add_rms_norm.h>
+#include <aclnnop/aclnn_interleave_rope.h>
+#include <aclnnop/aclnn_mla_prolog_v2_weight_nz.h>
+#include <aclnnop/aclnn_mla_prolog_v3_weight_nz.h>
 #include <aclnnop/aclnn_moe_compute_expert_tokens.h>
+#include <aclnnop/aclnn_moe_distribute_combine.h>
+#include <aclnnop/aclnn_moe_distribute_combine_add_rms_norm.h>
+#include <aclnnop/aclnn_moe_distribute_dispatch.h>
 #include <aclnnop/aclnn_moe_finalize_routing.h>
 #include <aclnnop/aclnn_moe_finalize_routing_v2.h>
 #include <aclnnop/aclnn_moe_gating_top_k.h>
@@ -36,6 +53,15 @@
 #include <aclnnop/aclnn_moe_token_unpermute_with_ep_grad.h>
 #include <aclnnop/aclnn_moe_token_unpermute_with_routing_map.h>
 #include <aclnnop/aclnn_moe_token_unpermute_with_routing_map_grad.h>
+#include <aclnnop/aclnn_moe_update_expert.h>
+#include <aclnnop/aclnn_nsa_compress.h>
+#include <aclnnop/aclnn_nsa_compress_attention.h>
+#include <aclnnop/aclnn_nsa_compress_attention_infer.h>
+#include <aclnnop/aclnn_nsa_compress_grad.h>
+#include <aclnnop/aclnn_nsa_compress_with_cache.h>
+#include <aclnnop/aclnn_nsa_selected_attention.h>
+#include <aclnnop/aclnn_nsa_selected_attention_grad.h>
+#include <aclnnop/aclnn_nsa_selected_attention_infer.h>
 #include <aclnnop/aclnn_prompt_flash_attention_v3.h>
 #include <aclnnop/aclnn_rope_with_sin_cos_cache.h>
 #include <aclnnop/aclnn_rotary_position_embedding.h>
@@ -282,7 +308,8 @@ static void vary(const EntryPoint& entry, const Case& given) {
     memory = before;
 }
 
-// In place of each null, a tensor with no axes, no memory and a dtype that nothing takes gives the same bytes.
+// In place of each null, a tensor with no axes, no memory and a dtype that nothing takes gives the same
+// bytes.
 static void use_placeholders(const EntryPoint& entry, const Case& given) {
     const std::vector<char> before = memory;
     require(attempt(entry, given, "no fault") == ACL_SUCCESS, subject);
@@ -294,7 +321,8 @@ static void use_placeholders(const EntryPoint& entry, const Case& given) {
         const bool is_mask = name.find("attenMask") == 0;
         argument.tensors = {{ACL_COMPLEX64, ACL_FORMAT_ND, 0, is_mask ? 1u : 0u, {}, {}}};
     }
-    require(attempt(entry, other, "no fault") == ACL_SUCCESS && memory == results, subject + " takes placeholders");
+    require(attempt(entry, other, "no fault") == ACL_SUCCESS && memory == results,
+            subject + " takes placeholders");
 }
 
 static Shape read_numbers(std::istream& in) {

@@ -1,8 +1,8 @@
-// One decoder layer of DeepSeek-V3 on two ranks, in CANN's calls alone: a prefill, and then a step of decoding.
-// Each rank has half of the heads, of the routed experts and of the shared one.
+// One decoder layer of DeepSeek-V3 on two ranks, in CANN's calls alone: a prefill, and then a step of
+// decoding. Each rank has half of the heads, of the routed experts and of the shared one.
 //
-// It reads each tensor from RANK/NAME.in, and writes the layer's results to RANK/NAME.out. Both kinds of file hold
-// doubles, and the first starts with the number of axes and their extents.
+// It reads each tensor from RANK/NAME.in, and writes the layer's results to RANK/NAME.out. Both kinds of file
+// hold doubles, and the first starts with the number of axes and their extents.
 #include <aclnnop/aclnn_add_example.h>
 #include <aclnnop/aclnn_ffn_v3.h>
 #include <aclnnop/aclnn_fused_infer_attention_score_v4.h>
@@ -34,7 +34,8 @@ static List list_of(std::vector<aclTensor*> members) {
 struct Array : Tensor {
     Shape shape;
 
-    Array(aclDataType type, const Shape& shape, const Numbers& values = {}) : Tensor(type, shape, values), shape(shape) {}
+    Array(aclDataType type, const Shape& shape, const Numbers& values = {})
+        : Tensor(type, shape, values), shape(shape) {}
 
     List list() const { return Tensor::list(shape); }
 
@@ -42,7 +43,8 @@ struct Array : Tensor {
     Array tiled() const {
         const Shape tiles{shape[1] / 16, shape[0] / 16, 16, 16};
         Array other = *this;
-        other.handle.reset(aclCreateTensor(shape.data(), 2, type, nullptr, 0, ACL_FORMAT_FRACTAL_NZ, tiles.data(), 4, data.get()),
+        other.handle.reset(aclCreateTensor(shape.data(), 2, type, nullptr, 0, ACL_FORMAT_FRACTAL_NZ,
+                                           tiles.data(), 4, data.get()),
                            aclDestroyTensor);
         return other;
     }
@@ -52,7 +54,8 @@ struct Array : Tensor {
         const Shape dims{shape[0], shape[2]}, strides{shape[1] * shape[2], 1};
         std::vector<aclTensor*> members;
         for (int64_t head = 0; head < shape[1]; ++head)
-            members.push_back(aclCreateTensor(dims.data(), 2, type, strides.data(), head * shape[2], ACL_FORMAT_ND, shape.data(), 3, data.get()));
+            members.push_back(aclCreateTensor(dims.data(), 2, type, strides.data(), head * shape[2],
+                                              ACL_FORMAT_ND, shape.data(), 3, data.get()));
         return list_of(members);
     }
 };
@@ -82,24 +85,25 @@ struct Rank {
         SUCCEEDS(aclrtSynchronizeStream(stream));
         const Numbers values = tensor.read();
         std::ofstream(std::to_string(rank) + "/" + name + ".out", std::ios::binary)
-            .write(reinterpret_cast<const char*>(values.data()), std::streamsize(values.size() * sizeof(double)));
+            .write(reinterpret_cast<const char*>(values.data()),
+                   std::streamsize(values.size() * sizeof(double)));
     }
 
     // Adds every rank's product to the residual stream, and returns its norm.
     Array add_and_norm(const Tensor& x, const Array& weight, const Array& residual, const Array& gamma) {
         const Shape shape{1, residual.shape[0], residual.shape[1]};
         const Array normed = half(residual.shape);
-        START(aclnnMatmulAllReduceAddRmsNorm, stream, x, weight, nullptr, residual.as(shape), gamma, EPS, group, "sum", 0, 1,
-              residual.as(shape), normed.as(shape));
+        START(aclnnMatmulAllReduceAddRmsNorm, stream, x, weight, nullptr, residual.as(shape), gamma, EPS,
+              group, "sum", 0, 1, residual.as(shape), normed.as(shape));
         return normed;
     }
 
     // Products of lists: a group for each member, or with `counts` one x whose rows they cut.
     void multiply(const List& x, const List& weight, const List& out, const aclTensor* counts = nullptr,
                   const List& scale = {}, const List& row_scale = {}) {
-        START(aclnnGroupedMatmulV5, stream, x.get(), weight.get(), nullptr, scale.get(), nullptr, nullptr, nullptr,
-              row_scale.get(), counts, nullptr, nullptr, nullptr, counts ? 3 : 0, counts ? 0 : -1, 0, 0, nullptr, out.get(),
-              nullptr, nullptr);
+        START(aclnnGroupedMatmulV5, stream, x.get(), weight.get(), nullptr, scale.get(), nullptr, nullptr,
+              nullptr, row_scale.get(), counts, nullptr, nullptr, nullptr, counts ? 3 : 0, counts ? 0 : -1, 0,
+              0, nullptr, out.get(), nullptr, nullptr);
     }
 
     // Returns [T, heads * Dv].
@@ -112,18 +116,20 @@ struct Rank {
         const Array unused(ACL_FLOAT, {0});
         char pages[] = "PA_BSND", layout[] = "TND";
         START(aclnnMlaPrologV3WeightNz, stream, x, load("q_down").tiled(), load("q_up").tiled(), key_weight,
-              load("kv_down").tiled(), load("q_norm"), load("kv_norm"), load(step + "_sin"), load(step + "_cos"), latents,
-              rotary_keys, load(step + "_slots", ACL_INT64), nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr,
-              nullptr, nullptr, EPS, EPS, pages, 0, 0, 0, 0, 0, 128, 1.0, 1.0, query, query_rope, unused, unused, unused);
+              load("kv_down").tiled(), load("q_norm"), load("kv_norm"), load(step + "_sin"),
+              load(step + "_cos"), latents, rotary_keys, load(step + "_slots", ACL_INT64), nullptr, nullptr,
+              nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, EPS, EPS, pages, 0, 0, 0, 0, 0,
+              128, 1.0, 1.0, query, query_rope, unused, unused, unused);
 
         const Array attended = half(query.shape), causal(ACL_BOOL, {0});
         const List pool = latents.Tensor::list({latents.shape[0], page_size, latent});
         START(aclnnFusedInferAttentionScoreV4, stream, query, pool.get(), pool.get(), nullptr, causal,
-              array(load_numbers(step + "_ends")).get(), array(load_numbers(step + "_lengths")).get(), nullptr, nullptr,
-              nullptr, nullptr, nullptr, nullptr, nullptr, load("block_table", ACL_INT32), nullptr, nullptr, nullptr, nullptr,
-              nullptr, nullptr, nullptr, nullptr, nullptr, query_rope, rotary_keys.as({latents.shape[0], page_size, rotary}),
-              nullptr, nullptr, nullptr, heads, 1 / std::sqrt(double(plain + rotary)), INT32_MAX, INT32_MAX, layout, 1, 3, 0,
-              page_size, 0, false, 0, 0, 0, attended, unused);
+              array(load_numbers(step + "_ends")).get(), array(load_numbers(step + "_lengths")).get(),
+              nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, load("block_table", ACL_INT32),
+              nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, query_rope,
+              rotary_keys.as({latents.shape[0], page_size, rotary}), nullptr, nullptr, nullptr, heads,
+              1 / std::sqrt(double(plain + rotary)), INT32_MAX, INT32_MAX, layout, 1, 3, 0, page_size, 0,
+              false, 0, 0, 0, attended, unused);
 
         const Array values = half({tokens, heads, value_weight.shape[2]});
         multiply(attended.heads(), value_weight.heads(), values.heads());
@@ -131,28 +137,31 @@ struct Rank {
     }
 
     // A SwiGLU network, or one for each expert whose rows `ends` has.
-    void feed_forward(const Tensor& x, const Array& up, const Array& down, const aclTensor* ends, const Tensor& out) {
-        START(aclnnFFNV3, stream, x, up, down, ends, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr,
-              nullptr, nullptr, "swiglu", 0, true, out);
+    void feed_forward(const Tensor& x, const Array& up, const Array& down, const aclTensor* ends,
+                      const Tensor& out) {
+        START(aclnnFFNV3, stream, x, up, down, ends, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr,
+              nullptr, nullptr, nullptr, nullptr, "swiglu", 0, true, out);
     }
 
     // This rank's share of the experts' result. They are W8A8 if it `quantises`.
     Array experts(const Array& x, bool quantises) {
         const int64_t tokens = x.shape[0], hidden = x.shape[1], slots = tokens * CHOICES;
-        const Array logits = half({tokens, EXPERTS}), weights = half({tokens, CHOICES}), ids(ACL_INT32, weights.shape);
+        const Array logits = half({tokens, EXPERTS}), weights = half({tokens, CHOICES}),
+                    ids(ACL_INT32, weights.shape);
         multiply(x.list(), load("router").list(), logits.list());
-        START(aclnnMoeGatingTopK, stream, logits, load("router_bias"), CHOICES, KEPT_GROUPS, GROUPS, 1, 0, 1, false,
-              ROUTED_SCALING, 1e-20, weights, ids, nullptr);
+        START(aclnnMoeGatingTopK, stream, logits, load("router_bias"), CHOICES, KEPT_GROUPS, GROUPS, 1, 0, 1,
+              false, ROUTED_SCALING, 1e-20, weights, ids, nullptr);
 
         const Array rows(quantises ? ACL_INT8 : ACL_FLOAT16, {slots, hidden}), row_scales(ACL_FLOAT, {slots});
         const Array places(ACL_INT32, {slots}), ends(ACL_INT64, {OWN_EXPERTS}), results = half(rows.shape);
-        START(aclnnMoeInitRoutingV3, stream, x, ids, nullptr, nullptr, -1, -1, EXPERTS, 0, 0, true, quantises ? 1 : -1,
-              array({rank * OWN_EXPERTS, (rank + 1) * OWN_EXPERTS}).get(), 0, rows, places, ends, row_scales);
+        START(aclnnMoeInitRoutingV3, stream, x, ids, nullptr, nullptr, -1, -1, EXPERTS, 0, 0, true,
+              quantises ? 1 : -1, array({rank * OWN_EXPERTS, (rank + 1) * OWN_EXPERTS}).get(), 0, rows,
+              places, ends, row_scales);
         if (quantises) {
             const Array gate_up = load("gate_up_codes", ACL_INT8);
             const Array codes(ACL_INT8, {slots, gate_up.shape[2] / 2}), scales(ACL_FLOAT, {slots});
-            START(aclnnGroupedMatmulSwigluQuant, stream, rows, gate_up, nullptr, nullptr, load("gate_up_scales", ACL_FLOAT),
-                  row_scales, ends, codes, scales, Array(ACL_FLOAT, {}));
+            START(aclnnGroupedMatmulSwigluQuant, stream, rows, gate_up, nullptr, nullptr,
+                  load("gate_up_scales", ACL_FLOAT), row_scales, ends, codes, scales, Array(ACL_FLOAT, {}));
             multiply(codes.list(), load("down_codes", ACL_INT8).list(), results.list(), ends,
                      load("down_scales", ACL_FLOAT).list(), scales.list());
         } else {
@@ -164,8 +173,8 @@ struct Rank {
         const Array shared = half(x.shape), out = half(x.shape);
         feed_forward(x, load("shared_up_gate"), load("shared_down"), nullptr, shared);
         // Mode 3 skips the slots of the other rank's experts, whose row is -1.
-        START(aclnnMoeFinalizeRoutingV2, stream, results.as({1, slots, hidden}), places, shared, nullptr, nullptr, weights,
-              nullptr, 3, out);
+        START(aclnnMoeFinalizeRoutingV2, stream, results.as({1, slots, hidden}), places, shared, nullptr,
+              nullptr, weights, nullptr, 3, out);
         return out;
     }
 
@@ -177,10 +186,12 @@ struct Rank {
             const Array nothing(ACL_FLOAT16, residual.shape, Numbers(residual.count));
             const Array x = add_and_norm(nothing, identity, residual, load("input_norm"));
             const Tensor attended = attend(step, x, latents, rotary_keys);
-            const Array normed = add_and_norm(attended, load("output"), residual, load("post_attention_norm"));
+            const Array normed =
+                add_and_norm(attended, load("output"), residual, load("post_attention_norm"));
             for (const bool quantises : {false, true}) {
                 const Array out = half(residual.shape);
-                START(aclnnMatmulAllReduce, stream, experts(normed, quantises), identity, nullptr, group, "sum", 0, 1, out);
+                START(aclnnMatmulAllReduce, stream, experts(normed, quantises), identity, nullptr, group,
+                      "sum", 0, 1, out);
                 const Array sum = half(residual.shape);
                 START(aclnnAddExample, stream, out, residual, sum);
                 save(step + (quantises ? "_w8a8" : "_f16"), sum);

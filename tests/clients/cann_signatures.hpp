@@ -1,5 +1,5 @@
 // The parameters of each entry point in CANN's order, written apart from the definitions.
-// ! marks a pointer without const, and ? a tensor of indices that are checked.
+// ! marks a pointer without const, ~ a float, and ? a tensor of indices that are checked.
 #define ENTRY(name, list) {#name, entry(name##GetWorkspaceSize, name, list)}
 
 static std::map<string, EntryPoint> entry_points() {
@@ -28,6 +28,20 @@ static std::map<string, EntryPoint> entry_points() {
         "groupEp epWorldSize epRankId moeExpertNum groupTp tpWorldSize tpRankId expertShardType "
         "sharedExpertNum "
         "sharedExpertRankNum ";
+    const string product = "x weight scale biasOptional ",
+                 offsets = "offsetOptional antiquantScaleOptional antiquantOffsetOptional ";
+    const string finalize =
+        "perTokenScaleOptional groupList? sharedInputOptional logit rowIndex? dtype sharedInputWeight~ "
+        "sharedInputOffset transposeX transposeW groupListType ";
+    const string prolog =
+        "tokenX weightDq weightUqQr weightUk weightDkvKr rmsnormGammaCq rmsnormGammaCkv ropeSin ropeCos ";
+    const string prolog_scales =
+        "dequantScaleXOptional dequantScaleWDqOptional dequantScaleWUqQrOptional "
+        "dequantScaleWDkvKrOptional quantScaleCkvOptional quantScaleCkrOptional smoothScalesCqOptional ";
+    const string uneven =
+        "gmmX gmmWeight sendCountsTensorOptional recvCountsTensorOptional mmXOptional mmWeightOptional "
+        "group epWorldSize sendCounts recvCounts transGmmWeight transMmWeight ";
+    const string even = "x weight biasOptional groupEp groupTp epWorldSize tpWorldSize shardType ";
     return {
         ENTRY(aclnnAdd, "self other alpha out!"),
         ENTRY(aclnnAddExample, "x1 x2 out"),
@@ -129,5 +143,113 @@ static std::map<string, EntryPoint> entry_points() {
               "xActiveMaskOptional activationScaleOptional weightScaleOptional groupListOptional "
               "expandScalesOptional sharedExpertXOptional " +
                   ranks + "globalBs outDtype commQuantMode groupListType commAlg xOut!"),
+        ENTRY(aclnnMoeInitRouting,
+              "x rowIdx? expertIdx activeNum expandedXOut expandedRowIdxOut expandedExpertIdxOut"),
+        ENTRY(aclnnMoeInitRoutingQuantV2,
+              "x expertIdx? scaleOptional offsetOptional activeNumOptional expertCapacityOptional "
+              "expertNumOptional dropPadModeOptional expertTokensCountOrCumsumFlagOptional "
+              "expertTokensBeforeCapacityFlagOptional quantMode expandedXOut expandedRowIdxOut "
+              "expertTokensCountOrCumsumOutOptional expertTokensBeforeCapacityOutOptional "
+              "dynamicQuantScaleOutOptional"),
+        ENTRY(aclnnMoeInitRoutingV3,
+              "x expertIdx scaleOptional offsetOptional activeNum expertCapacity expertNum dropPadMode "
+              "expertTokensNumType expertTokensNumFlag quantMode activeExpertRangeOptional rowIdxType "
+              "expandedXOut expandedRowIdxOut expertTokensCountOrCumsumOut expandedScaleOut"),
+        ENTRY(aclnnMoeFinalizeRouting,
+              "expandedX x1 x2Optional biasOptional scalesOptional expandedRowIdx? expertIdxOptional out"),
+        ENTRY(aclnnMoeTokenPermuteGrad, "permutedOutputGrad sortedIndices numTopk paddedMode out"),
+        ENTRY(aclnnMoeTokenUnpermuteGrad,
+              "permutedTokens unpermutedTokensGrad sortedIndices probsOptional paddedMode "
+              "restoreShapeOptional permutedTokensGradOut probsGradOut"),
+        ENTRY(aclnnMoeTokenPermuteWithRoutingMap,
+              "tokens routingMap probsOptional numOutTokens dropAndPad permuteTokensOut "
+              "permuteProbsOutOptional sortedIndicesOut"),
+        ENTRY(aclnnMoeTokenPermuteWithRoutingMapGrad,
+              "permutedTokensGrad permutedProbsGradOptional sortedIndices? routingMap expertsNum tokensNum "
+              "dropAndPad tokensGradOut probsGradOutOptional"),
+        ENTRY(aclnnMoeTokenUnpermuteWithRoutingMap,
+              "permutedTokens sortedIndices? routingMapOptional probsOptional dropAndPad "
+              "restoreShapeOptional unpermutedTokensOut outIndexOut permuteTokenIdOut "
+              "permuteProbsOutOptional"),
+        ENTRY(aclnnMoeTokenUnpermuteWithRoutingMapGrad,
+              "unpermutedTokensGrad outIndex? permuteTokenId routingMapOptional permutedTokensOptional "
+              "probsOptional dropAndPad restoreShapeOptional permutedTokensGradOut probsGradOutOptional"),
+        ENTRY(aclnnGroupedMatmulFinalizeRoutingV2, product + offsets + finalize + "out!"),
+        ENTRY(aclnnGroupedMatmulFinalizeRoutingV3,
+              product + offsets + finalize + "tuningConfigOptional out!"),
+        ENTRY(aclnnGroupedMatmulFinalizeRoutingWeightNz, product + finalize + "out!"),
+        ENTRY(aclnnGroupedMatmulFinalizeRoutingWeightNzV2,
+              product + offsets + finalize + "tuningConfigOptional out!"),
+        ENTRY(aclnnMlaPrologV2WeightNz,
+              prolog + "cacheIndex kvCacheRef! krCacheRef! " + prolog_scales +
+                  "rmsnormEpsilonCq rmsnormEpsilonCkv cacheModeOptional! queryOut queryRopeOut "
+                  "dequantScaleQNopeOutOptional"),
+        ENTRY(aclnnMlaPrologV3WeightNz,
+              prolog + "kvCacheRef! krCacheRef! cacheIndexOptional " + prolog_scales +
+                  "actualSeqLenOptional kNopeClipAlphaOptional rmsnormEpsilonCq rmsnormEpsilonCkv "
+                  "cacheModeOptional! weightQuantMode kvCacheQuantMode queryQuantMode ckvkrRepoMode "
+                  "quantScaleRepoMode tileSize qcQrScale kcScale queryOut queryRopeOut "
+                  "dequantScaleQNopeOutOptional queryNormOutOptional dequantScaleQNormOutOptional"),
+        ENTRY(aclnnNsaCompress,
+              "input weight actSeqLenOptional layoutOptional! compressBlockSize compressStride "
+              "actSeqLenType output"),
+        ENTRY(aclnnNsaCompressGrad,
+              "outputGrad input weight actSeqLenOptional compressBlockSize compressStride actSeqLenType "
+              "layoutOptional! inputGradOut weightGradOut"),
+        ENTRY(aclnnNsaCompressWithCache,
+              "input weight slotMapping actSeqLenOptional blockTableOptional layoutOptional! "
+              "compressBlockSize compressStride actSeqLenType pageBlockSize outputCache!"),
+        ENTRY(aclnnNsaCompressAttention,
+              "query key value attenMaskOptional topkMaskOptional actualSeqQLenOptional "
+              "actualCmpSeqKvLenOptional actualSelSeqKvLenOptional scaleValue headNum inputLayout! "
+              "sparseMode compressBlockSize compressStride selectBlockSize selectBlockCount softmaxMaxOut "
+              "softmaxSumOut attentionOutOut topkIndicesOut"),
+        ENTRY(aclnnNsaCompressAttentionInfer,
+              "query key value attentionMaskOptional blockTableOptional? actualQSeqLenOptional "
+              "actualCmpKvSeqLenOptional actualSelKvSeqLenOptional topKMaskOptional numHeads "
+              "numKeyValueHeads selectBlockSize selectBlockCount compressBlockSize compressBlockStride "
+              "scaleValue layoutOptional! pageBlockSize sparseMode output topKOutput"),
+        ENTRY(aclnnNsaSelectedAttention,
+              "query key value topkIndices? attenMaskOptional actualSeqQLenOptional actualSeqKvLenOptional "
+              "scaleValue headNum inputLayout! sparseMode selectedBlockSize selectedBlockCount "
+              "softmaxMaxOut softmaxSumOut attentionOut"),
+        ENTRY(aclnnNsaSelectedAttentionGrad,
+              "query key value attentionOut attentionOutGrad softmaxMax softmaxSum topkIndices? "
+              "actualSeqQLenOptional actualSeqKvLenOptional attenMaskOptional scaleValue selectedBlockSize "
+              "selectedBlockCount headNum inputLayout! sparseMode dqOut dkOut dvOut"),
+        ENTRY(aclnnNsaSelectedAttentionInfer,
+              "query key value topkIndices? attenMaskOptional blockTableOptional? actualQSeqLenOptional "
+              "actualKvSeqLenOptional layoutOptional! numHeads numKeyValueHeads selectBlockSize "
+              "selectBlockCount pageBlockSize scaleValue sparseMode output"),
+        ENTRY(aclnnInterleaveRope, "x cos sin out!"),
+        ENTRY(aclnnDequantRopeQuantKvcache,
+              "x cos sin kCacheRef! vCacheRef! indices scaleK scaleV offsetKOptional offsetVOptional "
+              "weightScaleOptional activationScaleOptional biasOptional sizeSplits quantModeOptional! "
+              "layoutOptional! kvOutput cacheModeOptional! qOut kOut vOut"),
+        ENTRY(aclnnInplaceMatmulAllReduceAddRmsNorm,
+              "x1 x2 bias residual gamma epsilon group reduceOp commTurn streamMode normOut"),
+        ENTRY(aclnnMoeDistributeDispatch,
+              "x expertIds? scalesOptional xActiveMaskOptional expertScalesOptional " + ranks +
+                  "quantMode globalBs expertTokenNumsType expandXOut! dynamicScalesOut! expandIdxOut! "
+                  "expertTokenNumsOut! epRecvCountsOut! tpRecvCountsOut! expandScalesOut!"),
+        ENTRY(aclnnMoeDistributeCombine,
+              "expandX expertIds? expandIdx epSendCounts expertScales tpSendCountsOptional "
+              "xActiveMaskOptional activationScaleOptional weightScaleOptional groupListOptional "
+              "expandScalesOptional " +
+                  ranks + "globalBs outDtype commQuantMode groupListType xOut!"),
+        ENTRY(aclnnMoeDistributeCombineAddRmsNorm,
+              "expandX expertIds? assistInfoForCombine epSendCounts expertScales residualX gamma "
+              "tpSendCountsOptional xActiveMaskOptional activationScaleOptional weightScaleOptional "
+              "groupListOptional expandScalesOptional sharedExpertXOptional " +
+                  ranks +
+                  "globalBs outDtype commQuantMode groupListType commAlg normEps~ yOut! rstdOut! xOut!"),
+        ENTRY(aclnnMoeUpdateExpert,
+              "expertIds? eplbTable expertScalesOptional pruningThresholdOptional activeMaskOptional "
+              "localRankId worldSize balanceMode balancedExpertIds balancedActiveMask"),
+        ENTRY(aclnnAlltoAllvGroupedMatMul, uneven + "permuteOutFlag gmmY mmYOptional permuteOutOptional"),
+        ENTRY(aclnnGroupedMatMulAlltoAllv, uneven + "gmmY mmYOptional"),
+        ENTRY(aclnnAlltoAllAllGatherBatchMatMul, even + "actType y1 y2Optional y3Optional"),
+        ENTRY(aclnnBatchMatMulReduceScatterAlltoAll, even + "out"),
+        ENTRY(aclnnDistributeBarrier, "xRef group worldSize"),
     };
 }

@@ -12,9 +12,15 @@ __all__ = [
     "add",
     "add_layer_norm",
     "add_rms_norm",
+    "all_gather",
     "all_gather_matmul",
+    "all_reduce",
+    "all_to_all",
     "attention",
     "attention_backward",
+    "barrier",
+    "block_sparse_attention",
+    "block_sparse_attention_backward",
     "cast",
     "causal_conv",
     "embedding",
@@ -41,8 +47,14 @@ __all__ = [
     "pack",
     "pack_blocks",
     "paged_attention",
+    "paged_block_sparse_attention",
+    "paged_top_blocks",
+    "paged_window_pool",
     "permute",
+    "permute_by_map",
     "quantize",
+    "quantized_permute",
+    "reduce_scatter",
     "rms_norm",
     "rms_norm_backward",
     "rope",
@@ -51,12 +63,15 @@ __all__ = [
     "rope_tables",
     "route",
     "sample",
+    "top_blocks",
     "top_keys",
     "unpack",
     "unpermute",
     "unpermute_backward",
     "varlen_attention",
     "varlen_attention_backward",
+    "window_pool",
+    "window_pool_backward",
     "write_cache",
 ]
 
@@ -1002,6 +1017,86 @@ def permute(
             rows for each expert.
         slots: The row that each slot went to, or -1 if it is empty.
         ends: Where each expert's rows end, its padding included.
+    """
+
+def quantized_permute(
+    x: _T,
+    ids: _Tensor,
+    experts: int,
+    capacity: int | None = None,
+    pad: bool = False,
+    first_expert: int = 0,
+    local_experts: int | None = None,
+    smooth: _Tensor | None = None,
+    scale: float | None = None,
+    offset: _Tensor | None = None,
+    *,
+    out: tuple[_T, _T, _T, _T] | None = None,
+) -> tuple[_T, _T, _T, _T]:
+    """`permute` and `quantize` in one pass: the rows for experts with i8 activations.
+
+    A token is rounded once, unless each expert has its own `smooth` or `offset`. The codes and scales have the same
+    bits as `quantize` gives. A row that no slot has is zeros, with a scale of zero.
+
+        e = ids[t, j] - first_expert
+        codes[slots[t, j]], scales[slots[t, j]] = quantize(x[t], smooth[e], scale, offset[e])
+
+    Args:
+        x: `[T, H]`.
+        ids: `[T, k]`: the experts of each token, or -1 for an empty slot.
+        experts: How many experts there are.
+        capacity: As in `permute`.
+        pad: As in `permute`.
+        first_expert: As in `permute`.
+        local_experts: As in `permute`.
+        smooth: `[local experts, H]`, where either may be 1: factors that are applied first.
+        scale: The step between two codes. Without it, each row gets the one with which it spans -127 to
+            127.
+        offset: `[local experts, H]`, where either may be 1: the code of zero. It needs `scale`.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        codes: The rows of `permute`, rounded.
+        scales: The scale of each row.
+        slots: The row that each slot went to, or -1 if it is empty.
+        ends: Where each expert's rows end, its padding included.
+    """
+
+def permute_by_map(
+    x: _T,
+    routing_map: _Tensor,
+    row_count: int,
+    weights: _Tensor | None = None,
+    drop_and_pad: bool = False,
+    *,
+    out: tuple[_T, _T, _T, _T, _T] | None = None,
+) -> tuple[_T, _T, _T, _T, _T]:
+    """Copies each token's row once for each expert that a routing map marks, sorted by expert and then by token.
+
+    Tokens may have any number of experts. `unpermute` with `slots` undoes the move, and takes weights of the map's
+    shape. It is also the backward pass.
+
+        r = slots[t, e]
+        rows[r] = x[t]
+        tokens[r] = t
+        row_weights[r] = weights[t, e]
+
+    Args:
+        x: `[T, H]`.
+        routing_map: `[T, E]`. Anything but zero sends the token to the expert.
+        row_count: How many rows come out: no fewer than there are marks, or with `drop_and_pad` E times
+            a capacity of at most T.
+        weights: `[T, E]`. Without them, every weight is 1.
+        drop_and_pad: Whether every expert gets equally many rows, as in Megatron: the first of its
+            marked tokens, and if those are too few, the first of the others.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        rows: The sorted rows, and then zeros.
+        slots: The row of each token and expert, or -1.
+        ends: Where each expert's rows end.
+        tokens: The token of each row, or -1.
+        row_weights: The weight of each row, or 0.
     """
 
 def unpermute(
@@ -2433,6 +2528,500 @@ def varlen_attention_backward(
         grad_sinks: The gradient of `sinks`, in f32. Only with `return_grad_sinks`.
     """
 
+def window_pool(
+    x: _T,
+    weight: _Tensor,
+    ends: _Tensor,
+    stride: int,
+    rows: int,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """Compresses keys or values by a weighted sum over each sliding window of tokens, as Native Sparse Attention does.
+
+    A sequence of L tokens has `(L - window) / stride + 1` windows, or none if it is shorter than one. The results of
+    all sequences lie end to end.
+
+        out[c, h] = sum(weight[i, h] * x[c * stride + i, h] for i < window), within each sequence
+
+    Args:
+        x: `[T, heads, D]`: sequences that lie end to end.
+        weight: `[window, heads]`, of x's dtype or f32.
+        ends: `[B]`: the tokens of each sequence and all before it, with no leading zero.
+        stride: The tokens from one window to the next.
+        rows: The rows of the output: at least the windows of all sequences.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[rows, heads, D]`. Rows past the last window are zero.
+    """
+
+def paged_window_pool(
+    cache: _T,
+    weight: _Tensor,
+    block_table: _Tensor,
+    lengths: _Tensor,
+    pooled: _Tensor,
+    slots: _Tensor,
+    stride: int,
+    *,
+    out: None = None,
+) -> None:
+    """`window_pool` for decoding: pools the window that each sequence's last token has completed, if it has.
+
+    A sequence that has completed none writes nothing, and its slot is not read. If two name one slot, the later wins.
+
+        x[j] = cache[block_table[b, j / page_size], j % page_size], and first = lengths[b] - window
+        pooled[slots[b], h] = sum(weight[i, h] * x[first + i, h] for i < window), if first >= 0 and first % stride == 0
+
+    Args:
+        cache: `[pages, page_size, heads, D]`: keys or values.
+        weight: `[window, heads]`, of the cache's dtype or f32.
+        block_table: `[B, most_pages]`: the pages of each sequence, in order.
+        lengths: `[B]`: the tokens of each sequence, its newest included.
+        pooled: `[slots, heads, D]`, or pages of slots as in `write_cache`, of the cache's dtype.
+        slots: `[B]`: where each sequence's result goes, or -1 to skip it.
+        stride: The tokens from one window to the next.
+    """
+
+def window_pool_backward(
+    grad: _T,
+    x: _Tensor,
+    weight: _Tensor,
+    ends: _Tensor,
+    stride: int,
+    *,
+    out: tuple[_T, _T] | None = None,
+) -> tuple[_T, _T]:
+    """The gradients of `window_pool`.
+
+    Tokens that are in no window get zeros.
+
+        grad_x[t, h] = sum(weight[i, h] * grad[c, h] for each c and i with c * stride + i = t)
+        grad_weight[i, h] = sum(grad[c, h] . x[c * stride + i, h] for each window c of each sequence)
+
+    Args:
+        grad: `[rows, heads, D]`: the gradient of the forward pass's result.
+        x: As in the forward pass.
+        weight: As in the forward pass.
+        ends: As in the forward pass.
+        stride: As in the forward pass.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        grad_x: The gradient of `x`.
+        grad_weight: The gradient of `weight`.
+    """
+
+def top_blocks(
+    q: _T,
+    k: _Tensor,
+    lse: _Tensor,
+    q_ends: _Tensor,
+    kv_ends: _Tensor,
+    window: int,
+    stride: int,
+    block_size: int,
+    count: int,
+    scale: float | None = None,
+    block_ends: _Tensor | None = None,
+    hidden: _Tensor | None = None,
+    forced: _Tensor | None = None,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """Chooses the blocks of keys for `block_sparse_attention` from attention over compressed keys, as Native Sparse
+    Attention does.
+
+    The probabilities are computed again from that attention's log-sum-exp, and are never stored for all tokens. With a
+    window of 32, a stride of 16 and blocks of 64, block j weighs `p[4j]` to `p[4j + 4]` by 1, 2, 2, 2, 1. Of equal
+    scores the lower block wins, and NaN ranks above every number.
+
+        p[t, g, c] = sum(exp(scale * q[t, h] . k[c, g] - lse[t, h]) for each h of KV head g), or 0 outside the sequence
+        scores[t, g, j] = sum(p[t, g, (j + 1) * block_size / stride - a - b] for a < block_size / stride, b < window / stride)
+        blocks[t, g] = the first count of: the forced j, ascending; the others, by descending score
+
+    Args:
+        q: `[T, heads, D]`.
+        k: `[Tc, kv_heads, D]` of q's dtype: the compressed keys, as from `window_pool`.
+        lse: `[T, heads]`: what attention over those keys returned with `return_lse`.
+        q_ends: `[B]`: the queries of each sequence and all before it, with no leading zero.
+        kv_ends: `[B]`: likewise for the compressed keys.
+        window: The tokens that each compressed key stands for: from `stride` to `block_size`.
+        stride: The tokens from one compressed key to the next. It divides `block_size`.
+        block_size: The tokens in a block.
+        count: How many blocks are chosen for each token and KV head.
+        scale: The factor of the scores, by default `1 / sqrt(D)`.
+        block_ends: `[B]`: the blocks of each sequence and all before it. By default a sequence has
+            those that its windows reach.
+        hidden: `[queries, compressed keys]`, or larger, for all sequences: not 0 where the attention
+            hid a key.
+        forced: `[queries, blocks]`, or larger, for all sequences: not 0 where a block is chosen
+            whatever its score.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        blocks: `[T, kv_heads, count]`: blocks of the token's own sequence, and then -1 if it has too
+            few.
+    """
+
+def paged_top_blocks(
+    q: _T,
+    k_cache: _Tensor,
+    lse: _Tensor,
+    block_table: _Tensor,
+    lengths: _Tensor,
+    window: int,
+    stride: int,
+    block_size: int,
+    count: int,
+    scale: float | None = None,
+    keep_first: int = 0,
+    keep_last: int = 0,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """`top_blocks` for decoding: one query for each sequence, whose compressed keys lie in pages.
+
+    A sequence has the blocks that its windows reach. Pages and floating dtypes are as in `paged_attention`.
+
+        k[c] = k_cache[block_table[b, c / page_size], c % page_size]   for c < lengths[b]
+        blocks[b] = top_blocks(q[b], k, lse[b]), where the first keep_first and the last keep_last are forced
+
+    Args:
+        q: `[B, heads, D]`.
+        k_cache: `[pages, page_size, kv_heads, D]` of q's dtype, or of f16 or bf16 if that is f32: the
+            compressed keys.
+        lse: `[B, heads]`: what `paged_attention` over those keys returned with `return_lse`.
+        block_table: `[B, most_pages]`: the pages of each sequence, in order.
+        lengths: `[B]`: the compressed keys of each sequence.
+        window: The tokens that each compressed key stands for: from `stride` to `block_size`.
+        stride: The tokens from one compressed key to the next. It divides `block_size`.
+        block_size: The tokens in a block.
+        count: How many blocks are chosen for each sequence and KV head.
+        scale: The factor of the scores, by default `1 / sqrt(D)`.
+        keep_first: How many of a sequence's first blocks are chosen whatever their scores.
+        keep_last: Likewise of its last.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        blocks: `[B, kv_heads, count]`: blocks of the sequence, and then -1 if it has too few.
+    """
+
+@overload
+def block_sparse_attention(
+    q: _T,
+    k: _Tensor,
+    v: _Tensor,
+    q_ends: _Tensor,
+    kv_ends: _Tensor,
+    blocks: _Tensor,
+    block_size: int,
+    causal: bool = False,
+    scale: float | None = None,
+    return_lse: Literal[False] = False,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """Attention in which each token sees only a list of blocks of keys for each KV head, as in Native Sparse Attention
+    and MoBA.
+
+    Sequences lie end to end, as in `varlen_attention`. Time and memory grow with the lists, and not with the square
+    of the length. The order of a list changes no bit, and a block that is listed twice counts twice. A query that
+    sees no key gives zeros.
+
+        seen = the keys j of t's sequence with j / block_size in blocks[t, h / (heads / kv_heads)]
+        out[t, h] = attention(q[t, h], k[seen], v[seen])
+
+    Args:
+        q: `[T, heads, D]`, with any strides.
+        k: `[Tk, kv_heads, D]` of q's dtype.
+        v: `[Tk, kv_heads, Dv]` of q's dtype.
+        q_ends: `[B]`: the queries of each sequence and all before it, with no leading zero.
+        kv_ends: `[B]`: likewise for the keys.
+        blocks: `[T, kv_heads, n]`: blocks of the token's own sequence, or -1 for none. `top_blocks`
+            chooses them.
+        block_size: The keys in a block. A sequence's last may have fewer.
+        causal: Whether a query sees no later key. A sequence's last query lines up with its last key.
+        scale: The factor of the scores, by default `1 / sqrt(D)`.
+        return_lse: Whether `lse` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[T, heads, Dv]`.
+        lse: `[T, heads]`: the natural log-sum-exp of each query's scores, or -inf over nothing. Only
+            with `return_lse`.
+    """
+
+@overload
+def block_sparse_attention(
+    q: _T,
+    k: _Tensor,
+    v: _Tensor,
+    q_ends: _Tensor,
+    kv_ends: _Tensor,
+    blocks: _Tensor,
+    block_size: int,
+    causal: bool = False,
+    scale: float | None = None,
+    *,
+    return_lse: Literal[True],
+    out: tuple[_T, _T] | None = None,
+) -> tuple[_T, _T]:
+    """Attention in which each token sees only a list of blocks of keys for each KV head, as in Native Sparse Attention
+    and MoBA.
+
+    Sequences lie end to end, as in `varlen_attention`. Time and memory grow with the lists, and not with the square
+    of the length. The order of a list changes no bit, and a block that is listed twice counts twice. A query that
+    sees no key gives zeros.
+
+        seen = the keys j of t's sequence with j / block_size in blocks[t, h / (heads / kv_heads)]
+        out[t, h] = attention(q[t, h], k[seen], v[seen])
+
+    Args:
+        q: `[T, heads, D]`, with any strides.
+        k: `[Tk, kv_heads, D]` of q's dtype.
+        v: `[Tk, kv_heads, Dv]` of q's dtype.
+        q_ends: `[B]`: the queries of each sequence and all before it, with no leading zero.
+        kv_ends: `[B]`: likewise for the keys.
+        blocks: `[T, kv_heads, n]`: blocks of the token's own sequence, or -1 for none. `top_blocks`
+            chooses them.
+        block_size: The keys in a block. A sequence's last may have fewer.
+        causal: Whether a query sees no later key. A sequence's last query lines up with its last key.
+        scale: The factor of the scores, by default `1 / sqrt(D)`.
+        return_lse: Whether `lse` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[T, heads, Dv]`.
+        lse: `[T, heads]`: the natural log-sum-exp of each query's scores, or -inf over nothing. Only
+            with `return_lse`.
+    """
+
+@overload
+def block_sparse_attention(
+    q: _T,
+    k: _Tensor,
+    v: _Tensor,
+    q_ends: _Tensor,
+    kv_ends: _Tensor,
+    blocks: _Tensor,
+    block_size: int,
+    causal: bool = False,
+    scale: float | None = None,
+    return_lse: bool = False,
+    *,
+    out: Any | None = None,
+) -> Any:
+    """Attention in which each token sees only a list of blocks of keys for each KV head, as in Native Sparse Attention
+    and MoBA.
+
+    Sequences lie end to end, as in `varlen_attention`. Time and memory grow with the lists, and not with the square
+    of the length. The order of a list changes no bit, and a block that is listed twice counts twice. A query that
+    sees no key gives zeros.
+
+        seen = the keys j of t's sequence with j / block_size in blocks[t, h / (heads / kv_heads)]
+        out[t, h] = attention(q[t, h], k[seen], v[seen])
+
+    Args:
+        q: `[T, heads, D]`, with any strides.
+        k: `[Tk, kv_heads, D]` of q's dtype.
+        v: `[Tk, kv_heads, Dv]` of q's dtype.
+        q_ends: `[B]`: the queries of each sequence and all before it, with no leading zero.
+        kv_ends: `[B]`: likewise for the keys.
+        blocks: `[T, kv_heads, n]`: blocks of the token's own sequence, or -1 for none. `top_blocks`
+            chooses them.
+        block_size: The keys in a block. A sequence's last may have fewer.
+        causal: Whether a query sees no later key. A sequence's last query lines up with its last key.
+        scale: The factor of the scores, by default `1 / sqrt(D)`.
+        return_lse: Whether `lse` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[T, heads, Dv]`.
+        lse: `[T, heads]`: the natural log-sum-exp of each query's scores, or -inf over nothing. Only
+            with `return_lse`.
+    """
+
+@overload
+def paged_block_sparse_attention(
+    q: _T,
+    k_cache: _Tensor,
+    v_cache: _Tensor,
+    block_table: _Tensor,
+    lengths: _Tensor,
+    blocks: _Tensor,
+    block_size: int,
+    q_ends: _Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    return_lse: Literal[False] = False,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """`block_sparse_attention` over keys and values that lie in pages.
+
+    Pages, sequences and floating dtypes are as in `paged_attention`. Blocks and pages need not have one size.
+
+        k[j] = k_cache[block_table[b, j / page_size], j % page_size]   for j < lengths[b], and v likewise
+        out[the queries of b] = block_sparse_attention(q[the queries of b], k, v, blocks[the same rows])
+
+    Args:
+        q: `[T, heads, D]`, with any strides.
+        k_cache: `[pages, page_size, kv_heads, D]` of q's dtype, or of f16 or bf16 if that is f32.
+        v_cache: `[pages, page_size, kv_heads, Dv]` of the same dtype.
+        block_table: `[B, most_pages]`: the pages of each sequence, in order.
+        lengths: `[B]`: the keys of each sequence, those of its new tokens included.
+        blocks: `[T, kv_heads, n]`: blocks of the token's own sequence, or -1 for none.
+            `paged_top_blocks` chooses them.
+        block_size: The keys in a block. A sequence's last may have fewer.
+        q_ends: `[B]`: the queries of each sequence and all before it. Without it, each has one.
+        causal: Whether a query sees no later key. A sequence's last query lines up with its last key.
+        scale: The factor of the scores, by default `1 / sqrt(D)`.
+        return_lse: Whether `lse` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[T, heads, Dv]`.
+        lse: `[T, heads]`: the natural log-sum-exp of each query's scores, or -inf over nothing. Only
+            with `return_lse`.
+    """
+
+@overload
+def paged_block_sparse_attention(
+    q: _T,
+    k_cache: _Tensor,
+    v_cache: _Tensor,
+    block_table: _Tensor,
+    lengths: _Tensor,
+    blocks: _Tensor,
+    block_size: int,
+    q_ends: _Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    *,
+    return_lse: Literal[True],
+    out: tuple[_T, _T] | None = None,
+) -> tuple[_T, _T]:
+    """`block_sparse_attention` over keys and values that lie in pages.
+
+    Pages, sequences and floating dtypes are as in `paged_attention`. Blocks and pages need not have one size.
+
+        k[j] = k_cache[block_table[b, j / page_size], j % page_size]   for j < lengths[b], and v likewise
+        out[the queries of b] = block_sparse_attention(q[the queries of b], k, v, blocks[the same rows])
+
+    Args:
+        q: `[T, heads, D]`, with any strides.
+        k_cache: `[pages, page_size, kv_heads, D]` of q's dtype, or of f16 or bf16 if that is f32.
+        v_cache: `[pages, page_size, kv_heads, Dv]` of the same dtype.
+        block_table: `[B, most_pages]`: the pages of each sequence, in order.
+        lengths: `[B]`: the keys of each sequence, those of its new tokens included.
+        blocks: `[T, kv_heads, n]`: blocks of the token's own sequence, or -1 for none.
+            `paged_top_blocks` chooses them.
+        block_size: The keys in a block. A sequence's last may have fewer.
+        q_ends: `[B]`: the queries of each sequence and all before it. Without it, each has one.
+        causal: Whether a query sees no later key. A sequence's last query lines up with its last key.
+        scale: The factor of the scores, by default `1 / sqrt(D)`.
+        return_lse: Whether `lse` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[T, heads, Dv]`.
+        lse: `[T, heads]`: the natural log-sum-exp of each query's scores, or -inf over nothing. Only
+            with `return_lse`.
+    """
+
+@overload
+def paged_block_sparse_attention(
+    q: _T,
+    k_cache: _Tensor,
+    v_cache: _Tensor,
+    block_table: _Tensor,
+    lengths: _Tensor,
+    blocks: _Tensor,
+    block_size: int,
+    q_ends: _Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    return_lse: bool = False,
+    *,
+    out: Any | None = None,
+) -> Any:
+    """`block_sparse_attention` over keys and values that lie in pages.
+
+    Pages, sequences and floating dtypes are as in `paged_attention`. Blocks and pages need not have one size.
+
+        k[j] = k_cache[block_table[b, j / page_size], j % page_size]   for j < lengths[b], and v likewise
+        out[the queries of b] = block_sparse_attention(q[the queries of b], k, v, blocks[the same rows])
+
+    Args:
+        q: `[T, heads, D]`, with any strides.
+        k_cache: `[pages, page_size, kv_heads, D]` of q's dtype, or of f16 or bf16 if that is f32.
+        v_cache: `[pages, page_size, kv_heads, Dv]` of the same dtype.
+        block_table: `[B, most_pages]`: the pages of each sequence, in order.
+        lengths: `[B]`: the keys of each sequence, those of its new tokens included.
+        blocks: `[T, kv_heads, n]`: blocks of the token's own sequence, or -1 for none.
+            `paged_top_blocks` chooses them.
+        block_size: The keys in a block. A sequence's last may have fewer.
+        q_ends: `[B]`: the queries of each sequence and all before it. Without it, each has one.
+        causal: Whether a query sees no later key. A sequence's last query lines up with its last key.
+        scale: The factor of the scores, by default `1 / sqrt(D)`.
+        return_lse: Whether `lse` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[T, heads, Dv]`.
+        lse: `[T, heads]`: the natural log-sum-exp of each query's scores, or -inf over nothing. Only
+            with `return_lse`.
+    """
+
+def block_sparse_attention_backward(
+    grad: _T,
+    q: _Tensor,
+    k: _Tensor,
+    v: _Tensor,
+    result: _Tensor,
+    lse: _Tensor,
+    q_ends: _Tensor,
+    kv_ends: _Tensor,
+    blocks: _Tensor,
+    block_size: int,
+    causal: bool = False,
+    scale: float | None = None,
+    grad_lse: _Tensor | None = None,
+    *,
+    out: tuple[_T, _T, _T] | None = None,
+) -> tuple[_T, _T, _T]:
+    """The gradients of `block_sparse_attention`, computed as by `attention_backward`.
+
+    Keys that no token sees get zeros, and so do rows past the last sequence.
+
+        p = exp(scores - lse), over the keys that each query sees
+        grad_scores = p * (grad @ v^T - sum(grad * result) + grad_lse)
+        grad_v = p^T @ grad, and grad_q and grad_k follow from grad_scores by the chain rule
+
+    Args:
+        grad: The gradient of the forward pass's result.
+        q: As in the forward pass.
+        k: As in the forward pass.
+        v: As in the forward pass.
+        result: What the forward pass returned.
+        lse: What it returned with `return_lse`.
+        q_ends: As in the forward pass.
+        kv_ends: As in the forward pass.
+        blocks: As in the forward pass.
+        block_size: As in the forward pass.
+        causal: As in the forward pass.
+        scale: As in the forward pass.
+        grad_lse: The gradient of `lse`, if that was used.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        grad_q: The gradient of `q`.
+        grad_k: The gradient of `k`.
+        grad_v: The gradient of `v`.
+    """
+
 def rope(
     x: _T,
     cos: _Tensor,
@@ -2955,4 +3544,114 @@ def moe_combine(
 
     Returns:
         out: `[T, H]`: a row for each of this rank's tokens.
+    """
+
+def barrier(
+    group: _native.Group,
+    *,
+    out: None = None,
+) -> None:
+    """Returns once every rank has called it.
+
+    The other collectives need none between them. It is for what the ranks share outside the group, such as
+    files or a clock.
+
+        wait for all ranks
+
+    Args:
+        group: The ranks.
+    """
+
+def all_reduce(
+    x: _T,
+    group: _native.Group,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """Gives every rank the sum of all ranks' tensors.
+
+    The sum is kept in f32, in rank order, and is rounded once. So every rank gets the same bits.
+
+        out = sum(x[r] for r in ranks)
+
+    Args:
+        x: Of the same shape and dtype on every rank.
+        group: The ranks.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: The sum.
+    """
+
+def all_gather(
+    x: _T,
+    group: _native.Group,
+    axis: int = 0,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """Joins all ranks' tensors in rank order, and gives every rank the whole.
+
+        out = concat([x[r] for r in ranks], axis)
+
+    Args:
+        x: Of the same shape and dtype on every rank.
+        group: The ranks.
+        axis: The axis along which they are joined. A negative one counts from the last.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: Like x, but W times as long on that axis.
+    """
+
+def reduce_scatter(
+    x: _T,
+    group: _native.Group,
+    axis: int = 0,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """Sums all ranks' tensors, and gives each rank an equal block of the sum.
+
+    The blocks have the bits that `all_reduce` gives.
+
+        out = split(sum(x[r] for r in ranks), W, axis)[rank]
+
+    Args:
+        x: Of the same shape and dtype on every rank.
+        group: The ranks.
+        axis: The axis that is cut, whose length is a multiple of W. A negative one counts from the
+            last.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: Like x, but with that axis divided by W.
+    """
+
+def all_to_all(
+    x: _T,
+    group: _native.Group,
+    send_counts: Sequence[int] | None = None,
+    recv_counts: Sequence[int] | None = None,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """Cuts x into a block of rows for each rank, and joins the blocks that this rank is sent, in rank order.
+
+    A row is an index of the first axis. Without counts the blocks are equal. With them, a rank may send
+    and receive any number of rows, or none. If one rank expects another number than it is sent, every rank
+    gets an error, and nothing is written.
+
+        out = concat(split(x[r], send_counts[r])[rank] for r in ranks)
+
+    Args:
+        x: `[M, ...]`, with the same dtype and the same other axes on every rank. Without counts, M is
+            the same too, and a multiple of W.
+        group: The ranks.
+        send_counts: The rows that go to each rank. They add up to M.
+        recv_counts: The rows that come from each rank. Both lists are given, or neither.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[sum(recv_counts), ...]`, or like x.
     """

@@ -129,6 +129,16 @@ SCHEMAS = {
         (None, None, None),
         lambda x, ids, experts, capacity, pad, first_expert, local_experts: [([capacity * (experts - first_expert if local_experts is None else local_experts) if pad else ids.shape[0] * ids.shape[1], x.shape[1]], x.dtype), (ids.shape, torch.int32), ([experts - first_expert if local_experts is None else local_experts], torch.int32)],
     ),
+    "quantized_permute": Schema(
+        '(Tensor x, Tensor ids, SymInt experts, SymInt? capacity=None, bool pad=False, SymInt first_expert=0, SymInt? local_experts=None, Tensor? smooth=None, float? scale=None, Tensor? offset=None) -> (Tensor, Tensor, Tensor, Tensor)',
+        (None, None, None, None),
+        lambda x, ids, experts, capacity, pad, first_expert, local_experts, smooth, scale, offset: [([capacity * (experts - first_expert if local_experts is None else local_experts) if pad else ids.shape[0] * ids.shape[1], x.shape[1]], torch.int8), ([capacity * (experts - first_expert if local_experts is None else local_experts) if pad else ids.shape[0] * ids.shape[1]], torch.float32), (ids.shape, torch.int32), ([experts - first_expert if local_experts is None else local_experts], torch.int32)],
+    ),
+    "permute_by_map": Schema(
+        '(Tensor x, Tensor routing_map, SymInt row_count, Tensor? weights=None, bool drop_and_pad=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor)',
+        (None, None, None, None, None),
+        lambda x, routing_map, row_count, weights, drop_and_pad: [([row_count, x.shape[1]], x.dtype), (routing_map.shape, torch.int32), ([routing_map.shape[1]], torch.int32), ([row_count], torch.int32), ([row_count], torch.float32)],
+    ),
     "unpermute": Schema(
         '(Tensor rows, Tensor slots, Tensor? weights=None) -> Tensor',
         (None,),
@@ -188,6 +198,46 @@ SCHEMAS = {
         '(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor result, Tensor lse, Tensor q_ends, Tensor kv_ends, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, Tensor? grad_lse=None, bool return_grad_sinks=False, Tensor? relative_bias=None, Tensor? alibi_slopes=None) -> (Tensor, Tensor, Tensor, Tensor)',
         (None, None, None, 15),
         lambda grad, q, k, v, result, lse, q_ends, kv_ends, causal, causal_offset, scale, window, softcap, sinks, grad_lse, return_grad_sinks, relative_bias, alibi_slopes: [(q.shape, q.dtype), (k.shape, q.dtype), (v.shape, q.dtype), (q.shape[1:2], torch.float32)],
+    ),
+    "window_pool": Schema(
+        '(Tensor x, Tensor weight, Tensor ends, SymInt stride, SymInt rows) -> Tensor',
+        (None,),
+        lambda x, weight, ends, stride, rows: [([rows, *x.shape[1:]], x.dtype)],
+    ),
+    "paged_window_pool": Schema(
+        '(Tensor cache, Tensor weight, Tensor block_table, Tensor lengths, Tensor(pooled!) pooled, Tensor slots, SymInt stride) -> ()',
+        (),
+        lambda cache, weight, block_table, lengths, pooled, slots, stride: [],
+    ),
+    "window_pool_backward": Schema(
+        '(Tensor grad, Tensor x, Tensor weight, Tensor ends, SymInt stride) -> (Tensor, Tensor)',
+        (None, None),
+        lambda grad, x, weight, ends, stride: [(x.shape, x.dtype), (weight.shape, weight.dtype)],
+    ),
+    "top_blocks": Schema(
+        '(Tensor q, Tensor k, Tensor lse, Tensor q_ends, Tensor kv_ends, SymInt window, SymInt stride, SymInt block_size, SymInt count, float? scale=None, Tensor? block_ends=None, Tensor? hidden=None, Tensor? forced=None) -> Tensor',
+        (None,),
+        lambda q, k, lse, q_ends, kv_ends, window, stride, block_size, count, scale, block_ends, hidden, forced: [([q.shape[0], k.shape[1], count], torch.int32)],
+    ),
+    "paged_top_blocks": Schema(
+        '(Tensor q, Tensor k_cache, Tensor lse, Tensor block_table, Tensor lengths, SymInt window, SymInt stride, SymInt block_size, SymInt count, float? scale=None, SymInt keep_first=0, SymInt keep_last=0) -> Tensor',
+        (None,),
+        lambda q, k_cache, lse, block_table, lengths, window, stride, block_size, count, scale, keep_first, keep_last: [([q.shape[0], k_cache.shape[2], count], torch.int32)],
+    ),
+    "block_sparse_attention": Schema(
+        '(Tensor q, Tensor k, Tensor v, Tensor q_ends, Tensor kv_ends, Tensor blocks, SymInt block_size, bool causal=False, float? scale=None, bool return_lse=False) -> (Tensor, Tensor)',
+        (None, 9),
+        lambda q, k, v, q_ends, kv_ends, blocks, block_size, causal, scale, return_lse: [([*q.shape[:2], v.shape[-1]], q.dtype), (q.shape[:2], torch.float32)],
+    ),
+    "paged_block_sparse_attention": Schema(
+        '(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor lengths, Tensor blocks, SymInt block_size, Tensor? q_ends=None, bool causal=False, float? scale=None, bool return_lse=False) -> (Tensor, Tensor)',
+        (None, 10),
+        lambda q, k_cache, v_cache, block_table, lengths, blocks, block_size, q_ends, causal, scale, return_lse: [([*q.shape[:2], v_cache.shape[-1]], q.dtype), (q.shape[:2], torch.float32)],
+    ),
+    "block_sparse_attention_backward": Schema(
+        '(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor result, Tensor lse, Tensor q_ends, Tensor kv_ends, Tensor blocks, SymInt block_size, bool causal=False, float? scale=None, Tensor? grad_lse=None) -> (Tensor, Tensor, Tensor)',
+        (None, None, None),
+        lambda grad, q, k, v, result, lse, q_ends, kv_ends, blocks, block_size, causal, scale, grad_lse: [(q.shape, q.dtype), (k.shape, q.dtype), (v.shape, q.dtype)],
     ),
     "rope": Schema(
         '(Tensor x, Tensor cos, Tensor sin, bool interleaved=False, Tensor? positions=None, bool deinterleave=False) -> Tensor',

@@ -135,7 +135,7 @@ def moe_gating_top_k(
 
         s = norm(x)
         expertIdx = top_k(s + bias, within the best kGroup groups)
-        w = s[expertIdx], for a sigmoid divided by sum(w) + eps
+        w = s[expertIdx], for a sigmoid or with renorm divided by sum(w) + eps
         y = w * routedScalingFactor
 
     Args:
@@ -145,7 +145,8 @@ def moe_gating_top_k(
         kGroup: How many groups are kept.
         groupCount: How many consecutive groups there are. It divides E.
         groupSelectMode: A group counts as its best expert (0), or as the sum of its best two (1).
-        renorm: 0.
+        renorm: With 1, the weights of a softmax are divided by their sum, as those of a sigmoid always
+            are.
         normType: 0 for a softmax, 1 for a sigmoid.
         outFlag: Whether `outOut` is written.
         routedScalingFactor: Multiplies the weights.
@@ -155,6 +156,36 @@ def moe_gating_top_k(
         outOut: `[R, E]`: every s.
     """
     _call("aclnnMoeGatingTopK", (x, biasOptional, k, kGroup, groupCount, groupSelectMode, renorm, normType, outFlag, routedScalingFactor, eps, yOut, expertIdxOut, outOut), None)
+
+
+def moe_init_routing(
+    x: _Tensor,
+    rowIdx: _Tensor,
+    expertIdx: _Tensor,
+    activeNum: int,
+    expandedXOut: _Tensor,
+    expandedRowIdxOut: _Tensor,
+    expandedExpertIdxOut: _Tensor,
+) -> None:
+    """Copies each token's row once for each of its experts, sorted by expert, and numbers the slots as the caller does.
+
+    The sort is stable in the order of `t * K + j`, for choice j of token t.
+
+        row = expandedRowIdx[rowIdx[t, j]]
+        expandedX[row] = x[rowIdx[t, j] % R]
+        expandedExpertIdx[row] = expertIdx[t, j]
+
+    Args:
+        x: `[R, H]`.
+        rowIdx: `[R, K]`: a permutation of the numbers below `R * K`, usually `j * R + t`.
+        expertIdx: `[R, K]`: any numbers.
+        activeNum: K rows are kept for each of so many tokens, so 0 keeps none.
+        expandedXOut: `[min(activeNum, R) * K, H]`, of x's dtype.
+        expandedRowIdxOut: `[R * K]`: the row for each number of `rowIdx`, even past those that are
+            kept.
+        expandedExpertIdxOut: `[R * K]`: the sorted experts.
+    """
+    _call("aclnnMoeInitRouting", (x, rowIdx, expertIdx, activeNum, expandedXOut, expandedRowIdxOut, expandedExpertIdxOut), None)
 
 
 def moe_init_routing_v2(
@@ -180,16 +211,18 @@ def moe_init_routing_v2(
 
     Args:
         x: `[R, H]`.
-        expertIdx: `[R, K]`: 0 or more, and below E if there are counts or a capacity.
-        activeNumOptional: In mode 0, how many rows are kept. 0 keeps all.
+        expertIdx: `[R, K]`: 0 or more, and below E if something is counted, padded or scaled for each
+            expert.
+        activeNumOptional: In mode 0, how many rows are kept. 0 and -1 keep all.
         expertCapacityOptional: In mode 1, the rows C of each expert: 1 to R.
-        expertNumOptional: E. It may be 0 if there are neither counts nor a capacity.
+        expertNumOptional: E. Where `expertIdx` need not be below it, it may be 0 or -1.
         dropPadModeOptional: 0 drops nothing. 1 drops each expert's slots after the first C, and pads it
             with zeros.
         expertTokensCountOrCumsumFlagOptional: No counts (0), cumulative ones (1) or each expert's own
             (2).
         expertTokensBeforeCapacityFlagOptional: Whether the counts before dropping are written.
-        expandedXOut: `[rows kept, H]`, or in mode 1 `[E, C, H]`, of x's dtype.
+        expandedXOut: `[rows kept, H]` or `[R * K, H]`, or in mode 1 `[E, C, H]`. It has x's dtype,
+            unless the rows are rounded.
         expandedRowIdxOut: `[R * K]`: each slot's row, even past those that are kept; or -1 if mode 1
             has dropped it.
         expertTokensCountOrCumsumOutOptional: `[E]`, whatever rows are kept or dropped. In mode 1 it may
@@ -197,6 +230,120 @@ def moe_init_routing_v2(
         expertTokensBeforeCapacityOutOptional: `[E]`. In mode 0 it may be null, whatever its flag.
     """
     _call("aclnnMoeInitRoutingV2", (x, expertIdx, activeNumOptional, expertCapacityOptional, expertNumOptional, dropPadModeOptional, expertTokensCountOrCumsumFlagOptional, expertTokensBeforeCapacityFlagOptional, expandedXOut, expandedRowIdxOut, expertTokensCountOrCumsumOutOptional, expertTokensBeforeCapacityOutOptional), None)
+
+
+def moe_init_routing_quant_v2(
+    x: _Tensor,
+    expertIdx: _Tensor,
+    *,
+    scaleOptional: _Tensor | None = None,
+    offsetOptional: _Tensor | None = None,
+    activeNumOptional: int = 0,
+    expertCapacityOptional: int = 0,
+    expertNumOptional: int = 0,
+    dropPadModeOptional: int = 0,
+    expertTokensCountOrCumsumFlagOptional: int = 0,
+    expertTokensBeforeCapacityFlagOptional: bool = False,
+    quantMode: int,
+    expandedXOut: _Tensor,
+    expandedRowIdxOut: _Tensor,
+    expertTokensCountOrCumsumOutOptional: _Tensor | None = None,
+    expertTokensBeforeCapacityOutOptional: _Tensor | None = None,
+    dynamicQuantScaleOutOptional: _Tensor | None = None,
+) -> None:
+    """Copies each token's row once for each of its experts, sorted by expert.
+
+    The sort is stable. A slot is one choice j of one token t, and has the number `t * K + j`.
+
+    The rows are rounded to i8, as `quantMode` says.
+
+        expandedX[expandedRowIdx[t * K + j]] = x[t]
+
+    Args:
+        x: `[R, H]`.
+        expertIdx: `[R, K]`: 0 or more, and below E if something is counted, padded or scaled for each
+            expert.
+        scaleOptional: With `quantMode` 0, which needs it, `[1]` or `[E]`. With 1, smoothing factors of
+            `[E, H]` or `[1, H]`.
+        offsetOptional: `[1]` or `[E]`, for `quantMode` 0.
+        activeNumOptional: In mode 0, how many rows are kept. 0 and -1 keep all.
+        expertCapacityOptional: In mode 1, the rows C of each expert: 1 to R.
+        expertNumOptional: E. Where `expertIdx` need not be below it, it may be 0 or -1.
+        dropPadModeOptional: 0 drops nothing. 1 drops each expert's slots after the first C, and pads it
+            with zeros.
+        expertTokensCountOrCumsumFlagOptional: No counts (0), cumulative ones (1) or each expert's own
+            (2).
+        expertTokensBeforeCapacityFlagOptional: Whether the counts before dropping are written.
+        quantMode: 0 gives `i8(x * scale + offset)`. 1 gives `i8(v / s)`, where `v = x * scale[expert]`
+            and `s = max(abs(v)) / 127`.
+        expandedXOut: `[rows kept, H]` or `[R * K, H]`, or in mode 1 `[E, C, H]`. It has x's dtype,
+            unless the rows are rounded.
+        expandedRowIdxOut: `[R * K]`: each slot's row, even past those that are kept; or -1 if mode 1
+            has dropped it.
+        expertTokensCountOrCumsumOutOptional: `[E]`, whatever rows are kept or dropped. In mode 1 it may
+            be null, whatever its flag.
+        expertTokensBeforeCapacityOutOptional: `[E]`. In mode 0 it may be null, whatever its flag.
+        dynamicQuantScaleOutOptional: With `quantMode` 1, the s of each row of `expandedXOut`, on one
+            axis. Padding gets 0.
+    """
+    _call("aclnnMoeInitRoutingQuantV2", (x, expertIdx, scaleOptional, offsetOptional, activeNumOptional, expertCapacityOptional, expertNumOptional, dropPadModeOptional, expertTokensCountOrCumsumFlagOptional, expertTokensBeforeCapacityFlagOptional, quantMode, expandedXOut, expandedRowIdxOut, expertTokensCountOrCumsumOutOptional, expertTokensBeforeCapacityOutOptional, dynamicQuantScaleOutOptional), None)
+
+
+def moe_init_routing_v3(
+    x: _Tensor,
+    expertIdx: _Tensor,
+    *,
+    scaleOptional: _Tensor | None = None,
+    offsetOptional: _Tensor | None = None,
+    activeNum: int = -1,
+    expertCapacity: int = -1,
+    expertNum: int = -1,
+    dropPadMode: int = 0,
+    expertTokensNumType: int = 0,
+    expertTokensNumFlag: bool = False,
+    quantMode: int = -1,
+    activeExpertRangeOptional: Sequence[int] | None = None,
+    rowIdxType: int = 0,
+    expandedXOut: _Tensor,
+    expandedRowIdxOut: _Tensor,
+    expertTokensCountOrCumsumOut: _Tensor | None = None,
+    expandedScaleOut: _Tensor | None = None,
+) -> None:
+    """Copies each token's row once for each of its experts that is in a range, sorted by expert, and may round it to i8.
+
+    The sort is stable. A slot is one choice j of one token t, and has the number `t * K + j`. Rows after the last
+    that is kept are left alone.
+
+        expandedX[row(t * K + j)] = x[t], where first <= expertIdx[t, j] < end
+
+    Args:
+        x: `[R, H]`. It may be i8 with `quantMode` -1.
+        expertIdx: `[R, K]`. A slot is dropped unless its expert is in the range.
+        scaleOptional: With `quantMode` -1, each token's scale: `[R]`. With 0, which needs it, `[1]` or
+            `[L]`. With 1, smoothing factors of `[L, H]` or `[1, H]`, for the L experts in the range.
+        offsetOptional: `[1]` or `[L]`, for `quantMode` 0.
+        activeNum: In mode 0, the most rows that are kept. 0 and -1 keep all.
+        expertCapacity: In mode 1, the rows C of each expert: 1 to R.
+        expertNum: E. With a range it may be 0 or -1, except in mode 1 and for pairs of counts.
+        dropPadMode: 0 drops nothing. 1 drops each expert's slots after the first C, and pads it with
+            zeros. It needs all the experts, and `rowIdxType` 0.
+        expertTokensNumType: Cumulative counts (0), each expert's own (1), or pairs of an expert and its
+            count (2).
+        expertTokensNumFlag: Whether the counts are written.
+        quantMode: -1 copies. 0 gives `i8(x * scale + offset)`. 1 gives `i8(v / s)`, where `v = x *
+            scale[expert - first]` and `s = max(abs(v)) / 127`.
+        activeExpertRangeOptional: The first expert and the one after the last, by default 0 and E.
+        rowIdxType: Whether the index gives each slot's row (0), or each row's slot (1).
+        expandedXOut: `[R * K, H]` or `[min(activeNum, R * K), H]`, or in mode 1 `[E, C, H]`. It has x's
+            dtype, unless the rows are rounded.
+        expandedRowIdxOut: `[R * K]`. Type 0 has -1 for a slot that is dropped, and type 1 lists such
+            slots last. `activeNum` drops none.
+        expertTokensCountOrCumsumOut: `[L]`, whatever rows are kept. Pairs are `[E, 2]`: the experts
+            that have slots, and then zeros.
+        expandedScaleOut: For each row of `expandedXOut`, on one axis: its s with `quantMode` 1, and
+            with -1 its token's scale, if there are any. Padding gets 0.
+    """
+    _call("aclnnMoeInitRoutingV3", (x, expertIdx, scaleOptional, offsetOptional, activeNum, expertCapacity, expertNum, dropPadMode, expertTokensNumType, expertTokensNumFlag, quantMode, activeExpertRangeOptional, rowIdxType, expandedXOut, expandedRowIdxOut, expertTokensCountOrCumsumOut, expandedScaleOut), None)
 
 
 def moe_compute_expert_tokens(
@@ -214,6 +361,104 @@ def moe_compute_expert_tokens(
         out: `[E]`, cumulative.
     """
     _call("aclnnMoeComputeExpertTokens", (sortedExperts, numExperts, out), None)
+
+
+def moe_re_routing(
+    tokens: _Tensor,
+    expertTokenNumPerRank: _Tensor,
+    *,
+    perTokenScalesOptional: _Tensor | None = None,
+    expertTokenNumType: int = 1,
+    idxType: int = 0,
+    permuteTokensOut: _Tensor,
+    permutePerTokenScalesOut: _Tensor | None = None,
+    permuteTokenIdxOut: _Tensor,
+    expertTokenNumOut: _Tensor,
+) -> None:
+    """Takes rows in blocks by rank and then expert, and orders them by expert and then rank.
+
+        permuteTokens[i] = tokens[permuteTokenIdx[i]]
+
+    Args:
+        tokens: `[A, H]`.
+        expertTokenNumPerRank: `[ranks, E]`: the rows in each block, which add up to A.
+        perTokenScalesOptional: `[A]`.
+        expertTokenNumType: Whether `expertTokenNumOut` is cumulative (0), or has each expert's own
+            count (1).
+        idxType: Whether the index gives each output row's input row (0), or the reverse (1).
+        permuteTokensOut: Like the tokens.
+        permutePerTokenScalesOut: `[A]`: the scales in the new order, or zeros without any. Then it may
+            be null.
+        permuteTokenIdxOut: `[A]`.
+        expertTokenNumOut: `[E]`, of the dtype of `expertTokenNumPerRank`.
+    """
+    _call("aclnnMoeReRouting", (tokens, expertTokenNumPerRank, perTokenScalesOptional, expertTokenNumType, idxType, permuteTokensOut, permutePerTokenScalesOut, permuteTokenIdxOut, expertTokenNumOut), None)
+
+
+def moe_finalize_routing(
+    expandedX: _Tensor,
+    x1: _Tensor,
+    *,
+    x2Optional: _Tensor | None = None,
+    biasOptional: _Tensor | None = None,
+    scalesOptional: _Tensor | None = None,
+    expandedRowIdx: _Tensor,
+    expertIdxOptional: _Tensor | None = None,
+    out: _Tensor,
+) -> None:
+    """Adds up each token's rows, with a bias for each expert, weights and residuals.
+
+    The sum is kept in f32 and rounded once. A row of -1 removes its whole term.
+
+    It follows `aclnnMoeInitRouting`, and has only mode 0.
+
+        out[t] = x1[t] + x2[t] + sum(scales[t, j] * (expandedX[row(t, j)] + bias[expertIdx[t, j]]) for j in range(K))
+
+    Args:
+        expandedX: `[R * K, H]`, or in modes 1 and 3 `[E, C, H]`.
+        x1: Like `out`.
+        x2Optional: Like `out`. It needs x1.
+        biasOptional: `[E, H]`, of the rows' dtype. It needs `expertIdxOptional`.
+        scalesOptional: `[R, K]`, of any floating type. Without them K is 1, and so is every weight.
+        expandedRowIdx: `[R * K]`. It has `row(t, j)` at `j * R + t` in modes 0 and 1, and at `t * K +
+            j` in modes 2 and 3.
+        expertIdxOptional: `[R, K]`. An expert outside 0 to E - 1 adds no bias.
+        out: `[R, H]`, of the rows' dtype.
+    """
+    _call("aclnnMoeFinalizeRouting", (expandedX, x1, x2Optional, biasOptional, scalesOptional, expandedRowIdx, expertIdxOptional, out), None)
+
+
+def moe_finalize_routing_v2(
+    expandedX: _Tensor,
+    expandedRowIdx: _Tensor,
+    *,
+    x1Optional: _Tensor | None = None,
+    x2Optional: _Tensor | None = None,
+    biasOptional: _Tensor | None = None,
+    scalesOptional: _Tensor | None = None,
+    expertIdxOptional: _Tensor | None = None,
+    dropPadMode: int,
+    out: _Tensor,
+) -> None:
+    """Adds up each token's rows, with a bias for each expert, weights and residuals.
+
+    The sum is kept in f32 and rounded once. A row of -1 removes its whole term.
+
+        out[t] = x1[t] + x2[t] + sum(scales[t, j] * (expandedX[row(t, j)] + bias[expertIdx[t, j]]) for j in range(K))
+
+    Args:
+        expandedX: `[R * K, H]`, or in modes 1 and 3 `[E, C, H]`.
+        expandedRowIdx: `[R * K]`. It has `row(t, j)` at `j * R + t` in modes 0 and 1, and at `t * K +
+            j` in modes 2 and 3.
+        x1Optional: Like `out`.
+        x2Optional: Like `out`. It needs x1.
+        biasOptional: `[E, H]`, of the rows' dtype. It needs `expertIdxOptional`.
+        scalesOptional: `[R, K]`, of any floating type. Without them K is 1, and so is every weight.
+        expertIdxOptional: `[R, K]`. An expert outside 0 to E - 1 adds no bias.
+        dropPadMode: 0 to 3. After `aclnnMoeInitRoutingV2` or V3, it is that operator's mode plus 2.
+        out: `[R, H]`, of the rows' dtype.
+    """
+    _call("aclnnMoeFinalizeRoutingV2", (expandedX, expandedRowIdx, x1Optional, x2Optional, biasOptional, scalesOptional, expertIdxOptional, dropPadMode, out), None)
 
 
 def moe_token_permute(
@@ -242,70 +487,94 @@ def moe_token_permute(
     _call("aclnnMoeTokenPermute", (tokens, indices, numOutTokens, paddedMode, permuteTokensOut, sortedIndicesOut), None)
 
 
-def moe_re_routing(
-    tokens: _Tensor,
-    expertTokenNumPerRank: _Tensor,
+def moe_token_permute_grad(
+    permutedOutputGrad: _Tensor,
+    sortedIndices: _Tensor,
+    numTopk: int,
     *,
-    perTokenScalesOptional: _Tensor | None = None,
-    expertTokenNumType: int = 1,
-    idxType: int = 0,
-    permuteTokensOut: _Tensor,
-    permutePerTokenScalesOut: _Tensor,
-    permuteTokenIdxOut: _Tensor,
-    expertTokenNumOut: _Tensor,
-) -> None:
-    """Takes rows in blocks by rank and then expert, and orders them by expert and then rank.
-
-        permuteTokens[i] = tokens[permuteTokenIdx[i]]
-
-    Args:
-        tokens: `[A, H]`.
-        expertTokenNumPerRank: `[ranks, E]`: the rows in each block, which add up to A.
-        perTokenScalesOptional: `[A]`.
-        expertTokenNumType: Whether `expertTokenNumOut` is cumulative (0), or has each expert's own
-            count (1).
-        idxType: Whether the index gives each output row's input row (0), or the reverse (1).
-        permuteTokensOut: Like the tokens.
-        permutePerTokenScalesOut: `[A]`: the scales in the new order, or zeros without any.
-        permuteTokenIdxOut: `[A]`.
-        expertTokenNumOut: `[E]`, of the dtype of `expertTokenNumPerRank`.
-    """
-    _call("aclnnMoeReRouting", (tokens, expertTokenNumPerRank, perTokenScalesOptional, expertTokenNumType, idxType, permuteTokensOut, permutePerTokenScalesOut, permuteTokenIdxOut, expertTokenNumOut), None)
-
-
-def moe_finalize_routing_v2(
-    expandedX: _Tensor,
-    expandedRowIdx: _Tensor,
-    *,
-    x1Optional: _Tensor | None = None,
-    x2Optional: _Tensor | None = None,
-    biasOptional: _Tensor | None = None,
-    scalesOptional: _Tensor | None = None,
-    expertIdxOptional: _Tensor | None = None,
-    dropPadMode: int,
+    paddedMode: bool = False,
     out: _Tensor,
 ) -> None:
-    """Adds up each token's rows, with a bias for each expert, weights and residuals.
+    """The gradient of `aclnnMoeTokenPermute`.
 
-    The sum is kept in f32 and rounded once. A row of -1 removes its whole term.
+    The sum is kept in f32 and rounded once. A slot whose row was not kept adds nothing.
 
-        out[t] = x1[t] + x2[t] + sum(scales[t, j] * (expandedX[row(t, j)] + bias[expertIdx[t, j]]) for j in range(K))
+        out[t] = sum(permutedOutputGrad[sortedIndices[t * K + j]] for j in range(K))
 
     Args:
-        expandedX: `[R * K, H]`, or in modes 1 and 3 `[E, C, H]`.
-        expandedRowIdx: `[R * K]`. It has `row(t, j)` at `j * R + t` in modes 0 and 1, and at `t * K +
-            j` in modes 2 and 3.
-        x1Optional: Like `out`.
-        x2Optional: Like `out`. It needs `x1Optional`.
-        biasOptional: `[E, H]`, of the rows' dtype. It needs `expertIdxOptional`.
-        scalesOptional: `[R, K]`, of the rows' dtype, or f32 with bf16. Without them K is 1, and so is
-            every weight.
-        expertIdxOptional: `[R, K]`. An expert outside 0 to E - 1 adds no bias.
-        dropPadMode: 0 to 3. Only 1 and 3 allow a row of -1. After `aclnnMoeInitRoutingV2`, it is that
-            operator's mode plus 2.
-        out: `[R, H]`, of the rows' dtype.
+        permutedOutputGrad: `[rows kept, H]`.
+        sortedIndices: `[R * K]`.
+        numTopk: K.
+        paddedMode: False.
+        out: `[R, H]`, of the gradient's dtype.
     """
-    _call("aclnnMoeFinalizeRoutingV2", (expandedX, expandedRowIdx, x1Optional, x2Optional, biasOptional, scalesOptional, expertIdxOptional, dropPadMode, out), None)
+    _call("aclnnMoeTokenPermuteGrad", (permutedOutputGrad, sortedIndices, numTopk, paddedMode, out), None)
+
+
+def moe_token_permute_with_routing_map(
+    tokens: _Tensor,
+    routingMap: _Tensor,
+    *,
+    probsOptional: _Tensor | None = None,
+    numOutTokens: int,
+    dropAndPad: bool = False,
+    permuteTokensOut: _Tensor,
+    permuteProbsOutOptional: _Tensor | None = None,
+    sortedIndicesOut: _Tensor,
+) -> None:
+    """Copies each token's row once for each expert that a map marks, sorted by expert and then by token.
+
+        permuteTokens[r] = tokens[token(r)]
+        permuteProbs[r] = probs[token(r), expert(r)]
+
+    Args:
+        tokens: `[R, H]`.
+        routingMap: `[R, E]`. Without `dropAndPad`, every token has K marks.
+        probsOptional: `[R, E]`, of any floating type.
+        numOutTokens: Rounded down, it is the rows A: `R * K`, or with `dropAndPad` `E * C`, where C is
+            at most R.
+        dropAndPad: Whether each expert gets C rows: the first of its marked tokens, and if those are
+            too few, the first of the others.
+        permuteTokensOut: `[A, H]`, of the tokens' dtype.
+        permuteProbsOutOptional: `[A]`, of the dtype of `probsOptional`. Without those it is left alone.
+        sortedIndicesOut: `[A]`: the row of each token's marks in turn, or with `dropAndPad` the token
+            of each row.
+    """
+    _call("aclnnMoeTokenPermuteWithRoutingMap", (tokens, routingMap, probsOptional, numOutTokens, dropAndPad, permuteTokensOut, permuteProbsOutOptional, sortedIndicesOut), None)
+
+
+def moe_token_permute_with_routing_map_grad(
+    permutedTokensGrad: _Tensor,
+    *,
+    permutedProbsGradOptional: _Tensor | None = None,
+    sortedIndices: _Tensor,
+    routingMap: _Tensor,
+    expertsNum: int,
+    tokensNum: int,
+    dropAndPad: bool = False,
+    tokensGradOut: _Tensor,
+    probsGradOutOptional: _Tensor | None = None,
+) -> None:
+    """The gradients of `aclnnMoeTokenPermuteWithRoutingMap`.
+
+    The sum is kept in f32 and rounded once. Rows that pad an expert count like any other.
+
+        tokensGrad[t] = sum(permutedTokensGrad[r] where token(r) = t)
+        probsGrad[token(r), expert(r)] = permutedProbsGrad[r], and 0 elsewhere
+
+    Args:
+        permutedTokensGrad: `[A, H]`.
+        permutedProbsGradOptional: `[A]`, of any floating type.
+        sortedIndices: `[A]`, from the forward pass.
+        routingMap: `[R, E]`, as in the forward pass.
+        expertsNum: E.
+        tokensNum: R.
+        dropAndPad: As in the forward pass.
+        tokensGradOut: `[R, H]`, of the gradient's dtype.
+        probsGradOutOptional: `[R, E]`, of any floating type. If there are rows but no
+            `permutedProbsGradOptional`, it is left alone.
+    """
+    _call("aclnnMoeTokenPermuteWithRoutingMapGrad", (permutedTokensGrad, permutedProbsGradOptional, sortedIndices, routingMap, expertsNum, tokensNum, dropAndPad, tokensGradOut, probsGradOutOptional), None)
 
 
 def moe_token_unpermute(
@@ -330,10 +599,44 @@ def moe_token_unpermute(
         probsOptional: `[R, K]`, of any floating type. Without them every weight is 1, and K is 1 unless
             there is a range.
         paddedMode: False.
-        restoreShapeOptional: Null.
+        restoreShapeOptional: Ignored, as it serves only `paddedMode`.
         out: `[R, H]`, of the rows' dtype.
     """
     _call("aclnnMoeTokenUnpermute", (permutedTokens, sortedIndices, probsOptional, paddedMode, restoreShapeOptional, out), None)
+
+
+def moe_token_unpermute_grad(
+    permutedTokens: _Tensor,
+    unpermutedTokensGrad: _Tensor,
+    sortedIndices: _Tensor,
+    *,
+    probsOptional: _Tensor | None = None,
+    paddedMode: bool = False,
+    restoreShapeOptional: Sequence[int] | None = None,
+    permutedTokensGradOut: _Tensor,
+    probsGradOut: _Tensor | None = None,
+) -> None:
+    """The gradients of adding up each token's rows, weighted.
+
+    A row gets the gradient of the last slot that names it, and is left alone if none does.
+
+    It follows `aclnnMoeTokenUnpermute`, so the first row is 0, and without weights K is 1.
+
+        row = sortedIndices[t * K + j] - first row
+        permutedTokensGrad[row] = probs[t, j] * grad[t]
+        probsGrad[t, j] = dot(grad[t], permutedTokens[row]), or 0 if there is no such row
+
+    Args:
+        permutedTokens: Like their gradient. `probsOptional` needs them.
+        unpermutedTokensGrad: `[R, H]`.
+        sortedIndices: `[R * K]`.
+        probsOptional: `[R, K]`, of any floating type. Without them every weight is 1.
+        paddedMode: False.
+        restoreShapeOptional: Ignored, as it serves only `paddedMode`.
+        permutedTokensGradOut: `[rows, H]`, of the gradient's dtype.
+        probsGradOut: Like the weights. Without them it is left alone.
+    """
+    _call("aclnnMoeTokenUnpermuteGrad", (permutedTokens, unpermutedTokensGrad, sortedIndices, probsOptional, paddedMode, restoreShapeOptional, permutedTokensGradOut, probsGradOut), None)
 
 
 def moe_token_unpermute_with_ep(
@@ -365,7 +668,7 @@ def moe_token_unpermute_with_ep(
         rangeOptional: The first of the sorted rows that `permutedTokens` holds, and the one after its
             last.
         paddedMode: False.
-        restoreShapeOptional: Null.
+        restoreShapeOptional: Ignored, as it serves only `paddedMode`.
         out: `[R, H]`, of the rows' dtype.
     """
     _call("aclnnMoeTokenUnpermuteWithEp", (permutedTokens, sortedIndices, probsOptional, numTopk, rangeOptional, paddedMode, restoreShapeOptional, out), None)
@@ -384,13 +687,15 @@ def moe_token_unpermute_with_ep_grad(
     permutedTokensGradOut: _Tensor,
     probsGradOut: _Tensor | None = None,
 ) -> None:
-    """The gradients of `aclnnMoeTokenUnpermuteWithEp`.
+    """The gradients of adding up each token's rows, weighted.
 
     A row gets the gradient of the last slot that names it, and is left alone if none does.
 
+    It follows `aclnnMoeTokenUnpermuteWithEp`.
+
         row = sortedIndices[t * K + j] - first row
         permutedTokensGrad[row] = probs[t, j] * grad[t]
-        probsGrad[t, j] = dot(grad[t], permutedTokens[row]), or 0 outside the range
+        probsGrad[t, j] = dot(grad[t], permutedTokens[row]), or 0 if there is no such row
 
     Args:
         unpermutedTokensGrad: `[R, H]`.
@@ -398,14 +703,86 @@ def moe_token_unpermute_with_ep_grad(
         permutedTokensOptional: Like their gradient. `probsOptional` needs them.
         probsOptional: `[R, K]`, of any floating type. Without them every weight is 1.
         paddedMode: False.
-        restoreShapeOptional: Null.
-        rangeOptional: The first row and the one after the last, by default all. A negative one counts
-            from `R * K`.
+        restoreShapeOptional: Ignored, as it serves only `paddedMode`.
+        rangeOptional: The first row and the one after the last, by default all that have a gradient. A
+            negative one counts from `R * K`.
         topkNum: K, if there are no weights.
-        permutedTokensGradOut: `[rows in the range, H]`, of the gradient's dtype.
-        probsGradOut: Like the weights. Without them it is null or empty.
+        permutedTokensGradOut: `[rows, H]`, of the gradient's dtype.
+        probsGradOut: Like the weights. Without them it is left alone.
     """
     _call("aclnnMoeTokenUnpermuteWithEpGrad", (unpermutedTokensGrad, sortedIndices, permutedTokensOptional, probsOptional, paddedMode, restoreShapeOptional, rangeOptional, topkNum, permutedTokensGradOut, probsGradOut), None)
+
+
+def moe_token_unpermute_with_routing_map(
+    permutedTokens: _Tensor,
+    sortedIndices: _Tensor,
+    *,
+    routingMapOptional: _Tensor | None = None,
+    probsOptional: _Tensor | None = None,
+    dropAndPad: bool = False,
+    restoreShapeOptional: Sequence[int] | None = None,
+    unpermutedTokensOut: _Tensor,
+    outIndexOut: _Tensor,
+    permuteTokenIdOut: _Tensor,
+    permuteProbsOutOptional: _Tensor | None = None,
+) -> None:
+    """Adds up each token's rows, weighted, after `aclnnMoeTokenPermuteWithRoutingMap`.
+
+    The sum is kept in f32 and rounded once. Rows that pad an expert count like any other.
+
+        unpermutedTokens[t] = sum(probs[t, expert(r)] * permutedTokens[r] where token(r) = t)
+
+    Args:
+        permutedTokens: `[A, H]`.
+        sortedIndices: `[A]`: the row of each token's marks in turn, or with `dropAndPad` the token of
+            each row.
+        routingMapOptional: `[R, E]`, with `A / R` marks for every token. It is read only with
+            `probsOptional` and without `dropAndPad`.
+        probsOptional: `[R, E]`, of any floating type. Without them every weight is 1.
+        dropAndPad: Whether each expert has `A / E` rows.
+        restoreShapeOptional: R and H.
+        unpermutedTokensOut: `[R, H]`, of the rows' dtype.
+        outIndexOut: `[A]`: the rows of each token in turn. With `dropAndPad` that is a stable argsort
+            of `sortedIndices`.
+        permuteTokenIdOut: `[A]`: the token of each of those.
+        permuteProbsOutOptional: `[A]`: the weight for each element of `sortedIndices`, of the dtype of
+            `probsOptional`. Without those it is left alone.
+    """
+    _call("aclnnMoeTokenUnpermuteWithRoutingMap", (permutedTokens, sortedIndices, routingMapOptional, probsOptional, dropAndPad, restoreShapeOptional, unpermutedTokensOut, outIndexOut, permuteTokenIdOut, permuteProbsOutOptional), None)
+
+
+def moe_token_unpermute_with_routing_map_grad(
+    unpermutedTokensGrad: _Tensor,
+    outIndex: _Tensor,
+    permuteTokenId: _Tensor,
+    *,
+    routingMapOptional: _Tensor | None = None,
+    permutedTokensOptional: _Tensor | None = None,
+    probsOptional: _Tensor | None = None,
+    dropAndPad: bool = False,
+    restoreShapeOptional: Sequence[int] | None = None,
+    permutedTokensGradOut: _Tensor,
+    probsGradOutOptional: _Tensor | None = None,
+) -> None:
+    """The gradients of `aclnnMoeTokenUnpermuteWithRoutingMap`.
+
+        permutedTokensGrad[r] = probs[token(r), expert(r)] * grad[token(r)]
+        probsGrad[token(r), expert(r)] = dot(grad[token(r)], permutedTokens[r]), and 0 elsewhere
+
+    Args:
+        unpermutedTokensGrad: `[R, H]`.
+        outIndex: `[A]`, from the forward pass. Without `dropAndPad`, it is the same as `sortedIndices`
+            there.
+        permuteTokenId: `[A]`, from the forward pass. It is read only with `dropAndPad`.
+        routingMapOptional: As in the forward pass.
+        permutedTokensOptional: Like their gradient. `probsOptional` needs them.
+        probsOptional: As in the forward pass.
+        dropAndPad: As in the forward pass.
+        restoreShapeOptional: R and H.
+        permutedTokensGradOut: `[A, H]`, of the gradient's dtype.
+        probsGradOutOptional: `[R, E]`, of any floating type. Without `probsOptional` it is left alone.
+    """
+    _call("aclnnMoeTokenUnpermuteWithRoutingMapGrad", (unpermutedTokensGrad, outIndex, permuteTokenId, routingMapOptional, permutedTokensOptional, probsOptional, dropAndPad, restoreShapeOptional, permutedTokensGradOut, probsGradOutOptional), None)
 
 
 def ffn(
@@ -1053,9 +1430,9 @@ def flash_attention_score(
 ) -> None:
     """Attention for training, which keeps the statistics of its softmax for the backward pass.
 
-    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to
-    the query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its
-    statistics. With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+    Nothing scales the scores but `scaleValue`. The probabilities may be rounded to the query's dtype. A
+    query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics. With
+    `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
 
     | `sparseMode` | If | The mask is |
     |---|---|---|
@@ -1066,36 +1443,45 @@ def flash_attention_score(
     | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
     | 5 | the mask is 0, and `j <= i + d` or `j < prefix[b]` | full |
     | 6 | `j <= i + d` or `j < prefix[b]` | `[3072, 2048]`, or empty; not read |
+    | 7 | as for 4 in the last sequence that has queries, and as for 3 in the others | as for 2 |
+    | 8 | as for 4 in the first sequence that has queries, and as for 2 in the others | as for 2 |
+
+    The pse has one of three forms:
+
+    | Form | Shape | `pse[i, j]` is |
+    |---|---|---|
+    | Full | `[B or 1, N, Sq or 1, Skv]` | that element |
+    | ALiBi's last rows | `[B or 1, N, 1024, S]` | `j - i + S - 1` of the last row |
+    | Slopes of f32 | `[N]` or `[B, N]` | `-slope * abs(i + qStartIdx - j - kvStartIdx)` |
+
+    The second needs a causal rule and an Sq of Skv. Packed sequences take no other, with an S of at least the
+    longest length, and S rows if that is fewer. Slopes go with `pseType` 2, or with 3, which takes the square
+    root of the distance.
 
         P = softmax((query @ key^T + pse) * scaleValue)
-        Z = dropMask / keepProb
-        out = (P * Z) @ value
-        dv = (P * Z)^T @ dy
-        dS = P * (Z * (dy @ value^T) - rowsum(dy * out)) * scaleValue
-        dq = dS @ key
-        dk = dS^T @ query
+        out = (P * dropMask / keepProb) @ value
 
     Args:
         query: As the layout says.
         key: Of the query's dtype, with a number of heads that divides N.
         value: Like the keys, with Dv for D.
-        realShiftOptional: The pse: `[B or 1, N, Sq or 1, Skv]`, of the query's dtype. Packed sequences
-            take none.
+        realShiftOptional: The pse. Unless it is slopes, it has the query's dtype.
         dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
             keeps the probability.
         paddingMaskOptional: Null or empty.
         attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
-            Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
-        prefixOptional: `[B]`, for sparse modes 5 and 6 with a mask. Otherwise null or zeros.
+            Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`. If that is empty, there is
+            no mask.
+        prefixOptional: `[B]`. Only sparse modes 5 and 6 with a mask read it.
         scaleValue: The factor of the scores.
         keepProb: Above 0 and at most 1. Below 1 it needs `dropMaskOptional`.
-        preTokens: For sparse modes 0 and 4.
-        nextTokens: For sparse modes 0 and 4.
+        preTokens: For sparse modes 0, 4, 7 and 8.
+        nextTokens: For sparse modes 0, 4, 7 and 8.
         headNum: N.
         inputLayout: `TND` exactly for the versions that take the sequences' lengths. H is `N * D`. One
             of "BSH", "SBH", "BSND", "BNSD", "TND".
-        innerPrecise: 0 to 2. It changes nothing.
-        sparseMode: 0 to 6, and not 5 for packed sequences.
+        innerPrecise: It changes nothing.
+        sparseMode: 0 to 6; for packed sequences, 0 to 4 or 6 to 8.
         softmaxMaxOut: `[B, N, Sq, 8]`: each query's greatest score, eight times. For packed sequences
             the shape is `[T, N, 8]`, but the memory holds a block `[N, Sq, 8]` for each.
         softmaxSumOut: Likewise: the sum of `exp(score - greatest)`, before dropout.
@@ -1133,9 +1519,9 @@ def flash_attention_score_v2(
 ) -> None:
     """Attention for training, which keeps the statistics of its softmax for the backward pass.
 
-    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to
-    the query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its
-    statistics. With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+    Nothing scales the scores but `scaleValue`. The probabilities may be rounded to the query's dtype. A
+    query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics. With
+    `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
 
     | `sparseMode` | If | The mask is |
     |---|---|---|
@@ -1146,39 +1532,50 @@ def flash_attention_score_v2(
     | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
     | 5 | the mask is 0, and `j <= i + d` or `j < prefix[b]` | full |
     | 6 | `j <= i + d` or `j < prefix[b]` | `[3072, 2048]`, or empty; not read |
+    | 7 | as for 4 in the last sequence that has queries, and as for 3 in the others | as for 2 |
+    | 8 | as for 4 in the first sequence that has queries, and as for 2 in the others | as for 2 |
+
+    The pse has one of three forms:
+
+    | Form | Shape | `pse[i, j]` is |
+    |---|---|---|
+    | Full | `[B or 1, N, Sq or 1, Skv]` | that element |
+    | ALiBi's last rows | `[B or 1, N, 1024, S]` | `j - i + S - 1` of the last row |
+    | Slopes of f32 | `[N]` or `[B, N]` | `-slope * abs(i + qStartIdx - j - kvStartIdx)` |
+
+    The second needs a causal rule and an Sq of Skv. Packed sequences take no other, with an S of at least the
+    longest length, and S rows if that is fewer. Slopes go with `pseType` 2, or with 3, which takes the square
+    root of the distance.
 
         P = softmax((query @ key^T + pse) * scaleValue)
-        Z = dropMask / keepProb
-        out = (P * Z) @ value
-        dv = (P * Z)^T @ dy
-        dS = P * (Z * (dy @ value^T) - rowsum(dy * out)) * scaleValue
-        dq = dS @ key
-        dk = dS^T @ query
+        out = (P * dropMask / keepProb) @ value
 
     Args:
         query: As the layout says.
         key: Of the query's dtype, with a number of heads that divides N.
         value: Like the keys, with Dv for D.
-        realShiftOptional: The pse: `[B or 1, N, Sq or 1, Skv]`, of the query's dtype. Packed sequences
-            take none.
+        realShiftOptional: The pse. Unless it is slopes, it has the query's dtype.
         dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
             keeps the probability.
         paddingMaskOptional: Null or empty.
         attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
-            Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
-        prefixOptional: `[B]`, for sparse modes 5 and 6 with a mask. Otherwise null or zeros.
-        qStartIdxOptional: Null or zeros.
-        kvStartIdxOptional: Likewise.
+            Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`. If that is empty, there is
+            no mask.
+        prefixOptional: `[B]`. Only sparse modes 5 and 6 with a mask read it.
+        qStartIdxOptional: One number, by default 0: the position of the first query. Only slopes read
+            it.
+        kvStartIdxOptional: Likewise for the first key.
         scaleValue: The factor of the scores.
         keepProb: Above 0 and at most 1. Below 1 it needs `dropMaskOptional`.
-        preTokens: For sparse modes 0 and 4.
-        nextTokens: For sparse modes 0 and 4.
+        preTokens: For sparse modes 0, 4, 7 and 8.
+        nextTokens: For sparse modes 0, 4, 7 and 8.
         headNum: N.
         inputLayout: `TND` exactly for the versions that take the sequences' lengths. H is `N * D`. One
             of "BSH", "SBH", "BSND", "BNSD", "TND".
-        innerPrecise: 0 to 2. It changes nothing.
-        sparseMode: 0 to 6, and not 5 for packed sequences.
-        pseType: Whether the pse is added before the scores are scaled (1), or after (0).
+        innerPrecise: It changes nothing.
+        sparseMode: 0 to 6; for packed sequences, 0 to 4 or 6 to 8.
+        pseType: The pse is added before the scores are scaled (1), or after (0, and for slopes 2 and
+            3).
         softmaxMaxOut: `[B, N, Sq, 8]`: each query's greatest score, eight times. For packed sequences
             the shape is `[T, N, 8]`, but the memory holds a block `[N, Sq, 8]` for each.
         softmaxSumOut: Likewise: the sum of `exp(score - greatest)`, before dropout.
@@ -1215,9 +1612,9 @@ def flash_attention_var_len_score(
 ) -> None:
     """Attention for training, which keeps the statistics of its softmax for the backward pass.
 
-    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to
-    the query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its
-    statistics. With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+    Nothing scales the scores but `scaleValue`. The probabilities may be rounded to the query's dtype. A
+    query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics. With
+    `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
 
     | `sparseMode` | If | The mask is |
     |---|---|---|
@@ -1228,40 +1625,50 @@ def flash_attention_var_len_score(
     | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
     | 5 | the mask is 0, and `j <= i + d` or `j < prefix[b]` | full |
     | 6 | `j <= i + d` or `j < prefix[b]` | `[3072, 2048]`, or empty; not read |
+    | 7 | as for 4 in the last sequence that has queries, and as for 3 in the others | as for 2 |
+    | 8 | as for 4 in the first sequence that has queries, and as for 2 in the others | as for 2 |
+
+    The pse has one of three forms:
+
+    | Form | Shape | `pse[i, j]` is |
+    |---|---|---|
+    | Full | `[B or 1, N, Sq or 1, Skv]` | that element |
+    | ALiBi's last rows | `[B or 1, N, 1024, S]` | `j - i + S - 1` of the last row |
+    | Slopes of f32 | `[N]` or `[B, N]` | `-slope * abs(i + qStartIdx - j - kvStartIdx)` |
+
+    The second needs a causal rule and an Sq of Skv. Packed sequences take no other, with an S of at least the
+    longest length, and S rows if that is fewer. Slopes go with `pseType` 2, or with 3, which takes the square
+    root of the distance.
 
     The sequences lie end to end. One that has no keys gets zeros as its statistics.
 
         P = softmax((query @ key^T + pse) * scaleValue)
-        Z = dropMask / keepProb
-        out = (P * Z) @ value
-        dv = (P * Z)^T @ dy
-        dS = P * (Z * (dy @ value^T) - rowsum(dy * out)) * scaleValue
-        dq = dS @ key
-        dk = dS^T @ query
+        out = (P * dropMask / keepProb) @ value
 
     Args:
         query: As the layout says.
         key: Of the query's dtype, with a number of heads that divides N.
         value: Like the keys, with Dv for D.
-        realShiftOptional: The pse: `[B or 1, N, Sq or 1, Skv]`, of the query's dtype. Packed sequences
-            take none.
+        realShiftOptional: The pse. Unless it is slopes, it has the query's dtype.
         dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
             keeps the probability.
         paddingMaskOptional: Null or empty.
         attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
-            Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
-        prefixOptional: `[B]`, for sparse modes 5 and 6 with a mask. Otherwise null or zeros.
-        actualSeqQLenOptional: Where each sequence's queries end.
+            Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`. If that is empty, there is
+            no mask.
+        prefixOptional: `[B]`. Only sparse modes 5 and 6 with a mask read it.
+        actualSeqQLenOptional: Where each sequence's queries end. Zeros at the end of both lists are
+            sequences that take no part.
         actualSeqKvLenOptional: Where each sequence's keys end.
         scaleValue: The factor of the scores.
         keepProb: Above 0 and at most 1. Below 1 it needs `dropMaskOptional`.
-        preTokens: For sparse modes 0 and 4.
-        nextTokens: For sparse modes 0 and 4.
+        preTokens: For sparse modes 0, 4, 7 and 8.
+        nextTokens: For sparse modes 0, 4, 7 and 8.
         headNum: N.
         inputLayout: `TND` exactly for the versions that take the sequences' lengths. H is `N * D`. One
             of "BSH", "SBH", "BSND", "BNSD", "TND".
-        innerPrecise: 0 to 2. It changes nothing.
-        sparseMode: 0 to 6, and not 5 for packed sequences.
+        innerPrecise: It changes nothing.
+        sparseMode: 0 to 6; for packed sequences, 0 to 4 or 6 to 8.
         softmaxMaxOut: `[B, N, Sq, 8]`: each query's greatest score, eight times. For packed sequences
             the shape is `[T, N, 8]`, but the memory holds a block `[N, Sq, 8]` for each.
         softmaxSumOut: Likewise: the sum of `exp(score - greatest)`, before dropout.
@@ -1299,9 +1706,9 @@ def flash_attention_var_len_score_v4(
 ) -> None:
     """Attention for training, which keeps the statistics of its softmax for the backward pass.
 
-    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to
-    the query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its
-    statistics. With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+    Nothing scales the scores but `scaleValue`. The probabilities may be rounded to the query's dtype. A
+    query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics. With
+    `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
 
     | `sparseMode` | If | The mask is |
     |---|---|---|
@@ -1312,40 +1719,50 @@ def flash_attention_var_len_score_v4(
     | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
     | 5 | the mask is 0, and `j <= i + d` or `j < prefix[b]` | full |
     | 6 | `j <= i + d` or `j < prefix[b]` | `[3072, 2048]`, or empty; not read |
+    | 7 | as for 4 in the last sequence that has queries, and as for 3 in the others | as for 2 |
+    | 8 | as for 4 in the first sequence that has queries, and as for 2 in the others | as for 2 |
+
+    The pse has one of three forms:
+
+    | Form | Shape | `pse[i, j]` is |
+    |---|---|---|
+    | Full | `[B or 1, N, Sq or 1, Skv]` | that element |
+    | ALiBi's last rows | `[B or 1, N, 1024, S]` | `j - i + S - 1` of the last row |
+    | Slopes of f32 | `[N]` or `[B, N]` | `-slope * abs(i + qStartIdx - j - kvStartIdx)` |
+
+    The second needs a causal rule and an Sq of Skv. Packed sequences take no other, with an S of at least the
+    longest length, and S rows if that is fewer. Slopes go with `pseType` 2, or with 3, which takes the square
+    root of the distance.
 
     The sequences lie end to end. One that has no keys gets zeros as its statistics.
 
         P = softmax((query @ key^T + pse) * scaleValue)
-        Z = dropMask / keepProb
-        out = (P * Z) @ value
-        dv = (P * Z)^T @ dy
-        dS = P * (Z * (dy @ value^T) - rowsum(dy * out)) * scaleValue
-        dq = dS @ key
-        dk = dS^T @ query
+        out = (P * dropMask / keepProb) @ value
 
     Args:
         query: As the layout says.
         key: Of the query's dtype, with a number of heads that divides N.
         value: Like the keys, with Dv for D.
-        realShiftOptional: The pse: `[B or 1, N, Sq or 1, Skv]`, of the query's dtype. Packed sequences
-            take none.
+        realShiftOptional: The pse. Unless it is slopes, it has the query's dtype.
         dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
             keeps the probability.
         paddingMaskOptional: Null or empty.
         attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
-            Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
-        prefixOptional: `[B]`, for sparse modes 5 and 6 with a mask. Otherwise null or zeros.
-        actualSeqQLenOptional: Where each sequence's queries end.
+            Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`. If that is empty, there is
+            no mask.
+        prefixOptional: `[B]`. Only sparse modes 5 and 6 with a mask read it.
+        actualSeqQLenOptional: Where each sequence's queries end. Zeros at the end of both lists are
+            sequences that take no part.
         actualSeqKvLenOptional: Where each sequence's keys end.
         scaleValue: The factor of the scores.
         keepProb: Above 0 and at most 1. Below 1 it needs `dropMaskOptional`.
-        preTokens: For sparse modes 0 and 4.
-        nextTokens: For sparse modes 0 and 4.
+        preTokens: For sparse modes 0, 4, 7 and 8.
+        nextTokens: For sparse modes 0, 4, 7 and 8.
         headNum: N.
         inputLayout: `TND` exactly for the versions that take the sequences' lengths. H is `N * D`. One
             of "BSH", "SBH", "BSND", "BNSD", "TND".
-        innerPrecise: 0 to 2. It changes nothing.
-        sparseMode: 0 to 6, and not 5 for packed sequences.
+        innerPrecise: It changes nothing.
+        sparseMode: 0 to 6; for packed sequences, 0 to 4 or 6 to 8.
         softmaxOutLayout: `same_as_input` stores the statistics in the order of their shape. One of "",
             "same_as_input".
         softmaxMaxOut: `[B, N, Sq, 8]`: each query's greatest score, eight times. For packed sequences
@@ -1385,62 +1802,46 @@ def flash_attention_score_grad(
     dvOut: _Tensor,
     dpseOut: _Tensor | None = None,
 ) -> None:
-    """Attention for training, which keeps the statistics of its softmax for the backward pass.
+    """The backward pass of `aclnnFlashAttentionScore`, whose page has the sparse modes and the forms of the pse.
 
-    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to
-    the query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its
-    statistics. With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+    The probabilities and their gradients may be rounded to the query's dtype. As in CANN, the gradient of
+    the pse is not computed.
 
-    | `sparseMode` | If | The mask is |
-    |---|---|---|
-    | 0 | the mask is 0, and `i - preTokens <= j <= i + nextTokens` | full |
-    | 1 | the mask is 0 | full |
-    | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
-    | 3 | `j <= i + d` | as for 2 |
-    | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
-    | 5 | the mask is 0, and `j <= i + d` or `j < prefix[b]` | full |
-    | 6 | `j <= i + d` or `j < prefix[b]` | `[3072, 2048]`, or empty; not read |
-
-    This is the backward pass.
-
-        P = softmax((query @ key^T + pse) * scaleValue)
+        P = exp((query @ key^T + pse) * scaleValue - softmaxMax) / softmaxSum
         Z = dropMask / keepProb
-        out = (P * Z) @ value
         dv = (P * Z)^T @ dy
         dS = P * (Z * (dy @ value^T) - rowsum(dy * out)) * scaleValue
         dq = dS @ key
         dk = dS^T @ query
 
     Args:
-        query: As the layout says.
-        keyIn: Of the query's dtype, with a number of heads that divides N.
-        value: Like the keys, with Dv for D.
+        query: As in the forward call.
+        keyIn: As in the forward call.
+        value: As in the forward call.
         dy: The gradient of the result.
-        pseShiftOptional: The pse: `[B or 1, N, Sq or 1, Skv]`, of the query's dtype. Packed sequences
-            take none.
-        dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
-            keeps the probability.
+        pseShiftOptional: The forward call's `realShiftOptional`.
+        dropMaskOptional: As in the forward call.
         paddingMaskOptional: Null or empty.
-        attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
-            Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
-        softmaxMaxOptional: From the forward call.
-        softmaxSumOptional: From the forward call.
+        attenMaskOptional: As in the forward call.
+        softmaxMaxOptional: The forward call's `softmaxMaxOut`.
+        softmaxSumOptional: The forward call's `softmaxSumOut`.
         softmaxInOptional: Null or empty.
         attentionInOptional: The forward call's result.
-        prefixOptional: `[B]`, for sparse modes 5 and 6 with a mask. Otherwise null or zeros.
+        prefixOptional: As in the forward call.
         scaleValue: The factor of the scores.
         keepProb: Above 0 and at most 1. Below 1 it needs `dropMaskOptional`.
-        preTokens: For sparse modes 0 and 4.
-        nextTokens: For sparse modes 0 and 4.
+        preTokens: As in the forward call.
+        nextTokens: As in the forward call.
         headNum: N.
         inputLayout: `TND` exactly for the versions that take the sequences' lengths. H is `N * D`. One
             of "BSH", "SBH", "BSND", "BNSD", "TND".
-        innerPrecise: 0 to 2. It changes nothing.
-        sparseMode: 0 to 6, and not 5 for packed sequences.
+        innerPrecise: It changes nothing.
+        sparseMode: As in the forward call.
         dqOut: Like the query.
         dkOut: Like the keys.
         dvOut: Like the values.
-        dpseOut: Null or empty: the pse has no gradient.
+        dpseOut: Like the pse. For ALiBi, as slopes or as its last rows, it gets NaN: that is a
+            constant.
     """
     _call("aclnnFlashAttentionScoreGrad", (query, keyIn, value, dy, pseShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, softmaxMaxOptional, softmaxSumOptional, softmaxInOptional, attentionInOptional, prefixOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, dqOut, dkOut, dvOut, dpseOut), None)
 
@@ -1476,65 +1877,49 @@ def flash_attention_score_grad_v2(
     dvOut: _Tensor,
     dpseOut: _Tensor | None = None,
 ) -> None:
-    """Attention for training, which keeps the statistics of its softmax for the backward pass.
+    """The backward pass of `aclnnFlashAttentionScore`, whose page has the sparse modes and the forms of the pse.
 
-    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to
-    the query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its
-    statistics. With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+    The probabilities and their gradients may be rounded to the query's dtype. As in CANN, the gradient of
+    the pse is not computed.
 
-    | `sparseMode` | If | The mask is |
-    |---|---|---|
-    | 0 | the mask is 0, and `i - preTokens <= j <= i + nextTokens` | full |
-    | 1 | the mask is 0 | full |
-    | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
-    | 3 | `j <= i + d` | as for 2 |
-    | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
-    | 5 | the mask is 0, and `j <= i + d` or `j < prefix[b]` | full |
-    | 6 | `j <= i + d` or `j < prefix[b]` | `[3072, 2048]`, or empty; not read |
-
-    This is the backward pass.
-
-        P = softmax((query @ key^T + pse) * scaleValue)
+        P = exp((query @ key^T + pse) * scaleValue - softmaxMax) / softmaxSum
         Z = dropMask / keepProb
-        out = (P * Z) @ value
         dv = (P * Z)^T @ dy
         dS = P * (Z * (dy @ value^T) - rowsum(dy * out)) * scaleValue
         dq = dS @ key
         dk = dS^T @ query
 
     Args:
-        query: As the layout says.
-        keyIn: Of the query's dtype, with a number of heads that divides N.
-        value: Like the keys, with Dv for D.
+        query: As in the forward call.
+        keyIn: As in the forward call.
+        value: As in the forward call.
         dy: The gradient of the result.
-        pseShiftOptional: The pse: `[B or 1, N, Sq or 1, Skv]`, of the query's dtype. Packed sequences
-            take none.
-        dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
-            keeps the probability.
+        pseShiftOptional: The forward call's `realShiftOptional`.
+        dropMaskOptional: As in the forward call.
         paddingMaskOptional: Null or empty.
-        attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
-            Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
-        softmaxMaxOptional: From the forward call.
-        softmaxSumOptional: From the forward call.
+        attenMaskOptional: As in the forward call.
+        softmaxMaxOptional: The forward call's `softmaxMaxOut`.
+        softmaxSumOptional: The forward call's `softmaxSumOut`.
         softmaxInOptional: Null or empty.
         attentionInOptional: The forward call's result.
-        prefixOptional: `[B]`, for sparse modes 5 and 6 with a mask. Otherwise null or zeros.
-        qStartIdxOptional: Null or zeros.
-        kvStartIdxOptional: Likewise.
+        prefixOptional: As in the forward call.
+        qStartIdxOptional: As in the forward call.
+        kvStartIdxOptional: As in the forward call.
         scaleValue: The factor of the scores.
         keepProb: Above 0 and at most 1. Below 1 it needs `dropMaskOptional`.
-        preTokens: For sparse modes 0 and 4.
-        nextTokens: For sparse modes 0 and 4.
+        preTokens: As in the forward call.
+        nextTokens: As in the forward call.
         headNum: N.
         inputLayout: `TND` exactly for the versions that take the sequences' lengths. H is `N * D`. One
             of "BSH", "SBH", "BSND", "BNSD", "TND".
-        innerPrecise: 0 to 2. It changes nothing.
-        sparseMode: 0 to 6, and not 5 for packed sequences.
-        pseType: Whether the pse is added before the scores are scaled (1), or after (0).
+        innerPrecise: It changes nothing.
+        sparseMode: As in the forward call.
+        pseType: As in the forward call.
         dqOut: Like the query.
         dkOut: Like the keys.
         dvOut: Like the values.
-        dpseOut: Null or empty: the pse has no gradient.
+        dpseOut: Like the pse. For ALiBi, as slopes or as its last rows, it gets NaN: that is a
+            constant.
     """
     _call("aclnnFlashAttentionScoreGradV2", (query, keyIn, value, dy, pseShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, softmaxMaxOptional, softmaxSumOptional, softmaxInOptional, attentionInOptional, prefixOptional, qStartIdxOptional, kvStartIdxOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, pseType, dqOut, dkOut, dvOut, dpseOut), None)
 
@@ -1569,64 +1954,50 @@ def flash_attention_unpadding_score_grad(
     dvOut: _Tensor,
     dpseOut: _Tensor | None = None,
 ) -> None:
-    """Attention for training, which keeps the statistics of its softmax for the backward pass.
+    """The backward pass of `aclnnFlashAttentionScore`, whose page has the sparse modes and the forms of the pse.
 
-    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to
-    the query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its
-    statistics. With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+    The probabilities and their gradients may be rounded to the query's dtype. As in CANN, the gradient of
+    the pse is not computed.
 
-    | `sparseMode` | If | The mask is |
-    |---|---|---|
-    | 0 | the mask is 0, and `i - preTokens <= j <= i + nextTokens` | full |
-    | 1 | the mask is 0 | full |
-    | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
-    | 3 | `j <= i + d` | as for 2 |
-    | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
-    | 5 | the mask is 0, and `j <= i + d` or `j < prefix[b]` | full |
-    | 6 | `j <= i + d` or `j < prefix[b]` | `[3072, 2048]`, or empty; not read |
+    The sequences lie end to end.
 
-    This is the backward pass for sequences that lie end to end.
-
-        P = softmax((query @ key^T + pse) * scaleValue)
+        P = exp((query @ key^T + pse) * scaleValue - softmaxMax) / softmaxSum
         Z = dropMask / keepProb
-        out = (P * Z) @ value
         dv = (P * Z)^T @ dy
         dS = P * (Z * (dy @ value^T) - rowsum(dy * out)) * scaleValue
         dq = dS @ key
         dk = dS^T @ query
 
     Args:
-        query: As the layout says.
-        keyIn: Of the query's dtype, with a number of heads that divides N.
-        value: Like the keys, with Dv for D.
+        query: As in the forward call.
+        keyIn: As in the forward call.
+        value: As in the forward call.
         dy: The gradient of the result.
-        pseShiftOptional: The pse: `[B or 1, N, Sq or 1, Skv]`, of the query's dtype. Packed sequences
-            take none.
-        dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
-            keeps the probability.
+        pseShiftOptional: The forward call's `realShiftOptional`.
+        dropMaskOptional: As in the forward call.
         paddingMaskOptional: Null or empty.
-        attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
-            Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
-        softmaxMaxOptional: From the forward call.
-        softmaxSumOptional: From the forward call.
+        attenMaskOptional: As in the forward call.
+        softmaxMaxOptional: The forward call's `softmaxMaxOut`.
+        softmaxSumOptional: The forward call's `softmaxSumOut`.
         softmaxInOptional: Null or empty.
         attentionInOptional: The forward call's result.
-        prefixOptional: `[B]`, for sparse modes 5 and 6 with a mask. Otherwise null or zeros.
+        prefixOptional: As in the forward call.
         actualSeqQLenOptional: Where each sequence's queries end.
         actualSeqKvLenOptional: Where each sequence's keys end.
         scaleValue: The factor of the scores.
         keepProb: Above 0 and at most 1. Below 1 it needs `dropMaskOptional`.
-        preTokens: For sparse modes 0 and 4.
-        nextTokens: For sparse modes 0 and 4.
+        preTokens: As in the forward call.
+        nextTokens: As in the forward call.
         headNum: N.
         inputLayout: `TND` exactly for the versions that take the sequences' lengths. H is `N * D`. One
             of "BSH", "SBH", "BSND", "BNSD", "TND".
-        innerPrecise: 0 to 2. It changes nothing.
-        sparseMode: 0 to 6, and not 5 for packed sequences.
+        innerPrecise: It changes nothing.
+        sparseMode: As in the forward call.
         dqOut: Like the query.
         dkOut: Like the keys.
         dvOut: Like the values.
-        dpseOut: Null or empty: the pse has no gradient.
+        dpseOut: Like the pse. For ALiBi, as slopes or as its last rows, it gets NaN: that is a
+            constant.
     """
     _call("aclnnFlashAttentionUnpaddingScoreGrad", (query, keyIn, value, dy, pseShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, softmaxMaxOptional, softmaxSumOptional, softmaxInOptional, attentionInOptional, prefixOptional, actualSeqQLenOptional, actualSeqKvLenOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, dqOut, dkOut, dvOut, dpseOut), None)
 
@@ -1662,65 +2033,51 @@ def flash_attention_unpadding_score_grad_v4(
     dpseOut: _Tensor | None = None,
     softmaxInLayout: str = "",
 ) -> None:
-    """Attention for training, which keeps the statistics of its softmax for the backward pass.
+    """The backward pass of `aclnnFlashAttentionScore`, whose page has the sparse modes and the forms of the pse.
 
-    Nothing scales the scores but `scaleValue`. The probabilities and their gradients may be rounded to
-    the query's dtype. A query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its
-    statistics. With `d = Skv - Sq`, query i sees key j if there is no mask, and otherwise:
+    The probabilities and their gradients may be rounded to the query's dtype. As in CANN, the gradient of
+    the pse is not computed.
 
-    | `sparseMode` | If | The mask is |
-    |---|---|---|
-    | 0 | the mask is 0, and `i - preTokens <= j <= i + nextTokens` | full |
-    | 1 | the mask is 0 | full |
-    | 2 | `j <= i` | `[2048, 2048]`, or empty; not read |
-    | 3 | `j <= i + d` | as for 2 |
-    | 4 | `i + d - preTokens <= j <= i + d + nextTokens` | as for 2 |
-    | 5 | the mask is 0, and `j <= i + d` or `j < prefix[b]` | full |
-    | 6 | `j <= i + d` or `j < prefix[b]` | `[3072, 2048]`, or empty; not read |
+    The sequences lie end to end.
 
-    This is the backward pass for sequences that lie end to end.
-
-        P = softmax((query @ key^T + pse) * scaleValue)
+        P = exp((query @ key^T + pse) * scaleValue - softmaxMax) / softmaxSum
         Z = dropMask / keepProb
-        out = (P * Z) @ value
         dv = (P * Z)^T @ dy
         dS = P * (Z * (dy @ value^T) - rowsum(dy * out)) * scaleValue
         dq = dS @ key
         dk = dS^T @ query
 
     Args:
-        query: As the layout says.
-        keyIn: Of the query's dtype, with a number of heads that divides N.
-        value: Like the keys, with Dv for D.
+        query: As in the forward call.
+        keyIn: As in the forward call.
+        value: As in the forward call.
         dy: The gradient of the result.
-        pseShiftOptional: The pse: `[B or 1, N, Sq or 1, Skv]`, of the query's dtype. Packed sequences
-            take none.
-        dropMaskOptional: A bit for each sequence, head, query and key, from the lowest of each byte. 1
-            keeps the probability.
+        pseShiftOptional: The forward call's `realShiftOptional`.
+        dropMaskOptional: As in the forward call.
         paddingMaskOptional: Null or empty.
-        attenMaskOptional: Not 0 where a key is hidden. A full one is `[Sq, Skv]` or `[B or 1, N or 1,
-            Sq, Skv]`, and for packed sequences `[longest Sq, longest Skv]`.
-        softmaxMaxOptional: From the forward call.
-        softmaxSumOptional: From the forward call.
+        attenMaskOptional: As in the forward call.
+        softmaxMaxOptional: The forward call's `softmaxMaxOut`.
+        softmaxSumOptional: The forward call's `softmaxSumOut`.
         softmaxInOptional: Null or empty.
         attentionInOptional: The forward call's result.
-        prefixOptional: `[B]`, for sparse modes 5 and 6 with a mask. Otherwise null or zeros.
+        prefixOptional: As in the forward call.
         actualSeqQLenOptional: Where each sequence's queries end.
         actualSeqKvLenOptional: Where each sequence's keys end.
         scaleValue: The factor of the scores.
         keepProb: Above 0 and at most 1. Below 1 it needs `dropMaskOptional`.
-        preTokens: For sparse modes 0 and 4.
-        nextTokens: For sparse modes 0 and 4.
+        preTokens: As in the forward call.
+        nextTokens: As in the forward call.
         headNum: N.
         inputLayout: `TND` exactly for the versions that take the sequences' lengths. H is `N * D`. One
             of "BSH", "SBH", "BSND", "BNSD", "TND".
-        innerPrecise: 0 to 2. It changes nothing.
-        sparseMode: 0 to 6, and not 5 for packed sequences.
+        innerPrecise: It changes nothing.
+        sparseMode: As in the forward call.
         dqOut: Like the query.
         dkOut: Like the keys.
         dvOut: Like the values.
-        dpseOut: Null or empty: the pse has no gradient.
-        softmaxInLayout: As `softmaxOutLayout` was in the forward call. One of "", "same_as_input".
+        dpseOut: Like the pse. For ALiBi, as slopes or as its last rows, it gets NaN: that is a
+            constant.
+        softmaxInLayout: The forward call's `softmaxOutLayout`. One of "", "same_as_input".
     """
     _call("aclnnFlashAttentionUnpaddingScoreGradV4", (query, keyIn, value, dy, pseShiftOptional, dropMaskOptional, paddingMaskOptional, attenMaskOptional, softmaxMaxOptional, softmaxSumOptional, softmaxInOptional, attentionInOptional, prefixOptional, actualSeqQLenOptional, actualSeqKvLenOptional, scaleValue, keepProb, preTokens, nextTokens, headNum, inputLayout, innerPrecise, sparseMode, dqOut, dkOut, dvOut, dpseOut, softmaxInLayout), None)
 
@@ -1754,20 +2111,22 @@ def prompt_flash_attention_v3(
     Nothing scales the scores but `scaleValue`. The probabilities, and keys and values that come from `i8`
     as `(code + offset) * scale`, may be rounded to the query's dtype. A query that sees no key gives
     zeros, and so does a row past its sequence's length. Sparse modes 0 to 4 are those of
-    `aclnnFlashAttentionScore`, but all except 0 need a mask. Masks and the pse may be larger than the
-    sequences.
+    `aclnnFlashAttentionScore`, but 2 and 4 need a mask, and so does 3 if a sequence has several queries.
+    Masks and the pse may be larger than the sequences. A call with no queries does nothing.
 
     This one is for whole prompts.
 
         out = softmax(query @ key^T * scaleValue + pse) @ value
 
     Args:
-        query: As the layout says. One of i8 is not for decoding alone, nor with rope inputs.
+        query: As the layout says. One of i8 is not for decoding alone, and with rope inputs needs its
+            scales.
         key: Of the query's dtype.
         value: Like the keys, with Dv for D.
         pseShift: `[B or 1, N, Sq, Skv]`.
         attenMask: Not 0 where a key is hidden: `[Sq, Skv]`, `[B or 1, Sq, Skv]` or `[B or 1, 1, Sq,
-            Skv]`. In decoding, one of two axes is `[B, Skv]`.
+            Skv]`. In decoding, one of two axes is `[B, Skv]`. An empty one stands for a template, or
+            else for null.
         actualSeqLengths: The queries of each sequence, or one number for all. For `TND` and `NTD` they
             are cumulative.
         actualSeqLengthsKv: The keys of each sequence, or one number for all. For `TND` and `NTD`
@@ -1786,10 +2145,10 @@ def prompt_flash_attention_v3(
         nextTokens: For sparse modes 0 and 4.
         inputLayout: H is `N * D`. Decoding alone takes the first three, and prompts alone the first
             five. One of "BSH", "BSND", "BNSD", "TND", "BNSD_BSND", "BSH_NBSD", "BSND_NBSD",
-            "BNSD_NBSD", "TND_NTD", "NTD_TND".
+            "BNSD_NBSD", "TND_NTD", "NTD_TND", "NTD", "BSH_BNSD", "BSND_BNSD".
         numKeyValueHeads: A divisor of N. 0 means N.
         sparseMode: 0 to 4.
-        innerPrecise: 0 to 3. It changes nothing.
+        innerPrecise: It changes nothing.
         attentionOut: In the output's layout, with Dv for D: of a floating query's dtype, or i8.
     """
     _call("aclnnPromptFlashAttentionV3", (query, key, value, pseShift, attenMask, actualSeqLengths, actualSeqLengthsKv, deqScale1, quantScale1, deqScale2, quantScale2, quantOffset2, numHeads, scaleValue, preTokens, nextTokens, inputLayout, numKeyValueHeads, sparseMode, innerPrecise, attentionOut), None)
@@ -1825,22 +2184,25 @@ def incre_flash_attention_v4(
     Nothing scales the scores but `scaleValue`. The probabilities, and keys and values that come from `i8`
     as `(code + offset) * scale`, may be rounded to the query's dtype. A query that sees no key gives
     zeros, and so does a row past its sequence's length. Sparse modes 0 to 4 are those of
-    `aclnnFlashAttentionScore`, but all except 0 need a mask. Masks and the pse may be larger than the
-    sequences.
+    `aclnnFlashAttentionScore`, but 2 and 4 need a mask, and so does 3 if a sequence has several queries.
+    Masks and the pse may be larger than the sequences. A call with no queries does nothing.
 
     This one decodes: Sq is 1, and there is no sparse mode.
 
         out = softmax(query @ key^T * scaleValue + pse) @ value
 
     Args:
-        query: As the layout says. One of i8 is not for decoding alone, nor with rope inputs.
+        query: As the layout says. One of i8 is not for decoding alone, and with rope inputs needs its
+            scales.
         key: Of the query's dtype or i8: one tensor in the layout; one for each sequence, with a B of 1;
-            or with a block table one pool, `[blocks, blockSize, heads * D]` or `[blocks, heads,
-            blockSize, D]`.
+            or with a block table one pool, `[blocks, blockSize, heads * D]`, `[blocks, heads,
+            blockSize, D]` or in NZ `[blocks, heads, D / c, blockSize, c]`, where c is usually 16, or 32
+            for i8.
         value: Like the keys, with Dv for D.
         pseShift: `[B or 1, N, Sq, Skv]`.
         attenMask: Not 0 where a key is hidden: `[Sq, Skv]`, `[B or 1, Sq, Skv]` or `[B or 1, 1, Sq,
-            Skv]`. In decoding, one of two axes is `[B, Skv]`.
+            Skv]`. In decoding, one of two axes is `[B, Skv]`. An empty one stands for a template, or
+            else for null.
         actualSeqLengths: The keys of each sequence, or one number for all. For `TND` and `NTD` without
             pages they are cumulative.
         dequantScale1: For a query of i8: `[1]`, of f32 or packed. It multiplies the product with the
@@ -1856,17 +2218,18 @@ def incre_flash_attention_v4(
             2. Each has one number, or one for each feature of each head, of the query's dtype; or in
             mode 1 is `[B, Skv]` of f32.
         antiquantOffset: Like those scales.
-        blocktable: `[B, blocks of a sequence]`. Entries past a sequence's last block may hold anything.
+        blocktable: `[B, blocks of a sequence]`. Entries past a sequence's last block, and rows past B,
+            may hold anything.
         kvPaddingSize: One number: the gap after every sequence's keys, which are then padded on the
             left.
         numHeads: N.
         scaleValue: The factor of the scores.
         inputLayout: H is `N * D`. Decoding alone takes the first three, and prompts alone the first
             five. One of "BSH", "BSND", "BNSD", "TND", "BNSD_BSND", "BSH_NBSD", "BSND_NBSD",
-            "BNSD_NBSD", "TND_NTD", "NTD_TND".
+            "BNSD_NBSD", "TND_NTD", "NTD_TND", "NTD", "BSH_BNSD", "BSND_BNSD".
         numKeyValueHeads: A divisor of N. 0 means N.
-        blockSize: The tokens in a block of the pool.
-        innerPrecise: 0 or 1. It changes nothing.
+        blockSize: The tokens in a block of the pool. Without a block table it is not read.
+        innerPrecise: It changes nothing.
         attentionOut: In the output's layout, with Dv for D: of a floating query's dtype, or i8.
     """
     _call("aclnnIncreFlashAttentionV4", (query, key, value, pseShift, attenMask, actualSeqLengths, dequantScale1, quantScale1, dequantScale2, quantScale2, quantOffset2, antiquantScale, antiquantOffset, blocktable, kvPaddingSize, numHeads, scaleValue, inputLayout, numKeyValueHeads, blockSize, innerPrecise, attentionOut), None)
@@ -1925,24 +2288,41 @@ def fused_infer_attention_score_v4(
     Nothing scales the scores but `scaleValue`. The probabilities, and keys and values that come from `i8`
     as `(code + offset) * scale`, may be rounded to the query's dtype. A query that sees no key gives
     zeros, and so does a row past its sequence's length. Sparse modes 0 to 4 are those of
-    `aclnnFlashAttentionScore`, but all except 0 need a mask. Masks and the pse may be larger than the
-    sequences.
+    `aclnnFlashAttentionScore`, but 2 and 4 need a mask, and so does 3 if a sequence has several queries.
+    Masks and the pse may be larger than the sequences. A call with no queries does nothing.
 
     This one does both prompts and decoding. With an Sq of 1 in a padded layout and no rope inputs, it
     is `aclnnIncreFlashAttentionV4`: the sparse mode and the queries' lengths and padding do not
     count.
 
+    | The mode of a cache's scales | One for each | Their shape | Their dtype |
+    |---|---|---|---|
+    | 0 | cache, or feature of a head | 1 or `heads * D` numbers | the query's |
+    | 1 | token | `[B, Skv]` | f32 |
+    | 2 | head | `[heads]` | any |
+    | 3 | token and head | `[B, heads, Skv]` | f32 |
+    | 4 | slot of the pool | `[blocks, blockSize]` | f32 |
+    | 5 | slot and head | `[blocks, heads, blockSize]` | f32 |
+
+    A query of i8 with `dequantScaleQueryOptional` is multiplied by that, and so are its rope features,
+    which are bf16; with those, the products may be rounded to bf16. The cache is then i8 too, with
+    one scale of f32 for the keys and one for the values, and no offsets. The keys' scale multiplies
+    the whole score, the rope's part included.
+
         out = softmax(query @ key^T * scaleValue + pse) @ value
 
     Args:
-        query: As the layout says. One of i8 is not for decoding alone, nor with rope inputs.
+        query: As the layout says. One of i8 is not for decoding alone, and with rope inputs needs its
+            scales.
         key: Of the query's dtype or i8: one tensor in the layout; one for each sequence, with a B of 1;
-            or with a block table one pool, `[blocks, blockSize, heads * D]` or `[blocks, heads,
-            blockSize, D]`.
+            or with a block table one pool, `[blocks, blockSize, heads * D]`, `[blocks, heads,
+            blockSize, D]` or in NZ `[blocks, heads, D / c, blockSize, c]`, where c is usually 16, or 32
+            for i8.
         value: Like the keys, with Dv for D.
         pseShiftOptional: `[B or 1, N, Sq, Skv]`.
         attenMaskOptional: Not 0 where a key is hidden: `[Sq, Skv]`, `[B or 1, Sq, Skv]` or `[B or 1, 1,
-            Sq, Skv]`. In decoding, one of two axes is `[B, Skv]`.
+            Sq, Skv]`. In decoding, one of two axes is `[B, Skv]`. An empty one stands for a template,
+            or else for null.
         actualSeqLengthsOptional: The queries of each sequence, or one number for all. For `TND` and
             `NTD` they are cumulative.
         actualSeqLengthsKvOptional: The keys of each sequence, or one number for all. For `TND` and
@@ -1960,8 +2340,8 @@ def fused_infer_attention_score_v4(
             axis of 2. Each has one number, or one for each feature of each head, of the query's dtype;
             or in mode 1 is `[B, Skv]` of f32.
         antiquantOffsetOptional: Like those scales.
-        blockTableOptional: `[B, blocks of a sequence]`. Entries past a sequence's last block may hold
-            anything.
+        blockTableOptional: `[B, blocks of a sequence]`. Entries past a sequence's last block, and rows
+            past B, may hold anything.
         queryPaddingSizeOptional: One number: the gap after every sequence's queries, which are then
             padded on the left.
         kvPaddingSizeOptional: One number: the gap after every sequence's keys, which are then padded on
@@ -1977,7 +2357,8 @@ def fused_infer_attention_score_v4(
         queryRopeOptional: More features of the queries, already rotated.
         keyRopeOptional: As many more of the keys, stored as those are.
         keyRopeAntiquantScaleOptional: Null or empty.
-        dequantScaleQueryOptional: Null.
+        dequantScaleQueryOptional: For a query of i8: a factor for each token and head, in the query's
+            order of axes.
         learnableSinkOptional: `[N]`: a score for each head, not scaled, that joins the softmax and has
             no value.
         numHeads: N.
@@ -1986,20 +2367,19 @@ def fused_infer_attention_score_v4(
         nextTokens: For sparse modes 0 and 4.
         inputLayout: H is `N * D`. Decoding alone takes the first three, and prompts alone the first
             five. One of "BSH", "BSND", "BNSD", "TND", "BNSD_BSND", "BSH_NBSD", "BSND_NBSD",
-            "BNSD_NBSD", "TND_NTD", "NTD_TND".
+            "BNSD_NBSD", "TND_NTD", "NTD_TND", "NTD", "BSH_BNSD", "BSND_BNSD".
         numKeyValueHeads: A divisor of N. 0 means N.
         sparseMode: 0 to 4.
-        innerPrecise: 0 to 3. It changes nothing.
-        blockSize: The tokens in a block of the pool.
+        innerPrecise: It changes nothing.
+        blockSize: The tokens in a block of the pool. Without a block table it is not read.
         antiquantMode: For the stacked scales: 0 or 1.
         softmaxLseFlag: Whether `softmaxLse` is written.
-        keyAntiquantMode: For the keys' own scales: 0 or 1 as for the stacked ones, or 2 for one for
-            each head.
+        keyAntiquantMode: For the keys' own scales: 0 to 5. A mode is read only with its scales.
         valueAntiquantMode: The same for the values. It is the keys' mode, or 1 with their 0.
-        queryQuantMode: 0, or 3 for a query of i8.
+        queryQuantMode: 3, with `dequantScaleQueryOptional`.
         attentionOut: In the output's layout, with Dv for D: of a floating query's dtype, or i8.
-        softmaxLse: `[B, N, Sq, 1]`, or `[T, N, 1]`: the log-sum-exp of each query's scores and sink, or
-            +inf over nothing.
+        softmaxLse: `[B, N, Sq, 1]` or `[T, N, 1]`, of f32: the log-sum-exp of each query's scores and
+            sink, or +inf over nothing. Without the flag it may have any shape and floating dtype.
     """
     _call("aclnnFusedInferAttentionScoreV4", (query, key, value, pseShiftOptional, attenMaskOptional, actualSeqLengthsOptional, actualSeqLengthsKvOptional, deqScale1Optional, quantScale1Optional, deqScale2Optional, quantScale2Optional, quantOffset2Optional, antiquantScaleOptional, antiquantOffsetOptional, blockTableOptional, queryPaddingSizeOptional, kvPaddingSizeOptional, keyAntiquantScaleOptional, keyAntiquantOffsetOptional, valueAntiquantScaleOptional, valueAntiquantOffsetOptional, keySharedPrefixOptional, valueSharedPrefixOptional, actualSharedPrefixLenOptional, queryRopeOptional, keyRopeOptional, keyRopeAntiquantScaleOptional, dequantScaleQueryOptional, learnableSinkOptional, numHeads, scaleValue, preTokens, nextTokens, inputLayout, numKeyValueHeads, sparseMode, innerPrecise, blockSize, antiquantMode, softmaxLseFlag, keyAntiquantMode, valueAntiquantMode, queryQuantMode, attentionOut, softmaxLse), None)
 
@@ -2207,6 +2587,390 @@ def mla_prolog_v3_weight_nz(
         dequantScaleQNormOutOptional: For that output of i8: `[T, 1]`. Otherwise it is left alone.
     """
     _call("aclnnMlaPrologV3WeightNz", (tokenX, weightDq, weightUqQr, weightUk, weightDkvKr, rmsnormGammaCq, rmsnormGammaCkv, ropeSin, ropeCos, kvCacheRef, krCacheRef, cacheIndexOptional, dequantScaleXOptional, dequantScaleWDqOptional, dequantScaleWUqQrOptional, dequantScaleWDkvKrOptional, quantScaleCkvOptional, quantScaleCkrOptional, smoothScalesCqOptional, actualSeqLenOptional, kNopeClipAlphaOptional, rmsnormEpsilonCq, rmsnormEpsilonCkv, cacheModeOptional, weightQuantMode, kvCacheQuantMode, queryQuantMode, ckvkrRepoMode, quantScaleRepoMode, tileSize, qcQrScale, kcScale, queryOut, queryRopeOut, dequantScaleQNopeOutOptional, queryNormOutOptional, dequantScaleQNormOutOptional), None)
+
+
+def nsa_compress(
+    input: _Tensor,
+    weight: _Tensor,
+    actSeqLenOptional: Sequence[int],
+    *,
+    layoutOptional: str = "TND",
+    compressBlockSize: int,
+    compressStride: int,
+    actSeqLenType: int = 0,
+    output: _Tensor,
+) -> None:
+    """Compresses keys or values for Native Sparse Attention, by a weighted sum over each window of l tokens.
+
+    A sequence of L tokens gives `(L - l) / d + 1` rows, or none if it is shorter than l. The rows of all sequences
+    lie end to end.
+
+        output[c, h] = sum(weight[i, h] * input[c * d + i, h] for i < l), within each sequence
+
+    Args:
+        input: `[T, N, D]`.
+        weight: `[l, N]`, of the input's dtype.
+        actSeqLenOptional: Where each sequence ends.
+        layoutOptional: `TND`. One of "TND", "BSND", "BSH".
+        compressBlockSize: l.
+        compressStride: d, the tokens from one window to the next.
+        actSeqLenType: 0: the lengths are cumulative.
+        output: `[Tc, N, D]`, of the input's dtype. Rows past the last window get zeros.
+    """
+    _call("aclnnNsaCompress", (input, weight, actSeqLenOptional, layoutOptional, compressBlockSize, compressStride, actSeqLenType, output), None)
+
+
+def nsa_compress_attention(
+    query: _Tensor,
+    key: _Tensor,
+    value: _Tensor,
+    *,
+    attenMaskOptional: _Tensor | None = None,
+    topkMaskOptional: _Tensor | None = None,
+    actualSeqQLenOptional: Sequence[int],
+    actualCmpSeqKvLenOptional: Sequence[int],
+    actualSelSeqKvLenOptional: Sequence[int],
+    scaleValue: float,
+    headNum: int,
+    inputLayout: str = "TND",
+    sparseMode: int = 1,
+    compressBlockSize: int,
+    compressStride: int,
+    selectBlockSize: int,
+    selectBlockCount: int,
+    softmaxMaxOut: _Tensor,
+    softmaxSumOut: _Tensor,
+    attentionOutOut: _Tensor,
+    topkIndicesOut: _Tensor,
+) -> None:
+    """Attention over compressed keys for training, which also chooses each query's blocks of the uncompressed keys.
+
+    Nothing is causal but by the mask. The result and the statistics are those of `aclnnFlashAttentionVarLenScore` in
+    sparse mode 1, so `aclnnFlashAttentionUnpaddingScoreGrad` is the backward pass. d must divide s, with `d <= l <= s`.
+
+        P = softmax(query @ key^T * scaleValue), and 0 outside the sequence
+        attentionOut = P @ value
+        score[j] = sum(P[(j + 1) * s / d - a - b] for the heads of the group, a < s / d and b < l / d)
+        topkIndices = the first n of: the j of topkMask, ascending; the others, by descending score
+
+    Args:
+        query: `[T, N, D]`.
+        key: `[Tc, Nkv, D]`, of the query's dtype, where Nkv divides N.
+        value: `[Tc, Nkv, Dv]`, of the query's dtype.
+        attenMaskOptional: `[most queries, most compressed keys]`, or larger, for all sequences: not 0
+            where a key is hidden.
+        topkMaskOptional: `[most queries, most blocks]`, or larger, for all sequences: not 0 where a
+            block is chosen whatever its score.
+        actualSeqQLenOptional: Where each sequence's queries end.
+        actualCmpSeqKvLenOptional: Where its compressed keys end.
+        actualSelSeqKvLenOptional: Where its blocks end: it counts blocks, and not tokens.
+        scaleValue: The factor of the scores.
+        headNum: N.
+        inputLayout: `TND`. One of "TND", "BSND", "BSH".
+        sparseMode: 0 or 1. Either applies the mask and nothing else.
+        compressBlockSize: l.
+        compressStride: d.
+        selectBlockSize: s.
+        selectBlockCount: n.
+        softmaxMaxOut: Each query's greatest score, eight times. The shape is `[T, N, 8]`, but the
+            memory holds a block `[N, Sq, 8]` for each sequence.
+        softmaxSumOut: Likewise: the sum of `exp(score - greatest)`.
+        attentionOutOut: `[T, N, Dv]`, of the query's dtype.
+        topkIndicesOut: `[T, Nkv, n]`: blocks of the query's own sequence, and then -1 if it has fewer
+            than n. Ties go to the lower.
+    """
+    _call("aclnnNsaCompressAttention", (query, key, value, attenMaskOptional, topkMaskOptional, actualSeqQLenOptional, actualCmpSeqKvLenOptional, actualSelSeqKvLenOptional, scaleValue, headNum, inputLayout, sparseMode, compressBlockSize, compressStride, selectBlockSize, selectBlockCount, softmaxMaxOut, softmaxSumOut, attentionOutOut, topkIndicesOut), None)
+
+
+def nsa_compress_attention_infer(
+    query: _Tensor,
+    key: _Tensor,
+    value: _Tensor,
+    *,
+    attentionMaskOptional: _Tensor | None = None,
+    blockTableOptional: _Tensor,
+    actualQSeqLenOptional: Sequence[int] | None = None,
+    actualCmpKvSeqLenOptional: Sequence[int],
+    actualSelKvSeqLenOptional: Sequence[int] | None = None,
+    topKMaskOptional: _Tensor | None = None,
+    numHeads: int,
+    numKeyValueHeads: int,
+    selectBlockSize: int,
+    selectBlockCount: int,
+    compressBlockSize: int,
+    compressBlockStride: int,
+    scaleValue: float,
+    layoutOptional: str = "TND",
+    pageBlockSize: int,
+    sparseMode: int = 0,
+    output: _Tensor,
+    topKOutput: _Tensor,
+) -> None:
+    """Attention over a paged cache of compressed keys, which also chooses each sequence's blocks of the uncompressed keys.
+
+    Each sequence has one query. With Lc compressed keys it has `J = ceil(((Lc - 1) * d + l) / s)` blocks. d must
+    divide s, with `d <= l <= s`.
+
+        P = softmax(query @ key^T * scaleValue), and 0 outside the sequence
+        output = P @ value
+        score[j] = sum(P[(j + 1) * s / d - a - b] for the heads of the group, a < s / d and b < l / d)
+        topKOutput = the first n of: 0, J - 2 and J - 1; the others, by descending score
+
+    Args:
+        query: `[B, N, D]`, `[B, 1, N, D]` or `[B, 1, N * D]`, as the layout says.
+        key: `[pages, P, Nkv * D]` or `[pages, P, Nkv, D]`, of the query's dtype.
+        value: Like the keys, with Dv for D.
+        attentionMaskOptional: Ignored.
+        blockTableOptional: `[B, most pages]`: the pages of each sequence, in order.
+        actualQSeqLenOptional: Ignored.
+        actualCmpKvSeqLenOptional: Each sequence's own Lc.
+        actualSelKvSeqLenOptional: Ignored.
+        topKMaskOptional: Ignored.
+        numHeads: N.
+        numKeyValueHeads: Nkv, which divides N.
+        selectBlockSize: s.
+        selectBlockCount: n.
+        compressBlockSize: l.
+        compressBlockStride: d.
+        scaleValue: The factor of the scores.
+        layoutOptional: That of the query and of the output. One of "TND", "BSND", "BSH".
+        pageBlockSize: P.
+        sparseMode: 0.
+        output: Like the query, with Dv for D.
+        topKOutput: `[B, Nkv, n]` or `[B, 1, Nkv, n]`: distinct blocks, and then -1 if J is below n.
+            Ties go to the lower.
+    """
+    _call("aclnnNsaCompressAttentionInfer", (query, key, value, attentionMaskOptional, blockTableOptional, actualQSeqLenOptional, actualCmpKvSeqLenOptional, actualSelKvSeqLenOptional, topKMaskOptional, numHeads, numKeyValueHeads, selectBlockSize, selectBlockCount, compressBlockSize, compressBlockStride, scaleValue, layoutOptional, pageBlockSize, sparseMode, output, topKOutput), None)
+
+
+def nsa_compress_grad(
+    outputGrad: _Tensor,
+    input: _Tensor,
+    weight: _Tensor,
+    actSeqLenOptional: Sequence[int],
+    compressBlockSize: int,
+    compressStride: int,
+    *,
+    actSeqLenType: int = 0,
+    layoutOptional: str = "TND",
+    inputGradOut: _Tensor,
+    weightGradOut: _Tensor,
+) -> None:
+    """The gradients of `aclnnNsaCompress`.
+
+    Tokens that are in no window get zeros.
+
+        inputGrad[c * d + i, h] += weight[i, h] * outputGrad[c, h]
+        weightGrad[i, h] += outputGrad[c, h] . input[c * d + i, h]
+
+    Args:
+        outputGrad: `[Tc, N, D]`, of the input's dtype.
+        input: `[T, N, D]`.
+        weight: `[l, N]`, of the input's dtype.
+        actSeqLenOptional: Where each sequence ends. A leading zero is an empty sequence.
+        compressBlockSize: l.
+        compressStride: d, the tokens from one window to the next.
+        actSeqLenType: 0: the lengths are cumulative.
+        layoutOptional: `TND`. One of "TND", "BSND", "BSH".
+        inputGradOut: Like the input.
+        weightGradOut: Like the weight.
+    """
+    _call("aclnnNsaCompressGrad", (outputGrad, input, weight, actSeqLenOptional, compressBlockSize, compressStride, actSeqLenType, layoutOptional, inputGradOut, weightGradOut), None)
+
+
+def nsa_compress_with_cache(
+    input: _Tensor,
+    weight: _Tensor,
+    slotMapping: _Tensor,
+    actSeqLenOptional: Sequence[int],
+    blockTableOptional: _Tensor,
+    *,
+    layoutOptional: str = "TND",
+    compressBlockSize: int,
+    compressStride: int,
+    actSeqLenType: int = 1,
+    pageBlockSize: int,
+    outputCache: _Tensor,
+) -> None:
+    """Compresses the window that each sequence's last token has completed, from a paged cache.
+
+    A sequence of L tokens has completed one if `L >= l` and d divides `L - l`. The others write nothing.
+
+        x[j] = input[blockTable[b, j / P], j % P]
+        outputCache[slotMapping[b], h] = sum(weight[i, h] * x[L - l + i, h] for i < l)
+
+    Args:
+        input: `[pages, P, N, D]`.
+        weight: `[l, N]`, of the input's dtype.
+        slotMapping: `[B]`: the slot of each sequence that writes, or -1 to skip it. If two name one
+            slot, the later wins.
+        actSeqLenOptional: Each sequence's own length, L.
+        blockTableOptional: `[B, most pages]`: the pages of each sequence, in order.
+        layoutOptional: `TND`. One of "TND", "BSND", "BSH".
+        compressBlockSize: l.
+        compressStride: d, the tokens from one window to the next.
+        actSeqLenType: 1: the lengths are not cumulative.
+        pageBlockSize: P.
+        outputCache: `[slots, N, D]`, of the input's dtype.
+    """
+    _call("aclnnNsaCompressWithCache", (input, weight, slotMapping, actSeqLenOptional, blockTableOptional, layoutOptional, compressBlockSize, compressStride, actSeqLenType, pageBlockSize, outputCache), None)
+
+
+def nsa_selected_attention(
+    query: _Tensor,
+    key: _Tensor,
+    value: _Tensor,
+    topkIndices: _Tensor,
+    *,
+    attenMaskOptional: _Tensor | None = None,
+    actualSeqQLenOptional: Sequence[int],
+    actualSeqKvLenOptional: Sequence[int],
+    scaleValue: float,
+    headNum: int,
+    inputLayout: str = "TND",
+    sparseMode: int = 2,
+    selectedBlockSize: int,
+    selectedBlockCount: int,
+    softmaxMaxOut: _Tensor,
+    softmaxSumOut: _Tensor,
+    attentionOut: _Tensor,
+) -> None:
+    """Attention for training, in which each query sees only the blocks of keys that are listed for its key head.
+
+    Nothing in those blocks is hidden, not even the keys after the query. A block that is listed twice counts twice. A
+    query that sees no key gives zeros, with `-FLT_MAX` and `FLT_MAX` as its statistics.
+
+        seen = the keys j * s to (j + 1) * s - 1 of the sequence, for each j in topkIndices[t, h / (N / Nkv)]
+        attentionOut[t, h] = softmax(query[t, h] @ key[seen]^T * scaleValue) @ value[seen]
+
+    Args:
+        query: `[T, N, D]`.
+        key: `[Tk, Nkv, D]`, of the query's dtype, where Nkv divides N.
+        value: `[Tk, Nkv, Dv]`, of the query's dtype.
+        topkIndices: `[T, Nkv, n]`: blocks of the query's own sequence, or -1 for none. A sequence's
+            last block may be short.
+        attenMaskOptional: Null or empty.
+        actualSeqQLenOptional: Where each sequence's queries end.
+        actualSeqKvLenOptional: Where its keys end.
+        scaleValue: The factor of the scores.
+        headNum: N.
+        inputLayout: `TND`. One of "TND", "BSND", "BSH".
+        sparseMode: 0 or 2. Without a mask neither hides a key.
+        selectedBlockSize: s.
+        selectedBlockCount: n.
+        softmaxMaxOut: `[T, N, 8]`, in that order: each query's greatest score, eight times.
+        softmaxSumOut: Likewise: the sum of `exp(score - greatest)`.
+        attentionOut: `[T, N, Dv]`, of the query's dtype.
+    """
+    _call("aclnnNsaSelectedAttention", (query, key, value, topkIndices, attenMaskOptional, actualSeqQLenOptional, actualSeqKvLenOptional, scaleValue, headNum, inputLayout, sparseMode, selectedBlockSize, selectedBlockCount, softmaxMaxOut, softmaxSumOut, attentionOut), None)
+
+
+def nsa_selected_attention_grad(
+    query: _Tensor,
+    key: _Tensor,
+    value: _Tensor,
+    attentionOut: _Tensor,
+    attentionOutGrad: _Tensor,
+    softmaxMax: _Tensor,
+    softmaxSum: _Tensor,
+    topkIndices: _Tensor,
+    actualSeqQLenOptional: Sequence[int],
+    actualSeqKvLenOptional: Sequence[int],
+    *,
+    attenMaskOptional: _Tensor | None = None,
+    scaleValue: float,
+    selectedBlockSize: int,
+    selectedBlockCount: int,
+    headNum: int,
+    inputLayout: str = "TND",
+    sparseMode: int = 2,
+    dqOut: _Tensor,
+    dkOut: _Tensor,
+    dvOut: _Tensor,
+) -> None:
+    """The gradients of `aclnnNsaSelectedAttention`.
+
+    It hides no key in a listed block either. The probabilities and their gradients may be rounded to the query's dtype.
+
+        P = exp(query @ key^T * scaleValue - softmaxMax) / softmaxSum, over the keys that each query sees
+        dv = P^T @ attentionOutGrad
+        dS = P * (attentionOutGrad @ value^T - rowsum(attentionOutGrad * attentionOut)) * scaleValue
+        dq = dS @ key
+        dk = dS^T @ query
+
+    Args:
+        query: As in the forward call.
+        key: As in the forward call.
+        value: As in the forward call.
+        attentionOut: The forward call's result.
+        attentionOutGrad: Its gradient.
+        softmaxMax: From the forward call.
+        softmaxSum: From the forward call.
+        topkIndices: As in the forward call.
+        actualSeqQLenOptional: Where each sequence's queries end.
+        actualSeqKvLenOptional: Where its keys end.
+        attenMaskOptional: Null or empty.
+        scaleValue: The factor of the scores.
+        selectedBlockSize: s.
+        selectedBlockCount: n.
+        headNum: N.
+        inputLayout: `TND`. One of "TND", "BSND", "BSH".
+        sparseMode: 0 or 2. Without a mask neither hides a key.
+        dqOut: Like the query.
+        dkOut: Like the keys. Those that no query sees get zeros.
+        dvOut: Like the values.
+    """
+    _call("aclnnNsaSelectedAttentionGrad", (query, key, value, attentionOut, attentionOutGrad, softmaxMax, softmaxSum, topkIndices, actualSeqQLenOptional, actualSeqKvLenOptional, attenMaskOptional, scaleValue, selectedBlockSize, selectedBlockCount, headNum, inputLayout, sparseMode, dqOut, dkOut, dvOut), None)
+
+
+def nsa_selected_attention_infer(
+    query: _Tensor,
+    key: _Tensor,
+    value: _Tensor,
+    topkIndices: _Tensor,
+    *,
+    attenMaskOptional: _Tensor | None = None,
+    blockTableOptional: _Tensor,
+    actualQSeqLenOptional: Sequence[int] | None = None,
+    actualKvSeqLenOptional: Sequence[int],
+    layoutOptional: str = "BSND",
+    numHeads: int,
+    numKeyValueHeads: int,
+    selectBlockSize: int,
+    selectBlockCount: int,
+    pageBlockSize: int,
+    scaleValue: float,
+    sparseMode: int = 0,
+    output: _Tensor,
+) -> None:
+    """Attention over listed blocks of a paged cache, with one query for each sequence.
+
+    A block that is listed twice counts twice. A query that sees no key gives zeros.
+
+        seen = the keys j * s to (j + 1) * s - 1 of the sequence, for each j in topkIndices[b, h / (N / Nkv)]
+        output[b, h] = softmax(query[b, h] @ key[seen]^T * scaleValue) @ value[seen]
+
+    Args:
+        query: `[B, N, D]`, `[B, 1, N, D]` or `[B, 1, N * D]`, as the layout says.
+        key: `[pages, P, Nkv * D]` or `[pages, P, Nkv, D]`, of the query's dtype.
+        value: Like the keys, with Dv for D.
+        topkIndices: `[B, Nkv, n]` or `[B, 1, Nkv, n]`: blocks of the sequence, whose last may be short.
+            -1 ends a list.
+        attenMaskOptional: Ignored.
+        blockTableOptional: `[B, most pages]`: the pages of each sequence, in order.
+        actualQSeqLenOptional: Ignored.
+        actualKvSeqLenOptional: Each sequence's own number of keys.
+        layoutOptional: That of the query and of the output. One of "TND", "BSND", "BSH".
+        numHeads: N.
+        numKeyValueHeads: Nkv, which divides N.
+        selectBlockSize: s.
+        selectBlockCount: n.
+        pageBlockSize: P.
+        scaleValue: The factor of the scores.
+        sparseMode: 0.
+        output: Like the query, with Dv for D.
+    """
+    _call("aclnnNsaSelectedAttentionInfer", (query, key, value, topkIndices, attenMaskOptional, blockTableOptional, actualQSeqLenOptional, actualKvSeqLenOptional, layoutOptional, numHeads, numKeyValueHeads, selectBlockSize, selectBlockCount, pageBlockSize, scaleValue, sparseMode, output), None)
 
 
 def rotary_position_embedding(
@@ -2569,6 +3333,118 @@ def matmul_all_reduce_add_rms_norm(
 
 
 @collective
+def inplace_matmul_all_reduce_add_rms_norm(
+    x1: _Tensor,
+    x2: _Tensor,
+    *,
+    bias: _Tensor | None = None,
+    residual: _Tensor,
+    gamma: _Tensor,
+    epsilon: float = 1e-6,
+    group: _native.Group,
+    reduceOp: str = "sum",
+    commTurn: int = 0,
+    streamMode: int = 1,
+    normOut: _Tensor,
+) -> None:
+    """`aclnnMatmulAllReduceAddRmsNorm`, with y written over the residual.
+
+        residual += sum(x1[r] @ x2[r] + bias[r] for r in ranks)
+        normOut = residual * gamma / sqrt(mean(residual^2) + epsilon)
+
+    Args:
+        x1: `[b, s, k]` or `[b * s, k]`.
+        x2: `[k, n]` of that dtype, with any strides.
+        bias: `[n]`, of that dtype.
+        residual: `[b, s, n]`, of that dtype. The sum is added to it.
+        gamma: `[n]`, of that dtype.
+        epsilon: Between 0 and 1.
+        group: The ranks.
+        reduceOp: How the products are joined. One of "sum".
+        commTurn: A hint, which is not needed.
+        streamMode: 1.
+        normOut: Like the residual.
+    """
+    _call("aclnnInplaceMatmulAllReduceAddRmsNorm", (x1, x2, bias, residual, gamma, epsilon, group, reduceOp, commTurn, streamMode, normOut), None)
+
+
+@collective
+def moe_distribute_dispatch(
+    x: _Tensor,
+    expertIds: _Tensor,
+    *,
+    scalesOptional: _Tensor | None = None,
+    xActiveMaskOptional: _Tensor | None = None,
+    expertScalesOptional: _Tensor | None = None,
+    groupEp: _native.Group,
+    epWorldSize: int,
+    epRankId: int,
+    moeExpertNum: int,
+    groupTp: _native.Group | None = None,
+    tpWorldSize: int = 0,
+    tpRankId: int = 0,
+    expertShardType: int = 0,
+    sharedExpertNum: int = 0,
+    sharedExpertRankNum: int = 0,
+    quantMode: int = 0,
+    globalBs: int = 0,
+    expertTokenNumsType: int = 1,
+    expandXOut: _Tensor,
+    dynamicScalesOut: _Tensor | None = None,
+    expandIdxOut: _Tensor | None = None,
+    expertTokenNumsOut: _Tensor,
+    epRecvCountsOut: _Tensor | None = None,
+    tpRecvCountsOut: _Tensor | None = None,
+    expandScalesOut: _Tensor | None = None,
+) -> None:
+    """Sends each token's row to the ranks of its experts, and to those of the shared experts.
+
+    With P ranks, of which the first Ps have shared experts, each other rank has `L = moeExpertNum / (P -
+    Ps)` experts. Rows arrive by expert, then by the rank that sent them, then by token, and the rows
+    after them are not written. With a second rank in `groupTp`, L must be 1, and its rows follow this
+    rank's.
+
+        expert e is on rank Ps + e // L
+        shared expert j of rank r is on rank j * c + r % c, where c = Ps // sharedExpertNum
+        with quantMode 2: v = x[t] * scales[expert], dynamicScale = max(abs(v)) / 127, row = i8(v / dynamicScale)
+
+    Args:
+        x: `[Bs, H]`.
+        expertIds: `[Bs, K]`, below `moeExpertNum`.
+        scalesOptional: For quantising: `[sharedExpertNum + moeExpertNum, H]`, the shared experts first.
+        xActiveMaskOptional: `[Bs]` or `[Bs, K]`, true for what takes part.
+        expertScalesOptional: Not used: the combine applies the weights.
+        groupEp: The ranks that share the experts.
+        epWorldSize: P, the size of that group.
+        epRankId: The caller's rank in it.
+        moeExpertNum: The experts that are not shared.
+        groupTp: The two ranks that share each expert's weights, if there are two.
+        tpWorldSize: 2, or 0 or 1 without that group.
+        tpRankId: The caller's rank in it.
+        expertShardType: 0.
+        sharedExpertNum: How many shared experts there are. It divides Ps.
+        sharedExpertRankNum: Ps, below P.
+        quantMode: 0, or 2 for rows of i8.
+        globalBs: 0, or P times the most tokens that any rank has. The rows of `expandXOut` are the
+            capacity either way.
+        expertTokenNumsType: Whether `expertTokenNumsOut` is cumulative (0), or has each expert's own
+            count (1).
+        expandXOut: `[capacity, H]`, of x's dtype or i8. If the rows do not fit, every rank gets an
+            error.
+        dynamicScalesOut: For quantising: a scale for each row. Otherwise it gets ones.
+        expandIdxOut: Opaque. It gets zeros, as the combine finds the routes again from the ids.
+        expertTokenNumsOut: `[L]`, or `[1]` on a rank of shared experts.
+        epRecvCountsOut: Where the rows from `groupEp` end, for each expert and then each sender. The
+            last repeats to the end.
+        tpRecvCountsOut: The rows that each rank of `groupTp` has had from its `groupEp`, and then
+            zeros.
+        expandScalesOut: Opaque. It gets zeros, as the combine applies the weights on the token's own
+            rank.
+    """
+    _call("aclnnMoeDistributeDispatch", (x, expertIds, scalesOptional, xActiveMaskOptional, expertScalesOptional, groupEp, epWorldSize, epRankId, moeExpertNum, groupTp, tpWorldSize, tpRankId, expertShardType, sharedExpertNum, sharedExpertRankNum, quantMode, globalBs, expertTokenNumsType, expandXOut, dynamicScalesOut, expandIdxOut, expertTokenNumsOut, epRecvCountsOut, tpRecvCountsOut, expandScalesOut), None)
+
+
+@collective
 def moe_distribute_dispatch_v2(
     x: _Tensor,
     expertIds: _Tensor,
@@ -2626,10 +3502,12 @@ def moe_distribute_dispatch_v2(
         sharedExpertNum: How many shared experts there are. It divides Ps.
         sharedExpertRankNum: Ps, below P.
         quantMode: 0, or 2 for rows of i8.
-        globalBs: Not needed: the rows of `expandXOut` are the capacity.
+        globalBs: 0, or P times the most tokens that any rank has. The rows of `expandXOut` are the
+            capacity either way.
         expertTokenNumsType: Whether `expertTokenNumsOut` is cumulative (0), or has each expert's own
             count (1).
-        commAlg: A hint, which is not needed. One of "", "fullmesh", "hierarchy".
+        commAlg: A hint, which is not needed. One of "", "fullmesh", "hierarchy", "fullmesh_v1",
+            "fullmesh_v2", "0".
         expandXOut: `[capacity, H]`, of x's dtype or i8. If the rows do not fit, every rank gets an
             error.
         dynamicScalesOut: For quantising: a scale for each row. Otherwise it gets ones.
@@ -2644,6 +3522,74 @@ def moe_distribute_dispatch_v2(
             rank.
     """
     _call("aclnnMoeDistributeDispatchV2", (x, expertIds, scalesOptional, xActiveMaskOptional, expertScalesOptional, groupEp, epWorldSize, epRankId, moeExpertNum, groupTp, tpWorldSize, tpRankId, expertShardType, sharedExpertNum, sharedExpertRankNum, quantMode, globalBs, expertTokenNumsType, commAlg, expandXOut, dynamicScalesOut, assistInfoForCombineOut, expertTokenNumsOut, epRecvCountsOut, tpRecvCountsOut, expandScalesOut), None)
+
+
+@collective
+def moe_distribute_combine(
+    expandX: _Tensor,
+    expertIds: _Tensor,
+    *,
+    expandIdx: _Tensor | None = None,
+    epSendCounts: _Tensor | None = None,
+    expertScales: _Tensor,
+    tpSendCountsOptional: _Tensor | None = None,
+    xActiveMaskOptional: _Tensor | None = None,
+    activationScaleOptional: _Tensor | None = None,
+    weightScaleOptional: _Tensor | None = None,
+    groupListOptional: _Tensor | None = None,
+    expandScalesOptional: _Tensor | None = None,
+    groupEp: _native.Group,
+    epWorldSize: int,
+    epRankId: int,
+    moeExpertNum: int,
+    groupTp: _native.Group | None = None,
+    tpWorldSize: int = 0,
+    tpRankId: int = 0,
+    expertShardType: int = 0,
+    sharedExpertNum: int = 0,
+    sharedExpertRankNum: int = 0,
+    globalBs: int = 0,
+    outDtype: int = 0,
+    commQuantMode: int = 0,
+    groupListType: int = 0,
+    xOut: _Tensor,
+) -> None:
+    """Sends the experts' results back the way that their rows came, and adds up each token's.
+
+    The sum is kept in f32. The two results of a row with a second rank in `groupTp` are added and rounded
+    first. A token that takes no part gets zeros.
+
+        xOut[t] = sum(expertScales[t, j] * result(t, j) for j in range(K)) + sum(shared results of t) + sharedExpertX[t]
+
+    Args:
+        expandX: `[capacity, H]`: a result for each row that arrived.
+        expertIds: As they were dispatched.
+        expandIdx: Not needed: the routes follow from `expertIds` and the mask.
+        epSendCounts: Not needed.
+        expertScales: `[Bs, K]`.
+        tpSendCountsOptional: Not needed.
+        xActiveMaskOptional: As it was for the dispatch.
+        activationScaleOptional: Null.
+        weightScaleOptional: Null.
+        groupListOptional: Null.
+        expandScalesOptional: Not needed.
+        groupEp: As for the dispatch.
+        epWorldSize: Likewise.
+        epRankId: Likewise.
+        moeExpertNum: Likewise.
+        groupTp: Likewise.
+        tpWorldSize: Likewise.
+        tpRankId: Likewise.
+        expertShardType: 0.
+        sharedExpertNum: As for the dispatch.
+        sharedExpertRankNum: Likewise.
+        globalBs: Likewise.
+        outDtype: 0.
+        commQuantMode: 0, or 2 to allow a lossy transport. The rows travel exactly either way.
+        groupListType: Not used.
+        xOut: The sum, of the results' dtype: `[Bs, H]`, or like the residual if there is one.
+    """
+    _call("aclnnMoeDistributeCombine", (expandX, expertIds, expandIdx, epSendCounts, expertScales, tpSendCountsOptional, xActiveMaskOptional, activationScaleOptional, weightScaleOptional, groupListOptional, expandScalesOptional, groupEp, epWorldSize, epRankId, moeExpertNum, groupTp, tpWorldSize, tpRankId, expertShardType, sharedExpertNum, sharedExpertRankNum, globalBs, outDtype, commQuantMode, groupListType, xOut), None)
 
 
 @collective
@@ -2708,11 +3654,332 @@ def moe_distribute_combine_v2(
         expertShardType: 0.
         sharedExpertNum: As for the dispatch.
         sharedExpertRankNum: Likewise.
-        globalBs: Not needed.
+        globalBs: Likewise.
         outDtype: 0.
         commQuantMode: 0, or 2 to allow a lossy transport. The rows travel exactly either way.
         groupListType: Not used.
-        commAlg: A hint, which is not needed. One of "", "fullmesh", "hierarchy".
-        xOut: `[Bs, H]`, of the results' dtype.
+        commAlg: A hint, which is not needed. One of "", "fullmesh", "hierarchy", "fullmesh_v1",
+            "fullmesh_v2", "0".
+        xOut: The sum, of the results' dtype: `[Bs, H]`, or like the residual if there is one.
     """
     _call("aclnnMoeDistributeCombineV2", (expandX, expertIds, assistInfoForCombine, epSendCounts, expertScales, tpSendCountsOptional, xActiveMaskOptional, activationScaleOptional, weightScaleOptional, groupListOptional, expandScalesOptional, sharedExpertXOptional, groupEp, epWorldSize, epRankId, moeExpertNum, groupTp, tpWorldSize, tpRankId, expertShardType, sharedExpertNum, sharedExpertRankNum, globalBs, outDtype, commQuantMode, groupListType, commAlg, xOut), None)
+
+
+@collective
+def moe_distribute_combine_add_rms_norm(
+    expandX: _Tensor,
+    expertIds: _Tensor,
+    *,
+    assistInfoForCombine: _Tensor | None = None,
+    epSendCounts: _Tensor | None = None,
+    expertScales: _Tensor,
+    residualX: _Tensor,
+    gamma: _Tensor,
+    tpSendCountsOptional: _Tensor | None = None,
+    xActiveMaskOptional: _Tensor | None = None,
+    activationScaleOptional: _Tensor | None = None,
+    weightScaleOptional: _Tensor | None = None,
+    groupListOptional: _Tensor | None = None,
+    expandScalesOptional: _Tensor | None = None,
+    sharedExpertXOptional: _Tensor | None = None,
+    groupEp: _native.Group,
+    epWorldSize: int,
+    epRankId: int,
+    moeExpertNum: int,
+    groupTp: _native.Group | None = None,
+    tpWorldSize: int = 0,
+    tpRankId: int = 0,
+    expertShardType: int = 0,
+    sharedExpertNum: int = 0,
+    sharedExpertRankNum: int = 0,
+    globalBs: int = 0,
+    outDtype: int = 0,
+    commQuantMode: int = 0,
+    groupListType: int = 0,
+    commAlg: str | None = None,
+    normEps: float = 1e-6,
+    yOut: _Tensor,
+    rstdOut: _Tensor | None = None,
+    xOut: _Tensor,
+) -> None:
+    """Sends the experts' results back the way that their rows came, and adds up each token's.
+
+    The sum is kept in f32. The two results of a row with a second rank in `groupTp` are added and rounded
+    first. A token that takes no part gets zeros.
+
+    This version adds `residualX` to the sum before it is rounded, so a token that takes no part gets its
+    residual. Then `rstdOut = 1 / sqrt(mean(xOut^2) + normEps)` and `yOut = xOut * rstdOut * gamma`.
+
+        xOut[t] = sum(expertScales[t, j] * result(t, j) for j in range(K)) + sum(shared results of t) + sharedExpertX[t]
+
+    Args:
+        expandX: `[capacity, H]`: a result for each row that arrived.
+        expertIds: As they were dispatched.
+        assistInfoForCombine: Not needed: the routes follow from `expertIds` and the mask.
+        epSendCounts: Not needed.
+        expertScales: `[Bs, K]`.
+        residualX: `[Bs, 1, H]`, of the results' dtype.
+        gamma: `[H]`, of that dtype.
+        tpSendCountsOptional: Not needed.
+        xActiveMaskOptional: As it was for the dispatch.
+        activationScaleOptional: Null.
+        weightScaleOptional: Null.
+        groupListOptional: Null.
+        expandScalesOptional: Not needed.
+        sharedExpertXOptional: `[Bs, H]` or `[b, s, H]`, if no rank has shared experts.
+        groupEp: As for the dispatch.
+        epWorldSize: Likewise.
+        epRankId: Likewise.
+        moeExpertNum: Likewise.
+        groupTp: Likewise.
+        tpWorldSize: Likewise.
+        tpRankId: Likewise.
+        expertShardType: 0.
+        sharedExpertNum: As for the dispatch.
+        sharedExpertRankNum: Likewise.
+        globalBs: Likewise.
+        outDtype: 0.
+        commQuantMode: 0, or 2 to allow a lossy transport. The rows travel exactly either way.
+        groupListType: Not used.
+        commAlg: A hint, which is not needed. One of "", "fullmesh", "hierarchy", "fullmesh_v1",
+            "fullmesh_v2", "0".
+        normEps: Added to the mean square. It must not be negative.
+        yOut: The normalised sum, like `residualX`.
+        rstdOut: `[Bs, 1, 1]`: the factor that normalises each token.
+        xOut: The sum, of the results' dtype: `[Bs, H]`, or like the residual if there is one.
+    """
+    _call("aclnnMoeDistributeCombineAddRmsNorm", (expandX, expertIds, assistInfoForCombine, epSendCounts, expertScales, residualX, gamma, tpSendCountsOptional, xActiveMaskOptional, activationScaleOptional, weightScaleOptional, groupListOptional, expandScalesOptional, sharedExpertXOptional, groupEp, epWorldSize, epRankId, moeExpertNum, groupTp, tpWorldSize, tpRankId, expertShardType, sharedExpertNum, sharedExpertRankNum, globalBs, outDtype, commQuantMode, groupListType, commAlg, normEps, yOut, rstdOut, xOut), None)
+
+
+def moe_update_expert(
+    expertIds: _Tensor,
+    eplbTable: _Tensor,
+    *,
+    expertScalesOptional: _Tensor | None = None,
+    pruningThresholdOptional: _Tensor | None = None,
+    activeMaskOptional: _Tensor | None = None,
+    localRankId: int = -1,
+    worldSize: int = -1,
+    balanceMode: int = 0,
+    balancedExpertIds: _Tensor,
+    balancedActiveMask: _Tensor | None = None,
+) -> None:
+    """Replaces each logical expert by one of its replicas, and prunes the slots that have little weight.
+
+    It does not communicate. Its outputs are the ids and the mask of a dispatch. Without thresholds, every slot of an
+    active token is kept.
+
+        n, *replicas = eplbTable[expertIds[t, j]]
+        balancedExpertIds[t, j] = replicas[localRankId // ceil(worldSize / n) if balanceMode == 0 else t % n]
+        balancedActiveMask[t, j] = activeMask[t] and expertScales[t, j] >= pruningThreshold[j] * sum(expertScales[t])
+
+    Args:
+        expertIds: `[Bs, K]`, below E.
+        eplbTable: `[E, F]`: for each expert a count n, from 1 to F - 1, and then the ids of its n
+            replicas.
+        expertScalesOptional: `[Bs, K]`, for pruning.
+        pruningThresholdOptional: `[K]` or `[1, K]`: the least share of a token's weight that keeps each
+            slot. It comes with the scales.
+        activeMaskOptional: `[Bs]`, true for the tokens that take part.
+        localRankId: For mode 0: the caller's rank.
+        worldSize: For mode 0: the number of ranks.
+        balanceMode: Whether the replica is chosen by the rank (0) or by the token (1).
+        balancedExpertIds: Like `expertIds`.
+        balancedActiveMask: `[Bs, K]`, true for the slots that are kept.
+    """
+    _call("aclnnMoeUpdateExpert", (expertIds, eplbTable, expertScalesOptional, pruningThresholdOptional, activeMaskOptional, localRankId, worldSize, balanceMode, balancedExpertIds, balancedActiveMask), None)
+
+
+@collective
+def allto_allv_grouped_mat_mul(
+    gmmX: _Tensor,
+    gmmWeight: _Tensor,
+    *,
+    sendCountsTensorOptional: _Tensor | None = None,
+    recvCountsTensorOptional: _Tensor | None = None,
+    mmXOptional: _Tensor | None = None,
+    mmWeightOptional: _Tensor | None = None,
+    group: _native.Group,
+    epWorldSize: int,
+    sendCounts: Sequence[int],
+    recvCounts: Sequence[int],
+    transGmmWeight: bool = False,
+    transMmWeight: bool = False,
+    permuteOutFlag: bool = False,
+    gmmY: _Tensor,
+    mmYOptional: _Tensor | None = None,
+    permuteOutOptional: _Tensor | None = None,
+) -> None:
+    """Sends rows to the ranks of their experts, and multiplies those that arrive by their experts' weights.
+
+    Rows arrive by expert, and then by the rank that sent them. If a rank expects another count than it is sent,
+    every rank gets an error.
+
+        permuteOut = concat(rows from rank p for expert e, for e in range(L) for p in range(P))
+        gmmY[i] = permuteOut[i] @ gmmWeight[expert of row i]
+        mmY = mmX @ mmWeight
+
+    Args:
+        gmmX: `[sum(sendCounts), H]`, sorted by expert among all P * L.
+        gmmWeight: `[L, H, N]` of that dtype, with any strides.
+        sendCountsTensorOptional: Null.
+        recvCountsTensorOptional: Null.
+        mmXOptional: `[Bs, H2]` of that dtype: the rows for a shared expert, which stay on this rank.
+        mmWeightOptional: `[H2, N2]` of that dtype, with any strides.
+        group: The ranks that share the experts.
+        epWorldSize: P, the size of that group.
+        sendCounts: P * L counts: entry `p * L + e` is the rows for expert e of rank p.
+        recvCounts: P * L counts: entry `p * L + e` is the rows from rank p for this rank's expert e.
+        transGmmWeight: Whether `gmmWeight` is `[L, N, H]`.
+        transMmWeight: Whether `mmWeightOptional` is `[N2, H2]`.
+        permuteOutFlag: Whether `permuteOutOptional` is written.
+        gmmY: `[sum(recvCounts), N]`.
+        mmYOptional: `[Bs, N2]`, if there is an `mmXOptional`.
+        permuteOutOptional: `[sum(recvCounts), H]`: the rows that arrived.
+    """
+    _call("aclnnAlltoAllvGroupedMatMul", (gmmX, gmmWeight, sendCountsTensorOptional, recvCountsTensorOptional, mmXOptional, mmWeightOptional, group, epWorldSize, sendCounts, recvCounts, transGmmWeight, transMmWeight, permuteOutFlag, gmmY, mmYOptional, permuteOutOptional), None)
+
+
+@collective
+def grouped_mat_mul_allto_allv(
+    gmmX: _Tensor,
+    gmmWeight: _Tensor,
+    *,
+    sendCountsTensorOptional: _Tensor | None = None,
+    recvCountsTensorOptional: _Tensor | None = None,
+    mmXOptional: _Tensor | None = None,
+    mmWeightOptional: _Tensor | None = None,
+    group: _native.Group,
+    epWorldSize: int,
+    sendCounts: Sequence[int],
+    recvCounts: Sequence[int],
+    transGmmWeight: bool = False,
+    transMmWeight: bool = False,
+    gmmY: _Tensor,
+    mmYOptional: _Tensor | None = None,
+) -> None:
+    """Multiplies rows by their experts' weights, and sends the results to the ranks that the rows came from.
+
+    It undoes the exchange of `aclnnAlltoAllvGroupedMatMul`, and takes that call's two lists swapped. Results arrive
+    sorted by expert among all P * L, and nothing is summed.
+
+        results[i] = gmmX[i] @ gmmWeight[expert of row i]
+        gmmY = concat(results from rank p of expert e, for p in range(P) for e in range(L))
+        mmY = mmX @ mmWeight
+
+    Args:
+        gmmX: `[sum(sendCounts), H]`, sorted by expert and then by the rank that each row goes to.
+        gmmWeight: `[L, H, N]` of that dtype, with any strides.
+        sendCountsTensorOptional: Null.
+        recvCountsTensorOptional: Null.
+        mmXOptional: `[Bs, H2]` of that dtype: the rows for a shared expert, which stay on this rank.
+        mmWeightOptional: `[H2, N2]` of that dtype, with any strides.
+        group: The ranks that share the experts.
+        epWorldSize: P, the size of that group.
+        sendCounts: P * L counts: entry `p * L + e` is the rows of this rank's expert e for rank p.
+        recvCounts: P * L counts: entry `p * L + e` is the rows from expert e of rank p.
+        transGmmWeight: Whether `gmmWeight` is `[L, N, H]`.
+        transMmWeight: Whether `mmWeightOptional` is `[N2, H2]`.
+        gmmY: `[sum(recvCounts), N]`.
+        mmYOptional: `[Bs, N2]`, if there is an `mmXOptional`.
+    """
+    _call("aclnnGroupedMatMulAlltoAllv", (gmmX, gmmWeight, sendCountsTensorOptional, recvCountsTensorOptional, mmXOptional, mmWeightOptional, group, epWorldSize, sendCounts, recvCounts, transGmmWeight, transMmWeight, gmmY, mmYOptional), None)
+
+
+@collective
+def allto_all_all_gather_batch_mat_mul(
+    x: _Tensor,
+    weight: _Tensor,
+    *,
+    biasOptional: _Tensor | None = None,
+    groupEp: _native.Group,
+    groupTp: _native.Group | None = None,
+    epWorldSize: int,
+    tpWorldSize: int = 1,
+    shardType: int = 0,
+    actType: int = 0,
+    y1: _Tensor,
+    y2Optional: _Tensor | None = None,
+    y3Optional: _Tensor | None = None,
+) -> None:
+    """Sends equally many rows to each expert, joins the shards of them, and multiplies them by the experts' weights.
+
+    `x(p, q)` is the x of the rank that is p in `groupEp` and q in `groupTp`, and r is the caller's rank in `groupEp`.
+    The product is rounded before it is activated.
+
+        shardType 0: y2[e, p * C + i, q * h + j] = x(p, q)[r * L + e, i, j]
+        shardType 1: y2[e, (p * Tp + q) * c + i] = x(p, q)[r * L + e, i]
+        y3[e] = y2[e] @ weight[e] + bias[e]
+        y1 = act(y3)
+
+    Args:
+        x: `[P * L, C, h]` with h = H / Tp, or for `shardType` 1 `[P * L, c, H]` with c = C / Tp.
+        weight: `[L, H, M]` of that dtype, with any strides.
+        biasOptional: `[L, M]` or `[L, 1, M]`, of that dtype or f32.
+        groupEp: The ranks that share the experts.
+        groupTp: The ranks that share each expert's weight, if there are several.
+        epWorldSize: P, the size of `groupEp`.
+        tpWorldSize: Tp, the size of `groupTp`, or 0 or 1 without it.
+        shardType: Whether the ranks of `groupTp` share the tokens' columns (0) or their rows (1).
+        actType: 0 for none, 1 for gelu, 2 for silu, 3 for relu, or 4 for fastgelu, which is `x *
+            sigmoid(1.702 x)`.
+        y1: `[L, P * C, M]`.
+        y2Optional: `[L, P * C, H]`: the experts' rows.
+        y3Optional: `[L, P * C, M]`: the product before the activation.
+    """
+    _call("aclnnAlltoAllAllGatherBatchMatMul", (x, weight, biasOptional, groupEp, groupTp, epWorldSize, tpWorldSize, shardType, actType, y1, y2Optional, y3Optional), None)
+
+
+@collective
+def batch_mat_mul_reduce_scatter_allto_all(
+    x: _Tensor,
+    weight: _Tensor,
+    *,
+    biasOptional: _Tensor | None = None,
+    groupEp: _native.Group,
+    groupTp: _native.Group | None = None,
+    epWorldSize: int,
+    tpWorldSize: int = 1,
+    shardType: int = 0,
+    out: _Tensor,
+) -> None:
+    """Multiplies the experts' rows, sums the products over `groupTp`, and sends each shard of the sum home.
+
+    Each element goes back the way that `aclnnAlltoAllAllGatherBatchMatMul` brings it. With several ranks in
+    `groupTp`, each one's product is rounded, and so is their sum. The rank that keeps an element adds the bias, once.
+
+        y[e] = sum(x[e] @ weight[e] over groupTp)
+        shardType 0: out(p, q)[r * L + e, i, j] = y[e, p * C + i, q * h + j] + bias(r, q)[e, j]
+        shardType 1: out(p, q)[r * L + e, i] = y[e, (p * Tp + q) * c + i] + bias(r, q)[e]
+
+    Args:
+        x: `[L, P * C, M]`.
+        weight: `[L, M, H]` of that dtype, with any strides.
+        biasOptional: `[L, n]` or `[L, 1, n]`, where n is the width of `out`. It has x's dtype or is
+            f32.
+        groupEp: The ranks that share the experts.
+        groupTp: The ranks that share each expert's weight, if there are several.
+        epWorldSize: P, the size of `groupEp`.
+        tpWorldSize: Tp, the size of `groupTp`, or 0 or 1 without it.
+        shardType: Whether the ranks of `groupTp` share the tokens' columns (0) or their rows (1).
+        out: `[P * L, C, h]` with h = H / Tp, or for `shardType` 1 `[P * L, c, H]` with c = C / Tp.
+    """
+    _call("aclnnBatchMatMulReduceScatterAlltoAll", (x, weight, biasOptional, groupEp, groupTp, epWorldSize, tpWorldSize, shardType, out), None)
+
+
+@collective
+def distribute_barrier(
+    xRef: _Tensor,
+    group: _native.Group,
+    worldSize: int,
+) -> None:
+    """Ends once every rank of the group has begun it.
+
+        wait for all ranks
+
+    Args:
+        xRef: Any tensor. It gives the barrier a place in a graph, and is left as it is.
+        group: The ranks.
+        worldSize: The size of that group.
+    """
+    _call("aclnnDistributeBarrier", (xRef, group, worldSize), None)

@@ -47,7 +47,7 @@ fn row(Upstream { family, name, coverage }: &Upstream, catalog: &Catalog) -> Res
         }
         Coverage::Native(natives, note) => {
             let links = natives.iter().copied().map(link).collect::<Result<Vec<_>>>()?;
-            format!("none; natively {}: {note}", links.join(", "))
+            format!("none. Natively it is {}. {note}", links.join(", "))
         }
         Coverage::Housekeeping => "none, as it has nothing to do here".into(),
     };

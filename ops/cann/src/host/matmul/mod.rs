@@ -23,8 +23,8 @@ operators! {
         &finalize::GROUPED_MATMUL_FINALIZE_ROUTING_WEIGHT_NZ,
         &finalize::GROUPED_MATMUL_FINALIZE_ROUTING_WEIGHT_NZ_V2,
     ]),
-    ffn/swin_attention_ffn: Native(&["linear", "add"], "without the shifted windows, which no open source describes"),
-    ffn/swin_transformer_ln_qkv: Native(&["layer_norm", "linear"], "without the shifted windows"),
+    ffn/swin_attention_ffn: Native(&["linear", "add"], "Shifted windows are left out."),
+    ffn/swin_transformer_ln_qkv: Native(&["layer_norm", "linear"], "Shifted windows are left out."),
     gmm/grouped_matmul_add: EntryPoints(&[&grouped::GROUPED_MATMUL_ADD]),
 }
 

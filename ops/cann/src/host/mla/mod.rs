@@ -14,7 +14,7 @@ const WEIGHT: Accepts = Accepts::dtypes(&[F16, Bf16, I8]).any_strides().coded();
 const CACHE: Accepts = HALVES_OR_I8.any_strides();
 
 operators! {
-    attention/mla_prolog: Native(&["mla_prologue"], "or V2, which takes all that it does"),
+    attention/mla_prolog: Native(&["mla_prologue"], "The second version takes all that it does."),
     attention/mla_prolog_v2: EntryPoints(&[&MLA_PROLOG_V2_WEIGHT_NZ]),
     attention/mla_prolog_v3: EntryPoints(&[&MLA_PROLOG_V3_WEIGHT_NZ]),
 }

@@ -16,6 +16,6 @@ operators! {
     posembedding/dequant_rope_quant_kvcache: EntryPoints(&[&kv_cache::DEQUANT_ROPE_QUANT_KVCACHE]),
     posembedding/rope_quant_kvcache: Native(
         &["rope", "quantize", "write_cache"],
-        "or `aclnnDequantRopeQuantKvcache` with a floating x, as torch_npu does",
+        "torch_npu calls `aclnnDequantRopeQuantKvcache` with a floating x.",
     ),
 }
