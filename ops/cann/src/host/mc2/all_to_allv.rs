@@ -223,8 +223,10 @@ fn shared_expert<'a>(
     routed: Operand,
     steps: &mut Steps<'a>,
 ) -> Result<()> {
-    // A weight may remain: rows that are empty have been taken for a placeholder, and so has their product.
-    let Some(x) = x else { return absent("shared_out", &out, " without mmXOptional") };
+    // There may still be a weight, since a rank that has no rows for it passes what looks like a placeholder.
+    let Some(x) = x else {
+        return absent("shared_out", &out.filter(|out| !out.is_empty()), " without mmXOptional");
+    };
     let [rows, _] = expect::axes("shared_x", &x, ["Bs", "H2"])?;
     expect::dtype("shared_x", &x, routed.dtype())?;
     let weight = present("shared_weight", weight, "with mmXOptional")?;

@@ -83,9 +83,12 @@ pub(crate) fn from_experts_samples(draw: &mut Draw) -> Vec<Case> {
 }
 
 pub(crate) fn to_experts_samples(draw: &mut Draw) -> Vec<Case> {
-    let cases = from_experts_samples(draw).into_iter().zip(COUNTS).enumerate();
-    let case = |(variant, (case, counts)): (usize, (Case, [i64; 3]))| case!(case; keeps_rows: variant > 0, rows: draw.result(&[counts.iter().sum::<i64>() as usize, 21]));
-    cases.map(case).collect()
+    let mut cases = Vec::new();
+    for (variant, case) in from_experts_samples(draw).into_iter().enumerate() {
+        let rows = COUNTS[variant].iter().sum::<i64>() as usize;
+        cases.push(case!(case; keeps_rows: variant > 0, rows: draw.result(&[rows, 21])));
+    }
+    cases
 }
 
 fn batched(x: &Array, weight: &Array, bias: Option<&Array>) -> Vec<Expected> {
