@@ -14,7 +14,8 @@ from .case import Case, empty, random
 HEADS, KV_HEADS, SIZE, VALUE_SIZE = 64, 4, 192, 128
 WINDOW, STRIDE, BLOCK, COUNT, PAGE = 32, 16, 64, 16, 128
 SCALE = SIZE**-0.5
-WINDOWS: dict[str, Any] = {"compressBlockSize": WINDOW, "compressStride": STRIDE}
+Options = dict[str, Any]
+WINDOWS: Options = {"compressBlockSize": WINDOW, "compressStride": STRIDE}
 
 
 def ints(*values: int) -> Tensor:
@@ -72,7 +73,7 @@ def compression_with_cache() -> Case:
     weight, pooled = random(WINDOW, KV_HEADS), twice(batch, KV_HEADS, SIZE)
     slots, lengths = torch.randperm(batch, dtype=torch.int32), [length] * batch
     native_lengths = ints(*lengths)
-    options = WINDOWS | {"pageBlockSize": PAGE, "outputCache": pooled[0]}
+    options: Options = WINDOWS | {"pageBlockSize": PAGE, "outputCache": pooled[0]}
     return Case(
         "aclnnNsaCompressWithCache",
         f"{batch} sequences, {KV_HEADS} heads of {SIZE}",
@@ -92,7 +93,7 @@ def compress_attention() -> Case:
     out, chosen = twice(queries, HEADS, VALUE_SIZE), twice(queries, KV_HEADS, COUNT, dtype=torch.int32)
     top, total = twice(queries, HEADS, 8, dtype=torch.float32)
     lse, q_ends, kv_ends = empty(1, HEADS, queries, dtype=torch.float32), ints(queries), ints(keys)
-    options = WINDOWS | {"selectBlockSize": BLOCK, "selectBlockCount": COUNT, "scaleValue": SCALE}
+    options: Options = WINDOWS | {"selectBlockSize": BLOCK, "selectBlockCount": COUNT, "scaleValue": SCALE}
     options |= {"actualSeqQLenOptional": [queries], "actualCmpSeqKvLenOptional": [keys]}
     options |= {"actualSelSeqKvLenOptional": [blocks], "attenMaskOptional": hidden, "headNum": HEADS}
     options |= {"softmaxMaxOut": top, "softmaxSumOut": total, "attentionOutOut": out[0]}
@@ -113,7 +114,7 @@ def compress_attention() -> Case:
     )
 
 
-def decoding_options(table: Tensor) -> dict[str, Any]:
+def decoding_options(table: Tensor) -> Options:
     options = {"numHeads": HEADS, "numKeyValueHeads": KV_HEADS, "scaleValue": SCALE, "layoutOptional": "TND"}
     sizes = {"selectBlockSize": BLOCK, "selectBlockCount": COUNT, "pageBlockSize": PAGE}
     return {**options, **sizes, "blockTableOptional": table}
@@ -124,7 +125,7 @@ def compress_attention_infer() -> Case:
     q, (k, v, table) = random(batch, HEADS, SIZE), pages(batch, length)
     out, chosen = twice(batch, HEADS, VALUE_SIZE), twice(batch, KV_HEADS, COUNT, dtype=torch.int32)
     lse, lengths = empty(batch, HEADS, dtype=torch.float32), ints(*[length] * batch)
-    options = decoding_options(table) | {"compressBlockSize": WINDOW, "compressBlockStride": STRIDE}
+    options: Options = decoding_options(table) | {"compressBlockSize": WINDOW, "compressBlockStride": STRIDE}
     options |= {"actualCmpKvSeqLenOptional": [length] * batch, "output": out[0], "topKOutput": chosen[0]}
     flat_k, flat_v = k.flatten(2), v.flatten(2)
 
@@ -148,7 +149,7 @@ def selected_attention() -> Iterator[Case]:
     (q, k, v), blocks = qkv(queries, keys), lists(queries, keys)
     out, (top, total) = twice(queries, HEADS, VALUE_SIZE), twice(queries, HEADS, 8, dtype=torch.float32)
     lse, batch = empty(queries, HEADS, dtype=torch.float32), (ints(queries), ints(keys), blocks, BLOCK)
-    options: dict[str, Any] = {"actualSeqQLenOptional": [queries], "actualSeqKvLenOptional": [keys]}
+    options: Options = {"actualSeqQLenOptional": [queries], "actualSeqKvLenOptional": [keys]}
     options |= {
         "scaleValue": SCALE,
         "headNum": HEADS,
@@ -167,7 +168,7 @@ def selected_attention() -> Iterator[Case]:
     )
     # The case above has run by now, and left what this one reads.
     grad, of_q, of_k, of_v = random(*out[0].shape), twice(*q.shape), twice(*k.shape), twice(*v.shape)
-    gradients = options | {"dqOut": of_q[0], "dkOut": of_k[0], "dvOut": of_v[0]}
+    gradients: Options = options | {"dqOut": of_q[0], "dkOut": of_k[0], "dvOut": of_v[0]}
     yield Case(
         "aclnnNsaSelectedAttentionGrad",
         sizes,
@@ -183,7 +184,10 @@ def selected_attention_infer() -> Case:
     batch, length = 16, 8192
     q, (k, v, table), blocks = random(batch, HEADS, SIZE), pages(batch, length), lists(batch, length)
     out, lengths = twice(batch, HEADS, VALUE_SIZE), ints(*[length] * batch)
-    options = decoding_options(table) | {"actualKvSeqLenOptional": [length] * batch, "output": out[0]}
+    options: Options = decoding_options(table) | {
+        "actualKvSeqLenOptional": [length] * batch,
+        "output": out[0],
+    }
     flat_k, flat_v = k.flatten(2), v.flatten(2)
     return Case(
         "aclnnNsaSelectedAttentionInfer",

@@ -169,7 +169,7 @@ def test_only_a_completed_window_is_written_to_the_cache(dtype):
     for sequence, slot in [(1, 4), (3, 1)]:
         assert_matches(cache[slot], (sequences[sequence][0][-WINDOW:].double() * weight[..., None]).sum(0))
     assert (cache[[0, 2, 3]] == 77).all()
-    with pytest.raises(IndexError, match="slotMapping: expected a slot below 5"):
+    with pytest.raises(ValueError, match="slotMapping: expected a slot below 5"):
         cann.nsa_compress_with_cache(pool, weight, of([0, 5, 2, 1], int32), lengths, **options)
 
 
@@ -266,11 +266,11 @@ def test_selected_attention_hides_nothing_in_its_blocks_in_either_pass(dtype):
     for got, wanted in zip(gradients, torch.autograd.grad(exact, inputs, grad), strict=True):
         assert_matches(got, wanted)
 
-    with pytest.raises(NotImplementedError, match=r"attenMaskOptional: .* not supported"):
+    with pytest.raises(ValueError, match=r"attenMaskOptional: .* not supported"):
         selected_attention(q, k, v, blocks, attenMaskOptional=torch.zeros(70, 320, dtype=uint8), **options)
     blocks[-1, 1, 2] = 4
     with pytest.raises(
-        IndexError, match=r"topkIndices: expected a block below its sequence's 4.* at \[78, 1, 2\]"
+        ValueError, match=r"topkIndices: expected a block below its sequence's 4.* at \[78, 1, 2\]"
     ):
         selected_attention(q, k, v, blocks, **options)
 

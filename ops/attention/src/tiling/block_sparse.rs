@@ -108,8 +108,8 @@ pub(crate) struct BlockGradientsTiling {
     pub(crate) choices: Region<Choice>,
     pub(crate) slots: SlotsRegion,
     pub(crate) scratch: BackwardScratch,
-    /// One tile's part in its queries' gradients, for a tile's width of features.
-    pub(crate) query_terms: Region<TileRow>,
+    /// One tile's part in the gradients of its keys or of its queries, for a tile's width of features.
+    pub(crate) terms: Region<TileRow>,
     /// Those of one span of queries, sorted.
     pub(crate) span_choices: Region<Choice>,
     workspace: WorkspaceLayout,
@@ -133,7 +133,7 @@ pub(crate) fn backward(
     let mut slot = WorkspaceLayout::default();
     let format = Format::new(hardware.isa, extents.stored);
     let scratch = BackwardScratch::reserve(&mut slot, &extents, format, args.causal);
-    let query_terms = slot.reserve(&[TILE_WIDTH]);
+    let terms = slot.reserve(&[PREFILL_KEYS.max(TILE_WIDTH)]);
     let span_choices = slot.reserve(&[usize::from(workers > 1), span_queries, args.blocks.width()]);
     let mut workspace = WorkspaceLayout::default();
     Ok(BlockGradientsTiling {
@@ -151,7 +151,7 @@ pub(crate) fn backward(
         choices: workspace.reserve(&[args.blocks.len()]),
         slots: workspace.reserve_slots(workers, slot),
         scratch,
-        query_terms,
+        terms,
         span_choices,
         workspace,
     })

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use opwright_core::{Arena, Context, Result, Split, View, ViewMut, with_float};
 use opwright_gemm::tile::{Kernel, Start};
-use opwright_simd::dispatch;
+use opwright_simd::{Simd, dispatch};
 
 use super::backward::{clear_spare_rows, find_shifts};
 use super::block_sparse::{NO_BLOCK, claim, share};
@@ -68,7 +68,7 @@ pub(crate) fn backward(
         Kernel::with(problem.token, &tiling.scratch.format, |kernel| {
             let mut task = Task {
                 gradients: Gradients::new(&shared, kv, kernel, &tiling.scratch, &mut slot),
-                query_terms: slot.take(tiling.query_terms),
+                terms: slot.take(tiling.terms),
                 problem,
                 kernel,
                 kv,
@@ -145,7 +145,7 @@ impl Lists<'_> {
 /// Some of the gradients of one KV head.
 struct Task<'a> {
     gradients: Gradients<'a>,
-    query_terms: &'a mut [TileRow],
+    terms: &'a mut [TileRow],
     problem: &'a Problem<'a>,
     kernel: &'a Kernel,
     kv: KvHead<'a>,
@@ -220,7 +220,7 @@ impl Task<'_> {
             };
             self.gradients.differentiate(&tile, 0);
             if of_keys {
-                self.gradients.add_to_keys(&tile, 0);
+                self.add_to_keys(&tile);
             }
             if of_queries {
                 // SAFETY: the caller's promise.
@@ -248,19 +248,35 @@ impl Task<'_> {
         true
     }
 
+    /// Each tile is summed apart. Every token may choose one block, and a single chain of so many terms would drift.
+    fn add_to_keys(&mut self, tile: &Tile) {
+        let terms = &mut self.terms[..tile.keys.len()];
+        self.gradients.with_key_products(tile, 0, |left, right, sums| {
+            self.kernel.multiply(left, right, terms, Start::Zero);
+            dispatch!(self.problem.token, |simd| for (sums, terms) in sums.iter_mut().zip(&*terms) {
+                add_row(simd, sums, terms);
+            });
+        });
+    }
+
     /// # Safety
     /// The query rows must be this thread's.
     unsafe fn add_to_queries(&mut self, tile: &Tile, query_rows: &[usize]) {
-        let terms = &mut self.query_terms[..query_rows.len()];
+        let terms = &mut self.terms[..query_rows.len()];
         self.gradients.with_query_products(tile, 0, |gradients, features, left, right| {
             self.kernel.multiply(left, right, terms, Start::Zero);
             dispatch!(self.problem.token, |simd| for (terms, &query_row) in terms.iter().zip(query_rows) {
                 // SAFETY: the caller's promise, and the slice is dropped before the next is taken.
                 let sums = unsafe { &mut gradients.query_sums(features, &(query_row..query_row + 1))[0] };
-                for vector in 0..TILE_VECTORS {
-                    set_lanes(simd, sums, vector, lanes(simd, sums, vector) + lanes(simd, terms, vector));
-                }
+                add_row(simd, sums, terms);
             });
         });
+    }
+}
+
+#[inline(always)]
+fn add_row<S: Simd>(simd: S, sums: &mut TileRow, terms: &TileRow) {
+    for vector in 0..TILE_VECTORS {
+        set_lanes(simd, sums, vector, lanes(simd, sums, vector) + lanes(simd, terms, vector));
     }
 }

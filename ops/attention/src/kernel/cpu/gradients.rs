@@ -350,14 +350,27 @@ impl<'a> Gradients<'a> {
         }
     }
 
-    pub(super) fn add_to_keys(&mut self, tile: &Tile, skip: usize) {
+    fn add_to_keys(&mut self, tile: &Tile, skip: usize) {
+        let kernel = self.kernel;
+        self.with_key_products(tile, skip, |left, right, sums| {
+            kernel.multiply(left, right, sums, Start::Resume)
+        });
+    }
+
+    /// For each tile's width of features, calls `add` with the operands of the tile's part in the gradients of its keys or
+    /// of its values, and with their sums.
+    pub(super) fn with_key_products(
+        &mut self,
+        tile: &Tile,
+        skip: usize,
+        mut add: impl FnMut(Left, Right, &mut [TileRow]),
+    ) {
         for side in [&mut self.keys, &mut self.values] {
             for (features, sums) in
                 blocks(0..side.size, TILE_WIDTH).zip(side.sums.chunks_exact_mut(PREFILL_KEYS))
             {
                 let right = side.by_feature.right(features, 0..tile.query_rows.len());
-                let sums = &mut sums[skip..][..tile.keys.len()];
-                self.kernel.multiply(Left::from_rows(side.products), right, sums, Start::Resume);
+                add(Left::from_rows(side.products), right, &mut sums[skip..][..tile.keys.len()]);
             }
         }
     }
