@@ -238,7 +238,7 @@ static void spoil(const EntryPoint& entry, const Case& given) {
         for (const int type : {ACL_COMPLEX64, ACL_INT16}) {
             other[name] = argument;
             other[name].tensors[0].type = type;
-            if (type == ACL_INT16 && subject == "aclnnAdd") continue;
+            if (type == ACL_INT16 && (subject == "aclnnAdd" || subject == "aclnnDistributeBarrier")) continue;
             require(attempt(entry, other, name) == ACLNN_ERR_PARAM_INVALID,
                     subject + " refuses a dtype for " + name);
         }

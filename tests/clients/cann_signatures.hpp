@@ -244,7 +244,7 @@ static std::map<string, EntryPoint> entry_points() {
                   ranks +
                   "globalBs outDtype commQuantMode groupListType commAlg normEps~ yOut! rstdOut! xOut!"),
         ENTRY(aclnnMoeUpdateExpert,
-              "expertIds? eplbTable expertScalesOptional pruningThresholdOptional activeMaskOptional "
+              "expertIds? eplbTable? expertScalesOptional pruningThresholdOptional activeMaskOptional "
               "localRankId worldSize balanceMode balancedExpertIds balancedActiveMask"),
         ENTRY(aclnnAlltoAllvGroupedMatMul, uneven + "permuteOutFlag gmmY mmYOptional permuteOutOptional"),
         ENTRY(aclnnGroupedMatMulAlltoAllv, uneven + "gmmY mmYOptional"),

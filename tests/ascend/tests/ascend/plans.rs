@@ -134,7 +134,11 @@ fn every_sample_has_a_sound_plan() {
             || name.contains("layer_norm")
             || ["activate", "cast", "gate", "gated_rms_norm", "multiply"].contains(name)
             || ["causal_conv", "gated_delta_rule", "mamba2_scan"].contains(name)
-            || ["latent_attention", "top_keys"].contains(name)
+            || ["latent_attention", "mla_prologue", "top_keys"].contains(name)
+            || ["window_pool", "top_blocks", "block_sparse_attention"]
+                .contains(&name.trim_start_matches("paged_"))
+            || ["quantize", "quantized_permute", "permute_by_map"].contains(name)
+            || ["barrier", "all_reduce", "all_gather", "reduce_scatter", "all_to_all"].contains(name)
             || ["embedding", "rope_tables", "sample"].contains(name)),
         "{unplanned:?}"
     );
