@@ -60,10 +60,12 @@ struct Tensor {
             if (type == ACL_INT64) reinterpret_cast<int64_t*>(host.data())[i] = int64_t(value);
             if (type == ACL_INT8 || type == ACL_BOOL) host[i] = char(int8_t(value));
         }
-        void* memory = nullptr;
-        SUCCEEDS(aclrtMalloc(&memory, bytes(), ACL_MEM_MALLOC_HUGE_FIRST));
-        SUCCEEDS(aclrtMemcpy(memory, bytes(), host.data(), bytes(), ACL_MEMCPY_HOST_TO_DEVICE));
-        data.reset(memory, aclrtFree);
+        if (count > 0) {
+            void* memory = nullptr;
+            SUCCEEDS(aclrtMalloc(&memory, bytes(), ACL_MEM_MALLOC_HUGE_FIRST));
+            SUCCEEDS(aclrtMemcpy(memory, bytes(), host.data(), bytes(), ACL_MEMCPY_HOST_TO_DEVICE));
+            data.reset(memory, aclrtFree);
+        }
         handle.reset(describe(shape), aclDestroyTensor);
     }
 

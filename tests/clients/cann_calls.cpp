@@ -277,8 +277,9 @@ static void vary(const EntryPoint& entry, const Case& given) {
             if (!argument.numbers.empty()) variant().numbers.back() = number;
         }
         if (argument.kind == "bool") variant().text = argument.text == "1" ? "0" : "1";
-        if (argument.kind == "array") variant().numbers.pop_back(), variant().numbers.clear();
-        if (argument.kind == "list") variant().tensors.pop_back(), variant().tensors.clear();
+        if (!argument.numbers.empty()) variant().numbers.pop_back(), variant().numbers.clear();
+        if (argument.kind == "list" && !argument.tensors.empty())
+            variant().tensors.pop_back(), variant().tensors.clear();
         if (argument.kind == "array" || !argument.tensors.empty()) variant().kind = "null";
         for (size_t axis = 0; !argument.tensors.empty() && axis < argument.tensors.back().dims.size();
              ++axis) {

@@ -104,13 +104,14 @@ impl Script {
                 }
                 let scales = named(&param.name.replace("weight", "antiquantScale"))
                     .and_then(|(_, scales)| scales.tensors().get(member));
-                let rows = if named("sparseMode").is_some_and(|(_, mode)| matches!(mode, Value::Int(6))) {
-                    3072
-                } else {
-                    2048
+                let rows = match named("sparseMode") {
+                    Some((_, Value::Int(6))) => Some(3072),
+                    Some((_, Value::Int(2..=4 | 7 | 8))) => Some(2048),
+                    _ => None,
                 };
-                let template = (param.name.starts_with("attenMask") && tensor.is_empty())
-                    .then(|| Tensor::zeros(DType::Bool, &[rows, 2048]).unwrap());
+                let template = rows
+                    .filter(|_| param.name.starts_with("attenMask") && tensor.is_empty())
+                    .map(|rows| Tensor::zeros(DType::Bool, &[rows, 2048]).unwrap());
                 lines += &self.describe(param, template.as_ref().unwrap_or(tensor), scales, start);
             }
             lines.push('\n');
