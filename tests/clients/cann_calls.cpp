@@ -96,7 +96,7 @@ struct Argument {
     // One of tensor, list, array, int, float, bool, text and group; with "scalar-" in front for an aclScalar.
     string kind, text;
     bool required = false;
-    // Whether its tensors stand for null, and whether one with no axes would.
+    // Whether its tensors stand for null, and whether one with no axes and no memory would.
     bool is_unused = false, takes_scalar = false;
     std::vector<Descriptor> tensors;
     Shape numbers;
@@ -319,8 +319,7 @@ static void use_placeholders(const EntryPoint& entry, const Case& given) {
     for (auto& [name, argument] : other) {
         if (argument.kind != "null" || !argument.takes_scalar) continue;
         argument.kind = "tensor";
-        const bool is_mask = name.find("attenMask") == 0;
-        argument.tensors = {{ACL_COMPLEX64, ACL_FORMAT_ND, 0, is_mask ? 1u : 0u, {}, {}}};
+        argument.tensors = {{ACL_COMPLEX64, ACL_FORMAT_ND, 0, 0, {}, {}}};
     }
     require(attempt(entry, other, "no fault") == ACL_SUCCESS && memory == results,
             subject + " takes placeholders");

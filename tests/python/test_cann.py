@@ -348,3 +348,32 @@ def test_what_is_unspecified_is_refused_by_name():
     for name, call in refused:
         with pytest.raises(ValueError, match=f"{name}: expected .* not supported"):
             call()
+
+
+def test_a_tensor_with_no_axes_is_a_scale_only_where_something_is_quantised():
+    def multiply(dtype, row_scale, **scales):
+        result, ones = out(1, 1, dtype=float16), torch.ones(1, 16, dtype=dtype)
+        options = {"perTokenScaleOptional": [row_scale], "splitItem": 0, "groupType": -1, "out": [result]}
+        cann.grouped_matmul_v5([ones], [ones.T], **scales, **options)
+        return result
+
+    near(multiply(int8, of(0.5), scaleOptional=[of([1])]), [8])
+    near(multiply(float16, of(0.5, bfloat16)), [16])
+    with pytest.raises(TypeError, match="perTokenScaleOptional: expected a list of tensors of f32, got bf16"):
+        multiply(int8, of(0.5, bfloat16), scaleOptional=[of([1])])
+
+    x, y = of([[3]], int8), out(1, 1, dtype=float16)
+    scales = {"deqScale1Optional": of([1]), "deqScale2Optional": of([1])}
+    cann.ffn_v3(x, x, x, scaleOptional=of(2), offsetOptional=of(1), **scales, activation="relu", y=y)
+    near(y, [57])
+
+
+def test_attention_takes_any_empty_tensor_for_a_mask_and_a_table_of_no_blocks():
+    q, pool, result = torch.ones(1, 1, 4).half(), torch.ones(2, 1, 4).half(), out(1, 1, 4, dtype=float16)
+    options = {"numHeads": 1, "scaleValue": 1, "inputLayout": "BSH", "attentionOut": result}
+    unused = {"attenMaskOptional": torch.empty(0), "quantScale2Optional": of(9, float16)}
+    cann.fused_infer_attention_score_v4(q, [q], [q], kvPaddingSizeOptional=of(9), **unused, **options)
+    near(result, [1] * 4)
+    pages = {"blockTableOptional": out(1, 0, dtype=int32), "blockSize": 1, "actualSeqLengthsKvOptional": [0]}
+    cann.fused_infer_attention_score_v4(q, [pool], [pool], **pages, **options)
+    near(result, [0] * 4)

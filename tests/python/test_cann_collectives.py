@@ -139,6 +139,22 @@ def test_tokens_reach_their_experts_and_return(version, tokens, copies, shared_r
     on_ranks(size, copies, rank)
 
 
+@pytest.mark.parametrize("tp_is_ep", [True, False])
+def test_a_bad_argument_on_one_rank_leaves_the_group_usable_whatever_stands_for_no_second_group(tp_is_ep):
+    x = small(2, 3, 16)
+
+    def rank(ep, _, p, q):
+        with opwright.Group.local(f"alone {os.getpid()} {p}", 0, 1) as alone:
+            routing = {"groupEp": ep, "epWorldSize": 2, "epRankId": p, "moeExpertNum": 2}
+            routing |= {"groupTp": ep if tp_is_ep else alone, "tpWorldSize": 1, "sharedExpertRankNum": 0}
+            call = (cann.moe_distribute_dispatch_v2, x[p], torch.full((3, 1), 1 - p, dtype=int32), 3, routing)
+            with pytest.raises(ValueError if p else RuntimeError, match="globalBs"):
+                dispatch(*call, globalBs=p)
+            same(dispatch(*call)[0][:3], x[1 - p])
+
+    on_ranks(2, 1, rank)
+
+
 def test_a_dispatch_takes_each_hint_and_checks_the_global_batch():
     x = torch.randn(2, 3, 16).half()
 

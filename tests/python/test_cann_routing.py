@@ -126,8 +126,11 @@ def test_the_third_routing_rounds_rows_or_moves_their_scales():
     scale, offset = torch.tensor([50.0]), torch.tensor([3.0])
     static = kept(x, quantMode=0, scaleOptional=scale, offsetOptional=offset)[0]
     assert torch.equal(static, to_i8(x[tokens].float() * scale + offset))
+    assert torch.equal(kept(x, quantMode=0, scaleOptional=scale[0], offsetOptional=offset[0])[0], static)
     codes, scales = quantise(x.float())
     assert all(map(torch.equal, kept(codes, scaleOptional=scales), (codes[tokens], scales[tokens])))
+    assert torch.equal(kept(x, quantMode=1, scaleOptional=scale[0])[1], scales[tokens])
+    assert flat(routing_v3(codes[:1], ids[:1], E, (0, E), scaleOptional=scale[0])[-1]) == [50] * K
 
 
 def test_the_second_routing_takes_what_torch_npu_meant_for_the_third():

@@ -100,6 +100,10 @@ impl Member {
 }
 
 impl Peers for Member {
+    fn exist(&self) -> bool {
+        self.size > 1
+    }
+
     fn turns(&self) -> u64 {
         self.turns.load(Relaxed)
     }

@@ -11,6 +11,9 @@ use crate::value::Value;
 
 /// The other ranks of a group, as one rank sees them.
 pub trait Peers: Any + Send + Sync {
+    /// Whether there are any.
+    fn exist(&self) -> bool;
+
     /// How many collectives this rank has begun or refused.
     fn turns(&self) -> u64;
 
@@ -43,11 +46,18 @@ enum Purpose {
     Preparation,
 }
 
+/// The groups that have other ranks. One that is given twice counts once.
 fn groups<T>(args: &[Value<T>]) -> impl Iterator<Item = &dyn Peers> {
-    args.iter().filter_map(|value| match value {
+    let all = args.iter().filter_map(|value| match value {
         Value::Handle(handle) => handle.0.downcast_ref().map(|Membership(peers)| &**peers),
         _ => None,
-    })
+    });
+    all.clone()
+        .enumerate()
+        .filter(move |&(place, peers)| {
+            peers.exist() && !all.clone().take(place).any(|earlier| std::ptr::addr_eq(earlier, peers))
+        })
+        .map(|(_, peers)| peers)
 }
 
 fn turns<T>(args: &[Value<T>]) -> Option<u64> {

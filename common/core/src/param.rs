@@ -242,8 +242,12 @@ impl Param {
                 Kind::Tensors(accepts) | Kind::Updated(accepts @ Accepts { list: true, .. }),
                 Value::Tensors(_),
             ) => {
-                let is_null = self.is_placeholder(value.tensors().iter().map(Layout::shape));
-                for tensor in value.tensors().iter().filter(|_| !is_null) {
+                // An operator that has placeholders checks such tensors itself, if it takes them for more than that.
+                let has_placeholders = accepts.placeholders != Placeholders::None && self.default.is_some();
+                let is_trivial = |tensor: &Layout| tensor.rank() == 0 || tensor.is_empty();
+                let is_excused =
+                    accepts.placeholders == Placeholders::All || value.tensors().iter().all(is_trivial);
+                for tensor in value.tensors().iter().filter(|_| !(has_placeholders && is_excused)) {
                     ensure!(accepts.dtypes.contains(&tensor.dtype()), Type, self.name, self.kind, tensor);
                 }
                 None

@@ -179,7 +179,8 @@ unsafe fn operands(
     // SAFETY: the caller promises it.
     let describe = |handle: &Opaque| (!handle.is_null()).then(|| unsafe { (services.tensor)(*handle) });
     let is_placeholder = |tensor: Descriptor| {
-        param.is_placeholder([&tensor.dims.map(|extent| extent as usize)[..tensor.rank]])
+        let has_no_number = tensor.rank == 0 && tensor.data.is_null() && param.is_placeholder([&[0][..]]);
+        has_no_number || param.is_placeholder([&tensor.dims.map(|extent| extent as usize)[..tensor.rank]])
     };
     let is_unused = handles.iter().all(|handle| describe(handle).is_some_and(is_placeholder));
     let coded = param.kind.accepts().is_some_and(|accepts| accepts.coded);

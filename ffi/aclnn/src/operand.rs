@@ -16,6 +16,7 @@ pub(crate) struct Operand {
     /// The bytes before the first element.
     skip: usize,
     pub(crate) layout: Layout,
+    is_placeholder: bool,
 }
 
 impl Operand {
@@ -32,10 +33,10 @@ impl Operand {
         Self::new(descriptor, coded).map_err(|error| error.of_argument(name))
     }
 
-    /// One that stands for null. Its dtype and format may be anything.
+    /// One that stands for null. Its dtype, format and address may be anything.
     pub(crate) fn placeholder(descriptor: Descriptor, param: &Param) -> Result<Self> {
         let shape: &[usize] = if param.is_placeholder([&[0][..]]) { &[0] } else { &[] };
-        Ok(Self { descriptor, skip: 0, layout: Layout::new(DType::U8, shape)? })
+        Ok(Self { descriptor, skip: 0, layout: Layout::new(DType::U8, shape)?, is_placeholder: true })
     }
 
     fn new(descriptor: Descriptor, coded: bool) -> Result<Self> {
@@ -72,11 +73,16 @@ impl Operand {
         if tensor.data.addr().saturating_add(skip).saturating_add(layout.reach().len()) == usize::MAX {
             return Err(Error::new(ErrorKind::Shape, "", "an offset that fits in memory", descriptor.offset));
         }
-        Ok(Self { descriptor, skip, layout })
+        Ok(Self { descriptor, skip, layout, is_placeholder: false })
     }
 
     /// The first element.
     fn first(&self, name: &str) -> Result<*mut u8> {
+        // Only a mask's placeholder has an element, which is never written.
+        static UNUSED: u8 = 0;
+        if self.is_placeholder {
+            return Ok((&raw const UNUSED).cast_mut());
+        }
         if self.descriptor.data.is_null() && !self.layout.is_empty() {
             return Err(Error::new(ErrorKind::Missing, name, format!("the data of {}", self.layout), "null"));
         }

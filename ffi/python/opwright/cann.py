@@ -1804,8 +1804,7 @@ def flash_attention_score_grad(
 ) -> None:
     """The backward pass of `aclnnFlashAttentionScore`, whose page has the sparse modes and the forms of the pse.
 
-    The probabilities and their gradients may be rounded to the query's dtype. As in CANN, the gradient of
-    the pse is not computed.
+    The probabilities and their gradients may be rounded to the query's dtype.
 
         P = exp((query @ key^T + pse) * scaleValue - softmaxMax) / softmaxSum
         Z = dropMask / keepProb
@@ -1879,8 +1878,7 @@ def flash_attention_score_grad_v2(
 ) -> None:
     """The backward pass of `aclnnFlashAttentionScore`, whose page has the sparse modes and the forms of the pse.
 
-    The probabilities and their gradients may be rounded to the query's dtype. As in CANN, the gradient of
-    the pse is not computed.
+    The probabilities and their gradients may be rounded to the query's dtype.
 
         P = exp((query @ key^T + pse) * scaleValue - softmaxMax) / softmaxSum
         Z = dropMask / keepProb
@@ -1956,8 +1954,7 @@ def flash_attention_unpadding_score_grad(
 ) -> None:
     """The backward pass of `aclnnFlashAttentionScore`, whose page has the sparse modes and the forms of the pse.
 
-    The probabilities and their gradients may be rounded to the query's dtype. As in CANN, the gradient of
-    the pse is not computed.
+    The probabilities and their gradients may be rounded to the query's dtype.
 
     The sequences lie end to end.
 
@@ -2035,8 +2032,7 @@ def flash_attention_unpadding_score_grad_v4(
 ) -> None:
     """The backward pass of `aclnnFlashAttentionScore`, whose page has the sparse modes and the forms of the pse.
 
-    The probabilities and their gradients may be rounded to the query's dtype. As in CANN, the gradient of
-    the pse is not computed.
+    The probabilities and their gradients may be rounded to the query's dtype.
 
     The sequences lie end to end.
 
@@ -3978,7 +3974,8 @@ def distribute_barrier(
         wait for all ranks
 
     Args:
-        xRef: Any tensor. It gives the barrier a place in a graph, and is left as it is.
+        xRef: Any tensor that could be written. It gives the barrier a place in a graph, and is left as
+            it is.
         group: The ranks.
         worldSize: The size of that group.
     """

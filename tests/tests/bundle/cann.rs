@@ -86,7 +86,7 @@ impl Script {
             let required = param.default.is_none()
                 && !matches!(param.kind, Kind::Int | Kind::Count | Kind::Float | Kind::Bool);
             let is_unused = param.is_placeholder(value.tensors().iter().map(|tensor| tensor.shape()));
-            let takes_placeholders = param.is_placeholder([&[][..]]);
+            let takes_placeholders = [&[][..], &[0]].into_iter().any(|shape| param.is_placeholder([shape]));
             write!(
                 lines,
                 "{} {} {} {} {scalar}{kind} {text} {} {}",

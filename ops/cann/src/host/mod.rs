@@ -26,7 +26,8 @@ const FLAGS: Accepts = Accepts::dtypes(&[Bool]);
 /// For what is reserved or ignored.
 const ANY: Accepts = Accepts::dtypes(DType::ALL).any_strides();
 
-/// For an optional tensor that may be one number with no axes, which is then no placeholder.
+/// For an optional tensor that may be one number with no axes. That is no placeholder, unless it would be a scale in a
+/// call with nothing of i8.
 pub(crate) const fn or_scalar(mut accepts: Accepts) -> Accepts {
     accepts.placeholders = Placeholders::Empty;
     accepts
@@ -76,6 +77,11 @@ fn needed<'a>(
     }
     let tensor = present(argument, tensor, when)?;
     typed(argument, &tensor, &[dtype], shape).map(|()| tensor)
+}
+
+/// The tensor, with an axis of one if it has none.
+fn with_an_axis(tensor: Operand) -> Result<Operand> {
+    if tensor.rank() == 0 { tensor.with_axis(0) } else { Ok(tensor) }
 }
 
 /// A selector must be between 0 and `last`.

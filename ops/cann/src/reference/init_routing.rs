@@ -58,10 +58,16 @@ struct Expansion<'a> {
 }
 
 impl Expansion<'_> {
+    /// One with no axes is a placeholder, unless one number will do.
+    fn scale(&self) -> Option<&Array> {
+        let takes_one = self.quant_mode == 0 || self.quant_mode == -1 && self.x.shape[0] == 1;
+        self.scale.filter(|scale| takes_one || !scale.shape.is_empty())
+    }
+
     /// Writes the rows and their scales, and returns the row of each slot.
     fn write(&self, results: &mut Results) -> Vec<Option<usize>> {
-        let &Self { x, ids, experts: [first, end], capacity, active, quant_mode, scale, .. } = self;
-        let has_scales = quant_mode == 1 || (quant_mode == -1 && scale.is_some());
+        let &Self { x, ids, experts: [first, end], capacity, active, quant_mode, .. } = self;
+        let has_scales = quant_mode == 1 || (quant_mode == -1 && self.scale().is_some());
         if capacity.is_some() && self.rows.rows().count() > 0 {
             results.put("rows", 0, vec![0.0; self.rows.data.len()]);
             if has_scales {
@@ -98,10 +104,10 @@ impl Expansion<'_> {
         };
         let values = self.x.row(token).iter().map(|&value| Expected::exact(value));
         let scaled = values.clone().enumerate().map(|(column, value)| {
-            self.scale.map_or(value, |scale| value.times(entry(scale, column)).rounded(F32))
+            self.scale().map_or(value, |scale| value.times(entry(scale, column)).rounded(F32))
         });
         match self.quant_mode {
-            -1 => (values.collect(), self.scale.map_or(Expected::ANY, |scale| scale.data[token].into())),
+            -1 => (values.collect(), self.scale().map_or(Expected::ANY, |scale| scale.data[token].into())),
             0 => {
                 let shifted = |(column, value): (usize, Expected)| Expected {
                     value: value.value + self.offset.map_or(0.0, |offset| entry(offset, column)),
@@ -217,6 +223,8 @@ pub(crate) fn second_samples(draw: &mut Draw) -> Vec<Case> {
         case!(case(draw, 9, 5, &[5, 1]); mode: 1, capacity: 1, experts: 5, active: 2),
         rounded(draw, 0, &[0], 1),
         case!(rounded(draw, 9, &[27], 0); scale: factors(draw, &[1]), offset: draw.between(F32, &[1], -9.0, 9.0)),
+        case!(rounded(draw, 4, &[12], 0); scale: factors(draw, &[]), offset: draw.between(F32, &[], -9.0, 9.0)),
+        case!(rounded(draw, 4, &[12], 1); scale: factors(draw, &[])),
         case!(rounded(draw, 9, &[11], 1); active: 11, experts: 5, count_kind: 2, counts: draw.output(I32, &[5])),
         case!(rounded(draw, 9, &[27], 1); scale: factors(draw, &[1, HIDDEN])),
         case!(rounded(draw, 9, &[5, 6], 1); scale: factors(draw, &[5, HIDDEN]), mode: 1, capacity: 6, experts: 5),

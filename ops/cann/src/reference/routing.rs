@@ -67,6 +67,7 @@ pub(crate) fn re_routing(
     results: &mut Results,
 ) {
     let (experts, mut to) = (blocks.width(), 0);
+    let scales = scales.filter(|scales| scales.data.len() == x.shape[0]);
     for expert in 0..experts {
         let first = to;
         for block in (expert..blocks.data.len()).step_by(experts) {

@@ -135,7 +135,7 @@ pub(crate) fn forward(values: &ForwardValues, results: &mut Results) {
 pub(crate) fn backward(values: &BackwardValues, results: &mut Results) {
     let args = &training!(values);
     let BackwardValues { dy, out, max, sum, dpse, .. } = *values;
-    let dpse = dpse.filter(|dpse| !dpse.data.is_empty());
+    let dpse = dpse.filter(|dpse| !dpse.data.is_empty() && args.pse.is_some());
     let is_alibi = |dpse: &Array| {
         let queries = || extent(args.layout.name(), args.q, 'S');
         args.pse_type >= 2

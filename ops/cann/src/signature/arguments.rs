@@ -1,7 +1,7 @@
 //! From a call's values to the fields of its struct of arguments.
 
 use opwright_core::reference::Array;
-use opwright_core::{DType, Layout, Param, Value, View};
+use opwright_core::{DType, Layout, Param, Placeholders, Value, View};
 
 use crate::lowering::{List, Operand};
 
@@ -11,6 +11,8 @@ pub(crate) struct Given<'a, S> {
     values: &'a [Value<S>],
     /// Whether a required tensor is empty, as it is on a rank that has no tokens.
     has_empty_extent: bool,
+    /// Whether any tensor is of i8. If none is, no scale is needed.
+    is_quantised: bool,
 }
 
 impl<'a, S: Source<'a>> Given<'a, S> {
@@ -18,7 +20,9 @@ impl<'a, S: Source<'a>> Given<'a, S> {
         let required = params.iter().zip(values).filter(|(param, _)| param.default.is_none());
         let has_empty_extent =
             required.flat_map(|(_, value)| value.tensors()).any(|tensor| tensor.extents().contains(&0));
-        Self { params, values, has_empty_extent }
+        let is_quantised =
+            values.iter().flat_map(Value::tensors).any(|tensor| tensor.element_type() == DType::I8);
+        Self { params, values, has_empty_extent, is_quantised }
     }
 
     /// The argument, unless it is null or stands for that: a placeholder, or an empty array that is optional.
@@ -28,19 +32,26 @@ impl<'a, S: Source<'a>> Given<'a, S> {
             Value::Absent => true,
             Value::Ints(array) => array.is_empty() && param.default.is_some(),
             Value::Tensor(_) | Value::Tensors(_) => {
-                param.is_placeholder(value.tensors().iter().map(S::extents))
-                    && !self.is_meant(param, value.tensors())
+                value.tensors().iter().all(|tensor| self.is_placeholder(param, tensor))
+                    && param.default.is_some()
             }
             _ => false,
         };
         (!is_null).then_some(value)
     }
 
-    /// Whether tensors that look like placeholders are empty only because the call is, as weights of `[0, K]` are.
-    fn is_meant(&self, param: &Param, tensors: &[S]) -> bool {
-        let dtypes = param.kind.accepts().map_or(&[][..], |accepts| accepts.dtypes);
-        let fits = |tensor: &S| tensor.extents().len() > 1 && dtypes.contains(&tensor.element_type());
-        self.has_empty_extent && !tensors.is_empty() && tensors.iter().all(fits)
+    fn is_placeholder(&self, param: &Param, tensor: &S) -> bool {
+        let Some(accepts) = param.kind.accepts() else { return false };
+        let (dtype, shape) = (tensor.element_type(), tensor.extents());
+        let is_accepted = accepts.dtypes.contains(&dtype);
+        if shape.is_empty() && accepts.placeholders == Placeholders::Empty {
+            let is_scale = accepts.dtypes.contains(&DType::F32);
+            return if is_scale { !self.is_quantised } else { !is_accepted };
+        }
+        // Weights of `[0, K]` are empty only because the call is, and a block table of `[B, 0]` because the caches are.
+        let is_meant =
+            shape.len() > 1 && is_accepted && (self.has_empty_extent || shape[0] > 0 && dtype == DType::I32);
+        param.is_placeholder([shape]) && !(is_meant && shape.contains(&0))
     }
 }
 

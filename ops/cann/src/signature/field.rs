@@ -1,7 +1,8 @@
 //! One parameter of an operator, and what becomes of its argument.
 
-use opwright_core::{Error, Kind, Layout, Param, Placeholders, Result, Spelling, Value};
+use opwright_core::{Error, Kind, Layout, Param, Placeholders, Result, Spelling, Value, ensure};
 
+use super::Given;
 use crate::host::unsupported;
 
 #[derive(Clone, Copy)]
@@ -55,7 +56,16 @@ impl Field {
         spellings
     }
 
-    pub(crate) fn check_reserved(fields: &[Self], args: &[Value<Layout>]) -> Result<()> {
+    /// Refuses reserved arguments that are not their defaults, and single numbers of the wrong dtype.
+    pub(crate) fn check(fields: &[Self], given: &Given<Layout>, args: &[Value<Layout>]) -> Result<()> {
+        for (place, Self { param, .. }) in fields.iter().enumerate() {
+            let Some(accepts) = param.kind.accepts() else { continue };
+            for number in
+                given.get(place).iter().flat_map(|value| value.tensors()).filter(|tensor| tensor.rank() == 0)
+            {
+                ensure!(accepts.dtypes.contains(&number.dtype()), Type, param.name, param.kind, number);
+            }
+        }
         for (Self { param, .. }, value) in
             fields.iter().zip(args).filter(|(field, _)| field.role == Role::Reserved)
         {

@@ -68,7 +68,7 @@ macro_rules! entry_points {
             pub static $STATIC: opwright_core::Definition = {
                 use opwright_core::{Definition, EntryPoint, Param, Spelling, Steps};
                 use $crate::lowering::Program;
-                use $crate::signature::{Field, Version};
+                use $crate::signature::{Field, Given, Version};
 
                 const VERSION: Version = [$($version,)? Version::ALL][0];
                 const PLACES: [Option<usize>; $Args::FIELDS.len()] = VERSION.places(&$Args::FIELDS);
@@ -92,7 +92,7 @@ macro_rules! entry_points {
                         // There are no outputs to infer, and the lowering checks the rest as it is planned.
                         |_| Ok(Vec::new()),
                         |args, _, hardware| {
-                            Field::check_reserved(&FIELDS, args)?;
+                            Field::check(&FIELDS, &Given::new(&PARAMS, args), args)?;
                             let mut steps = $crate::lowering::Steps::planning(hardware);
                             $lower(&$Args::read(&$STATIC, &PLACES, args), &mut steps)
                                 .map_err(|error| Field::translate(&FIELDS, error))?;

@@ -12,6 +12,7 @@ use super::product::{Product, Weights};
 use super::{BIAS, SCALE};
 use crate::host::{
     FLOAT32, HALVES, HALVES_OR_I8, INT64, absent, or_scalar, present, selector, typed, unsupported,
+    with_an_axis,
 };
 use crate::lowering::{Numbers, Operand, Steps};
 use crate::reference;
@@ -259,7 +260,8 @@ fn requantise<'a>(
     [up, down]: [Layer; 2],
     steps: &mut Steps<'a>,
 ) -> Result<Operand<'a>> {
-    let (scale, offset) = (present("scale", args.scale, "for x of i8")?, args.offset);
+    let scale = with_an_axis(present("scale", args.scale, "for x of i8")?)?;
+    let offset = args.offset.map(with_an_axis).transpose()?;
     let (experts, inner) = (up.groups(), down.inner);
     let per_expert = |tensor: &Operand| matches!(*tensor.shape(), [len] if len == 1 || len == experts);
     let per_column = scale.shape() == &[experts, inner][usize::from(first.groups.is_none())..];

@@ -8,7 +8,7 @@ use super::layer::{Layer, Parts};
 use super::product::{Product, Weights};
 use super::{SCALE, as_pairs};
 use crate::host::moe::index_in;
-use crate::host::{ANY, FLOAT32, HALVES, INT8, INT64, absent, selector};
+use crate::host::{ANY, FLOAT32, HALVES, INT8, INT64, absent, or_scalar, selector, with_an_axis};
 use crate::lowering::{Numbers, Operand, Steps};
 use crate::reference;
 
@@ -54,7 +54,7 @@ entry_points! {
         /// Null.
         antiquant_offset "antiquantOffsetOptional": tensor(ANY) = null => Reserved,
         /// `[M]`.
-        row_scale "perTokenScaleOptional": tensor(FLOAT32) = null,
+        row_scale "perTokenScaleOptional": tensor(or_scalar(FLOAT32)) = null,
         /// `[G]`.
         group_list "groupList": tensor(INT64),
         /// `[Bs, N]`: the results of shared experts, for some consecutive tokens.
@@ -123,7 +123,8 @@ impl<'a> FinalizeRouting<'a> {
 }
 
 fn finalize_routing<'a>(args: &FinalizeRouting<'a>, steps: &mut Steps<'a>) -> Result<()> {
-    let &FinalizeRouting { x, row_scale, shared, logit, out, .. } = args;
+    let &FinalizeRouting { x, shared, logit, out, .. } = args;
+    let row_scale = args.row_scale.map(with_an_axis).transpose()?;
     let [rows, inner] = expect::axes("x", &x, ["M", "K"])?;
     let [tokens, _] = expect::axes("out", &out, ["B", "N"])?;
     let layer = args.layer(inner)?;

@@ -8,7 +8,9 @@ use super::groups::{Encoding, Groups};
 use super::layer::{Layer, Parts};
 use super::product::{Product, Weights, sum_over_rows};
 use super::{BIAS, SCALE, as_pairs};
-use crate::host::{ANY, FLOAT32, HALVES, INT64, absent, only, present, selector, typed, unsupported};
+use crate::host::{
+    ANY, FLOAT32, HALVES, INT64, absent, only, or_scalar, present, selector, typed, unsupported, with_an_axis,
+};
 use crate::lowering::{List, Numbers, Operand, Steps};
 use crate::reference;
 
@@ -68,7 +70,7 @@ entry_points! {
         /// Like those scales. It is added to the codes.
         antiquant_offset "antiquantOffsetOptional": tensors(HALVES) = null,
         /// For x of i8 into f16 or bf16: one tensor, with a number for each row of all groups.
-        row_scale "perTokenScaleOptional": tensors(FLOAT32) = null,
+        row_scale "perTokenScaleOptional": tensors(or_scalar(FLOAT32)) = null,
         /// `[G]`, or `[G, 2]` for pairs.
         group_list "groupListOptional": tensor(INT64) = null,
         /// Null.
@@ -192,7 +194,12 @@ impl<'a> Call<'a> {
         }
         let row_scale = args
             .row_scale
-            .map(|list| steps.densify("row_scale", list).and_then(|list| one("row_scale", list)))
+            .map(|list| {
+                steps
+                    .densify("row_scale", list)
+                    .and_then(|list| one("row_scale", list))
+                    .and_then(with_an_axis)
+            })
             .transpose()?;
         let activation = ACTIVATIONS[selector("activation", args.activation, 5)?];
         if dtype != I8 || !out.is_float() {

@@ -10,7 +10,7 @@ use opwright_core::DType::I64;
 use opwright_core::{Handle, Result, ensure, expect};
 
 use super::check_size;
-use crate::host::{ANY, HALVES, absent, needed, present, typed};
+use crate::host::{ANY, HALVES, needed, present, typed};
 use crate::lowering::{Operand, Steps};
 use crate::reference;
 
@@ -224,9 +224,7 @@ fn shared_expert<'a>(
     steps: &mut Steps<'a>,
 ) -> Result<()> {
     // There may still be a weight, since a rank that has no rows for it passes what looks like a placeholder.
-    let Some(x) = x else {
-        return absent("shared_out", &out.filter(|out| !out.is_empty()), " without mmXOptional");
-    };
+    let Some(x) = x else { return Ok(()) };
     let [rows, _] = expect::axes("shared_x", &x, ["Bs", "H2"])?;
     expect::dtype("shared_x", &x, routed.dtype())?;
     let weight = present("shared_weight", weight, "with mmXOptional")?;

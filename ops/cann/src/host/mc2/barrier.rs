@@ -15,7 +15,7 @@ entry_points! {
         DISTRIBUTE_BARRIER = "aclnnDistributeBarrier" in "aclnn_distribute_barrier.h";
     }
     parameters {
-        /// Any tensor. It gives the barrier a place in a graph, and is left as it is.
+        /// Any tensor that could be written. It gives the barrier a place in a graph, and is left as it is.
         x "xRef": updated(ANY) => Ignored,
         /// The ranks.
         group "group": group(),

@@ -7,8 +7,8 @@ use opwright_core::DType::{F32, I8, I32};
 use opwright_core::{FLOAT, INDEX, Result, ensure, expect};
 
 use super::sort::{Rounding, Sort};
-use super::{ROWS, check_choices, check_indices, elements, write_counts};
-use crate::host::{FLOAT32, INT32, INT64, needed, present, selector, typed};
+use super::{ROWS, check_choices, check_indices, elements, token_scales, write_counts};
+use crate::host::{FLOAT32, INT32, INT64, needed, or_scalar, present, selector, typed};
 use crate::lowering::{Operand, Steps};
 use crate::reference;
 
@@ -32,9 +32,9 @@ entry_points! {
         /// `[R, K]`: 0 or more, and below E if something is counted, padded or scaled for each expert.
         ids "expertIdx": tensor(INT32),
         /// With `quantMode` 0, which needs it, `[1]` or `[E]`. With 1, smoothing factors of `[E, H]` or `[1, H]`.
-        scale "scaleOptional": tensor(FLOAT32) = null,
+        scale "scaleOptional": tensor(or_scalar(FLOAT32)) = null,
         /// `[1]` or `[E]`, for `quantMode` 0.
-        offset "offsetOptional": tensor(FLOAT32) = null,
+        offset "offsetOptional": tensor(or_scalar(FLOAT32)) = null,
         /// In mode 0, how many rows are kept. 0 and -1 keep all.
         active "activeNumOptional": value(i64) = (0),
         /// In mode 1, the rows C of each expert: 1 to R.
@@ -82,9 +82,9 @@ entry_points! {
         ids "expertIdx": tensor(INT32),
         /// With `quantMode` -1, each token's scale: `[R]`. With 0, which needs it, `[1]` or `[L]`. With 1, smoothing
         /// factors of `[L, H]` or `[1, H]`, for the L experts in the range.
-        scale "scaleOptional": tensor(FLOAT32) = null,
+        scale "scaleOptional": tensor(or_scalar(FLOAT32)) = null,
         /// `[1]` or `[L]`, for `quantMode` 0.
-        offset "offsetOptional": tensor(FLOAT32) = null,
+        offset "offsetOptional": tensor(or_scalar(FLOAT32)) = null,
         /// In mode 0, the most rows that are kept. 0 and -1 keep all.
         active "activeNum": value(i64) = (-1),
         /// In mode 1, the rows C of each expert: 1 to R.
@@ -148,7 +148,6 @@ impl<'a> Expansion<'a> {
 
         sort.copy(x, rows, slots, steps)?;
         let Some(token_scales) = self.token_scales else { return Ok(()) };
-        expect::shape("scale", &token_scales, &[x.rows()])?;
         let scales = self.kept_scales(rows.rows(), "with scaleOptional", steps)?;
         steps.serial("move the scales", [scales], |[scales]| {
             let from = token_scales.view().row::<f32>(0);
@@ -258,7 +257,7 @@ fn init_routing_v3<'a>(args: &InitRoutingV3<'a>, steps: &mut Steps<'a>) -> Resul
     }
     let table = [experts.len(), x.width()];
     let rounding = (quant_mode != -1).then(|| Rounding::new(quant_mode, scale, offset, table)).transpose()?;
-    let token_scales = scale.filter(|_| rounding.is_none());
+    let token_scales = token_scales("scale", scale.filter(|_| rounding.is_none()), x.rows())?;
 
     let (sort, ends) = Sort::within(ids, experts.clone(), steps)?;
     let slots = if lists_slots { steps.scratch(I32, index.shape())? } else { index };

@@ -16,6 +16,7 @@ use std::ops::Range;
 use opwright_core::DType::{Bf16, F16, F32, I8};
 use opwright_core::{Accepts, Result, ensure, expect};
 
+use super::with_an_axis;
 use crate::lowering::{Operand, Steps};
 
 operators! {
@@ -97,4 +98,11 @@ pub(super) fn write_counts(ends: Operand, cumulative: bool, out: Operand, steps:
         };
         (0..out.len()).for_each(|expert| out.set_integer(expert, ends.integer(expert) - before(expert)));
     })
+}
+
+/// A scale for each of so many tokens. A tensor with no axes is that of a lone token, or else a placeholder.
+fn token_scales<'a>(name: &str, scales: Option<Operand<'a>>, tokens: usize) -> Result<Option<Operand<'a>>> {
+    let Some(scales) = scales.filter(|scales| scales.rank() > 0 || tokens == 1) else { return Ok(None) };
+    let scales = with_an_axis(scales)?;
+    expect::shape(name, &scales, &[tokens]).map(|()| Some(scales))
 }

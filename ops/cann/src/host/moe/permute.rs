@@ -2,8 +2,8 @@ use opwright_core::DType::{F32, I32, I64};
 use opwright_core::{FLOAT, INDEX, Result, ensure, expect};
 
 use super::sort::Sort;
-use super::{ROWS, check_choices, check_indices, elements, index_in, write_counts};
-use crate::host::{FLOAT32, HALVES_OR_I8, INT32, like, needed, only, selector, typed};
+use super::{ROWS, check_choices, check_indices, elements, index_in, token_scales, write_counts};
+use crate::host::{FLOAT32, HALVES_OR_I8, INT32, like, needed, only, or_scalar, selector, typed};
 use crate::lowering::Steps;
 use crate::reference;
 
@@ -96,7 +96,7 @@ entry_points! {
         /// `[ranks, E]`: the rows in each block, which add up to A.
         blocks "expertTokenNumPerRank": tensor(INDEX),
         /// `[A]`.
-        scales "perTokenScalesOptional": tensor(FLOAT32) = null,
+        scales "perTokenScalesOptional": tensor(or_scalar(FLOAT32)) = null,
         /// Whether `expertTokenNumOut` is cumulative (0), or has each expert's own count (1).
         count_kind "expertTokenNumType": value(usize) = (1),
         /// Whether the index gives each output row's input row (0), or the reverse (1).
@@ -199,7 +199,7 @@ fn re_routing<'a>(args: &ReRouting<'a>, steps: &mut Steps<'a>) -> Result<()> {
         (selector("count_kind", args.count_kind, 1)? == 0, selector("index_kind", args.index_kind, 1)? == 1);
     like("rows", &rows, &x)?;
     typed("counts", &counts, &[blocks.dtype()], &[experts])?;
-    scales.iter().try_for_each(|scales| expect::shape("scales", scales, &[len]))?;
+    let scales = token_scales("scales", scales, len)?;
     expect::shape("index", &index, &[len])?;
     let moved_scales = match (scales, args.moved_scales) {
         (None, None) => steps.scratch(F32, &[len])?,

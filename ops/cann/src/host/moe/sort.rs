@@ -152,15 +152,16 @@ impl<'a> Rounding<'a> {
         offset: Option<Operand<'a>>,
         [experts, hidden]: [usize; 2],
     ) -> Result<Self> {
-        let as_table =
-            |tensor: Operand<'a>| if tensor.rank() == 1 { tensor.with_axis(1) } else { Ok(tensor) };
+        let as_table = |tensor: Operand<'a>| {
+            if tensor.rank() < 2 { tensor.reshape(&[tensor.len(), 1]) } else { Ok(tensor) }
+        };
         let rounding = match mode {
             0 => Self {
                 is_static: true,
                 factors: Some(as_table(present("scale", scale, "with quantMode 0")?)?),
                 offset: offset.map(as_table).transpose()?,
             },
-            1 => Self { is_static: false, factors: scale, offset: None },
+            1 => Self { is_static: false, factors: scale.filter(|scale| scale.rank() > 0), offset: None },
             _ => return Err(unsupported("quant_mode", "0 or 1, to round to i8", mode)),
         };
         for (name, table) in [("scale", rounding.factors), ("offset", rounding.offset)] {

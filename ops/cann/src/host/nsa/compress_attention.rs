@@ -224,7 +224,7 @@ fn compress_attention_infer<'a>(args: &CompressAttentionInfer<'a>, steps: &mut S
     let batch = q.shape()[0];
     let blocks = decoding::lists(args.blocks, [batch, kv_heads, count])?;
 
-    let lengths = tensor_of(&args.lengths, steps)?;
+    let [block_table, lengths] = decoding::sequences(block_table, &args.lengths, batch, steps)?;
     let lse = steps.scratch(F32, &[batch, heads])?;
     let attention = args![q, k_cache, v_cache, block_table, lengths, scale, return_lse: true];
     steps.call(&PAGED_ATTENTION, attention, &[out, lse])?;

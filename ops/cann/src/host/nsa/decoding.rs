@@ -2,8 +2,9 @@
 
 use opwright_core::{Error, ErrorKind, Result, ensure};
 
-use super::NsaLayout;
-use crate::lowering::Operand;
+use super::{NsaLayout, tensor_of};
+use crate::host::unsupported;
+use crate::lowering::{Operand, Steps};
 
 impl NsaLayout {
     /// The query or the result, with one token for each sequence, as `[B, heads, features]`.
@@ -20,6 +21,9 @@ impl NsaLayout {
             }
             (Self::Bsh, &[batch, 1, width]) if width.is_multiple_of(heads) => {
                 tensor.reshape(&[batch, heads, width / heads])
+            }
+            (Self::Bsnd, &[_, (2..), _, _]) | (Self::Bsh, &[_, (2..), _]) => {
+                Err(unsupported(name, "one query for each sequence", tensor))
             }
             _ => {
                 let expected =
@@ -50,6 +54,19 @@ pub(super) fn pool<'a>(
             Err(Error::new(ErrorKind::Shape, name, expected, tensor))
         }
     }
+}
+
+/// The block table and the lengths of the first `batch` sequences. Callers keep both at their largest batch.
+pub(super) fn sequences<'a>(
+    block_table: Operand<'a>,
+    lengths: &[i64],
+    batch: usize,
+    steps: &mut Steps<'a>,
+) -> Result<[Operand<'a>; 2]> {
+    let has_rows = block_table.rank() == 2 && block_table.rows() >= batch;
+    ensure!(has_rows, Shape, "block_table", format!("two axes, and {batch} rows or more"), block_table);
+    ensure!(lengths.len() >= batch, Shape, "lengths", format!("{batch} lengths or more"), lengths.len());
+    Ok([block_table.slice(0, 0..batch)?, tensor_of(&lengths[..batch], steps)?])
 }
 
 /// The lists of blocks as `[B, Nkv, n]`, which is `shape`.

@@ -252,7 +252,7 @@ fn selected_attention_infer<'a>(args: &SelectedAttentionInfer<'a>, steps: &mut S
         let mut listed = (0..list.len()).map(|place| list.integer(place)).take_while(|&block| block != -1);
         (0..to.len()).for_each(|place| to.set_integer(place, listed.next().unwrap_or(-1)));
     })?;
-    let lengths = tensor_of(&args.lengths, steps)?;
+    let [block_table, lengths] = decoding::sequences(block_table, &args.lengths, q.shape()[0], steps)?;
     let attention = args![q, k_cache, v_cache, block_table, lengths, blocks, block_size, scale];
     steps.call(&PAGED_BLOCK_SPARSE_ATTENTION, attention, &[out])
 }

@@ -71,7 +71,7 @@ pub(crate) fn from_experts_samples(draw: &mut Draw) -> Vec<Case> {
             transposed: transposed, out: draw.result(&[rows, 35]),
         };
         if variant == 0 {
-            return case;
+            return case!(case; shared_out: draw.result(&[1]));
         }
         case! {
             case;

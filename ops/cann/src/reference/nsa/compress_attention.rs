@@ -116,7 +116,7 @@ pub(crate) fn inference(args: &CompressAttentionInferValues, results: &mut Resul
         [heads, kv_heads],
         args.scale,
     );
-    for (sequence, &length) in args.lengths.iter().enumerate() {
+    for (sequence, &length) in args.lengths[..args.q.shape[0]].iter().enumerate() {
         let seen = slots(args.block_table, sequence, length, args.page_size);
         let attended: Vec<_> = (0..heads).map(|head| attention.attend(sequence, head, &seen)).collect();
         results.put(

@@ -106,7 +106,7 @@ pub(crate) fn inference(args: &SelectedAttentionInferValues, results: &mut Resul
         [heads, kv_heads],
         args.scale,
     );
-    for (sequence, &length) in args.lengths.iter().enumerate() {
+    for (sequence, &length) in args.lengths[..args.q.shape[0]].iter().enumerate() {
         let keys = slots(args.block_table, sequence, length, args.page_size);
         for head in 0..heads {
             let list = args.blocks.row(sequence * kv_heads + attention.kv_head(head));

@@ -7,7 +7,7 @@ use opwright_core::{Result, ensure, expect};
 
 use super::Inference;
 use super::store::Slot;
-use crate::host::{absent, like, only, present, selector, typed, unsupported};
+use crate::host::{absent, like, only, present, selector, typed, unsupported, with_an_axis};
 use crate::lowering::{Numbers, Operand, Steps};
 
 /// The scales and offsets of keys or of values: `[B or 1, heads or 1, S or 1, D or 1]`.
@@ -155,7 +155,7 @@ impl<'a> Codes<'a> {
     /// With a query of `i8`, the factor of the first product goes to the keys, and the other two to the values.
     fn of_products(factors: [Named<'a>; 3], steps: &mut Steps<'a>) -> Result<[Self; 2]> {
         let [first, probabilities, second] = factors.map(|(name, tensor)| {
-            let tensor = present(name, tensor, "for a query of i8")?;
+            let tensor = with_an_axis(present(name, tensor, "for a query of i8")?)?;
             expect::shape(name, &tensor, &[1]).map(|()| tensor)
         });
         let given = [first?, probabilities?, second?];

@@ -12,7 +12,7 @@ use crate::host::attention::{
     Axes, Sparsity, attend, check_layout, clear_unless_covered, extents, for_each_head, given_mask,
     plain_call, statistics, write_places,
 };
-use crate::host::{present, selector, unsupported};
+use crate::host::{present, selector, unsupported, with_an_axis};
 use crate::lowering::{Operand, Steps};
 
 pub(super) fn inference<'a>(args: &Inference<'a>, steps: &mut Steps<'a>) -> Result<()> {
@@ -31,7 +31,8 @@ pub(super) fn inference<'a>(args: &Inference<'a>, steps: &mut Steps<'a>) -> Resu
     let queries = Queries::new(args, axes, q, steps)?;
     let cache = Cache::new(args, &queries, steps)?;
     let masks = Masks::new(args, &queries, cache.reach())?;
-    args.sinks.iter().try_for_each(|sinks| expect::shape("sinks", sinks, &[heads]))?;
+    let sinks = args.sinks.map(with_an_axis).transpose()?;
+    sinks.iter().try_for_each(|sinks| expect::shape("sinks", sinks, &[heads]))?;
     let out = arrange_out(cache.value_size())?;
     let lse = wanted_lse(args, &q)?;
     let quantiser = Quantiser::new(args, &out, steps)?;
@@ -50,7 +51,7 @@ pub(super) fn inference<'a>(args: &Inference<'a>, steps: &mut Steps<'a>) -> Resu
         let lengths = |index| [queries.len(part + index), cache.len(part + index)];
         let qkv = [own(q)?, stored.keys.part(part), stored.values.part(part)];
         let mut call = plain_call(qkv, own(places)?, &lengths, masks.sparsity, args.scale);
-        call.sinks = args.sinks;
+        call.sinks = sinks;
         call.batch.added = masks.pse.map(own).transpose()?.map(|pse| (pse, 1.0));
         call.batch.hidden = masks.hidden.map(own).transpose()?;
         call.batch.table = stored.table;

@@ -9,15 +9,14 @@ use opwright_core::{FLOAT, Result};
 use super::problem::{Problem, Query};
 use super::{BITS, MASK, StatisticsLayout, TrainingLayout, training};
 use crate::host::attention::{clear_unless_covered, extents};
-use crate::host::{ANY, FLOAT32, like, present};
+use crate::host::{ANY, FLOAT32, like};
 use crate::lowering::{Numbers, Operand, Steps};
 use crate::reference;
 
 entry_points! {
     /// The backward pass of `aclnnFlashAttentionScore`, whose page has the sparse modes and the forms of the pse.
     ///
-    /// The probabilities and their gradients may be rounded to the query's dtype. As in CANN, the gradient of
-    /// the pse is not computed.
+    /// The probabilities and their gradients may be rounded to the query's dtype.
     struct Backward, BackwardValues;
     formula: "P = exp((query @ key^T + pse) * scaleValue - softmaxMax) / softmaxSum\n\
               Z = dropMask / keepProb\n\
@@ -120,8 +119,8 @@ fn backward<'a>(args: &Backward<'a>, steps: &mut Steps<'a>) -> Result<()> {
     let dq = problem.like("dq", args.dq, &problem.q)?;
     let dk = problem.like("dk", args.dk, &problem.k)?;
     let dv = problem.like("dv", args.dv, &problem.v)?;
-    let dpse = args.dpse.filter(|dpse| !dpse.is_empty());
-    dpse.iter().try_for_each(|dpse| like("dpse", dpse, &*present("pse", args.pse, "with dpseOut")?))?;
+    let dpse = args.dpse.filter(|dpse| !dpse.is_empty() && args.pse.is_some());
+    dpse.zip(args.pse).iter().try_for_each(|(dpse, pse)| like("dpse", dpse, pse))?;
     let learnt =
         problem.calls().find_map(|call| call.batch.added).filter(|_| dpse.is_some() && !problem.has_alibi);
     let grad_scores = steps.scratch(F32, learnt.as_ref().map_or(&[0], |(bias, _)| bias.shape()))?;
