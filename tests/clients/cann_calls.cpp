@@ -235,6 +235,8 @@ static void spoil(const EntryPoint& entry, const Case& given) {
                     subject + " refuses null for " + name);
         }
         if (argument.tensors.empty() || argument.is_unused) continue;
+        // An empty mask stands for a template, whatever its dtype.
+        if (name.find("attenMask") == 0 && argument.tensors[0].bytes == 0) continue;
         for (const int type : {ACL_COMPLEX64, ACL_INT16}) {
             other[name] = argument;
             other[name].tensors[0].type = type;
