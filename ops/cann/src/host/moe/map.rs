@@ -7,8 +7,8 @@ use opwright_core::DType::{Bool, F32, I8, I32};
 use opwright_core::{Accepts, Result, ensure, expect, with_float};
 use opwright_simd::Float;
 
-use super::elements;
 use super::gradients::Backward;
+use super::{elements, flat};
 use crate::lowering::{Operand, Steps};
 
 pub(super) const MAP: Accepts = Accepts::dtypes(&[Bool, I8]);
@@ -50,6 +50,7 @@ impl<'a> Cells<'a> {
     }
 
     /// Calls `visit` with each entry, its token and its expert.
+    #[inline]
     pub(super) fn for_each(self, mut visit: impl FnMut(usize, usize, usize)) {
         match self {
             Self::Marked(experts) => {
@@ -63,11 +64,8 @@ impl<'a> Cells<'a> {
             Self::Padded { tokens, rows, capacity } => {
                 let rows = rows.map(|rows| rows.view().row::<i32>(0));
                 for (entry, token) in elements(&tokens).enumerate() {
-                    visit(
-                        entry,
-                        token as usize,
-                        rows.map_or(entry, |rows| rows.get(entry) as usize) / capacity,
-                    );
+                    let row = rows.map_or(entry as u32, |rows| rows.get(entry) as u32);
+                    visit(entry, token as usize, (row / capacity as u32) as usize);
                 }
             }
         }
@@ -79,25 +77,35 @@ impl<'a> Cells<'a> {
             Self::Marked(experts) => steps.scratch(F32, experts.shape())?,
             Self::Padded { tokens, .. } => steps.scratch(F32, &[tokens.len(), 1])?,
         };
+        let (experts, probs) = (probs.width(), flat(probs, steps)?);
         steps.serial("gather the weights", [weights], |[weights]| {
             let weights = weights.as_mut_slice::<f32>();
-            with_float!(probs.dtype(), T => self.for_each(|entry, token, expert| {
-                weights[entry] = probs.view().get::<T>(token, expert).widen();
-            }));
+            with_float!(probs.dtype(), T => {
+                let probs = probs.view().row::<T>(0);
+                self.for_each(|entry, token, expert| weights[entry] = probs.get(token * experts + expert).widen());
+            });
             Ok(())
         })?;
         Ok(weights)
     }
 
     /// Writes each entry's `value` to its cell of `out`, and zeros to the others.
-    pub(super) fn scatter(self, value: impl Fn(usize) -> f32, out: Operand, steps: &mut Steps) -> Result<()> {
-        steps.rows("clear the gradient", [out], &|_, [out]| out.clear())?;
-        steps.serial("scatter the gradient", [out], |[out]| {
-            with_float!(out.dtype(), T => self.for_each(|entry, token, expert| {
-                out.row(token).set(expert, T::narrow(value(entry)));
-            }));
+    pub(super) fn scatter(
+        self,
+        value: impl Fn(usize) -> f32,
+        out: Operand<'a>,
+        steps: &mut Steps<'a>,
+    ) -> Result<()> {
+        let (experts, cells) = (out.width(), flat(out, steps)?);
+        steps.serial("scatter the gradient", [cells], |[written]| {
+            with_float!(out.dtype(), T => {
+                let cells = written.row::<T>(0);
+                cells.clear();
+                self.for_each(|entry, token, expert| cells.set(token * experts + expert, T::narrow(value(entry))));
+            });
             Ok(())
-        })
+        })?;
+        steps.write_back_reshaped(cells, out)
     }
 }
 

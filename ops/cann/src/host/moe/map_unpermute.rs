@@ -195,5 +195,5 @@ fn unpermute_grad<'a>(args: &MapUnpermuteGrad<'a>, steps: &mut Steps<'a>) -> Res
     let Some((cells, probs)) = cells.zip(probs) else { return Ok(()) };
     let grad_probs = present("grad_probs", args.grad_probs, "with probsOptional")?;
     expect::shape("grad_probs", &grad_probs, probs.shape())?;
-    cells.scatter(|entry| products.view().get(0, entry), grad_probs, steps)
+    cells.scatter(|entry| products.view().row(0).get(entry), grad_probs, steps)
 }

@@ -62,15 +62,26 @@ fn check_choices(x: &Operand, ids: &Operand) -> Result<()> {
     expect::shape("ids", ids, &[tokens, k])
 }
 
-/// The elements of a tensor of indices, in row-major order.
+/// The tensor on one axis: a copy, if its rows lie apart.
+fn flat<'a>(tensor: Operand<'a>, steps: &mut Steps<'a>) -> Result<Operand<'a>> {
+    steps.reshaped(tensor, &[tensor.len()])
+}
+
+/// The elements of indices that have one axis.
+#[inline]
 fn elements<'a>(indices: &Operand<'a>) -> impl Iterator<Item = i64> + use<'a> {
-    let view = *indices.view();
-    (0..if view.is_empty() { 0 } else { view.rows() }).flat_map(move |row| view.indices(row).iter())
+    debug_assert_eq!(indices.rank(), 1);
+    indices.view().indices(0).iter()
 }
 
 /// A step that fails unless every index is at least 0 and below `bound`.
-fn check_indices(argument: &str, indices: Operand, bound: usize, steps: &mut Steps) -> Result<()> {
-    let range = 0..bound as i64;
+fn check_indices<'a>(
+    argument: &str,
+    indices: Operand<'a>,
+    bound: usize,
+    steps: &mut Steps<'a>,
+) -> Result<()> {
+    let (indices, range) = (flat(indices, steps)?, 0..bound as i64);
     steps.serial("check the indices", [], |[]| {
         match elements(&indices).position(|index| !range.contains(&index)) {
             Some(at) => index_in(argument, &indices, at, range).map(drop),

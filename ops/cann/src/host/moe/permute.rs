@@ -2,7 +2,7 @@ use opwright_core::DType::{F32, I32, I64};
 use opwright_core::{FLOAT, INDEX, Result, ensure, expect};
 
 use super::sort::Sort;
-use super::{ROWS, check_choices, check_indices, elements, index_in, token_scales, write_counts};
+use super::{ROWS, check_choices, check_indices, elements, flat, index_in, token_scales, write_counts};
 use crate::host::{FLOAT32, HALVES_OR_I8, INT32, like, needed, only, or_scalar, selector, typed};
 use crate::lowering::Steps;
 use crate::reference;
@@ -124,6 +124,7 @@ fn first_routing<'a>(args: &FirstRouting<'a>, steps: &mut Steps<'a>) -> Result<(
     expect::shape("index", &index, &[ids.len()])?;
     expect::shape("sorted_ids", &sorted_ids, &[ids.len()])?;
 
+    let (numbers, listed_ids) = (flat(numbers, steps)?, flat(ids, steps)?);
     check_indices("numbers", numbers, ids.len(), steps)?;
     let places = Sort::unbounded(ids, i64::MIN, steps)?.places(steps)?;
     let own_rows = steps.scratch(I32, ids.shape())?;
@@ -134,12 +135,13 @@ fn first_routing<'a>(args: &FirstRouting<'a>, steps: &mut Steps<'a>) -> Result<(
             let own_rows = own_rows.as_mut_slice::<i32>();
             own_rows.fill(-1);
             for (number, row) in elements(&numbers).zip(elements(&places)) {
-                let own = &mut own_rows[number as usize % tokens * k + number as usize / tokens];
+                let (choice, token) = (number as u32 / tokens as u32, number as u32 % tokens as u32);
+                let own = &mut own_rows[token as usize * k + choice as usize];
                 ensure!(*own < 0, Index, "numbers", "a permutation", format!("{number} twice"));
                 *own = row as i32;
             }
             let (index, sorted_ids) = (index.row::<i32>(0), sorted_ids.row::<i32>(0));
-            for ((number, id), row) in elements(&numbers).zip(elements(&ids)).zip(elements(&places)) {
+            for ((number, id), row) in elements(&numbers).zip(elements(&listed_ids)).zip(elements(&places)) {
                 index.set(number as usize, row as i32);
                 sorted_ids.set(row as usize, id as i32);
             }

@@ -6,7 +6,7 @@ use moe::variants::{PermuteTiling, QuantizedPermuteTiling, check_table, permute,
 use opwright_core::DType::{I32, I64};
 use opwright_core::{Result, ensure, expect};
 
-use super::{elements, index_in};
+use super::{elements, flat, index_in};
 use crate::host::{present, unsupported};
 use crate::lowering::{Operand, Steps};
 
@@ -29,7 +29,7 @@ impl<'a> Sort<'a> {
     pub(super) fn unbounded(ids: Operand<'a>, lowest: i64, steps: &mut Steps<'a>) -> Result<Self> {
         let len = ids.len();
         let small = steps.scratch(I64, ids.shape())?;
-        let sorted = steps.scratch(I64, &[len])?;
+        let (ids, sorted) = (flat(ids, steps)?, steps.scratch(I64, &[len])?);
         steps.serial("renumber the experts", [small, sorted], |[small, sorted]| {
             let small = small.as_mut_slice::<i64>();
             for (slot, id) in elements(&ids).enumerate() {
@@ -53,7 +53,7 @@ impl<'a> Sort<'a> {
         steps: &mut Steps<'a>,
     ) -> Result<(Self, Operand<'a>)> {
         let local = steps.scratch(I32, ids.shape())?;
-        let ends = steps.scratch(I64, &[experts.len()])?;
+        let (ids, ends) = (flat(ids, steps)?, steps.scratch(I64, &[experts.len()])?);
         steps.serial("count the slots", [local, ends], |[local, ends]| {
             let ends = ends.as_mut_slice::<i64>();
             ends.fill(0);

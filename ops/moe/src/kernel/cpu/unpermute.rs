@@ -57,13 +57,14 @@ pub fn unpermute(
     tiling: &UnpermuteTiling,
     context: &Context,
 ) -> Result<()> {
-    let has_addends = addends.bias.is_some() || addends.residuals.iter().any(Option::is_some);
     for_each_index(&args.slots, "slots", args.rows.rows(), "a row", |_, _| ())?;
     context.for_rows(tiling.split, [out], |tokens, [out]| {
         with_float!(args.rows.dtype(), T => dispatch!(context.token(), |simd| for token in tokens {
             let slots = args.slots.indices(token).iter().enumerate();
-            let terms = slots.filter_map(|(choice, row)| Some((row.try_into().ok()?, weight::<T>(&args.weights, token, choice))));
-            add_rows::<_, T>(simd, &args.rows, terms, has_addends.then(|| addends.of(args, token)), out.row(token));
+            let terms = slots.filter_map(|(choice, row)| {
+                Some((args.rows.row(row.try_into().ok()?), weight::<T>(&args.weights, token, choice)))
+            });
+            add_rows::<_, T>(simd, terms.chain(addends.of(args, token)), out.row(token));
         }))
     });
     Ok(())
@@ -79,31 +80,22 @@ pub(super) fn weight<T: Float + Element>(weights: &Option<View>, token: usize, c
     }
 }
 
-/// Writes the sum of some of `rows`, and of any `others`, each given with its weight.
+/// Writes the sum of rows, each given with its weight.
 #[inline(always)]
 pub(super) fn add_rows<'a, S: Simd, T: Float + Element>(
     simd: S,
-    rows: &View,
-    mut terms: impl Iterator<Item = (usize, f32)> + Clone,
-    others: Option<impl Iterator<Item = (Span<'a, T>, f32)> + Clone>,
+    mut terms: impl Iterator<Item = (Span<'a, T>, f32)> + Clone,
     out: SpanMut<T>,
 ) {
     let mut listed = [(Span::from(&[][..]), 0.0); LISTED];
-    let count = listed
-        .iter_mut()
-        .zip(&mut terms)
-        .map(|(place, (row, weight))| *place = (rows.row::<T>(row), weight))
-        .count();
+    let count = listed.iter_mut().zip(&mut terms).map(|(place, term)| *place = term).count();
     for start in (0..out.len()).step_by(VECTORS * LANES) {
         let mut sums = [simd.zero(); VECTORS];
         for &(row, weight) in &listed[..count] {
             add_block(simd, row, start, weight, &mut sums);
         }
-        for (row, weight) in terms.clone() {
-            add_block(simd, rows.row::<T>(row), start, weight, &mut sums);
-        }
-        if let Some(others) = &others {
-            for (row, weight) in others.clone() {
+        if count == LISTED {
+            for (row, weight) in terms.clone() {
                 add_block(simd, row, start, weight, &mut sums);
             }
         }

@@ -1,7 +1,5 @@
 //! Each row gathers from the slots that name it, so nothing is added by two threads.
 
-use std::iter::Empty;
-
 use opwright_core::{Arena, Context, Result, View, ViewMut, with_float};
 use opwright_simd::{Float, LANES, Simd, Span, Vector, dispatch};
 
@@ -40,13 +38,13 @@ pub fn run_listed(
         }
     }
 
-    let grad_row =
-        |token: usize| tokens.as_ref().map_or(token, |tokens| tokens.get::<i32>(0, token) as usize);
     context.for_rows(tiling.split, [grad_rows], |rows, [out]| {
+        let (tokens, has_rows) = (tokens.map(|tokens| tokens.row::<i32>(0)), args.rows.width() > 0);
         with_float!(args.rows.dtype(), T => dispatch!(context.token(), |simd| for row in rows {
-            let slots = order[sorted.rows_of(row)].iter().map(|&slot| (slot as usize / k, slot as usize % k));
+            let grad_row = |token: usize| args.grad.row(tokens.map_or(token, |tokens| tokens.get(token) as usize));
+            let slots = order[sorted.rows_of(row)].iter().map(|&slot| ((slot / k as u32) as usize, (slot % k as u32) as usize));
             for (token, choice) in slots.clone() {
-                let product = dot::<_, T>(simd, args.grad.row(grad_row(token)), args.rows.row(row));
+                let product = if has_rows { dot::<_, T>(simd, grad_row(token), args.rows.row(row)) } else { 0.0 };
                 // SAFETY: only this slot's element is written, and the slot names this row alone.
                 unsafe { grad_weights.claim_row(token) }.set(choice, product);
             }
@@ -55,7 +53,7 @@ pub fn run_listed(
             }
             let earlier = if tiling.assigns { slots.len() - 1 } else { 0 };
             let terms = slots.skip(earlier).map(|(token, choice)| (grad_row(token), weight::<T>(&args.weights, token, choice)));
-            add_rows::<_, T>(simd, &args.grad, terms, None::<Empty<_>>, out.row(row));
+            add_rows::<_, T>(simd, terms, out.row(row));
         }))
     });
     Ok(())
