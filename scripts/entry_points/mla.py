@@ -62,7 +62,7 @@ def prologue(version: int, tokens: int, heads: int) -> Case:
         (query_rope, q[..., LATENT:]),
         (latents[:, :, 0], cache[..., :LATENT]),
     ]
-    sizes = f"{tokens} tokens, {heads} heads"
+    sizes = f"{heads} heads, a batch of {tokens}"
     return Case(
         f"aclnnMlaPrologV{version}WeightNz", sizes, second if version == 2 else third, native, results
     )

@@ -3,7 +3,7 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, LOG2_E};
 
-use crate::ints::IntSimd;
+use crate::ints::{IntSimd, Ints};
 use crate::number::Float;
 use crate::span::Span;
 use crate::vector::{LANES, Simd, Vector};
@@ -33,6 +33,13 @@ pub fn round_to_integers<S: Simd>(simd: S, x: S::Vector) -> [i32; LANES] {
 #[inline(always)]
 pub fn round_to_ints<S: IntSimd>(simd: S, x: S::Vector) -> S::Ints {
     simd.as_ints(x + simd.splat(ROUND)) - simd.as_ints(simd.splat(ROUND))
+}
+
+/// The nearest `i8`s, as their bytes. Ties go to even, numbers out of range saturate, and NaN gives 0.
+#[inline(always)]
+pub fn round_to_bytes<S: IntSimd>(simd: S, x: S::Vector) -> [u8; LANES] {
+    let clamped = x.max(simd.splat(-128.0)).min(simd.splat(127.0));
+    round_to_ints(simd, Vector::select(x.equal(x), clamped, simd.zero())).low_bytes()
 }
 
 /// The step with which a row spans the codes -127 to 127. It is a normal number, or NaN if the row is not finite.

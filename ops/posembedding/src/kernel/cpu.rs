@@ -103,9 +103,13 @@ fn run<const BACK: bool, const N: usize>(
         let stream = unsafe { NonTemporal::new(tiling.streams) };
         for rotation in rotations {
             let count = rotation.x.rows();
+            let own = rows.start.min(count)..rows.end.min(count);
             // SAFETY: tasks have disjoint rows.
             unsafe {
-                rotation.run::<BACK>(context, &stream, copy, rows.start.min(count)..rows.end.min(count))
+                match copy {
+                    None => rotation.run::<BACK, false>(context, &stream, SpanMut::from(&mut [][..]), own),
+                    Some(copy) => rotation.run::<false, true>(context, &stream, copy, own),
+                }
             };
             rows = rows.start.saturating_sub(count)..rows.end.saturating_sub(count);
         }
@@ -140,22 +144,22 @@ impl<'a> Rotation<'a> {
         Ok(Self { x: x.reshape(shape)?, out: out.reshape(shape)?, angles })
     }
 
-    /// With room for a `copy` of a row, it deinterleaves.
+    /// If it `DEINTERLEAVES`, `copy` has room for a row.
     ///
     /// # Safety
     /// No other thread may touch these rows of the result.
-    unsafe fn run<const BACK: bool>(
+    unsafe fn run<const BACK: bool, const DEINTERLEAVES: bool>(
         &self,
         context: &Context,
         stream: &NonTemporal,
-        copy: Option<SpanMut<u8>>,
+        copy: SpanMut<u8>,
         rows: Range<usize>,
     ) {
         // SAFETY: the caller's promise.
         with_float!(self.x.dtype(), T => dispatch!(context.token(), |simd| unsafe {
             match self.angles.cos.dtype() {
-                DType::F32 => self.rotate_rows::<_, T, f32, BACK>(simd, stream, copy, rows),
-                _ => self.rotate_rows::<_, T, T, BACK>(simd, stream, copy, rows),
+                DType::F32 => self.rotate_rows::<_, T, f32, BACK, DEINTERLEAVES>(simd, stream, copy, rows),
+                _ => self.rotate_rows::<_, T, T, BACK, DEINTERLEAVES>(simd, stream, copy, rows),
             }
         }))
     }
@@ -163,11 +167,17 @@ impl<'a> Rotation<'a> {
     /// A row is a few cache lines, and finding it by division would cost as much as rotating it. So only
     /// the first row of each run along the innermost axis is looked up, and strides lead to the others.
     #[inline(always)]
-    unsafe fn rotate_rows<S: Simd, T: Float + Element, W: Float + Element, const BACK: bool>(
+    unsafe fn rotate_rows<
+        S: Simd,
+        T: Float + Element,
+        W: Float + Element,
+        const BACK: bool,
+        const DEINTERLEAVES: bool,
+    >(
         &self,
         simd: S,
         stream: &NonTemporal,
-        copy: Option<SpanMut<u8>>,
+        copy: SpanMut<u8>,
         mut rows: Range<usize>,
     ) {
         let Self { x, out, angles: Angles { cos, sin, positions, interleaved } } = self;
@@ -194,7 +204,7 @@ impl<'a> Rotation<'a> {
                         SpanMut::from_raw(out.as_mut_ptr().wrapping_offset(i * out_step), features),
                     )
                 };
-                if let Some(copy) = copy.filter(|_| !BACK) {
+                if DEINTERLEAVES {
                     let mut pairs = x.slice(0..rotated);
                     if x.as_ptr() == out.as_ptr() {
                         copy.cast().copy_from(pairs);

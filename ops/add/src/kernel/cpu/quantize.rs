@@ -1,7 +1,7 @@
 //! A computed scale takes a first pass over the row, and the second finds it in the first-level cache.
 
 use opwright_core::{Arena, Context, Result, Token, View, ViewMut, with_float};
-use opwright_simd::{Float, IntSimd, Ints, LANES, Simd, Span, SpanMut, Vector, dispatch, math};
+use opwright_simd::{Float, IntSimd, LANES, Simd, Span, SpanMut, Vector, dispatch, math};
 
 use crate::Quantize;
 use crate::tiling::QuantizeTiling;
@@ -98,9 +98,7 @@ impl<'a> Quantiser<'a> {
         let smoothed = x.load(simd, at) * self.smooth.load(simd, at);
         // A product with the reciprocal would move ties.
         let scaled = if scale == 1.0 { smoothed } else { smoothed / simd.splat(scale) };
-        let value = scaled + self.offset.load(simd, at);
-        let clamped = value.max(simd.splat(-128.0)).min(simd.splat(127.0));
-        math::round_to_ints(simd, Vector::select(value.equal(value), clamped, simd.zero())).low_bytes()
+        math::round_to_bytes(simd, scaled + self.offset.load(simd, at))
     }
 }
 

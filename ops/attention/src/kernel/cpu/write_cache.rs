@@ -4,7 +4,7 @@ use opwright_core::{
     Arena, Context, DType, Element, Layout, Result, StridedRowMut, View, ViewMut, bf16, ensure, f16,
     with_float,
 };
-use opwright_simd::{Float, LANES, Simd, Span, SpanMut, Vector, dispatch, math};
+use opwright_simd::{Float, IntSimd, LANES, Simd, Span, SpanMut, dispatch, math};
 
 use crate::WriteCache;
 use crate::tiling::WriteCacheTiling;
@@ -105,19 +105,13 @@ pub(super) fn store_rounded<S: Simd, T: Float, U: Float + Element>(
 }
 
 #[inline(always)]
-fn store_codes<S: Simd, T: Float>(simd: S, from: Span<T>, scale: f32, to: StridedRowMut<i8>) {
-    for at in (0..from.len()).step_by(LANES) {
-        let codes = nearest_codes(simd, from.load(simd, at) / simd.splat(scale));
-        to.write(at, Span::from(&codes[..LANES.min(from.len() - at)]));
+fn store_codes<S: IntSimd, T: Float>(simd: S, from: Span<T>, scale: f32, to: StridedRowMut<u8>) {
+    let whole = from.len() - from.len() % LANES;
+    for at in (0..whole).step_by(LANES) {
+        to.write(at, Span::from(&math::round_to_bytes(simd, from.load(simd, at) / simd.splat(scale))[..]));
     }
-}
-
-#[inline(always)]
-fn nearest_codes<S: Simd>(simd: S, values: S::Vector) -> [i8; LANES] {
-    let within = values.max(simd.splat(-128.0)).min(simd.splat(127.0));
-    let mut codes = [0; LANES];
-    for (code, integer) in codes.iter_mut().zip(math::round_to_integers(simd, within)) {
-        *code = integer as i8;
+    if whole < from.len() {
+        let codes = math::round_to_bytes(simd, from.load(simd, whole) / simd.splat(scale));
+        to.write(whole, Span::from(&codes[..from.len() - whole]));
     }
-    codes
 }
