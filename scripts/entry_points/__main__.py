@@ -1,4 +1,4 @@
-"""Prints a table of CANN's entry points against their native calls: `python -m entry_points [MODULE...]`."""
+"""Prints a table of CANN's entry points against their native calls."""
 
 import argparse
 import importlib
