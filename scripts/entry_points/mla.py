@@ -15,7 +15,7 @@ HIDDEN, COMPRESSED, LATENT, PLAIN, ROTARY, PAGE = 7168, 1536, 512, 128, 64, 128
 
 def tiled(weight: Tensor) -> Tensor:
     """`FRACTAL_NZ` for the transpose of `weight`."""
-    return weight.unflatten(0, (-1, 16)).mT.unflatten(1, (-1, 16)).contiguous()
+    return torch.unflatten(torch.unflatten(weight, 0, (-1, 16)).mT, 1, (-1, 16)).contiguous()
 
 
 def prologue(version: int, tokens: int, heads: int) -> Case:

@@ -11,7 +11,7 @@
 //! | `reference` | the formulas in `f64`, and the sample cases |
 //!
 //! There are no typed Rust calls: the native operators are the ones to use from Rust.
-//! A [`Definition`](opwright_core::Definition) takes the C function's parameters in order, the outputs among them.
+//! A [`Definition`] takes the C function's parameters in order, the outputs among them.
 //!
 //! ```
 //! use opwright_core::{Context, DType, Serial, Tensor, Value};
