@@ -165,6 +165,12 @@ impl Expected {
         Self { slack: self.slack + unit_roundoff(dtype) * self.value.abs(), ..self }
     }
 
+    /// The result of one product as the input of the next: it has the bound of an output, underflow included.
+    #[must_use]
+    pub fn stored(self, dtype: DType) -> Self {
+        Self { slack: self.tolerance(dtype), ..self }
+    }
+
     /// The nearest value from `least` to `greatest`. That never widens an error.
     #[must_use]
     pub fn clamped(self, least: f64, greatest: f64) -> Self {

@@ -97,12 +97,12 @@ pub(crate) fn mla_prolog(args: &MlaPrologValues, results: &mut Results) {
                 results.put("compressed_scales", token, [own]);
             }
         }
-        cq.iter_mut().for_each(|value| *value = value.rounded(args.q_up.dtype));
+        cq.iter_mut().for_each(|value| *value = value.stored(args.q_up.dtype));
 
         let projected = project(&cq, own, args.q_up, args.q_up_scales, heads * (plain + rotary));
         for head in 0..heads {
             let (qc, qr) = projected[head * (plain + rotary)..][..plain + rotary].split_at(plain);
-            let qc = Vec::from_iter(qc.iter().map(|value| value.rounded(float)));
+            let qc = Vec::from_iter(qc.iter().map(|value| value.stored(float)));
             let mut query =
                 Group { index: head, ..Group::default() }.product(&qc, float, args.key_weight, latent, 1.0);
             let mut rope = rotated(qr);

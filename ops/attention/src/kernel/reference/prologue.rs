@@ -62,7 +62,7 @@ pub(crate) fn mla_prologue(args: &MlaPrologue<&Array>) -> Vec<Vec<Expected>> {
         if let Some((weight, norm)) = args.q_down.zip(args.q_norm) {
             compressed = normalise(&product(x, weight, 0, None), norm, args.eps, args.q_scale);
             all_compressed.extend(&compressed);
-            compressed.iter_mut().for_each(|value| *value = value.rounded(args.x.dtype));
+            compressed.iter_mut().for_each(|value| *value = value.stored(args.x.dtype));
         }
         let projected = product(&compressed, args.q_weight, 0, None);
         let size = projected.len() / args.heads;
@@ -70,7 +70,7 @@ pub(crate) fn mla_prologue(args: &MlaPrologue<&Array>) -> Vec<Vec<Expected>> {
             let (plain, pairs) = projected[head * size..][..size].split_at(size - rotary);
             queries.extend(args.key_weight.map_or(plain.to_vec(), |weight| {
                 let dtype = hidden_dtype(args.x.dtype, weight);
-                product(&Vec::from_iter(plain.iter().map(|value| value.rounded(dtype))), weight, head, None)
+                product(&Vec::from_iter(plain.iter().map(|value| value.stored(dtype))), weight, head, None)
             }));
             queries.extend(rotated(pairs));
         }
