@@ -8,6 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import opwright
 from opwright._gradients import RULES
+from opwright._schemas import SCHEMAS
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -17,6 +18,16 @@ def test_the_torch_operator_gives_the_function_s_bits(name):
         results = as_tuple(getattr(torch.ops.opwright, name)(*args))
         assert_same(results[: len(expected)], expected)
         assert all(placeholder.numel() == 0 for placeholder in results[len(expected) :])
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if SCHEMAS[name].outputs])
+def test_the_outputs_for_symbolic_sizes_are_those_of_every_sample(name):
+    schema = SCHEMAS[name]
+    for args in samples(name, "bfloat16"):
+        pairs = zip(schema.outputs(*args), schema.wanted(args), strict=True)
+        stated = [(list(shape), dtype) for (shape, dtype), is_wanted in pairs if is_wanted]
+        results = as_tuple(getattr(opwright, name)(*args))
+        assert stated == [(list(result.shape), result.dtype) for result in results]
 
 
 @pytest.mark.parametrize("name", NAMES)

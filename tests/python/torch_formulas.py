@@ -42,12 +42,14 @@ def grouped_linear(x, weight, ends, bias=None):
     return out
 
 
-def rope(x, cos, sin, interleaved=False, positions=None):
+def rope(x, cos, sin, interleaved=False, positions=None, deinterleave=False):
     if positions is not None:
         index = positions.long().reshape(*positions.shape, *[1] * (x.dim() - 1 - positions.dim()))
         cos, sin = cos[index], sin[index]
     half = cos.shape[-1] // 2
     turned, rest = x[..., : 2 * half], x[..., 2 * half :]
+    if deinterleave:
+        turned = torch.cat([turned[..., 0::2], turned[..., 1::2]], -1)
     shape, axis = ((half, 2), -1) if interleaved else ((2, half), -2)
     a, b = turned.unflatten(-1, shape).unbind(axis)
     return torch.cat([turned * cos + torch.stack([-b, a], axis).flatten(-2) * sin, rest], -1)

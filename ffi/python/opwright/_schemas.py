@@ -172,7 +172,7 @@ SCHEMAS = {
     "mla_prologue": Schema(
         '(Tensor x, Tensor q_weight, Tensor kv_weight, Tensor kv_norm, Tensor cos, Tensor sin, Tensor(cache!) cache, Tensor slots, SymInt heads, Tensor? q_down=None, Tensor? q_norm=None, Tensor? key_weight=None, float eps=1e-6, float q_scale=1.0, float kv_scale=1.0, bool interleaved=True, Tensor(scales!)? scales=None, bool return_compressed=False) -> (Tensor, Tensor)',
         (None, 17),
-        lambda x, q_weight, kv_weight, kv_norm, cos, sin, cache, slots, heads, q_down, q_norm, key_weight, eps, q_scale, kv_scale, interleaved, scales, return_compressed: [([x.shape[0], heads, q_weight.shape[0] // heads if key_weight is None else cache.shape[2]], x.dtype), ([x.shape[0], q_norm.shape[0]], x.dtype)],
+        lambda x, q_weight, kv_weight, kv_norm, cos, sin, cache, slots, heads, q_down, q_norm, key_weight, eps, q_scale, kv_scale, interleaved, scales, return_compressed: [([x.shape[0], heads, q_weight.shape[0] // heads if key_weight is None else cache.shape[2]], x.dtype), ([x.shape[0], 0 if q_norm is None else q_norm.shape[0]], x.dtype)],
     ),
     "latent_attention": Schema(
         '(Tensor q, Tensor cache, Tensor key_weight, Tensor value_weight, Tensor block_table, Tensor lengths, Tensor? q_ends=None, bool causal=False, float? scale=None, Tensor? indices=None, Tensor? scales=None) -> Tensor',

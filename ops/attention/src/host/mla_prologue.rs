@@ -75,7 +75,7 @@ operator! {
     }
     optional_outputs {
         /// `[T, C]`: c, which the indexer of sparse attention reads.
-        compressed if return_compressed: Output::new("x", "[x.shape[0], q_norm.shape[0]]"),
+        compressed if return_compressed: Output::new("x", "[x.shape[0], 0 if q_norm is None else q_norm.shape[0]]"),
     }
     infer: infer,
     tiling: tiling::mla_prologue,

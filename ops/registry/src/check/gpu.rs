@@ -15,10 +15,12 @@ pub fn samples_on_gpu(
     seed: u64,
 ) -> Result<[usize; 2], Failure> {
     let hardware = stream.hardware();
-    // The first argument sets a call's dtype, and every floating type must work.
-    let may_lack = |name: &str| definition.params.iter().skip(1).any(|param| param.name == name);
     let mut counts = [0; 2];
     for sample in DType::FLOATS.iter().flat_map(|&dtype| definition.samples(&mut Draw::new(dtype, seed))) {
+        // The first argument sets a call's dtype, and every floating type must work.
+        let is_float = sample[0].tensors().iter().all(|tensor| tensor.dtype().is_float());
+        let may_lack =
+            |name: &str| definition.params[usize::from(is_float)..].iter().any(|param| param.name == name);
         let layouts = sample.iter().map(|value| value.map(|tensor| tensor.on(hardware.device()))).collect();
         let refused = Plan::new(definition, layouts, None, &hardware)
             .is_err_and(|error| error.kind() == ErrorKind::Unsupported && may_lack(error.argument()));
