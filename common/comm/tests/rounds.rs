@@ -40,11 +40,15 @@ fn exchange(group: &Group, collective: usize, ahead: usize) {
 
 #[test]
 fn every_part_arrives_whole_while_outboxes_are_reused() {
-    thread::scope(|scope| {
-        for group in Group::in_process(RANKS, Duration::from_secs(120)).unwrap() {
-            scope.spawn(move || {
-                (0..60).for_each(|collective| exchange(&group, collective, collective % (DEPTH - 1)))
-            });
-        }
+    let groups = Group::in_process(RANKS, Duration::from_secs(120)).unwrap();
+    let ranks = groups.into_iter().map(|group| {
+        thread::spawn(move || {
+            (0..60).for_each(|collective| exchange(&group, collective, collective % (DEPTH - 1)));
+            group
+        })
     });
+    // This thread closes the groups: closing takes a `Mutex`, and ThreadSanitizer cannot see a wait for one.
+    for rank in ranks.collect::<Vec<_>>() {
+        drop(rank.join().unwrap());
+    }
 }
