@@ -104,7 +104,9 @@ fn an_aarch64_bundle_is_refused_here_and_works_under_qemu() {
     let qemu = |program: PathBuf, args: &[&str]| {
         site.command("qemu-aarch64").args(["-L", "/usr/aarch64-linux-gnu"]).arg(program).args(args).ok()
     };
-    assert!(qemu(tree.join("bin/opwright"), &["check"]).contains("11 of 11 operators passed"));
+    let (report, all) =
+        (qemu(tree.join("bin/opwright"), &["check"]), Manifest::read(&tree).unwrap().operators.len());
+    assert!(all > 0 && report.contains(&format!("{all} of {all} operators passed")), "{report}");
     let client = site.compile(&["aarch64-linux-gnu-gcc"], "runtime.c", &tree, &["opwright"]);
     assert_eq!(qemu(client, &[]), "passed\n");
 }
