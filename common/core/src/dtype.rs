@@ -100,8 +100,20 @@ pub trait Element: bytemuck::Pod + Send + Sync {
     const DTYPE: DType;
     /// Converts exactly, but for an `i64` beyond 2^53.
     fn to_f64(self) -> f64;
-    /// Rounds to a floating type. Truncates and saturates to an integer type.
+    /// Rounds to the nearest value of a floating type, ties to even. Truncates and saturates to an integer type.
     fn from_f64(value: f64) -> Self;
+}
+
+/// Truncates, and sets the last bit if that lost anything, so that rounding the result to 16 bits is rounding `value`.
+/// The `half` crate's own conversions from `f64` see false ties, and not the same ones on every processor.
+#[inline]
+fn rounded_to_odd(value: f64) -> f32 {
+    let nearest = value as f32;
+    if f64::from(nearest) == value || value.is_nan() {
+        return nearest;
+    }
+    let truncated = nearest.to_bits() - u32::from(f64::from(nearest).abs() > value.abs());
+    f32::from_bits(truncated | 1)
 }
 
 macro_rules! elements {
@@ -122,8 +134,8 @@ macro_rules! elements {
 }
 elements! {
     f32 => F32, |x| x.into(), x as f32;
-    f16 => F16, |x| x.into(), f16::from_f64(x);
-    bf16 => Bf16, |x| x.into(), bf16::from_f64(x);
+    f16 => F16, |x| x.into(), f16::from_f32(rounded_to_odd(x));
+    bf16 => Bf16, |x| x.into(), bf16::from_f32(rounded_to_odd(x));
     i8 => I8, |x| x.into(), x as i8;
     u8 => U8, |x| x.into(), x as u8;
     i16 => I16, |x| x.into(), x as i16;
@@ -230,5 +242,36 @@ impl fmt::Display for Device {
             Self::Ascend(ordinal) => write!(f, "ascend:{ordinal}"),
             Self::Program => write!(f, "a program that is being recorded"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Every tie between two neighbours of a 16-bit type, and the `f64` on each side of it.
+    fn rounds_to_nearest<T: Element>(infinity: u16) {
+        let value = |bits: u16| bytemuck::cast::<u16, T>(bits).to_f64();
+        let rounded = |value: f64| bytemuck::cast::<T, u16>(T::from_f64(value));
+        for below in 0..infinity {
+            let above = below + 1;
+            let step =
+                if above == infinity { value(below) - value(below - 1) } else { value(above) - value(below) };
+            let tie = value(below) + step / 2.0;
+            let even = above & !1;
+            for (given, bits) in
+                [(value(below), below), (tie.next_down(), below), (tie, even), (tie.next_up(), above)]
+            {
+                assert_eq!([rounded(given), rounded(-given)], [bits, bits | 0x8000], "{given:e}");
+            }
+        }
+        assert_eq!([f64::MIN_POSITIVE, f64::MAX, f64::INFINITY].map(rounded), [0, infinity, infinity]);
+        assert!(T::from_f64(f64::NAN).to_f64().is_nan());
+    }
+
+    #[test]
+    fn an_f64_is_rounded_once() {
+        rounds_to_nearest::<f16>(f16::INFINITY.to_bits());
+        rounds_to_nearest::<bf16>(bf16::INFINITY.to_bits());
     }
 }

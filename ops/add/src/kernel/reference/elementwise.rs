@@ -1,7 +1,7 @@
 use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
+use opwright_core::DType;
 use opwright_core::reference::{Array, Clamp, Expected, indices, round_to, unit_roundoff};
-use opwright_core::{DType, bf16, f16};
 
 use crate::{Activate, Add, Cast, Gate, Multiply, Nonlinearity};
 
@@ -40,13 +40,7 @@ pub(crate) fn multiply(Multiply { x, y }: &Multiply<&Array>) -> [Vec<Expected>; 
 }
 
 pub(crate) fn cast(Cast { x, dtype }: &Cast<&Array>) -> [Vec<Expected>; 1] {
-    // Every input is an f32. From f64, `half` drops low bits before it rounds, and so sees false ties.
-    let nearest = |x: f64| match dtype {
-        DType::F16 => f16::from_f32(x as f32).to_f64(),
-        DType::Bf16 => bf16::from_f32(x as f32).to_f64(),
-        _ => x,
-    };
-    [x.data.iter().map(|&x| Expected::exact(nearest(x))).collect()]
+    [x.data.iter().map(|&x| Expected::exact(round_to(*dtype, x))).collect()]
 }
 
 pub(crate) fn activate(Activate { x, activation, .. }: &Activate<&Array>) -> [Vec<Expected>; 1] {
