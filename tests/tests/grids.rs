@@ -61,7 +61,7 @@ fn is_too_coarse_for_offsets(dtype: DType, levels: usize) -> bool {
 
 /// A number as a mode with so many levels stores it.
 fn stored(number: f64, levels: usize) -> f32 {
-    if levels == 16 { bf16::from_f64(number).to_f32() } else { number as f32 }
+    if levels == 16 { bf16::from_f32(number as f32).to_f32() } else { number as f32 }
 }
 
 fn scale(draw: &mut Draw, levels: usize) -> f32 {

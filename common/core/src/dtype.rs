@@ -274,4 +274,13 @@ mod tests {
         rounds_to_nearest::<f16>(f16::INFINITY.to_bits());
         rounds_to_nearest::<bf16>(bf16::INFINITY.to_bits());
     }
+
+    #[test]
+    fn tensors_and_references_round_so_too() {
+        for (dtype, tie, above) in [(DType::F16, 2049f64, 2050.0), (DType::Bf16, 257.0, 258.0)] {
+            let tensor = crate::Tensor::from_fn(dtype, &[1], |_| tie.next_up()).unwrap();
+            assert_eq!(tensor.view().to_f64(), [above]);
+            assert_eq!(crate::reference::round_to(dtype, tie.next_up()), above);
+        }
+    }
 }

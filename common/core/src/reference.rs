@@ -94,7 +94,7 @@ pub fn unit_roundoff(dtype: DType) -> f64 {
 
 /// The value of `dtype` that is nearest to `value`.
 pub fn round_to(dtype: DType, value: f64) -> f64 {
-    with_element!(dtype, T => T::from_f64(value).to_f64())
+    with_element!(dtype, T => <T as Element>::from_f64(value).to_f64())
 }
 
 /// The true value of an element, and how far a kernel may be from it before its final rounding.

@@ -33,7 +33,7 @@ impl Tensor {
         let mut tensor = Self::zeros(dtype, shape)?;
         with_element!(dtype, T => {
             for (i, element) in bytemuck::cast_slice_mut::<u8, T>(tensor.as_bytes_mut()).iter_mut().enumerate() {
-                *element = T::from_f64(value(i));
+                *element = <T as Element>::from_f64(value(i));
             }
         });
         Ok(tensor)

@@ -127,7 +127,7 @@ pub(crate) fn packed(args: &Pack<&Array>) -> (Vec<usize>, Vec<u8>) {
     if let Some(dtype) = header.float() {
         for (index, &value) in indices(&extents).zip(&weight.data) {
             let to = &mut bytes[header.element(&index) / 8..][..dtype.size()];
-            with_float!(dtype, T => to.copy_from_slice(&T::from_f64(value).to_le_bytes()));
+            with_float!(dtype, T => to.copy_from_slice(&<T as Element>::from_f64(value).to_le_bytes()));
         }
         return (shape, bytes);
     }

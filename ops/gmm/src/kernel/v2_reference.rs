@@ -51,7 +51,7 @@ pub(super) fn pack(args: &Pack<&Array>) -> Vec<Expected> {
 
 /// NaN has more than one pattern of bits.
 fn push_float(bytes: &mut Bytes, dtype: DType, value: f64) {
-    with_float!(dtype, T => bytes.extend(T::from_f64(value).to_le_bytes().map(|byte| (!value.is_nan()).then_some(byte))));
+    with_float!(dtype, T => bytes.extend(<T as Element>::from_f64(value).to_le_bytes().map(|byte| (!value.is_nan()).then_some(byte))));
 }
 
 fn e4m3(code: u8) -> f64 {
