@@ -61,6 +61,11 @@ operator! {
         shared_weights: tensor(FLOAT),
         /// `[S, H]`, if the shared expert's gate and up projection are kept apart.
         shared_up: tensor(WEIGHT),
+        /// For expert parallelism: how many experts the ids choose among. The weights are then those of E of
+        /// them, and the slots of the others count as empty. By default it is `first_expert + E`.
+        experts: value(usize),
+        /// The id of the first expert in the weights.
+        first_expert: value(usize) = 0,
     }
     outputs {
         /// `[T, H]`.
@@ -120,6 +125,8 @@ impl FusedMoe<Layout> {
             ("interleaved", self.interleaved),
             ("gated", !self.gated),
             ("shared_gate_up", self.shared_gate_up.is_some()),
+            ("experts", self.experts.is_some()),
+            ("first_expert", self.first_expert != 0),
         ];
         expect::only_on_cpu(&options, device)
     }
@@ -176,6 +183,18 @@ fn infer(args: &FusedMoe<Layout>) -> Result<[Layout; 1]> {
         down
     );
     ensure!(i32::try_from(gate_up.groups).is_ok(), Shape, "gate_up", "fewer than 2^31 experts", gate_up);
+    let end = args.first_expert.saturating_add(gate_up.groups);
+    ensure!(i32::try_from(end).is_ok(), Value, "first_expert", "ids below 2^31", args.first_expert);
+    if let Some(experts) = args.experts {
+        let fits = experts >= end && i32::try_from(experts).is_ok();
+        ensure!(
+            fits,
+            Value,
+            "experts",
+            format!("at least first_expert + E = {end}, and below 2^31"),
+            experts
+        );
+    }
     let [_, k] = expect::axes("ids", ids, ["T", "k"])?;
     expect::shape("ids", ids, &[tokens, k])?;
     expect::parameter("weights", weights, x.dtype(), &[tokens, k])?;
@@ -238,6 +257,13 @@ fn samples(draw: &mut Draw) -> Vec<FusedMoe<Tensor>> {
         if [2, 5, 85].contains(&tokens) {
             cases.push(case(inner).up(draw.floats(&[experts, inner, hidden])));
         }
+    }
+    // Two of five experts are local: the first, the middle or the last.
+    for (tokens, first, experts) in [(1, 0, Some(5)), (23, 2, Some(5)), (6, 3, None)] {
+        let (gate_up, down) = (draw.floats(&[2, 14, 18]), draw.floats(&[2, 18, 7]));
+        let (ids, weights) = (draw.integers(DType::I32, &[tokens, 3], -1..5), draw.parameter(&[tokens, 3]));
+        let case = FusedMoe::new(draw.floats(&[tokens, 18]), gate_up, down, ids, weights);
+        cases.push(case.experts(experts).first_expert(first));
     }
     cases.extend(samples_of_other_forms(draw));
     cases

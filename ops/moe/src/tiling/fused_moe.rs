@@ -50,9 +50,11 @@ pub(crate) fn fused_moe(
         let down = Product::new(Problem::new(tokens, down), hardware, &mut for_shared);
         shared = Some(SharedTiling { results, up, down });
     }
+    let local = args.first_expert..args.first_expert + down.groups;
+    let bins = Bins { kept: local.clone(), ..Bins::experts(args.experts.unwrap_or(local.end)) };
     Ok(FusedMoeTiling {
         blocks,
-        sort: SortTiling::new(&ids, Bins::experts(down.groups), &mut workspace)?,
+        sort: SortTiling::new(&ids, bins, &mut workspace)?,
         tokens: workspace.reserve(&[rows]),
         scales: workspace.reserve(&[rows]),
         up: UpProjection::new(&args.x, [tokens, rows], up, &down, hardware, &mut workspace)?,
