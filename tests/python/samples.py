@@ -1,18 +1,24 @@
 """Each definition's own sample arguments, so that a new operator joins these tests by itself."""
 
+import os
+
 import torch
 
 import opwright
-from opwright._native import OPERATORS
+from opwright._native import OPERATORS, Handle
 from opwright._schemas import SCHEMAS
 
-NAMES = list(SCHEMAS)
+# A barrier has no tensor for these tests to look at.
+NAMES = [name for name in SCHEMAS if name != "barrier"]
+ALONE = opwright.Group.local(f"samples {os.getpid()}", 0, 1)
 
 
 def samples(name, dtype="float32", convert=torch.from_dlpack):
     def own(arg):
         if isinstance(arg, list):
             return [own(item) for item in arg]
+        if isinstance(arg, Handle):
+            return ALONE
         return convert(arg) if isinstance(arg, opwright.Array) else arg
 
     return [tuple(map(own, case)) for case in OPERATORS[name].samples(dtype, 7)]
@@ -22,6 +28,11 @@ def substantial(name, count):
     """The first and the last cases in which no tensor is empty, and some evenly between."""
     cases = [c for c in samples(name) if all(a.numel() > 1 for a in c if isinstance(a, torch.Tensor))]
     return [cases[i * (len(cases) - 1) // (count - 1)] for i in range(count)]
+
+
+def for_torch(args):
+    """As the torch operator takes them."""
+    return tuple(arg.key if arg is ALONE else arg for arg in args)
 
 
 def fresh(name, args):

@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import opwright
 from opwright import _dispatch, cann
 from opwright._native import OPERATORS
+from opwright._schemas import SCHEMAS
 
 pytestmark = [
     pytest.mark.skipif("aclnnAdd" not in OPERATORS, reason="built without cann"),
@@ -177,7 +178,7 @@ def test_a_gradient_is_never_dropped(without_gradient, way):
 
 
 def test_no_operator_outside_torch_drops_a_gradient():
-    outside = [name for name in OPERATORS if name not in NAMES]
+    outside = [name for name in OPERATORS if name not in SCHEMAS]
     assert len(outside) > 40
     for name in outside:
         roles = [role for _, role in OPERATORS[name].parameters]
@@ -218,7 +219,7 @@ if hasattr(torch.jit, "trace"):
 def test_a_trace_never_holds_a_result_as_a_constant(without_gradient, tracer, request):
     torch.compiler.reset()
     x, other = torch.randn(2, 4, 4)
-    if request.node.callspec.params["without_gradient"] in ("cann", "collective") and tracer != "compile":
+    if request.node.callspec.params["without_gradient"] == "cann" and tracer != "compile":
         with pytest.raises(NotImplementedError, match="cannot be traced"):
             TRACERS[tracer](without_gradient, x)
     else:

@@ -1,8 +1,11 @@
 """The torch operators, and the calls that have to go through them."""
 
+import os
+
 import pytest
 import torch
-from samples import NAMES, as_tuple, assert_same, fresh, samples, substantial
+from probes import events
+from samples import ALONE, NAMES, as_tuple, assert_same, for_torch, fresh, samples, substantial
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -15,7 +18,7 @@ from opwright._schemas import SCHEMAS
 def test_the_torch_operator_gives_the_function_s_bits(name):
     for args in samples(name, "bfloat16"):
         expected = as_tuple(getattr(opwright, name)(*fresh(name, args)))
-        results = as_tuple(getattr(torch.ops.opwright, name)(*args))
+        results = as_tuple(getattr(torch.ops.opwright, name)(*for_torch(args)))
         assert_same(results[: len(expected)], expected)
         assert all(placeholder.numel() == 0 for placeholder in results[len(expected) :])
 
@@ -33,7 +36,7 @@ def test_the_outputs_for_symbolic_sizes_are_those_of_every_sample(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_opcheck(name):
     for args in substantial(name, 3):
-        torch.library.opcheck(getattr(torch.ops.opwright, name).default, args)
+        torch.library.opcheck(getattr(torch.ops.opwright, name).default, for_torch(args))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -46,6 +49,23 @@ def test_compiles_without_a_graph_break(name, dynamic):
     )
     for args in substantial(name, 2):
         assert_same(compiled(*fresh(name, args)), function(*args))
+
+
+def test_a_compiled_graph_keeps_the_collectives_whose_results_are_unused():
+    def work(x):
+        opwright.barrier(ALONE)
+        opwright.all_reduce(x, ALONE)
+        return x + 1
+
+    compiled = torch.compile(work, fullgraph=True, backend="aot_eager")
+    assert_same(compiled(torch.ones(2)), torch.full((2,), 2.0))
+    assert events(lambda: compiled(torch.ones(2))) == ["opwright::barrier", "opwright::all_reduce"]
+
+
+def test_a_torch_operator_names_a_group_that_is_gone():
+    key = opwright.Group.local(f"gone {os.getpid()}", 0, 1).key
+    with pytest.raises(ValueError, match=f"all_reduce: group: expected the key of a Group .* got '{key}'"):
+        torch.ops.opwright.all_reduce(torch.ones(2), key)
 
 
 def test_one_graph_serves_every_size():

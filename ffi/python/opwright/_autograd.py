@@ -50,8 +50,8 @@ def define_missing_gradient(library: Library) -> None:
     torch.library.register_fake("opwright::_missing_gradient", fake, lib=library)
 
 
-def define_gradients(library: Library, name: str, overload: Any) -> None:
-    if overload._schema.is_mutable or name in ("pack", "quantize", "quantized_permute"):
+def define_gradients(library: Library, name: str, overload: Any, is_collective: bool) -> None:
+    if is_collective or overload._schema.is_mutable or name in ("pack", "quantize", "quantized_permute"):
         _refuse_at_once(library, name, overload)
         return
     parameters, rule = [argument.name for argument in overload._schema.arguments], RULES.get(name)
@@ -91,7 +91,10 @@ def define_gradients(library: Library, name: str, overload: Any) -> None:
 
 
 def _refuse_at_once(library: Library, name: str, overload: Any) -> None:
-    """For an operator that writes in place, or whose result is integers, on which no error could wait."""
+    """For an operator that writes in place, or whose result is integers, on which no error could wait.
+
+    Likewise for a collective, whose result may need a gradient on other ranks than its input does.
+    """
     below_autograd = torch._C._AutoDispatchBelowAutograd
 
     def kernel(*args: Any) -> Any:

@@ -20,7 +20,8 @@ def _refuse_torch(name: str, args: tuple[Any, ...], out: Any) -> Any:
     return OPERATORS[name].run(args, out)
 
 
-# Both are replaced when torch is imported.
+# These are replaced when torch is imported.
+is_compiling: Callable[[], bool] = bool
 _is_watched: Callable[[], bool] = bool
 _through_torch = _refuse_torch
 
@@ -44,7 +45,7 @@ def check_that_torch_may_miss_a_program() -> None:
 
 def attach_torch() -> None:
     """Runs as part of ``import torch``, so an unusable torch is reported only when it meets opwright."""
-    global _is_watched, _through_torch, torch_problem
+    global is_compiling, _is_watched, _through_torch, torch_problem
     torch = sys.modules["torch"]
     try:
         torch_problem = _imports.too_old(torch, OLDEST_TORCH)
@@ -54,6 +55,7 @@ def attach_torch() -> None:
             _library.register()
             _torch.is_watched()  # It looks up a private name only when it runs.
             _is_watched, _through_torch = _torch.is_watched, _torch.call
+            is_compiling = torch.compiler.is_dynamo_compiling
             return
     except Exception as error:  # Any release of torch may drop or change a private name.
         version = getattr(torch, "__version__", "of no version")

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.effects import EffectType
 from torch.autograd import forward_ad
 
 from . import _native
 from ._autograd import define_gradients, define_missing_gradient, no_gradient, tensors_in
+from ._collective import group_of
 from ._schema import Schema
 from ._schemas import SCHEMAS
 
@@ -29,12 +31,16 @@ def _define(name: str, schema: Schema) -> None:
     defaults = tuple(argument.default_value for argument in overload._schema.arguments)
     symbolic = _embedding_outputs if name == "embedding" else schema.outputs
     has_optional_outputs = any(flag is not None for flag in schema.flags)
+    group_index = next((index for index, (_, role) in enumerate(native.parameters) if role == "group"), None)
 
     def complete(given: tuple[Any, ...]) -> tuple[Any, ...]:
         # Tangents are out of sight by now, and a result without one would count as a constant.
         if forward_ad._current_level >= 0:
             raise no_gradient(name, " in forward mode")
-        return given + defaults[len(given) :]
+        args = given + defaults[len(given) :]
+        if group_index is None:
+            return args
+        return (*args[:group_index], group_of(name, args[group_index]), *args[group_index + 1 :])
 
     def with_placeholders(args: tuple[Any, ...], results: Iterable[Tensor]) -> Any:
         """A schema has a fixed number of outputs, so one that was not asked for is an empty tensor."""
@@ -42,14 +48,21 @@ def _define(name: str, schema: Schema) -> None:
         every = tuple(next(remaining) if wanted else like.new_empty(0) for wanted in schema.wanted(args))
         return every if len(every) > 1 else every[0] if every else None
 
+    run = native.run_as_kernel
+    if group_index is not None:
+        run = lambda args: _native.call_collective(lambda *args: native.run_as_kernel(args), args, {})  # noqa: E731
+        # All ranks must make the same calls in the same order, so no compiler may drop or move one.
+        _library._register_effectful_op(overload, EffectType.ORDERED)
+
     def kernel(*given: Any) -> Any:
         args = complete(given)
-        result = native.run_as_kernel(args)
+        result = run(args)
         return with_placeholders(args, tensors_in((result,))) if has_optional_outputs else result
 
     def fake(*given: Any) -> Any:
         args = complete(given)
-        like = next(tensors_in(args))
+        if (like := next(tensors_in(args), None)) is None:
+            return None
         sizes = [*args, *(size for tensor in tensors_in(args) for size in tensor.shape)]
         if symbolic and any(isinstance(size, (torch.SymInt, torch.SymFloat)) for size in sizes):
             pairs = zip(symbolic(*args), schema.wanted(args), strict=True)
@@ -62,7 +75,7 @@ def _define(name: str, schema: Schema) -> None:
     # For every device, so that the definition is what refuses a tensor that it has no kernel for.
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(overload, fake, lib=_library)
-    define_gradients(_library, name, overload)
+    define_gradients(_library, name, overload, is_collective=group_index is not None)
 
 
 def _embedding_outputs(

@@ -786,7 +786,7 @@ def unpermute_backward(grad, rows, slots, weights=None, *, out=None):
     return call("unpermute_backward", (grad, rows, slots, weights), out)
 
 
-def fused_moe(x, gate_up, down, ids, weights, activation="silu", up=None, gate_up_bias=None, down_bias=None, limit=None, up_offset=None, alpha=None, interleaved=False, gated=True, shared_gate_up=None, shared_down=None, shared_weights=None, shared_up=None, *, out=None):
+def fused_moe(x, gate_up, down, ids, weights, activation="silu", up=None, gate_up_bias=None, down_bias=None, limit=None, up_offset=None, alpha=None, interleaved=False, gated=True, shared_gate_up=None, shared_down=None, shared_weights=None, shared_up=None, experts=None, first_expert=0, *, out=None):
     """A whole layer of experts: each token goes through its experts, and their results are
     summed with its weights.
 
@@ -825,12 +825,16 @@ def fused_moe(x, gate_up, down, ids, weights, activation="silu", up=None, gate_u
         shared_weights: `[T]`, of x's dtype or f32: each token's weight for the shared expert. Without
             it, 1.
         shared_up: `[S, H]`, if the shared expert's gate and up projection are kept apart.
+        experts: For expert parallelism: how many experts the ids choose among. The weights are then
+            those of E of them, and the slots of the others count as empty. By default it is
+            `first_expert + E`.
+        first_expert: The id of the first expert in the weights.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
         out: `[T, H]`.
     """
-    return call("fused_moe", (x, gate_up, down, ids, weights, activation, up, gate_up_bias, down_bias, limit, up_offset, alpha, interleaved, gated, shared_gate_up, shared_down, shared_weights, shared_up), out)
+    return call("fused_moe", (x, gate_up, down, ids, weights, activation, up, gate_up_bias, down_bias, limit, up_offset, alpha, interleaved, gated, shared_gate_up, shared_down, shared_weights, shared_up, experts, first_expert), out)
 
 
 def attention(q, k, v, mask=None, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, return_lse=False, gate=None, relative_bias=None, alibi_slopes=None, *, out=None):

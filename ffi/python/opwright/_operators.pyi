@@ -1170,6 +1170,8 @@ def fused_moe(
     shared_down: _Tensor | None = None,
     shared_weights: _Tensor | None = None,
     shared_up: _Tensor | None = None,
+    experts: int | None = None,
+    first_expert: int = 0,
     *,
     out: _T | None = None,
 ) -> _T:
@@ -1211,6 +1213,10 @@ def fused_moe(
         shared_weights: `[T]`, of x's dtype or f32: each token's weight for the shared expert. Without
             it, 1.
         shared_up: `[S, H]`, if the shared expert's gate and up projection are kept apart.
+        experts: For expert parallelism: how many experts the ids choose among. The weights are then
+            those of E of them, and the slots of the others count as empty. By default it is
+            `first_expert + E`.
+        first_expert: The id of the first expert in the weights.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:

@@ -1,7 +1,7 @@
 # Written by `cargo run -p opwright-codegen` from the operators' definitions.
 # fmt: off
 # ruff: noqa
-"""The operators that are also torch operators: all that take no handle."""
+"""What torch is told of each native operator."""
 
 import torch
 from torch import broadcast_shapes
@@ -150,9 +150,9 @@ SCHEMAS = {
         lambda grad, rows, slots, weights: [(rows.shape, rows.dtype), (slots.shape, torch.float32)],
     ),
     "fused_moe": Schema(
-        '(Tensor x, Tensor gate_up, Tensor down, Tensor ids, Tensor weights, str activation="silu", Tensor? up=None, Tensor? gate_up_bias=None, Tensor? down_bias=None, float? limit=None, float? up_offset=None, float? alpha=None, bool interleaved=False, bool gated=True, Tensor? shared_gate_up=None, Tensor? shared_down=None, Tensor? shared_weights=None, Tensor? shared_up=None) -> Tensor',
+        '(Tensor x, Tensor gate_up, Tensor down, Tensor ids, Tensor weights, str activation="silu", Tensor? up=None, Tensor? gate_up_bias=None, Tensor? down_bias=None, float? limit=None, float? up_offset=None, float? alpha=None, bool interleaved=False, bool gated=True, Tensor? shared_gate_up=None, Tensor? shared_down=None, Tensor? shared_weights=None, Tensor? shared_up=None, SymInt? experts=None, SymInt first_expert=0) -> Tensor',
         (None,),
-        lambda x, gate_up, down, ids, weights, activation, up, gate_up_bias, down_bias, limit, up_offset, alpha, interleaved, gated, shared_gate_up, shared_down, shared_weights, shared_up: [(x.shape, x.dtype)],
+        lambda x, gate_up, down, ids, weights, activation, up, gate_up_bias, down_bias, limit, up_offset, alpha, interleaved, gated, shared_gate_up, shared_down, shared_weights, shared_up, experts, first_expert: [(x.shape, x.dtype)],
     ),
     "attention": Schema(
         '(Tensor q, Tensor k, Tensor v, Tensor? mask=None, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, bool return_lse=False, Tensor? gate=None, Tensor? relative_bias=None, Tensor? alibi_slopes=None) -> (Tensor, Tensor)',
@@ -278,5 +278,60 @@ SCHEMAS = {
         '(Tensor x, Tensor dt, Tensor a_log, Tensor b, Tensor c, Tensor(states!) states, Tensor slots, Tensor? ends=None, Tensor? initial_slots=None, Tensor? token_slots=None, Tensor? d=None, Tensor? dt_bias=None, float dt_min=0.0, float? dt_max=None) -> Tensor',
         (None,),
         lambda x, dt, a_log, b, c, states, slots, ends, initial_slots, token_slots, d, dt_bias, dt_min, dt_max: [(x.shape, x.dtype)],
+    ),
+    "matmul_all_reduce": Schema(
+        '(Tensor x, Tensor weight, str group, Tensor? bias=None) -> Tensor',
+        (None,),
+        lambda x, weight, group, bias: [([*x.shape[:-1], weight.shape[0]], x.dtype)],
+    ),
+    "all_gather_matmul": Schema(
+        '(Tensor x, Tensor weight, str group, Tensor? bias=None) -> Tensor',
+        (None,),
+        lambda x, weight, group, bias: [([group.world_size * x.shape[0], weight.shape[0]], x.dtype)],
+    ),
+    "matmul_reduce_scatter": Schema(
+        '(Tensor x, Tensor weight, str group, Tensor? bias=None) -> Tensor',
+        (None,),
+        lambda x, weight, group, bias: [([x.shape[0] // group.world_size, weight.shape[0]], x.dtype)],
+    ),
+    "matmul_all_reduce_add_rms_norm": Schema(
+        '(Tensor x, Tensor weight, str group, Tensor residual, Tensor norm_weight, Tensor? bias=None, float eps=1e-6) -> (Tensor, Tensor)',
+        (None, None),
+        lambda x, weight, group, residual, norm_weight, bias, eps: [(residual.shape, x.dtype), (residual.shape, x.dtype)],
+    ),
+    "moe_dispatch": Schema(
+        '(Tensor x, Tensor ids, SymInt experts, str group, SymInt? capacity=None) -> (Tensor, Tensor, Tensor)',
+        (None, None, None),
+        None,
+    ),
+    "moe_combine": Schema(
+        '(Tensor rows, Tensor handle, Tensor weights, str group) -> Tensor',
+        (None,),
+        lambda rows, handle, weights, group: [([weights.shape[0], rows.shape[1]], rows.dtype)],
+    ),
+    "barrier": Schema(
+        '(str group) -> ()',
+        (),
+        lambda group: [],
+    ),
+    "all_reduce": Schema(
+        '(Tensor x, str group) -> Tensor',
+        (None,),
+        lambda x, group: [(x.shape, x.dtype)],
+    ),
+    "all_gather": Schema(
+        '(Tensor x, str group, SymInt axis=0) -> Tensor',
+        (None,),
+        None,
+    ),
+    "reduce_scatter": Schema(
+        '(Tensor x, str group, SymInt axis=0) -> Tensor',
+        (None,),
+        None,
+    ),
+    "all_to_all": Schema(
+        '(Tensor x, str group, SymInt[]? send_counts=None, SymInt[]? recv_counts=None) -> Tensor',
+        (None,),
+        None,
     ),
 }

@@ -18,7 +18,7 @@ from torch.utils.dlpack import from_dlpack
 
 from ._autograd import FUNCTIONS, no_gradient, refuse_gradients, tensors_in
 from ._gradients import RULES
-from ._native import OPERATORS, Slot
+from ._native import OPERATORS, Group, Slot
 from ._schemas import SCHEMAS
 
 # torch is removing `jit.trace`.
@@ -46,7 +46,7 @@ def call(name: str, args: tuple[Any, ...], out: Any) -> Any:
     if any(type(arg) is Slot for arg in (*args, *(out if isinstance(out, (tuple, list)) else [out]))):
         return OPERATORS[name].try_run(args, out)
     tensors = list(tensors_in((*args, out)))
-    if not tensors:
+    if not tensors and not (name == "barrier" and is_watched()):
         return OPERATORS[name].run(args, out)
     if name not in SCHEMAS:
         _check_that_torch_may_miss(name, tensors)
@@ -75,7 +75,7 @@ def _is_inside_func_grad() -> bool:
 
 
 def _check_that_torch_may_miss(name: str, tensors: Sequence[Tensor]) -> None:
-    """For the collectives and CANN's operators, which are no torch operators."""
+    """For CANN's operators, which are no torch operators."""
     refuse_gradients(name, tensors)
     if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         raise no_gradient(name, " in forward mode")
@@ -113,6 +113,10 @@ def _as_torch(name: str, parameter: str, role: str, arg: Any) -> Any:
         if role == "float" or (role == "option" and not is_dynamo_compiling() and _is_tracing()):
             raise TypeError(f"{name}: {parameter}: expected a number, got Tensor")
         return arg
+    if role == "group":
+        if not isinstance(arg, Group):
+            raise TypeError(f"{name}: {parameter}: expected a Group, got {type(arg).__name__}")
+        return arg.key
     if role == "dtype" and arg is not None:
         return _dtype_name(arg)
     # The compiler makes tensors of arrays itself.

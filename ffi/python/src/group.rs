@@ -1,5 +1,6 @@
 //! `opwright.Group`.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use opwright::{Attempt, Error, ErrorKind, Messenger, Mishap, Value};
@@ -17,8 +18,15 @@ use crate::interrupt;
 /// All ranks must make the same calls in the same order. A call that fails on one rank fails on all. A rank
 /// that waits more than `timeout` seconds for another raises a RuntimeError that names it, and the group is
 /// then closed.
-#[pyclass(frozen, extends = Handle, module = "opwright")]
-pub(crate) struct Group(opwright::Group);
+#[pyclass(frozen, weakref, extends = Handle, module = "opwright")]
+pub(crate) struct Group {
+    member: opwright::Group,
+    /// What `torch.ops.opwright` takes in its place, as a graph can hold only plain values.
+    #[pyo3(get)]
+    key: String,
+}
+
+static JOINED: AtomicU64 = AtomicU64::new(0);
 
 #[pymethods]
 impl Group {
@@ -63,18 +71,18 @@ impl Group {
     /// This rank's number, from 0.
     #[getter]
     fn rank(&self) -> usize {
-        self.0.rank()
+        self.member.rank()
     }
 
     /// How many ranks there are.
     #[getter]
     fn world_size(&self) -> usize {
-        self.0.world_size()
+        self.member.world_size()
     }
 
     /// Leaves the group. It waits for nobody, and may be called again.
     fn close(&self) -> Result<()> {
-        Ok(self.0.close()?)
+        Ok(self.member.close()?)
     }
 
     fn __enter__(this: Bound<Self>) -> Bound<Self> {
@@ -86,7 +94,7 @@ impl Group {
     }
 
     fn __repr__(&self) -> String {
-        format!("<opwright.Group: {:?}>", self.0)
+        format!("<opwright.Group: {:?}>", self.member)
     }
 }
 
@@ -98,8 +106,14 @@ impl Group {
         join: impl FnOnce(Duration) -> opwright::Result<opwright::Group> + Send,
     ) -> Result<Py<Self>> {
         let timeout = opwright::Group::timeout_from_seconds(timeout)?;
-        let group = py.detach(|| join(timeout))?;
-        Ok(Py::new(py, PyClassInitializer::from(Handle((&group).into())).add_subclass(Self(group)))?)
+        let member = py.detach(|| join(timeout))?;
+        // torch keeps compiled graphs on disk by their text, and their shapes depend on the number of ranks.
+        let key =
+            format!("group {} of {} ranks", JOINED.fetch_add(1, Ordering::Relaxed), member.world_size());
+        let handle = PyClassInitializer::from(Handle((&member).into()));
+        let group = Py::new(py, handle.add_subclass(Self { member, key }))?;
+        py.import("opwright._collective")?.call_method1("remember", (&group,))?;
+        Ok(group)
     }
 }
 

@@ -32,8 +32,8 @@ enum Caller {
 
 #[pymethods]
 impl Operator {
-    /// The name of each parameter, and what it takes: "read" or "written" tensors, a "float", a "dtype", or an
-    /// "option".
+    /// The name of each parameter, and what it takes: "read" or "written" tensors, a "float", a "dtype", a
+    /// "group", or an "option".
     #[getter]
     fn parameters(&self) -> Vec<(&'static str, &'static str)> {
         let role = |kind| match kind {
@@ -41,6 +41,7 @@ impl Operator {
             Kind::Updated(_) => "written",
             Kind::Float => "float",
             DType::KIND => "dtype",
+            Kind::Handle(_) => "group",
             _ => "option",
         };
         self.0.params.iter().map(|param| (param.name, role(param.kind))).collect()

@@ -47,7 +47,7 @@ _DType = Any
     );
     let schemas = format!(
         r#"{NOTICE}
-"""The operators that are also torch operators: all that take no handle."""
+"""What torch is told of each native operator."""
 
 import torch
 from torch import broadcast_shapes
@@ -198,9 +198,7 @@ fn docstring(operator: &Operator) -> String {
 
 fn schema(operator: &Operator) -> String {
     let Operator { name, params, outputs, .. } = operator;
-    let Some(arguments) = params.iter().map(torch_argument).collect::<Option<Vec<_>>>() else {
-        return String::new();
-    };
+    let arguments: Vec<_> = params.iter().map(torch_argument).collect();
     let returns = if outputs.len() == 1 {
         "Tensor".into()
     } else {
@@ -226,8 +224,8 @@ fn schema(operator: &Operator) -> String {
     format!("    \"{name}\": Schema(\n        '{text}',\n        {flags},\n        {outputs},\n    ),\n")
 }
 
-/// `None` for what a torch operator cannot take.
-fn torch_argument(param: &Param) -> Option<String> {
+/// A group is passed by its key.
+fn torch_argument(param: &Param) -> String {
     let kind = match param.kind {
         Kind::Tensor(_) => "Tensor".into(),
         Kind::Updated(_) => format!("Tensor({}!)", param.name),
@@ -237,10 +235,9 @@ fn torch_argument(param: &Param) -> Option<String> {
         Kind::Float => "float".into(),
         Kind::Bool => "bool".into(),
         Kind::Scalar => "Scalar".into(),
-        Kind::Choice { .. } => "str".into(),
-        Kind::Handle { .. } => return None,
+        Kind::Choice { .. } | Kind::Handle { .. } => "str".into(),
     };
-    Some(format!("{kind}{} {}{}", if is_nullable(param) { "?" } else { "" }, param.name, default(param, "=")))
+    format!("{kind}{} {}{}", if is_nullable(param) { "?" } else { "" }, param.name, default(param, "="))
 }
 
 fn is_tensor(param: &Param) -> bool {
