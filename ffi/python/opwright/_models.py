@@ -44,16 +44,23 @@ def accelerate(
     expression. Weights on a GPU stay plain, and cannot be quantised.
 
     The layers of a quantised checkpoint that transformers has loaded keep their codes, which are packed.
+
+    A model that transformers has split over ranks keeps its shards, and joins their results with opwright's
+    collectives. Every rank must make this call.
     """
     module = _module_of(model)
     from ._checkpoints import adoption, loading, reader
     from ._transformers import accelerate, invariance
+    from ._transformers.parallel import splitting
 
+    splitting.take_over(module)
     adoption.adopt(module)
     if invariant is not None:
         invariance.mark(module, invariant)
     run = loading.accelerate if any(reader.deferred_tensors(module)) else accelerate.accelerate
     run(module, quant, group_size, skip)
+    if (ranks := splitting.ranks_of(module)) is not None:
+        ranks.meet()
     return model
 
 
@@ -64,7 +71,7 @@ def from_pretrained(source: str | os.PathLike[str], quant: str | None = None, **
     GGUF files of the last two. Quantised weights keep the very values that they have: GGUF's, and those of
     AWQ, GPTQ, compressed-tensors, FP8, MXFP4 and NVFP4 in safetensors. ``quant`` quantises the matrices that
     are floats, one at a time. ``group_size``, ``skip`` and ``invariant`` are as for `accelerate`, and other
-    options go to transformers.
+    options go to transformers. With a ``distributed_config``, each rank reads and packs only its own share.
     """
     _require_transformers()
     from ._checkpoints import loading

@@ -22,7 +22,8 @@ _HOOKS = (
 def adopt(model: Any) -> None:
     """Makes each an ``nn.Linear`` with a deferred weight. If one is not understood, none changes."""
     quantizer = getattr(model, "hf_quantizer", None)
-    if quantizer is None or not all(parameter.is_cpu for parameter in model.parameters()):
+    is_split = getattr(model, "_mesh_manager", None) is not None
+    if quantizer is None or is_split or not all(parameter.is_cpu for parameter in model.parameters()):
         return
     try:
         settings = Settings.of(quantizer.quantization_config.to_dict())

@@ -4,7 +4,8 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -12,6 +13,14 @@ from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
+
+
+class Description(NamedTuple):
+    config: PreTrainedConfig
+    generation_config: GenerationConfig | None
+    quantisation: str | None
+    """The method that its settings name, or "gguf"."""
+    gguf_file: Path | None = None
 
 
 @dataclass

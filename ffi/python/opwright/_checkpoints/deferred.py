@@ -1,6 +1,8 @@
 """Tensors that carry `Stored` weights through transformers' loader."""
 
 from collections.abc import Sequence
+from itertools import accumulate
+from math import lcm
 from typing import Any
 
 import torch
@@ -56,6 +58,23 @@ class Deferred(StandIn):
 
     def exposed(self) -> Tensor:
         return copy_of(self.floats(), self.dtype)
+
+    def granule(self, axis: int) -> int:
+        return lcm(*(run.block for run in self.runs)) if self._is_inner(axis) else 1
+
+    def part(self, axis: int, own: slice) -> "Deferred":
+        if axis < self.ndim - 2:
+            runs = [run.matrices(own) for run in self.runs]
+        elif self._is_inner(axis):
+            runs = [run.columns(own) for run in self.runs]
+        else:
+            starts = accumulate((run.shape[-2] for run in self.runs), initial=0)
+            cuts = (slice(max(own.start - start, 0), max(own.stop - start, 0)) for start in starts)
+            runs = [part for part in map(Stored.rows, self.runs, cuts) if part.shape[-2]]
+        return Deferred(runs, self.dtype, self.transposed)
+
+    def _is_inner(self, axis: int) -> bool:
+        return axis == self.ndim - (2 if self.transposed else 1)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

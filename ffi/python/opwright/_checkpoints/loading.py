@@ -9,8 +9,10 @@ from transformers.utils import logging
 
 from .._transformers import invariance
 from .._transformers.accelerate import explain_weights, record_programs, replace_modules
+from .._transformers.parallel import splitting
 from .._transformers.precision import Pattern, kept_in_floats
 from . import gguf, safetensors, saved
+from .checkpoint import Description
 from .gguf.file import GgufFile
 from .gguf.tokenizer import tokenizer_of
 from .reader import Reader, deferred_tensors
@@ -29,21 +31,29 @@ def load(name: str | os.PathLike[str], quant: str | None, options: dict[str, Any
     for refused in options.keys() & ("quantization_config", "state_dict", "output_loading_info"):
         raise ValueError(f"{refused}: opwright.from_pretrained does not take this option of transformers")
 
-    install = None
+    install, parallelism = None, splitting.requested(options)
     if (file := source.gguf_name(unless=_has_safetensors)) is not None:
         checkpoint = gguf.read(GgufFile(source, file), options)
     else:
-        settings = safetensors.read_json(source.require(safetensors.CONFIG, "and no GGUF file"))
+        settings = safetensors.read_settings(source)
         if saved.KEY in settings:
             checkpoint, install = saved.read(source, settings, options)
         else:
             checkpoint = safetensors.read(source, settings, options)
+    if install is not None and parallelism is not None:
+        raise ValueError(
+            f"{source.name}: its weights are packed, so ranks cannot share them out; load the original"
+        )
     model = checkpoint.instantiate(options)
     model.name_or_path = model.config.name_or_path = source.name
     if install is not None:
         install(model)
+    if parallelism is not None:
+        splitting.split(model, parallelism)
     invariance.mark(model, invariant)
     accelerate(model, quant, group_size, skip)
+    if (ranks := splitting.ranks_of(model)) is not None:
+        ranks.meet()
     return model
 
 
@@ -63,6 +73,14 @@ def accelerate(
         reader.read_rest()
     record_programs(model, reader)
     explain_weights(model, reader, kept)
+
+
+def describe(name: str | os.PathLike[str], options: dict[str, Any]) -> Description:
+    """What `load` would make of a source, without its weights."""
+    source = Source(name, options)
+    if (file := source.gguf_name(unless=_has_safetensors)) is not None:
+        return gguf.describe(GgufFile(source, file), options)
+    return safetensors.describe(source, options)
 
 
 def load_tokenizer(name: str | os.PathLike[str], options: dict[str, Any]) -> Any:

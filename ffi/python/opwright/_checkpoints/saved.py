@@ -19,6 +19,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from .._transformers.matrix import Matrix
+from .._transformers.parallel.splitting import ranks_of
 from .._transformers.weights import PackedWeight, exchange, hook_state_dict, matrix_of
 from .checkpoint import Checkpoint, skeleton
 from .deferred import Deferred
@@ -38,6 +39,8 @@ _OTHER_WEIGHTS = re.compile(r"(model|pytorch_model)\b.*\.(safetensors|bin)")
 
 def save(model: Any, folder: Path) -> None:
     """``config.json`` names the file of the weights, so the new checkpoint counts once that is replaced."""
+    if ranks_of(model) is not None:
+        raise ValueError("model: expected a whole one, got one that is split over ranks")
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     tensors, matrices = _contents(_state_of(model, skeleton(config)))

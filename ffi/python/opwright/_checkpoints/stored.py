@@ -1,4 +1,4 @@
-"""Weights as a checkpoint holds them: not yet read, but they can be stacked and their rows reordered."""
+"""Weights as a checkpoint holds them: not yet read, but they can be stacked, cut and reordered."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +23,8 @@ class Blocks:
     """One part, of bytes for `pack_blocks`."""
 
     name: str
+    values: int
+    """In each block."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,43 @@ class Stored:
             read=lambda: tuple(part[key] for part in self.read()),
             nbytes=self.nbytes * count // self.shape[-2],
             transpose=None,
+        )
+
+    @property
+    def block(self) -> int:
+        """`columns` cuts K only at multiples of it."""
+        if isinstance(self.format, Blocks):
+            return self.format.values
+        if self.group_indices is not None:
+            return self.shape[-1]
+        size = self.format.group_size if isinstance(self.format, Codes) else None
+        return size if size and size < self.shape[-1] else 1
+
+    def columns(self, own: slice) -> "Stored":
+        """A range of K, which is a multiple of `block`. A part with one scale for each row stays whole."""
+        inner, is_grouped = self.shape[-1], self.block > 1
+
+        def cut(part: Tensor) -> Tensor:
+            return part[..., own.start * part.shape[-1] // inner : own.stop * part.shape[-1] // inner]
+
+        def read() -> Parts:
+            first, *others = self.read()
+            return cut(first), *(map(cut, others) if is_grouped else others)
+
+        count = own.stop - own.start
+        shape, nbytes = (*self.shape[:-1], count), self.nbytes * count // inner
+        return replace(self, shape=shape, read=read, nbytes=nbytes, transpose=None)
+
+    def matrices(self, own: slice) -> "Stored":
+        """A range of its E."""
+        count, transpose = own.stop - own.start, self.transpose
+        return replace(
+            self,
+            shape=(count, *self.shape[1:]),
+            read=lambda: tuple(part[own] for part in self.read()),
+            nbytes=self.nbytes * count // self.shape[0],
+            group_indices=None if self.group_indices is None else self.group_indices[own],
+            transpose=transpose and (lambda: transpose().matrices(own)),
         )
 
     def stacks_with(self, other: "Stored") -> bool:

@@ -21,8 +21,10 @@ from .copies import Reducer
 from .embedding import Embedding
 from .linear import Linear, Mlp
 from .moe import Experts, Router
+from .naming import summary
 from .norm import GatedNorm, LayerNorm, Norm
 from .packer import ABSORBED, TIED, AsTheyAre, Packer
+from .parallel.parts import JoinedExperts, JoinedProduct
 from .precision import SKIPPED, Pattern, kept_in_floats
 from .programs.decoder import Decoder
 from .programs.encoder import Encoder
@@ -37,6 +39,8 @@ from .weights import is_reachable, matrix_of
 
 # Parents claim their linear layers before `Linear` does.
 PARTS: tuple[type[Replacement], ...] = (
+    JoinedProduct,
+    JoinedExperts,
     Attention,
     Mlp,
     Experts,
@@ -266,12 +270,7 @@ def explain_weights(model: nn.Module, packer: Packer, kept: dict[int, str]) -> N
 
 
 def _summary(names: list[str]) -> str:
-    """The layers repeat, so one of each kind is named."""
-    kinds: dict[str, str] = {}
-    for name in names:
-        kinds.setdefault(re.sub(r"(?<=\.)\d+(?=\.)", "N", name), name)
-    others = " and their like" if len(kinds) < len(names) else ""
-    return f"{len(names)} of the matrices: {', '.join(kinds.values())}{others}"
+    return f"{len(names)} of the matrices: {summary(names)}"
 
 
 def matrices_of(module: nn.Module) -> list[tuple[str, nn.Parameter]]:

@@ -38,6 +38,12 @@ class Form(NamedTuple):
     joint_width: int = 0
     """Of values that follow their keys in one row, as latents do. With 0 they have heads of their own."""
 
+    def row(self) -> tuple[int, int]:
+        """The heads and the width of one position of a buffer."""
+        return (
+            (self.heads, self.width + self.joint_width) if self.joint_width else (2 * self.heads, self.width)
+        )
+
     def halves(self, memory: Tensor) -> Sequence[Tensor]:
         """The keys and the values of some positions of a buffer."""
         return memory.split((self.width, self.joint_width), -1) if self.joint_width else memory.chunk(2, 1)
@@ -58,10 +64,9 @@ class Buffer(NamedTuple):
 
     @classmethod
     def empty(cls, layer: Any, form: Form, length: int, capacity: int, first: int = 0) -> "Buffer":
-        batch, heads, width, dtype, device, joint_width = form
-        heads, width = (heads, width + joint_width) if joint_width else (2 * heads, width)
+        batch, (heads, width) = form.batch, form.row()
         with torch.inference_mode(False):
-            by_head = torch.empty((heads, batch * capacity, width), dtype=dtype, device=device)
+            by_head = torch.empty((heads, batch * capacity, width), dtype=form.dtype, device=form.device)
             memory = by_head.view(heads, batch, capacity, width).transpose(0, 1)
         if by_head.is_cpu:
             advise_huge_pages(by_head)

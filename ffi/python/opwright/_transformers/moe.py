@@ -75,7 +75,7 @@ class Experts(Part):
     """The experts interface on packed weights. A class declares its meaning to that by its flags."""
 
     kind = "experts"
-    settings = ("_is_expert_parallel",)
+    settings: tuple[str, ...] = ("_is_expert_parallel",)
 
     def __init__(self, module: Any, packer: Packer) -> None:
         names = interfaces.up_name(module), "down_proj"
@@ -130,10 +130,14 @@ class Experts(Part):
     def resembles(module: nn.Module) -> bool:
         return hasattr(module, "is_transposed") and hasattr(module, "has_gate")
 
+    @staticmethod
+    def forward_of(module: nn.Module) -> Any:
+        return type(module).forward
+
     @classmethod
     def recognise(cls, module: Any, packer: Packer) -> Replacement:
         # The outermost forward must be the decorator's, which hands every argument to the interface.
-        forward = type(module).forward
+        forward = cls.forward_of(module)
         if is_patch(forward) or "_experts_implementation" not in forward.__code__.co_names:
             raise Unrecognised("it has a forward of its own, outside the experts interface")
         name = module.config._experts_implementation
@@ -189,13 +193,14 @@ class Experts(Part):
         weights: Any,
         shared: Mlp | None = None,
         shared_weights: Any = None,
+        **options: Any,
     ) -> Any:
         """Adds a ``shared`` expert's result for the same rows, each times one of ``shared_weights``."""
         assert self.form is not None
         gate_up, down, up = self._operands(fetch)
         if self._is_basic and shared is None:
-            return ops.fused_moe(x, gate_up, down, ids, weights, self.form.activation, up)
-        options = self.form._asdict()
+            return ops.fused_moe(x, gate_up, down, ids, weights, self.form.activation, up, **options)
+        options |= self.form._asdict()
         for option, name in zip(("gate_up_bias", "down_bias"), self._bias_names, strict=False):
             options[option] = fetch(self._parameters, name)
         if shared is not None:

@@ -4,12 +4,14 @@ They are known by their names. A wrong guess would cost time, but change no resu
 """
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
 from .linear import Linear, check_linear
 from .packer import Packer
+from .parallel.layers import RowParallelLinear
 from .recognition import Unrecognised
 
 _SIBLINGS = (
@@ -24,14 +26,15 @@ _SIBLINGS = (
     ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
     ("in_proj_qkvz", "in_proj_ba"),
 )
+# An MLP is one operator, unless its sum is over ranks.
+_GATE_AND_UP = (("gate_proj", "up_proj"), ("w1", "w3"))
 
 
 def stack_projections(module: nn.Module, packer: Packer) -> list[nn.Module]:
     """Returns the children that it has packed and replaced."""
-    names = next(
-        (names for names in _SIBLINGS if all(module._modules.get(one) is not None for one in names)), ()
-    )
-    if not (names and _attends_to_itself(module)):
+    is_split = any(isinstance(child, RowParallelLinear) for child in module.children())
+    names = _present(module, _GATE_AND_UP) if is_split else ()
+    if not (names or ((names := _present(module, _SIBLINGS)) and _attends_to_itself(module))):
         return []
     layers: list[Any] = [module._modules[name] for name in names]
     try:
@@ -53,6 +56,12 @@ def stack_projections(module: nn.Module, packer: Packer) -> list[nn.Module]:
                 Linear(layer).install()
             stacked += layers[run]
     return stacked
+
+
+def _present(module: nn.Module, choices: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+    return next(
+        (names for names in choices if all(module._modules.get(one) is not None for one in names)), ()
+    )
 
 
 def _attends_to_itself(module: Any) -> bool:

@@ -33,6 +33,14 @@ class StandIn(Tensor):
         """As `exposed`, for a caller that keeps only the address."""
         return self.exposed()
 
+    def granule(self, axis: int) -> int:
+        """`part` cuts this axis only at multiples of it."""
+        return 1
+
+    def part(self, axis: int, own: slice) -> Tensor:
+        """A tensor of its own, with these indices along the axis."""
+        return self.detach().narrow(axis, own.start, own.stop - own.start).clone()
+
     def _exported(self) -> Tensor:
         """torch refuses to export a tensor that needs a gradient."""
         return self.exposed().detach().requires_grad_(self.requires_grad)

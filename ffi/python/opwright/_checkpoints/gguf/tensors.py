@@ -14,7 +14,7 @@ from ..deferred import Deferred
 from ..stored import Blocks, Codes, Parts, Stored
 from . import rope
 from .family import OUTSIDE_LAYERS, TENSORS, Family
-from .file import FLOATS, GgufFile, GgufTensor
+from .file import BLOCK_VALUES, FLOATS, GgufFile, GgufTensor
 from .layer import Layer, Named
 
 #: What a file or a model may have as one tensor, and the other in parts. The first has the last within it.
@@ -108,7 +108,8 @@ def _stored(name: str, tensor: GgufTensor, scale: Tensor | None) -> Stored:
 def _blocks(name: str, tensor: GgufTensor, scale: Tensor | None) -> Stored:
     """Only NVFP4 comes with a scale, which goes after each of its blocks."""
     if scale is None:
-        return Stored(name, tensor.shape, Blocks(tensor.type), lambda: (tensor.data,), tensor.data.nbytes)
+        format = Blocks(tensor.type, BLOCK_VALUES[tensor.type])
+        return Stored(name, tensor.shape, format, lambda: (tensor.data,), tensor.data.nbytes)
     blocks = tensor.data.view(torch.int32).unflatten(-1, (tensor.shape[-1] // 64, -1))
     factors = (
         _for_each_row(name, scale, tensor.shape)
@@ -119,7 +120,7 @@ def _blocks(name: str, tensor: GgufTensor, scale: Tensor | None) -> Stored:
     def read() -> Parts:
         return (torch.cat((blocks, factors), -1).view(torch.uint8).flatten(-2),)
 
-    return Stored(name, tensor.shape, Blocks("nvfp4f32"), read, tensor.data.nbytes)
+    return Stored(name, tensor.shape, Blocks("nvfp4f32", 64), read, tensor.data.nbytes)
 
 
 def _for_each_row(name: str, scale: Tensor, shape: Sequence[int]) -> Tensor:

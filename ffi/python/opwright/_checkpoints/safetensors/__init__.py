@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 
 from ..._transformers.weights import FLOATS
-from ..checkpoint import Checkpoint, configured, skeleton
+from ..checkpoint import Checkpoint, Description, configured, skeleton
 from ..deferred import Deferred
 from ..source import Source, refuse_pointer
 from ..stored import Stored
@@ -18,6 +18,16 @@ from .settings import Settings
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def describe(source: Source, options: dict[str, Any]) -> Description:
+    settings = read_settings(source)
+    method = (_take_quantisation(source, settings) or {}).get("quant_method")
+    return Description(configuration(source, settings, options), generation_config(source), method)
+
+
+def read_settings(source: Source) -> dict[str, Any]:
+    return read_json(source.require(CONFIG, "and no GGUF file"))
 
 
 def read(source: Source, settings: dict[str, Any], options: dict[str, Any]) -> Checkpoint:

@@ -221,7 +221,7 @@ def _fp4(module: _Module, settings: Settings) -> Stored:
         raise ValueError(f"expected one scale for each matrix, got {list(factor.shape)}")
     shape = (*data.shape[:-1], 2 * data.shape[-1])
     return Stored(
-        module.name, shape, Blocks("nvfp4f32"), lambda: (nvfp4_blocks(data, scales, factor),), data.nbytes
+        module.name, shape, Blocks("nvfp4f32", 64), lambda: (nvfp4_blocks(data, scales, factor),), data.nbytes
     )
 
 
@@ -229,7 +229,7 @@ def _mxfp4(name: str, data: Tensor, exponents: Tensor) -> Stored:
     _expect("the codes", data, torch.uint8, (*exponents.shape[:-1], 16 * exponents.shape[-1]))
     _expect("the scales", exponents, torch.uint8, exponents.shape)
     shape = (*data.shape[:-1], 2 * data.shape[-1])
-    return Stored(name, shape, Blocks("mxfp4"), lambda: (mxfp4_blocks(data, exponents),), data.nbytes)
+    return Stored(name, shape, Blocks("mxfp4", 32), lambda: (mxfp4_blocks(data, exponents),), data.nbytes)
 
 
 class _Grid:

@@ -9,5 +9,6 @@ tokens meet; `surroundings` gathers those.
 `batch`, with the `holdings` and the `sources` of its cache.
 
 `layer`, `decoder` and `encoder` are the replacements that decide whether a call may take a program.
-`generation` is the loop around a decoder, and `suppression` a part of Whisper's.
+`generation` is the loop around a decoder, and `suppression` a part of Whisper's. `paged` runs a
+decoder for a server.
 """

@@ -1,5 +1,6 @@
 """Records a graph as a `Program`, for one size of call. Each kind of node says here which calls it is."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from math import inf, prod
 from operator import getitem
@@ -36,6 +37,10 @@ class Recording(NamedTuple):
 
     def weights(self) -> list[Tensor]:
         return list(map(operand_of, map(getitem, self.tables, self.names)))
+
+    def run(self, arguments: Arguments, out: Sequence[Tensor], again: Any = None) -> None:
+        tensors = (*arguments.read.values(), *arguments.updated.values(), *self.weights())
+        self.program._run(tensors, tuple(out) or None, None, again)
 
     def is_stale(self) -> bool:
         """Whether a weight has another form now, as after a write to a packed one."""
@@ -196,6 +201,10 @@ class Lowering:
     def part(self, part: Any, *rows: Slot) -> Any:
         return part.compute(self._fetch, *rows)
 
+    def joined(self, part: Any, *rows: Slot) -> Any:
+        """Over the ranks."""
+        return part.total(self._fetch, *rows)
+
     def add_and_norm(self, norm: Any, x: Slot, residual: Slot) -> Any:
         return norm.compute(self._fetch, x, residual)
 
@@ -325,7 +334,8 @@ class Lowering:
     def _states(self, kind: str, detail: Recurrence, x: Slot) -> tuple[Slot, dict[str, Any]]:
         """The states, and where each sequence has its own. Without a cache they start as zeros."""
         if detail.layer is not None:
-            where = {"slots": self._given["state slots"], "ends": self._given["q_ends"]}
+            where: dict[str, Any] = {"slots": self._given["state slots"], "ends": self._given["q_ends"]}
+            where["initial_slots"] = self._given.get("initial slots")
             history = self._given.get("history slots") if kind == "state" else None
             return self._given[kind, detail.layer], where | {"token_slots": history}
         sequences, dtype = self._notes["sequences"], x.dtype if kind == "conv" else "float32"

@@ -15,6 +15,7 @@ from transformers.activations import ACT2FN
 
 from ... import _operators as ops
 from ..activations import activation_name
+from ..parallel.parts import JoinedProduct
 from ..patches import function_of
 from ..recognition import Probe, Unrecognised, attempt, require_agreement
 from .graph import Graph, Space
@@ -198,6 +199,8 @@ def ignores_padding(graph: Graph) -> bool:
                 is_zero = True
             case "linear":
                 is_zero = are_zero[0] and all(one.module.bias is None for one in node.detail.layers)
+            case "joined" if isinstance(node.detail, JoinedProduct):
+                is_zero = are_zero[0] and node.detail.module.bias is None
             case "multiply":
                 is_zero = any(are_zero)
             case "convolve" | "scan" | "delta_rule":

@@ -13,6 +13,8 @@ from ..guard import HOOKED
 from ..linear import Linear, Mlp
 from ..moe import Experts
 from ..norm import GatedNorm, LayerNorm, Norm
+from ..parallel.layers import Split
+from ..parallel.parts import JoinedExperts, JoinedProduct
 from ..parts import Part
 from ..recognition import Unrecognised
 from ..replacement import replacement_of
@@ -58,7 +60,7 @@ def stub_for(tracer: Tracer, module: nn.Module) -> Callable[..., Any] | None:
     name = getattr(vars(module).get("config"), "_attn_implementation", interfaces.NAME)
     if "is_causal" in vars(module) and name != interfaces.NAME:
         raise Unrecognised(f"the model's attention function is {name!r}")
-    if "weight" in module._parameters and not isinstance(module, nn.Embedding):
+    if isinstance(module, Split) or ("weight" in module._parameters and not isinstance(module, nn.Embedding)):
         raise Unrecognised(f"its {type(module).__name__} stays on torch")
     return None
 
@@ -110,17 +112,24 @@ def _router(tracer: Tracer, router: Router, x: Tensor, bias: Tensor | None = Non
     return tracer.add("router", router, [view, tracer.constant(bias)], logits, *choices)
 
 
+def _joined_product(tracer: Tracer, product: JoinedProduct, x: Tensor) -> Any:
+    return _rowwise(tracer, ("joined", product), product.accepts(x.dtype), product.width, x)
+
+
 def _experts(tracer: Tracer, experts: Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Any:
     if not experts.is_fused():
-        raise Unrecognised("its experts have a gate of their own, or are spread over ranks")
+        raise Unrecognised("its experts have a gate of their own, or other code spreads them over ranks")
     if x.dim() != 2 or ids.dtype is not torch.int32:
         raise Unrecognised("its experts are not given the router's choice")
-    return _rowwise(tracer, ("part", experts), experts.accepts(x.dtype), x.shape[-1], x, ids, weights)
+    node = "joined" if isinstance(experts, JoinedExperts) else "part", experts
+    return _rowwise(tracer, node, experts.accepts(x.dtype), x.shape[-1], x, ids, weights)
 
 
 _STUBS: dict[str, Callable[..., Any]] = {
     Experts.kind: _experts,
     GatedNorm.kind: _norm,
+    JoinedExperts.kind: _experts,
+    JoinedProduct.kind: _joined_product,
     LayerNorm.kind: _norm,
     Linear.kind: _linear,
     Mlp.kind: _mlp,
