@@ -2,17 +2,19 @@
 # What every suite may call.
 
 LLAMA_CPP_PYTHON=llama-cpp-python==0.3.38
+# GCC 12 drops the stores that fill in ggml's tile configuration, which then faults on a processor with AMX.
+GGML_CXXFLAGS='-fno-dse -fno-tree-dse'
 
 python_environment() {
     need python3
     python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null ||
         { echo "error: python3 must be 3.11 or later, with its module venv (Debian: python3-venv)" >&2 && return 1; }
-    python3 -m venv target/venv
+    python3 -m venv "$1"
 }
 
 # Puts target/venv first on PATH, with these pip requirements installed in it.
 python_packages() {
-    [[ -x target/venv/bin/pip ]] || python_environment
+    [[ -x target/venv/bin/pip ]] || python_environment target/venv
     export VIRTUAL_ENV=$PWD/target/venv PATH=$PWD/target/venv/bin:$PATH
     # Suites may run side by side, and pip has no lock of its own.
     flock target/venv python -m pip install --quiet --disable-pip-version-check "$@"
@@ -58,8 +60,13 @@ llama_cpp_source() {
 llama_cpp() {
     build_tools
     llama_cpp_source
-    # GCC 12 drops the stores that fill in ggml's tile configuration, which then faults on a processor with AMX.
-    CXXFLAGS='-fno-dse -fno-tree-dse' python_packages "$LLAMA_CPP_PYTHON" protobuf sentencepiece
+    CXXFLAGS=$GGML_CXXFLAGS python_packages "$LLAMA_CPP_PYTHON" protobuf sentencepiece
+}
+
+# Installs the plug-in as a user does, with these pip requirements too, in target/vllm. vLLM pins a torch of its own.
+vllm_environment() {
+    [[ -x target/vllm/bin/pip ]] || python_environment target/vllm
+    target/vllm/bin/python -m pip install --quiet --disable-pip-version-check . ./ffi/vllm "$@"
 }
 
 # Points CUDA_HOME at nvcc from PyPI, unless it is set. It is 13.0, so that any driver from 580 on runs its code.
