@@ -3,3 +3,4 @@
 need ip:iproute2 nsenter:util-linux unshare:util-linux
 vllm_environment compressed-tensors gguf pytest
 target/vllm/bin/python -m pytest -o pythonpath='scripts tests/python tests/support' tests/vllm
+target/vllm/bin/python -m pytest -o pythonpath='scripts tests/support' tests/manual/test_serving.py

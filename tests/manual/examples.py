@@ -33,7 +33,7 @@ PYTHON = block("python.md", "python", "activation=")
 PYTHON_PROGRAM = block("python.md", "python", "opwright.Program")
 PYTHON_CANN = block("cann.md", "python")
 PYTHON_GGUF = block("formats.md", "python")
-PYTHON_RANK = block("mc2.md", "python")
+PYTHON_RANK = block("mc2.md", "python", "Group.local")
 
 # test_tree.py, in the suite `c`.
 INSTALL = block("installing.md", "sh")
@@ -66,10 +66,20 @@ QUANTISE = block("python.md", "python", "quant=")
 INTERFACES = block("python.md", "python", "attn_implementation")
 GENERATE = block("README.md", "sh", "--example generate")
 
+# test_serving.py, in the suite `vllm`.
+VLLM_SCRIPT = block("serving.md", "python")
+SPLIT, SPLIT_COMMAND = block("mc2.md", "python", "DistributedConfig"), block("mc2.md", "sh", "torchrun")
+
 NOT_RUN = {
+    block("serving.md", "sh", "pip install"): "the suite `vllm` installs so, and starts that server",
+    block("serving.md", "sh", "granite"): "tests/vllm/test_server.py starts that server",
+    block("serving.md", "sh", "--nnodes"): "tests/vllm/test_hosts.py starts two such nodes",
+    block("performance.md", "sh", "serving.sh"): "it is a benchmark too",
     block("README.md", "sh", "scripts/test.sh"): "it runs these tests; its first line is PACKAGE's",
     block("python.md", "sh"): "tests/python/test_installs.py installs the package, and borrows torch",
-    block("mc2.md", "sh"): "it installs system packages; the suite `mpi` builds that feature and runs it",
+    block(
+        "mc2.md", "sh", "mpirun"
+    ): "it installs system packages; the suite `mpi` builds that feature and runs it",
     block("writing-an-operator.md", "sh", "new_operator"): "tests/tests/bundle/scaffold.rs does it in a copy",
     block("writing-an-operator.md", "sh", "codegen"): "it runs these tests",
     block("promises.md", "sh", "properties"): "the suite `rust` runs fewer seeds",

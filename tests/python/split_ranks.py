@@ -11,7 +11,7 @@ import warnings
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import gguf_files
 import pytest
@@ -33,7 +33,7 @@ from tiny_models import (
 from transformers import AutoModelForCausalLM, DistributedConfig
 
 import opwright
-from opwright._transformers.parallel.splitting import ranks_of
+from opwright._transformers.parallel.ranks import ranks_of
 
 FAMILIES = [
     *(
@@ -205,6 +205,24 @@ def as_a_model():
     with pytest.raises(RuntimeError if dist.get_rank() else ValueError, match="ids"):
         logits(theirs, {"input_ids": torch.tensor([[5, 6 if dist.get_rank() else 1000]])})
     assert_close(logits(theirs), logits(other))
+
+
+def sampling():
+    """The ranks have seeds of their own. Only the first has a streamer, which changes its loop."""
+    stock, rank = build("qwen2"), dist.get_rank()
+    model = opwright.from_pretrained(saved("sampled", stock.save_pretrained), tp_size=2)
+    options = {**prompt(), "max_new_tokens": 8, "do_sample": True}
+    for others in ({"num_beams": 2}, {"streamer": None if rank else Mock()}):
+        torch.manual_seed(0)
+        expected = stock.generate(**options, **others)
+        before = torch.manual_seed(rank).get_state()
+        assert_same(model.generate(**options, **others), expected)
+        assert torch.get_rng_state().equal(before) == (rank > 0)
+    with pytest.raises(RuntimeError, match="the ranks have generated different tokens"):
+        model.generate(torch.tensor([[5, 6 + rank]]), max_new_tokens=2)
+    with pytest.raises(NotImplementedError, match="resize_token_embeddings: the model is split"):
+        model.resize_token_embeddings(105)
+    assert stock.resize_token_embeddings(105).num_embeddings == 105
 
 
 def unknown_styles():

@@ -18,7 +18,15 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
-ON_ONE_HOST = ["families", "uneven", "quantised", "as_a_model", "unknown_styles", "compiled_collectives"]
+ON_ONE_HOST = [
+    "families",
+    "uneven",
+    "quantised",
+    "as_a_model",
+    "sampling",
+    "unknown_styles",
+    "compiled_collectives",
+]
 LOSS = "lose_the_last_rank"
 
 

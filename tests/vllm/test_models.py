@@ -6,12 +6,14 @@ import gguf_files
 import pytest
 import quantised_files
 import torch
+import vllm.envs
 from oracle import assert_greedy, logits_before, prompts
 from tiny_models import FAMILIES, OTHERS, build, randomised
 from transformers import AutoConfig, AutoModelForImageTextToText
 from vllm import SamplingParams
 
 import opwright
+from opwright._transformers.invariance import is_invariant
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, detokenize=False)
 TINY = {"skip_tokenizer_init": True, "max_model_len": 96}
@@ -102,11 +104,33 @@ def test_a_model_of_f32_may_keep_its_keys_in_f16(engine, tmp_path):
     assert blocks[1] // 2 == blocks[0]
 
 
-def test_overrides_reach_the_model(engine, tmp_path):
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "rope"),
+    [
+        ({"rope_parameters": YARN}, YARN),
+        ({"rope_scaling": {"type": "linear", "factor": 4.0}}, {"rope_type": "linear", "factor": 4.0}),
+        ({"rope_theta": 3.0}, {"rope_theta": 3.0}),
+    ],
+)
+def test_overrides_reach_the_model_and_keep_its_other_settings(engine, tmp_path, overrides, rope):
+    own = {"rope_type": "default", "rope_theta": 50.0}
+    tiny("llama", tmp_path, rope_parameters=own)
+    with engine(tmp_path, **TINY, hf_overrides=overrides) as llm:
+        assert_greedy(build("llama", rope_parameters=own | rope), llm.generate(prompts(30, 9), GREEDY))
+
+
+def test_vllm_s_variable_for_invariance_gives_the_same_bits_in_any_batch(engine, tmp_path, monkeypatch):
     tiny("llama", tmp_path)
-    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}
-    with engine(tmp_path, **TINY, hf_overrides={"rope_parameters": rope}) as llm:
-        assert_greedy(build("llama", rope_parameters=rope), llm.generate(prompts(30, 9), GREEDY))
+    monkeypatch.setattr(vllm.envs, "VLLM_BATCH_INVARIANT", True, raising=False)
+    params = SamplingParams(temperature=0, max_tokens=8, logprobs=0, detokenize=False)
+    with engine(tmp_path, **TINY, enable_prefix_caching=False) as llm:
+        batch = prompts(*range(3, 60, 4))
+        together, alone = llm.generate(batch, params)[0], llm.generate(batch[0], params)[0]
+        assert together.outputs[0].logprobs == alone.outputs[0].logprobs
+        assert llm.apply_model(is_invariant) == [True]
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
@@ -124,8 +148,10 @@ def test_a_multimodal_model_is_served_on_text(family, engine, tmp_path):
     }[family]
     text = build(f"{family}_text").config.to_dict()
     config = AutoConfig.for_model(family, text_config=text, vision_config=vision, mm_tokens_per_image=4)
-    (stock := randomised(AutoModelForImageTextToText.from_config(config))).save_pretrained(tmp_path)
-    with engine(tmp_path, **TINY) as llm:
+    randomised(AutoModelForImageTextToText.from_config(config)).save_pretrained(tmp_path)
+    config.text_config.rms_norm_eps = 0.5
+    stock = AutoModelForImageTextToText.from_pretrained(tmp_path, config=config)
+    with engine(tmp_path, **TINY, hf_overrides={"text_config": {"rms_norm_eps": 0.5}}) as llm:
         assert_greedy(stock, llm.generate(prompts(30, 9), GREEDY))
 
 

@@ -33,22 +33,40 @@ def ask(question):
     "options", [[], ["--tensor-parallel-size", "2"], ["--dtype", "float32"]], ids=" ".join
 )
 def test_granite_s_greedy_tokens_are_the_first_choice_in_f32_or_within_rounding_of_it(options):
-    """bf16 has a step of 0.125 between logits of 16 and 32, where Granite's greatest are."""
-    with (
-        Server([*VLLM, GRANITE, "--max-model-len", 4096, "--max-num-seqs", 8, *options]) as server,
-        ThreadPoolExecutor(8) as pool,
-    ):
-        server.wait()
-        replies = list(
-            pool.map(lambda one: server.post(CHAT, messages=ask(one), max_tokens=48, **GREEDY), QUESTIONS)
+    """In bf16 a token sometimes gets another expert. Stock in bf16 shows how far that moves the logits."""
+
+    def answer(question):
+        reply = server.post(CHAT, messages=ask(question), max_tokens=48, logprobs=True, **GREEDY)
+        return (
+            reply["prompt_token_ids"],
+            reply["choices"][0]["token_ids"],
+            reply["choices"][0]["logprobs"]["content"],
         )
-    stock = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
-    gaps = torch.cat(
-        [shortfalls(stock, one["prompt_token_ids"], one["choices"][0]["token_ids"]) for one in replies]
+
+    def stock_logprobs(dtype):
+        stock = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=dtype)
+        return torch.cat(
+            [logits_before(stock, *one) for one in zip(prompts, replies, strict=True)]
+        ).log_softmax(1)
+
+    command = [*VLLM, GRANITE, "--max-model-len", 4096, "--max-num-seqs", 8, *options]
+    with Server(command) as server, ThreadPoolExecutor(8) as pool:
+        server.wait()
+        prompts, replies, scores = zip(*pool.map(answer, QUESTIONS), strict=True)
+    exact, chosen = (
+        stock_logprobs(torch.float32),
+        (range(48 * len(QUESTIONS)), torch.tensor(replies).flatten()),
     )
+    gaps = exact.max(1).values - exact[chosen]
+    error = (torch.tensor([one["logprob"] for own in scores for one in own]) - exact[chosen]).abs().mean()
+    most_gap = most_error = 1e-3
+    if "float32" not in options:
+        moves = stock_logprobs(torch.bfloat16) - exact
+        first, second = moves.gather(1, exact.topk(2).indices).T
+        most_gap, most_error = (first - second).abs().max(), 1.5 * moves[chosen].abs().mean()
     print(f"{(gaps == 0).sum()} of {len(gaps)} are the first choice, and the rest within {gaps.max():.3f}")
-    assert len(gaps) == 48 * len(QUESTIONS) and (gaps == 0).float().mean() > 0.95
-    assert gaps.max() <= (1e-3 if "float32" in options else 0.25)
+    print(f"Rounding allows {most_gap:.3f}. Logprobs are off by {error:.4f}, and may be by {most_error:.4f}")
+    assert (gaps == 0).float().mean() > 0.95 and gaps.max() <= most_gap and error <= most_error
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +82,11 @@ def test_a_stream_is_the_whole_answer_and_a_second_turn_reuses_the_first(server)
     pieces = [event["choices"][0]["delta"].get("content") or "" for event in server.stream(CHAT, **options)]
     assert "".join(pieces) == again["choices"][0]["message"]["content"] and len(pieces) > 10 and whole
     assert again["usage"]["prompt_tokens_details"]["cached_tokens"] > again["usage"]["prompt_tokens"] - 65
+
+
+def test_an_idle_server_shows_that_it_can_generate(server):
+    with server.open("/health_generate") as reply:
+        assert reply.status == 200
 
 
 def test_logprobs_are_those_of_transformers(server):

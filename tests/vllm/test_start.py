@@ -1,9 +1,5 @@
 """What is refused, and what the worker takes of its machine."""
 
-import os
-import re
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -118,18 +114,3 @@ def test_a_context_that_the_cache_cannot_hold_is_shortened_unless_it_was_asked_f
         assert llm.llm_engine.model_config.max_model_len == 256
     with pytest.raises(ValueError, match="KV cache"), engine(folder, max_model_len=1000, **small):
         pass
-
-
-def test_a_script_needs_no_flag_variable_or_guard_and_uses_every_core(tmp_path):
-    (script := tmp_path / "script.py").write_text(
-        "import torch, vllm\n"
-        "threads = torch.get_num_threads()\n"
-        "torch.ones(1 << 20).sum()\n"
-        "llm = vllm.LLM('HuggingFaceTB/SmolLM2-135M-Instruct')\n"
-        "(output,) = llm.generate('The capital of France is', vllm.SamplingParams(temperature=0))\n"
-        "assert output.outputs[0].text.startswith(' Paris') and torch.get_num_threads() == threads\n"
-    )
-    own = {
-        name: value for name, value in os.environ.items() if not re.search("MULTIPROC|OMP_NUM_THREADS", name)
-    }
-    subprocess.run([sys.executable, script], check=True, env=own, timeout=600)

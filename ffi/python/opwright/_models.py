@@ -52,6 +52,7 @@ def accelerate(
     from ._checkpoints import adoption, loading, reader
     from ._transformers import accelerate, invariance
     from ._transformers.parallel import splitting
+    from ._transformers.parallel.ranks import ranks_of
 
     splitting.take_over(module)
     adoption.adopt(module)
@@ -59,7 +60,7 @@ def accelerate(
         invariance.mark(module, invariant)
     run = loading.accelerate if any(reader.deferred_tensors(module)) else accelerate.accelerate
     run(module, quant, group_size, skip)
-    if (ranks := splitting.ranks_of(module)) is not None:
+    if (ranks := ranks_of(module)) is not None:
         ranks.meet()
     return model
 

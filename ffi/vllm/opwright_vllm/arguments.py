@@ -9,6 +9,7 @@ import functools
 import tempfile
 from typing import Any
 
+from vllm import envs
 from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.engine.arg_utils import EngineArgs
 
@@ -22,6 +23,7 @@ _UNSUPPORTED = (
     "attention_backend",
     "attention_config",
     "aux_output_config",
+    "cpu_distributed_timeout_seconds",
     "cpu_offload_gb",
     "data_parallel_size",
     "decode_context_parallel_size",
@@ -45,9 +47,12 @@ _UNSUPPORTED = (
     "kv_offloading_size",
     "kv_transfer_config",
     "logits_processors",
+    "mamba_block_size",
+    "mamba_cache_dtype",
     "mm_encoder_only",
     "model_class_overrides",
     "model_share_config",
+    "model_weights",
     "numa_bind",
     "offload_group_size",
     "pipeline_parallel_size",
@@ -71,6 +76,7 @@ _CHOICES = {
     "kv_cache_dtype": ("auto", "bfloat16", "float16"),
     "load_format": ("auto", "gguf", "hf", "safetensors"),
     "logprobs_mode": ("raw_logprobs", "raw_logits"),
+    "mamba_ssm_cache_dtype": ("auto", "float32"),
     "runner": ("auto", "generate"),
 }
 _QUANTS = ("fp8", "int4", "int8", "w4a8", "w8a8")
@@ -120,6 +126,7 @@ def _adapted(given: Any) -> Any:
     arguments = copy.copy(given)
     hub = {"cache_dir": given.download_dir, "revision": given.revision, "token": given.hf_token}
     options = given.model_loader_extra_config | {name: one for name, one in hub.items() if one is not None}
+    options.setdefault("invariant", bool(envs.VLLM_BATCH_INVARIANT))
     recipe = Recipe(given.model, options, Overrides(given.hf_overrides))
     description = recipe.describe()
     recipe.options["quant"] = _quant(given.quantization, description.quantisation)

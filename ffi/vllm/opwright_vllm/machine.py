@@ -10,11 +10,14 @@ from typing import Any
 import psutil
 import torch
 from vllm import envs
+from vllm.logger import init_logger
 from vllm.utils import cpu_resource_utils as resources
 from vllm.utils.torch_utils import OMP_NUM_THREADS_SET_BY_VLLM
 
 #: The numbers of its hardware threads.
 Core = list[int]
+
+logger = init_logger("vllm.opwright")
 
 
 def take_cores(rank: int, ranks: int) -> None:
@@ -26,12 +29,16 @@ def take_cores(rank: int, ranks: int) -> None:
         cores = [[cpu] for cpu in resources.parse_id_list(lists[rank])]
     else:
         cores = share_of_cores(cpus, rank, ranks)
-    if bound != "nobind" and (ranks > 1 or bound != "auto"):
+    is_own = ranks > 1 or bound not in ("auto", "nobind")
+    if is_own and bound != "nobind":
         for thread in os.listdir("/proc/self/task"):
             with suppress(ProcessLookupError):
                 os.sched_setaffinity(int(thread), [cpu for core in cores for cpu in core])
-    if "OMP_NUM_THREADS" not in os.environ or os.environ.get(OMP_NUM_THREADS_SET_BY_VLLM):
+    # vLLM's own number counts hardware threads. The user's, also from ``torch.set_num_threads``, stands.
+    if os.environ.get(OMP_NUM_THREADS_SET_BY_VLLM) or (is_own and "OMP_NUM_THREADS" not in os.environ):
         torch.set_num_threads(len(cores))
+    if ranks < (nodes := len({cpu.numa_node for cpu in cpus})) and not rank:
+        logger.info("There are %d NUMA nodes. With a rank for each, all would read their own memory", nodes)
 
 
 def share_of_cores(cpus: Sequence[Any], rank: int, ranks: int) -> list[Core]:
@@ -62,8 +69,8 @@ def cache_bytes(config: Any, ranks: int, longest: int, most: int) -> int:
     total, available = (size // ranks for size in _memory())
     if config.kv_cache_memory_bytes is not None:
         flag, wanted = "--kv-cache-memory-bytes", config.kv_cache_memory_bytes
-    elif gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
-        flag, wanted = "VLLM_CPU_KVCACHE_SPACE", int(gibibytes) << 30
+    elif gibibytes := int(os.environ.get("VLLM_CPU_KVCACHE_SPACE") or 0):
+        flag, wanted = "VLLM_CPU_KVCACHE_SPACE", gibibytes << 30
     elif config.gpu_memory_utilization is not None:
         in_use = psutil.Process().memory_info().rss
         flag, wanted = "--gpu-memory-utilization", int(config.gpu_memory_utilization * total) - in_use

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, DistributedConfig, PreTrainedConfig
 from transformers.models.auto import modeling_auto
 from vllm import ModelRegistry
+from vllm.transformers_utils.config import patch_rope_parameters
 
 import opwright
 from opwright._checkpoints import loading
@@ -31,7 +32,8 @@ class Overrides:
     def __call__(self, config: Any) -> Any:
         if callable(self.given):
             config = self.given(config)
-        else:
+        # vLLM first shows it an empty configuration, to learn whether it changes the type of model.
+        elif type(config) is not PreTrainedConfig:
             _update(config, self.given or {})
         for part in (config, config.get_text_config()):
             for name in ("compression_config", "quantization_config"):
@@ -40,9 +42,19 @@ class Overrides:
 
 
 def _update(config: Any, settings: dict[str, Any]) -> None:
+    """A dictionary changes the settings that it names, and keeps the others, such as the rope's theta."""
     for name, value in settings.items():
-        if isinstance(part := getattr(config, name, None), PreTrainedConfig) and isinstance(value, dict):
-            _update(part, value)
+        own = config.get(name) if isinstance(config, dict) else getattr(config, name, None)
+        if isinstance(value, dict) and isinstance(own, dict | PreTrainedConfig):
+            # The older name of ``rope_type``. Either replaces both.
+            if isinstance(own, dict) and value.keys() & {"rope_type", "type"}:
+                own.pop("type", None)
+                own["rope_type"] = value.get("rope_type") or value["type"]
+            _update(own, value)
+        elif isinstance(config, dict):
+            config[name] = value
+        elif name == "rope_theta" and "rope_theta" in (getattr(config, "rope_parameters", None) or {}):
+            config.rope_parameters[name] = value
         else:
             setattr(config, name, value)
 
@@ -69,6 +81,7 @@ class Recipe:
 
     def load(self, dtype: torch.dtype, ranks: int) -> Any:
         config, options = self.overrides(self.describe().config), dict(self.options)
+        patch_rope_parameters(config.get_text_config())
         if ranks > 1:
             has_experts = bool(config.get_text_config().base_model_ep_plan)
             options["distributed_config"] = DistributedConfig(ranks, ep_size=ranks if has_experts else 1)

@@ -38,6 +38,8 @@ class OpwrightPlatform(Platform):  # type: ignore[misc]
         parallel.worker_cls = "opwright_vllm.worker.Worker"
         # OpenMP's threads do not survive a fork.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        # A step with a large model's prompt may take many minutes. The ranks notice a lost one themselves.
+        os.environ.setdefault("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", str(24 * 3600))
         if parallel.world_size == 1:
             # Then ``vllm.LLM`` spawns nothing, and a script needs no guard for ``__main__``.
             os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")

@@ -12,7 +12,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, Manage
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from opwright._transformers.parallel.splitting import ranks_of
+from opwright._transformers.parallel.ranks import ranks_of
 from opwright._transformers.programs.paged import PagedDecoder, Work
 
 from . import heartbeat, machine
@@ -95,9 +95,13 @@ class Worker(WorkerBase):  # type: ignore[misc]
 
     def compile_or_warm_up_model(self) -> Any:
         """A program that the operators refuse should stop the start, and not the first request."""
-        with torch.no_grad():
-            list(self._decoder.run([Work(tokens=[0], past=0, blocks=[0], first_wanted=0)]))
+        self.probe_forward()
         return CompilationTimes(0.0, 0.0)
+
+    @torch.no_grad()
+    def probe_forward(self) -> None:
+        """For ``/health_generate``. No request is given block 0."""
+        list(self._decoder.run([Work(tokens=[0], past=0, blocks=[0], first_wanted=0)]))
 
     @torch.no_grad()
     def execute_model(self, scheduler_output: Any) -> Any:
@@ -110,6 +114,12 @@ class Worker(WorkerBase):  # type: ignore[misc]
 
     def reset_encoder_cache(self) -> None:
         """There is none."""
+
+    def sleep(self, level: int = 1) -> None:
+        logger.warning("The engine is paused, but opwright keeps its memory")
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """Nothing was given up."""
 
     def shutdown(self) -> None:
         if self._heartbeat is not None:

@@ -1,5 +1,6 @@
 """Quantised models that transformers has loaded, whose linear layers are another package's modules."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -22,8 +23,13 @@ _HOOKS = (
 def adopt(model: Any) -> None:
     """Makes each an ``nn.Linear`` with a deferred weight. If one is not understood, none changes."""
     quantizer = getattr(model, "hf_quantizer", None)
-    is_split = getattr(model, "_mesh_manager", None) is not None
-    if quantizer is None or is_split or not all(parameter.is_cpu for parameter in model.parameters()):
+    if quantizer is None or not all(parameter.is_cpu for parameter in model.parameters()):
+        return
+    if getattr(model, "_mesh_manager", None) is not None:
+        message = "the quantised layers that transformers has split stay on torch"
+        warnings.warn(
+            f"accelerate: {message}; load the checkpoint with opwright.from_pretrained", stacklevel=3
+        )
         return
     try:
         settings = Settings.of(quantizer.quantization_config.to_dict())

@@ -10,6 +10,7 @@ from transformers.utils import logging
 from .._transformers import invariance
 from .._transformers.accelerate import explain_weights, record_programs, replace_modules
 from .._transformers.parallel import splitting
+from .._transformers.parallel.ranks import ranks_of
 from .._transformers.precision import Pattern, kept_in_floats
 from . import gguf, safetensors, saved
 from .checkpoint import Description
@@ -52,7 +53,7 @@ def load(name: str | os.PathLike[str], quant: str | None, options: dict[str, Any
         splitting.split(model, parallelism)
     invariance.mark(model, invariant)
     accelerate(model, quant, group_size, skip)
-    if (ranks := splitting.ranks_of(model)) is not None:
+    if (ranks := ranks_of(model)) is not None:
         ranks.meet()
     return model
 

@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from .._transformers.matrix import Matrix
-from .._transformers.parallel.splitting import ranks_of
+from .._transformers.parallel.ranks import ranks_of
 from .._transformers.weights import PackedWeight, exchange, hook_state_dict, matrix_of
 from .checkpoint import Checkpoint, skeleton
 from .deferred import Deferred

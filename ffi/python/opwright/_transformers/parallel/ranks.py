@@ -2,6 +2,8 @@
 
 import os
 import uuid
+import zlib
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +17,8 @@ from ..._native import Group
 
 #: The most seconds that a rank waits for another, unless the process group's timeout is shorter.
 TIMEOUT = 300.0
+#: On a model that is split: its `Ranks`.
+RANKS = "_opwright_ranks"
 
 
 class Ranks:
@@ -66,6 +70,24 @@ class Ranks:
             x = ops.all_gather(x, group, -1)
         return x
 
+    def generate_alike(self, generate: Callable[[], Any]) -> Any:
+        """Ranks that chose different tokens would sum the results of different texts.
+
+        So all draw rank 0's random numbers. Any other cause of a difference is an error.
+        """
+        state = torch.get_rng_state()
+        with torch.random.fork_rng([], enabled=self.rank > 0):
+            torch.set_rng_state(self.joined(state)[: len(state)].clone())
+            output = generate()
+        tokens = getattr(output, "sequences", output)
+        if isinstance(tokens, torch.Tensor):
+            digests = self.joined(torch.tensor([zlib.crc32(tokens.numpy().tobytes())]))
+            if len(digests.unique()) > 1:
+                raise RuntimeError(
+                    "the ranks have generated different tokens; give all the same prompt and options"
+                )
+        return output
+
     def meet(self) -> None:
         """After work that may take one rank far longer than another, such as loading."""
         dist.barrier(self.process_group)
@@ -79,6 +101,11 @@ class Ranks:
 
     def __reduce__(self) -> Any:
         raise TypeError("a model that is split over ranks cannot be pickled; call its save_pretrained on all")
+
+
+def ranks_of(model: torch.nn.Module) -> Ranks | None:
+    """Those of the model, or of one inside it."""
+    return next(filter(None, (vars(module).get(RANKS) for module in model.modules())), None)
 
 
 def _machine() -> tuple[str, str, int]:

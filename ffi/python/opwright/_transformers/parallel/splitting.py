@@ -10,26 +10,22 @@ from torch.distributed.tensor import DTensor, Shard
 from transformers import DistributedConfig
 
 from ..naming import summary
+from ..programs.generation import offer_loop
+from ..programs.override import Override
 from ..standin import StandIn
-from .ranks import Ranks
+from .ranks import RANKS, Ranks
 from .shares import Change, Division, Share
 
-# On a model that is split.
-_RANKS = "_opwright_ranks"
 # On a module: the `Share` of each parameter that is cut.
 _SHARES = "_opwright_shares"
 _THEIRS = "transformers.distributed."
-
-
-def ranks_of(model: nn.Module) -> Ranks | None:
-    return next(filter(None, (vars(module).get(_RANKS) for module in model.modules())), None)
 
 
 def take_over(model: nn.Module) -> None:
     """Of a model that transformers has split. What is not understood stays as transformers has it."""
     for owner in model.modules():
         meshes = vars(owner).get("_mesh_manager")
-        if meshes is None or _RANKS in vars(owner) or not all(one.is_cpu for one in owner.parameters()):
+        if meshes is None or RANKS in vars(owner) or not all(one.is_cpu for one in owner.parameters()):
             continue
         config: Any = owner.config.distributed_config  # type: ignore[union-attr]
         if config.tp_size > 1 and config.dp_size == config.pp_size == 1:
@@ -75,11 +71,19 @@ def _split(model: Any, config: DistributedConfig, ranks: Ranks) -> Division:
     for module in model.modules():
         tied = {name: wholes[id(one)][1] for name, one in module._parameters.items() if id(one) in wholes}
         module._parameters.update(tied)
-    vars(model)[_RANKS] = ranks
+    vars(model)[RANKS] = ranks
+    Override.install(type(model), "resize_token_embeddings", _refuse_resizing, lambda one: RANKS in vars(one))
+    if model.can_generate():
+        offer_loop(type(model))
     if division.indivisible:
         message = f"each of the {ranks.size} ranks holds all of {summary(division.indivisible)}"
         warnings.warn(f"{message}: too few heads, blocks or experts to share out", stacklevel=5)
     return division
+
+
+def _refuse_resizing(*args: Any, **kwargs: Any) -> None:
+    """transformers would take a shard of the output layer for all of it."""
+    raise NotImplementedError("resize_token_embeddings: the model is split over ranks; resize a whole one")
 
 
 def _apply(change: Change, ranks: Ranks, wholes: dict[int, tuple[Tensor, Any]]) -> None:

@@ -19,6 +19,7 @@ from transformers.generation.utils import GENERATION_MODES_MAPPING, GenerateDeco
 
 from ..._torch import is_watched
 from ..cache import expect_length
+from ..parallel.ranks import RANKS
 from ..patches import is_patch
 from ..replacement import replacement_of
 from .override import Override
@@ -41,15 +42,27 @@ Processor = Callable[[Tensor, Tensor], Tensor]
 
 def offer_loop(kind: Any) -> None:
     """Has the accelerated models of this class use the loop, unless it has a ``generate`` of its own."""
-    Override.install(
-        kind, "generate", _generate, lambda one: bool(replacement_of(one)) and _has_stock_loop(one)
-    )
+
+    def applies(model: Any) -> bool:
+        return RANKS in vars(model) or (bool(replacement_of(model)) and _has_stock_loop(model))
+
+    Override.install(kind, "generate", _generate, applies)
 
 
 @wraps(GenerationMixin.generate)
 def _generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    own = partial(GenerationMixin.generate, model, *args, **kwargs)
-    if len(args) > 2 or not _OTHER_MODES.isdisjoint(kwargs) or is_watched() or not _has_stock_loop(model):
+    run, ranks = partial(_generate_in_the_loop, model, *args, **kwargs), vars(model).get(RANKS)
+    return run() if ranks is None else ranks.generate_alike(run)
+
+
+def _generate_in_the_loop(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    own = partial(type(model).generate, model, *args, **kwargs)
+    if (
+        len(args) > 2
+        or not _OTHER_MODES.isdisjoint(kwargs)
+        or is_watched()
+        or not (replacement_of(model) and _has_stock_loop(model))
+    ):
         return own()
     settings = args[1] if len(args) > 1 else kwargs.get("generation_config")
     if not _is_usual([model.generation_config, settings], kwargs):
@@ -68,7 +81,9 @@ def _generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _has_stock_loop(model: Any) -> bool:
     functions = [getattr(type(model), name) for name in ("generate", *_REPLACED)]
     own = [getattr(GenerationMixin, name) for name in ("generate", *_REPLACED)]
+    # With FSDP or DeepSpeed, transformers' loop keeps going until every rank has finished.
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    is_distributed = is_distributed and RANKS not in vars(model)
     return functions == own and not (
         any(map(is_patch, own)) or vars(model).keys() & _REPLACED or is_distributed
     )
