@@ -49,7 +49,10 @@ class Worker(WorkerBase):  # type: ignore[misc]
         self._steps = Steps(self._decoder, ranks_of(whole), config)
         if not cache.user_specified_block_size:
             cache.block_size = self._greatest(self._decoder.best_block_size())
-        self._block_bytes = self._greatest(self._decoder.block_bytes(cache.block_size))
+        # vLLM counts a block's bytes by the token.
+        self._token_bytes = self._greatest(
+            -(-self._decoder.block_bytes(cache.block_size) // cache.block_size)
+        )
         logger.info("opwright runs a %s on %d threads", type(model).__name__, torch.get_num_threads())
 
     def _greatest(self, own: int) -> int:
@@ -69,18 +72,15 @@ class Worker(WorkerBase):  # type: ignore[misc]
         return ["LBHNC"]
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
-        size = self.cache_config.block_size
-        row = -(-self._block_bytes // size)
-        spec = AttentionSpec(size, num_kv_heads=1, head_size=row, head_size_v=0, dtype=torch.uint8)
-        return {
-            "model.layers.0": KVCacheLayerConfig(
-                ManagerConfig(FullAttentionManager, FullAttentionManager.Params()), spec
-            )
-        }
+        size, manager = self.cache_config.block_size, FullAttentionManager
+        spec = AttentionSpec(
+            size, num_kv_heads=1, head_size=self._token_bytes, head_size_v=0, dtype=torch.uint8
+        )
+        return {"model.layers.0": KVCacheLayerConfig(ManagerConfig(manager, manager.Params()), spec)}
 
     def determine_available_memory(self) -> int:
         size = self.cache_config.block_size
-        block, blocks = -(-self._block_bytes // size) * size, -(-self.model_config.max_model_len // size)
+        block, blocks = self._token_bytes * size, -(-self.model_config.max_model_len // size)
         # vLLM keeps one block empty.
         longest, most = ((count * blocks + 1) * block for count in (1, self.scheduler_config.max_num_seqs))
         return machine.cache_bytes(self.cache_config, self.parallel_config.local_world_size, longest, most)
@@ -91,7 +91,7 @@ class Worker(WorkerBase):  # type: ignore[misc]
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         (group,) = kv_cache_config.kv_cache_groups
         self._decoder.allocate(kv_cache_config.num_blocks, group.block_size)
-        logger.info("The cache takes %.2f GiB", kv_cache_config.num_blocks * self._block_bytes / 2**30)
+        logger.info("The cache takes %.2f GiB", kv_cache_config.num_blocks * group.page_size_bytes / 2**30)
 
     def compile_or_warm_up_model(self) -> Any:
         """A program that the operators refuse should stop the start, and not the first request."""

@@ -20,8 +20,8 @@ from .replacement import Replacement, replacement_of
 from .trace import Allowed, trace
 from .weights import FLOATS, PackedWeight, floating_parameter, matrix_of, operand_of
 
-# ``linear`` takes a part of a packed weight from a multiple of so many rows.
-_PANEL = 16
+#: ``linear`` takes a part of a packed weight from a multiple of so many rows.
+PANEL = 16
 
 
 class Linear(Replacement):
@@ -71,10 +71,10 @@ class Linear(Replacement):
         start, stop = self.columns.start, self.columns.stop
         if not self.on_cpu:
             return self.fenced(ops.linear(x, weight[start:stop], bias))
-        if not start % _PANEL:
+        if not start % PANEL:
             return self.fenced(ops.linear(x, weight, bias, start=start, stop=stop))
-        share = self.fenced(ops.linear(x, weight, start=start - start % _PANEL, stop=stop))[
-            ..., start % _PANEL :
+        share = self.fenced(ops.linear(x, weight, start=start - start % PANEL, stop=stop))[
+            ..., start % PANEL :
         ]
         return share.clone(memory_format=torch.contiguous_format) if bias is None else share + bias
 

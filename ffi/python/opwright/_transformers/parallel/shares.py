@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ..linear import PANEL
 from ..moe import Experts
 from ..standin import StandIn
 from .layers import GatheredLinear, RowParallelLinear, split_experts
@@ -25,8 +26,6 @@ _HEAD_SIZES = ("v_head_dim", "head_dim", "head_size", "attention_head_size")
 _KEYS_AND_VALUES = ("k_proj", "v_proj")
 # With fewer outputs for each rank, a layer takes less time than its collective.
 _FEWEST_GATHERED = 32
-# ``linear`` takes a part of a weight from a multiple of so many rows.
-_PANEL = 16
 
 
 class Share(NamedTuple):
@@ -104,7 +103,7 @@ class Division:
 
     def _gathered(self, layer: nn.Linear) -> Change:
         outputs, is_whole = len(layer.weight), id(layer.weight) in self._tables
-        share = Share(0, _chunks(outputs, self._size, _PANEL if is_whole else 1))
+        share = Share(0, _chunks(outputs, self._size, PANEL if is_whole else 1))
         if outputs < _FEWEST_GATHERED * self._size or share.by_rank[-1].start == outputs:
             return Change(layer)
         shares = dict.fromkeys(["bias"] if is_whole else ["weight", "bias"], share)

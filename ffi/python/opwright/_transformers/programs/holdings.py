@@ -102,7 +102,7 @@ class IndexKeys:
     def __init__(self, graph: Graph) -> None:
         stores: list[Any] = list(graph.having("store_index_keys"))
         self.layers: list[int] = [node.detail for node in stores]
-        self._forms = [(node.inputs[0].shape[0], graph.values[node.inputs[0].value].dtype) for node in stores]
+        self.forms = [(node.inputs[0].shape[0], graph.values[node.inputs[0].value].dtype) for node in stores]
 
     def hold(self, cache: Any, call: Call) -> Held | None:
         """They are copied for each call, which is little beside the scoring of them all."""
@@ -110,7 +110,7 @@ class IndexKeys:
         if layers is None or not all(hasattr(layer, "compressed_states") for layer in layers):
             return None
         capacity, memories = batch.after(call.steps - 1).table_width(), {}
-        for index, layer, (width, dtype) in zip(self.layers, layers, self._forms, strict=True):
+        for index, layer, (width, dtype) in zip(self.layers, layers, self.forms, strict=True):
             old = layer.compressed_states.get(_INDEXER)
             if batch.past and (
                 old is None or (old.shape, old.dtype) != ((batch.sequences, batch.past, width), dtype)
@@ -146,13 +146,13 @@ class States:
     """Those of convolutions and scans. They stay the layers' own tensors, and are written in place."""
 
     def __init__(self, graph: Graph) -> None:
-        self._convolutions = {
+        self.convolutions = {
             node.detail.layer: (node.detail.state, graph.values[node.outputs[0]].dtype)
             for node in graph.having("convolve")
         }
-        self._scans = {node.detail.layer: node.detail.state for node in graph.having("delta_rule", "scan")}
-        self.layers: list[int] = sorted({*self._convolutions, *self._scans})
-        if self._scans.keys() - self._convolutions.keys():
+        self.scans = {node.detail.layer: node.detail.state for node in graph.having("delta_rule", "scan")}
+        self.layers: list[int] = sorted({*self.convolutions, *self.scans})
+        if self.scans.keys() - self.convolutions.keys():
             raise Unrecognised("it has a scan with no convolution")
         self._ignores_padding = ignores_padding(graph)
 
@@ -186,13 +186,13 @@ class States:
 
         memories = {}
         for index, layer in zip(self.layers, layers, strict=True):
-            (width, channels), dtype = self._convolutions[index]
+            (width, channels), dtype = self.convolutions[index]
             old = layer.conv_states[0].mT if has_past else None
             length = max(width, 0 if old is None else old.shape[1]) + batch.length if is_recording else width
             memories["conv", index] = _memory(old, (sequences, length, channels), dtype, is_in_place)
-            if index in self._scans:
+            if index in self.scans:
                 old = layer.recurrent_states[0] if has_past else None
-                state = _memory(old, (sequences, *self._scans[index]), torch.float32, is_in_place)
+                state = _memory(old, (sequences, *self.scans[index]), torch.float32, is_in_place)
                 memories["state", index] = state if copies == 1 or state is None else _repeated(state, copies)
         if any(memory is None for memory in memories.values()):
             return None
@@ -206,7 +206,7 @@ class States:
 
         def commit(added: int) -> None:
             for index, layer in zip(self.layers, layers, strict=True):
-                (width, _), _ = self._convolutions[index]
+                (width, _), _ = self.convolutions[index]
                 _commit(layer, memories["conv", index], memories.get(("state", index)), width)
                 layer.cumulative_length_linear.add_(added)
 

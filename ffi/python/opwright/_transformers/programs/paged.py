@@ -12,7 +12,7 @@ from ..._native import advise_huge_pages
 from ..invariance import is_invariant
 from .batch import CHUNK, Ints
 from .decoder import Decoder
-from .holdings import CPU, form_of
+from .holdings import CPU, IndexKeys, States, form_of
 from .lowering import Arguments
 from .recordings import Recordings
 
@@ -67,17 +67,13 @@ class PagedDecoder:
 
         forms = {node.detail: form_of(graph, node, 0) for node in graph.having("store")}
         self._forms = {key: form._replace(dtype=key_dtype or form.dtype) for key, form in forms.items()}
-        stores: list[Any] = list(graph.having("store_index_keys"))
+        indexers, states = IndexKeys(graph), States(graph)
         self._index_keys = {
-            ("index keys", node.detail): (node.inputs[0].shape, graph.values[node.inputs[0].value].dtype)
-            for node in stores
+            ("index keys", layer): ((width,), dtype)
+            for layer, (width, dtype) in zip(indexers.layers, indexers.forms, strict=True)
         }
-        self._states = {
-            ("conv", node.detail.layer): (node.detail.state, graph.values[node.outputs[0]].dtype)
-            for node in graph.having("convolve")
-        }
-        for node in graph.having("delta_rule", "scan"):
-            self._states["state", node.detail.layer] = node.detail.state, torch.float32
+        self._states = {("conv", layer): form for layer, form in states.convolutions.items()}
+        self._states |= {("state", layer): (shape, torch.float32) for layer, shape in states.scans.items()}
 
         rows = [(form.row(), form.dtype) for form in self._forms.values()]
         self._token_bytes = _size([*rows, *self._index_keys.values()])
