@@ -4,7 +4,6 @@ import os
 
 import pytest
 import torch
-from probes import events
 from samples import ALONE, NAMES, as_tuple, assert_same, for_torch, fresh, samples, substantial
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -59,7 +58,10 @@ def test_a_compiled_graph_keeps_the_collectives_whose_results_are_unused():
 
     compiled = torch.compile(work, fullgraph=True, backend="aot_eager")
     assert_same(compiled(torch.ones(2)), torch.full((2,), 2.0))
-    assert events(lambda: compiled(torch.ones(2))) == ["opwright::barrier", "opwright::all_reduce"]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        compiled(torch.ones(2))
+    names = [event.name for event in profile.events() if event.name.startswith("opwright::")]
+    assert names == ["opwright::barrier", "opwright::all_reduce"]
 
 
 def test_a_torch_operator_names_a_group_that_is_gone():
