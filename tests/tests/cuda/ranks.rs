@@ -19,7 +19,8 @@ fn on<'a>(stream: &Stream, call: impl Call<'a>) -> Result<Vec<Tensor>> {
 
 #[test]
 fn every_rank_gets_what_the_cpu_gives_it() {
-    let (card, cpu) = (gpu().card(), &context().unwrap());
+    let held = gpu();
+    let (card, cpu) = (held.card(), &context().unwrap());
     // The last has rows enough to be cut into chunks. Small integers make every sum exact.
     for (ranks, rows) in
         [(1, 5), (2, 2), (3, 6), (3, 384)].into_iter().filter(|&(ranks, _)| ranks == 1 || is_emulated())
@@ -51,7 +52,8 @@ fn every_rank_gets_what_the_cpu_gives_it() {
 /// It needs two ranks, so `scripts/gpu.sh` leaves it out.
 #[test]
 fn ranks_that_disagree_get_an_error_before_anything_is_sent() {
-    let card = gpu().card();
+    let held = gpu();
+    let card = held.card();
     for error in in_group(2, |group| {
         let x = Tensor::zeros(Bf16, &[1 + group.rank(), 8]).unwrap();
         on(&Stream::on(card).unwrap(), matmul_all_reduce(&x, &x, &group)).unwrap_err()
