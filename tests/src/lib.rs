@@ -47,7 +47,8 @@ pub fn operators_named(list: &str) -> Vec<&'static Definition> {
 
 /// Whether only the CPU takes a call: it gives a gated operator its `up` weight apart, has f32 rows with a 16-bit
 /// weight or cache, asks for a result of another dtype or for some rows of a weight, gives a gated network biases or
-/// `route` an `eps`, gives attention a gate, a position bias or indices, deinterleaves, or writes codes to a cache.
+/// `route` an `eps`, gives `fused_moe` a range of the experts, gives attention a gate, a position bias or indices,
+/// deinterleaves, or writes codes to a cache.
 pub fn is_cpu_only(definition: &Definition, args: &[Value<Tensor>]) -> bool {
     let rows = args[0].tensors()[0].dtype();
     definition.params.iter().zip(args).any(|(param, value)| match (param.name, value) {
@@ -60,6 +61,8 @@ pub fn is_cpu_only(definition: &Definition, args: &[Value<Tensor>]) -> bool {
         ("deinterleave", Value::Bool(flag)) => *flag,
         ("k", Value::Tensor(k)) if definition.name == "write_cache" => k.dtype() == DType::I8,
         ("stop", Value::Int(_)) if definition.name == "linear" => true,
+        ("experts", Value::Int(_)) if definition.name == "fused_moe" => true,
+        ("first_expert", Value::Int(first)) if definition.name == "fused_moe" => *first != 0,
         ("eps", Value::Float(eps)) if definition.name == "route" => *eps != 0.0,
         ("weight" | "up" | "gate_up" | "down" | "k_cache", Value::Tensor(tensor)) => {
             rows == DType::F32 && [DType::F16, DType::Bf16].contains(&tensor.dtype())
