@@ -13,6 +13,7 @@ set_up() (
     CXXFLAGS=$GGML_CXXFLAGS cmake -S target/ggml/llama.cpp -B target/ggml/server -DCMAKE_BUILD_TYPE=Release \
         -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF
     cmake --build target/ggml/server --target llama-server
+    # shellcheck disable=SC2119
     vllm_environment
     cargo build --locked --release --package opwright-python
     install target/release/libopwright_python.so ffi/python/opwright/_native.abi3.so
