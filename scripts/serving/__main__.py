@@ -20,7 +20,7 @@ from race.files import GRANITE, NAMES, SMOL, made
 from .servers import LLAMA_CPP, VLLM, Server
 
 CLIENTS = 16
-FILES = [(SMOL, "Q8_0"), (SMOL, "Q4_0"), (GRANITE, "Q8_0"), (GRANITE, "Q4_K_M")]
+FILES = [(SMOL, "Q8_0"), (GRANITE, "Q4_K_M")]
 #: The tokens of a prompt and of a reply are drawn evenly from these ranges.
 PROMPT, REPLY = (64, 320), (32, 160)
 #: Each is tried beside the best so far, and kept if it is faster.
@@ -82,7 +82,7 @@ def best_settings(file: Path, text: list[int]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a part of the names of the files to run, such as q8_0")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--requests", type=int, default=2, help="of each client, in a round")
     options = parser.parse_args()
     files = [one for one in FILES if options.only.strip().lower() in "-".join(one).lower()]

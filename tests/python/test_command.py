@@ -114,7 +114,8 @@ def test_the_headers_of_gpt_oss_s_messages_are_no_part_of_its_reply(file, capsys
 
 def test_errors_are_one_message_and_a_status(file, generate):
     assert generate("absent.gguf", "Hello") == (1, "", "error: absent.gguf: no such file or folder\n")
-    assert generate(file, "caf\udce9")[2].startswith("error: expected text in")
+    # A slow load shows its progress first.
+    assert generate(file, "caf\udce9")[2].splitlines()[-1].startswith("error: expected text in")
     status, _, err = generate(file, "Hello", "--quant", "int3")
     assert status == 1 and "int3" in err
     for arguments in (["--raw"], ["Hello", "--max-new-tokens", "0"], ["Hello", "--temperature", "nan"]):
