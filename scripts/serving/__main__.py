@@ -23,8 +23,8 @@ CLIENTS = 16
 FILES = [(SMOL, "Q8_0"), (GRANITE, "Q4_K_M")]
 #: The tokens of a prompt and of a reply are drawn evenly from these ranges.
 PROMPT, REPLY = (64, 320), (32, 160)
-#: Each is tried beside the best so far, and kept if it is faster.
-TRIED = (["--flash-attn", "off"], ["--no-repack"], ["--kv-unified"], ["--ubatch-size", "2048"])
+#: Each is tried beside the best so far, and kept if it is faster. The first gains only with flash attention.
+TRIED = (["--kv-unified"], ["--no-repack"], ["--ubatch-size", "2048"], ["--flash-attn", "off"])
 
 
 class Lap(NamedTuple):
