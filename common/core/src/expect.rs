@@ -80,3 +80,15 @@ pub fn only_on_cpu(options: &[(&str, bool)], device: &str) -> Result<()> {
         Err(Error::new(ErrorKind::Unsupported, *name, expected, format!("another value on the {device}")))
     })
 }
+
+/// A soft cap, by which kernels divide in `f32`.
+pub fn softcap(cap: f64) -> Result<()> {
+    ensure!(
+        cap > 0.0 && (cap as f32).is_normal(),
+        Value,
+        "softcap",
+        "a positive number within f32's range",
+        cap
+    );
+    Ok(())
+}

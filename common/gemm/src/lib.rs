@@ -11,6 +11,7 @@
 //! | [`RowBlocks`] | many rows, a block at a time |
 //! | [`UpProjection`] | the first half of a feed-forward network or of experts, gated or not |
 //! | [`Transposed`] | the product that sums over rows instead: a weight's gradient |
+//! | [`UnpackedProduct`] | the product with a weight's own values or their transpose, for training; in [`int16`] too |
 //! | [`tile`] | products of small matrices in scratch memory, as attention needs them |
 //! | `micro` | the microkernels, their descriptors and the packing routines |
 //! | [`cuda`] | the same product on a GPU |
@@ -40,6 +41,8 @@ pub mod cuda;
 pub mod format;
 #[forbid(unsafe_code)]
 mod fp8;
+#[forbid(unsafe_code)]
+pub mod int16;
 mod micro;
 #[forbid(unsafe_code)]
 mod projection;
@@ -67,9 +70,13 @@ pub use opwright_simd::math::Clamp;
 pub use projection::{UpOperands, UpProjection, UpWeights};
 pub use quant::{Affine, Coding, Quant};
 pub use quantisation::{Given, Quantisation};
-pub use run::{Addend, Codes, Combine, Input, Operands, Pairs, Permutation, Source, Stored, Weight};
+pub use run::{
+    Addend, Codes, Combine, Initial, Input, Operands, Pairs, Permutation, Source, Stored, UnpackedOperands,
+    Weight,
+};
 pub use shape::{Form, WeightShape};
 pub use tiling::input::{InputBuffer, InputTiling};
 pub use tiling::row_blocks::RowBlocks;
 pub use tiling::transposed::Transposed;
+pub use tiling::unpacked::UnpackedProduct;
 pub use tiling::{Problem, Product};

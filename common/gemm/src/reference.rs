@@ -1,11 +1,12 @@
 //! The product and the activations in plain `f64`, for the references of the matrix operators.
 
 use std::f64::consts::{FRAC_2_PI, SQRT_2};
+use std::ops::Range;
 
 use opwright_core::DType;
 use opwright_core::reference::{Array, Clamp, Expected, InputScales, unit_roundoff};
 
-use crate::{Activation, UpWeights};
+use crate::{Activation, UpWeights, int16};
 
 /// One row times one group of a plain weight `[E, N, K]` or `[N, K]`, plus that group's bias.
 pub fn product(
@@ -41,6 +42,57 @@ pub fn product(
         Expected::sum(terms.chain(bias.map(|bias| bias.row(group)[column].into())))
     };
     (0..columns).map(element).collect()
+}
+
+/// Some rows of a weight, as the right operand of an [`UnpackedProduct`](crate::UnpackedProduct).
+pub struct Unpacked {
+    columns: Vec<Vec<Expected>>,
+    int16: bool,
+}
+
+impl Unpacked {
+    /// To multiply rows of `dtype`. `channels` count through all groups.
+    pub fn new(weight: &Array, channels: Range<usize>, dtype: DType, [transposed, int16]: [bool; 2]) -> Self {
+        let read = |channel: usize| {
+            let values = weight.row(channel);
+            // A kernel may scale a code and its offset apart.
+            let slack = 8.0 * unit_roundoff(DType::F32) * greatest(values.iter().copied());
+            let element = |&value: &f64| match weight.quantised {
+                Some(_) if dtype == DType::Bf16 => Expected { value, slack }.rounded(dtype),
+                Some(_) => Expected { value, slack },
+                None => Expected::exact(value),
+            };
+            values.iter().map(element).collect::<Vec<_>>()
+        };
+        let mut columns: Vec<_> = channels.map(read).collect();
+        if transposed {
+            columns =
+                (0..weight.width()).map(|k| columns.iter().map(|channel| channel[k]).collect()).collect();
+        }
+        columns.iter_mut().filter(|_| int16).for_each(|column| round_to_int16(column));
+        Self { columns, int16 }
+    }
+
+    /// Its product with one row.
+    pub fn product(&self, row: &[impl Into<Expected> + Copy]) -> Vec<Expected> {
+        let mut row: Vec<Expected> = row.iter().map(|&x| x.into()).collect();
+        if self.int16 {
+            round_to_int16(&mut row);
+        }
+        let element =
+            |column: &Vec<Expected>| match Expected::sum(row.iter().zip(column).map(|(x, &w)| x.times(w))) {
+                sum if self.int16 && sum.value.is_infinite() => Expected::ANY,
+                sum => sum,
+            };
+        self.columns.iter().map(element).collect()
+    }
+}
+
+fn round_to_int16(values: &mut [Expected]) {
+    for run in values.chunks_mut(int16::RUN) {
+        let error = int16::error_bound(run.iter().map(|x| x.value.abs() + x.slack));
+        run.iter_mut().for_each(|x| x.slack += error);
+    }
 }
 
 /// The type to which the hidden rows of a network may be rounded, if it multiplies rows of `dtype`.

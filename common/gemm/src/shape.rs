@@ -170,12 +170,12 @@ impl WeightShape {
 
     /// A weight `[N, K]` that can multiply the rows of `x`.
     pub fn matrix(argument: &str, layout: &Layout, x: &Layout) -> Result<Self> {
-        Self::new(argument, layout)?.times(x.dtype()).for_input(argument, false, x)
+        Self::new(argument, layout)?.for_input(argument, false, x)
     }
 
     /// A weight `[E, N, K]` that can multiply the rows of `x`.
     pub fn stack(argument: &str, layout: &Layout, x: &Layout) -> Result<Self> {
-        Self::new(argument, layout)?.times(x.dtype()).for_input(argument, true, x)
+        Self::new(argument, layout)?.for_input(argument, true, x)
     }
 
     /// That of the output channels from `start` to `stop`, or to the last.
@@ -187,13 +187,20 @@ impl WeightShape {
         Ok(Self { columns: stop - start, ..self })
     }
 
+    /// [`WeightShape::times`], if it can multiply such rows.
+    pub fn for_dtype(self, argument: &str, dtype: DType) -> Result<Self> {
+        let weight = self.times(dtype);
+        ensure!(weight.row_dtype() == dtype, Type, argument, format!("{dtype}, like x"), weight);
+        Ok(weight)
+    }
+
     fn for_input(self, argument: &str, grouped: bool, x: &Layout) -> Result<Self> {
         let inner = expect::width("x", x)?;
-        ensure!(self.row_dtype() == x.dtype(), Type, argument, format!("{}, like x", x.dtype()), self);
+        let weight = self.for_dtype(argument, x.dtype())?;
         let expected =
             || format!("the shape [{}N, {inner}], to multiply {x}", if grouped { "E, " } else { "" });
-        ensure!(self.grouped == grouped && self.inner == inner, Shape, argument, expected(), self);
-        Ok(self)
+        ensure!(weight.grouped == grouped && weight.inner == inner, Shape, argument, expected(), weight);
+        Ok(weight)
     }
 
     /// Half of N, for a weight that holds a gate and then an up projection.

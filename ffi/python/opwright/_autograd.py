@@ -62,6 +62,7 @@ def define_gradients(library: Library, name: str, overload: Any, is_collective: 
             named = dict(zip(parameters, inputs, strict=True))
             ctx.options = {key: arg for key, arg in named.items() if not isinstance(arg, Tensor)}
             named |= {f"out{index}": tensor for index, tensor in enumerate(tensors_in((output,)))}
+            ctx.set_materialize_grads(not rule.takes_none)
             ctx.save_for_backward(*(named[key] for key in rule.keeps))
 
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:

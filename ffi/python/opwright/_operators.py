@@ -35,6 +35,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_backward",
+    "linear_cross_entropy",
     "mamba2_scan",
     "matmul_all_reduce",
     "matmul_all_reduce_add_rms_norm",
@@ -62,9 +63,11 @@ __all__ = [
     "rope_tables",
     "route",
     "sample",
+    "scan_backward",
     "top_blocks",
     "top_keys",
     "unpack",
+    "unpacked_linear",
     "unpermute",
     "unpermute_backward",
     "varlen_attention",
@@ -558,6 +561,67 @@ def embedding(ids, weight, dtype=None, *, out=None):
     return call("embedding", (ids, weight, dtype), out)
 
 
+def unpacked_linear(x, weight, ends=None, transposed=False, addend=None, int16=False, dtype=None, start=0, stop=None, *, out=None):
+    """Multiplies rows by the values that a weight of any format stands for, or by their transpose.
+
+    It is for training. `linear` rounds the rows to 8 bits for some formats, and this never does. With `transposed`
+    it gives the gradient of the input of `linear` or `grouped_linear`. The weight is unpacked a block at a time, so
+    it is slow for a few rows. With rows of bf16, a quantised weight's values may be rounded to bf16.
+
+        out = x @ unpack(weight)^T + addend, or if transposed: x @ unpack(weight) + addend
+
+    Args:
+        x: `[..., K]`, or `[..., N]` if transposed. With `ends` it has two axes, and is sorted by group.
+        weight: `[N, K]`, or with `ends` `[E, N, K]`: of x's dtype, or of any if that is f32, with any
+            strides, or packed.
+        ends: `[E]`, as for `grouped_linear`. Rows past the last group are multiplied by zeros.
+        transposed: Whether the sum is over N.
+        addend: Of the result's shape, or one row for all, and of any floating type.
+        int16: Whether both operands may be rounded to 16-bit integers, which multiply up to twice as
+            fast as f32. Each run of 256 values along the sum gets a step of its 2-norm over 46,300, or
+            of its greatest magnitude over 32,700. That is an error of about 1e-4 of its root mean
+            square. An infinity then gives NaN.
+        dtype: The dtype of the result. Without it, x's. One of "f32", "f16", "bf16".
+        start: With `stop`, it takes the output channels `weight[start:stop]` alone. It is a multiple of
+            16.
+        stop: By default N.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[..., N]`, or `[..., K]` if transposed.
+    """
+    return call("unpacked_linear", (x, weight, ends, transposed, addend, int16, dtype, start, stop), out)
+
+
+def linear_cross_entropy(x, weight, targets, bias=None, scale=1.0, softcap=None, int16=False, return_grad_x=False, *, out=None):
+    """An output layer and its cross-entropy, which never holds all the logits.
+
+    It takes 2,048 words of the vocabulary at a time, and keeps an online softmax in f32. The gradient of x is summed
+    in the same pass, so no logit is computed twice. The products are those of `unpacked_linear`. With rows of bf16,
+    the probabilities may be rounded to bf16.
+
+        logits = softcap * tanh(scale * (x @ unpack(weight)^T + bias) / softcap)
+        loss[t] = log(sum(exp(logits[t]))) - logits[t, targets[t]]
+
+    Args:
+        x: `[T, H]`.
+        weight: `[V, H]` of x's dtype, or of any if that is f32, with any strides, or packed.
+        targets: `[T]`: each token's word. A negative one, such as torch's -100, gives zeros.
+        bias: `[V]`, of x's dtype or f32.
+        scale: Multiplies the logits.
+        softcap: A positive bound on the scaled logits. Without it they are not capped.
+        int16: As for `unpacked_linear`.
+        return_grad_x: Whether `grad_x` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        loss: `[T]`: each token's loss.
+        grad_x: `[T, H]`: the gradient of each token's own loss, by its row of x. Only with
+            `return_grad_x`.
+    """
+    return call("linear_cross_entropy", (x, weight, targets, bias, scale, softcap, int16, return_grad_x), out)
+
+
 def ffn(x, up, down, up_bias=None, down_bias=None, activation="gelu", *, out=None):
     """A feed-forward network: a projection up, an activation and a projection down.
 
@@ -837,7 +901,7 @@ def fused_moe(x, gate_up, down, ids, weights, activation="silu", up=None, gate_u
     return call("fused_moe", (x, gate_up, down, ids, weights, activation, up, gate_up_bias, down_bias, limit, up_offset, alpha, interleaved, gated, shared_gate_up, shared_down, shared_weights, shared_up, experts, first_expert), out)
 
 
-def attention(q, k, v, mask=None, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, return_lse=False, gate=None, relative_bias=None, alibi_slopes=None, *, out=None):
+def attention(q, k, v, mask=None, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, return_lse=False, gate=None, relative_bias=None, alibi_slopes=None, dropout=0.0, seed=None, *, out=None):
     """Scaled dot-product attention, with grouped heads, masks, a sliding window, a soft cap and sinks.
 
     Scores and the softmax are computed in f32, a tile at a time, and never stored. The
@@ -872,6 +936,10 @@ def attention(q, k, v, mask=None, causal=False, causal_offset=None, scale=None, 
             keys. Only the CPU takes it.
         alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
             Only the CPU takes it.
+        dropout: The probability that a weight of the softmax is zeroed, rounded to a multiple of 2^-16.
+            The others are divided by the share that is kept. Only the CPU takes any but 0.
+        seed: `[1]`, with `dropout`. It chooses the weights, by each query's place in q and each key's
+            in its sequence.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -879,14 +947,14 @@ def attention(q, k, v, mask=None, causal=False, causal_offset=None, scale=None, 
         lse: `[B, heads, Lq]`: the natural log-sum-exp of each query's scores, or -inf over nothing.
             Only with `return_lse`.
     """
-    return call("attention", (q, k, v, mask, causal, causal_offset, scale, window, softcap, sinks, return_lse, gate, relative_bias, alibi_slopes), out)
+    return call("attention", (q, k, v, mask, causal, causal_offset, scale, window, softcap, sinks, return_lse, gate, relative_bias, alibi_slopes, dropout, seed), out)
 
 
-def varlen_attention(q, k, v, q_ends, kv_ends, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, return_lse=False, gate=None, relative_bias=None, alibi_slopes=None, *, out=None):
+def varlen_attention(q, k, v, q_ends, kv_ends, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, return_lse=False, gate=None, relative_bias=None, alibi_slopes=None, dropout=0.0, seed=None, *, out=None):
     """Attention over sequences of different lengths that lie end to end.
 
-    Each sequence gets the bits that `attention` would give it alone. Queries past the last
-    sequence see no key.
+    Without dropout, each sequence gets the bits that `attention` would give it alone. Queries past the
+    last sequence see no key.
 
         out[q_ends[b-1]:q_ends[b]] = attention(q[the same rows], k[kv_ends[b-1]:kv_ends[b]], v[the same rows])
 
@@ -913,6 +981,10 @@ def varlen_attention(q, k, v, q_ends, kv_ends, causal=False, causal_offset=None,
             keys. Only the CPU takes it.
         alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
             Only the CPU takes it.
+        dropout: The probability that a weight of the softmax is zeroed, rounded to a multiple of 2^-16.
+            The others are divided by the share that is kept. Only the CPU takes any but 0.
+        seed: `[1]`, with `dropout`. It chooses the weights, by each query's place in q and each key's
+            in its sequence.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -920,7 +992,7 @@ def varlen_attention(q, k, v, q_ends, kv_ends, causal=False, causal_offset=None,
         lse: `[T, heads]`: the natural log-sum-exp of each query's scores, or -inf over nothing. Only
             with `return_lse`.
     """
-    return call("varlen_attention", (q, k, v, q_ends, kv_ends, causal, causal_offset, scale, window, softcap, sinks, return_lse, gate, relative_bias, alibi_slopes), out)
+    return call("varlen_attention", (q, k, v, q_ends, kv_ends, causal, causal_offset, scale, window, softcap, sinks, return_lse, gate, relative_bias, alibi_slopes, dropout, seed), out)
 
 
 def paged_attention(q, k_cache, v_cache, block_table, lengths, q_ends=None, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, return_lse=False, k_scales=None, v_scales=None, indices=None, gate=None, relative_bias=None, alibi_slopes=None, *, out=None):
@@ -1122,7 +1194,7 @@ def write_cache(k, v, k_cache, v_cache, slots, k_scales=None, v_scales=None, *, 
     return call("write_cache", (k, v, k_cache, v_cache, slots, k_scales, v_scales), out)
 
 
-def attention_backward(grad, q, k, v, result, lse, mask=None, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, grad_lse=None, return_grad_sinks=False, relative_bias=None, alibi_slopes=None, *, out=None):
+def attention_backward(grad, q, k, v, result, lse, mask=None, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, grad_lse=None, return_grad_sinks=False, relative_bias=None, alibi_slopes=None, dropout=0.0, seed=None, *, out=None):
     """The gradients of `attention`, in memory that is linear in the lengths.
 
     Probabilities are recomputed from the log-sum-exp, and are at most 1. They and the gradients of
@@ -1157,6 +1229,10 @@ def attention_backward(grad, q, k, v, result, lse, mask=None, causal=False, caus
             keys. Only the CPU takes it.
         alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
             Only the CPU takes it.
+        dropout: The probability that a weight of the softmax is zeroed, rounded to a multiple of 2^-16.
+            The others are divided by the share that is kept. Only the CPU takes any but 0.
+        seed: `[1]`, with `dropout`. It chooses the weights, by each query's place in q and each key's
+            in its sequence.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -1165,10 +1241,10 @@ def attention_backward(grad, q, k, v, result, lse, mask=None, causal=False, caus
         grad_v: The gradient of `v`.
         grad_sinks: The gradient of `sinks`, in f32. Only with `return_grad_sinks`.
     """
-    return call("attention_backward", (grad, q, k, v, result, lse, mask, causal, causal_offset, scale, window, softcap, sinks, grad_lse, return_grad_sinks, relative_bias, alibi_slopes), out)
+    return call("attention_backward", (grad, q, k, v, result, lse, mask, causal, causal_offset, scale, window, softcap, sinks, grad_lse, return_grad_sinks, relative_bias, alibi_slopes, dropout, seed), out)
 
 
-def varlen_attention_backward(grad, q, k, v, result, lse, q_ends, kv_ends, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, grad_lse=None, return_grad_sinks=False, relative_bias=None, alibi_slopes=None, *, out=None):
+def varlen_attention_backward(grad, q, k, v, result, lse, q_ends, kv_ends, causal=False, causal_offset=None, scale=None, window=None, softcap=None, sinks=None, grad_lse=None, return_grad_sinks=False, relative_bias=None, alibi_slopes=None, dropout=0.0, seed=None, *, out=None):
     """The gradients of `varlen_attention`, computed as by `attention_backward`.
 
     Rows past the last sequence get zeros.
@@ -1202,6 +1278,10 @@ def varlen_attention_backward(grad, q, k, v, result, lse, q_ends, kv_ends, causa
             keys. Only the CPU takes it.
         alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
             Only the CPU takes it.
+        dropout: The probability that a weight of the softmax is zeroed, rounded to a multiple of 2^-16.
+            The others are divided by the share that is kept. Only the CPU takes any but 0.
+        seed: `[1]`, with `dropout`. It chooses the weights, by each query's place in q and each key's
+            in its sequence.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -1210,7 +1290,7 @@ def varlen_attention_backward(grad, q, k, v, result, lse, q_ends, kv_ends, causa
         grad_v: The gradient of `v`.
         grad_sinks: The gradient of `sinks`, in f32. Only with `return_grad_sinks`.
     """
-    return call("varlen_attention_backward", (grad, q, k, v, result, lse, q_ends, kv_ends, causal, causal_offset, scale, window, softcap, sinks, grad_lse, return_grad_sinks, relative_bias, alibi_slopes), out)
+    return call("varlen_attention_backward", (grad, q, k, v, result, lse, q_ends, kv_ends, causal, causal_offset, scale, window, softcap, sinks, grad_lse, return_grad_sinks, relative_bias, alibi_slopes, dropout, seed), out)
 
 
 def window_pool(x, weight, ends, stride, rows, *, out=None):
@@ -1710,6 +1790,43 @@ def mamba2_scan(x, dt, a_log, b, c, states, slots, ends=None, initial_slots=None
         out: `[T, H, P]`.
     """
     return call("mamba2_scan", (x, dt, a_log, b, c, states, slots, ends, initial_slots, token_slots, d, dt_bias, dt_min, dt_max), out)
+
+
+def scan_backward(grad, q, k, v, g, states, ends, beta=None, grad_last_states=None, *, out=None):
+    """The gradients of the recurrence in `gated_delta_rule` and in `mamba2_scan`.
+
+    Its inputs are what those compute for each token and head before the state is touched. For the delta rule, q and k
+    are normalised, and q is scaled. For Mamba2 there is no beta: q is c, k is b, v is `step * x`, and S is transposed.
+
+    The states are computed again, and about `2 sqrt(T)` of them exist at once for each thread. Tokens after the last
+    sequence get zeros.
+
+        S = exp(g[t]) * S
+        S = S + outer(k[t], beta[t] * (v[t] - k[t] @ S)), or without beta: S + outer(k[t], v[t])
+        out[t] = q[t] @ S
+
+    Args:
+        grad: `[T, H, Dv]`: the gradient of the formula's result.
+        q: `[T, H, Dk]`.
+        k: Of q's shape.
+        v: `[T, H, Dv]`.
+        g: The logarithm of the decay: `[T, H, 1]`, or `[T, H, Dk]` with one for each row of S.
+        states: `[B, H, Dk, Dv]`: each sequence's initial state.
+        ends: `[B]`: the tokens of each sequence and all before it.
+        beta: `[T, H, 1]`.
+        grad_last_states: Of the shape of `states`: the gradient of each sequence's last state, if that
+            was used.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        grad_q: The gradient of `q`.
+        grad_k: The gradient of `k`.
+        grad_v: The gradient of `v`.
+        grad_g: The gradient of `g`.
+        grad_beta: `[T, H, 1]`: the gradient of `beta`, or zeros.
+        grad_states: The gradient of `states`.
+    """
+    return call("scan_backward", (grad, q, k, v, g, states, ends, beta, grad_last_states), out)
 
 
 @collective

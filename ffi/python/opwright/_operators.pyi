@@ -36,6 +36,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_backward",
+    "linear_cross_entropy",
     "mamba2_scan",
     "matmul_all_reduce",
     "matmul_all_reduce_add_rms_norm",
@@ -63,9 +64,11 @@ __all__ = [
     "rope_tables",
     "route",
     "sample",
+    "scan_backward",
     "top_blocks",
     "top_keys",
     "unpack",
+    "unpacked_linear",
     "unpermute",
     "unpermute_backward",
     "varlen_attention",
@@ -861,6 +864,165 @@ def embedding(
         out: `[*ids.shape, K]`.
     """
 
+def unpacked_linear(
+    x: _T,
+    weight: _Tensor,
+    ends: _Tensor | None = None,
+    transposed: bool = False,
+    addend: _Tensor | None = None,
+    int16: bool = False,
+    dtype: str | _DType | None = None,
+    start: int = 0,
+    stop: int | None = None,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """Multiplies rows by the values that a weight of any format stands for, or by their transpose.
+
+    It is for training. `linear` rounds the rows to 8 bits for some formats, and this never does. With `transposed`
+    it gives the gradient of the input of `linear` or `grouped_linear`. The weight is unpacked a block at a time, so
+    it is slow for a few rows. With rows of bf16, a quantised weight's values may be rounded to bf16.
+
+        out = x @ unpack(weight)^T + addend, or if transposed: x @ unpack(weight) + addend
+
+    Args:
+        x: `[..., K]`, or `[..., N]` if transposed. With `ends` it has two axes, and is sorted by group.
+        weight: `[N, K]`, or with `ends` `[E, N, K]`: of x's dtype, or of any if that is f32, with any
+            strides, or packed.
+        ends: `[E]`, as for `grouped_linear`. Rows past the last group are multiplied by zeros.
+        transposed: Whether the sum is over N.
+        addend: Of the result's shape, or one row for all, and of any floating type.
+        int16: Whether both operands may be rounded to 16-bit integers, which multiply up to twice as
+            fast as f32. Each run of 256 values along the sum gets a step of its 2-norm over 46,300, or
+            of its greatest magnitude over 32,700. That is an error of about 1e-4 of its root mean
+            square. An infinity then gives NaN.
+        dtype: The dtype of the result. Without it, x's. One of "f32", "f16", "bf16".
+        start: With `stop`, it takes the output channels `weight[start:stop]` alone. It is a multiple of
+            16.
+        stop: By default N.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        out: `[..., N]`, or `[..., K]` if transposed.
+    """
+
+@overload
+def linear_cross_entropy(
+    x: _T,
+    weight: _Tensor,
+    targets: _Tensor,
+    bias: _Tensor | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    int16: bool = False,
+    return_grad_x: Literal[False] = False,
+    *,
+    out: _T | None = None,
+) -> _T:
+    """An output layer and its cross-entropy, which never holds all the logits.
+
+    It takes 2,048 words of the vocabulary at a time, and keeps an online softmax in f32. The gradient of x is summed
+    in the same pass, so no logit is computed twice. The products are those of `unpacked_linear`. With rows of bf16,
+    the probabilities may be rounded to bf16.
+
+        logits = softcap * tanh(scale * (x @ unpack(weight)^T + bias) / softcap)
+        loss[t] = log(sum(exp(logits[t]))) - logits[t, targets[t]]
+
+    Args:
+        x: `[T, H]`.
+        weight: `[V, H]` of x's dtype, or of any if that is f32, with any strides, or packed.
+        targets: `[T]`: each token's word. A negative one, such as torch's -100, gives zeros.
+        bias: `[V]`, of x's dtype or f32.
+        scale: Multiplies the logits.
+        softcap: A positive bound on the scaled logits. Without it they are not capped.
+        int16: As for `unpacked_linear`.
+        return_grad_x: Whether `grad_x` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        loss: `[T]`: each token's loss.
+        grad_x: `[T, H]`: the gradient of each token's own loss, by its row of x. Only with
+            `return_grad_x`.
+    """
+
+@overload
+def linear_cross_entropy(
+    x: _T,
+    weight: _Tensor,
+    targets: _Tensor,
+    bias: _Tensor | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    int16: bool = False,
+    *,
+    return_grad_x: Literal[True],
+    out: tuple[_T, _T] | None = None,
+) -> tuple[_T, _T]:
+    """An output layer and its cross-entropy, which never holds all the logits.
+
+    It takes 2,048 words of the vocabulary at a time, and keeps an online softmax in f32. The gradient of x is summed
+    in the same pass, so no logit is computed twice. The products are those of `unpacked_linear`. With rows of bf16,
+    the probabilities may be rounded to bf16.
+
+        logits = softcap * tanh(scale * (x @ unpack(weight)^T + bias) / softcap)
+        loss[t] = log(sum(exp(logits[t]))) - logits[t, targets[t]]
+
+    Args:
+        x: `[T, H]`.
+        weight: `[V, H]` of x's dtype, or of any if that is f32, with any strides, or packed.
+        targets: `[T]`: each token's word. A negative one, such as torch's -100, gives zeros.
+        bias: `[V]`, of x's dtype or f32.
+        scale: Multiplies the logits.
+        softcap: A positive bound on the scaled logits. Without it they are not capped.
+        int16: As for `unpacked_linear`.
+        return_grad_x: Whether `grad_x` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        loss: `[T]`: each token's loss.
+        grad_x: `[T, H]`: the gradient of each token's own loss, by its row of x. Only with
+            `return_grad_x`.
+    """
+
+@overload
+def linear_cross_entropy(
+    x: _T,
+    weight: _Tensor,
+    targets: _Tensor,
+    bias: _Tensor | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    int16: bool = False,
+    return_grad_x: bool = False,
+    *,
+    out: Any | None = None,
+) -> Any:
+    """An output layer and its cross-entropy, which never holds all the logits.
+
+    It takes 2,048 words of the vocabulary at a time, and keeps an online softmax in f32. The gradient of x is summed
+    in the same pass, so no logit is computed twice. The products are those of `unpacked_linear`. With rows of bf16,
+    the probabilities may be rounded to bf16.
+
+        logits = softcap * tanh(scale * (x @ unpack(weight)^T + bias) / softcap)
+        loss[t] = log(sum(exp(logits[t]))) - logits[t, targets[t]]
+
+    Args:
+        x: `[T, H]`.
+        weight: `[V, H]` of x's dtype, or of any if that is f32, with any strides, or packed.
+        targets: `[T]`: each token's word. A negative one, such as torch's -100, gives zeros.
+        bias: `[V]`, of x's dtype or f32.
+        scale: Multiplies the logits.
+        softcap: A positive bound on the scaled logits. Without it they are not capped.
+        int16: As for `unpacked_linear`.
+        return_grad_x: Whether `grad_x` is returned too.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        loss: `[T]`: each token's loss.
+        grad_x: `[T, H]`: the gradient of each token's own loss, by its row of x. Only with
+            `return_grad_x`.
+    """
+
 def ffn(
     x: _T,
     up: _Tensor,
@@ -1239,6 +1401,8 @@ def attention(
     gate: _Tensor | None = None,
     relative_bias: _Tensor | None = None,
     alibi_slopes: _Tensor | None = None,
+    dropout: float = 0.0,
+    seed: _Tensor | None = None,
     *,
     out: _T | None = None,
 ) -> _T:
@@ -1276,6 +1440,10 @@ def attention(
             keys. Only the CPU takes it.
         alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
             Only the CPU takes it.
+        dropout: The probability that a weight of the softmax is zeroed, rounded to a multiple of 2^-16.
+            The others are divided by the share that is kept. Only the CPU takes any but 0.
+        seed: `[1]`, with `dropout`. It chooses the weights, by each query's place in q and each key's
+            in its sequence.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -1301,6 +1469,8 @@ def attention(
     gate: _Tensor | None = None,
     relative_bias: _Tensor | None = None,
     alibi_slopes: _Tensor | None = None,
+    dropout: float = 0.0,
+    seed: _Tensor | None = None,
     out: tuple[_T, _T] | None = None,
 ) -> tuple[_T, _T]:
     """Scaled dot-product attention, with grouped heads, masks, a sliding window, a soft cap and sinks.
@@ -1337,6 +1507,10 @@ def attention(
             keys. Only the CPU takes it.
         alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
             Only the CPU takes it.
+        dropout: The probability that a weight of the softmax is zeroed, rounded to a multiple of 2^-16.
+            The others are divided by the share that is kept. Only the CPU takes any but 0.
+        seed: `[1]`, with `dropout`. It chooses the weights, by each query's place in q and each key's
+            in its sequence.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -1361,6 +1535,8 @@ def attention(
     gate: _Tensor | None = None,
     relative_bias: _Tensor | None = None,
     alibi_slopes: _Tensor | None = None,
+    dropout: float = 0.0,
+    seed: _Tensor | None = None,
     *,
     out: Any | None = None,
 ) -> Any:
@@ -1398,6 +1574,10 @@ def attention(
             keys. Only the CPU takes it.
         alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
             Only the CPU takes it.
+        dropout: The probability that a weight of the softmax is zeroed, rounded to a multiple of 2^-16.
+            The others are divided by the share that is kept. Only the CPU takes any but 0.
+        seed: `[1]`, with `dropout`. It chooses the weights, by each query's place in q and each key's
+            in its sequence.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -1423,13 +1603,15 @@ def varlen_attention(
     gate: _Tensor | None = None,
     relative_bias: _Tensor | None = None,
     alibi_slopes: _Tensor | None = None,
+    dropout: float = 0.0,
+    seed: _Tensor | None = None,
     *,
     out: _T | None = None,
 ) -> _T:
     """Attention over sequences of different lengths that lie end to end.
 
-    Each sequence gets the bits that `attention` would give it alone. Queries past the last
-    sequence see no key.
+    Without dropout, each sequence gets the bits that `attention` would give it alone. Queries past the
+    last sequence see no key.
 
         out[q_ends[b-1]:q_ends[b]] = attention(q[the same rows], k[kv_ends[b-1]:kv_ends[b]], v[the same rows])
 
@@ -1456,6 +1638,10 @@ def varlen_attention(
             keys. Only the CPU takes it.
         alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
             Only the CPU takes it.
+        dropout: The probability that a weight of the softmax is zeroed, rounded to a multiple of 2^-16.
+            The others are divided by the share that is kept. Only the CPU takes any but 0.
+        seed: `[1]`, with `dropout`. It chooses the weights, by each query's place in q and each key's
+            in its sequence.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -1482,12 +1668,14 @@ def varlen_attention(
     gate: _Tensor | None = None,
     relative_bias: _Tensor | None = None,
     alibi_slopes: _Tensor | None = None,
+    dropout: float = 0.0,
+    seed: _Tensor | None = None,
     out: tuple[_T, _T] | None = None,
 ) -> tuple[_T, _T]:
     """Attention over sequences of different lengths that lie end to end.
 
-    Each sequence gets the bits that `attention` would give it alone. Queries past the last
-    sequence see no key.
+    Without dropout, each sequence gets the bits that `attention` would give it alone. Queries past the
+    last sequence see no key.
 
         out[q_ends[b-1]:q_ends[b]] = attention(q[the same rows], k[kv_ends[b-1]:kv_ends[b]], v[the same rows])
 
@@ -1514,6 +1702,10 @@ def varlen_attention(
             keys. Only the CPU takes it.
         alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
             Only the CPU takes it.
+        dropout: The probability that a weight of the softmax is zeroed, rounded to a multiple of 2^-16.
+            The others are divided by the share that is kept. Only the CPU takes any but 0.
+        seed: `[1]`, with `dropout`. It chooses the weights, by each query's place in q and each key's
+            in its sequence.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -1539,13 +1731,15 @@ def varlen_attention(
     gate: _Tensor | None = None,
     relative_bias: _Tensor | None = None,
     alibi_slopes: _Tensor | None = None,
+    dropout: float = 0.0,
+    seed: _Tensor | None = None,
     *,
     out: Any | None = None,
 ) -> Any:
     """Attention over sequences of different lengths that lie end to end.
 
-    Each sequence gets the bits that `attention` would give it alone. Queries past the last
-    sequence see no key.
+    Without dropout, each sequence gets the bits that `attention` would give it alone. Queries past the
+    last sequence see no key.
 
         out[q_ends[b-1]:q_ends[b]] = attention(q[the same rows], k[kv_ends[b-1]:kv_ends[b]], v[the same rows])
 
@@ -1572,6 +1766,10 @@ def varlen_attention(
             keys. Only the CPU takes it.
         alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
             Only the CPU takes it.
+        dropout: The probability that a weight of the softmax is zeroed, rounded to a multiple of 2^-16.
+            The others are divided by the share that is kept. Only the CPU takes any but 0.
+        seed: `[1]`, with `dropout`. It chooses the weights, by each query's place in q and each key's
+            in its sequence.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -2163,6 +2361,8 @@ def attention_backward(
     return_grad_sinks: Literal[False] = False,
     relative_bias: _Tensor | None = None,
     alibi_slopes: _Tensor | None = None,
+    dropout: float = 0.0,
+    seed: _Tensor | None = None,
     *,
     out: tuple[_T, _T, _T] | None = None,
 ) -> tuple[_T, _T, _T]:
@@ -2200,6 +2400,10 @@ def attention_backward(
             keys. Only the CPU takes it.
         alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
             Only the CPU takes it.
+        dropout: The probability that a weight of the softmax is zeroed, rounded to a multiple of 2^-16.
+            The others are divided by the share that is kept. Only the CPU takes any but 0.
+        seed: `[1]`, with `dropout`. It chooses the weights, by each query's place in q and each key's
+            in its sequence.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -2229,6 +2433,8 @@ def attention_backward(
     return_grad_sinks: Literal[True],
     relative_bias: _Tensor | None = None,
     alibi_slopes: _Tensor | None = None,
+    dropout: float = 0.0,
+    seed: _Tensor | None = None,
     out: tuple[_T, _T, _T, _T] | None = None,
 ) -> tuple[_T, _T, _T, _T]:
     """The gradients of `attention`, in memory that is linear in the lengths.
@@ -2265,6 +2471,10 @@ def attention_backward(
             keys. Only the CPU takes it.
         alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
             Only the CPU takes it.
+        dropout: The probability that a weight of the softmax is zeroed, rounded to a multiple of 2^-16.
+            The others are divided by the share that is kept. Only the CPU takes any but 0.
+        seed: `[1]`, with `dropout`. It chooses the weights, by each query's place in q and each key's
+            in its sequence.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -2293,6 +2503,8 @@ def attention_backward(
     return_grad_sinks: bool = False,
     relative_bias: _Tensor | None = None,
     alibi_slopes: _Tensor | None = None,
+    dropout: float = 0.0,
+    seed: _Tensor | None = None,
     *,
     out: Any | None = None,
 ) -> Any:
@@ -2330,6 +2542,10 @@ def attention_backward(
             keys. Only the CPU takes it.
         alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
             Only the CPU takes it.
+        dropout: The probability that a weight of the softmax is zeroed, rounded to a multiple of 2^-16.
+            The others are divided by the share that is kept. Only the CPU takes any but 0.
+        seed: `[1]`, with `dropout`. It chooses the weights, by each query's place in q and each key's
+            in its sequence.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -2359,6 +2575,8 @@ def varlen_attention_backward(
     return_grad_sinks: Literal[False] = False,
     relative_bias: _Tensor | None = None,
     alibi_slopes: _Tensor | None = None,
+    dropout: float = 0.0,
+    seed: _Tensor | None = None,
     *,
     out: tuple[_T, _T, _T] | None = None,
 ) -> tuple[_T, _T, _T]:
@@ -2395,6 +2613,10 @@ def varlen_attention_backward(
             keys. Only the CPU takes it.
         alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
             Only the CPU takes it.
+        dropout: The probability that a weight of the softmax is zeroed, rounded to a multiple of 2^-16.
+            The others are divided by the share that is kept. Only the CPU takes any but 0.
+        seed: `[1]`, with `dropout`. It chooses the weights, by each query's place in q and each key's
+            in its sequence.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -2425,6 +2647,8 @@ def varlen_attention_backward(
     return_grad_sinks: Literal[True],
     relative_bias: _Tensor | None = None,
     alibi_slopes: _Tensor | None = None,
+    dropout: float = 0.0,
+    seed: _Tensor | None = None,
     out: tuple[_T, _T, _T, _T] | None = None,
 ) -> tuple[_T, _T, _T, _T]:
     """The gradients of `varlen_attention`, computed as by `attention_backward`.
@@ -2460,6 +2684,10 @@ def varlen_attention_backward(
             keys. Only the CPU takes it.
         alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
             Only the CPU takes it.
+        dropout: The probability that a weight of the softmax is zeroed, rounded to a multiple of 2^-16.
+            The others are divided by the share that is kept. Only the CPU takes any but 0.
+        seed: `[1]`, with `dropout`. It chooses the weights, by each query's place in q and each key's
+            in its sequence.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -2489,6 +2717,8 @@ def varlen_attention_backward(
     return_grad_sinks: bool = False,
     relative_bias: _Tensor | None = None,
     alibi_slopes: _Tensor | None = None,
+    dropout: float = 0.0,
+    seed: _Tensor | None = None,
     *,
     out: Any | None = None,
 ) -> Any:
@@ -2525,6 +2755,10 @@ def varlen_attention_backward(
             keys. Only the CPU takes it.
         alibi_slopes: `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score.
             Only the CPU takes it.
+        dropout: The probability that a weight of the softmax is zeroed, rounded to a multiple of 2^-16.
+            The others are divided by the share that is kept. Only the CPU takes any but 0.
+        seed: `[1]`, with `dropout`. It chooses the weights, by each query's place in q and each key's
+            in its sequence.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -3379,6 +3613,53 @@ def mamba2_scan(
 
     Returns:
         out: `[T, H, P]`.
+    """
+
+def scan_backward(
+    grad: _T,
+    q: _Tensor,
+    k: _Tensor,
+    v: _Tensor,
+    g: _Tensor,
+    states: _Tensor,
+    ends: _Tensor,
+    beta: _Tensor | None = None,
+    grad_last_states: _Tensor | None = None,
+    *,
+    out: tuple[_T, _T, _T, _T, _T, _T] | None = None,
+) -> tuple[_T, _T, _T, _T, _T, _T]:
+    """The gradients of the recurrence in `gated_delta_rule` and in `mamba2_scan`.
+
+    Its inputs are what those compute for each token and head before the state is touched. For the delta rule, q and k
+    are normalised, and q is scaled. For Mamba2 there is no beta: q is c, k is b, v is `step * x`, and S is transposed.
+
+    The states are computed again, and about `2 sqrt(T)` of them exist at once for each thread. Tokens after the last
+    sequence get zeros.
+
+        S = exp(g[t]) * S
+        S = S + outer(k[t], beta[t] * (v[t] - k[t] @ S)), or without beta: S + outer(k[t], v[t])
+        out[t] = q[t] @ S
+
+    Args:
+        grad: `[T, H, Dv]`: the gradient of the formula's result.
+        q: `[T, H, Dk]`.
+        k: Of q's shape.
+        v: `[T, H, Dv]`.
+        g: The logarithm of the decay: `[T, H, 1]`, or `[T, H, Dk]` with one for each row of S.
+        states: `[B, H, Dk, Dv]`: each sequence's initial state.
+        ends: `[B]`: the tokens of each sequence and all before it.
+        beta: `[T, H, 1]`.
+        grad_last_states: Of the shape of `states`: the gradient of each sequence's last state, if that
+            was used.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        grad_q: The gradient of `q`.
+        grad_k: The gradient of `k`.
+        grad_v: The gradient of `v`.
+        grad_g: The gradient of `g`.
+        grad_beta: `[T, H, 1]`: the gradient of `beta`, or zeros.
+        grad_states: The gradient of `states`.
     """
 
 def matmul_all_reduce(

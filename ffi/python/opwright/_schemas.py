@@ -109,6 +109,16 @@ SCHEMAS = {
         (None,),
         None,
     ),
+    "unpacked_linear": Schema(
+        '(Tensor x, Tensor weight, Tensor? ends=None, bool transposed=False, Tensor? addend=None, bool int16=False, str? dtype=None, SymInt start=0, SymInt? stop=None) -> Tensor',
+        (None,),
+        None,
+    ),
+    "linear_cross_entropy": Schema(
+        '(Tensor x, Tensor weight, Tensor targets, Tensor? bias=None, float scale=1.0, float? softcap=None, bool int16=False, bool return_grad_x=False) -> (Tensor, Tensor)',
+        (None, 7),
+        lambda x, weight, targets, bias, scale, softcap, int16, return_grad_x: [(x.shape[:1], torch.float32), (x.shape, torch.float32)],
+    ),
     "ffn": Schema(
         '(Tensor x, Tensor up, Tensor down, Tensor? up_bias=None, Tensor? down_bias=None, str activation="gelu") -> Tensor',
         (None,),
@@ -155,14 +165,14 @@ SCHEMAS = {
         lambda x, gate_up, down, ids, weights, activation, up, gate_up_bias, down_bias, limit, up_offset, alpha, interleaved, gated, shared_gate_up, shared_down, shared_weights, shared_up, experts, first_expert: [(x.shape, x.dtype)],
     ),
     "attention": Schema(
-        '(Tensor q, Tensor k, Tensor v, Tensor? mask=None, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, bool return_lse=False, Tensor? gate=None, Tensor? relative_bias=None, Tensor? alibi_slopes=None) -> (Tensor, Tensor)',
+        '(Tensor q, Tensor k, Tensor v, Tensor? mask=None, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, bool return_lse=False, Tensor? gate=None, Tensor? relative_bias=None, Tensor? alibi_slopes=None, float dropout=0.0, Tensor? seed=None) -> (Tensor, Tensor)',
         (None, 10),
-        lambda q, k, v, mask, causal, causal_offset, scale, window, softcap, sinks, return_lse, gate, relative_bias, alibi_slopes: [([*q.shape[:3], v.shape[3]], q.dtype), (q.shape[:3], torch.float32)],
+        lambda q, k, v, mask, causal, causal_offset, scale, window, softcap, sinks, return_lse, gate, relative_bias, alibi_slopes, dropout, seed: [([*q.shape[:3], v.shape[3]], q.dtype), (q.shape[:3], torch.float32)],
     ),
     "varlen_attention": Schema(
-        '(Tensor q, Tensor k, Tensor v, Tensor q_ends, Tensor kv_ends, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, bool return_lse=False, Tensor? gate=None, Tensor? relative_bias=None, Tensor? alibi_slopes=None) -> (Tensor, Tensor)',
+        '(Tensor q, Tensor k, Tensor v, Tensor q_ends, Tensor kv_ends, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, bool return_lse=False, Tensor? gate=None, Tensor? relative_bias=None, Tensor? alibi_slopes=None, float dropout=0.0, Tensor? seed=None) -> (Tensor, Tensor)',
         (None, 11),
-        lambda q, k, v, q_ends, kv_ends, causal, causal_offset, scale, window, softcap, sinks, return_lse, gate, relative_bias, alibi_slopes: [([*q.shape[:2], v.shape[-1]], q.dtype), (q.shape[:2], torch.float32)],
+        lambda q, k, v, q_ends, kv_ends, causal, causal_offset, scale, window, softcap, sinks, return_lse, gate, relative_bias, alibi_slopes, dropout, seed: [([*q.shape[:2], v.shape[-1]], q.dtype), (q.shape[:2], torch.float32)],
     ),
     "paged_attention": Schema(
         '(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor lengths, Tensor? q_ends=None, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, bool return_lse=False, Tensor? k_scales=None, Tensor? v_scales=None, Tensor? indices=None, Tensor? gate=None, Tensor? relative_bias=None, Tensor? alibi_slopes=None) -> (Tensor, Tensor)',
@@ -190,14 +200,14 @@ SCHEMAS = {
         lambda k, v, k_cache, v_cache, slots, k_scales, v_scales: [],
     ),
     "attention_backward": Schema(
-        '(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor result, Tensor lse, Tensor? mask=None, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, Tensor? grad_lse=None, bool return_grad_sinks=False, Tensor? relative_bias=None, Tensor? alibi_slopes=None) -> (Tensor, Tensor, Tensor, Tensor)',
+        '(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor result, Tensor lse, Tensor? mask=None, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, Tensor? grad_lse=None, bool return_grad_sinks=False, Tensor? relative_bias=None, Tensor? alibi_slopes=None, float dropout=0.0, Tensor? seed=None) -> (Tensor, Tensor, Tensor, Tensor)',
         (None, None, None, 14),
-        lambda grad, q, k, v, result, lse, mask, causal, causal_offset, scale, window, softcap, sinks, grad_lse, return_grad_sinks, relative_bias, alibi_slopes: [(q.shape, q.dtype), (k.shape, q.dtype), (v.shape, q.dtype), (q.shape[1:2], torch.float32)],
+        lambda grad, q, k, v, result, lse, mask, causal, causal_offset, scale, window, softcap, sinks, grad_lse, return_grad_sinks, relative_bias, alibi_slopes, dropout, seed: [(q.shape, q.dtype), (k.shape, q.dtype), (v.shape, q.dtype), (q.shape[1:2], torch.float32)],
     ),
     "varlen_attention_backward": Schema(
-        '(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor result, Tensor lse, Tensor q_ends, Tensor kv_ends, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, Tensor? grad_lse=None, bool return_grad_sinks=False, Tensor? relative_bias=None, Tensor? alibi_slopes=None) -> (Tensor, Tensor, Tensor, Tensor)',
+        '(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor result, Tensor lse, Tensor q_ends, Tensor kv_ends, bool causal=False, SymInt? causal_offset=None, float? scale=None, SymInt? window=None, float? softcap=None, Tensor? sinks=None, Tensor? grad_lse=None, bool return_grad_sinks=False, Tensor? relative_bias=None, Tensor? alibi_slopes=None, float dropout=0.0, Tensor? seed=None) -> (Tensor, Tensor, Tensor, Tensor)',
         (None, None, None, 15),
-        lambda grad, q, k, v, result, lse, q_ends, kv_ends, causal, causal_offset, scale, window, softcap, sinks, grad_lse, return_grad_sinks, relative_bias, alibi_slopes: [(q.shape, q.dtype), (k.shape, q.dtype), (v.shape, q.dtype), (q.shape[1:2], torch.float32)],
+        lambda grad, q, k, v, result, lse, q_ends, kv_ends, causal, causal_offset, scale, window, softcap, sinks, grad_lse, return_grad_sinks, relative_bias, alibi_slopes, dropout, seed: [(q.shape, q.dtype), (k.shape, q.dtype), (v.shape, q.dtype), (q.shape[1:2], torch.float32)],
     ),
     "window_pool": Schema(
         '(Tensor x, Tensor weight, Tensor ends, SymInt stride, SymInt rows) -> Tensor',
@@ -278,6 +288,11 @@ SCHEMAS = {
         '(Tensor x, Tensor dt, Tensor a_log, Tensor b, Tensor c, Tensor(states!) states, Tensor slots, Tensor? ends=None, Tensor? initial_slots=None, Tensor? token_slots=None, Tensor? d=None, Tensor? dt_bias=None, float dt_min=0.0, float? dt_max=None) -> Tensor',
         (None,),
         lambda x, dt, a_log, b, c, states, slots, ends, initial_slots, token_slots, d, dt_bias, dt_min, dt_max: [(x.shape, x.dtype)],
+    ),
+    "scan_backward": Schema(
+        '(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor g, Tensor states, Tensor ends, Tensor? beta=None, Tensor? grad_last_states=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)',
+        (None, None, None, None, None, None),
+        lambda grad, q, k, v, g, states, ends, beta, grad_last_states: [(q.shape, torch.float32), (k.shape, torch.float32), (v.shape, torch.float32), (g.shape, torch.float32), ([*q.shape[:2], 1], torch.float32), (states.shape, torch.float32)],
     ),
     "matmul_all_reduce": Schema(
         '(Tensor x, Tensor weight, str group, Tensor? bias=None) -> Tensor',

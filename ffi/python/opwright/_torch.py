@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.dlpack import from_dlpack
 
 from ._autograd import FUNCTIONS, no_gradient, refuse_gradients, tensors_in
-from ._gradients import RULES
+from ._gradients import RULES, recurrent
 from ._native import OPERATORS, Group, Slot
 from ._schemas import SCHEMAS
 
@@ -54,10 +54,16 @@ def call(name: str, args: tuple[Any, ...], out: Any) -> Any:
 
     schema = SCHEMAS[name]
     given = [_as_torch(name, *parameter, arg) for parameter, arg in zip(_PARAMETERS[name], args, strict=True)]
-    if name in RULES and torch.is_grad_enabled():
-        # The backward pass of attention needs the log-sum-exp.
+    if (
+        name in RULES
+        and any(output.startswith("out") for output in RULES[name].keeps)
+        and torch.is_grad_enabled()
+    ):
+        # A backward pass needs the optional output, such as attention's log-sum-exp.
         given = [True if index in schema.flags and arg is False else arg for index, arg in enumerate(given)]
-    if _is_inside_func_grad() and name in FUNCTIONS:
+    if name in recurrent.RULES and torch.is_grad_enabled() and any(one.requires_grad for one in tensors):
+        returned = recurrent.call(name, dict(zip((key for key, _ in _PARAMETERS[name]), given, strict=True)))
+    elif _is_inside_func_grad() and name in FUNCTIONS:
         returned = FUNCTIONS[name].apply(*given)
     else:
         returned = getattr(torch.ops.opwright, name).default(*given)

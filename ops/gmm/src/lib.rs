@@ -26,9 +26,11 @@ pub use host::grouped_linear::*;
 pub use host::grouped_linear_backward::*;
 pub use host::linear::*;
 pub use host::linear_backward::*;
+pub use host::linear_cross_entropy::*;
 pub use host::pack::*;
 pub use host::pack_blocks::*;
 pub use host::unpack::*;
+pub use host::unpacked_linear::*;
 pub use opwright_gemm::{Activation, BlockFormat, Quant};
 
 /// The operators of this family.
@@ -41,4 +43,6 @@ pub static DEFINITIONS: &[&opwright_core::Definition] = &[
     &LINEAR_BACKWARD,
     &GROUPED_LINEAR_BACKWARD,
     &EMBEDDING,
+    &UNPACKED_LINEAR,
+    &LINEAR_CROSS_ENTROPY,
 ];

@@ -28,7 +28,9 @@ mod tiling;
 pub use host::causal_conv::*;
 pub use host::gated_delta_rule::*;
 pub use host::mamba2_scan::*;
+pub use host::scan_backward::*;
 pub use opwright_gemm::Activation;
 
 /// The operators of this family.
-pub static DEFINITIONS: &[&opwright_core::Definition] = &[&CAUSAL_CONV, &GATED_DELTA_RULE, &MAMBA2_SCAN];
+pub static DEFINITIONS: &[&opwright_core::Definition] =
+    &[&CAUSAL_CONV, &GATED_DELTA_RULE, &MAMBA2_SCAN, &SCAN_BACKWARD];

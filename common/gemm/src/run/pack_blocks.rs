@@ -1,12 +1,11 @@
 //! Packing the blocks of a GGUF file, and reading a channel of any block format back.
 
 use opwright_core::{Context, Draw, Result, Split, Tensor, Token, View, ViewMut};
-use opwright_simd::{Span, SpanMut};
+use opwright_simd::{Span, SpanMut, Vector, dispatch};
 
 use super::packing::write_panels;
 use crate::blocks::formats::BlockFormat;
-use crate::blocks::scales::minimum_position;
-use crate::blocks::{BLOCK, BLOCKS, Blocks, Offsets, SUPERBLOCK, Scaling};
+use crate::blocks::{BLOCK, BLOCKS, Blocks, Offsets, SUPERBLOCK};
 use crate::format::PANEL;
 use crate::micro::blocks::{Expanded, Scales, Superblock};
 use crate::micro::chunks;
@@ -99,7 +98,10 @@ impl Blocks {
 
             let groups = values.chunks_mut(scheme.group).zip(codes.chunks(scheme.group / 4));
             for (group, (values, lines)) in groups.take(ks.len().div_ceil(scheme.group)).enumerate() {
-                let (scale, offset) = scales.of_channel(scheme.scaling, group, channel);
+                let (scale, offset) = dispatch!(token, |simd| {
+                    let (scales, offsets) = scales.of_group(simd, scheme.scaling, group);
+                    (scales.to_array()[channel], offsets.to_array()[channel])
+                });
                 let shifted = self.shifted_zero_point(panel, ks.start + group * scheme.group, channel);
                 let (shift, offset) = shifted.unwrap_or((0.0, offset));
                 for (values, line) in values.as_chunks_mut::<4>().0.iter_mut().zip(lines) {
@@ -113,21 +115,5 @@ impl Blocks {
             }
             visit(ks.start, &values[..ks.len()]);
         }
-    }
-}
-
-impl Scales {
-    /// One group's scale and offset, with both levels multiplied out. That is exact.
-    fn of_channel(&self, scaling: Scaling, group: usize, channel: usize) -> (f32, f32) {
-        let scale = self.groups[group][channel];
-        if scaling == Scaling::Floats {
-            return (scale, self.offsets.get(group).map_or(0.0, |offsets| offsets[channel]));
-        }
-        let position = minimum_position(group);
-        let minimum = self.offsets[position / 2][channel].to_bits() >> (16 * (position % 2));
-        (
-            self.super_scale[channel] * f32::from(scale.to_bits() as i16),
-            self.super_minimum[channel] * f32::from(minimum as i16),
-        )
     }
 }

@@ -4,7 +4,7 @@
 //! the operands. When it runs, it fills them, and a [`Kernel`] multiplies a [`Left`] by a [`Right`].
 //! [`InPlaceKernel`] is for a few rows and a right operand that is read once, where it lies.
 //!
-//! Operands are made of 32-bit *words*, which hold one `f32` or the bf16 of two consecutive k.
+//! Operands are made of 32-bit *words*, which hold one `f32`, or the bf16 or `i16` of two consecutive k.
 
 mod in_place;
 mod operands;
@@ -37,7 +37,7 @@ impl Format {
         }
     }
 
-    /// The type of both operands: `f32` or bf16.
+    /// The type of both operands: `f32`, bf16, or `i16`, whose sums are the bits of `i32`.
     #[inline]
     pub fn dtype(&self) -> DType {
         self.kernel.left
@@ -74,14 +74,22 @@ impl Format {
         lines / columns.div_ceil(PANEL) * self.depth()
     }
 
+    pub(crate) fn name(&self) -> &'static str {
+        self.kernel.name
+    }
+
+    /// The rows that must follow a left operand. It may start at any row, and the kernel reads whole multiples.
+    pub(crate) fn spare_rows(&self) -> usize {
+        self.kernel.row_multiple - 1
+    }
+
     fn is_on_matrix_unit(&self) -> bool {
         self.kernel.left_layout != LeftLayout::Any
     }
 
     /// Reserves a left operand that is written row by row.
     pub fn reserve_rows(&self, slot: &mut WorkspaceLayout, rows: usize, k: usize) -> RowsRegion {
-        // An operand may start at any row, and the kernel reads whole multiples from there.
-        RowsRegion::reserve(slot, rows + self.kernel.row_multiple - 1, k.div_ceil(self.depth()))
+        RowsRegion::reserve(slot, rows + self.spare_rows(), k.div_ceil(self.depth()))
     }
 
     /// Reserves a left operand that is written k by k.

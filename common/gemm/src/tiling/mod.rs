@@ -10,6 +10,7 @@ pub(crate) mod input;
 pub(crate) mod row_blocks;
 mod tasks;
 pub(crate) mod transposed;
+pub(crate) mod unpacked;
 
 use opwright_core::{Hardware, Isa, Phase, Region, SlotsRegion, Split, Work, WorkspaceLayout};
 

@@ -15,7 +15,8 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .._native import release_free_memory
-from . import interfaces, invariance
+from . import interfaces, invariance, lora
+from .adapters import Adapter
 from .attention import Attention
 from .copies import Reducer
 from .embedding import Embedding
@@ -54,7 +55,7 @@ PARTS: tuple[type[Replacement], ...] = (
 )
 # These are recorded from their parts.
 PROGRAMS: tuple[type[Replacement], ...] = (Layer, Decoder, Encoder)
-REPLACEMENTS = PARTS + PROGRAMS
+REPLACEMENTS = (*PARTS, Adapter, *PROGRAMS)
 # On a module: why it stays on torch.
 REASON = "_opwright_reason"
 # On a module: why each of its matrices that is not quantised was left so.
@@ -74,11 +75,13 @@ def accelerate(
     model: nn.Module, quant: str | None, group_size: int | None, skip: Pattern | Iterable[Pattern] | None
 ) -> None:
     """Each step leaves the model right, and none is undone first, so a second call finishes the job."""
-    kept = kept_in_floats(model, skip)
-    packer = Packer(model, quant, group_size, kept)
-    replace_modules(model, packer)
-    record_programs(model, packer)
-    explain_weights(model, packer, kept)
+    # So a model ends up the same, whether it gets its adapters before this or after. Those stay as they are.
+    with lora.taken_off(model):
+        kept = kept_in_floats(model, skip)
+        packer = Packer(model, quant, group_size, kept)
+        replace_modules(model, packer)
+        record_programs(model, packer)
+        explain_weights(model, packer, kept)
 
 
 def replace_modules(model: nn.Module, packer: Packer) -> None:
@@ -143,12 +146,13 @@ def record_programs(model: nn.Module, packer: Packer) -> None:
 
 def recognise_copy(module: nn.Module) -> None:
     """Gives the copy of a replaced module a replacement of its own. Its children have theirs."""
-    for replacement in REPLACEMENTS:
-        # In a cycle of references, a child may not have its state yet.
-        if attempt(
-            lambda kind: kind.resembles(module) and not _replace(module, kind, AsTheyAre()), replacement
-        ):
-            return
+    with lora.taken_off(module):
+        for replacement in REPLACEMENTS:
+            # In a cycle of references, a child may not have its state yet.
+            if attempt(
+                lambda kind: kind.resembles(module) and not _replace(module, kind, AsTheyAre()), replacement
+            ):
+                return
 
 
 def _replace(module: nn.Module, replacement: type[Replacement], packer: Packer) -> str | None:

@@ -2,8 +2,9 @@
 
 import copy
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -16,7 +17,7 @@ from .. import _operators as ops
 from . import interfaces
 from .cache import update
 from .extents import Opaque
-from .linear import Stack, check_stacks
+from .linear import Stack, Training, check_stacks
 from .packer import Packer
 from .patches import callees, is_patched, strings
 from .recognition import Probe, Unrecognised, agree, attempt, require_agreement
@@ -61,6 +62,7 @@ class Attention(Replacement):
         )
         self.qkv = Stack.several(self, variant.projections, packer)
         self.output = Stack(self, ["o_proj"], packer)
+        self._training = Training(*self.qkv, self.output)
         products = "as one" if len(self.qkv) == 1 else f"in {len(self.qkv)} formats"
         self.summary = f"linear (Q, K and V {products}), rope, cache in place, attention, linear"
 
@@ -106,7 +108,10 @@ class Attention(Replacement):
             twin.scaling = 0.1 * width**-0.5
             if hasattr(twin, "attn_logit_softcapping"):
                 twin.attn_logit_softcapping = 2.0
-            forward = twin if variant is None else cls(twin, variant, Packer(twin)).run
+            forward = twin
+            if variant is not None:
+                ours = cls(twin, variant, Packer(twin))
+                forward = partial(ours.run, ours.project)
             history, results = DynamicCache(), []
             for past, length in ((0, 4), (4, 1)):
                 x, mask = probe.random(2, length, 8), probe.random(2, 1, length, past + length)
@@ -138,12 +143,21 @@ class Attention(Replacement):
             and "past_key_values" not in kwargs
             and kwargs.get("position_embeddings") is not None
         )
-        if fits and self.takes(x) and self.module.config._attn_implementation == interfaces.NAME:
-            return self.run(*args, **kwargs)
+        if fits and self.module.config._attn_implementation == interfaces.NAME:
+            if (project := self._training.projection(self, x)) is not None:
+                return self.run(project, *args, **kwargs)
+            if self.takes(x):
+                return self.run(self.project, *args, **kwargs)
         return self.stock(*args, **kwargs)
+
+    def project(self, x: Tensor, stacks: Sequence[Stack]) -> Any:
+        parts = [ops.linear(x, stack.weight(), stack.bias()) for stack in stacks]
+        return self.fenced(parts[0] if len(parts) == 1 else torch.cat(parts, -1))
 
     def run(
         self,
+        project: Callable[[Tensor, Sequence[Stack]], Tensor],
+        /,
         hidden_states: Tensor,
         position_embeddings: tuple[Tensor, Tensor],
         attention_mask: Tensor | None = None,
@@ -153,9 +167,7 @@ class Attention(Replacement):
         module, variant, heads, kv_heads = self.module, self.variant, self.heads, self.kv_heads
         batch, length, _ = hidden_states.shape
         cos, sin = self.tables(*position_embeddings)
-        parts = [ops.linear(hidden_states, stack.weight(), stack.bias()) for stack in self.qkv]
-        qkv = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
-        qkv = qkv.view(batch, length, heads + 2 * kv_heads, module.head_dim)
+        qkv = project(hidden_states, self.qkv).view(batch, length, heads + 2 * kv_heads, module.head_dim)
         if variant.norms:
             q, k, v = qkv.split_with_sizes((heads, kv_heads, kv_heads), 2)
             q = ops.rope(self._normalise(module.q_norm, q).transpose(1, 2), cos, sin)
@@ -169,6 +181,9 @@ class Attention(Replacement):
                 variant.sinks and module.sinks.requires_grad and torch.is_grad_enabled()
             )
             k, v = update(cache, k, v, module.layer_idx, recorded, kwargs)
+        elif v.requires_grad:
+            # A backward pass would keep all of the projection for it.
+            v = v.contiguous()
 
         if variant.softcap:
             kwargs["softcap"] = module.attn_logit_softcapping
@@ -176,7 +191,7 @@ class Attention(Replacement):
             kwargs["s_aux"] = module.sinks
         dropout = getattr(module, "attention_dropout", 0.0) if module.training else 0.0
         attended = interfaces.attend(module, q, k, v, attention_mask, dropout, module.scaling, **kwargs)
-        return self.fenced(ops.linear(attended.flatten(2), self.output.weight(), self.output.bias())), None
+        return project(attended.flatten(2), [self.output]), None
 
     def tables(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         """The model's rotary tables as ``rope`` takes them for ``[batch, heads, length, width]``."""

@@ -1,6 +1,7 @@
 """Checks, before each call, that a replacement still means what the modules that it skips would do."""
 
-from collections.abc import Collection, Mapping
+import copy
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from itertools import chain, repeat
 from operator import contains
@@ -27,10 +28,12 @@ _TRAINING = "it computes something else in training mode; call model.eval()"
 class _Kept:
     """Things that must remain the same objects, each once."""
 
-    def __init__(self) -> None:
+    def __init__(self, rows: Iterable[tuple[Any, str, Any]] = ()) -> None:
         self.rows: list[tuple[Any, str, Any]] = []
         """An owner, a name in it, and the value."""
         self._seen: set[tuple[int, str]] = set()
+        for row in rows:
+            self.add(*row)
 
     def add(self, owner: Any, name: str, value: Any) -> None:
         if (id(owner), name) not in self._seen:
@@ -62,6 +65,8 @@ class Guard:
         # class that must not get a ``__call__``.
         self._globals, self._attributes = _Kept(), _Kept()
         self._uncallable: list[type] = []
+        # Entries that are compared by value, with a copy of each.
+        self._values: list[tuple[dict[str, Any], str, Any]] = []
         self._visited: set[tuple[int, str | None]] = set()
         self.keep_own(module, *self._keep_code(type(module)))
         self.keep_own(module, *(table for table in ("_modules", "_parameters") if vars(module)[table]))
@@ -70,6 +75,12 @@ class Guard:
         """Each entry must remain the same object, or remain absent."""
         for key in keys:
             self._entries.add(table, key, table.get(key))
+
+    def keep_equal(self, table: dict[str, Any], *keys: str) -> None:
+        """Each entry must remain equal. It may be a list or a dictionary, which can change in place."""
+        for key in keys:
+            value = table.get(key)
+            self._values.append((table, key, value.copy() if isinstance(value, list | dict) else value))
 
     def keep_own(self, module: nn.Module, *names: str) -> None:
         """Likewise for attributes of the module that the guard serves."""
@@ -176,6 +187,24 @@ class Guard:
             if isinstance(column, list):
                 getattr(self, name).extend(column)
 
+    def around(self, module: nn.Module, wrappers: Mapping[str, nn.Module]) -> "Guard":
+        """The same checks, once each of these children has become a wrapper's ``base_layer``. Those are skipped too."""
+
+        def moved(table: dict[str, Any], name: str) -> tuple[dict[str, Any], str]:
+            is_wrapped = table is module._modules and name in wrappers
+            return (wrappers[name]._modules, "base_layer") if is_wrapped else (table, name)
+
+        guard = Guard.__new__(Guard)
+        for name, value in vars(self).items():
+            if not isinstance(getattr(Guard, name, None), cached_property):
+                setattr(guard, name, _Kept(value.rows) if isinstance(value, _Kept) else copy.copy(value))
+        guard._entries = _Kept([(*moved(table, name), value) for table, name, value in self._entries.rows])
+        guard._places = [moved(*place) for place in self._places]
+        guard._visited.clear()
+        for name in wrappers:
+            guard.skip(module, name)
+        return guard
+
     def _has_visited(self, module: nn.Module, name: str | None) -> bool:
         count = len(self._visited)
         self._visited.add((id(module), name))
@@ -187,7 +216,7 @@ class Guard:
             return self.obstacle(module) is None
         if not self._states:
             return type(module) is self._class and checks_pass(self._leaf_checks, module.__dict__)
-        return self._modules_hold(module) and self._code_holds()
+        return self._modules_hold(module) and self._code_holds() and not self._changed_value()
 
     def _modules_hold(self, module: nn.Module) -> bool:
         if type(module) is not self._class:
@@ -196,6 +225,12 @@ class Guard:
         if checks_pass(with_no_hooks, module.__dict__):
             return not (self._states and torch.is_grad_enabled() and self._is_hooked())
         return checks_pass(checks, module.__dict__) and not self._is_hooked()
+
+    def _changed_value(self) -> str | None:
+        for table, name, value in self._values:
+            if table.get(name) != value:
+                return name
+        return None
 
     def _code_holds(self) -> bool:
         return checks_pass(self._code_checks, {}) and not any(
@@ -252,6 +287,8 @@ class Guard:
                 return f"the {name} that it relies on was replaced"
         if any("__call__" in vars(kind) for kind in self._uncallable):
             return "the __call__ that it relies on was replaced"
+        if name := self._changed_value():
+            return f"the {name} that it relies on was changed"
         return HOOKED if self._states and self._is_hooked() else None
 
     def _is_hooked(self) -> bool:

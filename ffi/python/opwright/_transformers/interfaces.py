@@ -5,17 +5,23 @@ transformers may be only partly imported when this is, so nothing here imports i
 
 import inspect
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import _operators as ops
+from .._gradients.elementwise import Gating
+from .._gradients.routing import groups_of
+from .._native import Slot
 from . import masks
 from .activations import activation_name
 from .invariance import invariantly, is_invariant
 from .masks import Terms
 from .patches import is_patched
+from .training.recomputation import recomputable
 
 NAME = "opwright"
 # On a module: the name of the attention function that `accelerate` has put ours in place of.
@@ -95,8 +101,6 @@ def attend(
     **others: Any,
 ) -> Tensor:
     """``[batch, queries, heads, width]``."""
-    if dropout:
-        raise ValueError("opwright's attention has no dropout; call model.eval()")
     for option in (*_UNSUPPORTED, "cache"):
         if others.get(option) is not None:
             raise ValueError(f"opwright's attention does not support `{option}` of {type(module).__name__}")
@@ -126,7 +130,7 @@ def attend(
             bias = position_bias
             if bias is not None and bias.shape[-2] > 1:
                 bias = bias[..., start:stop, :]
-            arguments = module, query[:, :, start:stop], key, value, mask.rows(start, stop), 0.0, scaling
+            arguments = module, query[:, :, start:stop], key, value, mask.rows(start, stop), dropout, scaling
             blocks.append(attend(*arguments, softcap=softcap, s_aux=s_aux, position_bias=bias))
         return torch.cat(blocks, 1)
     visible = terms.mask
@@ -135,7 +139,8 @@ def attend(
 
     # Written straight into the order of the next projection, where that differs.
     out = None
-    if queries > 1 and not torch.compiler.is_compiling():
+    is_recorded = torch.is_grad_enabled() and any(one.requires_grad for one in (query, key, value))
+    if queries > 1 and not (is_recorded or torch.compiler.is_compiling()):
         out = query.new_empty(batch, queries, heads, value.shape[-1]).transpose(1, 2)
     options: dict[str, Any] = {
         "causal": terms.causal,
@@ -144,13 +149,21 @@ def attend(
         "softcap": softcap,
         "sinks": s_aux,
     }
+    if dropout:
+        # From torch's generator, which a checkpoint of the activations restores.
+        options |= {"dropout": dropout, "seed": torch.randint(1 << 62, [1], device=query.device)}
     is_padding = visible is not None and visible.dtype is torch.bool and visible.shape[:-1] == (batch, 1, 1)
-    if is_padding and is_invariant(module) and not torch.compiler.is_compiling():
+    if is_padding and is_invariant(module) and not (dropout or torch.compiler.is_compiling()):
         result = _without_left_padding(query, key, value, terms, options)
     else:
         result = ops.attention(
             query, key, value, visible, causal_offset=terms.causal_offset, out=out, **options
         )
+    by_token = _by_token(result)
+    return recomputable(by_token, _by_token, result) if by_token._base is None else by_token
+
+
+def _by_token(result: Tensor) -> Tensor:
     return result.transpose(1, 2).contiguous()
 
 
@@ -190,15 +203,8 @@ def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
     return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask
 
 
-class ExpertForm(NamedTuple):
-    """What an expert computes, as the options of ``fused_moe``."""
-
-    activation: str
-    gated: bool = True
-    interleaved: bool = False
-    limit: float | None = None
-    up_offset: float | None = None
-    alpha: float | None = None
+class ExpertForm(Gating):
+    """What an expert computes."""
 
     def is_basic(self, module: Any) -> bool:
         """Whether every device has a kernel for such experts."""
@@ -213,15 +219,19 @@ def experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     x = hidden_states.to(up.dtype) if torch.is_autocast_enabled(hidden_states.device.type) else hidden_states
     ids, weights = choices(module, x, top_k_index, top_k_weights)
     form = declared_form(module)
-    if form is not None and (form.is_basic(module) or (x.is_cpu and not torch.is_grad_enabled())):
-        up_bias, down_bias = (
-            getattr(module, name) if module.has_bias else None for name in bias_names(module)
-        )
+    up_bias, down_bias = (getattr(module, name) if module.has_bias else None for name in bias_names(module))
+    if (
+        form is not None
+        and (form.is_basic(module) or x.is_cpu)
+        and not wants_gradient(x, weights, *module.parameters())
+    ):
         result = ops.fused_moe(
             x, up, down, ids, weights, gate_up_bias=up_bias, down_bias=down_bias, **form._asdict()
         )
     else:
-        result = experts_in_steps(module, (up, down, None), x, ids, weights)
+        result = experts_in_steps(
+            module, x, ids, weights, partial(project, [up], up_bias), partial(project, [down], down_bias)
+        )
     return result.to(hidden_states.dtype)
 
 
@@ -240,23 +250,45 @@ def choices(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tenso
     return ids, weights if weights.dtype is x.dtype else weights.float()
 
 
-def experts_in_steps(module: Any, operands: ExpertWeights, x: Tensor, ids: Tensor, weights: Tensor) -> Any:
-    """The module's own gate between grouped products. Unlike ``fused_moe``, they have gradients."""
-    up, down, second_up = operands
-    count = up.shape[0]
-    up_bias, down_bias = (getattr(module, name) if module.has_bias else None for name in bias_names(module))
+def wants_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(one.requires_grad for one in tensors)
+
+
+def project(halves: Sequence[Any], bias: Any, rows: Any, ends: Any) -> Any:
+    """A grouped product with one weight, or with two of equal size side by side. Tensors, or slots."""
+    if len(halves) == 1:
+        return ops.grouped_linear(rows, halves[0], ends, bias)
+    width = halves[0].shape[1]
+    biases = [None if bias is None else bias.narrow(1, start, width) for start in (0, width)]
+    if type(rows) is not Slot:
+        return torch.cat(
+            [ops.grouped_linear(rows, half, ends, own) for half, own in zip(halves, biases, strict=True)], -1
+        )
+    sums = rows.program.buffer([rows.shape[0], 2 * width], rows.dtype)
+    for start, half, own in zip((0, width), halves, biases, strict=True):
+        ops.grouped_linear(rows, half, ends, own, out=sums.narrow(1, start, width))
+    return sums
+
+
+def experts_in_steps(
+    module: Any,
+    x: Any,
+    ids: Any,
+    weights: Any,
+    up: Callable[..., Any],
+    down: Callable[..., Any],
+    gate: Callable[..., Any] | None = None,
+) -> Any:
+    """``up`` and ``down`` are given rows and their ends. By default the ``gate`` between them is the module's own.
+
+    Unlike ``fused_moe``, this keeps what a backward pass needs, and so multiplies nothing twice.
+    """
+    count = module.down_proj.shape[0]
+    gate = gate or (module._apply_gate if module.has_gate else module.act_fn)
     rows, slots, ends = ops.permute(x, ids, count)
-    if second_up is None:
-        rows = ops.grouped_linear(rows, up, ends, up_bias)
-    else:
-        biases = (None, None) if up_bias is None else up_bias.chunk(2, -1)
-        halves = zip((up, second_up), biases, strict=True)
-        rows = torch.cat([ops.grouped_linear(rows, half, ends, bias) for half, bias in halves], -1)
-    rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
-    rows = ops.grouped_linear(rows, down, ends, down_bias)
+    rows = down(gate(up(rows, ends)), ends)
     if module.has_post_expert_norm:
-        owners = torch.searchsorted(ends, torch.arange(rows.shape[0], device=x.device), right=True)
-        rows = module._apply_post_expert_norm(rows, owners.clamp_max(count - 1))
+        rows = module._apply_post_expert_norm(rows, groups_of(rows.shape[0], ends).clamp_max(count - 1))
     return ops.unpermute(rows, slots, weights)
 
 

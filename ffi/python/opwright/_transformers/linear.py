@@ -1,6 +1,6 @@
 """Linear layers, alone and in an MLP."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,9 +8,12 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .. import _operators as ops
+from .._gradients.elementwise import Gating
+from . import lora
 from .activations import activation_name, settings
 from .guard import Guard
 from .invariance import is_invariant
+from .lora import LowRank
 from .packer import Packer
 from .parts import Fetch, Part, fetch_now, joined
 from .patches import is_patch
@@ -18,6 +21,8 @@ from .patches import names as names_in
 from .recognition import Probe, Unrecognised, agree, attempt, require_agreement
 from .replacement import Replacement, replacement_of
 from .trace import Allowed, trace
+from .training import logits, networks
+from .training.products import Frozen, is_training, product
 from .weights import FLOATS, PackedWeight, floating_parameter, matrix_of, operand_of
 
 #: ``linear`` takes a part of a packed weight from a multiple of so many rows.
@@ -64,7 +69,10 @@ class Linear(Replacement):
         return self.stock(*args, **kwargs)
 
     def run(self, x: Tensor) -> Any:
-        parameters = self.module._parameters
+        module = self.module
+        parameters = module._parameters
+        if is_training(module, x) and self.on_cpu and not parameters["weight"].requires_grad:
+            return self._train(x, ())
         weight, bias = operand_of(parameters["weight"]), parameters["bias"]
         if self.columns is None:
             return self.fenced(ops.linear(x, weight, bias))
@@ -77,6 +85,29 @@ class Linear(Replacement):
             ..., start % PANEL :
         ]
         return share.clone(memory_format=torch.contiguous_format) if bias is None else share + bias
+
+    def run_adapted(self, low_ranks: Mapping[str, list[LowRank]], _: Any, x: Tensor, *others: Any) -> Any:
+        """The result with these adapters, in training. Otherwise None, as peft's own steps are as good."""
+        module = self.module
+        if others or x.dtype is not self.dtype or self.autocasts() or module.weight.requires_grad:
+            return None
+        trains = is_training(module, x, *(one.a.weight for one in low_ranks["weight"]))
+        return self._train(x, low_ranks["weight"]) if trains else None
+
+    def _train(self, x: Tensor, low_ranks: Sequence[LowRank]) -> Any:
+        parameters = self.module._parameters
+        (weight,), bias = Frozen.halves_of(parameters["weight"]), parameters["bias"]
+        if self.columns is None:
+            updates = [one.update() for one in low_ranks]
+            is_deferred = logits.is_deferred(self.module) and x.dim() > 1
+            return (
+                logits.defer(x, weight, updates, bias) if is_deferred else product(x, [weight], updates, bias)
+            )
+        extra = self.columns.start % PANEL
+        weight = weight._replace(start=self.columns.start - extra, stop=self.columns.stop)
+        result = product(x, [weight], [one.update(extra) for one in low_ranks])
+        result = result[..., extra:].clone() if extra else result
+        return result if bias is None else result + bias
 
 
 def check_linear(module: nn.Module, base: type[nn.Module] = nn.Linear) -> None:
@@ -142,7 +173,9 @@ class Stack:
                 raise Unrecognised(f"its {name} is a part of another module's matrix")
             parent.guard.skip(parent.module, name)
             parent.guard.include(own.guard, layer)
-        self.width: int = sum(_extents(layer)[0] for layer in layers)
+        self.widths = [_extents(layer)[0] for layer in layers]
+        self.width = sum(self.widths)
+        self.names = names
         self.tables: list[dict[str, Any]] = [layer._parameters for layer in layers]
         """Each child's parameters. The first one's weight leads to the whole matrix."""
         self._is_packed = matrix_of(layers[0].weight) is not None
@@ -163,6 +196,46 @@ class Stack:
         if len(self._biased) > 1:
             return torch.cat([parameters["bias"] for parameters in self._biased])
         return self._biased[0]["bias"] if self._biased else None
+
+
+class Training:
+    """The products of a parent's stacks in training, whether or not their layers have got adapters since."""
+
+    def __init__(self, *stacks: Stack) -> None:
+        self._tables = [table for stack in stacks for table in stack.tables]
+        self._adapted: tuple[dict[str, Any], Guard] | None = None
+
+    def projection(self, parent: Replacement, x: Any) -> Callable[[Tensor, Sequence[Stack]], Tensor] | None:
+        """What multiplies rows by some of the stacks, if this call of the parent is one of training."""
+        module = parent.module
+        if not (isinstance(x, Tensor) and is_training(module, x) and x.is_cpu and parent.on_cpu):
+            return None
+        wrappers = {
+            name: child
+            for name, child in module._modules.items()
+            if lora.is_layer(child) and replacement_of(child)
+        }
+        if not wrappers:
+            self._adapted = None
+        elif self._adapted is None or self._adapted[0] != wrappers:
+            self._adapted = wrappers, parent.guard.around(module, wrappers)
+        guard = parent.guard if self._adapted is None else self._adapted[1]
+        if x.dtype is not parent.dtype or parent.autocasts() or not guard.holds(module):
+            return None
+        low_ranks: dict[str, Any] = {name: lora.low_ranks(wrapper) for name, wrapper in wrappers.items()}
+        if None in low_ranks.values() or any(table["weight"].requires_grad for table in self._tables):
+            return None
+
+        def project(x: Tensor, stacks: Sequence[Stack]) -> Any:
+            weights = [weight for stack in stacks for weight in Frozen.halves_of(stack.tables[0]["weight"])]
+            updates, start = [], 0
+            for stack in stacks:
+                for name, width in zip(stack.names, stack.widths, strict=True):
+                    updates += [one.update(start) for one in low_ranks.get(name, ())]
+                    start += width
+            return product(x, weights, updates, joined([stack.bias() for stack in stacks]))
+
+        return project
 
 
 def skip_activation(guard: Guard, parent: nn.Module, name: str) -> None:
@@ -212,7 +285,9 @@ class Mlp(Part):
         self.second_up = others[0] if others else None
         """The up projection, if `up` is the gate alone."""
         self.down = Stack(self, [down], packer)
-        self._up_tables = [table for stack in (self.up, *others) for table in stack.tables]
+        self._ups = self.up, *others
+        self._up_tables = [table for stack in self._ups for table in stack.tables]
+        self._training = Training(*self._ups, self.down)
         self.summary = "gated_ffn" if self.gated else "ffn"
 
     @staticmethod
@@ -289,12 +364,12 @@ class Mlp(Part):
         return ops.ffn(x, up, down, up_bias, down_bias, self.activation)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Its layers have gradients one by one, and the fused operators have none.
-        if (
-            len(args) != 1
-            or kwargs
-            or not self.takes(args[0])
-            or (torch.is_grad_enabled() and args[0].requires_grad)
-        ):
+        x: Any = args[0] if len(args) == 1 and not kwargs else None
+        if (project := self._training.projection(self, x)) is not None:
+            return project(
+                networks.gate(Gating(self.activation, self.gated), project(x, self._ups)), [self.down]
+            )
+        # Its layers keep their results for a backward pass, where the fused operators would multiply again.
+        if not self.takes(x) or (torch.is_grad_enabled() and x.requires_grad):
             return self.stock(*args, **kwargs)
-        return self.compute(fetch_now, args[0])
+        return self.compute(fetch_now, x)

@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -13,6 +15,7 @@ from .. import _operators as ops
 from . import interfaces
 from .interfaces import ExpertForm
 from .linear import Mlp, check_operand, skip_activation
+from .lora import LowRank
 from .packer import Packer
 from .parts import Fetch, Part, fetch_now
 from .patches import callees, is_patch, is_patched
@@ -20,6 +23,7 @@ from .recognition import Probe, Unrecognised, attempt, require_agreement
 from .replacement import Replacement
 from .router import Router
 from .trace import Allowed, Trace, trace
+from .training import networks, products
 from .weights import floating_parameter, up_operand_of
 
 # Pickles of format 1 find `Router` here.
@@ -90,7 +94,7 @@ class Experts(Part):
             packer.pack([(module, name)], module.is_transposed)
             check_operand(module._parameters[name], module.is_transposed)
             self.guard.keep_parameter(module, name)
-        self._parameters, self._names = module._parameters, names
+        self._parameters, self.names = module._parameters, names
         self._up_halves = _UpHalves(module._parameters)
         self.guard.keep_own(module, "config", "act_fn", *_FLAGS)
         self.guard.keep_attribute(type(module), "_apply_gate")
@@ -182,7 +186,7 @@ class Experts(Part):
         return is_alike and self.on_cpu and not mlp.has_biases
 
     def _operands(self, fetch: Fetch) -> interfaces.ExpertWeights:
-        first, down = self._names
+        first, down = self.names
         return fetch(self._parameters, first), fetch(self._parameters, down), fetch(self._up_halves, first)
 
     def compute(
@@ -208,14 +212,58 @@ class Experts(Part):
             options["shared_weights"] = None if shared_weights is None else shared_weights.reshape(-1)
         return ops.fused_moe(x, gate_up, down, ids, weights, up=up, **options)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        x = args[0] if len(args) == 3 and not kwargs else None
-        if not (isinstance(x, Tensor) and (x.dtype is self.dtype or self.autocasts()) and self.reaches(x)):
-            return self.stock(*args, **kwargs)
-        module, rows = self.module, x.to(self.dtype)
+    def in_steps(
+        self, fetch: Fetch, x: Any, ids: Any, weights: Any, additions: Sequence[Callable[..., Any]] = ()
+    ) -> Any:
+        """The ``additions`` are given each product's result, its rows and their ends, and return a new result."""
+        gate_up, down, up = self._operands(fetch)
+        biases = [fetch(self._parameters, name) for name in self._bias_names] or [None, None]
+
+        def step(index: int, halves: list[Any], rows: Any, ends: Any) -> Any:
+            result = interfaces.project(halves, biases[index], rows, ends)
+            return additions[index](result, rows, ends) if additions else result
+
+        steps = partial(step, 0, [gate_up] if up is None else [gate_up, up]), partial(step, 1, [down])
+        gate = self.form.apply if self.form and self.on_cpu else None
+        return interfaces.experts_in_steps(self.module, x, ids, weights, *steps, gate)
+
+    def _train(self, low_ranks: Mapping[str, list[LowRank]], x: Tensor, ids: Tensor, weights: Tensor) -> Any:
+        def step(index: int, rows: Tensor, ends: Tensor) -> Any:
+            name = self.names[index]
+            frozen = products.Frozen.halves_of(self._parameters[name], grouped=True)
+            bias = self._parameters[self._bias_names[index]] if self._bias_names else None
+            return products.product(
+                rows, frozen, [one.update() for one in low_ranks.get(name, ())], bias, ends
+            )
+
+        steps = partial(step, 0), partial(step, 1)
+        if self.form is not None and not self._bias_names:
+            return networks.experts(
+                x, ids, weights, self._parameters["down_proj"].shape[0], self.form, *steps
+            )
+        gate = self.form and partial(networks.gate, self.form)
+        return interfaces.experts_in_steps(self.module, x, ids, weights, *steps, gate)
+
+    def run_adapted(self, low_ranks: Mapping[str, list[LowRank]], compute: Any, *args: Any) -> Any:
+        """The result with these adapters, if any, or None for a call that is not the usual one.
+
+        Outside training, ``compute`` stands for this one's own.
+        """
+        module, x = self.module, args[0]
+        if len(args) != 3 or not (x.dtype is self.dtype or self.autocasts()) or not self.reaches(x):
+            return None
+        rows = x.to(self.dtype)
         ids, weights = interfaces.choices(module, rows, *args[1:])
-        if self._is_basic or (self.form is not None and not self.wants_gradient(x, weights)):
-            result = self.compute(fetch_now, rows, ids, weights)
-        else:
-            result = interfaces.experts_in_steps(module, self._operands(fetch_now), rows, ids, weights)
-        return self.fenced(result).to(x.dtype)
+        factors = (one.a.weight for own in low_ranks.values() for one in own)
+        trains = self.on_cpu and products.is_training(module, x, weights, *factors)
+        if trains and not any(self._parameters[name].requires_grad for name in self.names):
+            return self._train(low_ranks, rows, ids, weights).to(x.dtype)
+        if compute is None:
+            is_fused = self.form is not None and not self.wants_gradient(x, weights)
+            compute = self.compute if is_fused else self.in_steps
+        return self.fenced(compute(fetch_now, rows, ids, weights)).to(x.dtype)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        is_usual = args and isinstance(args[0], Tensor) and not kwargs
+        result = self.run_adapted({}, None, *args) if is_usual else None
+        return self.stock(*args, **kwargs) if result is None else result

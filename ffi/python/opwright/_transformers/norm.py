@@ -1,6 +1,7 @@
 """RMS norms, with and without a gate, and layer norms."""
 
 import inspect
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -16,6 +17,7 @@ from .patches import bindings, is_patch
 from .recognition import Probe, Unrecognised, agree, attempt, require_agreement
 from .replacement import Replacement
 from .trace import Allowed, Trace, trace
+from .training.recomputation import recomputable
 from .weights import FLOATS, floating_parameter
 
 _OPERATIONS = ("_fused_rms_norm", "add", "div", "mean", "mul", "pow", "rsqrt", "sqrt")
@@ -112,6 +114,12 @@ class Norm(Part):
 
     def compute(self, fetch: Fetch, x: Any, residual: Any = None) -> Any:
         """With a ``residual``, returns the normalised sum and the sum."""
+        weight, epsilon = self._operands(fetch, x)
+        if residual is None:
+            return ops.rms_norm(x, weight, epsilon)
+        return ops.add_rms_norm(x, residual, weight, epsilon)
+
+    def _operands(self, fetch: Fetch, x: Any) -> tuple[Any, float]:
         module: Any = self._module()
         if self.is_weightless:
             weight = ones(x, x.shape[-1])
@@ -119,10 +127,7 @@ class Norm(Part):
             weight = fetch(module._parameters, "weight")
             weight = plus_one(weight) if self.centred else weight
         epsilon = getattr(module, self.epsilon)
-        epsilon = _DEFAULT_EPSILON if epsilon is None else epsilon
-        if residual is None:
-            return ops.rms_norm(x, weight, epsilon)
-        return ops.add_rms_norm(x, residual, weight, epsilon)
+        return weight, _DEFAULT_EPSILON if epsilon is None else epsilon
 
     def accepts(self, dtype: torch.dtype) -> bool:
         return dtype is self.dtype or (self.is_weightless and dtype in FLOATS)
@@ -135,7 +140,11 @@ class Norm(Part):
             return self.stock(*args, **kwargs)
         if self._shape is not None and args[0].shape[-1:] != self._shape:
             return self.stock(*args)
-        return self.compute(fetch_now, args[0])
+        result = self.compute(fetch_now, args[0])
+        if not result.requires_grad:
+            return result
+        weight, epsilon = self._operands(fetch_now, args[0])
+        return recomputable(result, partial(ops.rms_norm, eps=epsilon), args[0], weight)
 
 
 def _check_default_epsilon(dtypes: tuple[torch.dtype, ...]) -> None:
@@ -220,7 +229,7 @@ class GatedNorm(Part):
                 and gate.dtype is self.dtype
                 and gate.shape == x.shape
             )
-            if fits and not self.wants_gradient(x, gate):
+            if fits:
                 return self.compute(fetch_now, x, gate)
         return self.stock(*args, **kwargs)
 
@@ -279,6 +288,7 @@ class LayerNorm(Part):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         x: Any = args[0] if len(args) == 1 and not kwargs else None
         fits = self.takes(x) and not x.is_nested and x.shape[-1:] == self.module.normalized_shape
+        # torch's own backward pass keeps its statistics, and is the faster.
         if not fits or self.wants_gradient(x):
             return self.stock(*args, **kwargs)
         return self.compute(fetch_now, x)

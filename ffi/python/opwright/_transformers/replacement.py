@@ -103,13 +103,14 @@ class Replacement:
         """As `takes`, whatever the dtypes.
 
         If the input needs no gradient, a backward pass stops short of the kernels, and no error would say
-        that their weights went without one.
+        that their weights went without one. In training mode, a packed weight gets its gradient from torch.
         """
-        return (
-            (x.is_cpu if self.on_cpu else x.is_cuda)
-            and self.guard.holds(self.module)
-            and not (torch.is_grad_enabled() and not x.requires_grad and self.guard.trainable())
-        )
+        module = self.module
+        if not ((x.is_cpu if self.on_cpu else x.is_cuda) and self.guard.holds(module)):
+            return False
+        if not torch.is_grad_enabled() or (x.requires_grad and not module.training):
+            return True
+        return not self.guard.trainable(packed_only=x.requires_grad)
 
     def fenced(self, result: Tensor) -> Any:
         """A packed weight cannot get a gradient. If one wants it, a backward pass raises here."""
@@ -132,7 +133,7 @@ class _Fence(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grad: Tensor) -> Any:
-        why = "a packed weight (freeze it with requires_grad_(False))"
+        why = "a packed weight in eval mode (freeze it with requires_grad_(False), or call model.train())"
         return torch.ops.opwright._missing_gradient(grad, grad[0].shape, grad[0].dtype, "accelerate", why)
 
 

@@ -38,6 +38,7 @@ attention_operator! {
         /// Of the output's shape, and of q's dtype or f32. The output is multiplied by its sigmoid. Only the CPU takes it.
         gate: tensor(FLOAT),
     }
+    with_dropout
     outputs {
         /// `[B, heads, Lq, Dv]`.
         out: Output::new("q", "[*q.shape[:3], v.shape[3]]"),

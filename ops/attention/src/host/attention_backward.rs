@@ -40,6 +40,7 @@ attention_operator! {
         /// Whether `grad_sinks` is returned too.
         return_grad_sinks: value(bool) = false,
     }
+    with_dropout
     outputs {
         /// The gradient of `q`.
         grad_q: Output::new("q", "q.shape"),

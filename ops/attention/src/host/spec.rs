@@ -1,6 +1,6 @@
 //! What all forms of attention have in common. Each operator is lowered to a [`Spec`].
 
-use opwright_core::{Accepts, DType, Layout, Result, ensure, expect};
+use opwright_core::{Accepts, DType, Error, ErrorKind, Layout, Result, ensure, expect};
 
 use crate::variants::Ragged;
 
@@ -52,6 +52,21 @@ pub(crate) struct Options<T> {
     pub(crate) sinks: Option<T>,
     pub(crate) relative_bias: Option<T>,
     pub(crate) alibi_slopes: Option<T>,
+    pub(crate) dropout: Option<Dropout<T>>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Dropout<T> {
+    pub(crate) probability: f64,
+    /// A call that has been checked has one.
+    pub(crate) seed: Option<T>,
+}
+
+impl<T> Dropout<T> {
+    /// None for a probability of zero.
+    pub(crate) fn new(probability: f64, seed: Option<T>) -> Option<Self> {
+        (probability != 0.0).then_some(Self { probability, seed })
+    }
 }
 
 impl<T> Options<T> {
@@ -66,6 +81,7 @@ impl<T> Options<T> {
             sinks: None,
             relative_bias: None,
             alibi_slopes: None,
+            dropout: None,
         }
     }
 
@@ -97,9 +113,28 @@ pub(crate) trait LowerBackward<T>: Lower<T> {
     fn upstream(&self) -> Upstream<T>;
 }
 
-/// [`operator!`](opwright_core::operator), with the [`Options`] among two lists of its own.
+/// [`operator!`](opwright_core::operator), with the [`Options`] among two lists of its own. `with_dropout` adds that after them.
 macro_rules! attention_operator {
-    ($Args:ident { $($head:tt)* } optional { $($first:tt)* } and_options { $($last:tt)* } $($rest:tt)*) => {
+    ($Args:ident { $($head:tt)* } optional $first:tt and_options $last:tt with_dropout $($rest:tt)*) => {
+        attention_operator! {
+            @define $Args { $($head)* } $first $last
+            {
+                /// The probability that a weight of the softmax is zeroed, rounded to a multiple of 2^-16. The others
+                /// are divided by the share that is kept. Only the CPU takes any but 0.
+                dropout: value(f64) = 0.0,
+                /// `[1]`, with `dropout`. It chooses the weights, by each query's place in q and each key's in its sequence.
+                seed: tensor(opwright_core::INDEX),
+            }
+            |args| $crate::host::spec::Dropout::new(args.dropout, args.seed), $($rest)*
+        }
+    };
+    ($Args:ident { $($head:tt)* } optional $first:tt and_options $last:tt $($rest:tt)*) => {
+        attention_operator! { @define $Args { $($head)* } $first $last {} |_args| None, $($rest)* }
+    };
+    (
+        @define $Args:ident { $($head:tt)* } { $($first:tt)* } { $($last:tt)* } { $($extra:tt)* }
+        |$args:ident| $dropout:expr, $($rest:tt)*
+    ) => {
         opwright_core::operator! {
             $($head)*
             optional {
@@ -124,6 +159,7 @@ macro_rules! attention_operator {
                 relative_bias: tensor(opwright_core::FLOAT),
                 /// `[heads]`, of q's dtype or f32. Adds `-alibi_slopes[h] * abs(d)` to each score. Only the CPU takes it.
                 alibi_slopes: tensor(opwright_core::FLOAT),
+                $($extra)*
             }
             $($rest)*
         }
@@ -133,6 +169,7 @@ macro_rules! attention_operator {
             where
                 T: Copy,
             {
+                let $args = self;
                 $crate::host::spec::Options {
                     causal: self.causal,
                     causal_offset: self.causal_offset,
@@ -142,6 +179,7 @@ macro_rules! attention_operator {
                     sinks: self.sinks,
                     relative_bias: self.relative_bias,
                     alibi_slopes: self.alibi_slopes,
+                    dropout: $dropout,
                 }
             }
         }
@@ -298,16 +336,20 @@ impl Options<Layout> {
         }
         ensure!(self.window != Some(0), Value, "window", "1 or more", 0);
         self.scale.map_or(Ok(()), |scale| expect::finite("scale", scale))?;
-        if let Some(cap) = self.softcap {
+        if let Some(Dropout { probability, seed }) = &self.dropout {
             ensure!(
-                cap > 0.0 && (cap as f32).is_normal(),
+                (0.0..=1.0).contains(probability),
                 Value,
-                "softcap",
-                "a positive number within f32's range",
-                cap
+                "dropout",
+                "a probability, from 0 to 1",
+                probability
             );
+            let Some(seed) = seed else {
+                return Err(Error::new(ErrorKind::Missing, "seed", "one for the dropout", "none"));
+            };
+            expect::shape("seed", seed, &[1])?;
         }
-        Ok(())
+        self.softcap.map_or(Ok(()), expect::softcap)
     }
 }
 

@@ -7,8 +7,8 @@ attention_operator! {
     VarlenAttention {
         /// Attention over sequences of different lengths that lie end to end.
         ///
-        /// Each sequence gets the bits that `attention` would give it alone. Queries past the last
-        /// sequence see no key.
+        /// Without dropout, each sequence gets the bits that `attention` would give it alone. Queries past the
+        /// last sequence see no key.
         pub fn varlen_attention -> VarlenAttention, VARLEN_ATTENTION;
         formula: "out[q_ends[b-1]:q_ends[b]] = attention(q[the same rows], k[kv_ends[b-1]:kv_ends[b]], v[the same rows])",
         required {
@@ -31,6 +31,7 @@ attention_operator! {
         /// Of the output's shape, and of q's dtype or f32. The output is multiplied by its sigmoid. Only the CPU takes it.
         gate: tensor(FLOAT),
     }
+    with_dropout
     outputs {
         /// `[T, heads, Dv]`.
         out: Output::new("q", "[*q.shape[:2], v.shape[-1]]"),

@@ -59,6 +59,7 @@ fn expect_portable(spec: &Spec<Layout>, device: &str) -> Result<()> {
         ("relative_bias", spec.options.relative_bias),
         ("alibi_slopes", spec.options.alibi_slopes),
     ];
+    opwright_core::expect::only_on_cpu(&[("dropout", spec.options.dropout.is_some())], device)?;
     match options.into_iter().find_map(|(name, tensor)| Some((name, tensor?))) {
         Some((name, tensor)) => {
             let expected = format!("none, as the {device} has no kernel for it");

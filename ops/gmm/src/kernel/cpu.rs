@@ -3,12 +3,14 @@
 use std::ops::Range;
 
 use opwright_core::{Arena, Context, Result, View, ViewMut, ensure, with_float};
-use opwright_gemm::{Activation, Codes, Operands, Permutation, Weight};
+use opwright_gemm::{Activation, Codes, Initial, Operands, Permutation, UnpackedOperands, Weight};
 
 use crate::host::pack_options::Options;
+use crate::tiling::unpacked::UnpackedTiling;
 use crate::tiling::{BackwardTiling, CopyTiling, LinearTiling, PackTiling, SumTiling};
 use crate::{
     Embedding, GroupedLinear, GroupedLinearBackward, Linear, LinearBackward, Pack, PackBlocks, Unpack,
+    UnpackedLinear,
 };
 
 pub(crate) fn pack(
@@ -177,6 +179,24 @@ pub(crate) fn grouped_linear(
     product(args.x, out, tiling, context, workspace, |multiply| multiply(layer()))?;
     with_float!(out.dtype(), T => (covered..args.x.rows()).for_each(|row| out.row::<T>(row).clear()));
     Ok(())
+}
+
+pub(crate) fn unpacked_linear(
+    args: &UnpackedLinear<View>,
+    outputs: &mut [ViewMut],
+    tiling: &UnpackedTiling,
+    context: &Context,
+    mut workspace: Arena,
+) -> Result<()> {
+    let whole = Weight::new("weight", args.weight)?;
+    args.ends.map(|ends| ends.indices(0).check_ends("ends", args.x.rows())).transpose()?;
+    let operands = UnpackedOperands {
+        x: args.x,
+        weight: whole.channels(args.start..args.stop.unwrap_or(whole.shape().columns)),
+        ends: args.ends,
+        initial: args.addend.map_or(Initial::Zero, Initial::Rows),
+    };
+    tiling.product.run(context, &operands, &mut outputs[0], &mut workspace)
 }
 
 /// `out[g] = left[rows_of(g)]^T * right[rows_of(g)]`. A second output gets the sum of each group's rows of `left`.

@@ -1,9 +1,13 @@
 //! The formulas in plain `f64`.
 
-use opwright_core::reference::{Array, Expected};
-use opwright_gemm::reference::{activate, product};
+use opwright_core::DType;
+use opwright_core::reference::{Array, Expected, unit_roundoff};
+use opwright_gemm::reference::{Unpacked, activate, product};
 
-use crate::{Embedding, GroupedLinear, GroupedLinearBackward, Linear, LinearBackward};
+use crate::{
+    Embedding, GroupedLinear, GroupedLinearBackward, Linear, LinearBackward, LinearCrossEntropy,
+    UnpackedLinear,
+};
 
 pub(crate) fn linear(
     Linear { x, weight, bias, activation, start, stop, .. }: &Linear<&Array>,
@@ -28,6 +32,90 @@ pub(crate) fn grouped_linear(
         None => vec![Expected::exact(0.0); weight.shape[1]],
     };
     [x.rows().enumerate().flat_map(row).collect()]
+}
+
+pub(crate) fn unpacked_linear(args: &UnpackedLinear<&Array>) -> [Vec<Expected>; 1] {
+    let UnpackedLinear { x, weight, ends, transposed, addend, .. } = *args;
+    let all = weight.shape[weight.shape.len() - 2];
+    let channels = args.start..args.stop.unwrap_or(all);
+    let columns = if transposed { weight.width() } else { channels.len() };
+    let ends = ends.map_or(&[f64::INFINITY][..], |ends| &ends.data);
+    let of_group = |group: usize| {
+        let channels = group * all + channels.start..group * all + channels.end;
+        Unpacked::new(weight, channels, x.dtype, [transposed, args.int16])
+    };
+    let groups: Vec<_> = (0..ends.len()).map(of_group).collect();
+    let row = |(index, row): (usize, &[f64])| match ends.iter().position(|&end| (index as f64) < end) {
+        Some(group) => groups[group].product(row),
+        None => vec![Expected::exact(0.0); columns],
+    };
+    let add = |(index, sum): (usize, Expected)| match addend {
+        Some(addend) if sum != Expected::ANY => {
+            Expected::sum([sum, addend.data[index % addend.data.len()].into()])
+        }
+        _ => sum,
+    };
+    [x.rows().enumerate().flat_map(row).enumerate().map(add).collect()]
+}
+
+pub(crate) fn linear_cross_entropy(args: &LinearCrossEntropy<&Array>) -> Vec<Vec<Expected>> {
+    let LinearCrossEntropy { x, weight, targets, bias, scale, softcap, .. } = *args;
+    let unit = unit_roundoff(DType::F32);
+    let words = weight.shape[0];
+    let [of_logits, of_gradient] =
+        [false, true].map(|transposed| Unpacked::new(weight, 0..words, x.dtype, [transposed, args.int16]));
+    let mut losses = Vec::new();
+    let mut gradients = Vec::new();
+    for (row, &target) in x.rows().zip(&targets.data) {
+        let logit = |(word, sum): (usize, Expected)| {
+            let biased = Expected::sum([sum, bias.map_or(0.0, |bias| bias.data[word]).into()]);
+            let scaled = biased.times(Expected::exact(scale).rounded(DType::F32)).rounded(DType::F32);
+            let value = softcap.map_or(scaled.value, |cap| cap * (scaled.value / cap).tanh());
+            Expected { value, slack: scaled.slack + softcap.map_or(0.0, |_| 24.0 * unit * value.abs()) }
+        };
+        let logits: Vec<_> = of_logits.product(row).into_iter().enumerate().map(logit).collect();
+        if target < 0.0 || !logits.iter().all(|logit| (logit.value + logit.slack).is_finite()) {
+            let all = if target < 0.0 { Expected::exact(0.0) } else { Expected::ANY };
+            losses.push(all);
+            gradients.extend(vec![all; row.len()]);
+            continue;
+        }
+        let target = target as usize;
+        let greatest = logits.iter().fold(f64::MIN, |greatest, logit| logit.value.max(greatest));
+        let total: f64 = logits.iter().map(|logit| (logit.value - greatest).exp()).sum();
+        // Of a probability's logarithm: the logits' error twice, and those of an exponential and of the sum.
+        let shift = logits.iter().fold(0.0, |most, logit| logit.slack.max(most));
+        let error = |logit: Expected| {
+            2.0 * shift + (2.0 * (greatest - logit.value) + 8.0 * (words as f64).sqrt() + 16.0) * unit
+        };
+        losses.push(Expected {
+            value: total.ln() + greatest - logits[target].value,
+            slack: error(logits[target]),
+        });
+
+        let slope = |logit: Expected| match softcap {
+            Some(cap) => Expected {
+                value: 1.0 - (logit.value / cap).powi(2),
+                slack: 2.0 * logit.slack / cap + 8.0 * unit,
+            },
+            None => Expected::exact(1.0),
+        };
+        let probability = |(word, &logit): (usize, &Expected)| {
+            let value = if word == target { 0.0 } else { (logit.value - greatest).exp() / total };
+            Expected {
+                value,
+                slack: value * error(logit).min(80.0).exp_m1() + 4.0 * f64::from(f32::MIN_POSITIVE),
+            }
+        };
+        let others: Vec<_> = logits.iter().enumerate().map(probability).collect();
+        let pull = Expected::sum(others.iter().copied()).times(slope(logits[target])).times(-1.0);
+        let rounding = if x.dtype == DType::Bf16 { DType::Bf16 } else { DType::F32 };
+        let pushes: Vec<_> =
+            others.iter().zip(&logits).map(|(p, &logit)| p.times(slope(logit)).rounded(rounding)).collect();
+        let sums = of_gradient.product(&pushes).into_iter().zip(weight.row(target));
+        gradients.extend(sums.map(|(sum, &own)| Expected::sum([sum, pull.times(own)]).times(scale)));
+    }
+    [losses, gradients].into_iter().take(1 + usize::from(args.return_grad_x)).collect()
 }
 
 pub(crate) fn linear_backward(args: &LinearBackward<&Array>) -> Vec<Vec<Expected>> {

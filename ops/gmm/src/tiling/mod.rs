@@ -2,6 +2,7 @@
 
 pub(crate) mod ascend;
 pub(crate) mod cuda;
+pub(crate) mod unpacked;
 
 use opwright_core::{Hardware, Layout, Phase, Region, Result, Split, Tiling, Work, WorkspaceLayout, ensure};
 use opwright_gemm::{InputTiling, Problem, Product, Quant, RowBlocks, Transposed, WeightShape};

@@ -2,6 +2,7 @@
 
 pub(crate) mod causal_conv;
 pub(crate) mod scan;
+pub(crate) mod scan_backward;
 
 use opwright_core::{Layout, Region, WorkspaceLayout};
 

@@ -28,6 +28,8 @@ pub(crate) mod rows;
 mod tile;
 mod vector;
 
+use std::ops::Range;
+
 use opwright_core::Token;
 use opwright_simd::{ByteProduct, IntSimd, LANES, Span, select_exact};
 
@@ -174,6 +176,18 @@ impl BlockKernels {
     pub(crate) fn expand(&self, from: &Superblock, to: &mut Expanded) {
         // SAFETY: the table exists only for a detected instruction set.
         unsafe { (self.expand)(from, &self.table, to) }
+    }
+
+    /// Some of its blocks, to the start of `to`.
+    pub(crate) fn expand_blocks(&self, from: &Superblock, blocks: Range<usize>, to: &mut Expanded) {
+        // The header is only skipped, so these are the codes of a shorter superblock that starts further on.
+        let coding = from.coding;
+        let start = coding.header_bytes(from.blocks) + coding.code_bytes(blocks.start)
+            - coding.header_bytes(blocks.len());
+        self.expand(
+            &Superblock { coding, bytes: from.bytes.slice(start..from.bytes.len()), blocks: blocks.len() },
+            to,
+        );
     }
 }
 

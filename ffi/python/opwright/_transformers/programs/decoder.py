@@ -11,11 +11,13 @@ from transformers import DynamicCache, EncoderDecoderCache
 from transformers.masking_utils import create_masks_for_generate
 from transformers.utils import ModelOutput
 
-from .. import masks
+from ..._torch import is_watched
+from .. import lora, masks
 from ..invariance import is_invariant
 from ..masks import Band
 from ..patches import is_patch
 from ..recognition import Unrecognised, attempt
+from ..training import logits
 from ..weights import FLOATS
 from .batch import CHUNK, Batch
 from .generation import offer_loop
@@ -138,6 +140,12 @@ class Decoder(Model):
         super().install()
         if self.module.can_generate():
             offer_loop(type(self.module))
+
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("labels") is None or not torch.is_grad_enabled() or is_watched():
+            return super().stock(*args, **kwargs)
+        with logits.deferring(lora.base_of(self.module.get_output_embeddings())):
+            return super().stock(*args, **kwargs)
 
     def serve(self, given: dict[str, Any]) -> ModelOutput | None:
         embeddings = given.get("inputs_embeds")

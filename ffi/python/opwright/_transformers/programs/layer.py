@@ -91,7 +91,11 @@ class Layer(Recorded):
             raise Unrecognised("it is on a GPU")
         return cls(module)
 
+    def trace_again(self) -> None:
+        self._traces.clear()
+
     def obstacle(self) -> str | None:
+        self.follow_adapters()
         if obstacle := super().obstacle():
             return obstacle
         outcomes = list(self._traces.values()) or [self._trace(form) for form in self._likely_forms()]
@@ -161,9 +165,15 @@ class Layer(Recorded):
     def _traced(self, form: Form) -> _Traced | None:
         """If a program serves such a call at this moment."""
         known = self._traces.get(form)
+        if isinstance(known, _Traced) and known.guard.holds(self.module):
+            return known
+        known = None if self.follow_adapters() else known
         is_new = known is None and len(self._traces) < _MOST_FORMS
-        if is_new or (isinstance(known, _Refusal) and known.guard and not known.guard.holds(self.module)):
-            known = self._traces[form] = self._trace(form)
+        if not (
+            is_new or (isinstance(known, _Refusal) and known.guard and not known.guard.holds(self.module))
+        ):
+            return None
+        known = self._traces[form] = self._trace(form)
         return known if isinstance(known, _Traced) and known.guard.holds(self.module) else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

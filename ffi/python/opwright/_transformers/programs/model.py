@@ -71,6 +71,8 @@ class Model(Recorded):
         self._choosers: list[tuple[Any, ...]] = []
         self._settings = _snapshot(module.config)
         self._is_outdated = False
+        self._refusal: str | None = None
+        """Why it could not be traced with its adapters."""
 
     @staticmethod
     def reads_ids(module: nn.Module) -> bool:
@@ -126,8 +128,18 @@ class Model(Recorded):
         self.output_class, self._warns = type(output), WARNING in tracer.called
         return dict(output)
 
+    def trace_again(self) -> None:
+        try:
+            with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+                vars(self).update(vars(self.examine(self.module, self.inputs)))
+        except Unrecognised as reason:
+            self._refusal = f"unrecognised {self.kind}: {reason}"
+
     def obstacle(self) -> str | None:
-        return super().obstacle() or (None if self.is_current() else "its configuration has changed")
+        self.follow_adapters()
+        if obstacle := super().obstacle():
+            return self._refusal or obstacle
+        return None if self.is_current() else "its configuration has changed"
 
     def is_current(self) -> bool:
         """Users often change a configuration, and mostly in ways that leave the graph as it is."""

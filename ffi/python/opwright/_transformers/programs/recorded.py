@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._torch import is_watched
+from .. import lora
 from ..replacement import Replacement
 
 INTEGERS = torch.int32, torch.int64
@@ -18,12 +19,28 @@ class Recorded(Replacement):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module, torch.float32, on_cpu=True)
+        self._adapters = lora.signature(module)
 
     def can_run(self) -> bool:
         """Whether a program means the same as the module at this moment."""
-        return not (is_watched() or torch.is_grad_enabled() or self.autocasts()) and self.guard.holds(
-            self.module
-        )
+        if is_watched() or torch.is_grad_enabled() or self.autocasts():
+            return False
+        return self.guard.holds(self.module) or (self.follow_adapters() and self.guard.holds(self.module))
+
+    def follow_adapters(self) -> bool:
+        """Traces the module again if its adapters have changed, and says whether they have.
+
+        The replacement stays the same object, as the guards of the modules around it expect.
+        """
+        adapters = lora.signature(self.module)
+        if adapters == self._adapters:
+            return False
+        self.trace_again()
+        self._adapters = adapters
+        return True
+
+    def trace_again(self) -> None:
+        raise NotImplementedError
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import interfaces, rotary
+from .. import interfaces, lora, rotary
 from ..activations import activation_name, settings
+from ..adapters import Adapter
 from ..guard import HOOKED
 from ..linear import Linear, Mlp
 from ..moe import Experts
@@ -48,7 +49,9 @@ def stub_for(tracer: Tracer, module: nn.Module) -> Callable[..., Any] | None:
     if type(module).__module__ in _ACTIVATIONS and (function := activation_name(module)):
         tracer.guard.keep(vars(module), *settings(module))
         return partial(tracer.activate, function=function)
-    if part is not None and part.kind in _STUBS:
+    # An MLP with adapters is followed like any other module.
+    is_adapted = isinstance(part, Mlp) and any(map(lora.is_layer, module.children()))
+    if part is not None and part.kind in _STUBS and not is_adapted:
         if not part.on_cpu:
             raise Unrecognised("it is on a GPU")
         # A hook may be gone by the time that the graph runs.
@@ -60,7 +63,11 @@ def stub_for(tracer: Tracer, module: nn.Module) -> Callable[..., Any] | None:
     name = getattr(vars(module).get("config"), "_attn_implementation", interfaces.NAME)
     if "is_causal" in vars(module) and name != interfaces.NAME:
         raise Unrecognised(f"the model's attention function is {name!r}")
-    if isinstance(module, Split) or ("weight" in module._parameters and not isinstance(module, nn.Embedding)):
+    if (
+        isinstance(module, Split)
+        or lora.base_of(module) is not module
+        or ("weight" in module._parameters and not isinstance(module, nn.Embedding))
+    ):
         raise Unrecognised(f"its {type(module).__name__} stays on torch")
     return None
 
@@ -125,7 +132,26 @@ def _experts(tracer: Tracer, experts: Experts, x: Tensor, ids: Tensor, weights: 
     return _rowwise(tracer, node, experts.accepts(x.dtype), x.shape[-1], x, ids, weights)
 
 
+def _adapter(tracer: Tracer, adapter: Adapter, x: Tensor, *choices: Tensor) -> Any:
+    low_ranks = adapter.low_ranks()
+    if low_ranks is None or any(one.dropout for own in low_ranks.values() for one in own):
+        raise Unrecognised(
+            "an adapter is no plain LoRA, or has a hook, or has dropout and is in training mode"
+        )
+    for layer in adapter.layers():
+        lora.keep_state(tracer.guard, layer)
+    base = adapter.base
+    tracer.guard.keep(vars(base.module), *base.settings if isinstance(base, Part) else ())
+    result = _STUBS[base.kind](tracer, base, x, *choices)
+    if not any(low_ranks.values()):
+        return result
+    # The experts' own node has checked their arguments. Nothing reads it, so it is pruned.
+    inputs = (x, *choices) if choices else (result, x)
+    return _rowwise(tracer, ("part", adapter), True, result.shape[-1], *inputs)
+
+
 _STUBS: dict[str, Callable[..., Any]] = {
+    Adapter.kind: _adapter,
     Experts.kind: _experts,
     GatedNorm.kind: _norm,
     JoinedExperts.kind: _experts,

@@ -6,7 +6,7 @@ use opwright_core::reference::Array;
 use opwright_core::{DType, Draw, Tensor};
 
 pub(super) use self::latent::{latent_attention, top_keys};
-use super::spec::{Batch, Options, Spec};
+use super::spec::{Batch, Dropout, Options, Spec};
 use crate::kernel::reference;
 use crate::{Attention, AttentionBackward, PagedAttention, VarlenAttention, VarlenAttentionBackward};
 
@@ -77,6 +77,17 @@ fn biased(draw: &mut Draw) -> Vec<Attention<Tensor>> {
     SHAPES.into_iter().enumerate().map(case).collect()
 }
 
+/// Calls with dropout, on both kernels and with keys in chunks.
+fn dropping(draw: &mut Draw) -> Vec<Attention<Tensor>> {
+    let calls = [
+        counting(draw, SHAPES[7]).dropout(0.5),
+        counting(draw, SHAPES[13]).dropout(0.1).causal(true).window(70),
+        random(draw, SHAPES[12]).dropout(0.3).softcap(2.0).sinks(draw.parameter(&[2])),
+        random(draw, SHAPES[10]).dropout(1.0),
+    ];
+    calls.into_iter().zip(-1..).map(|(call, seed)| call.seed(draw.indices(&[1], &[seed]))).collect()
+}
+
 /// A relative bias that hides the keys over nine positions away.
 fn band(draw: &mut Draw, heads: usize) -> Tensor {
     draw.tensor(
@@ -98,6 +109,7 @@ pub(super) fn attention(draw: &mut Draw) -> Vec<Attention<Tensor>> {
         call.gate = Some(gate(draw, &call.q, &call.v));
     }
     cases.extend(unbiased(draw));
+    cases.extend(dropping(draw));
     cases
 }
 
@@ -178,6 +190,7 @@ pub(super) fn varlen_attention(draw: &mut Draw) -> Vec<VarlenAttention<Tensor>> 
             VarlenAttention::new(q, k, v, q_ends, kv_ends)
         };
         cases.extend(with_options!(draw, heads, v, call(draw)));
+        cases.push(call(draw).causal(true).dropout(0.25).seed(draw.indices(&[1], &[7])));
     }
     cases
 }
@@ -275,8 +288,8 @@ fn paged(
 macro_rules! backward {
     ($draw:ident, $forward:ident, $batch:expr => $Backward:ident { $($own:ident),* }) => {{
         let [q, k, v] = [&$forward.q, &$forward.k, &$forward.v].map(array);
-        let [sinks, relative_bias, alibi_slopes] =
-            [&$forward.sinks, &$forward.relative_bias, &$forward.alibi_slopes].map(|tensor| tensor.as_ref().map(array));
+        let [sinks, relative_bias, alibi_slopes, seed] =
+            [&$forward.sinks, &$forward.relative_bias, &$forward.alibi_slopes, &$forward.seed].map(|tensor| tensor.as_ref().map(array));
         let (causal, causal_offset, scale) = ($forward.causal, $forward.causal_offset, $forward.scale);
         let (window, softcap) = ($forward.window, $forward.softcap);
         let options = Options {
@@ -284,6 +297,7 @@ macro_rules! backward {
             sinks: sinks.as_ref(),
             relative_bias: relative_bias.as_ref(),
             alibi_slopes: alibi_slopes.as_ref(),
+            dropout: Dropout::new($forward.dropout, seed.as_ref()),
         };
         let [out, lse] = reference::attend(&Spec { q: &q, k: &k, v: &v, batch: $batch, options, gate: None }, &[]);
         let (rows, dtype) = (&q.shape[..q.shape.len() - 1], $draw.dtype);
@@ -300,6 +314,8 @@ macro_rules! backward {
             sinks: $forward.sinks,
             relative_bias: $forward.relative_bias,
             alibi_slopes: $forward.alibi_slopes,
+            dropout: $forward.dropout,
+            seed: $forward.seed,
             $($own: $forward.$own,)*
             causal, causal_offset, scale, window, softcap,
         }
@@ -315,6 +331,7 @@ pub(super) fn attention_backward(draw: &mut Draw) -> Vec<AttentionBackward<Tenso
     let half = unbiased(draw).into_iter().enumerate().filter(|(index, _)| (index / 6 + index) % 2 == 0);
     let mut forwards = biased(draw);
     forwards.extend(half.map(|(_, forward)| forward));
+    forwards.extend(dropping(draw));
     forwards.push(random(draw, [1, 2, 1, 35, 70, 65, 80]).causal(true));
     let case = |forward: Attention<Tensor>| {
         let mask = forward.mask.as_ref().map(array);

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use opwright_core::{DType, Result, Token, View, with_float};
-use opwright_simd::{Float, SpanMut};
+use opwright_simd::{Float, Span, SpanMut};
 
 use super::block_sparse::{SelectedKeys, Selection};
 use super::cache::{Cache, Side};
@@ -15,6 +15,7 @@ use super::position_bias::PositionBias;
 use super::query_rows::{Origin, QueryRows};
 use super::scoring::Scoring;
 use crate::host::spec::{Batch, Paged, Spec};
+use crate::kernel::dropout::Pattern;
 use crate::tiling::geometry::{Extents, Geometry};
 use crate::variants::{Place, Ragged};
 
@@ -33,6 +34,8 @@ pub(super) struct Problem<'a> {
     pub(super) spare_rows: [Range<usize>; 2],
     /// The share of the probabilities that dropout keeps, by which those are divided.
     pub(super) kept: f32,
+    /// CANN gives the bits instead.
+    dropout: Option<Pattern>,
     /// With a row for each row of `q`.
     mask: Option<View<'a>>,
     masked: bool,
@@ -150,6 +153,10 @@ impl<'a> Problem<'a> {
         let adds = mask.is_some_and(|mask| mask.dtype() != DType::Bool)
             || options.has_position_bias()
             || spec.ragged().is_some_and(|ragged| ragged.added.is_some());
+        let dropout = options
+            .dropout
+            .and_then(|dropout| Some(Pattern::new(dropout.probability, dropout.seed?.indices(0).get(0))));
+        let given_share = spec.ragged().and_then(|ragged| ragged.dropout).map(|(_, kept)| kept);
         Ok(Self {
             extents,
             spec,
@@ -159,7 +166,8 @@ impl<'a> Problem<'a> {
             block: 0..q.shape()[0],
             hides_keys: options.causal || spec.is_masked(),
             spare_rows,
-            kept: spec.ragged().and_then(|ragged| ragged.dropout).map_or(1.0, |(_, kept)| kept),
+            kept: given_share.or(dropout.map(Pattern::kept)).unwrap_or(1.0),
+            dropout,
             masked: spec.is_masked(),
             selection: None,
             mask: mask.map(|mask| mask.broadcast_to(q.with_width(mask.width())?.shape())).transpose()?,
@@ -307,6 +315,18 @@ impl<'a> Problem<'a> {
         keys: &Range<usize>,
         mut dropped: impl FnMut(usize, usize),
     ) {
+        if let Some(pattern) = self.dropout {
+            for (index, query_row) in query_rows.clone().enumerate() {
+                for word in keys.start / 64..keys.end.div_ceil(64) {
+                    let kept = (!pattern.dropped(kv.row(query_row), word)).to_le_bytes();
+                    let own = overlap(keys.clone(), 64 * word..64 * (word + 1));
+                    let bits = own.start - 64 * word..own.end - 64 * word;
+                    for_each_zero(Span::from(&kept[..]), bits, |key| {
+                        dropped(index, own.start - keys.start + key)
+                    });
+                }
+            }
+        }
         let Some((bits, _)) = self.spec.ragged().and_then(|ragged| ragged.dropout.as_ref()) else { return };
         let Sequence { place, geometry, .. } = kv.sequence;
         for (index, query_row) in query_rows.clone().enumerate() {

@@ -13,6 +13,7 @@ use opwright_core::reference::{Array, Expected, indices, round_to, unit_roundoff
 pub(crate) use self::latent::latent_attention;
 pub(crate) use self::prologue::mla_prologue;
 pub(crate) use self::top_keys::top_keys;
+use super::dropout::Pattern;
 use crate::WriteCache;
 use crate::host::spec::{Batch, Lower, LowerBackward, Options, Paged, Spec, Upstream};
 
@@ -23,6 +24,8 @@ struct Seen {
     score: f64,
     /// The derivative of the score by the product of query and key.
     slope: f64,
+    /// What dropout multiplies its probability by.
+    dropout: f64,
 }
 
 /// The keys that one row of `q` sees.
@@ -94,6 +97,9 @@ fn position_bias(options: &Options<&Array>, head: usize, distance: i128) -> [f64
 fn queries<'a>(spec: &'a Spec<&Array>, doubts: &'a [f64]) -> impl Iterator<Item = Query> + 'a {
     let (Spec { q, k, options, .. }, rank) = (spec, spec.q.shape.len());
     let scale = options.scale.unwrap_or(1.0 / (q.width().max(1) as f64).sqrt());
+    let pattern = options
+        .dropout
+        .and_then(|dropout| Some(Pattern::new(dropout.probability, dropout.seed?.data[0] as i64)));
     indices(&q.shape[..rank - 1]).zip(q.rows()).enumerate().map(move |(q_row, (index, query))| {
         let Some((position, queries, rows)) = sequence(spec, &index) else {
             return Query { keys: Vec::new(), sink: None, error: 0.0 };
@@ -135,7 +141,10 @@ fn queries<'a>(spec: &'a Spec<&Array>, doubts: &'a [f64]) -> impl Iterator<Item 
                     * query.iter().zip(k.row(row)).map(|(q, k)| q * k).sum::<f64>();
                 let capped = options.softcap.map_or(score, |cap| cap * (score / cap).tanh());
                 let slope = scale * options.softcap.map_or(1.0, |cap| 1.0 - (capped / cap).powi(2));
-                keys.push(Seen { row, score: capped + added + entry + alibi, slope });
+                let dropout = pattern.map_or(1.0, |pattern| {
+                    f64::from(pattern.dropped(q_row, j / 64) >> (j % 64) & 1 == 0) / f64::from(pattern.kept())
+                });
+                keys.push(Seen { row, score: capped + added + entry + alibi, slope, dropout });
                 largest = largest.max(products().map(f64::abs).sum::<f64>() + added.abs());
                 let moves = residues.iter().zip(k.row(row)).map(|(residue, k)| (scale * residue * k).abs());
                 let of_bias = 4.0 * (entry.abs() + alibi.abs()) * unit_roundoff(DType::F32);
@@ -169,7 +178,9 @@ pub(crate) fn attend(spec: &Spec<&Array>, doubts: &[f64]) -> [Vec<Expected>; 2] 
         }
         let weight = |key: &Seen| {
             let value = (key.score - top).exp() / total;
-            Expected { value, slack: error * value }.rounded(rounding(spec)).times(factor(spec, 1, key.row))
+            Expected { value, slack: error * value }
+                .rounded(rounding(spec))
+                .times(factor(spec, 1, key.row) * key.dropout)
         };
         let weights: Vec<_> = keys.iter().map(weight).collect();
         let feature = |d: usize| {
@@ -226,14 +237,16 @@ pub(crate) fn backward<'a>(args: &impl LowerBackward<&'a Array>) -> Vec<Vec<Expe
             let capped =
                 spec.options.softcap.map_or(0.0, |cap| error / cap + 32.0 * unit_roundoff(DType::F32));
             let slope = Expected { value: key.slope, slack: capped * scale.abs() };
-            let grad_product =
-                p.times(Expected::sum([dot(v.row(key.row)), shift])).times(slope).rounded(dtype);
+            let grad_product = p
+                .times(Expected::sum([dot(v.row(key.row)).times(key.dropout), shift]))
+                .times(slope)
+                .rounded(dtype);
             for d in 0..q.width() {
                 terms[0][row * q.width() + d].push(grad_product.times(k.row(key.row)[d]));
                 terms[1][key.row * q.width() + d].push(grad_product.times(q.row(row)[d]));
             }
             for (d, &grad) in grad.row(row).iter().enumerate() {
-                terms[2][key.row * v.width() + d].push(p.rounded(dtype).times(grad));
+                terms[2][key.row * v.width() + d].push(p.rounded(dtype).times(grad * key.dropout));
             }
         }
         sinks_are_in_lse &= sink.is_none_or(|sink| sink <= lse.data[row]);

@@ -5,6 +5,7 @@ pub(crate) mod gated_delta_rule;
 pub(crate) mod mamba2_scan;
 mod matrix;
 mod scan;
+pub(crate) mod scan_backward;
 mod sequences;
 
 use opwright_core::{View, with_float};

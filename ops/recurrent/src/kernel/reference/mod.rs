@@ -3,6 +3,7 @@
 pub(crate) mod causal_conv;
 pub(crate) mod gated_delta_rule;
 pub(crate) mod mamba2_scan;
+pub(crate) mod scan_backward;
 
 use opwright_core::DType;
 use opwright_core::reference::{Array, Expected, round_to};

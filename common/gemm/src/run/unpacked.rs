@@ -1,0 +1,393 @@
+//! Running a product with a weight's own values, which are unpacked a block at a time.
+
+use std::ops::Range;
+
+use opwright_core::{Arena, Context, DType, Element, Result, Split, Token, View, ViewMut, bf16, with_float};
+use opwright_simd::{Float, IntSimd, LANES, Simd, Span, SpanMut, Vector, dispatch, math};
+
+use super::{ReaderScratch, Weight};
+use crate::format::PANEL;
+use crate::int16;
+use crate::micro::chunks;
+use crate::tile::{Kernel, Left, Line, PanelBuffer, Start};
+use crate::tiling::unpacked::{KC_WORDS, LeftRun, NR, SCALED_ROWS, UnpackedProduct};
+
+/// What an [`UnpackedProduct`] reads.
+#[derive(Clone, Copy)]
+pub struct UnpackedOperands<'a> {
+    /// Dense rows of any floating type.
+    pub x: View<'a>,
+    /// It may have fewer output channels than the one that was tiled.
+    pub weight: Weight<'a>,
+    /// Where each group's rows end, which must have been checked. Without it, all rows belong to the one group.
+    pub ends: Option<View<'a>>,
+    /// What the sums are added to.
+    pub initial: Initial<'a>,
+}
+
+/// See [`UnpackedOperands::initial`].
+#[derive(Clone, Copy)]
+pub enum Initial<'a> {
+    /// Nothing.
+    Zero,
+    /// One row of any floating type for each of the output's, or one for all.
+    Rows(View<'a>),
+    /// The output as it is.
+    Output,
+}
+
+impl UnpackedProduct {
+    /// Writes every row of `out`. Those past the last group get their initial values.
+    ///
+    /// Panics if the operands or the output are not those that were tiled. They may have fewer rows.
+    pub fn run(
+        &self,
+        context: &Context,
+        operands: &UnpackedOperands,
+        out: &mut ViewMut,
+        workspace: &mut Arena,
+    ) -> Result<()> {
+        let UnpackedOperands { x, weight, .. } = operands;
+        let [depth, columns] = Self::extents(weight.shape(), self.transposed);
+        assert!(x.width() == depth && out.width() == columns && out.rows() == x.rows());
+        assert!(weight.shape().groups == self.weight.groups && weight.shape().coding == self.weight.coding);
+        let ends = workspace.take(self.ends);
+        let left = workspace.take(self.left);
+        let mut slots = workspace.take_slots(self.slots);
+
+        for block in self.blocks.iter().map(|block| block.start..block.end.min(x.rows())) {
+            if block.is_empty() {
+                break;
+            }
+            let [mut rows_before, mut tiles] = [block.start, 0];
+            for (group, end) in ends.iter_mut().enumerate() {
+                let own_ends = operands.ends.filter(|_| group < self.weight.groups);
+                let row = own_ends.map_or(block.end, |ends| {
+                    (ends.indices(0).get(group) as usize).clamp(block.start, block.end)
+                });
+                tiles += (row - rows_before).div_ceil(self.mc);
+                (*end, rows_before) = ([row, tiles], row);
+            }
+            let ends = &*ends;
+            self.convert_rows(context, operands, block.clone(), ends, left)?;
+
+            let column_tasks = columns.div_ceil(self.task_columns);
+            let out = &*out;
+            context.for_each_with(
+                Split::each(tiles * column_tasks, self.workers),
+                &mut slots,
+                |task, mut slot| {
+                    let tile = task.start / column_tasks;
+                    let group = ends.partition_point(|&[_, tiles]| tiles <= tile);
+                    let [first_row, first_tile] =
+                        group.checked_sub(1).map_or([block.start, 0], |before| ends[before]);
+                    let [end_row, end_tile] = ends[group];
+                    let rows = Split { items: end_row - first_row, tasks: end_tile - first_tile, workers: 1 }
+                        .range(tile - first_tile);
+                    let first_column = task.start % column_tasks * self.task_columns;
+                    let mut task = Task {
+                        product: self,
+                        operands,
+                        token: context.token(),
+                        group,
+                        rows: first_row + rows.start..first_row + rows.end,
+                        columns: 0..0,
+                        reader: &mut slot.take(self.scratch.reader)[0],
+                        floats: slot.take(self.scratch.floats),
+                        right: self.scratch.right.take(&mut slot),
+                        integer_sums: slot.take(self.scratch.integer_sums),
+                        sums: &mut slot.take(self.scratch.sums)[..rows.len()],
+                    };
+                    for columns in chunks(first_column..columns.min(first_column + self.task_columns), NR) {
+                        task.columns = columns;
+                        task.sums.fill([0.0; NR]);
+                        if group < self.weight.groups {
+                            task.multiply(&left[task.rows.start - block.start..], block.len());
+                        }
+                        // SAFETY: groups do not overlap, so these rows and columns are this task's alone. It has whole
+                        // rows if a permutation scatters the columns.
+                        with_float!(out.dtype(), T => unsafe { task.store::<T>(out) });
+                    }
+                },
+            );
+        }
+        Ok(())
+    }
+
+    /// Brings a block of the rows into the kernel's type, and into the order in which the weight stores K.
+    fn convert_rows(
+        &self,
+        context: &Context,
+        UnpackedOperands { x, weight, .. }: &UnpackedOperands,
+        block: Range<usize>,
+        ends: &[[usize; 2]],
+        left: &mut [LeftRun],
+    ) -> Result<()> {
+        let runs = x.width().div_ceil(self.kc()) * block.len();
+        let left = &ViewMut::new(left[..runs].as_flattened_mut(), &[runs, KC_WORDS + LANES])?;
+        let split =
+            Split { items: block.len(), tasks: self.conversion.tasks.min(block.len()), ..self.conversion };
+        context.for_each(split, |rows| {
+            let mut floats = [[0.0; LANES]; int16::RUN / LANES];
+            with_float!(x.dtype(), T => dispatch!(context.token(), |simd| for row in rows {
+                let group = ends.partition_point(|&[end, _]| end <= block.start + row);
+                if group == self.weight.groups {
+                    break;
+                }
+                let values = x.row::<T>(block.start + row);
+                let order = weight.permutation(group).filter(|_| !self.transposed);
+                for (index, ks) in chunks(0..values.len(), self.kc()).enumerate() {
+                    let floats = &mut floats[..self.format.padded(ks.len()).div_ceil(LANES)];
+                    load_run(simd, values, order, ks, floats);
+                    // SAFETY: each row is in one task.
+                    let to = unsafe { left.claim_row::<f32>(index * block.len() + row) };
+                    store_run(simd, floats, self.format.dtype(), to);
+                }
+            }));
+        });
+        Ok(())
+    }
+}
+
+/// Fills `to` with some values of a row, and then zeros. With an `order`, `ks` are places in it.
+#[inline(always)]
+fn load_run<S: Simd, T: Float>(
+    simd: S,
+    row: Span<T>,
+    order: Option<Span<u32>>,
+    ks: Range<usize>,
+    to: &mut [Line],
+) {
+    let Some(order) = order else {
+        let values = row.slice(ks);
+        for (line, to) in to.iter_mut().enumerate() {
+            *to = values.load(simd, line * LANES).to_array();
+        }
+        return;
+    };
+    to.fill([0.0; LANES]);
+    for (to, k) in to.as_flattened_mut().iter_mut().zip(order.slice(ks).iter()) {
+        // An index from a damaged weight must not lead outside the row.
+        *to = row.get((k as usize).min(row.len() - 1)).widen();
+    }
+}
+
+/// Writes a [`LeftRun`] of `dtype`.
+#[inline(always)]
+fn store_run<S: Simd>(simd: S, floats: &[Line], dtype: DType, to: SpanMut<f32>) {
+    match dtype {
+        DType::I16 => {
+            let (greatest, squares) = magnitudes(simd, floats);
+            let step = int16::step(simd, simd.splat(greatest.reduce_max()), simd.splat(squares.reduce_sum()));
+            let inverse = simd.splat(1.0) / step;
+            for (line, &floats) in floats.iter().enumerate() {
+                let codes = math::round_to_integers(simd, simd.vector(floats) * inverse);
+                let mut narrow = [0i16; LANES];
+                for (narrow, code) in narrow.iter_mut().zip(codes) {
+                    *narrow = code as i16;
+                }
+                to.cast().set(line, narrow);
+            }
+            to.store(simd, KC_WORDS, step);
+        }
+        DType::Bf16 => to.cast::<bf16>().convert_from(simd, Span::from(floats.as_flattened())),
+        _ => to.convert_from(simd, Span::from(floats.as_flattened())),
+    }
+}
+
+/// In each lane, the greatest magnitude and the sum of the squares.
+#[inline(always)]
+fn magnitudes<S: Simd>(simd: S, lines: &[Line]) -> (S::Vector, S::Vector) {
+    // Two chains, as each step waits for the one before.
+    let mut greatest = [simd.zero(); 2];
+    let mut squares = [simd.zero(); 2];
+    let (pairs, last) = lines.as_chunks::<2>();
+    for pair in pairs.iter().chain(&[[last.first().copied().unwrap_or_default(), [0.0; LANES]]]) {
+        for chain in 0..2 {
+            let value = simd.vector(pair[chain]);
+            greatest[chain] = value.max(simd.zero() - value).max(greatest[chain]);
+            squares[chain] = value.mul_add(value, squares[chain]);
+        }
+    }
+    (greatest[0].max(greatest[1]), squares[0] + squares[1])
+}
+
+/// A block of the output, and a worker's scratch memory.
+struct Task<'a> {
+    product: &'a UnpackedProduct,
+    operands: &'a UnpackedOperands<'a>,
+    token: Token,
+    group: usize,
+    rows: Range<usize>,
+    /// If the product is transposed, they count K in the order in which it is stored.
+    columns: Range<usize>,
+    reader: &'a mut ReaderScratch,
+    floats: &'a mut [[Line; int16::RUN]],
+    right: PanelBuffer<'a>,
+    integer_sums: &'a mut [[f32; NR]],
+    sums: &'a mut [[f32; NR]],
+}
+
+impl Task<'_> {
+    /// `left` starts at its first row, and has so many from one run to the next.
+    fn multiply(&mut self, left: &[LeftRun], rows_in_run: usize) {
+        let UnpackedProduct { format, transposed, .. } = self.product;
+        let width = self.columns.len();
+        Kernel::with(self.token, format, |kernel| {
+            for (index, ks) in chunks(0..self.operands.x.width(), self.product.kc()).enumerate() {
+                if *transposed {
+                    self.read_transposed(ks.clone());
+                }
+                let depth = format.padded(ks.len());
+                let mut steps = [[0.0; LANES]; NR / PANEL];
+                for (panel, channel) in self.columns.clone().step_by(PANEL).enumerate() {
+                    let floats = &mut self.floats[if *transposed { panel } else { 0 }];
+                    if !transposed {
+                        self.operands.weight.read_panel(
+                            self.token,
+                            [self.group, channel],
+                            ks.clone(),
+                            self.reader,
+                            floats,
+                        );
+                    }
+                    floats[ks.len()..depth].fill([0.0; LANES]);
+                    steps[panel] = write_panel(
+                        self.token,
+                        &floats[..depth],
+                        format.dtype(),
+                        self.right.panel_mut(panel),
+                    );
+                }
+
+                let right = self.right.right(0..width, 0..depth);
+                let left = &left[index * rows_in_run..];
+                if format.dtype() != DType::I16 {
+                    kernel.multiply(Left::from_rows(left), right, self.sums, Start::Resume);
+                    continue;
+                }
+                for (sums, left) in self.sums.chunks_mut(SCALED_ROWS).zip(left.chunks(SCALED_ROWS)) {
+                    let integers = &mut self.integer_sums[..sums.len()];
+                    kernel.multiply(Left::from_rows(left), right, integers, Start::Zero);
+                    add_scaled(self.token, integers, left, &steps[..width.div_ceil(PANEL)], sums);
+                }
+            }
+        });
+    }
+
+    /// Makes each of some output channels of the weight one k of `floats`.
+    fn read_transposed(&mut self, channels: Range<usize>) {
+        let mut lines = [[0.0; LANES]; NR];
+        for (first, channel) in (0..).step_by(PANEL).zip(channels.step_by(PANEL)) {
+            self.operands.weight.read_panel(
+                self.token,
+                [self.group, channel],
+                self.columns.clone(),
+                self.reader,
+                &mut lines,
+            );
+            let squares = lines.as_chunks::<LANES>().0.iter().take(self.columns.len().div_ceil(LANES));
+            dispatch!(self.token, |simd| for (lines, floats) in squares.zip(&mut *self.floats) {
+                let mut square = [simd.zero(); LANES];
+                for (vector, &line) in square.iter_mut().zip(lines) {
+                    *vector = simd.vector(line);
+                }
+                Vector::transpose(&mut square);
+                for (to, vector) in floats[first..first + LANES].iter_mut().zip(square) {
+                    *to = vector.to_array();
+                }
+            });
+        }
+    }
+
+    /// # Safety
+    /// No other thread may touch its rows and columns of `out`, nor those rows at all if K is permuted.
+    unsafe fn store<T: Float + Element>(&mut self, out: &ViewMut) {
+        let UnpackedOperands { weight, initial, .. } = self.operands;
+        let is_permuted = self.product.transposed && self.group < weight.shape().groups;
+        let order = is_permuted.then(|| weight.permutation(self.group)).flatten();
+        dispatch!(self.token, |simd| for (row, sums) in self.rows.clone().zip(&mut *self.sums) {
+            // SAFETY: the caller's promise.
+            let to = unsafe { out.claim_row::<T>(row) };
+            let sums = SpanMut::from(&mut sums[..self.columns.len()]);
+            match initial {
+                Initial::Zero => {}
+                Initial::Output => add_row(simd, *to, self.columns.clone(), order, sums),
+                Initial::Rows(rows) => with_float!(rows.dtype(), U => {
+                    let from = rows.row::<U>(if rows.rank() == 1 { 0 } else { row });
+                    add_row(simd, from, self.columns.clone(), order, sums);
+                }),
+            }
+            match order {
+                None => to.slice(self.columns.clone()).convert_from(simd, *sums),
+                Some(order) => {
+                    for (k, sum) in order.slice(self.columns.clone()).iter().zip(sums.iter()) {
+                        to.set((k as usize).min(to.len() - 1), T::narrow(sum));
+                    }
+                }
+            }
+        });
+    }
+}
+
+/// Adds some columns of a row to `sums`. With an `order`, they are places in it.
+#[inline(always)]
+fn add_row<S: Simd, T: Float>(
+    simd: S,
+    row: Span<T>,
+    columns: Range<usize>,
+    order: Option<Span<u32>>,
+    sums: SpanMut<f32>,
+) {
+    let mut lines = [[0.0; LANES]; NR / LANES];
+    load_run(simd, row, order, columns, &mut lines);
+    for (at, line) in (0..sums.len()).step_by(LANES).zip(lines) {
+        sums.store(simd, at, sums.load(simd, at) + simd.vector(line));
+    }
+}
+
+/// Writes a panel of `dtype`, and returns each column's step if those are integers.
+fn write_panel(token: Token, floats: &[Line], dtype: DType, to: &mut [Line]) -> Line {
+    let pairs = floats.as_chunks::<2>().0;
+    dispatch!(token, |simd| {
+        let mut step = simd.zero();
+        match dtype {
+            DType::I16 => {
+                let (greatest, squares) = magnitudes(simd, floats);
+                step = int16::step(simd, greatest, squares);
+                let inverse = simd.splat(1.0) / step;
+                for (to, &[even, odd]) in to.iter_mut().zip(pairs) {
+                    let even = math::round_to_ints(simd, simd.vector(even) * inverse);
+                    let odd = math::round_to_ints(simd, simd.vector(odd) * inverse);
+                    *to = simd.as_floats(odd << 16 | even & simd.splat_int(0xffff)).to_array();
+                }
+            }
+            DType::Bf16 => {
+                for (to, &[even, odd]) in to.iter_mut().zip(pairs) {
+                    *to = Vector::zip_bf16(simd.vector(even), simd.vector(odd)).to_array();
+                }
+            }
+            _ => to[..floats.len()].copy_from_slice(floats),
+        }
+        step.to_array()
+    })
+}
+
+/// Adds the integer sums of one run, each times its row's step and its column's.
+fn add_scaled(
+    token: Token,
+    integers: &[[f32; NR]],
+    left: &[LeftRun],
+    steps: &[Line],
+    sums: &mut [[f32; NR]],
+) {
+    dispatch!(token, |simd| for ((sums, integers), left) in sums.iter_mut().zip(integers).zip(left) {
+        let row_step = simd.splat(left[KC_WORDS]);
+        for ((sum, &integer), &step) in
+            sums.as_chunks_mut().0.iter_mut().zip(integers.as_chunks().0).zip(steps)
+        {
+            let scaled = simd.to_floats(simd.as_ints(simd.vector(integer))) * simd.vector(step);
+            *sum = scaled.mul_add(row_step, simd.vector(*sum)).to_array();
+        }
+    });
+}
