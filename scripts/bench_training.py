@@ -42,7 +42,11 @@ def dequantised(file: Path, dtype: str) -> Path:
 
 def load(file: Path, engine: str, on_experts: bool = True) -> Any:
     """``engine`` is ``opwright``, or stock's dtype. All get the same adapters, of rank 16 and in f32."""
-    model = opwright.from_pretrained(file) if engine == "opwright" else AutoModelForCausalLM.from_pretrained(dequantised(file, engine))
+    model = (
+        opwright.from_pretrained(file)
+        if engine == "opwright"
+        else AutoModelForCausalLM.from_pretrained(dequantised(file, engine))
+    )
     has_experts = hasattr(model.config, "num_local_experts")
     targets: dict[str, Any] = {"target_modules": ATTENTION if has_experts else ATTENTION + MLP}
     if has_experts and on_experts:
@@ -106,7 +110,9 @@ def losses(file: Path, engine: str, count: int, length: int) -> list[float]:
     return [step(text[index % len(text)]) for index in range(count)]
 
 
-def seconds(file: Path, engines: list[str], shape: list[int], on_experts: bool, turns: int) -> dict[str, float]:
+def seconds(
+    file: Path, engines: list[str], shape: list[int], on_experts: bool, turns: int
+) -> dict[str, float]:
     """The median step of each, by turns on the same batches, after one that is not counted."""
     steps = {engine: Steps(load(file, engine, on_experts)) for engine in engines}
     times: dict[str, list[float]] = {engine: [] for engine in engines}
@@ -119,16 +125,22 @@ def seconds(file: Path, engines: list[str], shape: list[int], on_experts: bool, 
 
 
 def peak_mib(file: Path, engine: str, shape: list[int]) -> float:
-    """Of a whole process that loads the model and takes two steps: the second has the optimiser's state."""
+    """Of a whole process that loads the model and trains it, once a tiny step has made the optimiser's state.
+
+    A later step can only raise the peak. Stock takes one, as that may last many minutes, and opwright three.
+    """
     ids = next(batches(file, *shape)).tolist()
     command = [sys.executable, __file__, "--peak", engine, str(file)]
-    return float(subprocess.run(command, input=json.dumps(ids), stdout=subprocess.PIPE, text=True, check=True).stdout)
+    return float(
+        subprocess.run(command, input=json.dumps(ids), stdout=subprocess.PIPE, text=True, check=True).stdout
+    )
 
 
 def _print_own_peak(file: Path, engine: str) -> None:
     step, ids = Steps(load(file, engine)), torch.tensor(json.load(sys.stdin))
-    step(ids)
-    step(ids)
+    step(ids[:1, :2])
+    for _ in range(3 if engine == "opwright" else 1):
+        step(ids)
     print(int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024)
 
 
@@ -142,7 +154,9 @@ def _faster_dtype(file: Path) -> str:
 def _measure(file: Path, parts: list[str], shape: list[int], has_experts: bool) -> None:
     if "gradients" in parts:
         errors = gradient_errors(file, next(batches(file, *shape)))
-        print(f"  gradients: off by {errors.pop('all'):.2%} in all, and by {max(errors.values()):.2%} in the worst matrix")
+        print(
+            f"  gradients: off by {errors.pop('all'):.2%} in all, and by {max(errors.values()):.2%} in the worst matrix"
+        )
     if "speed" in parts:
         stock = _faster_dtype(file)
         for on_experts in (True, False)[: 1 + has_experts]:
@@ -156,8 +170,13 @@ def _measure(file: Path, parts: list[str], shape: list[int], has_experts: bool) 
     if "loss" in parts:
         curves = [losses(file, engine, 50, 64) for engine in ("opwright", "float32")]
         for name, curve in zip(("opwright", "stock f32"), curves, strict=True):
-            print(f"  loss of {name}, by tens:", *(f"{statistics.mean(curve[at : at + 10]):.3f}" for at in range(0, 50, 10)))
-        print(f"  greatest difference in one step: {max(abs(ours - theirs) for ours, theirs in zip(*curves, strict=True)):.3f}")
+            print(
+                f"  loss of {name}, by tens:",
+                *(f"{statistics.mean(curve[at : at + 10]):.3f}" for at in range(0, 50, 10)),
+            )
+        print(
+            f"  greatest difference in one step: {max(abs(ours - theirs) for ours, theirs in zip(*curves, strict=True)):.3f}"
+        )
 
 
 def main() -> None:

@@ -4,28 +4,27 @@ import pytest
 import torch
 import torch_formulas as formulas
 from samples import as_tuple, samples
+from test_blocks import FORMATS, packed
 
 import opwright
+from opwright._gradients import RULES, recurrent
+from opwright._native import OPERATORS
 
 # Of the largest element of a gradient: a few roundings to the dtype.
 TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 # By position: tables, masks and position biases have no gradient.
 CONSTANTS = {"rope": {1, 2}, "attention": {3, 12, 13}, "varlen_attention": {13, 14}}
-NAMES = [
-    "add",
-    "add_rms_norm",
-    "attention",
-    "block_sparse_attention",
-    "grouped_linear",
-    "linear",
-    "permute",
-    "permute_by_map",
-    "rms_norm",
-    "rope",
-    "unpermute",
-    "varlen_attention",
-    "window_pool",
-]
+NAMES = sorted(RULES)
+
+
+def cases(name, dtype="float32", **fixed):
+    """The definition's samples. The rounding of ``int16`` has tests of its own, and a gradient is no loss."""
+    fixed |= {"int16": False, "return_grad_x": False}
+    names = [parameter for parameter, _ in OPERATORS[name].parameters]
+    found = [
+        [fixed.get(key, arg) for key, arg in zip(names, args, strict=True)] for args in samples(name, dtype)
+    ]
+    return [args for args in found if is_float(args[0])]
 
 
 def is_float(arg):
@@ -68,9 +67,8 @@ def assert_match(name, args, dtype, wanted, function=None):
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("name", NAMES)
 def test_gradients_match_f64_autograd(name, dtype):
-    cases = [args for args in samples(name, dtype) if is_float(args[0])]
-    assert cases
-    for args in cases:
+    assert cases(name, dtype)
+    for args in cases(name, dtype):
         assert_match(name, args, dtype, differentiable(name, args))
         assert_match(name, args, dtype, [0])
 
@@ -78,7 +76,7 @@ def test_gradients_match_f64_autograd(name, dtype):
 @pytest.mark.parametrize("name", NAMES)
 def test_gradients_compile_and_pass_opcheck(name):
     torch.compiler.reset()
-    args = [args for args in samples(name) if is_float(args[0])][-1]
+    args = cases(name)[-1]
     function, wanted = getattr(opwright, name), differentiable(name, args)
     assert_match(
         name,
@@ -95,7 +93,7 @@ def test_gradients_compile_and_pass_opcheck(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_torch_func_gives_autograd_s_gradients(name):
-    args = [args for args in samples(name) if is_float(args[0])][-1]
+    args = cases(name)[-1]
     wanted = differentiable(name, args)
 
     def loss(*args):
@@ -119,6 +117,149 @@ def test_a_packed_weight_passes_gradients_to_its_input(quant):
     x, weight = torch.randn(3, 40, requires_grad=True), opwright.pack(torch.randn(5, 40), quant)
     opwright.linear(x, weight).sum().backward()
     torch.testing.assert_close(x.grad, opwright.unpack(weight).sum(0).expand(3, 40))
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("name", recurrent.RULES)
+def test_a_recurrent_layer_has_gradients_through_its_states_too(name, dtype):
+    place = [parameter for parameter, _ in OPERATORS[name].parameters].index("states")
+
+    def with_states(*args):
+        args = [arg.clone() if index == place else arg for index, arg in enumerate(args)]
+        return getattr(opwright, name)(*args), args[place]
+
+    for args in cases(name, dtype, token_slots=None):
+        assert_match(name, args, dtype, differentiable(name, args), with_states)
+        assert_match(name, args, dtype, [0], with_states)
+
+
+def test_a_gradient_reaches_an_earlier_call_through_the_states():
+    q, k, v = torch.randn(3, 40, 2, 8).requires_grad_()
+    rows = q, k, v, -torch.rand(40, 2), torch.rand(40, 2)
+
+    def last_results(*cuts):
+        states = torch.zeros(1, 2, 8, 8)
+        for part in zip(*(one.tensor_split(cuts) for one in rows), strict=True):
+            result = opwright.gated_delta_rule(*part, states, torch.tensor([0]), torch.tensor([len(part[0])]))
+        return torch.autograd.grad(result[-5:].sum(), v)[0]
+
+    assert last_results()[30].any()
+    torch.testing.assert_close(last_results(7, 35), last_results())
+
+
+def test_what_a_recurrent_layer_cannot_differentiate_is_refused_before_it_writes():
+    x, weight, slots = torch.ones(1, 1, requires_grad=True), torch.ones(1, 2), torch.tensor([0])
+    states = torch.zeros(2, 1, 1)
+    with pytest.raises(NotImplementedError, match="no gradient with token_slots"):
+        opwright.causal_conv(x, weight, states, slots, token_slots=slots + 1)
+    with pytest.raises(IndexError, match="slots"):
+        opwright.causal_conv(x, weight, states, slots + 2)
+    with pytest.raises(ValueError, match="a leaf that needs a gradient"):
+        opwright.causal_conv(x, weight, states.requires_grad_(), slots)
+    assert not states.any()
+
+
+def packed_weights(kind, *shape):
+    if kind in FORMATS:
+        return packed(kind, *shape)
+    if kind == "gptq":
+        order = torch.stack(
+            [torch.randperm(shape[-1]) // 32 for _ in range(shape[0] if len(shape) == 3 else 1)]
+        )
+        scales, offsets = (
+            torch.rand(*shape[:-1], shape[-1] // 32) / 8,
+            torch.randint(16, (*shape[:-1], shape[-1] // 32)),
+        )
+        codes = torch.randint(16, shape, dtype=torch.uint8)
+        return opwright.pack(codes, "w4a8", 32, scales, offsets.to(torch.uint8), order.int().squeeze(0))
+    return opwright.pack(torch.randn(shape) / 16, kind)
+
+
+@pytest.mark.parametrize("kind", [None, "int8", "int4", "w8a8", "w4a8", "fp8", "gptq", *FORMATS])
+def test_networks_pass_gradients_through_packed_weights(kind, monkeypatch):
+    """Those of the function of the weights' own values, though its result may come from rows of 8 bits."""
+    torch.manual_seed(0)
+    x, weights, ids = torch.randn(9, 256), torch.rand(9, 2), torch.rand(9, 3).argsort()[:, :2]
+    dense = [packed_weights(kind, rows, 256) for rows in (512, 70, 256)]
+    experts = [packed_weights(kind, 3, rows, 256) for rows in (512, 256)]
+    x = x / opwright.unpack(dense[0]).norm(dim=1).max()
+    calls = {
+        "gated_ffn": ([x, *dense[:2], "silu", None, torch.randn(512), torch.randn(70)], [0, 5, 6]),
+        "ffn": ([x, dense[2], dense[1], torch.randn(256)], [0, 3]),
+        "fused_moe": ([x, *experts, ids, weights], [0, 4]),
+        "grouped_linear": ([x, experts[1], torch.tensor([4, 4, 8]), torch.randn(3, 256)], [0, 3]),
+        "linear_cross_entropy": ([x, dense[1], torch.arange(9), torch.randn(70)], [0, 3]),
+    }
+    unpack = opwright.unpack
+    monkeypatch.setattr(opwright._operators, "unpack", None)
+    for name, (args, wanted) in calls.items():
+        plain = [unpack(arg) if getattr(arg, "dtype", None) is torch.uint8 else arg for arg in args]
+        exact = gradients(getattr(formulas, name), name, plain, wanted, torch.float64)
+        for got, expected in zip(gradients(getattr(opwright, name), name, args, wanted), exact, strict=True):
+            assert (got - expected).norm() <= TOLERANCES["float32"] * expected.norm(), name
+
+    for transposed, rows in ((False, x), (True, torch.randn(9, 512))):
+        values = unpack(experts[0]).double()
+        exact = formulas.grouped_linear(
+            rows.double(), values.mT if transposed else values, torch.tensor([4, 4, 8])
+        )
+        got = opwright.unpacked_linear(
+            rows, experts[0], torch.tensor([4, 4, 8]), transposed, exact.float(), int16=True
+        )
+        assert (got - 2 * exact).norm() < 3e-4 * exact.norm()
+
+
+@pytest.mark.parametrize("int16", [False, True])
+def test_cross_entropy_over_several_blocks_of_tokens_and_words(int16):
+    torch.manual_seed(0)
+    x, weight, targets = torch.randn(1100, 24), torch.randn(5000, 24), torch.randint(-300, 5000, (1100,))
+    args = [x, weight, targets, torch.randn(5000), 0.5, 9.0, int16]
+    exact = formulas.linear_cross_entropy(x.double(), weight.double(), targets, args[3].double(), 0.5, 9.0)
+    tolerance = 1e-3 if int16 else TOLERANCES["float32"]
+    assert (opwright.linear_cross_entropy(*args) - exact).abs().max() < tolerance * exact.max()
+    pairs = (
+        gradients(module.linear_cross_entropy, None, args, [0, 1, 3], dtype)
+        for module, dtype in ((opwright, None), (formulas, torch.float64))
+    )
+    for got, expected in zip(*pairs, strict=True):
+        assert (got - expected).norm() < tolerance * expected.norm()
+
+
+def test_a_word_that_is_predicted_well_keeps_its_small_loss_and_gradient():
+    x, weight = torch.tensor([[30.0, 0.0]]), torch.eye(2)
+    loss, gradient = opwright.linear_cross_entropy(x, weight, torch.tensor([0]), return_grad_x=True)
+    rest = torch.tensor(-30.0).exp()
+    torch.testing.assert_close(
+        (loss, gradient), (rest[None], rest * torch.tensor([[-1.0, 1.0]])), rtol=1e-5, atol=0
+    )
+
+
+def test_the_gradient_that_cross_entropy_returns_has_none_of_its_own():
+    x, weight, targets = torch.randn(2, 3, requires_grad=True), torch.randn(4, 3), torch.tensor([0, 3])
+    loss, gradient = opwright.linear_cross_entropy(x, weight, targets, return_grad_x=True)
+    torch.testing.assert_close(torch.autograd.grad(loss.sum(), x, retain_graph=True)[0], gradient)
+    with pytest.raises(NotImplementedError, match="linear_cross_entropy has no gradient for x"):
+        (loss.sum() + gradient.sum()).backward()
+    with pytest.raises(IndexError, match=r"targets: expected words below 4, .* got 4 at \[1\]"):
+        opwright.linear_cross_entropy(x, weight, targets + 1)
+
+
+@pytest.mark.parametrize("probability", [0.1, 0.5])
+def test_dropout_zeroes_its_share_independently(probability):
+    def kept(seed):
+        zeros, marks = torch.zeros(2, 4, 256, 1), torch.eye(256).expand(2, 4, 256, 256)
+        return 256 * opwright.attention(zeros, zeros, marks, dropout=probability, seed=torch.tensor([seed]))
+
+    factors = kept(1)
+    torch.testing.assert_close(factors.unique(), torch.tensor([0, 1 / (1 - probability)]), rtol=1e-4, atol=0)
+    assert abs(factors.mean() - 1) < 0.005 and factors.equal(kept(1))
+    # Five standard deviations of a correlation over so many.
+    for other in (kept(2), *(factors.roll(1, axis) for axis in range(4)), factors.roll(4, 3), factors.mT):
+        assert torch.stack([factors.flatten(), other.flatten()]).corrcoef()[0, 1].abs() < 5 / 2**9.5 + 1 / 256
+    with pytest.raises(ValueError, match="dropout: expected a probability"):
+        opwright.attention(factors, factors, factors, dropout=1.5, seed=torch.tensor([1]))
+    with pytest.raises((TypeError, ValueError), match="seed: expected one for the dropout"):
+        opwright.attention(factors, factors, factors, dropout=probability)
 
 
 def test_an_empty_group_gets_zeros():

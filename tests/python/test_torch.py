@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import opwright
-from opwright._gradients import RULES
+from opwright._gradients import RULES, recurrent
 from opwright._schemas import SCHEMAS
 
 
@@ -91,7 +91,11 @@ def test_one_graph_serves_every_size():
 
 
 @pytest.mark.parametrize(
-    "name", sorted(set(NAMES) - {*RULES, "unpack", "sample", "top_keys", "top_blocks", "paged_top_blocks"})
+    "name",
+    sorted(
+        set(NAMES)
+        - {*RULES, *recurrent.RULES, "unpack", "sample", "top_keys", "top_blocks", "paged_top_blocks"}
+    ),
 )
 def test_a_gradient_that_is_missing_is_an_error(name):
     args = substantial(name, 2)[-1]
@@ -112,8 +116,8 @@ def test_tables_and_masks_have_no_gradient():
 
 def test_a_compiled_gradient_is_an_error_only_when_asked_for():
     x = torch.ones(1, 4, requires_grad=True)
-    y = torch.compile(lambda x: opwright.route(x, 2)[0].sum(), fullgraph=True, backend="aot_eager")(x)
-    assert y.item() == 0.5
+    y = torch.compile(lambda x: opwright.multiply(x, x).mean(), fullgraph=True, backend="aot_eager")(x)
+    assert y.item() == 1
     with pytest.raises(NotImplementedError, match="no gradient"):
         y.backward()
 
@@ -124,8 +128,8 @@ def test_no_other_way_to_a_gradient_gives_zero():
         opwright.add(forward_ad.make_dual(x, x), x)
     with pytest.raises(NotImplementedError, match="no gradient"):
         torch.func.jvp(lambda x: opwright.add(x, x), (x,), (x,))
-    with pytest.raises(NotImplementedError, match="route has no gradient for logits"):
-        torch.func.grad(lambda x: opwright.route(x, 2)[0].sum())(x[None])
+    with pytest.raises(NotImplementedError, match="multiply has no gradient for x"):
+        torch.func.grad(lambda x: opwright.multiply(x, x).sum())(x)
     with pytest.raises(NotImplementedError, match="rms_norm_backward has no gradient"):
         torch.func.grad(lambda x: torch.func.grad(lambda x: opwright.rms_norm(x, x).sum())(x).sum())(x)
     leaf = x.clone().requires_grad_()

@@ -26,6 +26,7 @@ __all__ = [
     "ffn",
     "fused_moe",
     "gate",
+    "gate_backward",
     "gated_delta_rule",
     "gated_ffn",
     "gated_rms_norm",
@@ -336,6 +337,32 @@ def add_layer_norm(x, residual, weight=None, bias=None, eps=1e-5, return_sum=Fal
         summed: The sum, which in a pre-norm model is the next residual. Only with `return_sum`.
     """
     return call("add_layer_norm", (x, residual, weight, bias, eps, return_sum), out)
+
+
+def gate_backward(grad, gate, up, activation="silu", limit=None, up_offset=None, alpha=None, *, out=None):
+    """The gradients of `gate`, in one pass over memory.
+
+    They are computed in f32 and rounded once. A limit passes the gradient of a value that equals it.
+
+        grad_gate = grad * activation'(gate) * (clamp(up, -limit, limit) + up_offset), or 0 above the limit
+        grad_up = grad * activation(min(gate, limit)), or 0 beyond the limit
+
+    Args:
+        grad: The gradient of the forward pass's result.
+        gate: As in the forward pass, with grad's shape. It may have 16 bits where grad is f32.
+        up: Of the gate's shape and dtype.
+        activation: As in the forward pass. One of "relu", "silu", "gelu", "gelu_tanh", "quick_gelu",
+            "relu2", "sigmoid", "tanh", "softplus", "exp".
+        limit: As in the forward pass.
+        up_offset: As in the forward pass.
+        alpha: As in the forward pass.
+        out: Where to put the result: a tensor, or a tuple with one for each output.
+
+    Returns:
+        grad_gate: The gradient of `gate`.
+        grad_up: The gradient of `up`.
+    """
+    return call("gate_backward", (grad, gate, up, activation, limit, up_offset, alpha), out)
 
 
 def pack(weight, quant=None, group_size=None, scales=None, offsets=None, group_indices=None, group_rows=None, *, out=None):

@@ -69,6 +69,11 @@ SCHEMAS = {
         (None, 5),
         lambda x, residual, weight, bias, eps, return_sum: [(x.shape, x.dtype), (x.shape, x.dtype)],
     ),
+    "gate_backward": Schema(
+        '(Tensor grad, Tensor gate, Tensor up, str activation="silu", float? limit=None, float? up_offset=None, float? alpha=None) -> (Tensor, Tensor)',
+        (None, None),
+        lambda grad, gate, up, activation, limit, up_offset, alpha: [(grad.shape, grad.dtype), (grad.shape, grad.dtype)],
+    ),
     "pack": Schema(
         '(Tensor weight, str? quant=None, SymInt? group_size=None, Tensor? scales=None, Tensor? offsets=None, Tensor? group_indices=None, SymInt? group_rows=None) -> Tensor',
         (None,),

@@ -28,6 +28,7 @@ pub use host::add_layer_norm::*;
 pub use host::add_rms_norm::*;
 pub use host::cast::*;
 pub use host::gate::*;
+pub use host::gate_backward::*;
 pub use host::gated_rms_norm::*;
 pub use host::layer_norm::*;
 pub use host::multiply::*;
@@ -49,4 +50,5 @@ pub static DEFINITIONS: &[&opwright_core::Definition] = &[
     &RMS_NORM_BACKWARD,
     &LAYER_NORM,
     &ADD_LAYER_NORM,
+    &GATE_BACKWARD,
 ];

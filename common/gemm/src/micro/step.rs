@@ -230,7 +230,7 @@ impl<S: IntSimd> Step<S> for IntegerPairs {
             for (row, sums) in sums.iter_mut().enumerate() {
                 let left = simd.as_ints(at.broadcast(simd, row, 0));
                 for (sum, &line) in sums.iter_mut().zip(&lines) {
-                    *sum = simd.as_floats(simd.dot_i16(simd.as_ints(*sum), simd.as_ints(line), left));
+                    *sum = simd.as_floats(simd.dot_i16_at_peak(simd.as_ints(*sum), simd.as_ints(line), left));
                 }
             }
         }

@@ -3,14 +3,16 @@
 use std::ops::Range;
 
 use opwright_core::{Arena, Context, DType, Element, Result, Split, Token, View, ViewMut, bf16, with_float};
-use opwright_simd::{Float, IntSimd, LANES, Simd, Span, SpanMut, Vector, dispatch, math};
+use opwright_simd::{
+    CACHE_LINE, Float, IntSimd, LANES, Simd, Span, SpanMut, Vector, dispatch, math, prefetch_far,
+};
 
 use super::{ReaderScratch, Weight};
 use crate::format::PANEL;
 use crate::int16;
 use crate::micro::chunks;
 use crate::tile::{Kernel, Left, Line, PanelBuffer, Start};
-use crate::tiling::unpacked::{KC_WORDS, LeftRun, NR, SCALED_ROWS, UnpackedProduct};
+use crate::tiling::unpacked::{KC_WORDS, LeftRun, NR, ROWS_AT_ONCE, UnpackedProduct};
 
 /// What an [`UnpackedProduct`] reads.
 #[derive(Clone, Copy)]
@@ -100,13 +102,9 @@ impl UnpackedProduct {
                     };
                     for columns in chunks(first_column..columns.min(first_column + self.task_columns), NR) {
                         task.columns = columns;
-                        task.sums.fill([0.0; NR]);
-                        if group < self.weight.groups {
-                            task.multiply(&left[task.rows.start - block.start..], block.len());
-                        }
                         // SAFETY: groups do not overlap, so these rows and columns are this task's alone. It has whole
                         // rows if a permutation scatters the columns.
-                        with_float!(out.dtype(), T => unsafe { task.store::<T>(out) });
+                        unsafe { task.run(&left[task.rows.start - block.start..], block.len(), out) };
                     }
                 },
             );
@@ -230,49 +228,82 @@ struct Task<'a> {
 
 impl Task<'_> {
     /// `left` starts at its first row, and has so many from one run to the next.
-    fn multiply(&mut self, left: &[LeftRun], rows_in_run: usize) {
-        let UnpackedProduct { format, transposed, .. } = self.product;
-        let width = self.columns.len();
+    ///
+    /// # Safety
+    /// As for [`Task::store`].
+    unsafe fn run(&mut self, left: &[LeftRun], rows_in_run: usize, out: &ViewMut) {
+        let format = &self.product.format;
+        let depth = if self.group < self.product.weight.groups { self.operands.x.width() } else { 0 };
+        if depth == 0 {
+            self.sums.fill([0.0; NR]);
+            // SAFETY: the caller's promise.
+            return with_float!(out.dtype(), T => unsafe { self.store::<T>(0..self.rows.len(), out) });
+        }
         Kernel::with(self.token, format, |kernel| {
-            for (index, ks) in chunks(0..self.operands.x.width(), self.product.kc()).enumerate() {
-                if *transposed {
-                    self.read_transposed(ks.clone());
-                }
-                let depth = format.padded(ks.len());
-                let mut steps = [[0.0; LANES]; NR / PANEL];
-                for (panel, channel) in self.columns.clone().step_by(PANEL).enumerate() {
-                    let floats = &mut self.floats[if *transposed { panel } else { 0 }];
-                    if !transposed {
-                        self.operands.weight.read_panel(
-                            self.token,
-                            [self.group, channel],
-                            ks.clone(),
-                            self.reader,
-                            floats,
-                        );
+            for (index, ks) in chunks(0..depth, self.product.kc()).enumerate() {
+                let steps = self.unpack(ks.clone());
+                for rows in chunks(0..self.rows.len(), ROWS_AT_ONCE) {
+                    // The output's rows are far apart, where the hardware's prefetcher would not find them.
+                    if ks.end == depth {
+                        self.prefetch(rows.clone(), out);
                     }
-                    floats[ks.len()..depth].fill([0.0; LANES]);
-                    steps[panel] = write_panel(
-                        self.token,
-                        &floats[..depth],
-                        format.dtype(),
-                        self.right.panel_mut(panel),
-                    );
-                }
-
-                let right = self.right.right(0..width, 0..depth);
-                let left = &left[index * rows_in_run..];
-                if format.dtype() != DType::I16 {
-                    kernel.multiply(Left::from_rows(left), right, self.sums, Start::Resume);
-                    continue;
-                }
-                for (sums, left) in self.sums.chunks_mut(SCALED_ROWS).zip(left.chunks(SCALED_ROWS)) {
-                    let integers = &mut self.integer_sums[..sums.len()];
-                    kernel.multiply(Left::from_rows(left), right, integers, Start::Zero);
-                    add_scaled(self.token, integers, left, &steps[..width.div_ceil(PANEL)], sums);
+                    let right = self.right.right(0..self.columns.len(), 0..format.padded(ks.len()));
+                    let left = &left[index * rows_in_run + rows.start..];
+                    let sums = &mut self.sums[rows.clone()];
+                    if format.dtype() == DType::I16 {
+                        let integers = &mut self.integer_sums[..rows.len()];
+                        kernel.multiply(Left::from_rows(left), right, integers, Start::Zero);
+                        let steps = &steps[..self.columns.len().div_ceil(PANEL)];
+                        add_scaled(self.token, integers, left, steps, sums, index > 0);
+                    } else {
+                        let start = if index == 0 { Start::Zero } else { Start::Resume };
+                        kernel.multiply(Left::from_rows(left), right, sums, start);
+                    }
+                    if ks.end == depth {
+                        // SAFETY: the caller's promise.
+                        with_float!(out.dtype(), T => unsafe { self.store::<T>(rows, out) });
+                    }
                 }
             }
         });
+    }
+
+    /// Makes the right operand for these values along the sum, and returns each column's step.
+    fn unpack(&mut self, ks: Range<usize>) -> [Line; NR / PANEL] {
+        let UnpackedProduct { format, transposed, .. } = self.product;
+        if *transposed {
+            self.read_transposed(ks.clone());
+        }
+        let depth = format.padded(ks.len());
+        let mut steps = [[0.0; LANES]; NR / PANEL];
+        for (panel, channel) in self.columns.clone().step_by(PANEL).enumerate() {
+            let floats = &mut self.floats[if *transposed { panel } else { 0 }];
+            if !transposed {
+                self.operands.weight.read_panel(
+                    self.token,
+                    [self.group, channel],
+                    ks.clone(),
+                    self.reader,
+                    floats,
+                );
+            }
+            floats[ks.len()..depth].fill([0.0; LANES]);
+            steps[panel] =
+                write_panel(self.token, &floats[..depth], format.dtype(), self.right.panel_mut(panel));
+        }
+        steps
+    }
+
+    /// Its columns of some of its rows.
+    fn prefetch(&self, rows: Range<usize>, out: &ViewMut) {
+        let size = out.dtype().size();
+        for row in rows {
+            let start =
+                out.as_mut_ptr().wrapping_offset(out.row_offset(self.rows.start + row) * size as isize);
+            for byte in (self.columns.start * size..self.columns.end * size).step_by(CACHE_LINE) {
+                prefetch_far(start.wrapping_add(byte));
+            }
+        }
     }
 
     /// Makes each of some output channels of the weight one k of `floats`.
@@ -300,13 +331,17 @@ impl Task<'_> {
         }
     }
 
+    /// Writes some of its rows.
+    ///
     /// # Safety
     /// No other thread may touch its rows and columns of `out`, nor those rows at all if K is permuted.
-    unsafe fn store<T: Float + Element>(&mut self, out: &ViewMut) {
+    unsafe fn store<T: Float + Element>(&mut self, rows: Range<usize>, out: &ViewMut) {
         let UnpackedOperands { weight, initial, .. } = self.operands;
         let is_permuted = self.product.transposed && self.group < weight.shape().groups;
         let order = is_permuted.then(|| weight.permutation(self.group)).flatten();
-        dispatch!(self.token, |simd| for (row, sums) in self.rows.clone().zip(&mut *self.sums) {
+        dispatch!(self.token, |simd| for (row, sums) in
+            (self.rows.start + rows.start..).zip(&mut self.sums[rows])
+        {
             // SAFETY: the caller's promise.
             let to = unsafe { out.claim_row::<T>(row) };
             let sums = SpanMut::from(&mut sums[..self.columns.len()]);
@@ -339,10 +374,15 @@ fn add_row<S: Simd, T: Float>(
     order: Option<Span<u32>>,
     sums: SpanMut<f32>,
 ) {
-    let mut lines = [[0.0; LANES]; NR / LANES];
-    load_run(simd, row, order, columns, &mut lines);
-    for (at, line) in (0..sums.len()).step_by(LANES).zip(lines) {
-        sums.store(simd, at, sums.load(simd, at) + simd.vector(line));
+    let Some(order) = order else {
+        let values = row.slice(columns).slice(0..sums.len());
+        for at in (0..sums.len()).step_by(LANES) {
+            sums.store(simd, at, sums.load(simd, at) + values.load(simd, at));
+        }
+        return;
+    };
+    for (at, k) in order.slice(columns).iter().enumerate() {
+        sums.set(at, sums.get(at) + row.get((k as usize).min(row.len() - 1)).widen());
     }
 }
 
@@ -373,13 +413,14 @@ fn write_panel(token: Token, floats: &[Line], dtype: DType, to: &mut [Line]) -> 
     })
 }
 
-/// Adds the integer sums of one run, each times its row's step and its column's.
+/// Takes the integer sums of one run, each times its row's step and its column's. To `resume` adds them.
 fn add_scaled(
     token: Token,
     integers: &[[f32; NR]],
     left: &[LeftRun],
     steps: &[Line],
     sums: &mut [[f32; NR]],
+    resume: bool,
 ) {
     dispatch!(token, |simd| for ((sums, integers), left) in sums.iter_mut().zip(integers).zip(left) {
         let row_step = simd.splat(left[KC_WORDS]);
@@ -387,7 +428,7 @@ fn add_scaled(
             sums.as_chunks_mut().0.iter_mut().zip(integers.as_chunks().0).zip(steps)
         {
             let scaled = simd.to_floats(simd.as_ints(simd.vector(integer))) * simd.vector(step);
-            *sum = scaled.mul_add(row_step, simd.vector(*sum)).to_array();
+            *sum = scaled.mul_add(row_step, if resume { simd.vector(*sum) } else { simd.zero() }).to_array();
         }
     });
 }

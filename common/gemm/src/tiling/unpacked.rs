@@ -15,8 +15,10 @@ use crate::tile::{Format, Line, PanelsRegion};
 pub(crate) const NR: usize = 64;
 /// KC, in words of 32 bits.
 pub(crate) const KC_WORDS: usize = int16::RUN / 2;
-/// The rows whose integer sums are scaled at once, while they are in the first-level cache.
-pub(crate) const SCALED_ROWS: usize = 24;
+/// The rows that are multiplied, scaled and stored together.
+pub(crate) const ROWS_AT_ONCE: usize = 48;
+/// Unpacking a block takes as long as multiplying so many rows by it, on Zen 3 with 4-bit codes.
+const UNPACKING_ROWS: usize = 24;
 
 /// KC values of one row. The last line has their step, and makes the number of lines odd.
 pub(crate) type LeftRun = [f32; KC_WORDS + LANES];
@@ -29,7 +31,7 @@ pub struct UnpackedProduct {
     pub(crate) format: Format,
     pub(crate) blocks: RowBlocks,
     pub(crate) mc: usize,
-    /// The columns of a task: [`NR`], or all where a permutation scatters them.
+    /// The columns of a task: [`NR`], or all where the sums are short or a permutation scatters them.
     pub(crate) task_columns: usize,
     pub(crate) workers: usize,
     /// For each group, and then for the rows after the last: where its rows end, and where its blocks of MC do.
@@ -79,14 +81,25 @@ impl UnpackedProduct {
             flops: 2.0 * elements * rows as f64,
         });
         let scatters = transposed && weight.blocks().is_some_and(|coding| coding.permuted);
-        let task_columns = if scatters { columns.max(1) } else { NR };
-        // The sums take half of the cache. Fewer rows pay more for the unpacking, so only idle threads are a reason.
-        let mut mc = (hardware.cache / 2 / size_of::<[f32; NR]>()).max(SCALED_ROWS).min(rows.max(1));
+        // As with an adapter's rank, such sums are bound by the output's memory, which is best walked along its rows.
+        let is_shallow = depth <= NR && rows >= 4 * ROWS_AT_ONCE * workers;
+        let task_columns = if scatters || is_shallow { columns.max(1) } else { NR };
+        // Otherwise the sums take half of the cache.
+        let most = if is_shallow {
+            2 * ROWS_AT_ONCE
+        } else {
+            (hardware.cache / 2 / size_of::<[f32; NR]>()).max(ROWS_AT_ONCE)
+        };
         let tasks =
             |mc: usize| rows.div_ceil(mc).max(busy_groups).saturating_mul(columns.div_ceil(task_columns));
-        while tasks(mc) < 8 * (workers - 1) && mc >= 8 * SCALED_ROWS {
-            mc = mc.div_ceil(2);
-        }
+        // Shorter tasks unpack more often, and leave threads idle for less long at the end.
+        let time = |mc: usize| tasks(mc).div_ceil(workers) as f64 * (mc + UNPACKING_ROWS) as f64;
+        let fewest = rows.div_ceil(most).max(1);
+        let heights = (fewest..fewest + 2 * workers).map(|parts| rows.div_ceil(parts).max(1));
+        let mc = match busy_groups {
+            1 => heights.min_by(|&one, &other| time(one).total_cmp(&time(other))).expect("there is a worker"),
+            _ => most.min(rows),
+        };
         let workers = workers.min(tasks(mc)).max(1);
 
         let mut slot = WorkspaceLayout::default();
@@ -95,7 +108,7 @@ impl UnpackedProduct {
             floats: slot.reserve(&[NR / PANEL]),
             // An odd number of lines from one panel to the next spreads them over the cache's sets.
             right: format.reserve_panels(&mut slot, NR, kc + format.depth()),
-            integer_sums: slot.reserve(&[SCALED_ROWS]),
+            integer_sums: slot.reserve(&[ROWS_AT_ONCE]),
             sums: slot.reserve(&[mc]),
         };
         let runs = rows.saturating_mul(depth.div_ceil(kc));

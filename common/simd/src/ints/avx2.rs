@@ -100,6 +100,17 @@ where
             false => in_order(_mm256_add_epi32(sum, _mm256_madd_epi16(a, b))),
         })
     }
+
+    #[inline(always)]
+    fn dot_i16_at_peak(self, sum: Ymm2Ints, a: Ymm2Ints, b: Ymm2Ints) -> Ymm2Ints {
+        if VNNI {
+            return self.dot_i16(sum, a, b);
+        }
+        let products = halves!(a = a, b = b => _mm256_madd_epi16(a, b));
+        // SAFETY: holding a vector proves AVX2.
+        let products = unsafe { together(products) };
+        halves!(sum = sum, products = products => in_order(_mm256_add_epi32(sum, products)))
+    }
 }
 
 impl Ints for Ymm2Ints {

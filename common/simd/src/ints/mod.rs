@@ -61,6 +61,12 @@ pub trait IntSimd: Simd {
 
     /// Adds to each lane of `sum` the two products of its signed 16-bit halves in `a` and in `b`.
     fn dot_i16(self, sum: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+
+    /// [`IntSimd::dot_i16`], for a loop that is nothing else. It may take one register more.
+    #[inline(always)]
+    fn dot_i16_at_peak(self, sum: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints {
+        self.dot_i16(sum, a, b)
+    }
 }
 
 /// Sixteen 32-bit lanes. Arithmetic wraps, `>>` brings in zeros, and a shift should be by a constant below 32.

@@ -61,26 +61,13 @@ class Gating(NamedTuple):
         return ops.gate(gate, up, self.activation, self.limit, self.up_offset, self.alpha, out=out)
 
     def backward(self, grad: Tensor, sums: Tensor) -> Any:
-        """The gradient of the sums, in f32."""
+        """The gradient of the sums. They may have 16 bits where ``grad`` is f32."""
         if not self.gated:
             return through_activation(self.activation, grad, sums)
-        halves = self.through_gate(grad, *self._halves(sums))
-        return torch.stack(halves, -1).flatten(-2) if self.interleaved else torch.cat(halves, -1)
-
-    def through_gate(self, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradients of both, in f32 and with the shape of ``grad``."""
-        grad, gate, up = (one.float() for one in (grad, gate, up))
-        held_gate, factor = gate, up
-        if self.limit is not None:
-            held_gate, factor = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
-        if self.up_offset is not None:
-            factor = factor + self.up_offset
-        scaled = held_gate if self.alpha is None else held_gate * self.alpha
-        grad_gate = through_activation(self.activation, grad * factor, scaled.expand_as(grad))
-        grad_up = ops.gate(held_gate, grad, self.activation, alpha=self.alpha)
-        if self.limit is None:
-            return grad_gate, grad_up
-        return grad_gate * (gate <= self.limit), grad_up * (up.abs() <= self.limit)
+        whole = grad.new_empty(sums.shape)
+        options = self.activation, self.limit, self.up_offset, self.alpha
+        ops.gate_backward(grad, *self._halves(sums), *options, out=self._halves(whole))
+        return whole
 
     def _halves(self, sums: Any) -> tuple[Any, Any]:
         rows, width = sums.shape[0], sums.shape[1] // 2
@@ -106,8 +93,8 @@ def _activate(call: Pass, grad: Tensor) -> Gradients:
 @rule("gate", "gate up")
 def _gate(call: Pass, grad: Tensor) -> Gradients:
     given = call.given
-    gating = Gating(given.activation, limit=given.limit, up_offset=given.up_offset, alpha=given.alpha)
-    gate, up = gating.through_gate(grad, given.gate, given.up)
+    inputs = given.gate.expand_as(grad), given.up.expand_as(grad)
+    gate, up = ops.gate_backward(grad, *inputs, given.activation, given.limit, given.up_offset, given.alpha)
     return {"gate": gate, "up": up}
 
 

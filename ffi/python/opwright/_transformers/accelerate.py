@@ -90,6 +90,13 @@ def replace_modules(model: nn.Module, packer: Packer) -> None:
     if any(owner not in reasons and owner.config._attn_implementation != interfaces.NAME for owner in owners):
         _copy_configurations(model)
 
+    # With the package `kernels`, `train` and `eval` choose the hub's kernels again, and delete any other forward.
+    for owner in owners:
+        if vars(owner).get("_use_kernels") and not any(
+            "_kernel_repo" in vars(one) for one in owner.modules()
+        ):
+            vars(owner).update(_use_kernels=False, _kernels_mode=None)
+
     # Models that share a configuration share its attention function.
     unswitched = {id(owner.config) for owner in reasons}
     replaced: set[nn.Module] = set()

@@ -22,7 +22,7 @@ from .recognition import Probe, Unrecognised, agree, attempt, require_agreement
 from .replacement import Replacement, replacement_of
 from .trace import Allowed, trace
 from .training import logits, networks
-from .training.products import Frozen, is_training, product
+from .training.products import Frozen, is_quantised, is_training, product
 from .weights import FLOATS, PackedWeight, floating_parameter, matrix_of, operand_of
 
 #: ``linear`` takes a part of a packed weight from a multiple of so many rows.
@@ -86,13 +86,17 @@ class Linear(Replacement):
         ]
         return share.clone(memory_format=torch.contiguous_format) if bias is None else share + bias
 
-    def run_adapted(self, low_ranks: Mapping[str, list[LowRank]], _: Any, x: Tensor, *others: Any) -> Any:
-        """The result with these adapters, in training. Otherwise None, as peft's own steps are as good."""
-        module = self.module
-        if others or x.dtype is not self.dtype or self.autocasts() or module.weight.requires_grad:
+    def run_adapted(
+        self, low_ranks: Mapping[str, list[LowRank]], compute: Any, x: Tensor, *others: Any
+    ) -> Any:
+        """The result with these adapters, or None if that is left to peft. Outside training, ``compute`` adds theirs."""
+        module, active = self.module, low_ranks["weight"]
+        if others:
             return None
-        trains = is_training(module, x, *(one.a.weight for one in low_ranks["weight"]))
-        return self._train(x, low_ranks["weight"]) if trains else None
+        is_usual = x.dtype is self.dtype and not (self.autocasts() or module.weight.requires_grad)
+        if is_usual and is_training(module, x, *(one.a.weight for one in active)):
+            return self._train(x, active)
+        return None if any(one.dropout for one in active) else compute(fetch_now, self(x), x)
 
     def _train(self, x: Tensor, low_ranks: Sequence[LowRank]) -> Any:
         parameters = self.module._parameters
@@ -198,6 +202,15 @@ class Stack:
         return self._biased[0]["bias"] if self._biased else None
 
 
+def adapted_children(module: Any) -> dict[str, nn.Module]:
+    """Those that are peft's LoRA layers, and have been recognised."""
+    return {
+        name: child
+        for name, child in module._modules.items()
+        if lora.is_layer(child) and replacement_of(child)
+    }
+
+
 class Training:
     """The products of a parent's stacks in training, whether or not their layers have got adapters since."""
 
@@ -210,11 +223,7 @@ class Training:
         module = parent.module
         if not (isinstance(x, Tensor) and is_training(module, x) and x.is_cpu and parent.on_cpu):
             return None
-        wrappers = {
-            name: child
-            for name, child in module._modules.items()
-            if lora.is_layer(child) and replacement_of(child)
-        }
+        wrappers = adapted_children(module)
         if not wrappers:
             self._adapted = None
         elif self._adapted is None or self._adapted[0] != wrappers:
@@ -366,8 +375,9 @@ class Mlp(Part):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         x: Any = args[0] if len(args) == 1 and not kwargs else None
         if (project := self._training.projection(self, x)) is not None:
+            gating, sums = Gating(self.activation, self.gated), project(x, self._ups)
             return project(
-                networks.gate(Gating(self.activation, self.gated), project(x, self._ups)), [self.down]
+                networks.gate(gating, is_quantised(self.up.tables[0]["weight"]), sums), [self.down]
             )
         # Its layers keep their results for a backward pass, where the fused operators would multiply again.
         if not self.takes(x) or (torch.is_grad_enabled() and x.requires_grad):

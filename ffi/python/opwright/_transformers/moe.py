@@ -237,11 +237,10 @@ class Experts(Part):
             )
 
         steps = partial(step, 0), partial(step, 1)
-        if self.form is not None and not self._bias_names:
-            return networks.experts(
-                x, ids, weights, self._parameters["down_proj"].shape[0], self.form, *steps
-            )
-        gate = self.form and partial(networks.gate, self.form)
+        is_quantised = products.is_quantised(self._parameters[self.names[0]])
+        gate = self.form and partial(networks.gate, self.form, is_quantised)
+        if gate and not self._bias_names:
+            return networks.experts(x, ids, weights, self._parameters["down_proj"].shape[0], gate, *steps)
         return interfaces.experts_in_steps(self.module, x, ids, weights, *steps, gate)
 
     def run_adapted(self, low_ranks: Mapping[str, list[LowRank]], compute: Any, *args: Any) -> Any:

@@ -7,10 +7,12 @@ from torch import nn
 from .._report import Entry, Report, Weight, size_text
 from . import interfaces
 from .accelerate import REASON, REPLACEMENTS, WEIGHT_REASONS, matrices_of
+from .adapters import Adapter
 from .attention import Attention
+from .linear import Mlp, adapted_children
 from .programs.layer import Layer
 from .programs.recorded import Recorded
-from .replacement import replacement_of
+from .replacement import Replacement, replacement_of
 from .weights import matrix_of
 
 _DTYPES = {"torch.float32": "f32", "torch.float16": "f16", "torch.bfloat16": "bf16"}
@@ -31,6 +33,8 @@ def report(model: nn.Module) -> Report:
                 left.append(Entry(name, kind, reason))
         elif isinstance(own, Layer) and module in recorded:
             replaced.append(Entry(name, kind, own.summary))
+        elif _has_adapters(own):
+            replaced.append(Entry(name, kind, "its layers, with their adapters"))
         elif obstacle := own.obstacle():
             advice = "" if obstacle.startswith("unrecognised") else "; undo that, or call accelerate again"
             left.append(Entry(name, kind, obstacle + advice))
@@ -38,11 +42,17 @@ def report(model: nn.Module) -> Report:
             recorded.update(module.modules())
             replaced.append(Entry(name, kind, own.summary))
         else:
-            absorbed.update(own.guard.skipped)
+            absorbed.update(module.modules() if isinstance(own, Adapter) else own.guard.skipped)
             users = [module, *own.guard.skipped]
             held = [weights[id(weight)] for user in users for _, weight in matrices_of(user)]
             replaced.append(Entry(name, kind, own.summary + _formats(held)))
     return Report(tuple(replaced), tuple(left), tuple(weights.values()))
+
+
+def _has_adapters(own: Replacement) -> bool:
+    """Whether they are all that has changed in an attention or an MLP."""
+    wrappers = isinstance(own, Attention | Mlp) and adapted_children(own.module)
+    return bool(wrappers and own.guard.around(own.module, wrappers).obstacle(own.module) is None)
 
 
 def _reason(module: nn.Module) -> str | None:

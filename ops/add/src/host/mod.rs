@@ -6,6 +6,7 @@ pub(crate) mod add_layer_norm;
 pub(crate) mod add_rms_norm;
 pub(crate) mod cast;
 pub(crate) mod gate;
+pub(crate) mod gate_backward;
 pub(crate) mod gated_rms_norm;
 pub(crate) mod layer_norm;
 pub(crate) mod multiply;

@@ -8,7 +8,9 @@ use opwright_core::{
     Hardware, Layout, Phase, Region, Result, SlotsRegion, Split, Tiling, Work, WorkspaceLayout,
 };
 
-use crate::{AddLayerNorm, AddRmsNorm, GatedRmsNorm, LayerNorm, Quantize, RmsNorm, RmsNormBackward};
+use crate::{
+    AddLayerNorm, AddRmsNorm, GateBackward, GatedRmsNorm, LayerNorm, Quantize, RmsNorm, RmsNormBackward,
+};
 
 /// About what an exponential and a division cost for each element.
 const ACTIVATION_FLOPS: f64 = 64.0;
@@ -123,17 +125,28 @@ impl Tiling for NormBackwardTiling {
     }
 }
 
-pub(crate) struct QuantizeTiling {
+/// One pass, with no scratch memory.
+pub(crate) struct RowTiling {
+    name: &'static str,
     /// Over rows.
     pub(crate) split: Split,
 }
 
-pub(crate) fn quantize(args: &Quantize<Layout>, _: &[Layout], hardware: &Hardware) -> Result<QuantizeTiling> {
-    Ok(QuantizeTiling { split: Split::even(args.x.rows(), moving(&args.x, 2), hardware) })
+pub(crate) fn quantize(args: &Quantize<Layout>, _: &[Layout], hardware: &Hardware) -> Result<RowTiling> {
+    Ok(RowTiling { name: "quantise", split: Split::even(args.x.rows(), moving(&args.x, 2), hardware) })
 }
 
-impl Tiling for QuantizeTiling {
+pub(crate) fn gate_backward(
+    args: &GateBackward<Layout>,
+    _: &[Layout],
+    hardware: &Hardware,
+) -> Result<RowTiling> {
+    let work = Work { flops: args.grad.len() as f64 * ACTIVATION_FLOPS, ..moving(&args.grad, 5) };
+    Ok(RowTiling { name: "differentiate", split: Split::even(args.grad.rows(), work, hardware) })
+}
+
+impl Tiling for RowTiling {
     fn phases(&self) -> Vec<Phase> {
-        vec![Phase::new("quantise", "rows", self.split)]
+        vec![Phase::new(self.name, "rows", self.split)]
     }
 }

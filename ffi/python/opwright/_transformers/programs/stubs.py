@@ -11,7 +11,7 @@ from .. import interfaces, lora, rotary
 from ..activations import activation_name, settings
 from ..adapters import Adapter
 from ..guard import HOOKED
-from ..linear import Linear, Mlp
+from ..linear import Linear, Mlp, adapted_children
 from ..moe import Experts
 from ..norm import GatedNorm, LayerNorm, Norm
 from ..parallel.layers import Split
@@ -50,7 +50,7 @@ def stub_for(tracer: Tracer, module: nn.Module) -> Callable[..., Any] | None:
         tracer.guard.keep(vars(module), *settings(module))
         return partial(tracer.activate, function=function)
     # An MLP with adapters is followed like any other module.
-    is_adapted = isinstance(part, Mlp) and any(map(lora.is_layer, module.children()))
+    is_adapted = isinstance(part, Mlp) and adapted_children(module)
     if part is not None and part.kind in _STUBS and not is_adapted:
         if not part.on_cpu:
             raise Unrecognised("it is on a GPU")

@@ -28,6 +28,11 @@ def is_training(module: nn.Module, *inputs: Tensor) -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def is_quantised(weight: Tensor) -> bool:
+    matrix = matrix_of(weight)
+    return matrix is not None and matrix.quantisation is not None
+
+
 class Frozen(NamedTuple):
     """Some output channels of a weight."""
 
@@ -42,7 +47,7 @@ class Frozen(NamedTuple):
         if (matrix := matrix_of(weight)) is None:
             return [cls(weight.detach(), 0, weight.shape[-2], False)]
         operands = [one for one in (matrix.operand, matrix.up) if one is not None]
-        return [cls(one, 0, one.shape[grouped], matrix.quantisation is not None) for one in operands]
+        return [cls(one, 0, one.shape[grouped], is_quantised(weight)) for one in operands]
 
     def is_coarse(self, dtype: torch.dtype) -> bool:
         """Whether 16-bit integers are far more precise than it is, or than the rows of this dtype are."""

@@ -1,6 +1,7 @@
 //! Vectorised kernels for the host processor.
 
 pub(crate) mod elementwise;
+pub(crate) mod gate_backward;
 pub(crate) mod gated_norm;
 pub(crate) mod layer_norm;
 mod map;

@@ -4,12 +4,12 @@ use opwright_core::{Arena, Context, Result, Token, View, ViewMut, with_float};
 use opwright_simd::{Float, IntSimd, LANES, Simd, Span, SpanMut, Vector, dispatch, math};
 
 use crate::Quantize;
-use crate::tiling::QuantizeTiling;
+use crate::tiling::RowTiling;
 
 pub(crate) fn run(
     args: &Quantize<View>,
     outputs: &mut [ViewMut],
-    &QuantizeTiling { split }: &QuantizeTiling,
+    &RowTiling { split, .. }: &RowTiling,
     context: &Context,
     _: Arena,
 ) -> Result<()> {

@@ -1,9 +1,9 @@
-use std::f64::consts::{FRAC_2_PI, SQRT_2};
+use std::f64::consts::{FRAC_2_PI, PI, SQRT_2};
 
 use opwright_core::DType;
 use opwright_core::reference::{Array, Clamp, Expected, indices, round_to, unit_roundoff};
 
-use crate::{Activate, Add, Cast, Gate, Multiply, Nonlinearity};
+use crate::{Activate, Add, Cast, Gate, GateBackward, Multiply, Nonlinearity};
 
 /// `combine` of each pair of elements, once the arrays are broadcast against each other.
 fn pairs(x: &Array, y: &Array, combine: impl Fn(f64, f64) -> Expected) -> [Vec<Expected>; 1] {
@@ -50,13 +50,65 @@ pub(crate) fn activate(Activate { x, activation, .. }: &Activate<&Array>) -> [Ve
 pub(crate) fn gate(
     &Gate { gate, up, activation, limit, up_offset, alpha }: &Gate<&Array>,
 ) -> [Vec<Expected>; 1] {
-    let activate = |gate: Expected| {
-        let exact = function(activation, gate.value);
-        // Only alpha leaves the gate inexact. It goes with SiLU, which is no steeper than 1.1.
-        Expected { slack: exact.slack + 1.1 * gate.slack, ..exact }
-    };
+    let activate = |gate| activated(activation, gate);
     let clamp = Clamp { limit, up_offset, alpha };
     pairs(gate, up, |gate, up| clamp.product(gate.into(), up.into(), activate).rounded(DType::F32))
+}
+
+pub(crate) fn gate_backward(args: &GateBackward<&Array>) -> [Vec<Expected>; 2] {
+    let GateBackward { grad, activation, limit, up_offset, alpha, .. } = *args;
+    let limit = limit.map_or(f64::INFINITY, |limit| round_to(DType::F32, limit));
+    let element = |((&grad, &gate), &up): ((&f64, &f64), &f64)| {
+        let held = gate.clamp(f64::NEG_INFINITY, limit);
+        let factor = Expected::sum([up.clamp(-limit, limit), up_offset.unwrap_or(0.0)]);
+        let of_gate =
+            slope(activation, held * alpha.unwrap_or(1.0)).times(grad).stored(DType::F32).times(factor);
+        let value = Clamp { alpha, ..Clamp::default() }
+            .product(held.into(), 1.0.into(), |gate| activated(activation, gate));
+        let of_up = value.stored(DType::F32).times(grad);
+        // An infinity may turn into NaN.
+        let pairs = [(gate > limit, of_gate), (up.abs() > limit, of_up)];
+        let [of_gate, of_up] = pairs.map(|(is_cut, own)| {
+            match own.value.is_infinite() || own.slack.is_infinite() || held.is_infinite() {
+                _ if is_cut => Expected::exact(0.0),
+                true => Expected::ANY,
+                false => own.rounded(DType::F32),
+            }
+        });
+        (of_gate, of_up)
+    };
+    let (grad_gate, grad_up) = grad.data.iter().zip(&args.gate.data).zip(&args.up.data).map(element).unzip();
+    [grad_gate, grad_up]
+}
+
+/// Only alpha leaves the gate inexact. It goes with SiLU, which is no steeper than 1.1.
+fn activated(activation: Nonlinearity, gate: Expected) -> Expected {
+    let exact = function(activation, gate.value);
+    Expected { slack: exact.slack + 1.1 * gate.slack, ..exact }
+}
+
+/// Its derivative. A sigmoid or a distribution function is within 4e-7, and the factors beside it magnify that.
+fn slope(activation: Nonlinearity, x: f64) -> Expected {
+    let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
+    let within = |value: f64, factors: f64| Expected { value, slack: 8e-7 * (1.0 + factors.abs()) };
+    let of_share = |z: f64, rate: f64| within(sigmoid(z) * (1.0 + (1.0 - sigmoid(z)) * rate), rate);
+    let root = 2.0 * FRAC_2_PI.sqrt();
+    match activation {
+        Nonlinearity::Relu => Expected::exact(if x > 0.0 { 1.0 } else { x.clamp(0.0, 1.0) }),
+        Nonlinearity::Relu2 => Expected::exact(2.0 * x.clamp(0.0, f64::INFINITY)),
+        Nonlinearity::Silu => of_share(x, x),
+        Nonlinearity::QuickGelu => of_share(1.702 * x, 1.702 * x),
+        Nonlinearity::GeluTanh => {
+            of_share(root * (x + 0.044_715 * x.powi(3)), root * (x + 3.0 * 0.044_715 * x.powi(3)))
+        }
+        Nonlinearity::Gelu => {
+            within(libm::erfc(-x / SQRT_2) / 2.0 + x * (-x * x / 2.0).exp() / (2.0 * PI).sqrt(), 0.0)
+        }
+        Nonlinearity::Sigmoid => within(sigmoid(x) * (1.0 - sigmoid(x)), 0.0),
+        Nonlinearity::Tanh => within(1.0 - x.tanh().powi(2), 1.0),
+        Nonlinearity::Softplus => function(Nonlinearity::Sigmoid, x),
+        Nonlinearity::Exp => function(Nonlinearity::Exp, x),
+    }
 }
 
 /// Its value, with the error that `opwright_simd::math` states.
