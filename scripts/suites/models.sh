@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # The Rust examples and the Python package on real checkpoints, which it downloads (4 GB), and GGUF files against llama.cpp.
-python_packages accelerate compressed-tensors gguf numpy pytest safetensors sentence-transformers torch transformers
+python_packages accelerate compressed-tensors gguf numpy peft pytest safetensors sentence-transformers torch transformers
 llama_cpp
 cargo build --locked --release --package opwright-python
 cp "${CARGO_TARGET_DIR:-target}/release/libopwright_python.so" ffi/python/opwright/_native.abi3.so

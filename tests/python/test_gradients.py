@@ -24,6 +24,13 @@ def cases(name, dtype="float32", **fixed):
     found = [
         [fixed.get(key, arg) for key, arg in zip(names, args, strict=True)] for args in samples(name, dtype)
     ]
+    for args in found:
+        if name == "activate" and args[1] == "exp":
+            # The result must be within the dtype's range.
+            args[0] = args[0].clamp(max=8)
+        if name == "add_layer_norm":
+            # The operator rounds the sum, and the formula does not. This one needs no rounding.
+            args[1] = (args[0] + args[1]) - args[0]
     return [args for args in found if is_float(args[0])]
 
 
@@ -152,7 +159,7 @@ def test_what_a_recurrent_layer_cannot_differentiate_is_refused_before_it_writes
     states = torch.zeros(2, 1, 1)
     with pytest.raises(NotImplementedError, match="no gradient with token_slots"):
         opwright.causal_conv(x, weight, states, slots, token_slots=slots + 1)
-    with pytest.raises(IndexError, match="slots"):
+    with pytest.raises(ValueError, match="slots: expected a slot below 2"):
         opwright.causal_conv(x, weight, states, slots + 2)
     with pytest.raises(ValueError, match="a leaf that needs a gradient"):
         opwright.causal_conv(x, weight, states.requires_grad_(), slots)

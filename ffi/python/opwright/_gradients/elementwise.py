@@ -64,8 +64,12 @@ class Gating(NamedTuple):
         """The gradient of the sums. They may have 16 bits where ``grad`` is f32."""
         if not self.gated:
             return through_activation(self.activation, grad, sums)
-        whole = grad.new_empty(sums.shape)
         options = self.activation, self.limit, self.up_offset, self.alpha
+        if torch.is_grad_enabled():
+            # As under `torch.func`, where nothing can be written in place.
+            halves = ops.gate_backward(grad, *self._halves(sums), *options)
+            return torch.stack(halves, 2 if self.interleaved else 1).flatten(1)
+        whole = grad.new_empty(sums.shape)
         ops.gate_backward(grad, *self._halves(sums), *options, out=self._halves(whole))
         return whole
 

@@ -38,6 +38,8 @@ def _gated_rms_norm(call: Pass, grad: Tensor) -> Gradients:
 
 def _through_layer_norm(call: Pass, grad: Tensor, x: Tensor) -> Gradients:
     def formula(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+        # A shift changes nothing, and torch's gradient loses the digits that a large mean takes.
+        x = x - x.detach().mean(-1, keepdim=True)
         return functional.layer_norm(x, x.shape[-1:], weight, bias, call.given.eps)
 
     return by_formula(formula, grad.float(), x=x, weight=call.given.weight, bias=call.given.bias)

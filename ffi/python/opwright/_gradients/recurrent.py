@@ -114,6 +114,8 @@ def _through_scan(
 ) -> Gradients:
     """``prepare`` makes the inputs of `scan_backward` from the parameters with these ``names``."""
     inputs = {name: one.float() for name in names.split() if (one := getattr(given, name)) is not None}
+    if 0 in states.shape[2:]:
+        return {name: torch.zeros_like(one) for name, one in (inputs | {"states": states.float()}).items()}
     prepared, pull_back = torch.func.vjp(lambda inputs: prepare(**inputs), inputs)[:2]
     *gradients, grad_states = ops.scan_backward(
         grad, **prepared, states=states, ends=given.ends, grad_last_states=grad_last

@@ -280,7 +280,9 @@ class Guard:
             if module.__dict__.get(name) is not value:
                 return _TRAINING if name == "training" else f"its {name} was replaced"
         for table, name, value in [*self._entries.rows, *self._globals.rows]:
-            if table.get(name) is not value:
+            # The compiler does not keep a tuple's identity.
+            is_equal = type(value) is tuple and is_dynamo_compiling() and table.get(name) == value
+            if not is_equal and table.get(name) is not value:
                 return _TRAINING if name == "training" else f"the {name} that it relies on was replaced"
         for owner, name, value in self._attributes.rows:
             if getattr(owner, name, None) is not value:
