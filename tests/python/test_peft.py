@@ -1,6 +1,7 @@
 """peft's adapters on accelerated models, against the same adapters on stock models with the same weights."""
 
 import copy
+import gc
 import io
 import warnings
 
@@ -224,6 +225,21 @@ def test_a_packed_weight_gets_its_gradient_in_training_mode_and_is_refused_it_ot
     assert_alike(gradients(ours.train()), gradients(stock.train()))
     with pytest.raises(NotImplementedError, match=r"a packed weight in eval mode.*model\.train"):
         gradients(ours.eval())
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_a_step_leaves_no_tensor_to_the_garbage_collector(family):
+    ours, _ = pair(family, "w4a8")
+    gradients(ours.train())
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        gradients(ours)
+        gc.collect()
+        assert not [one.shape for one in gc.garbage if type(one) is torch.Tensor]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def test_a_second_derivative_raises():

@@ -72,14 +72,18 @@ def define_gradients(library: Library, name: str, overload: Any, is_collective: 
             needed = {key for key, wanted in zip(parameters, ctx.needs_input_grad, strict=False) if wanted}
             found = rule.differentiate(Pass(given, needed), *gradients)
 
-        def gradient(key: str, outlines: Any, needed: bool | list[bool]) -> Any:
-            if isinstance(needed, list):
-                return [gradient(key, outlines[index:], one) for index, one in enumerate(needed)]
-            if not needed or key in found:
-                return found[key] if needed else None
-            return torch.ops.opwright._missing_gradient(list(tensors_in(gradients)), *outlines[0], name, key)
+        # If this called itself, its cycle would keep every gradient until the next garbage collection.
+        def gradient(key: str, outline: Any) -> Any:
+            if key in found:
+                return found[key]
+            return torch.ops.opwright._missing_gradient(list(tensors_in(gradients)), *outline, name, key)
 
-        return tuple(map(gradient, parameters, ctx.outlines, ctx.needs_input_grad))
+        return tuple(
+            [gradient(key, outline) if one else None for outline, one in zip(outlines, needed, strict=True)]
+            if isinstance(needed, list)
+            else (gradient(key, outlines[0]) if needed else None)
+            for key, outlines, needed in zip(parameters, ctx.outlines, ctx.needs_input_grad, strict=False)
+        )
 
     torch.library.register_autograd(overload, backward, setup_context=remember, lib=library)
     members = {

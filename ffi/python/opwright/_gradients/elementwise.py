@@ -53,12 +53,12 @@ class Gating(NamedTuple):
     up_offset: float | None = None
     alpha: float | None = None
 
-    def apply(self, sums: Any, out: Tensor | None = None) -> Any:
+    def apply(self, sums: Any) -> Any:
         """To rows ``[M, N]``: a tensor, or a slot of a program."""
         if not self.gated:
-            return ops.activate(sums, self.activation, out=out)
+            return ops.activate(sums, self.activation)
         gate, up = self._halves(sums)
-        return ops.gate(gate, up, self.activation, self.limit, self.up_offset, self.alpha, out=out)
+        return ops.gate(gate, up, self.activation, self.limit, self.up_offset, self.alpha)
 
     def backward(self, grad: Tensor, sums: Tensor) -> Any:
         """The gradient of the sums. They may have 16 bits where ``grad`` is f32."""

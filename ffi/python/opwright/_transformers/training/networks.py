@@ -20,17 +20,15 @@ def gate(gating: Gating, is_quantised: bool, sums: Tensor, *factors: Tensor) -> 
     The sums are half of all that a layer keeps. Those of a quantised weight are kept as bf16. That leaves the forward
     pass as it is, and moves the gradients by about 0.3%.
     """
-    kept = (
-        sums.detach().bfloat16()
-        if is_quantised and sums.dtype is torch.float32 and sums.requires_grad
-        else sums.detach()
-    )
+    kept = sums.detach()
+    if is_quantised and sums.dtype is torch.float32 and sums.requires_grad:
+        kept = ops.cast(kept, torch.bfloat16)
     return recomputable(_Gate.apply(gating, kept, sums, *factors), partial(_gated, gating), kept, *factors)
 
 
 def _gated(gating: Gating, sums: Tensor, factors: Tensor | None = None) -> Any:
-    hidden = sums.new_empty(*sums.shape[:-1], sums.shape[-1] // (1 + gating.gated))
-    gating.apply(_as_rows(sums), out=_as_rows(hidden))
+    rows = gating.apply(_as_rows(sums))
+    hidden = rows.view(*sums.shape[:-1], rows.shape[1]).detach()
     return hidden if factors is None else hidden.mul_(factors)
 
 

@@ -113,10 +113,13 @@ class _Product(torch.autograd.Function):
         rows = x.flatten(0, -2) if x.dim() > 1 else x[None]
         widths = [weight.stop - weight.start for weight in weights]
         dtype = torch.float32 if factors else x.dtype
-        result = x.new_empty(*x.shape[:-1], sum(widths), dtype=dtype)
-        sums = result.view(len(rows), sum(widths))
-        for weight, part in zip(weights, sums.split(widths, 1), strict=True):
-            weight.multiply(rows, ends, dtype=dtype, out=part)
+        # An operator's own result fits the hole that the last one left. torch's aligned blocks do not, in glibc.
+        if len(weights) == 1:
+            sums = weights[0].multiply(rows, ends, dtype=dtype)
+        else:
+            sums = rows.new_empty(len(rows), sum(widths), dtype=dtype)
+            for weight, part in zip(weights, sums.split(widths, 1), strict=True):
+                weight.multiply(rows, ends, dtype=dtype, out=part)
 
         kept: list[Tensor | None] = []
         wide = rows.float() if factors else rows
@@ -137,7 +140,8 @@ class _Product(torch.autograd.Function):
         groups = [weight.operand for weight in weights], factors, kept, inputs if factors else ()
         ctx.counts = list(map(len, groups))
         ctx.save_for_backward(ends, *(one for group in groups for one in group))
-        return result.to(x.dtype)
+        # Autograd would refuse a write to a view.
+        return sums.view(*x.shape[:-1], sum(widths)).to(x.dtype).detach()
 
     @staticmethod
     @once_differentiable
