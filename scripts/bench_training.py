@@ -90,7 +90,7 @@ class Steps:
 
 
 def gradient_errors(file: Path, ids: Tensor) -> dict[str, float]:
-    """The norm of the difference from stock f32's, over the norm of that, for each adapter matrix and for ``all``."""
+    """The relative 2-norm of the difference from stock f32's, for each adapter matrix and for ``all``."""
     found = []
     for engine in ("opwright", "float32"):
         model = load(file, engine)
@@ -154,9 +154,8 @@ def _faster_dtype(file: Path) -> str:
 def _measure(file: Path, parts: list[str], shape: list[int], has_experts: bool) -> None:
     if "gradients" in parts:
         errors = gradient_errors(file, next(batches(file, *shape)))
-        print(
-            f"  gradients: off by {errors.pop('all'):.2%} in all, and by {max(errors.values()):.2%} in the worst matrix"
-        )
+        overall, worst = errors.pop("all"), max(errors.values())
+        print(f"  gradients: off by {overall:.2%} in all, and by {worst:.2%} in the worst matrix")
     if "speed" in parts:
         stock = _faster_dtype(file)
         for on_experts in (True, False)[: 1 + has_experts]:
@@ -174,9 +173,8 @@ def _measure(file: Path, parts: list[str], shape: list[int], has_experts: bool) 
                 f"  loss of {name}, by tens:",
                 *(f"{statistics.mean(curve[at : at + 10]):.3f}" for at in range(0, 50, 10)),
             )
-        print(
-            f"  greatest difference in one step: {max(abs(ours - theirs) for ours, theirs in zip(*curves, strict=True)):.3f}"
-        )
+        difference = max(abs(ours - theirs) for ours, theirs in zip(*curves, strict=True))
+        print(f"  greatest difference in one step: {difference:.3f}")
 
 
 def main() -> None:

@@ -64,6 +64,7 @@ CHECKPOINTS = block("checkpoints.md", "python")
 REPORT, REPORTED = block("python.md", "python", "opwright.report"), block("python.md", "text")
 QUANTISE = block("python.md", "python", "quant=")
 INTERFACES = block("python.md", "python", "attn_implementation")
+TRAINING = block("training.md", "python")
 GENERATE = block("README.md", "sh", "--example generate")
 
 # test_serving.py, in the suite `vllm`.

@@ -23,6 +23,12 @@ def test_a_gguf_file_saved_packed(user):
     assert "Paris" in user.shell("python -m opwright generate packed 'What is the capital of France?'")
 
 
+def test_a_gguf_file_is_tuned_and_generates_with_its_adapter(user):
+    (user.folder / "model-Q4_K_M.gguf").symlink_to(file_of(CHECKPOINTS[0], "Q4_K_M"))
+    printed = user.python(examples.TRAINING, "print(opwright.report(model))")
+    assert "cat is called Barnacle" in printed and "LoRA on its base layer" in printed
+
+
 def test_the_report_and_then_quantising(user):
     printed = user.python(examples.REPORT, examples.QUANTISE, IMPLEMENTATION)
     assert printed == examples.REPORTED + "opwright\n"

@@ -272,7 +272,7 @@ def window_pool(x, weight, ends, stride, rows):
 
 
 def _recurrent(step, like_out, states, slots, ends, initial_slots):
-    """Returns the result and the new states. ``step`` takes a token and a state, and returns its result and the next."""
+    """The result and the new states. ``step`` gives those of a token and a state."""
     ends = torch.arange(1, len(slots) + 1) if ends is None else ends
     out, written = torch.zeros_like(like_out), states.clone()
     for tokens, slot, initial in zip(

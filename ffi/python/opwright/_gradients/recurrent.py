@@ -150,6 +150,6 @@ def _mamba2_scan(given: SimpleNamespace, grad: Tensor, grad_last: Tensor) -> Gra
     return found | {"states": found["states"].mT}
 
 
-#: Each is given the arguments with each sequence's initial state for ``states``, and the gradients in f32 of the
-#: result and of each sequence's last state.
+#: Each is given the arguments with each sequence's initial state for ``states``, and the gradients in f32
+#: of the result and of each sequence's last state.
 RULES = {"causal_conv": _causal_conv, "gated_delta_rule": _gated_delta_rule, "mamba2_scan": _mamba2_scan}

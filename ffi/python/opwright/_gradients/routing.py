@@ -20,7 +20,7 @@ def by_row(bias: Tensor, ends: Tensor | None, rows: int) -> Tensor:
 
 
 def weights_by_row(weights: Tensor, slots: Tensor) -> Tensor:
-    """``[rows, 1]`` of f32: the routing weight of each row that `permute` has made, or zero for an empty one."""
+    """``[rows, 1]`` of f32: the routing weight of each row of `permute`, or zero for an empty one."""
     count = slots.numel()
     places = slots.flatten().long() % (count + 1)
     sorted_weights = weights.new_zeros(count + 1, dtype=torch.float32).scatter(

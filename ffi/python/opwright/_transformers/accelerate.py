@@ -90,7 +90,7 @@ def replace_modules(model: nn.Module, packer: Packer) -> None:
     if any(owner not in reasons and owner.config._attn_implementation != interfaces.NAME for owner in owners):
         _copy_configurations(model)
 
-    # With the package `kernels`, `train` and `eval` choose the hub's kernels again, and delete any other forward.
+    # With the package `kernels`, `train` and `eval` would delete any forward but the hub's kernels.
     for owner in owners:
         if vars(owner).get("_use_kernels") and not any(
             "_kernel_repo" in vars(one) for one in owner.modules()

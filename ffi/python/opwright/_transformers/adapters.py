@@ -1,7 +1,7 @@
 """peft's LoRA layers, around a linear layer or experts that run on opwright.
 
-The base weight stays packed: an adapter adds its low-rank product to the result. peft would add it to the experts'
-weights. A layer is recognised as peft puts it in place, so `get_peft_model` needs no second `accelerate`.
+The base weight stays packed: an adapter adds its low-rank product to the result, where peft would add it to
+the experts' weights. A layer is recognised as peft puts it in place, so it needs no second `accelerate`.
 """
 
 import sys

@@ -188,7 +188,7 @@ class Guard:
                 getattr(self, name).extend(column)
 
     def around(self, module: nn.Module, wrappers: Mapping[str, nn.Module]) -> "Guard":
-        """The same checks, once each of these children has become a wrapper's ``base_layer``. Those are skipped too."""
+        """The same checks, once each of these children is the ``base_layer`` of a skipped wrapper."""
 
         def moved(table: dict[str, Any], name: str) -> tuple[dict[str, Any], str]:
             is_wrapped = table is module._modules and name in wrappers

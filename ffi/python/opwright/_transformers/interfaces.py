@@ -279,7 +279,7 @@ def experts_in_steps(
     down: Callable[..., Any],
     gate: Callable[..., Any] | None = None,
 ) -> Any:
-    """``up`` and ``down`` are given rows and their ends. By default the ``gate`` between them is the module's own.
+    """``up`` and ``down`` are given rows and their ends. The default ``gate`` is the module's own.
 
     Unlike ``fused_moe``, this keeps what a backward pass needs, and so multiplies nothing twice.
     """

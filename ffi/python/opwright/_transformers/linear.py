@@ -89,7 +89,7 @@ class Linear(Replacement):
     def run_adapted(
         self, low_ranks: Mapping[str, list[LowRank]], compute: Any, x: Tensor, *others: Any
     ) -> Any:
-        """The result with these adapters, or None if that is left to peft. Outside training, ``compute`` adds theirs."""
+        """The result, or None to leave it to peft. Outside training, ``compute`` adds the adapters."""
         module, active = self.module, low_ranks["weight"]
         if others:
             return None

@@ -215,7 +215,7 @@ class Experts(Part):
     def in_steps(
         self, fetch: Fetch, x: Any, ids: Any, weights: Any, additions: Sequence[Callable[..., Any]] = ()
     ) -> Any:
-        """The ``additions`` are given each product's result, its rows and their ends, and return a new result."""
+        """Each of ``additions`` takes a product's result, its rows and their ends, and returns a new one."""
         gate_up, down, up = self._operands(fetch)
         biases = [fetch(self._parameters, name) for name in self._bias_names] or [None, None]
 

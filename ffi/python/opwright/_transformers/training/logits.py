@@ -1,7 +1,7 @@
 """Logits that are computed only if something but a cross-entropy asks for them.
 
 A model's own ``forward`` still makes its loss. It may scale and cap the logits, and then hands them to
-``cross_entropy``, which becomes `linear_cross_entropy`. Any other use gets the whole tensor, with its gradient.
+``cross_entropy``, which becomes `linear_cross_entropy`. Any other use gets them whole, with a gradient.
 """
 
 from collections.abc import Iterator, Sequence
@@ -56,7 +56,7 @@ def defer(x: Tensor, weight: Frozen, updates: Sequence[Update], bias: Tensor | N
 
 @dataclass(eq=False)
 class _Source:
-    """``softcap * tanh(scale * (x @ weight^T + bias + hidden @ b^T) / softcap)``. Views of one tensor share it."""
+    """``softcap * tanh(scale * (x @ weight^T + bias + hidden @ b^T) / softcap)``, shared by views."""
 
     x: Tensor
     weight: Frozen

@@ -1,4 +1,4 @@
-"""What lies around the two products of an MLP or of experts. Of all their rows, only the gate's input is kept."""
+"""What lies around the two products of an MLP or of experts. Only the gate's input is kept."""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,8 +17,8 @@ from .recomputation import recomputable
 def gate(gating: Gating, is_quantised: bool, sums: Tensor, *factors: Tensor) -> Tensor:
     """With ``factors`` ``[rows, 1]``, each row of the result is multiplied by its own.
 
-    The sums are half of all that a layer keeps. Those of a quantised weight are kept as bf16. That leaves the forward
-    pass as it is, and moves the gradients by about 0.3%.
+    The sums are half of all that a layer keeps. Those of a quantised weight are kept as bf16. That leaves
+    the forward pass as it is, and moves the gradients by about 0.3%.
     """
     kept = sums.detach()
     if is_quantised and sums.dtype is torch.float32 and sums.requires_grad:

@@ -16,10 +16,10 @@ from .recomputation import ingredients
 
 
 def is_training(module: nn.Module, *inputs: Tensor) -> bool:
-    """Whether a gradient may depend on this call. Rows that are rounded to 8 bits would move that by several percent.
+    """Whether a gradient may depend on this call. Rows of 8 bits would move it by several percent.
 
-    A reentrant checkpoint makes its first pass without gradients, inside an autograd function. That also turns
-    forward-mode ones off, as only inference mode does besides.
+    A reentrant checkpoint makes its first pass without gradients, inside an autograd function. That also
+    turns forward-mode ones off, as only inference mode does besides.
     """
     if torch.is_grad_enabled():
         return (module.training or any(x.requires_grad for x in inputs)) and not is_watched()
@@ -77,7 +77,7 @@ def product(
     bias: Tensor | None = None,
     ends: Tensor | None = None,
 ) -> Any:
-    """The results of the weights side by side. With ``ends``, each is one for every group, as are the rest."""
+    """The results of the weights side by side. With ``ends``, every operand has an axis of groups."""
     factors = [
         one
         for update in updates
@@ -113,7 +113,7 @@ class _Product(torch.autograd.Function):
         rows = x.flatten(0, -2) if x.dim() > 1 else x[None]
         widths = [weight.stop - weight.start for weight in weights]
         dtype = torch.float32 if factors else x.dtype
-        # An operator's own result fits the hole that the last one left. torch's aligned blocks do not, in glibc.
+        # An operator's own result fits the hole that the last one left. In glibc, torch's does not.
         if len(weights) == 1:
             sums = weights[0].multiply(rows, ends, dtype=dtype)
         else:

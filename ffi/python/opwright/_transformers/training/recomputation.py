@@ -1,7 +1,7 @@
 """Tensors that a backward pass makes again, from others that it keeps anyway.
 
-An adapter's gradient needs the input of its layer. That is mostly a norm's or a gate's result, which takes one pass
-over what the norm or the gate has kept for its own gradient.
+An adapter's gradient needs the input of its layer. That is mostly a norm's or a gate's result, which
+takes one pass over what the norm or the gate has kept for its own gradient.
 """
 
 from collections.abc import Callable
