@@ -137,6 +137,15 @@ def test_a_quantised_base_stays_packed(family, quant, no_unpacking):
     assert formats(ours) == before
 
 
+def test_a_quantised_model_s_routers_see_what_stock_s_do():
+    """An error of 1e-4 would give a real model's tokens other experts, at a few near ties in each batch."""
+    ours, stock = pair("granitemoe", "w4a8")
+    got, expected = (
+        model.train()(**prompt(), output_hidden_states=True).hidden_states[-1] for model in (ours, stock)
+    )
+    assert (got - expected).norm() < 1e-5 * expected.norm()
+
+
 @pytest.mark.parametrize("family", ["llama", "granitemoe"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_models_are_as_near_to_f32_as_stock_ones(family, dtype):
@@ -410,7 +419,7 @@ def test_an_adapter_is_saved_and_loaded_as_stock_s(family, tmp_path):
     assert_same(logits(loaded), logits(ours))
     direct = opwright.accelerate(build(family), "int8")
     direct.load_adapter(tmp_path / "stock")
-    assert_same(direct(prompt()).logits, ours(prompt()).logits)
+    assert_same(direct(**prompt()).logits, ours(**prompt()).logits)
     assert is_one_program(direct)
 
 

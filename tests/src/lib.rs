@@ -47,8 +47,8 @@ pub fn operators_named(list: &str) -> Vec<&'static Definition> {
 
 /// Whether only the CPU takes a call: it gives a gated operator its `up` weight apart, has f32 rows with a 16-bit
 /// weight or cache, asks for a result of another dtype or for some rows of a weight, gives a gated network biases or
-/// `route` an `eps`, gives `fused_moe` a range of the experts, gives attention a gate, a position bias or indices,
-/// deinterleaves, or writes codes to a cache.
+/// `route` an `eps`, gives `fused_moe` a range of the experts, gives attention a gate, a position bias, indices
+/// or dropout, deinterleaves, or writes codes to a cache.
 pub fn is_cpu_only(definition: &Definition, args: &[Value<Tensor>]) -> bool {
     let rows = args[0].tensors()[0].dtype();
     definition.params.iter().zip(args).any(|(param, value)| match (param.name, value) {
@@ -58,6 +58,7 @@ pub fn is_cpu_only(definition: &Definition, args: &[Value<Tensor>]) -> bool {
         {
             true
         }
+        ("dropout", Value::Float(probability)) if definition.family == "attention" => *probability != 0.0,
         ("deinterleave", Value::Bool(flag)) => *flag,
         ("k", Value::Tensor(k)) if definition.name == "write_cache" => k.dtype() == DType::I8,
         ("stop", Value::Int(_)) if definition.name == "linear" => true,

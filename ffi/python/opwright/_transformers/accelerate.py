@@ -36,6 +36,7 @@ from .projections import stack_projections
 from .recognition import Unrecognised, attempt
 from .replacement import Replacement, replacement_of
 from .rotary import Rotary
+from .training.products import mark_routed
 from .weights import is_reachable, matrix_of
 
 # Parents claim their linear layers before `Linear` does.
@@ -116,6 +117,8 @@ def replace_modules(model: nn.Module, packer: Packer) -> None:
                 skipped = vars(module)["forward"].guard.skipped
                 replaced.update([module, *(child for child in skipped if replacement_of(child))])
     release_free_memory()
+    if any(map(Experts.resembles, model.modules())):
+        mark_routed(model)
 
     for owner in owners:
         if not _attends_as_we_do(owner):

@@ -100,7 +100,7 @@ class Linear(Replacement):
 
     def _train(self, x: Tensor, low_ranks: Sequence[LowRank]) -> Any:
         parameters = self.module._parameters
-        (weight,), bias = Frozen.halves_of(parameters["weight"]), parameters["bias"]
+        (weight,), bias = Frozen.halves_of(self.module, parameters["weight"]), parameters["bias"]
         if self.columns is None:
             updates = [one.update() for one in low_ranks]
             is_deferred = logits.is_deferred(self.module) and x.dim() > 1
@@ -236,7 +236,7 @@ class Training:
             return None
 
         def project(x: Tensor, stacks: Sequence[Stack]) -> Any:
-            weights = [weight for stack in stacks for weight in Frozen.halves_of(stack.tables[0]["weight"])]
+            weights = [one for stack in stacks for one in Frozen.halves_of(module, stack.tables[0]["weight"])]
             updates, start = [], 0
             for stack in stacks:
                 for name, width in zip(stack.names, stack.widths, strict=True):

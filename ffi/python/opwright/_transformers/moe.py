@@ -230,7 +230,7 @@ class Experts(Part):
     def _train(self, low_ranks: Mapping[str, list[LowRank]], x: Tensor, ids: Tensor, weights: Tensor) -> Any:
         def step(index: int, rows: Tensor, ends: Tensor) -> Any:
             name = self.names[index]
-            frozen = products.Frozen.halves_of(self._parameters[name], grouped=True)
+            frozen = products.Frozen.halves_of(self.module, self._parameters[name], grouped=True)
             bias = self._parameters[self._bias_names[index]] if self._bias_names else None
             return products.product(
                 rows, frozen, [one.update() for one in low_ranks.get(name, ())], bias, ends

@@ -139,7 +139,7 @@ fn every_sample_has_a_sound_plan() {
                 .contains(&name.trim_start_matches("paged_"))
             || ["quantize", "quantized_permute", "permute_by_map"].contains(name)
             || ["barrier", "all_reduce", "all_gather", "reduce_scatter", "all_to_all"].contains(name)
-            || ["embedding", "rope_tables", "sample"].contains(name)),
+            || ["embedding", "linear_cross_entropy", "rope_tables", "sample"].contains(name)),
         "{unplanned:?}"
     );
 }

@@ -14,6 +14,14 @@ from ..._torch import is_watched
 from ..weights import matrix_of
 from .recomputation import ingredients
 
+# On each module of a model with experts. It is copied and pickled with it.
+_FEEDS_ROUTERS = "_opwright_feeds_routers"
+
+
+def mark_routed(model: nn.Module) -> None:
+    for module in model.modules():
+        vars(module)[_FEEDS_ROUTERS] = True
+
 
 def is_training(module: nn.Module, *inputs: Tensor) -> bool:
     """Whether a gradient may depend on this call. Rows of 8 bits would move it by several percent.
@@ -40,23 +48,27 @@ class Frozen(NamedTuple):
     start: int
     stop: int
     is_quantised: bool
+    feeds_routers: bool
 
     @classmethod
-    def halves_of(cls, weight: Any, grouped: bool = False) -> list["Frozen"]:
+    def halves_of(cls, module: nn.Module, weight: Any, grouped: bool = False) -> list["Frozen"]:
         """All of a parameter's matrix. It is in two halves if its gate and up differ in format."""
+        feeds_routers = _FEEDS_ROUTERS in vars(module)
         if (matrix := matrix_of(weight)) is None:
-            return [cls(weight.detach(), 0, weight.shape[-2], False)]
+            return [cls(weight.detach(), 0, weight.shape[-2], False, feeds_routers)]
         operands = [one for one in (matrix.operand, matrix.up) if one is not None]
-        return [cls(one, 0, one.shape[grouped], is_quantised(weight)) for one in operands]
+        return [cls(one, 0, one.shape[grouped], is_quantised(weight), feeds_routers) for one in operands]
 
     def is_coarse(self, dtype: torch.dtype) -> bool:
         """Whether 16-bit integers are far more precise than it is, or than the rows of this dtype are."""
         return self.is_quantised or dtype is torch.bfloat16
 
-    def multiply(self, x: Tensor, ends: Tensor | None, **options: Any) -> Any:
-        int16 = self.is_coarse(x.dtype)
+    def multiply(self, x: Tensor, ends: Tensor | None, transposed: bool = False, **options: Any) -> Any:
+        # At a router's near ties, even the integers' error would give tokens other experts.
+        is_exact = self.feeds_routers and not transposed and x.dtype is torch.float32
+        int16 = self.is_coarse(x.dtype) and not is_exact
         return ops.unpacked_linear(
-            x, self.operand, ends, int16=int16, start=self.start, stop=self.stop, **options
+            x, self.operand, ends, transposed, int16=int16, start=self.start, stop=self.stop, **options
         )
 
 
