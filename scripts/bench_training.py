@@ -72,7 +72,7 @@ def batches(file: Path, sequences: int, length: int) -> Iterator[Tensor]:
     """Python's reference manual, from its standard library."""
     text = "\n".join(text for _, text in sorted(pydoc_data.topics.topics.items()))
     ids = torch.tensor(opwright.load_tokenizer(file)(text[:200_000], verbose=False).input_ids)
-    return iter(ids[: len(ids) // (sequences * length) * sequences * length].view(-1, sequences, length))
+    yield from ids[: len(ids) // (sequences * length) * sequences * length].view(-1, sequences, length)
 
 
 class Steps:

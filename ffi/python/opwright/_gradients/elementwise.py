@@ -65,12 +65,13 @@ class Gating(NamedTuple):
         if not self.gated:
             return through_activation(self.activation, grad, sums)
         options = self.activation, self.limit, self.up_offset, self.alpha
+        gate, up = self._halves(sums)
         if torch.is_grad_enabled():
             # As under `torch.func`, where nothing can be written in place.
-            halves = ops.gate_backward(grad, *self._halves(sums), *options)
+            halves = ops.gate_backward(grad, gate, up, *options)
             return torch.stack(halves, 2 if self.interleaved else 1).flatten(1)
         whole = grad.new_empty(sums.shape)
-        ops.gate_backward(grad, *self._halves(sums), *options, out=self._halves(whole))
+        ops.gate_backward(grad, gate, up, *options, out=self._halves(whole))
         return whole
 
     def _halves(self, sums: Any) -> tuple[Any, Any]:

@@ -37,7 +37,8 @@ def _through_network(
     factors: Tensor | None = None,
 ) -> Gradients:
     """For rows ``[M, H]``. ``factors`` ``[M, 1]`` multiply their results, and get a gradient too."""
-    first, second_up, _, up_bias, down_bias = (name and getattr(call.given, name) for name in names)
+    operands: list[Any] = [name and getattr(call.given, name) for name in names]
+    first, second_up, _, up_bias, down_bias = operands
     ups = {names.first: first} | ({} if second_up is None else {names.second_up: second_up})
     sums = torch.cat([ops.unpacked_linear(x, weight, ends, dtype="f32") for weight in ups.values()], -1)
     if up_bias is not None:

@@ -1,5 +1,7 @@
 """The norms. None keeps its statistics, which are found again in the pass that reads the rows anyway."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.nn import functional
 
@@ -26,7 +28,7 @@ def _gated_rms_norm(call: Pass, grad: Tensor) -> Gradients:
     given = call.given
     function = functional.silu if canonical(given.activation) == "silu" else functional.sigmoid
 
-    def formula(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
+    def formula(x: Tensor, gate: Tensor, weight: Tensor) -> Any:
         rows = x * function(gate) if given.gate_first else x
         if given.group_size is not None:
             rows = rows.unflatten(-1, (x.shape[-1] // given.group_size, given.group_size))

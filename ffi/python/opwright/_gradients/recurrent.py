@@ -99,7 +99,7 @@ def _causal_conv(given: SimpleNamespace, grad: Tensor, grad_last: Tensor) -> Gra
     inputs = {name: getattr(given, name) for name in ("x", "weight", "states", "bias")}
     grad = grad[:tokens]
     if given.activation is not None:
-        sums, _ = formula(**{name: one if one is None else one.float() for name, one in inputs.items()})
+        sums, _ = formula(given.x.float(), given.weight.float(), given.states.float(), given.bias)
         grad = through_activation(given.activation, grad, sums)
     return by_formula(formula, (grad, grad_last), **inputs)
 

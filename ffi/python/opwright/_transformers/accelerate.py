@@ -56,7 +56,7 @@ PARTS: tuple[type[Replacement], ...] = (
 )
 # These are recorded from their parts.
 PROGRAMS: tuple[type[Replacement], ...] = (Layer, Decoder, Encoder)
-REPLACEMENTS = (*PARTS, Adapter, *PROGRAMS)
+REPLACEMENTS: tuple[type[Replacement], ...] = (*PARTS, Adapter, *PROGRAMS)
 # On a module: why it stays on torch.
 REASON = "_opwright_reason"
 # On a module: why each of its matrices that is not quantised was left so.

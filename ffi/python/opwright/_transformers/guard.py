@@ -289,8 +289,8 @@ class Guard:
                 return f"the {name} that it relies on was replaced"
         if any("__call__" in vars(kind) for kind in self._uncallable):
             return "the __call__ that it relies on was replaced"
-        if name := self._changed_value():
-            return f"the {name} that it relies on was changed"
+        if changed := self._changed_value():
+            return f"the {changed} that it relies on was changed"
         return HOOKED if self._states and self._is_hooked() else None
 
     def _is_hooked(self) -> bool:

@@ -30,8 +30,8 @@ class LowRank(NamedTuple):
     """One active adapter of a layer."""
 
     name: str
-    a: nn.Module
-    b: nn.Module
+    a: nn.Linear
+    b: nn.Linear
     scale: float
     dropout: float
     experts: int | None
@@ -116,7 +116,7 @@ def signature(model: nn.Module) -> list[Any]:
             [
                 (id(one), one.training, getattr(vars(one)["_parameters"].get("weight"), "dtype", None))
                 for child in _CHILDREN
-                for one in layer._modules[child].children()
+                for one in getattr(layer, child).children()
             ],
         )
         for layer in model.modules()

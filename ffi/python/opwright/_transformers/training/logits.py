@@ -40,7 +40,7 @@ def is_deferred(layer: nn.Module) -> bool:
     return _output_layer.get() is layer
 
 
-def defer(x: Tensor, weight: Frozen, updates: Sequence[Update], bias: Tensor | None) -> Tensor:
+def defer(x: Tensor, weight: Frozen, updates: Sequence[Update], bias: Tensor | None) -> Any:
     """What `product` would return, for a whole weight. An optimiser's later step does not change it."""
     rows = x.flatten(0, -2)
     hidden, b = rows[:, :0], None

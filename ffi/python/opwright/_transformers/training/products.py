@@ -121,7 +121,7 @@ class _Product(torch.autograd.Function):
         recipe: Any,
         x: Tensor,
         *factors: Tensor,
-    ) -> Tensor:
+    ) -> Any:
         rows = x.flatten(0, -2) if x.dim() > 1 else x[None]
         widths = [weight.stop - weight.start for weight in weights]
         dtype = torch.float32 if factors else x.dtype
