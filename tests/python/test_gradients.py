@@ -247,7 +247,7 @@ def test_the_gradient_that_cross_entropy_returns_has_none_of_its_own():
     torch.testing.assert_close(torch.autograd.grad(loss.sum(), x, retain_graph=True)[0], gradient)
     with pytest.raises(NotImplementedError, match="linear_cross_entropy has no gradient for x"):
         (loss.sum() + gradient.sum()).backward()
-    with pytest.raises(IndexError, match=r"targets: expected words below 4, .* got 4 at \[1\]"):
+    with pytest.raises(ValueError, match=r"targets: expected words below 4, .* got 4 at \[1\]"):
         opwright.linear_cross_entropy(x, weight, targets + 1)
 
 

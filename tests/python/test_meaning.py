@@ -397,12 +397,14 @@ def test_a_weight_that_alone_wants_a_gradient_gets_it():
 
 def test_a_packed_weight_never_goes_silently_without_a_gradient():
     model, x = nn.Sequential(nn.Linear(4, 3)), torch.randn(2, 4, requires_grad=True)
-    expected = torch.autograd.grad(model(x).sum(), (x, model[0].bias))
+    inputs = x, model[0].bias, model[0].weight
+    expected = torch.autograd.grad(model(x).sum(), inputs)
     opwright.accelerate(model)
+    assert_close(torch.autograd.grad(model(x).sum(), inputs), expected)
     with pytest.raises(NotImplementedError, match="packed weight"):
-        model(x).sum().backward()
+        model.eval()(x).sum().backward()
     model[0].weight.requires_grad_(False)
-    assert_close(torch.autograd.grad(model(x).sum(), (x, model[0].bias)), expected)
+    assert_close(torch.autograd.grad(model(x).sum(), inputs[:2]), expected[:2])
 
 
 def use_interfaces(model):
@@ -428,5 +430,8 @@ def test_a_model_that_is_converted_to_f64_attends_as_it_did():
 
 def test_dropout_is_never_dropped():
     model = opwright.accelerate(build("llama", attention_dropout=0.5)).train()
-    with pytest.raises(ValueError, match="dropout"):
-        logits(model)
+    found = []
+    for seed in (0, 0, 1):
+        torch.manual_seed(seed)
+        found.append(logits(model))
+    assert torch.equal(found[0], found[1]) and not torch.allclose(found[0], found[2], atol=1e-2)

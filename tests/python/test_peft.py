@@ -419,7 +419,7 @@ def test_an_adapter_is_saved_and_loaded_as_stock_s(family, tmp_path):
     assert_same(logits(loaded), logits(ours))
     direct = opwright.accelerate(build(family), "int8")
     direct.load_adapter(tmp_path / "stock")
-    assert_same(direct(**prompt()).logits, ours(**prompt()).logits)
+    assert_same(logits(direct, prompt()), logits(ours, prompt()))
     assert is_one_program(direct)
 
 
