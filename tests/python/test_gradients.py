@@ -18,8 +18,8 @@ NAMES = sorted(RULES)
 
 
 def cases(name, dtype="float32", **fixed):
-    """The definition's samples. The rounding of ``int16`` has tests of its own, and a gradient is no loss."""
-    fixed |= {"int16": False, "return_grad_x": False}
+    """The definition's samples. Coarser precisions have tests of their own, and a gradient is no loss."""
+    fixed |= {"int16": False, "winograd": False, "return_grad_x": False}
     names = [parameter for parameter, _ in OPERATORS[name].parameters]
     found = [
         [fixed.get(key, arg) for key, arg in zip(names, args, strict=True)] for args in samples(name, dtype)

@@ -78,7 +78,7 @@ def grouped_linear(x, weight, ends, bias=None):
     return out
 
 
-def unpacked_linear(x, weight, ends, transposed, addend, int16, dtype, start, stop):
+def unpacked_linear(x, weight, ends, transposed, addend, int16, dtype, start, stop, winograd):
     weight = weight[..., start:stop, :].mT if transposed else weight[..., start:stop, :]
     return (linear(x, weight) if ends is None else grouped_linear(x, weight, ends)) + (
         0 if addend is None else addend

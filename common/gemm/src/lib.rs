@@ -11,7 +11,7 @@
 //! | [`RowBlocks`] | many rows, a block at a time |
 //! | [`UpProjection`] | the first half of a feed-forward network or of experts, gated or not |
 //! | [`Transposed`] | the product that sums over rows instead: a weight's gradient |
-//! | [`UnpackedProduct`] | the product with a weight's own values or their transpose, for training; in [`int16`] too |
+//! | [`UnpackedProduct`] | the product with a weight's own values or their transpose, for training, at some [`Precision`] |
 //! | [`tile`] | products of small matrices in scratch memory, as attention needs them |
 //! | `micro` | the microkernels, their descriptors and the packing routines |
 //! | [`cuda`] | the same product on a GPU |
@@ -41,9 +41,9 @@ pub mod cuda;
 pub mod format;
 #[forbid(unsafe_code)]
 mod fp8;
-#[forbid(unsafe_code)]
-pub mod int16;
 mod micro;
+#[forbid(unsafe_code)]
+mod precision;
 #[forbid(unsafe_code)]
 mod projection;
 #[forbid(unsafe_code)]
@@ -67,6 +67,7 @@ pub use activation::Activation;
 pub use blocks::Blocks;
 pub use blocks::formats::BlockFormat;
 pub use opwright_simd::math::Clamp;
+pub use precision::Precision;
 pub use projection::{UpOperands, UpProjection, UpWeights};
 pub use quant::{Affine, Coding, Quant};
 pub use quantisation::{Given, Quantisation};

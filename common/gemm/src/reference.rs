@@ -6,7 +6,8 @@ use std::ops::Range;
 use opwright_core::DType;
 use opwright_core::reference::{Array, Clamp, Expected, InputScales, unit_roundoff};
 
-use crate::{Activation, UpWeights, int16};
+use crate::precision::Operand;
+use crate::{Activation, Precision, UpWeights};
 
 /// One row times one group of a plain weight `[E, N, K]` or `[N, K]`, plus that group's bias.
 pub fn product(
@@ -47,12 +48,18 @@ pub fn product(
 /// Some rows of a weight, as the right operand of an [`UnpackedProduct`](crate::UnpackedProduct).
 pub struct Unpacked {
     columns: Vec<Vec<Expected>>,
-    int16: bool,
+    precision: Precision,
 }
 
 impl Unpacked {
     /// To multiply rows of `dtype`. `channels` count through all groups.
-    pub fn new(weight: &Array, channels: Range<usize>, dtype: DType, [transposed, int16]: [bool; 2]) -> Self {
+    pub fn new(
+        weight: &Array,
+        channels: Range<usize>,
+        dtype: DType,
+        transposed: bool,
+        precision: Precision,
+    ) -> Self {
         let read = |channel: usize| {
             let values = weight.row(channel);
             // A kernel may scale a code and its offset apart.
@@ -69,28 +76,26 @@ impl Unpacked {
             columns =
                 (0..weight.width()).map(|k| columns.iter().map(|channel| channel[k]).collect()).collect();
         }
-        columns.iter_mut().filter(|_| int16).for_each(|column| round_to_int16(column));
-        Self { columns, int16 }
+        columns.iter_mut().for_each(|column| loosen(column, Operand::Weight, precision));
+        Self { columns, precision }
     }
 
     /// Its product with one row.
     pub fn product(&self, row: &[impl Into<Expected> + Copy]) -> Vec<Expected> {
         let mut row: Vec<Expected> = row.iter().map(|&x| x.into()).collect();
-        if self.int16 {
-            round_to_int16(&mut row);
-        }
+        loosen(&mut row, Operand::Rows, self.precision);
         let element =
             |column: &Vec<Expected>| match Expected::sum(row.iter().zip(column).map(|(x, &w)| x.times(w))) {
-                sum if self.int16 && sum.value.is_infinite() => Expected::ANY,
+                sum if self.precision != Precision::Exact && sum.value.is_infinite() => Expected::ANY,
                 sum => sum,
             };
         self.columns.iter().map(element).collect()
     }
 }
 
-fn round_to_int16(values: &mut [Expected]) {
-    for run in values.chunks_mut(int16::RUN) {
-        let error = int16::error_bound(run.iter().map(|x| x.value.abs() + x.slack));
+fn loosen(values: &mut [Expected], operand: Operand, precision: Precision) {
+    for run in values.chunks_mut(precision.run()) {
+        let error = precision.error_bound(operand, run.iter().map(|x| x.value.abs() + x.slack));
         run.iter_mut().for_each(|x| x.slack += error);
     }
 }

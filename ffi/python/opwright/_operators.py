@@ -588,7 +588,7 @@ def embedding(ids, weight, dtype=None, *, out=None):
     return call("embedding", (ids, weight, dtype), out)
 
 
-def unpacked_linear(x, weight, ends=None, transposed=False, addend=None, int16=False, dtype=None, start=0, stop=None, *, out=None):
+def unpacked_linear(x, weight, ends=None, transposed=False, addend=None, int16=False, dtype=None, start=0, stop=None, winograd=False, *, out=None):
     """Multiplies rows by the values that a weight of any format stands for, or by their transpose.
 
     It is for training. `linear` rounds the rows to 8 bits for some formats, and this never does. With `transposed`
@@ -606,18 +606,21 @@ def unpacked_linear(x, weight, ends=None, transposed=False, addend=None, int16=F
         addend: Of the result's shape, or one row for all, and of any floating type.
         int16: Whether both operands may be rounded to 16-bit integers, which multiply up to twice as
             fast as f32. Each run of 256 values along the sum gets a step of its 2-norm over 46,300, or
-            of its greatest magnitude over 32,700. That is an error of about 1e-4 of its root mean
-            square. An infinity then gives NaN.
+            of its greatest magnitude over 21,800 for x and 10,900 for the weight. That is an error of
+            about 1e-4 of its root mean square. An infinity then gives NaN.
         dtype: The dtype of the result. Without it, x's. One of "f32", "f16", "bf16".
         start: With `stop`, it takes the output channels `weight[start:stop]` alone. It is a multiple of
             16.
         stop: By default N.
+        winograd: Whether a product in f32 may use Winograd's inner product, which is faster on AMD's
+            AVX-512. It errs as if each value moved by up to 1e-6 of the 2-norm of its run of 128. An
+            infinity then gives NaN.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
         out: `[..., N]`, or `[..., K]` if transposed.
     """
-    return call("unpacked_linear", (x, weight, ends, transposed, addend, int16, dtype, start, stop), out)
+    return call("unpacked_linear", (x, weight, ends, transposed, addend, int16, dtype, start, stop, winograd), out)
 
 
 def linear_cross_entropy(x, weight, targets, bias=None, scale=1.0, softcap=None, int16=False, return_grad_x=False, *, out=None):

@@ -115,7 +115,7 @@ SCHEMAS = {
         None,
     ),
     "unpacked_linear": Schema(
-        '(Tensor x, Tensor weight, Tensor? ends=None, bool transposed=False, Tensor? addend=None, bool int16=False, str? dtype=None, SymInt start=0, SymInt? stop=None) -> Tensor',
+        '(Tensor x, Tensor weight, Tensor? ends=None, bool transposed=False, Tensor? addend=None, bool int16=False, str? dtype=None, SymInt start=0, SymInt? stop=None, bool winograd=False) -> Tensor',
         (None,),
         None,
     ),

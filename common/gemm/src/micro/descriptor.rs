@@ -182,7 +182,6 @@ impl Microkernel {
             DType::Bf16 if isa.has(Feature::Bf16Dot) => ("dot_bf16", Some(Feature::Bf16Dot), DType::Bf16),
             DType::U8 if isa.has(Feature::ByteDot) => ("dot_int8", Some(Feature::ByteDot), DType::I8),
             DType::U8 => ("dot_int16", None, DType::I16),
-            DType::I16 => ("dot_int16_pairs", None, DType::I16),
             _ => ("fma", None, DType::F32),
         };
         let accumulators = vector::accumulators(isa.registers());

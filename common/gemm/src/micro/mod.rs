@@ -6,6 +6,7 @@
 //! | [`vector`] | the kernels in vector registers: [`outer`] products, their [`step`]s, and [`dots`] |
 //! | [`codes`], [`fp8`] | those that decode a quantised weight as they go |
 //! | [`blocks`] | those that multiply a block format's codes by bytes |
+//! | [`scaled`] | those for training, in 16-bit integers and by Winograd's inner product |
 //! | [`matrix`] | the kernels on a matrix unit: [`amx`], and `mmla` on Arm |
 //! | [`pack`], [`left`] | packing the right operand into panels, and the left one for a matrix unit |
 //! | [`prefetch`] | fetching the next block meanwhile |
@@ -26,6 +27,8 @@ mod mmla;
 mod outer;
 mod pack;
 mod prefetch;
+#[forbid(unsafe_code)]
+pub(crate) mod scaled;
 mod step;
 mod vector;
 

@@ -24,8 +24,8 @@ pub(super) struct OuterTile<'a> {
 
 pub(super) type OuterKernel = unsafe fn(&mut OuterTile);
 
-pub(super) const fn table<S: Simd, D: Step<S>>() -> [[OuterKernel; MAX_PANELS]; MAX_ROWS] {
-    const fn row<S: Simd, D: Step<S>, const R: usize>() -> [OuterKernel; MAX_PANELS] {
+pub(super) const fn table<S: Simd, D: Step>() -> [[OuterKernel; MAX_PANELS]; MAX_ROWS] {
+    const fn row<S: Simd, D: Step, const R: usize>() -> [OuterKernel; MAX_PANELS] {
         [kernel::<S, D, R, 1>, kernel::<S, D, R, 2>, kernel::<S, D, R, 3>, kernel::<S, D, R, 4>]
     }
     [
@@ -40,7 +40,7 @@ pub(super) const fn table<S: Simd, D: Step<S>>() -> [[OuterKernel; MAX_PANELS]; 
 
 /// # Safety
 /// The processor must have `S`, and `tile` must describe `R` rows and `P` panels of valid memory.
-unsafe fn kernel<S: Simd, D: Step<S>, const R: usize, const P: usize>(tile: &mut OuterTile) {
+unsafe fn kernel<S: Simd, D: Step, const R: usize, const P: usize>(tile: &mut OuterTile) {
     if const { R * P > accumulators(S::REGISTERS) } {
         unreachable!("a tile that does not fit the registers");
     }
@@ -55,7 +55,7 @@ unsafe fn kernel<S: Simd, D: Step<S>, const R: usize, const P: usize>(tile: &mut
 }
 
 #[inline(always)]
-unsafe fn multiply<S: Simd, D: Step<S>, const R: usize, const P: usize>(simd: S, tile: &mut OuterTile) {
+unsafe fn multiply<S: Simd, D: Step, const R: usize, const P: usize>(simd: S, tile: &mut OuterTile) {
     let home = |tile: &OuterTile, row: usize, panel: usize| {
         tile.sums.wrapping_add(row * tile.stride + panel * PANEL)
     };

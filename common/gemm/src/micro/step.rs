@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use opwright_simd::{IntSimd, Number, Simd, Vector};
+use opwright_simd::{Number, Simd, Vector};
 
 use crate::format::LINE;
 
@@ -78,18 +78,22 @@ macro_rules! unrolled {
 }
 pub(super) use unrolled;
 
-pub(super) trait Step<S: Simd> {
+pub(super) trait Step {
     /// # Safety
     /// The cursor must be at a whole, readable step of every row and panel.
-    unsafe fn step<const R: usize, const P: usize>(simd: S, at: &Cursor<R, P>, sums: &mut Registers<S, R, P>);
+    unsafe fn step<S: Simd, const R: usize, const P: usize>(
+        simd: S,
+        at: &Cursor<R, P>,
+        sums: &mut Registers<S, R, P>,
+    );
 }
 
 /// One k of `f32`.
 pub(super) struct Single;
 
-impl<S: Simd> Step<S> for Single {
+impl Step for Single {
     #[inline(always)]
-    unsafe fn step<const R: usize, const P: usize>(
+    unsafe fn step<S: Simd, const R: usize, const P: usize>(
         simd: S,
         at: &Cursor<R, P>,
         sums: &mut Registers<S, R, P>,
@@ -109,9 +113,9 @@ impl<S: Simd> Step<S> for Single {
 /// Two k of a narrow type, one after the other, widened as they are loaded.
 pub(super) struct Halves<T>(PhantomData<T>);
 
-impl<S: Simd, T: Number> Step<S> for Halves<T> {
+impl<T: Number> Step for Halves<T> {
     #[inline(always)]
-    unsafe fn step<const R: usize, const P: usize>(
+    unsafe fn step<S: Simd, const R: usize, const P: usize>(
         simd: S,
         at: &Cursor<R, P>,
         sums: &mut Registers<S, R, P>,
@@ -133,9 +137,9 @@ impl<S: Simd, T: Number> Step<S> for Halves<T> {
 /// Two k of bf16, interleaved in a packed line.
 pub(super) struct Pairs;
 
-impl<S: Simd> Step<S> for Pairs {
+impl Step for Pairs {
     #[inline(always)]
-    unsafe fn step<const R: usize, const P: usize>(
+    unsafe fn step<S: Simd, const R: usize, const P: usize>(
         simd: S,
         at: &Cursor<R, P>,
         sums: &mut Registers<S, R, P>,
@@ -161,9 +165,9 @@ impl<S: Simd> Step<S> for Pairs {
 /// Each odd panel must directly follow the one before it.
 pub(super) struct ZippedRows;
 
-impl<S: Simd> Step<S> for ZippedRows {
+impl Step for ZippedRows {
     #[inline(always)]
-    unsafe fn step<const R: usize, const P: usize>(
+    unsafe fn step<S: Simd, const R: usize, const P: usize>(
         simd: S,
         at: &Cursor<R, P>,
         sums: &mut Registers<S, R, P>,
@@ -186,9 +190,9 @@ impl<S: Simd> Step<S> for ZippedRows {
 /// Four k of unsigned bytes, times a quantised row. The sums are `i32`.
 pub(super) struct Bytes;
 
-impl<S: Simd> Step<S> for Bytes {
+impl Step for Bytes {
     #[inline(always)]
-    unsafe fn step<const R: usize, const P: usize>(
+    unsafe fn step<S: Simd, const R: usize, const P: usize>(
         simd: S,
         at: &Cursor<R, P>,
         sums: &mut Registers<S, R, P>,
@@ -208,29 +212,6 @@ impl<S: Simd> Step<S> for Bytes {
                             sum.dot_words(line, half as u32, left)
                         };
                     }
-                }
-            }
-        }
-    }
-}
-
-/// Two k of `i16`, interleaved in a packed line. The sums are `i32`.
-pub(super) struct IntegerPairs;
-
-impl<S: IntSimd> Step<S> for IntegerPairs {
-    #[inline(always)]
-    unsafe fn step<const R: usize, const P: usize>(
-        simd: S,
-        at: &Cursor<R, P>,
-        sums: &mut Registers<S, R, P>,
-    ) {
-        // SAFETY: the caller vouches for the step.
-        unsafe {
-            let lines = each_panel!(simd, |panel| simd.load::<f32>(at.panel(panel, 0)));
-            for (row, sums) in sums.iter_mut().enumerate() {
-                let left = simd.as_ints(at.broadcast(simd, row, 0));
-                for (sum, &line) in sums.iter_mut().zip(&lines) {
-                    *sum = simd.as_floats(simd.dot_i16_at_peak(simd.as_ints(*sum), simd.as_ints(line), left));
                 }
             }
         }

@@ -5,12 +5,12 @@
 use std::ops::Range;
 
 use opwright_core::{DType, Element, Token, bf16, f16};
-use opwright_simd::{Float, IntSimd, Simd, select, select_exact};
+use opwright_simd::{Float, Simd, select, select_exact};
 
 use super::dots::{self, Dots, DotsKernel};
 use super::outer::{self, OuterKernel, OuterTile};
 use super::prefetch::Prefetch;
-use super::step::{Bytes, Halves, IntegerPairs, Pairs, Single, Step, ZippedRows};
+use super::step::{Bytes, Halves, Pairs, Single, Step, ZippedRows};
 use super::{Accumulators, Columns, MAX_PANELS, Matrix, Microkernel, Panels, Run, Start, Steps, Walk, pack};
 use crate::format::{self, LINE, PANEL};
 
@@ -44,7 +44,7 @@ struct Table {
 }
 
 impl Table {
-    const fn new<S: Simd, T: Float + Element, Packed: Step<S>, InPlace: Step<S>>() -> Self {
+    const fn new<S: Simd, T: Float + Element, Packed: Step, InPlace: Step>() -> Self {
         Self {
             size: size_of::<T>(),
             depth: format::depth(T::DTYPE),
@@ -59,11 +59,6 @@ impl Table {
     /// Only its packed tiles are of use.
     fn of_codes<S: Simd>(_: S) -> &'static Self {
         &const { Self { packed: outer::table::<S, Bytes>(), ..Self::new::<S::Base, f32, Single, Single>() } }
-    }
-
-    /// Likewise.
-    fn of_int16<S: IntSimd>(_: S) -> &'static Self {
-        &const { Self { packed: outer::table::<S, IntegerPairs>(), ..Self::new::<S::Base, f32, Single, Single>() } }
     }
 
     fn of_floats<S: Simd>(_: S, kernel: &Microkernel) -> &'static Self {
@@ -98,7 +93,7 @@ pub(crate) struct VectorKernel {
 }
 
 impl VectorKernel {
-    /// `right` is a floating type, `u8` for panels of codes, `i16`, or `i8` for a plain matrix that is widened to `f32`.
+    /// `right` is a floating type, `u8` for panels of codes, or `i8` for a plain matrix that is widened to `f32`.
     #[inline]
     pub(crate) fn new(token: Token, right: DType) -> Self {
         Self::of(token, &Microkernel::vector(token.isa(), right))
@@ -115,7 +110,6 @@ impl VectorKernel {
     fn of(token: Token, kernel: &Microkernel) -> Self {
         let table = match kernel.right {
             DType::U8 => select_exact!(token, |simd| Table::of_codes(simd)),
-            DType::I16 => select_exact!(token, |simd| Table::of_int16(simd)),
             _ => select!(token, |simd| Table::of_floats(simd, kernel)),
         };
         Self { table, mr: kernel.mr, accumulators: kernel.mr * kernel.nr / PANEL }

@@ -3,16 +3,15 @@
 use std::ops::Range;
 
 use opwright_core::{Arena, Context, DType, Element, Result, Split, Token, View, ViewMut, bf16, with_float};
-use opwright_simd::{
-    CACHE_LINE, Float, IntSimd, LANES, Simd, Span, SpanMut, Vector, dispatch, math, prefetch_far,
-};
+use opwright_simd::{CACHE_LINE, Float, LANES, Simd, Span, SpanMut, Vector, dispatch, prefetch_far};
 
 use super::{ReaderScratch, Weight};
 use crate::format::PANEL;
-use crate::int16;
 use crate::micro::chunks;
+use crate::micro::scaled::{LeftRun, RIGHT_LINES, RightRuns};
+use crate::precision::{LONGEST_RUN, RUN_WORDS};
 use crate::tile::{Kernel, Left, Line, PanelBuffer, Start};
-use crate::tiling::unpacked::{KC_WORDS, LeftRun, NR, ROWS_AT_ONCE, UnpackedProduct};
+use crate::tiling::unpacked::{NR, ROWS_AT_ONCE, UnpackedProduct};
 
 /// What an [`UnpackedProduct`] reads.
 #[derive(Clone, Copy)]
@@ -97,7 +96,6 @@ impl UnpackedProduct {
                         reader: &mut slot.take(self.scratch.reader)[0],
                         floats: slot.take(self.scratch.floats),
                         right: self.scratch.right.take(&mut slot),
-                        integer_sums: slot.take(self.scratch.integer_sums),
                         sums: &mut slot.take(self.scratch.sums)[..rows.len()],
                     };
                     for columns in chunks(first_column..columns.min(first_column + self.task_columns), NR) {
@@ -121,12 +119,12 @@ impl UnpackedProduct {
         ends: &[[usize; 2]],
         left: &mut [LeftRun],
     ) -> Result<()> {
-        let runs = x.width().div_ceil(self.kc()) * block.len();
-        let left = &ViewMut::new(left[..runs].as_flattened_mut(), &[runs, KC_WORDS + LANES])?;
+        let runs = x.width().div_ceil(self.kc) * block.len();
+        let left = &ViewMut::new(left[..runs].as_flattened_mut(), &[runs, RUN_WORDS + LANES])?;
         let split =
             Split { items: block.len(), tasks: self.conversion.tasks.min(block.len()), ..self.conversion };
         context.for_each(split, |rows| {
-            let mut floats = [[0.0; LANES]; int16::RUN / LANES];
+            let mut floats = [[0.0; LANES]; LONGEST_RUN / LANES];
             with_float!(x.dtype(), T => dispatch!(context.token(), |simd| for row in rows {
                 let group = ends.partition_point(|&[end, _]| end <= block.start + row);
                 if group == self.weight.groups {
@@ -134,12 +132,17 @@ impl UnpackedProduct {
                 }
                 let values = x.row::<T>(block.start + row);
                 let order = weight.permutation(group).filter(|_| !self.transposed);
-                for (index, ks) in chunks(0..values.len(), self.kc()).enumerate() {
-                    let floats = &mut floats[..self.format.padded(ks.len()).div_ceil(LANES)];
+                for (index, ks) in chunks(0..values.len(), self.kc).enumerate() {
+                    let depth = self.padded(ks.len());
+                    let floats = &mut floats[..depth.div_ceil(LANES)];
                     load_run(simd, values, order, ks, floats);
                     // SAFETY: each row is in one task.
                     let to = unsafe { left.claim_row::<f32>(index * block.len() + row) };
-                    store_run(simd, floats, self.format.dtype(), to);
+                    match (self.scaled, self.format.dtype()) {
+                        (Some(kernel), _) => kernel.pack_row(simd, floats, depth / kernel.depth(), to),
+                        (_, DType::Bf16) => to.cast::<bf16>().convert_from(simd, floats.as_flattened().into()),
+                        _ => to.convert_from(simd, floats.as_flattened().into()),
+                    }
                 }
             }));
         });
@@ -170,46 +173,6 @@ fn load_run<S: Simd, T: Float>(
     }
 }
 
-/// Writes a [`LeftRun`] of `dtype`.
-#[inline(always)]
-fn store_run<S: Simd>(simd: S, floats: &[Line], dtype: DType, to: SpanMut<f32>) {
-    match dtype {
-        DType::I16 => {
-            let (greatest, squares) = magnitudes(simd, floats);
-            let step = int16::step(simd, simd.splat(greatest.reduce_max()), simd.splat(squares.reduce_sum()));
-            let inverse = simd.splat(1.0) / step;
-            for (line, &floats) in floats.iter().enumerate() {
-                let codes = math::round_to_integers(simd, simd.vector(floats) * inverse);
-                let mut narrow = [0i16; LANES];
-                for (narrow, code) in narrow.iter_mut().zip(codes) {
-                    *narrow = code as i16;
-                }
-                to.cast().set(line, narrow);
-            }
-            to.store(simd, KC_WORDS, step);
-        }
-        DType::Bf16 => to.cast::<bf16>().convert_from(simd, Span::from(floats.as_flattened())),
-        _ => to.convert_from(simd, Span::from(floats.as_flattened())),
-    }
-}
-
-/// In each lane, the greatest magnitude and the sum of the squares.
-#[inline(always)]
-fn magnitudes<S: Simd>(simd: S, lines: &[Line]) -> (S::Vector, S::Vector) {
-    // Two chains, as each step waits for the one before.
-    let mut greatest = [simd.zero(); 2];
-    let mut squares = [simd.zero(); 2];
-    let (pairs, last) = lines.as_chunks::<2>();
-    for pair in pairs.iter().chain(&[[last.first().copied().unwrap_or_default(), [0.0; LANES]]]) {
-        for chain in 0..2 {
-            let value = simd.vector(pair[chain]);
-            greatest[chain] = value.max(simd.zero() - value).max(greatest[chain]);
-            squares[chain] = value.mul_add(value, squares[chain]);
-        }
-    }
-    (greatest[0].max(greatest[1]), squares[0] + squares[1])
-}
-
 /// A block of the output, and a worker's scratch memory.
 struct Task<'a> {
     product: &'a UnpackedProduct,
@@ -220,9 +183,8 @@ struct Task<'a> {
     /// If the product is transposed, they count K in the order in which it is stored.
     columns: Range<usize>,
     reader: &'a mut ReaderScratch,
-    floats: &'a mut [[Line; int16::RUN]],
+    floats: &'a mut [[Line; LONGEST_RUN]],
     right: PanelBuffer<'a>,
-    integer_sums: &'a mut [[f32; NR]],
     sums: &'a mut [[f32; NR]],
 }
 
@@ -240,25 +202,15 @@ impl Task<'_> {
             return with_float!(out.dtype(), T => unsafe { self.store::<T>(0..self.rows.len(), out) });
         }
         Kernel::with(self.token, format, |kernel| {
-            for (index, ks) in chunks(0..depth, self.product.kc()).enumerate() {
-                let steps = self.unpack(ks.clone());
+            for (index, ks) in chunks(0..depth, self.product.kc).enumerate() {
+                self.unpack(ks.clone());
                 for rows in chunks(0..self.rows.len(), ROWS_AT_ONCE) {
                     // The output's rows are far apart, where the hardware's prefetcher would not find them.
                     if ks.end == depth {
                         self.prefetch(rows.clone(), out);
                     }
-                    let right = self.right.right(0..self.columns.len(), 0..format.padded(ks.len()));
                     let left = &left[index * rows_in_run + rows.start..];
-                    let sums = &mut self.sums[rows.clone()];
-                    if format.dtype() == DType::I16 {
-                        let integers = &mut self.integer_sums[..rows.len()];
-                        kernel.multiply(Left::from_rows(left), right, integers, Start::Zero);
-                        let steps = &steps[..self.columns.len().div_ceil(PANEL)];
-                        add_scaled(self.token, integers, left, steps, sums, index > 0);
-                    } else {
-                        let start = if index == 0 { Start::Zero } else { Start::Resume };
-                        kernel.multiply(Left::from_rows(left), right, sums, start);
-                    }
+                    self.multiply(kernel, left, ks.len(), rows.clone(), index > 0);
                     if ks.end == depth {
                         // SAFETY: the caller's promise.
                         with_float!(out.dtype(), T => unsafe { self.store::<T>(rows, out) });
@@ -268,14 +220,43 @@ impl Task<'_> {
         });
     }
 
-    /// Makes the right operand for these values along the sum, and returns each column's step.
-    fn unpack(&mut self, ks: Range<usize>) -> [Line; NR / PANEL] {
-        let UnpackedProduct { format, transposed, .. } = self.product;
+    /// Passes some of its rows by the right operand, which has `depth` values of k.
+    fn multiply(
+        &mut self,
+        kernel: &Kernel,
+        left: &[LeftRun],
+        depth: usize,
+        rows: Range<usize>,
+        resume: bool,
+    ) {
+        let depth = self.product.padded(depth);
+        let sums = &mut self.sums[rows];
+        if let Some(scaled) = self.product.scaled {
+            let right = RightRuns {
+                runs: self.right.lines_mut().as_chunks().0.first_chunk().expect("NR columns were reserved"),
+                count: self.columns.len().div_ceil(PANEL),
+                words: depth / scaled.depth(),
+                resume,
+            };
+            scaled.multiply(self.token, left, &right, sums);
+        } else {
+            let right = self.right.right(0..self.columns.len(), 0..depth);
+            kernel.multiply(
+                Left::from_rows(left),
+                right,
+                sums,
+                if resume { Start::Resume } else { Start::Zero },
+            );
+        }
+    }
+
+    /// Makes the right operand for these values along the sum.
+    fn unpack(&mut self, ks: Range<usize>) {
+        let UnpackedProduct { format, scaled, transposed, .. } = self.product;
         if *transposed {
             self.read_transposed(ks.clone());
         }
-        let depth = format.padded(ks.len());
-        let mut steps = [[0.0; LANES]; NR / PANEL];
+        let depth = self.product.padded(ks.len());
         for (panel, channel) in self.columns.clone().step_by(PANEL).enumerate() {
             let floats = &mut self.floats[if *transposed { panel } else { 0 }];
             if !transposed {
@@ -288,10 +269,12 @@ impl Task<'_> {
                 );
             }
             floats[ks.len()..depth].fill([0.0; LANES]);
-            steps[panel] =
-                write_panel(self.token, &floats[..depth], format.dtype(), self.right.panel_mut(panel));
+            let to = &mut self.right.lines_mut().as_chunks_mut::<RIGHT_LINES>().0[panel];
+            match scaled {
+                Some(kernel) => kernel.pack_panel(self.token, &floats[..depth], to),
+                None => write_panel(self.token, &floats[..depth], format.dtype(), to),
+            }
         }
-        steps
     }
 
     /// Its columns of some of its rows.
@@ -386,49 +369,12 @@ fn add_row<S: Simd, T: Float>(
     }
 }
 
-/// Writes a panel of `dtype`, and returns each column's step if those are integers.
-fn write_panel(token: Token, floats: &[Line], dtype: DType, to: &mut [Line]) -> Line {
-    let pairs = floats.as_chunks::<2>().0;
-    dispatch!(token, |simd| {
-        let mut step = simd.zero();
-        match dtype {
-            DType::I16 => {
-                let (greatest, squares) = magnitudes(simd, floats);
-                step = int16::step(simd, greatest, squares);
-                let inverse = simd.splat(1.0) / step;
-                for (to, &[even, odd]) in to.iter_mut().zip(pairs) {
-                    let even = math::round_to_ints(simd, simd.vector(even) * inverse);
-                    let odd = math::round_to_ints(simd, simd.vector(odd) * inverse);
-                    *to = simd.as_floats(odd << 16 | even & simd.splat_int(0xffff)).to_array();
-                }
-            }
-            DType::Bf16 => {
-                for (to, &[even, odd]) in to.iter_mut().zip(pairs) {
-                    *to = Vector::zip_bf16(simd.vector(even), simd.vector(odd)).to_array();
-                }
-            }
-            _ => to[..floats.len()].copy_from_slice(floats),
-        }
-        step.to_array()
-    })
-}
-
-/// Takes the integer sums of one run, each times its row's step and its column's. To `resume` adds them.
-fn add_scaled(
-    token: Token,
-    integers: &[[f32; NR]],
-    left: &[LeftRun],
-    steps: &[Line],
-    sums: &mut [[f32; NR]],
-    resume: bool,
-) {
-    dispatch!(token, |simd| for ((sums, integers), left) in sums.iter_mut().zip(integers).zip(left) {
-        let row_step = simd.splat(left[KC_WORDS]);
-        for ((sum, &integer), &step) in
-            sums.as_chunks_mut().0.iter_mut().zip(integers.as_chunks().0).zip(steps)
-        {
-            let scaled = simd.to_floats(simd.as_ints(simd.vector(integer))) * simd.vector(step);
-            *sum = scaled.mul_add(row_step, if resume { simd.vector(*sum) } else { simd.zero() }).to_array();
-        }
+/// Writes a panel of `f32` or bf16.
+fn write_panel(token: Token, floats: &[Line], dtype: DType, to: &mut [Line]) {
+    if dtype == DType::F32 {
+        return to[..floats.len()].copy_from_slice(floats);
+    }
+    dispatch!(token, |simd| for (to, &[even, odd]) in to.iter_mut().zip(floats.as_chunks().0) {
+        *to = Vector::zip_bf16(simd.vector(even), simd.vector(odd)).to_array();
     });
 }

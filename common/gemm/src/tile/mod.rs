@@ -4,7 +4,7 @@
 //! the operands. When it runs, it fills them, and a [`Kernel`] multiplies a [`Left`] by a [`Right`].
 //! [`InPlaceKernel`] is for a few rows and a right operand that is read once, where it lies.
 //!
-//! Operands are made of 32-bit *words*, which hold one `f32`, or the bf16 or `i16` of two consecutive k.
+//! Operands are made of 32-bit *words*, which hold one `f32` or the bf16 of two consecutive k.
 
 mod in_place;
 mod operands;
@@ -37,7 +37,7 @@ impl Format {
         }
     }
 
-    /// The type of both operands: `f32`, bf16, or `i16`, whose sums are the bits of `i32`.
+    /// The type of both operands: `f32` or bf16.
     #[inline]
     pub fn dtype(&self) -> DType {
         self.kernel.left

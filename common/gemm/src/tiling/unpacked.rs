@@ -2,26 +2,21 @@
 //! unpacks KC by NR values at a time, and passes all its rows by them.
 
 use opwright_core::{DType, Hardware, Phase, Region, SlotsRegion, Split, Work, WorkspaceLayout};
-use opwright_simd::LANES;
 
 use super::row_blocks::RowBlocks;
 use crate::format::PANEL;
-use crate::int16;
+use crate::micro::scaled::{LeftRun, RIGHT_LINES, ScaledKernel};
+use crate::precision::{LONGEST_RUN, Precision, RUN_WORDS};
 use crate::run::ReaderScratch;
 use crate::shape::WeightShape;
 use crate::tile::{Format, Line, PanelsRegion};
 
 /// The columns that are multiplied at once.
 pub(crate) const NR: usize = 64;
-/// KC, in words of 32 bits.
-pub(crate) const KC_WORDS: usize = int16::RUN / 2;
-/// The rows that are multiplied, scaled and stored together.
-pub(crate) const ROWS_AT_ONCE: usize = 48;
+/// The rows that are multiplied and stored together: whole tiles of any kernel.
+pub(crate) const ROWS_AT_ONCE: usize = 60;
 /// Unpacking a block takes as long as multiplying so many rows by it, on Zen 3 with 4-bit codes.
 const UNPACKING_ROWS: usize = 24;
-
-/// KC values of one row. The last line has their step, and makes the number of lines odd.
-pub(crate) type LeftRun = [f32; KC_WORDS + LANES];
 
 /// The tiling of `x * weight^T`, or of `x * weight`, for a weight of any form. The rows are never rounded to bytes.
 #[derive(Clone, Debug)]
@@ -29,8 +24,12 @@ pub struct UnpackedProduct {
     pub(crate) weight: WeightShape,
     pub(crate) transposed: bool,
     pub(crate) format: Format,
+    /// It takes the place of the format's own kernel.
+    pub(crate) scaled: Option<ScaledKernel>,
     pub(crate) blocks: RowBlocks,
     pub(crate) mc: usize,
+    /// The values of k in a run.
+    pub(crate) kc: usize,
     /// The columns of a task: [`NR`], or all where the sums are short or a permutation scatters them.
     pub(crate) task_columns: usize,
     pub(crate) workers: usize,
@@ -48,29 +47,27 @@ pub struct UnpackedProduct {
 pub(crate) struct UnpackedScratch {
     pub(crate) reader: Region<ReaderScratch>,
     /// For each panel of the right operand, a line of floats for each k.
-    pub(crate) floats: Region<[Line; int16::RUN]>,
+    pub(crate) floats: Region<[Line; LONGEST_RUN]>,
     pub(crate) right: PanelsRegion,
-    pub(crate) integer_sums: Region<[f32; NR]>,
     pub(crate) sums: Region<[f32; NR]>,
 }
 
 impl UnpackedProduct {
     /// Tiles it for so many rows, and reserves its scratch memory. It sums over the weight's output channels if it is
     /// `transposed`. Rows of bf16 are multiplied as such where there are instructions for that. Any others are
-    /// multiplied as `f32`, or with `int16` as [16-bit integers](crate::int16).
+    /// multiplied as `f32`, or faster if the `precision` allows.
     pub fn new(
         (rows, dtype): (usize, DType),
         weight: WeightShape,
-        [transposed, int16]: [bool; 2],
+        transposed: bool,
+        precision: Precision,
         hardware: &Hardware,
         workspace: &mut WorkspaceLayout,
     ) -> Self {
-        let format = match Format::new(hardware.isa, dtype) {
-            floats if int16 && floats.dtype() == DType::F32 => Format::new(hardware.isa, DType::I16),
-            floats => floats,
-        };
+        let format = Format::new(hardware.isa, dtype);
+        let scaled = ScaledKernel::new(hardware.isa, precision).filter(|_| format.dtype() == DType::F32);
         let [depth, columns] = Self::extents(&weight, transposed);
-        let kc = KC_WORDS * format.depth();
+        let kc = RUN_WORDS * scaled.map_or(format.depth(), ScaledKernel::depth);
         let blocks = RowBlocks::new(rows, 1, &[WeightShape { inner: depth, ..weight }]);
         let rows = blocks.capacity();
 
@@ -106,9 +103,7 @@ impl UnpackedProduct {
         let scratch = UnpackedScratch {
             reader: slot.reserve(&[1]),
             floats: slot.reserve(&[NR / PANEL]),
-            // An odd number of lines from one panel to the next spreads them over the cache's sets.
-            right: format.reserve_panels(&mut slot, NR, kc + format.depth()),
-            integer_sums: slot.reserve(&[ROWS_AT_ONCE]),
+            right: format.reserve_panels(&mut slot, NR, RIGHT_LINES * format.depth()),
             sums: slot.reserve(&[mc]),
         };
         let runs = rows.saturating_mul(depth.div_ceil(kc));
@@ -116,6 +111,8 @@ impl UnpackedProduct {
             weight,
             transposed,
             format,
+            scaled,
+            kc,
             blocks,
             mc,
             task_columns,
@@ -137,8 +134,9 @@ impl UnpackedProduct {
         if transposed { [weight.columns, weight.inner] } else { [weight.inner, weight.columns] }
     }
 
-    pub(crate) fn kc(&self) -> usize {
-        KC_WORDS * self.format.depth()
+    /// With the zeros that the kernel needs after so many values of k.
+    pub(crate) fn padded(&self, k: usize) -> usize {
+        self.scaled.map_or(self.format.padded(k), |kernel| k.next_multiple_of(kernel.depth()))
     }
 
     /// Describes it, with `name` for the product itself. For groups, it assumes that rows are shared evenly.
@@ -149,10 +147,11 @@ impl UnpackedProduct {
             .div_ceil(self.mc)
             .max(self.weight.groups.min(rows))
             .saturating_mul(columns.div_ceil(self.task_columns));
-        let product = Phase::new(name, self.format.name(), Split::each(tasks, self.workers));
+        let kernel = self.scaled.map_or(self.format.name(), ScaledKernel::name);
+        let product = Phase::new(name, kernel, Split::each(tasks, self.workers));
         [
             Phase::new("convert the input", "runs", self.conversion),
-            product.block("mc", self.mc).block("kc", self.kc()),
+            product.block("mc", self.mc).block("kc", self.kc),
         ]
         .map(|phase| self.blocks.describe(phase))
     }

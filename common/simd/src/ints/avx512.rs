@@ -42,6 +42,28 @@ fn in_order(mut value: __m512i) -> __m512i {
     value
 }
 
+/// Where two products follow each other, the compiler would split one into a multiplication and an addition.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn vpdpwssd(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: the instruction has these features, and touches only its operands.
+    unsafe {
+        asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b, options(nomem, nostack, preserves_flags));
+    }
+    sum
+}
+
+/// The compiler would choose a form that overwrites a factor, and then move the sums about.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn vfmadd231ps(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: the instruction has this feature, and touches only its operands and the floating-point flags.
+    unsafe {
+        asm!("vfmadd231ps {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b, options(nomem, nostack));
+    }
+    sum
+}
+
 impl<const BF16: bool, const VNNI: bool> IntSimd for Avx512<BF16, VNNI>
 where
     Self: Features,
@@ -90,6 +112,17 @@ where
             true => _mm512_dpwssd_epi32(sum, a, b),
             false => in_order(_mm512_add_epi32(sum, _mm512_madd_epi16(a, b))),
         })
+    }
+
+    #[inline(always)]
+    fn dot_i16_at_peak(self, sum: ZmmInts, a: ZmmInts, b: ZmmInts) -> ZmmInts {
+        if VNNI { register!(sum = sum, a = a, b = b => vpdpwssd(sum, a, b)) } else { self.dot_i16(sum, a, b) }
+    }
+
+    #[inline(always)]
+    fn mul_add_in_place(self, a: Zmm<BF16>, b: Zmm<BF16>, sum: Zmm<BF16>) -> Zmm<BF16> {
+        let (a, b, sum) = (self.as_ints(a), self.as_ints(b), self.as_ints(sum));
+        self.as_floats(register!(sum = sum, a = a, b = b => vfmadd231ps(sum, a, b)))
     }
 }
 

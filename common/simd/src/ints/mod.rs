@@ -11,7 +11,7 @@ mod scalar;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Shl, Shr, Sub};
 
 use crate::isa::ByteProduct;
-use crate::vector::{LANES, Simd};
+use crate::vector::{LANES, Simd, Vector};
 
 /// An instruction set's integer operations. [`select_exact!`](crate::select_exact) gives the one with the most.
 pub trait IntSimd: Simd {
@@ -66,6 +66,12 @@ pub trait IntSimd: Simd {
     #[inline(always)]
     fn dot_i16_at_peak(self, sum: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints {
         self.dot_i16(sum, a, b)
+    }
+
+    /// `a * b + sum`, for a loop that has no register to spare: the result stays in that of `sum`.
+    #[inline(always)]
+    fn mul_add_in_place(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector {
+        a.mul_add(b, sum)
     }
 }
 

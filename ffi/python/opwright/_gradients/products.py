@@ -77,9 +77,8 @@ def _unpacked_linear(call: Pass, grad: Tensor) -> Gradients:
     grad = grad.to(given.x.dtype)
     channels: dict[str, Any] = {"start": given.start, "stop": given.stop}
     if "x" in call.needed:
-        found["x"] = ops.unpacked_linear(
-            grad, given.weight, given.ends, not given.transposed, int16=given.int16, **channels
-        )
+        options = channels | {"int16": given.int16, "winograd": given.winograd}
+        found["x"] = ops.unpacked_linear(grad, given.weight, given.ends, not given.transposed, **options)
     if "weight" in call.needed:
         by_channel, by_k = (given.x, grad) if given.transposed else (grad, given.x)
         found["weight"] = through_product(by_channel, by_k, given.weight, given.ends, ["weight"], **channels)[

@@ -28,8 +28,8 @@ operator! {
         /// Of the result's shape, or one row for all, and of any floating type.
         addend: tensor(FLOAT),
         /// Whether both operands may be rounded to 16-bit integers, which multiply up to twice as fast as f32. Each run
-        /// of 256 values along the sum gets a step of its 2-norm over 46,300, or of its greatest magnitude over 32,700.
-        /// That is an error of about 1e-4 of its root mean square. An infinity then gives NaN.
+        /// of 256 values along the sum gets a step of its 2-norm over 46,300, or of its greatest magnitude over 21,800 for
+        /// x and 10,900 for the weight. That is an error of about 1e-4 of its root mean square. An infinity then gives NaN.
         int16: value(bool) = false,
         /// The dtype of the result. Without it, x's.
         dtype: value(DType),
@@ -37,6 +37,9 @@ operator! {
         start: value(usize) = 0,
         /// By default N.
         stop: value(usize),
+        /// Whether a product in f32 may use Winograd's inner product, which is faster on AMD's AVX-512. It errs as if each
+        /// value moved by up to 1e-6 of the 2-norm of its run of 128. An infinity then gives NaN.
+        winograd: value(bool) = false,
     }
     outputs {
         /// `[..., N]`, or `[..., K]` if transposed.
@@ -87,12 +90,15 @@ fn samples(draw: &mut Draw) -> Vec<UnpackedLinear<Tensor>> {
     let mut cases = Vec::new();
     for (rows, channels, inner) in shapes {
         for (transposed, [depth, columns]) in [(false, [inner, channels]), (true, [channels, inner])] {
-            // Small integers make the sum exact, so that one dropped term cannot hide in the tolerance.
-            let mut small = |shape: &[usize]| draw.integers(draw.dtype, shape, -1..2);
-            let exact = UnpackedLinear::new(small(&[rows, depth]), small(&[channels, inner]));
-            let rounded = UnpackedLinear::new(draw.floats(&[rows, depth]), draw.floats(&[channels, inner]));
-            let addend = draw.floats(&[rows, columns]);
-            cases.extend([exact, rounded.int16(true).addend(addend)].map(|call| call.transposed(transposed)));
+            for winograd in [false, true] {
+                // Small integers make the sum exact, so that one dropped term cannot hide in the tolerance.
+                let mut small = |shape: &[usize]| draw.integers(draw.dtype, shape, -1..2);
+                let exact = UnpackedLinear::new(small(&[rows, depth]), small(&[channels, inner]));
+                let rounded =
+                    UnpackedLinear::new(draw.floats(&[rows, depth]), draw.floats(&[channels, inner]));
+                let rounded = rounded.int16(!winograd).addend(draw.floats(&[rows, columns]));
+                cases.extend([exact, rounded].map(|call| call.transposed(transposed).winograd(winograd)));
+            }
         }
     }
     for (transposed, [depth, columns]) in [(false, [32, 21]), (true, [21, 32])] {
@@ -103,10 +109,17 @@ fn samples(draw: &mut Draw) -> Vec<UnpackedLinear<Tensor>> {
         let part = part.addend(draw.parameter(&[columns])).dtype(DType::F32);
         cases.extend([grouped, part].map(|call| call.transposed(transposed)));
     }
-    // Equal values give the greatest integer sums, and a gradient may be too small to square.
-    for value in [1.0, if draw.dtype == DType::F16 { 1e-6 } else { 1e-25 }] {
-        let x = draw.tensor(draw.dtype, &[1, 256], |_, _| value);
-        cases.push(UnpackedLinear::new(x, draw.tensor(draw.dtype, &[2, 256], |_, _| -3.0)).int16(true));
+    for int16 in [false, true] {
+        let mut push = |x, weight| cases.push(UnpackedLinear::new(x, weight).int16(int16).winograd(true));
+        // Equal values give the greatest integer sums, and a gradient may be too small to square.
+        for value in [1.0, if draw.dtype == DType::F16 { 1e-6 } else { 1e-25 }] {
+            let x = draw.tensor(draw.dtype, &[1, 256], |_, _| value);
+            push(x, draw.tensor(draw.dtype, &[2, 256], |_, _| -3.0));
+        }
+        // Outliers give the greatest 16-bit sums, where Winograd's inner product adds a row's to a weight's.
+        let mut outliers =
+            || draw.tensor(draw.dtype, &[12, 12], |_, at| if at % 13 == 0 { 40.0 } else { 0.125 });
+        push(outliers(), outliers());
     }
     cases
 }

@@ -2,6 +2,7 @@
 
 use opwright_core::DType;
 use opwright_core::reference::{Array, Expected, unit_roundoff};
+use opwright_gemm::Precision;
 use opwright_gemm::reference::{Unpacked, activate, product};
 
 use crate::{
@@ -42,7 +43,7 @@ pub(crate) fn unpacked_linear(args: &UnpackedLinear<&Array>) -> [Vec<Expected>; 
     let ends = ends.map_or(&[f64::INFINITY][..], |ends| &ends.data);
     let of_group = |group: usize| {
         let channels = group * all + channels.start..group * all + channels.end;
-        Unpacked::new(weight, channels, x.dtype, [transposed, args.int16])
+        Unpacked::new(weight, channels, x.dtype, transposed, Precision::allowing(args.int16, args.winograd))
     };
     let groups: Vec<_> = (0..ends.len()).map(of_group).collect();
     let row = |(index, row): (usize, &[f64])| match ends.iter().position(|&end| (index as f64) < end) {
@@ -62,8 +63,9 @@ pub(crate) fn linear_cross_entropy(args: &LinearCrossEntropy<&Array>) -> Vec<Vec
     let LinearCrossEntropy { x, weight, targets, bias, scale, softcap, .. } = *args;
     let unit = unit_roundoff(DType::F32);
     let words = weight.shape[0];
-    let [of_logits, of_gradient] =
-        [false, true].map(|transposed| Unpacked::new(weight, 0..words, x.dtype, [transposed, args.int16]));
+    let [of_logits, of_gradient] = [false, true].map(|transposed| {
+        Unpacked::new(weight, 0..words, x.dtype, transposed, Precision::allowing(args.int16, false))
+    });
     let mut losses = Vec::new();
     let mut gradients = Vec::new();
     for (row, &target) in x.rows().zip(&targets.data) {

@@ -1,7 +1,7 @@
 //! The operators that multiply by a weight's own values.
 
 use opwright_core::{Hardware, Layout, Phase, Region, Result, Split, Tiling, Work, WorkspaceLayout};
-use opwright_gemm::{UnpackedProduct, WeightShape};
+use opwright_gemm::{Precision, UnpackedProduct, WeightShape};
 
 use crate::{LinearCrossEntropy, UnpackedLinear};
 
@@ -22,7 +22,8 @@ pub(crate) fn unpacked_linear(
     let weight = WeightShape::new("weight", &args.weight)?.channels(args.start, args.stop)?;
     let rows = (args.x.rows(), args.x.dtype());
     let mut workspace = WorkspaceLayout::default();
-    let product = UnpackedProduct::new(rows, weight, [args.transposed, args.int16], hardware, &mut workspace);
+    let precision = Precision::allowing(args.int16, args.winograd);
+    let product = UnpackedProduct::new(rows, weight, args.transposed, precision, hardware, &mut workspace);
     Ok(UnpackedTiling { product, workspace })
 }
 
@@ -69,7 +70,8 @@ pub(crate) fn linear_cross_entropy(
         let product = UnpackedProduct::new(
             (tokens, args.x.dtype()),
             weight,
-            [transposed, args.int16],
+            transposed,
+            Precision::allowing(args.int16, false),
             hardware,
             &mut own,
         );

@@ -65,10 +65,10 @@ class Frozen(NamedTuple):
 
     def multiply(self, x: Tensor, ends: Tensor | None, transposed: bool = False, **options: Any) -> Any:
         # At a router's near ties, even the integers' error would give tokens other experts.
-        is_exact = self.feeds_routers and not transposed and x.dtype is torch.float32
-        int16 = self.is_coarse(x.dtype) and not is_exact
+        needs_f32 = self.feeds_routers and not transposed and x.dtype is torch.float32
+        options["winograd" if needs_f32 else "int16"] = self.is_coarse(x.dtype)
         return ops.unpacked_linear(
-            x, self.operand, ends, transposed, int16=int16, start=self.start, stop=self.stop, **options
+            x, self.operand, ends, transposed, start=self.start, stop=self.stop, **options
         )
 
 
