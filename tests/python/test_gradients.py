@@ -216,6 +216,21 @@ def test_networks_pass_gradients_through_packed_weights(kind, monkeypatch):
         assert (got - 2 * exact).norm() < 3e-4 * exact.norm()
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("option", "tolerance"), [("winograd", 2e-6), ("int16", 3e-4)])
+def test_a_coarser_product_treats_each_row_alone_in_any_block_of_rows(option, tolerance, transposed):
+    torch.manual_seed(0)
+    weight, ends = torch.randn(4, 300, 300), torch.tensor([700, 700, 2300, 2490])
+    x = torch.randn(2500, 300) * torch.logspace(-12, 12, 2500)[:, None]
+    x[5], x[6, 7] = 0, torch.nan
+    got = opwright.unpacked_linear(x, weight, ends, transposed, **{option: True})
+    exact = formulas.grouped_linear(x.double(), (weight.mT if transposed else weight).double(), ends)
+    is_close = (got - exact).norm(dim=1) <= tolerance * exact.norm(dim=1)
+    assert (~is_close).nonzero().tolist() == [[6]] and got[6].isnan().all()
+    alone = opwright.unpacked_linear(x[1700:1701], weight[2], None, transposed, **{option: True})
+    assert torch.equal(alone, got[1700:1701])
+
+
 @pytest.mark.parametrize("int16", [False, True])
 def test_cross_entropy_over_several_blocks_of_tokens_and_words(int16):
     torch.manual_seed(0)

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use opwright_core::{DType, Token, with_float};
-use opwright_simd::{Float, IntSimd, Ints, LANES, Simd, Span, Vector, dispatch};
+use opwright_simd::{Float, IntSimd, Ints, LANES, Simd, Span, Vector, dispatch, prefetch};
 
 use super::Weight;
 use crate::blocks::scales::minimum_position;
@@ -31,6 +31,19 @@ unsafe impl bytemuck::Zeroable for ReaderScratch {}
 unsafe impl bytemuck::Pod for ReaderScratch {}
 
 impl Weight<'_> {
+    /// Asks for what [`Weight::read_panel`] will read of a block format. Those are a few short pieces, far from the next.
+    pub(super) fn prefetch_panel(&self, [group, first_channel]: [usize; 2], ks: Range<usize>) {
+        let Some(coding) = self.shape().blocks() else { return };
+        let start = ks.start - ks.start % SUPERBLOCK;
+        let superblock =
+            self.address(group, first_channel, 0).wrapping_add(coding.panel_bytes(start / BLOCK));
+        let header = coding.header_bytes((self.shape().inner - start).min(SUPERBLOCK).div_ceil(BLOCK));
+        let codes = [ks.start, ks.end].map(|k| header + coding.code_bytes((k - start).div_ceil(BLOCK)));
+        for byte in (0..header).step_by(LINE).chain((codes[0]..codes[1]).step_by(LINE)) {
+            prefetch(superblock.wrapping_add(byte));
+        }
+    }
+
     /// Writes a line for each of `ks`, in the order in which they are stored. Its lanes are the output channels from
     /// `first_channel`, which starts a panel. Lanes past the last channel may hold anything, and so may the lines up to
     /// the end of a block.

@@ -98,11 +98,13 @@ impl UnpackedProduct {
                         right: self.scratch.right.take(&mut slot),
                         sums: &mut slot.take(self.scratch.sums)[..rows.len()],
                     };
+                    // Sums of no terms have no runs.
+                    let left = left.get(task.rows.start - block.start..).unwrap_or_default();
                     for columns in chunks(first_column..columns.min(first_column + self.task_columns), NR) {
                         task.columns = columns;
                         // SAFETY: groups do not overlap, so these rows and columns are this task's alone. It has whole
                         // rows if a permutation scatters the columns.
-                        unsafe { task.run(&left[task.rows.start - block.start..], block.len(), out) };
+                        unsafe { task.run(left, block.len(), out) };
                     }
                 },
             );
@@ -253,6 +255,10 @@ impl Task<'_> {
     /// Makes the right operand for these values along the sum.
     fn unpack(&mut self, ks: Range<usize>) {
         let UnpackedProduct { format, scaled, transposed, .. } = self.product;
+        let (channels, inner) = if *transposed { (&ks, &self.columns) } else { (&self.columns, &ks) };
+        for channel in channels.clone().step_by(PANEL) {
+            self.operands.weight.prefetch_panel([self.group, channel], inner.clone());
+        }
         if *transposed {
             self.read_transposed(ks.clone());
         }

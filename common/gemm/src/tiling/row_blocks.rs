@@ -35,7 +35,7 @@ impl RowBlocks {
         Self::of_at_most(rows, usize::MAX)
     }
 
-    fn of_at_most(rows: usize, most: usize) -> Self {
+    pub(super) fn of_at_most(rows: usize, most: usize) -> Self {
         let split = Split { items: rows, tasks: rows.div_ceil(most).max(1), workers: 1 };
         Self { split, capacity: rows.min(most) }
     }

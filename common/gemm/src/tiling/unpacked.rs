@@ -17,6 +17,10 @@ pub(crate) const NR: usize = 64;
 pub(crate) const ROWS_AT_ONCE: usize = 60;
 /// Unpacking a block takes as long as multiplying so many rows by it, on Zen 3 with 4-bit codes.
 const UNPACKING_ROWS: usize = 24;
+/// The rows that are converted at once, so that they are still in a cache when they are multiplied; and the fewest for
+/// each thread. No sum depends on them.
+const BLOCK_ROWS: usize = 1024;
+const THREAD_ROWS: usize = 256;
 
 /// The tiling of `x * weight^T`, or of `x * weight`, for a weight of any form. The rows are never rounded to bytes.
 #[derive(Clone, Debug)]
@@ -68,7 +72,8 @@ impl UnpackedProduct {
         let scaled = ScaledKernel::new(hardware.isa, precision).filter(|_| format.dtype() == DType::F32);
         let [depth, columns] = Self::extents(&weight, transposed);
         let kc = RUN_WORDS * scaled.map_or(format.depth(), ScaledKernel::depth);
-        let blocks = RowBlocks::new(rows, 1, &[WeightShape { inner: depth, ..weight }]);
+        let blocks =
+            RowBlocks::of_at_most(rows, BLOCK_ROWS.max(THREAD_ROWS.saturating_mul(hardware.threads)));
         let rows = blocks.capacity();
 
         let busy_groups = weight.groups.min(rows).max(1);

@@ -1,7 +1,7 @@
 //! The register tiles. Each sums one run, and adds it to the rows of `f32` sums in units of its two steps.
 
 use opwright_core::Token;
-use opwright_simd::{ByteProduct, IntSimd, Vector, select_exact};
+use opwright_simd::{ByteProduct, CACHE_LINE, IntSimd, Vector, prefetch, select_exact};
 
 use super::word::{TwoI16, Word};
 use super::{CORRECTION, LeftRun, RightRun, STEP, ScaledKernel};
@@ -62,6 +62,7 @@ fn tiles<S: IntSimd, W: Word, const WINOGRAD: bool, const P: usize>(
         tile::<S, W, WINOGRAD, 3, P>,
         tile::<S, W, WINOGRAD, 4, P>,
         tile::<S, W, WINOGRAD, 5, P>,
+        // Winograd's tiles are never as tall.
         tile::<S, W, false, 6, P>,
     ];
     for rows in even_tiles(sums.len(), if WINOGRAD { WINOGRAD_ROWS } else { MAX_ROWS }) {
@@ -97,11 +98,17 @@ fn tile<S: IntSimd, W: Word, const WINOGRAD: bool, const R: usize, const P: usiz
                     });
                 }
             }
+            // The next tile's rows are fetched evenly meanwhile, as the hardware does not follow so many short streams.
+            let next = left.as_ptr_range().end.cast::<u8>();
+            let per_word = size_of_val(left).div_ceil(RUN_WORDS);
             for pair in 0..pairs {
                 add_pair::<S, W, R, P>(simd, left, right, [word(pair), word(pairs + pair)], &mut sums);
+                prefetch(next.wrapping_add(3 * pair * per_word));
+                prefetch(next.wrapping_add(3 * pair * per_word + CACHE_LINE));
                 add_word::<S, W, R, P>(simd, left, right, word(2 * pairs + pair), &mut sums);
             }
             for index in 3 * pairs..words.min(RUN_WORDS) {
+                prefetch(next.wrapping_add(index * per_word));
                 add_word::<S, W, R, P>(simd, left, right, index, &mut sums);
             }
 
