@@ -54,6 +54,10 @@ def add_layer_norm(x, residual, weight, bias, eps, return_sum):
     return (layer_norm(x + residual, weight, bias, eps), x + residual)[: 1 + return_sum]
 
 
+def cast(x, dtype):
+    return x
+
+
 def activate(x, activation, dtype=None):
     return ACTIVATIONS[activation](x)
 

@@ -85,6 +85,11 @@ class Gating(NamedTuple):
 # Autograd sums each gradient over the axes along which its input was broadcast, and rounds it to that dtype.
 
 
+@rule("cast", "")
+def _cast(call: Pass, grad: Tensor) -> Gradients:
+    return {"x": grad}
+
+
 @rule("add")
 def _add(call: Pass, grad: Tensor) -> Gradients:
     return {"x": grad, "y": grad if call.given.alpha == 1 else grad * call.given.alpha}

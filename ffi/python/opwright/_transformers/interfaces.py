@@ -16,6 +16,7 @@ from .. import _operators as ops
 from .._gradients.elementwise import Gating
 from .._gradients.routing import groups_of
 from .._native import Slot
+from .._torch import is_watched
 from . import masks
 from .activations import activation_name
 from .invariance import invariantly, is_invariant
@@ -164,7 +165,11 @@ def attend(
 
 
 def _by_token(result: Tensor) -> Tensor:
-    return result.transpose(1, 2).contiguous()
+    by_token = result.transpose(1, 2)
+    if result.requires_grad and result.is_cpu and not (by_token.is_contiguous() or is_watched()):
+        # In glibc, torch's copy would leave a hole between the kept tensors of every layer.
+        return ops.cast(by_token, result.dtype)
+    return by_token.contiguous()
 
 
 def _without_left_padding(query: Tensor, key: Tensor, value: Tensor, terms: Any, options: Any) -> Tensor:
