@@ -203,10 +203,11 @@ impl Task<'_> {
             // SAFETY: the caller's promise.
             return with_float!(out.dtype(), T => unsafe { self.store::<T>(0..self.rows.len(), out) });
         }
+        let rows_at_once = ROWS_AT_ONCE.next_multiple_of(format.row_multiple());
         Kernel::with(self.token, format, |kernel| {
             for (index, ks) in chunks(0..depth, self.product.kc).enumerate() {
                 self.unpack(ks.clone());
-                for rows in chunks(0..self.rows.len(), ROWS_AT_ONCE) {
+                for rows in chunks(0..self.rows.len(), rows_at_once) {
                     // The output's rows are far apart, where the hardware's prefetcher would not find them.
                     if ks.end == depth {
                         self.prefetch(rows.clone(), out);

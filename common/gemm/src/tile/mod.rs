@@ -78,6 +78,11 @@ impl Format {
         self.kernel.name
     }
 
+    /// The kernel multiplies whole multiples of so many rows.
+    pub(crate) fn row_multiple(&self) -> usize {
+        self.kernel.row_multiple
+    }
+
     /// The rows that must follow a left operand. It may start at any row, and the kernel reads whole multiples.
     pub(crate) fn spare_rows(&self) -> usize {
         self.kernel.row_multiple - 1

@@ -13,7 +13,7 @@ use crate::tile::{Format, Line, PanelsRegion};
 
 /// The columns that are multiplied at once.
 pub(crate) const NR: usize = 64;
-/// The rows that are multiplied and stored together: whole tiles of any kernel.
+/// The rows that are multiplied and stored together: whole tiles of any vector kernel.
 pub(crate) const ROWS_AT_ONCE: usize = 60;
 /// Unpacking a block takes as long as multiplying so many rows by it, on Zen 3 with 4-bit codes.
 const UNPACKING_ROWS: usize = 24;

@@ -29,7 +29,8 @@ operator! {
         addend: tensor(FLOAT),
         /// Whether both operands may be rounded to 16-bit integers, which multiply up to twice as fast as f32. Each run
         /// of 256 values along the sum gets a step of its 2-norm over 46,300, or of its greatest magnitude over 21,800 for
-        /// x and 10,900 for the weight. That is an error of about 1e-4 of its root mean square. An infinity then gives NaN.
+        /// x and 10,900 for the weight. That is an error of about 1e-4 of its root mean square. Where the greatest
+        /// magnitude is below 1e-15 or above 1e15, 16 times that stands for the norm. An infinity then gives NaN.
         int16: value(bool) = false,
         /// The dtype of the result. Without it, x's.
         dtype: value(DType),
