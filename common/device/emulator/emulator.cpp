@@ -150,6 +150,13 @@ void run_block(size_t shared) {
 
 }  // namespace
 
+ThreadState& thread_state() {
+    static thread_local ThreadState state;
+    return state;
+}
+
+extern "C" const ThreadState* ow_emulated_thread_state() { return &thread_state(); }
+
 dim3 thread_index() { return machine->current->index; }
 dim3 block_index() { return machine->block; }
 dim3 block_size() { return machine->threads; }

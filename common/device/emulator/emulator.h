@@ -38,6 +38,13 @@ bool sync_block(bool vote);
 // only if `orders`.
 const Words* exchange(uint64_t mask, const uint32_t* words, int count, bool orders = false);
 
+// What a `TensorMap` holds. Axes are innermost first, and strides in bytes.
+struct Map {
+    const uint8_t* data;
+    uint64_t extents[4], strides[4];
+    uint32_t box_rows;
+};
+
 void copy_later(void* to, const void* from);
 void commit_copies();
 void await_copies(int pending);
@@ -82,37 +89,4 @@ inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_
 inline float __fdividef(float a, float b) { return a / b; }
 inline void atomicExch(unsigned long long* at, unsigned long long value) { __atomic_store_n(at, value, __ATOMIC_RELAXED); }
 
-// The runtime API, on host memory. Work is done at once.
-using emulatedStream_t = void*;
-using emulatedEvent_t = void*;
-using emulatedError_t = int;
-enum { emulatedMemcpyDefault, emulatedStreamNonBlocking, emulatedEventDisableTiming, emulatedFuncAttributeMaxDynamicSharedMemorySize };
-
-struct emulatedDeviceProp {
-    char name[256] = "emulator";
-    size_t totalGlobalMem = 0, sharedMemPerBlock = 48 << 10, sharedMemPerBlockOptin = 163 << 10;
-    int multiProcessorCount = 4, warpSize = OW_WARP, major = 0;
-};
-
-inline int emulatedGetDeviceCount(int* count) { return *count = 1, 0; }
-inline int emulatedGetDevice(int* device) { return *device = 0; }
-inline int emulatedSetDevice(int device) { return device != 0; }
-inline int emulatedGetDeviceProperties(emulatedDeviceProp*, int device) { return device != 0; }
-inline const char* emulatedGetErrorString(int) { return emulator::last_fault(); }
-inline int emulatedMalloc(void** memory, size_t bytes) { return posix_memalign(memory, 256, bytes); }
-inline int emulatedMallocHost(void** memory, size_t bytes) { return emulatedMalloc(memory, bytes); }
-inline int emulatedFree(void* memory) { return free(memory), 0; }
-inline int emulatedMemcpyAsync(void* to, const void* from, size_t bytes, int, void*) { return memmove(to, from, bytes), 0; }
-inline int emulatedMemsetAsync(void* to, int byte, size_t bytes, void*) { return memset(to, byte, bytes), 0; }
-inline int emulatedStreamCreateWithFlags(void** stream, int) { return *stream = nullptr, 0; }
-inline int emulatedStreamDestroy(void*) { return 0; }
-inline int emulatedStreamSynchronize(void*) { return 0; }
-inline int emulatedStreamWaitEvent(void*, void*, int) { return 0; }
-inline int emulatedEventCreateWithFlags(void** event, int) { return *event = nullptr, 0; }
-inline int emulatedEventRecord(void*, void*) { return 0; }
-inline int emulatedEventDestroy(void*) { return 0; }
-inline int emulatedFuncSetAttribute(const void*, int, int) { return 0; }
-
-inline int emulatedLaunchKernel(const void* kernel, dim3 blocks, dim3 threads, void** params, size_t shared, void*) {
-    return emulator::launch(kernel, blocks.x, threads.x, *params, shared);
-}
+#include "runtime.h"

@@ -22,6 +22,7 @@ mod memory;
 mod nccl;
 #[path = "cuda/params.rs"]
 mod params;
+mod reports;
 mod runtime;
 mod stream;
 #[cfg(feature = "toolchain")]

@@ -60,7 +60,7 @@ impl<'a> From<&'a mut DeviceTensor> for ViewMut<'a> {
 impl Drop for DeviceTensor {
     fn drop(&mut self) {
         // SAFETY: it is null or ours. The runtime waits for the device before it frees.
-        unsafe { (self.card.runtime.api.release)(self.data.cast()) };
+        unsafe { (self.card.runtime.api.release)(self.card.ordinal, self.data.cast()) };
     }
 }
 

@@ -2,14 +2,14 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::Path;
-use std::ptr::null_mut;
-use std::sync::{LazyLock, OnceLock};
+use std::sync::{LazyLock, Mutex, OnceLock};
 
-use opwright_core::gpu::{Gpu, Kernel, Select};
+use opwright_core::gpu::{Gpu, Kernel, Select, TensorMap};
 use opwright_core::{Device, Error, ErrorKind, Result, ensure};
 
 use crate::blas::Blas;
 use crate::nccl::Nccl;
+use crate::reports::Records;
 
 pub(crate) type Raw = *mut c_void;
 
@@ -21,15 +21,26 @@ pub(crate) struct Api {
     explain: unsafe extern "C" fn(c_int) -> *const c_char,
     enter: unsafe extern "C" fn(c_int, unsafe extern "C" fn(Raw) -> c_int, Raw) -> c_int,
     pub(crate) allocate: unsafe extern "C" fn(c_int, *mut Raw, usize) -> c_int,
-    pub(crate) release: unsafe extern "C" fn(Raw) -> c_int,
-    allocate_mapped: unsafe extern "C" fn(c_int, *mut Raw, usize) -> c_int,
+    pub(crate) release: unsafe extern "C" fn(c_int, Raw) -> c_int,
+    pub(crate) allocate_mapped: unsafe extern "C" fn(c_int, *mut Raw, usize) -> c_int,
     pub(crate) transfer: unsafe extern "C" fn(c_int, Raw, *mut u8, *const u8, usize) -> c_int,
     pub(crate) fill: unsafe extern "C" fn(c_int, Raw, *mut u8, c_int, usize) -> c_int,
     pub(crate) create_stream: unsafe extern "C" fn(c_int, *mut Raw) -> c_int,
-    pub(crate) destroy_stream: unsafe extern "C" fn(Raw) -> c_int,
+    pub(crate) destroy_stream: unsafe extern "C" fn(c_int, Raw) -> c_int,
     pub(crate) synchronize: unsafe extern "C" fn(c_int, Raw) -> c_int,
     pub(crate) follow: unsafe extern "C" fn(c_int, Raw, Raw) -> c_int,
     pub(crate) launch: unsafe extern "C" fn(c_int, Raw, *mut Launch) -> c_int,
+    pub(crate) map_tensor: unsafe extern "C" fn(c_int, *mut TensorMap, &Boxes) -> c_int,
+}
+
+/// A tensor of 16-bit elements, and the boxes in which it is copied. Axes are innermost first.
+#[repr(C)]
+pub(crate) struct Boxes {
+    pub(crate) data: *const u8,
+    pub(crate) extents: [u64; 4],
+    /// In bytes, of all axes but the innermost.
+    pub(crate) strides: [u64; 3],
+    pub(crate) box_extents: [u32; 4],
 }
 
 #[repr(C)]
@@ -84,8 +95,7 @@ pub struct Card {
     pub(crate) ordinal: c_int,
     pub(crate) generation: u32,
     pub(crate) blas: Option<Blas>,
-    /// The address of the words in which kernels report a bad index.
-    pub(crate) report: usize,
+    pub(crate) records: Mutex<Records>,
 }
 
 impl Runtime {
@@ -157,20 +167,20 @@ impl Runtime {
     }
 
     fn open(&'static self, device: u16) -> Result<Card> {
-        const REPORT: usize = 3 * size_of::<u64>();
-        let (ordinal, mut report) = (c_int::from(device), null_mut());
-        // SAFETY: zeros are valid properties, and each call writes only what it is given.
+        let ordinal = c_int::from(device);
+        // SAFETY: zeros are valid properties, and the call writes only those.
         let found = unsafe {
             let mut found: Properties = std::mem::zeroed();
             self.check((self.api.describe)(ordinal, &mut found), "a device that answers")?;
-            self.check((self.api.allocate_mapped)(ordinal, &mut report, REPORT), "a device that starts")?;
-            report.cast::<u8>().write_bytes(0, REPORT);
             found
         };
         let mut gpu = Gpu::H100;
         (gpu.device, gpu.multiprocessors) = (Device::Cuda(device), found.multiprocessors as usize);
         (gpu.warp, gpu.shared_memory) = (found.warp as usize, found.shared_memory as usize);
         gpu.tensor_cores = found.tensor_cores != 0;
+        // Later GPUs run the PTX of `compute_90`, which lacks what only `sm_90a` has.
+        gpu.warpgroups = gpu.tensor_cores && found.generation == 9;
+        gpu.experimental = wants_experimental_kernels()?;
         let mut card = Card {
             name: CStr::from_bytes_until_nul(&found.name).unwrap_or_default().to_string_lossy().into(),
             memory: found.memory,
@@ -179,8 +189,9 @@ impl Runtime {
             ordinal,
             generation: found.generation,
             blas: None,
-            report: report.expose_provenance(),
+            records: Mutex::default(),
         };
+        card.stock(&mut card.records())?;
         // The emulator brings its own.
         if let Some(library) = self.library.as_ref().or_else(|| gpu.tensor_cores.then(Blas::library)?) {
             card.blas = card.enter(|| Blas::open(library))?;
@@ -218,6 +229,16 @@ impl Runtime {
         // SAFETY: it returns static text for any status.
         let reason = unsafe { CStr::from_ptr((self.api.explain)(status)) }.to_string_lossy();
         Err(Error::new(ErrorKind::Device, "device", expected, format!("\"{reason}\"")))
+    }
+}
+
+fn wants_experimental_kernels() -> Result<bool> {
+    const VARIABLE: &str = "OPWRIGHT_GPU_KERNELS";
+    let text = std::env::var_os(VARIABLE).unwrap_or_default();
+    match text.to_string_lossy().trim().to_lowercase().as_str() {
+        "" | "stable" => Ok(false),
+        "experimental" => Ok(true),
+        _ => Err(Error::new(ErrorKind::Value, VARIABLE, "stable or experimental", format!("{text:?}"))),
     }
 }
 

@@ -1,8 +1,8 @@
 //! A queue of work on one device.
 
-use std::ptr::{from_ref, null_mut, slice_from_raw_parts, with_exposed_provenance_mut};
+use std::ptr::{from_ref, null_mut, slice_from_raw_parts};
 
-use opwright_core::gpu::{Gpu, Grid, Kernel, Queue};
+use opwright_core::gpu::{Gpu, Grid, Kernel, Queue, TensorMap};
 use opwright_core::{
     Attempt, DType, Definition, Error, ErrorKind, Hardware, Layout, Plan, Result, Value, View, ViewMut,
     ensure, kernel,
@@ -10,7 +10,7 @@ use opwright_core::{
 
 use crate::memory::DeviceTensor;
 use crate::params::{COPY_THREADS, StridedCopy};
-use crate::runtime::{Api, Card, Entry, Launch, Raw, Runtime};
+use crate::runtime::{Api, Boxes, Card, Entry, Launch, Raw, Runtime};
 
 /// A stream of the vendor's runtime. Hand it to [`Plan::enqueue`].
 pub struct Stream {
@@ -36,6 +36,8 @@ impl Stream {
         // SAFETY: it writes one handle.
         let status = unsafe { (card.runtime.api.create_stream)(card.ordinal, &mut raw) };
         card.runtime.check(status, "a new stream")?;
+        // A stream that was destroyed may have had the same handle.
+        _ = card.take_fault_of(raw);
         Ok(Self { card, raw, owned: true })
     }
 
@@ -62,10 +64,10 @@ impl Stream {
         self.card.gpu.into()
     }
 
-    /// Waits for all its work. Returns the error of a bad index that a kernel on the device has met.
+    /// Waits for all its work. Returns the error of a bad index that one of its own kernels has met.
     pub fn synchronize(&self) -> Result<()> {
         self.wait()?;
-        <dyn Queue>::take_fault(self)
+        self.card.take_fault_of(self.raw)
     }
 
     pub(crate) fn wait(&self) -> Result<()> {
@@ -103,14 +105,7 @@ impl Stream {
     }
 }
 
-impl Card {
-    /// Returns the error of a bad index that a kernel on it has met so far, and forgets it.
-    pub fn take_fault(&'static self) -> Result<()> {
-        <dyn Queue>::take_fault(&Stream { card: self, raw: null_mut(), owned: false })
-    }
-}
-
-// SAFETY: a card is a GPU and is never dropped. It has zeroed the words of its report, and tells only kernels of them.
+// SAFETY: a card is a GPU and is never dropped. It has zeroed the words of its records, and tells only kernels of them.
 unsafe impl Queue for Stream {
     fn gpu(&self) -> Gpu {
         self.card.gpu
@@ -174,8 +169,34 @@ unsafe impl Queue for Stream {
         self.card.enter(|| unsafe { blas.matmul(self.raw, operands, bias, out, scratch) })?
     }
 
-    fn report_address(&self) -> *mut u64 {
-        with_exposed_provenance_mut(self.card.report)
+    fn tensor_map(&self, tensor: &View, box_rows: usize) -> Result<Option<TensorMap>> {
+        assert!(tensor.rank() == 4 && tensor.dtype().size() == 2 && tensor.has_dense_rows());
+        let extents: [u64; 4] = std::array::from_fn(|axis| tensor.shape()[3 - axis] as u64);
+        // The stride of an axis with one index is never used, but the driver checks it.
+        let stride =
+            |axis: usize| if extents[axis] == 1 { 16 } else { 2 * tensor.strides()[3 - axis] as i64 };
+        let strides = [1, 2, 3].map(stride);
+        let suits = self.card.gpu.warpgroups
+            && tensor.as_ptr().addr().is_multiple_of(16)
+            && extents.iter().all(|extent| (1..=1 << 32).contains(extent))
+            && strides.iter().all(|&stride| (1..1 << 40).contains(&stride) && stride % 16 == 0);
+        if !suits {
+            return Ok(None);
+        }
+        let boxes = Boxes {
+            data: tensor.as_ptr(),
+            extents,
+            strides: strides.map(|stride| stride as u64),
+            box_extents: [64, box_rows as u32, 1, 1],
+        };
+        let mut map = TensorMap { words: [0; _] };
+        // SAFETY: it writes one map, and does not touch the tensor.
+        self.try_to("a tensor map", |api, device| unsafe { (api.map_tensor)(device, &mut map, &boxes) })?;
+        Ok(Some(map))
+    }
+
+    fn report_address(&self) -> Result<*mut u64> {
+        self.card.record_of(self.raw)
     }
 }
 
@@ -183,7 +204,7 @@ impl Drop for Stream {
     fn drop(&mut self) {
         if self.owned {
             // SAFETY: it is ours, and the runtime lets its work finish.
-            unsafe { (self.card.runtime.api.destroy_stream)(self.raw) };
+            unsafe { (self.card.runtime.api.destroy_stream)(self.card.ordinal, self.raw) };
         }
     }
 }

@@ -29,7 +29,7 @@ pub type Opaque = *const c_void;
 /// Raise this whenever anything in this file changes. Two libraries work together only if their versions are equal.
 ///
 /// It takes the place where the first release put the table's size, 96, so it must stay below that.
-pub const VERSION: usize = 4;
+pub const VERSION: usize = 5;
 
 /// The table that the runtime's `owrtServices` returns. Bundles of different versions can meet in one
 /// process, where the first runtime loaded serves them all. Only the first two members are the same in all.
@@ -59,8 +59,8 @@ pub struct Services {
     pub communicator:
         unsafe extern "C" fn(name: *const c_char, roster: &'static Roster, to: *mut c_void) -> bool,
     /// Stores the calling thread's GPU, or -1 if every device is the host. Whenever the runtime has waited
-    /// for a GPU, it calls `faults` with its ordinal, to report a bad index that a kernel has met.
-    pub gpu: extern "C" fn(ordinal: &mut i32, faults: extern "C" fn(u16) -> Status) -> Status,
+    /// for a GPU's stream, it calls `faults` with it, to report a bad index that a kernel on it has met.
+    pub gpu: extern "C" fn(ordinal: &mut i32, faults: extern "C" fn(GpuStream) -> Status) -> Status,
     /// Lends an `aclOpExecutor`'s job to `receive` instead of running it, and frees it unless it is repeatable.
     pub hand_over: unsafe extern "C" fn(executor: Opaque, receive: Receive, to: *mut c_void) -> Status,
 }

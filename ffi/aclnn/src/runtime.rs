@@ -6,7 +6,7 @@ use std::sync::{Mutex, OnceLock};
 
 use opwright::cuda::{Card, Runtime};
 use opwright::{Context, Executor, Hardware};
-use opwright_abi::{Failure, Opaque, RUNTIME_LIBRARY, Services, Status, VERSION, catch};
+use opwright_abi::{Failure, GpuStream, Opaque, RUNTIME_LIBRARY, Services, Status, VERSION, catch};
 
 unsafe extern "C" {
     safe fn owrtServices() -> *const Services;
@@ -53,8 +53,8 @@ pub(crate) fn hardware(services: &'static Services) -> Result<Hardware, Failure>
 
 /// The calling thread's GPU, unless every device is the host.
 fn gpu(services: &Services) -> Result<Option<&'static Card>, Failure> {
-    extern "C" fn faults(ordinal: u16) -> Status {
-        status(|_| Ok(card(ordinal)?.take_fault()?))
+    extern "C" fn faults(stream: GpuStream) -> Status {
+        status(|_| Ok(card(stream.ordinal)?.take_fault_of(stream.raw)?))
     }
     let mut ordinal = -1;
     Failure::check((services.gpu)(&mut ordinal, faults))?;

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::sync::{LazyLock, OnceLock};
 
-use opwright_abi::{Failure, Opaque, Status};
+use opwright_abi::{Failure, GpuStream, Opaque, Status};
 use opwright_core::{Device, Error, ErrorKind, Result};
 use opwright_device::{Card, Runtime, Stream};
 
@@ -12,7 +12,7 @@ use crate::tensor::Out;
 use crate::{devices, streams};
 
 /// Set by the operator library, whose kernels they are, to report a bad index that one has met.
-static FAULTS: OnceLock<extern "C" fn(u16) -> Status> = OnceLock::new();
+static FAULTS: OnceLock<extern "C" fn(GpuStream) -> Status> = OnceLock::new();
 
 /// The GPUs' runtime, unless every device is the host.
 pub(crate) fn runtime() -> Result<Option<&'static Runtime>> {
@@ -33,14 +33,15 @@ pub(crate) fn card(device: usize) -> Result<Option<&'static Card>> {
     runtime()?.map(|runtime| runtime.card(device as u16)).transpose()
 }
 
-/// Waits for a stream, and fails if a kernel on its device has met a bad index.
+/// Waits for a stream, and fails if one of its kernels has met a bad index.
 pub(crate) fn wait(stream: &Stream, device: usize) -> Result<(), Failure> {
     stream.synchronize()?;
-    FAULTS.get().map_or(Ok(()), |report| Failure::check(report(device as u16)))
+    let stream = GpuStream { ordinal: device as u16, raw: stream.as_raw() };
+    FAULTS.get().map_or(Ok(()), |report| Failure::check(report(stream)))
 }
 
 /// [`Services::gpu`](opwright_abi::Services::gpu).
-pub(crate) extern "C" fn current(ordinal: &mut i32, faults: extern "C" fn(u16) -> Status) -> Status {
+pub(crate) extern "C" fn current(ordinal: &mut i32, faults: extern "C" fn(GpuStream) -> Status) -> Status {
     status("opwright", || {
         *ordinal = if runtime()?.is_some() { devices::current() as i32 } else { -1 };
         FAULTS.get_or_init(|| faults);

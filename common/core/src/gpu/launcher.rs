@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::{Grid, Kernel, Queue, Report, Rows};
 use crate::definition::Definition;
-use crate::dtype::DType;
+use crate::dtype::{DType, Device};
 use crate::ensure;
 use crate::error::Result;
 use crate::layout::Layout;
@@ -19,6 +19,7 @@ pub struct Launcher<'a> {
     pub(crate) queue: &'a dyn Queue,
     pub(crate) definition: &'static Definition,
     pub(crate) workspace: *mut u8,
+    pub(crate) report_address: u64,
 }
 
 impl<'a> Launcher<'a> {
@@ -59,22 +60,25 @@ impl<'a> Launcher<'a> {
 
     /// How to report a bad index, given the argument's name and what was expected of it.
     pub fn report(&self, expectation: &'static [&'static str; 2]) -> Report {
-        Report::new(self.queue.report_address().expose_provenance() as u64, self.definition, expectation)
+        Report::new(self.report_address, self.definition, expectation)
     }
 }
 
-impl dyn Queue {
-    /// Returns the error of a bad index that a kernel on this device has met, and forgets it.
-    pub fn take_fault(&self) -> Result<()> {
-        // SAFETY: a `Queue` promises that the words are aligned, and last as long as it does.
-        let [index, definition, expectation] = unsafe { &*self.report_address().cast::<[AtomicU64; 3]>() };
+impl Report {
+    /// Returns the error of a bad index that a kernel on `device` has stored in `words`, and forgets it.
+    ///
+    /// # Safety
+    /// `words` must be a [`Queue::report_address`].
+    pub unsafe fn take(words: *mut u64, device: Device) -> Result<()> {
+        // SAFETY: a `Queue` promises that the words are aligned, and last.
+        let [index, definition, expectation] = unsafe { &*words.cast::<[AtomicU64; 3]>() };
         if expectation.load(Ordering::Relaxed) == 0 {
             return Ok(());
         }
         let expectation = expectation.swap(0, Ordering::Acquire);
         let words = [index.load(Ordering::Relaxed), definition.load(Ordering::Relaxed), expectation];
         // SAFETY: kernels store only the tags of `Launcher::report` there.
-        unsafe { Report::read(words, format_args!("an earlier call on {}", self.gpu().device)) }
+        unsafe { Self::read(words, format_args!("an earlier call on {device}")) }
     }
 }
 

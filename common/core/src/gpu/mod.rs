@@ -10,7 +10,7 @@ use std::any::Any;
 use std::ffi::c_void;
 
 pub use launcher::Launcher;
-pub use params::{Report, Rows};
+pub use params::{Report, Rows, TensorMap};
 
 use crate::dtype::{DType, Device};
 use crate::error::Result;
@@ -34,6 +34,10 @@ pub struct Gpu {
     pub tensor_cores: bool,
     /// Whether [`Queue::matmul`] is there for dense products.
     pub blas: bool,
+    /// Whether it has Hopper's `wgmma` and bulk copies.
+    pub warpgroups: bool,
+    /// Whether kernels that have not yet passed on hardware take the place of those that have.
+    pub experimental: bool,
 }
 
 impl Gpu {
@@ -45,6 +49,8 @@ impl Gpu {
         shared_memory: 227 << 10,
         tensor_cores: true,
         blas: true,
+        warpgroups: true,
+        experimental: false,
     };
 }
 
@@ -154,22 +160,23 @@ impl Tiling for OneLaunch {
 ///
 /// # Safety
 /// [`Queue::gpu`] must name a device other than the CPU. [`Queue::report_address`] must give three aligned words that
-/// last as long as the queue and start as zeros. Only kernels that are given a [`Report`] may write them, and
-/// [`take_fault`](#method.take_fault).
+/// last as long as the process and start as zeros. Only kernels that are given a [`Report`] may write them, and
+/// [`Report::take`].
 ///
 /// ```compile_fail,E0200
-/// # use opwright_core::gpu::{Gpu, Grid, Kernel, Queue};
+/// # use opwright_core::gpu::{Gpu, Grid, Kernel, Queue, TensorMap};
 /// # use opwright_core::{Result, View, ViewMut};
 /// struct Dangling;
 ///
 /// impl Queue for Dangling {
-///     fn report_address(&self) -> *mut u64 {
-///         std::ptr::dangling_mut()
+///     fn report_address(&self) -> Result<*mut u64> {
+///         Ok(std::ptr::dangling_mut())
 ///     }
 /// #   fn gpu(&self) -> Gpu { Gpu::H100 }
 /// #   unsafe fn launch(&self, _: &Kernel, _: u32, _: Grid, _: *const [u8]) -> Result<()> { Ok(()) }
 /// #   unsafe fn copy(&self, _: &ViewMut, _: &View) -> Result<()> { Ok(()) }
 /// #   unsafe fn matmul(&self, _: [&View; 2], _: Option<&View>, _: &ViewMut, _: &ViewMut) -> Result<bool> { Ok(false) }
+/// #   fn tensor_map(&self, _: &View, _: usize) -> Result<Option<TensorMap>> { Ok(None) }
 /// }
 /// ```
 #[allow(clippy::missing_safety_doc, reason = "said once above")]
@@ -194,6 +201,10 @@ pub unsafe trait Queue: Any + Sync {
         scratch: &ViewMut,
     ) -> Result<bool>;
 
-    /// Where kernels report a bad index: three words that both the host and the device can reach.
-    fn report_address(&self) -> *mut u64;
+    /// Describes 16-bit elements `[A, B, rows, columns]` for bulk copies of `box_rows` rows by 128 bytes, which
+    /// arrive swizzled as `wgmma` reads them. `None` if the device cannot take these strides or this address.
+    fn tensor_map(&self, tensor: &View, box_rows: usize) -> Result<Option<TensorMap>>;
+
+    /// Where this stream's kernels report a bad index: three words that both the host and the device can reach.
+    fn report_address(&self) -> Result<*mut u64>;
 }

@@ -30,3 +30,11 @@ pub struct Report {
     /// The address of the argument's name and of what was expected.
     pub expectation: u64,
 }
+
+/// The driver's opaque description of a tensor, by which bulk copies find its elements.
+#[repr(C, align(64))]
+#[derive(Clone, Copy, Debug)]
+pub struct TensorMap {
+    /// The bytes of a `CUtensorMap`.
+    pub words: [u64; 16],
+}

@@ -7,7 +7,7 @@ use crate::attempt::Attempt;
 use crate::definition::Definition;
 use crate::ensure;
 use crate::error::Result;
-use crate::gpu::{Gpu, Launcher, Queue};
+use crate::gpu::{Gpu, Launcher, Queue, Report};
 use crate::layout::Layout;
 use crate::tiling::Tiling;
 use crate::value::Value;
@@ -27,8 +27,8 @@ impl Plan {
     /// Puts a call on a GPU's queue, and returns without waiting or allocating, so a graph can capture it.
     /// `workspace` is dense bytes on that device.
     ///
-    /// A bad index inside a tensor is found later, by the kernel, which skips it. The next call on the
-    /// device, or the next synchronisation, then returns its error.
+    /// A bad index inside a tensor is found later, by the kernel, which turns what depends on it to NaN. The next
+    /// call on the same stream, or the next wait for it, then returns its error.
     ///
     /// # Safety
     /// The memory of all the views must stay valid, and free of other writers, until the work is done.
@@ -39,19 +39,18 @@ impl Plan {
         outputs: &mut [ViewMut],
         workspace: ViewMut,
     ) -> Result<()> {
-        let mut run = || {
-            let (gpu, device) = (queue.gpu(), self.hardware.device());
+        let (gpu, device) = (queue.gpu(), self.hardware.device());
+        let mut run = |report_address| {
             ensure!(self.hardware.gpu == Some(gpu), Value, "queue", planned(&device), gpu.device);
             let workspace = self.check_on_device(args, outputs, &workspace)?;
-            self.execute(
-                args,
-                outputs,
-                Place::Gpu(Launcher { queue, definition: self.definition, workspace }),
-            )
+            let launcher = Launcher { queue, definition: self.definition, workspace, report_address };
+            self.execute(args, outputs, Place::Gpu(launcher))
         };
         Attempt::call(args).run(|| {
-            queue.take_fault()?;
-            run().map_err(|error| error.in_operator(self.definition.name))
+            let words = queue.report_address()?;
+            // SAFETY: the address is a queue's.
+            unsafe { Report::take(words, gpu.device) }?;
+            run(words.expose_provenance() as u64).map_err(|error| error.in_operator(self.definition.name))
         })
     }
 

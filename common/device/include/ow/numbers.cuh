@@ -22,6 +22,7 @@ template <class A>
 constexpr bool SAME<A, A> = true;
 
 constexpr f32 INFINITE = __builtin_huge_valf();
+constexpr f32 NOT_A_NUMBER = __builtin_nanf("");
 constexpr f32 LOWEST = -3.402823466e38f;
 constexpr f32 LOG2_E = 1.4426950408889634f;
 

@@ -1,5 +1,8 @@
 // The vendor's runtime API under names of our own. Each function returns its status, 0 for success.
 #include <ow/launch.cuh>
+#if OW_PTX
+#include <ow/driver.h>
+#endif
 
 using Stream = OW_CALL(Stream_t);
 
@@ -13,10 +16,20 @@ template <class Work>
 int on_device(int device, Work work) {
     int previous = 0;
     OW_TRY(GetDevice(&previous));
-    if (previous != device) OW_TRY(SetDevice(device));
-    int status = work();
-    if (previous != device) OW_TRY(SetDevice(previous));
-    return status;
+#if OW_PTX
+    // A thread that has chosen no device is said to be on device 0, and to choose that would start it. So what is
+    // restored is the driver's context, which may be none.
+    driver::Context context = nullptr;
+    if (int status = driver::current_context(&context)) return status;
+    if (context && previous == device) return work();
+    OW_TRY(SetDevice(device));
+    int status = work(), restored = driver::make_current(context);
+#else
+    if (previous == device) return work();
+    OW_TRY(SetDevice(device));
+    int status = work(), restored = OW_CALL(SetDevice)(previous);
+#endif
+    return status ? status : restored;
 }
 
 struct Properties {
@@ -50,7 +63,9 @@ int allocate(int device, void** memory, size_t bytes) {
     return on_device(device, [&] { return int(OW_CALL(Malloc)(memory, bytes)); });
 }
 
-int release(void* memory) { return OW_CALL(Free)(memory); }
+int release(int device, void* memory) {
+    return on_device(device, [&] { return int(OW_CALL(Free)(memory)); });
+}
 
 // Host memory that kernels can reach at the same address.
 int allocate_mapped(int device, void** memory, size_t bytes) {
@@ -69,7 +84,9 @@ int create_stream(int device, Stream* stream) {
     return on_device(device, [&] { return int(OW_CALL(StreamCreateWithFlags)(stream, OW_CALL(StreamNonBlocking))); });
 }
 
-int destroy_stream(Stream stream) { return OW_CALL(StreamDestroy)(stream); }
+int destroy_stream(int device, Stream stream) {
+    return on_device(device, [&] { return int(OW_CALL(StreamDestroy)(stream)); });
+}
 
 int synchronize(int device, Stream stream) {
     return on_device(device, [&] { return int(OW_CALL(StreamSynchronize)(stream)); });
@@ -113,11 +130,25 @@ int launch(int device, Stream stream, Launch* what) {
     });
 }
 
+struct Boxes {
+    void* data;
+    u64 extents[4], strides[3];
+    u32 box_extents[4];
+};
+
+int map_tensor([[maybe_unused]] int device, [[maybe_unused]] TensorMap* to, [[maybe_unused]] const Boxes* of) {
+#if OW_PTX
+    return on_device(device, [&] { return driver::map_tensor(to, of->data, of->extents, of->strides, of->box_extents); });
+#else
+    return 1;
+#endif
+}
+
 // Rust's `Api`.
 const void* const API[] = {
     (void*)count,    (void*)describe, (void*)explain,       (void*)enter,          (void*)allocate,
     (void*)release,  (void*)allocate_mapped, (void*)transfer, (void*)fill,         (void*)create_stream,
-    (void*)destroy_stream, (void*)synchronize, (void*)follow, (void*)launch,
+    (void*)destroy_stream, (void*)synchronize, (void*)follow, (void*)launch, (void*)map_tensor,
 };
 
 }  // namespace

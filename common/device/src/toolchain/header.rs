@@ -5,7 +5,7 @@
 
 use std::fmt::Write;
 
-use syn::{Expr, Item, Lit, Member, Type};
+use syn::{Attribute, Expr, Item, Lit, LitInt, Member, Type};
 
 /// The C++ header for the text of a `params.rs`.
 pub fn header(rust: &str) -> syn::Result<String> {
@@ -18,7 +18,7 @@ pub fn header(rust: &str) -> syn::Result<String> {
                 _ = writeln!(text, "\nconstexpr {declared} = {};", value(&constant.expr)?);
             }
             Item::Struct(record) => {
-                _ = writeln!(text, "\nstruct {} {{", record.ident);
+                _ = writeln!(text, "\nstruct {}{} {{", alignment(&record.attrs)?, record.ident);
                 for field in &record.fields {
                     let name = field.ident.as_ref().ok_or_else(|| unknown(field))?;
                     _ = writeln!(text, "    {};", declare(&field.ty, &name.to_string())?);
@@ -27,6 +27,22 @@ pub fn header(rust: &str) -> syn::Result<String> {
             }
             _ => return Err(unknown(item)),
         }
+    }
+    Ok(text)
+}
+
+/// The `alignas` for a `#[repr(align(N))]`, if there is one.
+fn alignment(attributes: &[Attribute]) -> syn::Result<String> {
+    let mut text = String::new();
+    for repr in attributes.iter().filter(|attribute| attribute.path().is_ident("repr")) {
+        repr.parse_nested_meta(|hint| {
+            if hint.path.is_ident("align") {
+                let bytes;
+                syn::parenthesized!(bytes in hint.input);
+                text = format!("alignas({}) ", bytes.parse::<LitInt>()?);
+            }
+            Ok(())
+        })?;
     }
     Ok(text)
 }

@@ -1,0 +1,77 @@
+//! Where the kernels of each stream report a bad index.
+
+use std::collections::HashMap;
+use std::ptr::{null_mut, with_exposed_provenance_mut};
+use std::sync::{MutexGuard, PoisonError};
+use std::thread::{self, ThreadId};
+
+use opwright_core::Result;
+use opwright_core::gpu::Report;
+
+use crate::runtime::{Card, Raw};
+
+const RECORD_BYTES: usize = 3 * size_of::<u64>();
+/// Records are allocated this many at a time. A stream's first call may be captured by a graph, which forbids that.
+const BATCH: usize = 4096;
+/// `cudaStreamPerThread`: one handle for another stream on each thread.
+const PER_THREAD: usize = 2;
+
+/// The addresses of a card's records, in mapped host memory. None is ever freed, as a graph may still hold it.
+#[derive(Default)]
+pub(crate) struct Records {
+    by_stream: HashMap<(usize, Option<ThreadId>), usize>,
+    /// These hold zeros.
+    spare: Vec<usize>,
+}
+
+fn key(stream: Raw) -> (usize, Option<ThreadId>) {
+    (stream.addr(), (stream.addr() == PER_THREAD).then(|| thread::current().id()))
+}
+
+impl Card {
+    /// Returns the error of a bad index that a kernel on any of its streams has met so far, and forgets it.
+    pub fn take_fault(&self) -> Result<()> {
+        self.records().by_stream.values().try_for_each(|&record| self.take(record))
+    }
+
+    /// The same, for the kernels of one `cudaStream_t`.
+    pub fn take_fault_of(&self, stream: *mut std::ffi::c_void) -> Result<()> {
+        self.records().by_stream.get(&key(stream)).map_or(Ok(()), |&record| self.take(record))
+    }
+
+    /// The record of a stream, which it gets when it first needs one.
+    pub(crate) fn record_of(&self, stream: Raw) -> Result<*mut u64> {
+        let mut records = self.records();
+        if !records.by_stream.contains_key(&key(stream)) {
+            self.stock(&mut records)?;
+            let record = records.spare.pop().expect("it has been stocked");
+            records.by_stream.insert(key(stream), record);
+        }
+        Ok(with_exposed_provenance_mut(records.by_stream[&key(stream)]))
+    }
+
+    /// Makes sure that there is a spare record.
+    pub(crate) fn stock(&self, records: &mut Records) -> Result<()> {
+        if records.spare.is_empty() {
+            let mut batch = null_mut();
+            // SAFETY: it writes one address, of as many bytes as are then zeroed.
+            unsafe {
+                let status =
+                    (self.runtime.api.allocate_mapped)(self.ordinal, &mut batch, BATCH * RECORD_BYTES);
+                self.runtime.check(status, "a device that starts")?;
+                batch.cast::<u8>().write_bytes(0, BATCH * RECORD_BYTES);
+            }
+            records.spare.extend((0..BATCH).map(|index| batch.expose_provenance() + index * RECORD_BYTES));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn records(&self) -> MutexGuard<'_, Records> {
+        self.records.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn take(&self, record: usize) -> Result<()> {
+        // SAFETY: it is what `record_of` gives a stream for its report address.
+        unsafe { Report::take(with_exposed_provenance_mut(record), self.gpu.device) }
+    }
+}
