@@ -1,5 +1,5 @@
 // The fibers behind `emulator.h`. This file is never instrumented: its own bookkeeping is no race.
-#include "emulator.h"
+#include "hopper.h"
 
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -37,7 +37,7 @@ struct Fiber {
 // Where fibers wait for each other.
 struct Barrier {
     Fiber* waiting;
-    int count;
+    int count, openings;
     // Addresses for the sanitizer's clocks, used in turn so that a fast thread's next arrival orders nothing.
     char clocks[2];
 };
@@ -48,7 +48,7 @@ struct Machine {
     unsigned block, threads;
     void (*kernel)(const void*);
     const void* params;
-    Barrier whole, teams[THREADS / 32];
+    Barrier whole, teams[THREADS / 32], numbered[16], sleepers;
     bool votes[3];
     Words shown[2][THREADS];
     char begin, end;
@@ -57,14 +57,6 @@ struct Machine {
 };
 
 __attribute__((tls_model("initial-exec"))) thread_local Machine* machine;
-
-void acquire(void* clock) {
-    if (__tsan_acquire) __tsan_acquire(clock);
-}
-
-void release(void* clock) {
-    if (__tsan_release) __tsan_release(clock);
-}
 
 [[noreturn]] __attribute__((noinline)) void resume(Fiber* fiber) {
     machine->current = fiber;
@@ -86,18 +78,19 @@ void open(Barrier& barrier) {
         fiber->next = machine->ready;
         machine->ready = fiber;
     }
-    barrier.count = 0;
+    barrier.count = 0, barrier.openings++;
+}
+
+void wait_at(Barrier& barrier) {
+    machine->current->next = barrier.waiting;
+    barrier.waiting = machine->current;
+    suspend();
 }
 
 void meet(Barrier& barrier, int parties, char* clock) {
     if (clock) release(clock);
-    if (++barrier.count == parties) {
-        open(barrier);
-    } else {
-        machine->current->next = barrier.waiting;
-        barrier.waiting = machine->current;
-        suspend();
-    }
+    if (++barrier.count == parties) open(barrier);
+    else wait_at(barrier);
     if (clock) acquire(clock);
 }
 
@@ -115,7 +108,7 @@ __attribute__((noinline)) void start(Fiber& fiber) {
     if (__builtin_setjmp(machine->scheduler.registers)) return;
     static thread_local ucontext_t context;
     getcontext(&context);
-    context.uc_stack = {mmap(nullptr, STACK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 0, STACK};
+    context.uc_stack = {zeroed_memory(STACK), 0, STACK};
     makecontext(&context, fiber_main, 0);
     machine->current = &fiber;
     if (__tsan_create_fiber) __tsan_switch_to_fiber(fiber.sanitizer = __tsan_create_fiber(0), 0);
@@ -136,11 +129,16 @@ void run_block(size_t shared) {
     release(&machine->begin);
     suspend();
     acquire(&machine->end);
+    expect_idle();
+    for (Barrier& barrier : machine->numbered) {
+        if (barrier.count) fail("a block ended with a numbered barrier half full");
+        barrier = {};
+    }
     if (machine->alive) {
         machine->fault = "some threads wait at a barrier that the others never reach";
         // Those fibers are lost, and new ones take their places.
         machine->started = 0;
-        machine->whole = {};
+        machine->whole = machine->sleepers = {};
         for (Barrier& team : machine->teams) team = {};
     }
     for (int i = 0; i < GUARD; i++) {
@@ -149,6 +147,30 @@ void run_block(size_t shared) {
 }
 
 }  // namespace
+
+void acquire(void* clock) {
+    if (__tsan_acquire) __tsan_acquire(clock);
+}
+
+void release(void* clock) {
+    if (__tsan_release) __tsan_release(clock);
+}
+
+void fail(const char* fault) { machine->fault = fault; }
+void* zeroed_memory(size_t bytes) { return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); }
+void sleep() { wait_at(machine->sleepers); }
+void wake_sleepers() { open(machine->sleepers); }
+
+void sync_at(uint32_t number, uint32_t threads) {
+    Barrier& barrier = machine->numbered[number];
+    meet(barrier, threads, &barrier.clocks[barrier.openings % 2]);
+}
+
+void arrive_at(uint32_t number, uint32_t threads) {
+    Barrier& barrier = machine->numbered[number];
+    release(&barrier.clocks[barrier.openings % 2]);
+    if (++barrier.count == int(threads)) open(barrier);
+}
 
 ThreadState& thread_state() {
     static thread_local ThreadState state;
@@ -165,7 +187,7 @@ const char* last_fault() { return machine && machine->fault ? machine->fault : "
 
 int launch(const void* kernel, unsigned blocks, unsigned threads, const void* params, size_t shared) {
     if (!machine) {
-        machine = static_cast<Machine*>(mmap(nullptr, sizeof(Machine), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+        machine = static_cast<Machine*>(zeroed_memory(sizeof(Machine)));
         machine->scheduler.sanitizer = __tsan_get_current_fiber ? __tsan_get_current_fiber() : nullptr;
     }
     bool fits = threads > 0 && threads <= THREADS && threads % 32 == 0 && shared + GUARD <= SHARED;
@@ -178,6 +200,7 @@ int launch(const void* kernel, unsigned blocks, unsigned threads, const void* pa
     machine->kernel = reinterpret_cast<void (*)(const void*)>(kernel);
     machine->params = params;
     machine->threads = threads;
+    expect_idle();
     for (machine->block = 0; machine->block < blocks && !machine->fault; machine->block++) run_block(shared);
     return machine->fault != nullptr;
 }

@@ -38,6 +38,16 @@ bool sync_block(bool vote);
 // only if `orders`.
 const Words* exchange(uint64_t mask, const uint32_t* words, int count, bool orders = false);
 
+// The barriers numbered 1 to 15.
+void sync_at(uint32_t number, uint32_t threads);
+void arrive_at(uint32_t number, uint32_t threads);
+
+// For units that have waits of their own. A thread that is woken asks again whether it may go on.
+void sleep(), wake_sleepers();
+void acquire(void* clock), release(void* clock);
+void fail(const char* fault);
+void* zeroed_memory(size_t bytes);
+
 // What a `TensorMap` holds. Axes are innermost first, and strides in bytes.
 struct Map {
     const uint8_t* data;
@@ -64,6 +74,7 @@ inline void __syncthreads() { emulator::sync_block(false); }
 inline int __syncthreads_or(int vote) { return emulator::sync_block(vote); }
 inline void __syncwarp(uint64_t mask) { emulator::exchange(mask, nullptr, 0, true); }
 inline void __threadfence_system() {}
+inline void __trap() { emulator::fail("a thread trapped"); }
 
 template <class T>
 T __shfl_sync(uint64_t mask, T value, int source, int width) {

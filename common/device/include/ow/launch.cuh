@@ -81,5 +81,14 @@ Entry* float_entry(u32 dtype, u32 variant) {
     return with_float(dtype, [&](auto zero) { return variant_entry<Kernel, decltype(zero), COUNT>(variant); });
 }
 
+// The same, for a kernel that only tensor cores have: none for f32, and none in the portable form.
+template <template <class, int> class Kernel, int COUNT = 1>
+Entry* tensor_core_entry(u32 dtype, [[maybe_unused]] u32 variant) {
+    return with_float(dtype, [&](auto zero) -> Entry* {
+        if constexpr (OW_PTX && sizeof zero == 2) return variant_entry<Kernel, decltype(zero), COUNT>(variant);
+        else return nullptr;
+    });
+}
+
 // Heads the function that Rust's `kernel!(name)` refers to.
 #define OW_KERNEL(name) extern "C" Entry* ow_kernel_##name([[maybe_unused]] u32 dtype, [[maybe_unused]] u32 variant)

@@ -1,4 +1,4 @@
-// All of the inline PTX. The emulator has a file of the same name, which does the same in C++.
+// The inline PTX that every kernel may use. The emulator has a file of the same name, which does the same in C++.
 #pragma once
 
 #include <ow/vendor.cuh>

@@ -34,6 +34,20 @@ OW_DEVICE i64 index_at(const Rows& tensor, u64 index, i64 column) {
     return tensor.dtype == I32 ? *reinterpret_cast<const i32*>(element) : *reinterpret_cast<const i64*>(element);
 }
 
+// The same element, whose load a thread does not wait for until it asks for the value.
+struct PendingIndex {
+    u32 low = 0, high = 0;
+
+    OW_DEVICE PendingIndex() {}
+
+    OW_DEVICE PendingIndex(const Rows& tensor, u64 index, i64 column) {
+        auto* words = reinterpret_cast<const u32*>(row<u8>(tensor, index) + column * tensor.step);
+        low = words[0], high = words[tensor.dtype == I64];
+    }
+
+    OW_DEVICE i64 value(const Rows& tensor) const { return tensor.dtype == I32 ? i32(low) : i64(u64(high) << 32 | low); }
+};
+
 // An element of a bias, a table or the like, which has the type T or f32.
 template <class T>
 OW_DEVICE f32 parameter_at(const Rows& tensor, u64 index, i64 column) {
@@ -50,24 +64,11 @@ OW_DEVICE Pack<f32, N> parameters_at(const Rows& tensor, u64 index, i64 column, 
     return Pack<f32, N>::of([&](int i) { return pack[i]; });
 }
 
-// Tells the host of an index that is out of range. The caller then skips it.
+// Tells the host of an index that is out of range. The caller does not follow it, and poisons what depends on it.
 OW_DEVICE void report(const Report& to, i64 index) {
     auto* words = reinterpret_cast<unsigned long long*>(to.words);
     atomicExch(words, index);
     atomicExch(words + 1, to.definition);
     __threadfence_system();
     atomicExch(words + 2, to.expectation);
-}
-
-// The rows between one of some cumulative counts and the one before it.
-struct Run {
-    i64 start, len;
-};
-
-// The run numbered `index`. It is empty, and reported, if its ends fall or pass `total`.
-OW_DEVICE Run run_at(const Rows& ends, i64 index, i64 total, const Report& fault) {
-    i64 start = index == 0 ? 0 : index_at(ends, 0, index - 1), end = index_at(ends, 0, index);
-    if (0 <= start && start <= end && end <= total) return {start, end - start};
-    report(fault, start < 0 || start > total ? start : end);
-    return {0, 0};
 }

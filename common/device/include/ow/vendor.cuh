@@ -17,6 +17,13 @@
 #define OW_PTX 0
 #endif
 
+// Whether `ptx_hopper.cuh` may be used. Only Hopper's own code has its instructions, and not the PTX for later GPUs.
+#if OW_PTX && (defined(__CUDA_ARCH_FEAT_SM90_ALL) || defined(OW_EMULATED))
+#define OW_WARPGROUPS 1
+#else
+#define OW_WARPGROUPS 0
+#endif
+
 #define OW_JOIN_EXPANDED(a, b) a##b
 #define OW_JOIN(a, b) OW_JOIN_EXPANDED(a, b)
 #define OW_CALL(name) OW_JOIN(OW_API, name)

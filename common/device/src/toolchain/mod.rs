@@ -120,10 +120,10 @@ pub fn build_emulator(crates: &[(&str, &Path)], warp: usize, flags: &[&str], out
         command
     })?;
     // These stand for the hardware and the vendor's libraries, so no sanitizer looks inside them.
-    for name in ["emulator", "blas", "nccl"] {
+    for name in ["emulator", "hopper", "blas", "nccl"] {
         objects.push(out.join(format!("{name}.o")));
         run(compiler(&home.join(format!("emulator/{name}.cpp")), &objects[objects.len() - 1])
-            .arg("-fcf-protection=none"))?;
+            .args(["-O2", "-fcf-protection=none"]))?;
     }
     run(Command::new("c++").arg("-shared").args(flags).args(objects).arg("-o").arg(&library))?;
     Ok(library)

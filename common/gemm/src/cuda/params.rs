@@ -13,22 +13,26 @@ pub(crate) struct ProductTile {
     pub(crate) stages: u32,
     /// The teams lie in this many rows.
     pub(crate) team_rows: u32,
+    /// Whether the teams multiply as one, by Hopper's `wgmma`.
+    pub(crate) warpgroup: bool,
 }
 
 pub(crate) const PRODUCT_THREADS: u32 = 128;
 
 /// Decoding only streams the weight, so its tile is narrow, to make many blocks, and deep, to keep much
-/// under way. In the second each team sees all rows, and skips those that a group does not have.
-pub(crate) const TENSOR_TILES: [ProductTile; 3] = [
-    ProductTile { rows: 16, columns: 64, depth: 256, stages: 4, team_rows: 1 },
-    ProductTile { rows: 64, columns: 128, depth: 128, stages: 3, team_rows: 1 },
-    ProductTile { rows: 128, columns: 128, depth: 128, stages: 3, team_rows: 2 },
+/// under way. With one row of teams, each skips the rows that a group does not have.
+pub(crate) const TENSOR_TILES: [ProductTile; 5] = [
+    ProductTile { rows: 16, columns: 64, depth: 256, stages: 4, team_rows: 1, warpgroup: false },
+    ProductTile { rows: 64, columns: 128, depth: 128, stages: 3, team_rows: 4, warpgroup: true },
+    ProductTile { rows: 64, columns: 128, depth: 128, stages: 3, team_rows: 1, warpgroup: false },
+    ProductTile { rows: 128, columns: 128, depth: 128, stages: 3, team_rows: 4, warpgroup: true },
+    ProductTile { rows: 128, columns: 128, depth: 128, stages: 3, team_rows: 2, warpgroup: false },
 ];
 
 /// For `f32` and the portable form. They fit the 64 KiB of shared memory that other vendors have.
 pub(crate) const PLAIN_TILES: [ProductTile; 2] = [
-    ProductTile { rows: 16, columns: 64, depth: 128, stages: 4, team_rows: 1 },
-    ProductTile { rows: 64, columns: 64, depth: 128, stages: 3, team_rows: 4 },
+    ProductTile { rows: 16, columns: 64, depth: 128, stages: 4, team_rows: 1, warpgroup: false },
+    ProductTile { rows: 64, columns: 64, depth: 128, stages: 3, team_rows: 4, warpgroup: false },
 ];
 
 pub(crate) const FINISH_THREADS: u32 = 256;

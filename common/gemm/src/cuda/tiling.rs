@@ -92,11 +92,14 @@ impl Product {
             Grouping::Ends => rows.saturating_add(rows / 2).div_ceil(weight.groups.max(1)),
             Grouping::EachRow => 1,
         };
-        let fitting =
-            tiles.iter().take_while(|tile| tile.shared_memory() <= gpu.shared_memory).count().max(1);
-        let variant =
-            tiles[..fitting].iter().position(|tile| typical <= tile.rows as usize).unwrap_or(fitting - 1);
-        let tile = tiles[variant];
+        let suits = |(_, tile): &(usize, ProductTile)| {
+            tile.shared_memory() <= gpu.shared_memory
+                && (!tile.warpgroup || gpu.warpgroups && gpu.experimental)
+        };
+        // The first that holds them, or else the first of the tallest.
+        let (variant, tile) = (tiles.iter().copied().enumerate().filter(suits))
+            .min_by_key(|(_, tile)| typical.saturating_sub(tile.rows as usize))
+            .unwrap_or((0, tiles[0]));
 
         let column_tiles = problem.columns().div_ceil(tile.columns as usize >> u8::from(gated));
         let row_tiles = match grouping {
@@ -126,7 +129,9 @@ impl Product {
     /// Its launches.
     pub fn phases(&self, name: &'static str) -> Vec<Phase> {
         let Some(library) = &self.library else {
-            let (tile, phase) = (self.tile, self.grid.phase(name, "pipelined_tiles"));
+            let tile = self.tile;
+            let phase =
+                self.grid.phase(name, if tile.warpgroup { "warpgroup_tiles" } else { "pipelined_tiles" });
             let sizes = [("rows", tile.rows), ("columns", tile.columns), ("stages", tile.stages)];
             return vec![
                 sizes.into_iter().fold(phase, |phase, (name, size)| phase.block(name, size as usize)),

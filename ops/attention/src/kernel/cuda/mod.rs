@@ -5,7 +5,7 @@ pub(crate) mod params;
 use opwright_core::gpu::{Launcher, OneLaunch, Rows, whole_vectors};
 use opwright_core::{Result, View, ViewMut, kernel};
 
-use self::params::{AttentionParams, CacheSide, DENSE, Heads, PACKED, PAGED, WriteCacheParams};
+use self::params::{AttentionParams, CacheSide, DENSE, Heads, HopperParams, PACKED, PAGED, WriteCacheParams};
 use crate::WriteCache;
 use crate::host::spec::{Batch, Lower, Options, Paged, Spec};
 use crate::tiling::cuda::{ForwardTiling, Launch, MOST};
@@ -106,12 +106,40 @@ pub(crate) fn forward<'a>(
         ..params
     };
     let wide = &tiling.wide[usize::from(!plain)];
+    let hopper = match tiling.hopper.filter(|_| plain) {
+        Some(launch) => {
+            hopper_params([k, v], with(&launch), &launch, launcher)?.map(|params| (launch.grid, params))
+        }
+        None => None,
+    };
+    let narrow = if tiling.looks_ahead { kernel!(narrow_looking_ahead) } else { kernel!(narrow) };
     // SAFETY: `host` has checked the shapes, and the kernels check each end, length and page before they use it.
     unsafe {
-        launcher.launch(kernel!(wide), q.dtype(), wide.grid, &with(wide))?;
-        launcher.launch(kernel!(narrow), q.dtype(), tiling.narrow.grid, &with(&tiling.narrow))?;
+        match &hopper {
+            Some((grid, params)) => launcher.launch(kernel!(hopper), q.dtype(), *grid, params)?,
+            None => launcher.launch(kernel!(wide), q.dtype(), wide.grid, &with(wide))?,
+        }
+        launcher.launch(narrow, q.dtype(), tiling.narrow.grid, &with(&tiling.narrow))?;
         launcher.launch(kernel!(merge), q.dtype(), tiling.merge, &params)
     }
+}
+
+/// `None` if bulk copies cannot reach the keys and the values of this dense or packed batch.
+fn hopper_params(
+    caches: [View; 2],
+    attention: AttentionParams,
+    launch: &Launch,
+    launcher: &Launcher,
+) -> Result<Option<HopperParams>> {
+    let [keys, values] = caches.map(|cache| {
+        let by_head = match *cache.shape() {
+            [tokens, heads, width] => cache.transpose(0, 1)?.broadcast_to(&[1, heads, tokens, width])?,
+            _ => cache,
+        };
+        launcher.queue().tensor_map(&by_head, launch.tile.keys as usize)
+    });
+    let blocks = launch.grid.blocks as u32;
+    Ok(keys?.zip(values?).map(|(keys, values)| HopperParams { keys, values, attention, blocks }))
 }
 
 /// See [`AttentionParams::reach`]. Past any length, a greater distance changes nothing.

@@ -5,10 +5,10 @@
 
 namespace {
 
-template <class T, int VARIANT>
+template <class T, int VARIANT, bool LOOKS_AHEAD>
 struct Narrow {
     using Params = AttentionParams;
-    using Core = Flash<T, VARIANT>;
+    using Core = Flash<T, VARIANT, LOOKS_AHEAD>;
     static constexpr int THREADS = Core::THREADS, BLOCKS = Core::VALUE_SIZE > 128 || !ON_TENSOR_CORES<T> ? 2 : 3;
 
     union Shared {
@@ -62,6 +62,11 @@ struct Narrow {
     }
 };
 
+template <class T, int VARIANT>
+using Plainly = Narrow<T, VARIANT, false>;
+template <class T, int VARIANT>
+using LookingAhead = Narrow<T, VARIANT, true>;
+
 // A block for each column. Its teams merge every TEAMS-th chunk, and the first then merges theirs.
 template <class T, int>
 struct Merge {
@@ -102,5 +107,6 @@ struct Merge {
 
 }  // namespace
 
-OW_KERNEL(narrow) { return float_entry<Narrow, NARROW_TILES>(dtype, variant); }
+OW_KERNEL(narrow) { return float_entry<Plainly, NARROW_TILES>(dtype, variant); }
+OW_KERNEL(narrow_looking_ahead) { return tensor_core_entry<LookingAhead, LOOKING_TILES>(dtype, variant); }
 OW_KERNEL(merge) { return float_entry<Merge>(dtype, variant); }

@@ -1,6 +1,6 @@
 //! The kernels' parameters and tile sizes. The C++ header is generated from this file.
 
-use opwright_core::gpu::{Report, Rows};
+use opwright_core::gpu::{Report, Rows, TensorMap};
 
 /// What one block computes, and how.
 #[repr(C)]
@@ -22,10 +22,14 @@ pub(crate) struct AttentionTile {
 
 /// How many tiles at the head of each table are narrow.
 pub(crate) const NARROW_TILES: u32 = 4;
+/// How many of those for tensor cores can read a block table a tile early.
+pub(crate) const LOOKING_TILES: u32 = 3;
+/// Where the tiles of `hopper.cu` start. Their teams are the consumers.
+pub(crate) const FIRST_HOPPER_TILE: u32 = 10;
 
-/// A plan takes the first narrow tile and the first wide one that suit.
+/// A plan takes the first narrow tile and the first wide one that suit, and fit the device's shared memory.
 #[rustfmt::skip]
-pub(crate) const TENSOR_TILES: [AttentionTile; 10] = [
+pub(crate) const TENSOR_TILES: [AttentionTile; 13] = [
     AttentionTile { size: 64, value_size: 64, teams: 4, columns: 16, keys: 64, stages: 3, plain: false },
     AttentionTile { size: 128, value_size: 128, teams: 4, columns: 16, keys: 64, stages: 2, plain: false },
     AttentionTile { size: 256, value_size: 256, teams: 2, columns: 16, keys: 32, stages: 2, plain: false },
@@ -36,11 +40,14 @@ pub(crate) const TENSOR_TILES: [AttentionTile; 10] = [
     AttentionTile { size: 128, value_size: 128, teams: 4, columns: 64, keys: 64, stages: 1, plain: false },
     AttentionTile { size: 256, value_size: 256, teams: 4, columns: 64, keys: 32, stages: 1, plain: false },
     AttentionTile { size: 576, value_size: 256, teams: 2, columns: 32, keys: 32, stages: 1, plain: false },
+    AttentionTile { size: 64, value_size: 64, teams: 8, columns: 128, keys: 128, stages: 2, plain: true },
+    AttentionTile { size: 128, value_size: 128, teams: 8, columns: 128, keys: 128, stages: 2, plain: true },
+    AttentionTile { size: 256, value_size: 256, teams: 8, columns: 128, keys: 64, stages: 2, plain: true },
 ];
 
 /// For `f32` and the portable form.
 #[rustfmt::skip]
-pub(crate) const PLAIN_TILES: [AttentionTile; 8] = [
+pub(crate) const PLAIN_TILES: [AttentionTile; 9] = [
     AttentionTile { size: 64, value_size: 64, teams: 4, columns: 16, keys: 64, stages: 1, plain: false },
     AttentionTile { size: 128, value_size: 128, teams: 2, columns: 16, keys: 32, stages: 1, plain: false },
     AttentionTile { size: 256, value_size: 128, teams: 1, columns: 16, keys: 16, stages: 1, plain: false },
@@ -49,6 +56,7 @@ pub(crate) const PLAIN_TILES: [AttentionTile; 8] = [
     AttentionTile { size: 128, value_size: 128, teams: 4, columns: 64, keys: 16, stages: 1, plain: false },
     AttentionTile { size: 256, value_size: 128, teams: 2, columns: 32, keys: 16, stages: 1, plain: false },
     AttentionTile { size: 576, value_size: 64, teams: 2, columns: 32, keys: 16, stages: 1, plain: false },
+    AttentionTile { size: 576, value_size: 64, teams: 1, columns: 16, keys: 16, stages: 1, plain: false },
 ];
 
 /// A narrow sequence's keys are cut into this many chunks, as far as that leaves each between the two
@@ -126,6 +134,16 @@ pub(crate) struct AttentionParams {
     pub(crate) from_end: bool,
     /// Whether the rows of q, k, v and the output are whole vectors.
     pub(crate) whole: bool,
+}
+
+#[repr(C)]
+pub(crate) struct HopperParams {
+    /// Of `[sequences or 1, kv_heads, keys, features]`.
+    pub(crate) keys: TensorMap,
+    pub(crate) values: TensorMap,
+    pub(crate) attention: AttentionParams,
+    /// How many share the tiles.
+    pub(crate) blocks: u32,
 }
 
 /// The keys or the values of `write_cache`.

@@ -4,6 +4,7 @@
 // position, so a tile of them loads each key once for the whole group.
 #pragma once
 
+#include <ow/ends.cuh>
 #include <ow/launch.cuh>
 
 #include <attention.h>
@@ -22,29 +23,43 @@ struct Place {
     int outer, token;
 };
 
-// One key head of one sequence. The one after the last has the queries that belong to none.
+// One key head of one sequence. The one after the last has the queries that belong to none, which after a bad end
+// are all the rest.
 struct Unit {
     u32 sequence, kv_head;
     int first_query, queries, first_key, keys;
+    // Whether its results depend on an index that is out of range.
+    bool is_poisoned;
 
+    // The whole team calls it.
     OW_DEVICE Unit(const AttentionParams& p, u32 sequence, u32 kv_head)
-        : sequence(sequence), kv_head(kv_head), first_query(0), queries(p.queries), first_key(0), keys(p.keys) {
+        : sequence(sequence), kv_head(kv_head), first_query(0), queries(p.queries), first_key(0), keys(p.keys), is_poisoned(false) {
         if (p.batch == DENSE) return;
-        Run own = queries_of(p, sequence), seen = {0, 0};
-        if (sequence < p.sequences && p.batch == PACKED) {
-            seen = run_at(p.key_counts, sequence, p.keys, p.bad_key_count);
-        } else if (sequence < p.sequences) {
-            seen.len = index_at(p.key_counts, 0, sequence);
-            if (u64(seen.len) > u64(p.keys)) report(p.bad_key_count, seen.len), seen.len = 0;
+        i64 needed = least(sequence + 1, p.sequences), valid = valid_sequences(p, needed);
+        Run own = {0, 0}, seen = {0, 0};
+        if (sequence == p.sequences) {
+            own = queries_of(p, valid, valid), is_poisoned = valid < needed;
+        } else if (valid == needed) {
+            own = queries_of(p, sequence, valid);
+            if (p.batch == PACKED) {
+                is_poisoned = valid_ends(p.key_counts, needed, p.keys, p.bad_key_count) < needed;
+                if (!is_poisoned) seen = run_at(p.key_counts, sequence, needed, p.keys);
+            } else {
+                seen.len = index_at(p.key_counts, 0, sequence), is_poisoned = u64(seen.len) > u64(p.keys);
+                if (is_poisoned) report(p.bad_key_count, seen.len), seen.len = 0;
+            }
         }
         first_query = own.start, queries = own.len, first_key = seen.start, keys = seen.len;
     }
 
-    static OW_DEVICE Run queries_of(const AttentionParams& p, i64 sequence) {
-        if (!p.q_ends.data) return {sequence, sequence < p.sequences};
-        if (sequence < p.sequences) return run_at(p.q_ends, sequence, p.queries, p.bad_q_end);
-        i64 covered = sequence ? greatest<i64>(0, least<i64>(index_at(p.q_ends, 0, sequence - 1), p.queries)) : 0;
-        return {covered, p.queries - covered};
+    // How many of the first `count` sequences come before any bad end of their queries. The whole team calls it.
+    static OW_DEVICE i64 valid_sequences(const AttentionParams& p, i64 count) {
+        return p.q_ends.data ? valid_ends(p.q_ends, count, p.queries, p.bad_q_end) : count;
+    }
+
+    // Those of one of the `valid` sequences, or the rest.
+    static OW_DEVICE Run queries_of(const AttentionParams& p, i64 sequence, i64 valid) {
+        return p.q_ends.data ? run_at(p.q_ends, sequence, valid, p.queries) : Run{sequence, sequence < valid};
     }
 
     OW_DEVICE int columns(const AttentionParams& p) const { return queries * p.group; }
@@ -73,11 +88,23 @@ struct Unit {
         return {visible(p, first).start, visible(p, last).end};
     }
 
-    OW_DEVICE Place place(const AttentionParams& p, int key) const {
-        if (p.batch != PAGED) return {int(sequence), first_key + key};
-        i64 page = index_at(p.table, sequence, u32(key) / p.page_size);
+    // Those of a run that every one of `count` consecutive columns sees.
+    OW_DEVICE Keys common(const AttentionParams& p, int first, int count, Keys run) const {
+        Keys keys = visible(p, least(first + count, columns(p)) - 1, first);
+        return {keys.start, least(keys.end, run.end)};
+    }
+
+    OW_DEVICE PendingIndex page_of(const AttentionParams& p, int key) const { return {p.table, sequence, u32(key) / p.page_size}; }
+
+    // Where a key of a paged batch is, given its entry of the table.
+    OW_DEVICE Place place(const AttentionParams& p, int key, i64 page) const {
         if (u64(page) >= p.pages) report(p.bad_page, page), page = -1;
         return {int(page), int(u32(key) % p.page_size)};
+    }
+
+    OW_DEVICE Place place(const AttentionParams& p, int key) const {
+        if (p.batch != PAGED) return {int(sequence), first_key + key};
+        return place(p, key, index_at(p.table, sequence, u32(key) / p.page_size));
     }
 
     // The factor of a row of a cache of codes, or 1.

@@ -55,8 +55,10 @@ struct Combine : Independent {
                 if (u64(entries[i]) < p.bound) {
                     OW_UNROLL
                     for (int j = 0; j < N; j++) sums[j] = fmaf(weights[i], packs[i][j], sums[j]);
-                } else if (entries[i] != -1 && column == 0) {
-                    report(p.bad_slot, entries[i]);
+                } else if (entries[i] != -1) {
+                    if (column == 0) report(p.bad_slot, entries[i]);
+                    OW_UNROLL
+                    for (f32& sum : sums) sum = NOT_A_NUMBER;
                 }
             }
         }

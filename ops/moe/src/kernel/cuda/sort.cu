@@ -12,6 +12,9 @@ struct Sort {
     using Params = SortParams;
     static constexpr int THREADS = SORT_THREADS, BLOCKS = 2, TEAMS = THREADS / LANES, BATCH = 4;
 
+    // Unlike -1, which drops a slot, `unpermute` turns it into NaN.
+    static constexpr i32 POISONED_SLOT = -2;
+
     struct Shared {
         u32 own[TEAMS], before[TEAMS];
     };
@@ -59,10 +62,11 @@ struct Sort {
             rank += __popc(voters);
             // The first block also answers for the slots that no block has.
             if (!is_own && (is_local || expert != 0 || !exists)) return;
-            if (id != -1 && u64(id) >= p.experts) report(p.bad_id, id);
+            bool is_bad = id != -1 && u64(id) >= p.experts;
+            if (is_bad) report(p.bad_id, id);
             bool kept = is_own && place < p.capacity;
             if (kept) slot_of_row[start + place] = slot;
-            if (p.row_of_slot.data) row<i32>(p.row_of_slot, slot / p.k)[slot % p.k] = kept ? i32(start + place) : -1;
+            if (p.row_of_slot.data) row<i32>(p.row_of_slot, slot / p.k)[slot % p.k] = kept ? i32(start + place) : is_bad ? POISONED_SLOT : -1;
         });
         if (expert >= p.local_experts) return;
         u32 end = start + (p.pad ? p.capacity : least(count, p.capacity));

@@ -7,7 +7,7 @@ use opwright_core::{Result, View, ViewMut, kernel};
 
 use self::params::{RopeParams, Rotation};
 use crate::host::angles::Angles;
-use crate::tiling::cuda::RopeTiling;
+use crate::tiling::cuda::{Cut, RopeTiling};
 use crate::{Rope, RopeInPlace};
 
 pub(crate) fn rope(
@@ -44,13 +44,30 @@ fn rotate(
         first_blocks: tiling.first_blocks as u32,
     };
     let mut whole = whole_vectors(dtype, rotated / 2, &[]);
-    for ((rotation, [x, out]), threads) in params.tensors.iter_mut().zip(tensors).zip(tiling.threads_of_row) {
+    for ((rotation, both), Cut { head_axis, threads_of_row }) in
+        params.tensors.iter_mut().zip(tensors).zip(tiling.cuts)
+    {
+        let [x, out] = both.map(|tensor| head_axis.map_or(Ok(tensor), |axis| tensor.slice(axis, 0..1)));
+        let [x_head, out_head] = both.map(|tensor| head_axis.map_or(0, |axis| tensor.strides()[axis] as i64));
+        let (x, out) = (&x?, &out?);
         let [cos, sin, positions] = super::rows_of_angles(&angles, x)?;
-        let (rows, width, threads) = (x.rows() as u64, x.width() as i64, threads.max(1) as u64);
-        *rotation = Rotation { x: x.into(), out: out.into(), cos, sin, positions, rows, width, threads };
-        whole &= whole_vectors(dtype, x.width(), &[rotation.x, rotation.out, cos, sin]);
+        *rotation = Rotation {
+            x: x.into(),
+            out: out.into(),
+            cos,
+            sin,
+            positions,
+            rows: x.rows() as u64,
+            width: x.width() as i64,
+            heads: head_axis.map_or(1, |axis| both[0].shape()[axis] as u64),
+            x_head,
+            out_head,
+            threads: threads_of_row.max(1) as u64,
+        };
+        whole &= whole_vectors(dtype, x.width(), &[(&both[0]).into(), (&both[1]).into(), cos, sin]);
     }
-    let grid = tiling.grid.variant(2 * usize::from(angles.interleaved) + usize::from(whole));
+    let grid =
+        tiling.grid.variant(tiling.grid.variant + 2 * usize::from(angles.interleaved) + usize::from(whole));
     // SAFETY: tables or positions have a row for each of x's, and the kernel checks each position.
     unsafe { launcher.launch(kernel!(rope), dtype, grid, &params) }
 }

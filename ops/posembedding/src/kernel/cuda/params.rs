@@ -2,9 +2,19 @@
 
 use opwright_core::gpu::{Report, Rows};
 
-pub(crate) const ROPE_THREADS: u32 = 256;
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct RopeShare {
+    /// In a block.
+    pub(crate) threads: u32,
+    /// That a thread rotates.
+    pub(crate) heads: u32,
+}
 
-/// One tensor to rotate. Its tables, or else its positions, have a row for each of its own.
+pub(crate) const ROPE_SHARES: [RopeShare; 2] =
+    [RopeShare { threads: 256, heads: 1 }, RopeShare { threads: 128, heads: 4 }];
+
+/// One tensor to rotate, as the rows of its first head. Its tables, or else its positions, have a row for each.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Rotation {
@@ -15,6 +25,10 @@ pub(crate) struct Rotation {
     pub(crate) positions: Rows,
     pub(crate) rows: u64,
     pub(crate) width: i64,
+    pub(crate) heads: u64,
+    /// Elements from one head to the next.
+    pub(crate) x_head: i64,
+    pub(crate) out_head: i64,
     /// The threads of a row. Each has two vectors.
     pub(crate) threads: u64,
 }

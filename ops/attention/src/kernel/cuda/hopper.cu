@@ -1,0 +1,279 @@
+// Prefill on Hopper. A block stays on its multiprocessor and takes one tile of columns after another.
+//
+// Its last warpgroup is the producer: it finds the tiles, gathers their queries, and streams keys and values through
+// rings of stages by bulk copies, running ahead into the next tile while this one's results are stored. Each of the
+// other two consumes 64 columns. Their softmax is hidden twice over: a consumer weighs one tile's scores while its
+// product with the previous values runs, and the two take turns to start products, so one weighs while the other's run.
+#include <ow/warpgroups.cuh>
+
+#include "prefill.cuh"
+#include "softmax.cuh"
+
+namespace {
+
+// Stages that a producer fills and consumers empty. Each side counts the uses that it has made of the ring.
+template <int STAGES>
+struct Ring {
+    u64 filled[STAGES], emptied[STAGES];
+
+#if OW_WARPGROUPS
+    OW_DEVICE void create(int producers, int consumers) {
+        for (int stage = 0; stage < STAGES; stage++) {
+            ptx::create_barrier(filled[stage], producers);
+            ptx::create_barrier(emptied[stage], consumers);
+        }
+    }
+
+    OW_DEVICE void await_room(u32 use) { ptx::await_phase(emptied[use % STAGES], use / STAGES % 2 ^ 1); }
+    OW_DEVICE void await_data(u32 use) { ptx::await_phase(filled[use % STAGES], use / STAGES % 2); }
+
+    // One lane speaks for its team.
+    OW_DEVICE void release(u32 use) {
+        if (lane() == 0) ptx::arrive(emptied[use % STAGES]);
+    }
+#endif
+};
+
+template <class T, int INDEX>
+struct Hopper {
+    using Params = HopperParams;
+    using Core = Softmax<T, FIRST_HOPPER_TILE + INDEX>;
+    static constexpr int SIZE = Core::SIZE, COLUMNS = Core::COLUMNS, KEYS = Core::KEYS, STAGES = Core::STAGES;
+    static constexpr int CONSUMERS = Core::THREADS, THREADS = CONSUMERS + WARPGROUP, BLOCKS = 1, N = VECTOR<T>;
+    static constexpr int PRODUCER_REGISTERS = 40, CONSUMER_REGISTERS = 232;
+    static_assert(CONSUMERS == 2 * WARPGROUP && Core::DOWN == 1 && Core::VALUE_SIZE == SIZE && Core::PLAIN);
+    // The numbered barriers: one for each consumer's turn, and one for both.
+    static constexpr int FIRST_TURN = 1, BOTH_CONSUMERS = 3;
+
+    using KeyTile = SwizzledTile<T, KEYS, SIZE>;
+
+    struct Tiles {
+        SwizzledTile<T, COLUMNS, SIZE> queries;
+        KeyTile keys[STAGES], values[STAGES];
+    };
+
+    // What the producer tells the consumers along with a tile's queries.
+    struct Task {
+        Unit unit;
+        Keys run, common;
+        int first_column;
+        // How many tiles of keys it has, or -1 if the block has no more work.
+        int key_tiles;
+    };
+
+    struct Shared {
+        Aligned<Tiles> tiles;
+        Ring<1> queries;
+        Ring<STAGES> keys, values;
+        // Consumers free the queries before they are done with their task, so there is room for the next.
+        Task tasks[2];
+    };
+
+#if OW_WARPGROUPS
+    static OW_DEVICE void fetch_tile(KeyTile* stages, Ring<STAGES>& ring, u32 use, const TensorMap& map, const int (&at)[4]) {
+        ring.await_room(use);
+        u64& barrier = ring.filled[use % STAGES];
+        ptx::arrive_expecting(barrier, sizeof(KeyTile));
+        OW_UNROLL
+        for (int box = 0; box < KeyTile::BOXES; box++) {
+            ptx::copy_box(stages[use % STAGES].boxes[box], map, {box * KeyTile::BOX, at[1], at[2], at[3]}, barrier);
+        }
+    }
+
+    // A tile's columns are heads and positions in turn, which no box describes.
+    static OW_DEVICE void gather_queries(const AttentionParams& p, const Unit& unit, int first, Tiles& tiles) {
+        constexpr int VECTORS = SIZE / N;
+        int own = threadIdx.x - CONSUMERS, feature = own % VECTORS * N;
+        _Pragma("unroll 1") for (int row = own / VECTORS; row < COLUMNS; row += WARPGROUP / VECTORS) {
+            bool exists = first + row < unit.columns(p) && feature < p.size;
+            fetch(tiles.queries.vector(row, feature), unit.of_column<const T>(p, p.q, first + row) + feature, exists);
+        }
+        commit_fetches();
+        ptx::await_copies<0>();
+        ptx::publish_to_async_proxy();
+    }
+
+    static OW_DEVICE void produce(const Params& params, Shared& shared) {
+        const AttentionParams& p = params.attention;
+        Tiles& tiles = *shared.tiles;
+        bool leads = threadIdx.x == CONSUMERS;
+        u32 use = 0;
+        for (u32 round = 0;; round++) {
+            // Tiles get shorter, so they are dealt to and fro.
+            u32 dealt = round * params.blocks + (round % 2 ? params.blocks - 1 - blockIdx.x : blockIdx.x);
+            Piece piece = find_tile<COLUMNS>(p, dealt / p.kv_heads);
+            Task& task = shared.tasks[round % 2];
+            if (piece.item < 0) {
+                shared.queries.await_room(round);
+                if (leads) task.key_tiles = -1;
+                return ptx::arrive(shared.queries.filled[0]);
+            }
+            Unit unit(p, piece.item, dealt % p.kv_heads);
+            int first = first_column_of<COLUMNS>(unit.columns(p), piece);
+            Keys run = unit.visible(p, first, least(first + COLUMNS, unit.columns(p)) - 1);
+            int key_tiles = div_ceil(run.end - run.start, KEYS);
+            auto fetch_from = [&](const TensorMap& map, KeyTile* stages, Ring<STAGES>& ring, int tile) {
+                int key = unit.first_key + run.start + tile * KEYS;
+                fetch_tile(stages, ring, use + tile, map, {0, key, int(unit.kv_head), p.batch == DENSE ? int(unit.sequence) : 0});
+            };
+
+            if (leads && key_tiles > 0) fetch_from(params.keys, tiles.keys, shared.keys, 0);
+            shared.queries.await_room(round);
+            if (leads) task = {unit, run, unit.common(p, first, COLUMNS, run), first, key_tiles};
+            gather_queries(p, unit, first, tiles);
+            ptx::arrive(shared.queries.filled[0]);
+            // Keys are needed a tile before their values.
+            for (int tile = 0; leads && tile < key_tiles; tile++) {
+                if (tile + 1 < key_tiles) fetch_from(params.keys, tiles.keys, shared.keys, tile + 1);
+                fetch_from(params.values, tiles.values, shared.values, tile);
+            }
+            use += key_tiles;
+            sync_team();
+        }
+    }
+
+    static OW_DEVICE int consumer() { return threadIdx.x / WARPGROUP; }
+    static OW_DEVICE void await_turn() { ptx::sync_at(FIRST_TURN + consumer(), CONSUMERS); }
+    static OW_DEVICE void pass_turn() { ptx::arrive_at(FIRST_TURN + (consumer() ^ 1), CONSUMERS); }
+
+    using Scores = typename Core::Scores;
+    using Weights = Left<T>[KEYS / 16];
+
+    static OW_DEVICE void start_scores(Scores& scores, const Tiles& tiles, u32 use) {
+        const KeyTile& keys = tiles.keys[use % STAGES];
+        int top = consumer() * 64;
+        ptx::begin_products();
+        ptx::start_product<SAME<T, bf16>, KEYS, false>(scores[0], tiles.queries.describe(top, 0), keys.describe(0, 0));
+        OW_UNROLL
+        for (int k = 16; k < SIZE; k += 16) {
+            ptx::start_product<SAME<T, bf16>, KEYS, true>(scores[0], tiles.queries.describe(top, k), keys.describe(0, k));
+        }
+        ptx::commit_products();
+    }
+
+    static OW_DEVICE void start_sums(Core& core, Weights& weights, const KeyTile& values) {
+        constexpr int WIDTH = least(SIZE, 128);
+        ptx::begin_products();
+        OW_UNROLL
+        for (int k = 0; k < KEYS; k += 16) {
+            OW_UNROLL
+            for (int feature = 0; feature < SIZE; feature += WIDTH) {
+                ptx::start_transposed_product<SAME<T, bf16>, WIDTH>(core.sums[0] + feature / 8, weights[k / 16].words, values.describe(k, feature));
+            }
+        }
+        ptx::commit_products();
+    }
+
+    static OW_DEVICE void round_weights(Weights& weights, const Scores& scores) {
+        OW_UNROLL
+        for (int k = 0; k < KEYS / 16; k++) weights[k].take(scores[0][2 * k], scores[0][2 * k + 1]);
+    }
+
+    // Rows past the run may be another sequence's or padding, and a weight of zero would not cancel a NaN in them.
+    static OW_DEVICE void clear_values(KeyTile& values, int first_row) {
+        constexpr int VECTORS = SIZE / N;
+        for (int row = first_row + threadIdx.x / VECTORS; row < KEYS; row += CONSUMERS / VECTORS) {
+            store<true>(values.vector(row, threadIdx.x % VECTORS * N), N, Pack<T>{});
+        }
+        ptx::publish_to_async_proxy();
+        ptx::sync_at(BOTH_CONSUMERS, CONSUMERS);
+    }
+
+    // Takes the softmax through all of a task's tiles of keys, of which the first is this `use` of the rings.
+    static OW_DEVICE void attend(Core& core, const Task& task, Shared& shared, u32 use) {
+        Tiles& tiles = *shared.tiles;
+        Weights weights;
+        {
+            Scores scores;
+            shared.keys.await_data(use);
+            await_turn();
+            start_scores(scores, tiles, use);
+            pass_turn();
+            ptx::await_products<0>();
+            pin(scores);
+            shared.keys.release(use);
+            if (task.key_tiles == 1) shared.queries.release(0);
+            core.score(scores, task.run, task.common, 0, nullptr);
+            core.weigh(scores);
+            round_weights(weights, scores);
+        }
+        _Pragma("unroll 1") for (int tile = 1; tile < task.key_tiles; tile++, use++) {
+            Scores scores;
+            shared.keys.await_data(use + 1);
+            pin(core.sums), pin(weights);
+            await_turn();
+            start_scores(scores, tiles, use + 1);
+            shared.values.await_data(use);
+            start_sums(core, weights, tiles.values[use % STAGES]);
+            pass_turn();
+
+            ptx::await_products<1>();
+            pin(scores);
+            shared.keys.release(use + 1);
+            if (task.key_tiles == tile + 1) shared.queries.release(0);
+            core.score(scores, task.run, task.common, tile, nullptr);
+            auto fading = core.weigh(scores);
+            pin(scores);
+
+            ptx::await_products<0>();
+            pin(core.sums), pin(weights);
+            shared.values.release(use);
+            core.rescale(fading);
+            round_weights(weights, scores);
+        }
+        shared.values.await_data(use);
+        if (int rows = (task.run.end - task.run.start) % KEYS) clear_values(tiles.values[use % STAGES], rows);
+        pin(core.sums), pin(weights);
+        start_sums(core, weights, tiles.values[use % STAGES]);
+        ptx::await_products<0>();
+        pin(core.sums);
+        shared.values.release(use);
+    }
+
+    static OW_DEVICE void consume(const AttentionParams& p, Shared& shared) {
+        if (consumer() == 1) pass_turn();
+        u32 use = 0;
+        for (u32 round = 0;; round++) {
+            shared.queries.await_data(round);
+            const Task& task = shared.tasks[round % 2];
+            if (task.key_tiles < 0) break;
+            Core core(p, task.unit, task.first_column);
+            core.start();
+            // Every lane is done with the last task before one of them frees the queries.
+            sync_team();
+            if (task.key_tiles > 0) attend(core, task, shared, use);
+            else shared.queries.release(0);
+            use += task.key_tiles;
+            core.finish(false);
+            store_columns<T>(core, 0, p.value_size);
+        }
+        if (consumer() == 0) await_turn();
+    }
+
+    static OW_DEVICE void run(const Params& params, Shared& shared) {
+        if (threadIdx.x == 0) {
+            shared.queries.create(WARPGROUP, Core::TEAMS);
+            shared.keys.create(1, Core::TEAMS);
+            shared.values.create(1, Core::TEAMS);
+            ptx::publish_to_async_proxy();
+        }
+        __syncthreads();
+        if (threadIdx.x >= CONSUMERS) {
+            ptx::lower_registers<PRODUCER_REGISTERS>();
+            produce(params, shared);
+        } else {
+            ptx::raise_registers<CONSUMER_REGISTERS>();
+            consume(params.attention, shared);
+        }
+    }
+#else
+    static OW_DEVICE void run(const Params&, Shared&) { __trap(); }
+#endif
+};
+
+}  // namespace
+
+OW_KERNEL(hopper) {
+    constexpr int TILES = sizeof TENSOR_TILES / sizeof(AttentionTile) - FIRST_HOPPER_TILE;
+    return tensor_core_entry<Hopper, TILES>(dtype, variant - FIRST_HOPPER_TILE);
+}
