@@ -68,7 +68,7 @@ pub fn is_cpu_only(definition: &Definition, args: &[Value<Tensor>]) -> bool {
         ("weight" | "up" | "gate_up" | "down" | "k_cache", Value::Tensor(tensor)) => {
             rows == DType::F32 && [DType::F16, DType::Bf16].contains(&tensor.dtype())
         }
-        ("dtype", Value::Choice(name)) => *name != rows.name(),
+        ("dtype", Value::Choice(name)) if definition.family != "add" => *name != rows.name(),
         _ => false,
     })
 }

@@ -3,13 +3,14 @@
 mod client;
 mod conformance;
 mod faults;
+mod norms;
 mod ranks;
 mod shapes;
 
 use std::sync::LazyLock;
 
 use opwright::cuda::{Runtime, Stream};
-use opwright::{Call, Result, Tensor, check};
+use opwright::{Call, DType, Draw, Result, Tensor, check};
 
 /// One for all tests, and one test at a time: a bad index is reported to the whole device.
 fn gpu() -> std::sync::MutexGuard<'static, Stream> {
@@ -40,6 +41,10 @@ fn run<'a>(call: impl Call<'a>) -> Result<Vec<Tensor>> {
     let definition = call.definition();
     // SAFETY: the views go to this one call.
     unsafe { call.with_values(|args| gpu().call_with_copies(definition, args)) }
+}
+
+fn each_float(test: impl Fn(&mut Draw)) {
+    DType::FLOATS.iter().for_each(|&dtype| test(&mut Draw::new(dtype, 7)));
 }
 
 fn is_emulated() -> bool {

@@ -1,17 +1,13 @@
 //! Shapes around the edges of the GPU's tiles, which the definitions' samples are too small or too ragged for.
 
-use opwright::DType::{self, Bf16, Bool, F16, F32, I8, I32};
+use opwright::DType::{Bf16, Bool, F16, F32, I8, I32};
 use opwright::{
     Activation, Draw, Tensor, add_rms_norm, attention, fused_moe, gated_ffn, grouped_linear, linear,
     paged_attention, permute, rms_norm, rope, varlen_attention,
 };
 use opwright_tests::tensor;
 
-use crate::{conforms, run};
-
-fn each_float(test: impl Fn(&mut Draw)) {
-    DType::FLOATS.iter().for_each(|&dtype| test(&mut Draw::new(dtype, 7)));
-}
+use crate::{conforms, each_float, run};
 
 #[test]
 fn rows_that_take_a_few_lanes_several_teams_or_a_second_read() {

@@ -52,6 +52,7 @@ operator! {
     infer: infer,
     tiling: tiling::elementwise::activate,
     cpu: kernel::cpu::elementwise::activate,
+    cuda: tiling::cuda::activate => kernel::cuda::map::activate,
     reference: kernel::reference::elementwise::activate,
     samples: samples,
 }

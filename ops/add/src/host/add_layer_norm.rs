@@ -37,6 +37,7 @@ operator! {
     infer: infer,
     tiling: tiling::add_layer_norm,
     cpu: kernel::cpu::layer_norm::add_layer_norm,
+    cuda: tiling::cuda::add_layer_norm => kernel::cuda::norm::add_layer_norm,
     reference: kernel::reference::norm::add_layer_norm,
     samples: samples,
 }

@@ -31,7 +31,7 @@ operator! {
     infer: infer,
     tiling: tiling::add_rms_norm,
     cpu: kernel::cpu::norm::add_rms_norm,
-    cuda: tiling::cuda::add_rms_norm => kernel::cuda::add_rms_norm,
+    cuda: tiling::cuda::add_rms_norm => kernel::cuda::norm::add_rms_norm,
     ascend: tiling::ascend::add_rms_norm => kernel::ascend::add_rms_norm,
     reference: kernel::reference::norm::add_rms_norm,
     samples: samples,

@@ -23,6 +23,7 @@ operator! {
     infer: infer,
     tiling: tiling::elementwise::cast,
     cpu: kernel::cpu::elementwise::cast,
+    cuda: tiling::cuda::cast => kernel::cuda::map::cast,
     reference: kernel::reference::elementwise::cast,
     samples: samples,
 }

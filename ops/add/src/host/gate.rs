@@ -33,6 +33,7 @@ operator! {
     infer: infer,
     tiling: tiling::elementwise::gate,
     cpu: kernel::cpu::elementwise::gate,
+    cuda: tiling::cuda::gate => kernel::cuda::map::gate,
     reference: kernel::reference::elementwise::gate,
     samples: samples,
 }

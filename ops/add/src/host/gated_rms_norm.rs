@@ -44,6 +44,7 @@ operator! {
     infer: infer,
     tiling: tiling::gated_rms_norm,
     cpu: kernel::cpu::gated_norm::run,
+    cuda: tiling::cuda::gated_rms_norm => kernel::cuda::norm::gated_rms_norm,
     reference: kernel::reference::norm::gated_rms_norm,
     samples: samples,
 }

@@ -29,6 +29,7 @@ operator! {
     infer: infer,
     tiling: tiling::layer_norm,
     cpu: kernel::cpu::layer_norm::layer_norm,
+    cuda: tiling::cuda::layer_norm => kernel::cuda::norm::layer_norm,
     reference: kernel::reference::norm::layer_norm,
     samples: samples,
 }

@@ -23,6 +23,7 @@ operator! {
     infer: infer,
     tiling: tiling::elementwise::multiply,
     cpu: kernel::cpu::elementwise::multiply,
+    cuda: tiling::cuda::multiply => kernel::cuda::map::multiply,
     reference: kernel::reference::elementwise::multiply,
     samples: samples,
 }

@@ -25,7 +25,7 @@ operator! {
     infer: infer,
     tiling: tiling::rms_norm,
     cpu: kernel::cpu::norm::rms_norm,
-    cuda: tiling::cuda::rms_norm => kernel::cuda::rms_norm,
+    cuda: tiling::cuda::rms_norm => kernel::cuda::norm::rms_norm,
     ascend: tiling::ascend::rms_norm => kernel::ascend::rms_norm,
     reference: kernel::reference::norm::rms_norm,
     samples: samples,

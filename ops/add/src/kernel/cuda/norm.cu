@@ -1,8 +1,6 @@
-// Both norms. A few lanes, a team or several teams share a row, which stays in their registers.
+// The RMS norm. A few lanes, a team or several teams share a row, which stays in their registers.
 // Bit 0 of the variant says that rows are whole vectors, and bit 1 that there is a residual.
-#include <ow/launch.cuh>
-
-#include <add.h>
+#include "row_share.cuh"
 
 namespace {
 
@@ -13,17 +11,8 @@ struct Norm {
     static constexpr int THREADS = NORM_THREADS, BLOCKS = WHOLE ? 2 : 1, N = VECTOR<T>;
 
     struct Shared {
-        f32 sums[THREADS / LANES];
+        TeamSums sums;
     };
-
-    static OW_DEVICE f32 sum_over_row(f32 sum, int threads, Shared& shared) {
-        for (int bit = least(threads, LANES) / 2; bit > 0; bit /= 2) sum += from_opposite(sum, bit);
-        if (threads <= LANES) return sum;
-        if (lane() == 0) shared.sums[team()] = sum;
-        __syncthreads();
-        int teams = threads / LANES;
-        return sum_over_lanes(lane() < teams ? shared.sums[(team() & -teams) + lane()] : 0.0f);
-    }
 
     static OW_DEVICE void run(const Params& p, Shared& shared) {
         int threads = 1 << p.sharing;
@@ -59,7 +48,7 @@ struct Norm {
         i64 rest = first + NORM_KEPT * stride;
         for (i64 at = rest; at < width; at += stride) first_pass(read(x, at), ADDS ? read(residual, at) : Pack<T>{}, at);
 
-        f32 scale = 1 / sqrtf(sum_over_row(squares, threads, shared) / f32(p.width) + p.eps);
+        f32 scale = 1 / sqrtf(sum_over_row(squares, threads, shared.sums) / f32(p.width) + p.eps);
         auto second_pass = [&](const Pack<T>& value, i64 at) {
             auto weight = parameters_at<WHOLE, T>(p.weight, 0, at, width - at);
             store<WHOLE>(normed + at, width - at, Pack<T>::of([&](int i) { return value[i] * scale * weight[i]; }));
