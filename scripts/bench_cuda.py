@@ -8,7 +8,7 @@ import json
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import opwright
 
-WORKLOADS = Path(__file__).parents[1] / "ffi/cli/workloads.json"
+# The second has the operators that the first lacks, and sizes that would take a CPU too long.
+WORKLOADS = [
+    Path(__file__).parents[1] / name for name in ("ffi/cli/workloads.json", "scripts/gpu_workloads.json")
+]
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # Copies of the arguments take turns until they add up to this, which is five times an H100's cache.
 COLD_BYTES = 256 << 20
@@ -39,6 +42,8 @@ class Case:
     flops: float = 0
     compiled: list[str] = field(default_factory=list)
     """The peers that are also timed under ``torch.compile``."""
+    weight_bytes: float = 0
+    """The part of `bytes` that quantising shrinks."""
 
 
 def normal(dtype: torch.dtype, *shape: int, scale: float = 1.0) -> Tensor:
@@ -64,6 +69,39 @@ def add_rms_norm(dtype: torch.dtype, rows: int, hidden: int) -> Case:
     return Case(draw, opwright.add_rms_norm, {"torch": peer}, size, compiled=["torch"])
 
 
+def layer_norm(dtype: torch.dtype, rows: int, hidden: int) -> Case:
+    def draw() -> tuple[Any, ...]:
+        return normal(dtype, rows, hidden), normal(dtype, hidden), normal(dtype, hidden)
+
+    peers: dict[str, Function] = {"torch": lambda x, weight, bias: F.layer_norm(x, (hidden,), weight, bias)}
+    return Case(draw, opwright.layer_norm, peers, 2 * rows * hidden * dtype.itemsize, compiled=["torch"])
+
+
+def embedding(dtype: torch.dtype, rows: int, vocabulary: int, hidden: int) -> Case:
+    table = normal(dtype, vocabulary, hidden)
+
+    def draw() -> tuple[Any, ...]:
+        return torch.randint(vocabulary, [rows], device="cuda"), table
+
+    return Case(draw, opwright.embedding, {"torch": F.embedding}, 2 * rows * hidden * dtype.itemsize)
+
+
+def sample(dtype: torch.dtype, rows: int, vocabulary: int, top_p: float) -> Case:
+    """One token outweighs `top_p`, so that both must draw it, after all the work of finding that out."""
+
+    def peer(logits: Tensor, random: Tensor) -> Any:
+        shares, tokens = logits.float().softmax(-1).sort(descending=True)
+        kept = shares.masked_fill(shares.cumsum(-1) - shares >= top_p, 0).cumsum(-1)
+        return tokens.gather(-1, torch.searchsorted(kept, random[:, None] * kept[:, -1:]))[:, 0]
+
+    def draw() -> tuple[Any, ...]:
+        likeliest = torch.randint(1, vocabulary, [rows, 1], device="cuda")
+        return normal(dtype, rows, vocabulary).scatter_(1, likeliest, 16.0), torch.rand(rows, device="cuda")
+
+    size = rows * vocabulary * dtype.itemsize
+    return Case(draw, partial(opwright.sample, top_p=top_p), {"torch": peer}, size)
+
+
 def rope(dtype: torch.dtype, rows: int, heads: int, head_size: int) -> Case:
     def peer(x: Tensor, cos: Tensor, sin: Tensor) -> Any:
         first, second = x.chunk(2, -1)
@@ -80,8 +118,9 @@ def linear(dtype: torch.dtype, rows: int, inner: int, columns: int) -> Case:
     def draw() -> tuple[Any, ...]:
         return normal(dtype, rows, inner), normal(dtype, columns, inner, scale=inner**-0.5)
 
-    size = (rows * (inner + columns) + inner * columns) * dtype.itemsize
-    return Case(draw, opwright.linear, {"torch": F.linear}, size, 2 * rows * inner * columns)
+    weights = inner * columns * dtype.itemsize
+    size = rows * (inner + columns) * dtype.itemsize + weights
+    return Case(draw, opwright.linear, {"torch": F.linear}, size, 2 * rows * inner * columns, [], weights)
 
 
 def grouped_product(x: Tensor, weight: Tensor, ends: Tensor) -> Any:
@@ -149,9 +188,42 @@ def moe(dtype: torch.dtype, rows: int, hidden: int, intermediate: int, experts: 
     for _ in range(MOST_COPIES):
         draw()
     weights = 3 * hidden * intermediate
-    size = (statistics.mean(touched) * weights + 2 * rows * hidden) * dtype.itemsize
+    read = statistics.mean(touched) * weights * dtype.itemsize
+    size = read + 2 * rows * hidden * dtype.itemsize
+    flops = 2 * rows * top_k * weights
+    return Case(draw, opwright.fused_moe, {"_grouped_mm": peer}, size, flops, ["_grouped_mm"], read)
+
+
+@cache
+def packed_weight(quant: str, dtype: torch.dtype, shape: torch.Size) -> tuple[Tensor, Tensor]:
+    """A packed weight, and its values."""
+    packed = opwright.pack(normal(dtype, *shape, scale=shape[-1] ** -0.5).cpu(), quant)
+    return packed.cuda(), opwright.unpack(packed).to(dtype).cuda()
+
+
+def quantised(plain: Case, quant: str) -> Case:
+    """The same with packed weights, which follow the rows. The peers have their values in the rows' dtype."""
+    x, *rest = plain.draw()
+    shapes = [arg.shape for arg in rest if arg.ndim == rest[0].ndim]
+    pairs = [packed_weight(quant, x.dtype, shape) for shape in shapes]
+
+    def draw() -> tuple[Any, ...]:
+        x, *rest = plain.draw()
+        # Experts are cold as each call has others.
+        own = [[weight.clone() if len(shapes[0]) == 2 else weight for weight in pair] for pair in pairs]
+        return x, *(packed for packed, _ in own), *(values for _, values in own), *rest[len(pairs) :]
+
+    def ours(x: Tensor, *args: Tensor) -> Any:
+        return plain.ours(x, *args[: len(pairs)], *args[2 * len(pairs) :])
+
+    def on_values(function: Function, x: Tensor, *args: Tensor) -> Any:
+        return function(x, *args[len(pairs) :])
+
+    peers = {**plain.peers, "our unquantised": plain.ours}
+    saved = 1 - sum(packed.nbytes for packed, _ in pairs) / sum(values.nbytes for _, values in pairs)
+    size = plain.bytes - saved * plain.weight_bytes
     return Case(
-        draw, opwright.fused_moe, {"_grouped_mm": peer}, size, 2 * rows * top_k * weights, ["_grouped_mm"]
+        draw, ours, {name: partial(on_values, peer) for name, peer in peers.items()}, size, plain.flops
     )
 
 
@@ -201,15 +273,29 @@ def paged(dtype: torch.dtype, page_size: int, **sizes: Any) -> Case:
 
 KINDS: dict[str, Callable[..., Case]] = {
     kind.__name__: kind
-    for kind in (add, add_rms_norm, rope, linear, grouped, ffn, route, moe, attention, paged)
+    for kind in (
+        add,
+        add_rms_norm,
+        layer_norm,
+        embedding,
+        sample,
+        rope,
+        linear,
+        grouped,
+        ffn,
+        route,
+        moe,
+        attention,
+        paged,
+    )
 }
 
 
 def check(name: str, function: Function, args: tuple[Any, ...], expected: Any) -> None:
     got, want = (result[0] if isinstance(result, tuple) else result for result in (function(*args), expected))
-    error = (got.float() - want).norm() / want.norm()
-    if not error < 4 * torch.finfo(got.dtype).eps + 1e-5:
-        raise SystemExit(f"{name} is wrong: its relative error is {error:.2e}")
+    error = (got.float() - want).norm() / want.float().norm()
+    if not error <= (4 * torch.finfo(got.dtype).eps + 1e-5 if got.is_floating_point() else 0):
+        raise ArithmeticError(f"{name} is wrong: its relative error is {error:.2e}")
 
 
 def race(functions: dict[str, Function], copies: list[tuple[Any, ...]]) -> dict[str, float]:
@@ -248,7 +334,7 @@ def measure(case: Case, compiles: bool) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("filters", nargs="*", help="parts of workloads' names")
-    parser.add_argument("--workloads", type=Path, default=WORKLOADS)
+    parser.add_argument("--workloads", type=Path, action="append", help="a list of your own")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     options = parser.parse_args()
     torch.manual_seed(0)
@@ -260,13 +346,22 @@ def main() -> None:
     print(
         "| Workload | µs | GB/s | Of a copy | TFLOP/s | Speed-up over each peer |\n|---|---|---|---|---|---|"
     )
-    for sizes in json.loads(options.workloads.read_text()):
+    untimed, wrong = [], []
+    for sizes in (one for path in options.workloads or WORKLOADS for one in json.loads(path.read_text())):
         name, kind, dtype = sizes.pop("name"), sizes.pop("kind"), DTYPES[sizes.pop("dtype")]
-        wanted = not options.filters or any(part.lower() in name.lower() for part in options.filters)
-        if kind not in KINDS or "quant" in sizes or not wanted:
+        if options.filters and not any(part.lower() in name.lower() for part in options.filters):
+            continue
+        quant = sizes.pop("quant", None)
+        if kind not in KINDS:
+            untimed.append(name)
             continue
         case = KINDS[kind](dtype, **sizes)
-        times = measure(case, not options.no_compile)
+        case = quantised(case, quant) if quant else case
+        try:
+            times = measure(case, not options.no_compile)
+        except ArithmeticError as error:
+            wrong.append(f"{name}: {error}")
+            continue
         ours = times.pop("opwright")
         rates = f"{case.bytes / ours / 1e9:.0f} | {case.bytes / ours / bandwidth:.0%}"
         flops = f"{case.flops / ours / 1e12:.0f}" if case.flops else ""
@@ -274,6 +369,10 @@ def main() -> None:
         print(f"| {name} | {ours * 1e6:.1f} | {rates} | {flops} | {peers} |", flush=True)
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}.", end=" ")
     print(f"A copy moves {bandwidth / 1e9:.0f} GB/s.")
+    if untimed:
+        print(f"Not timed here, as torch has no peer: {', '.join(untimed)}.")
+    if wrong:
+        raise SystemExit("\n".join(wrong))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@
 #     scripts/gpu.sh stage            builds the command, the tests, the C libraries and the Python package into target/gpu
 #     scripts/gpu.sh run [STEP]...    there, in a copy of the checkout with that folder
 #
-# The steps are conformance, sanitizer, python and bench, by default all four.
+# By default every step runs. The checks conformance, experimental, memcheck, racecheck and python run side by side,
+# and then bench, bench_experimental, bench_formats and bench_models, each alone. Logs go to $OUT, or target/gpu/logs.
 set -euo pipefail
 cd "$(dirname "$(readlink -f "$0")")/.."
 staged=$PWD/target/gpu
@@ -32,45 +33,115 @@ stage() {
     du -sh "$staged"
 }
 
+checks=(conformance experimental memcheck racecheck python)
+benchmarks=(bench bench_experimental bench_formats bench_models)
+# A step that takes longer has failed, so that a kernel that hangs costs no other step its turn. The longest check and
+# all the benchmarks add up to less than ten minutes. GPU_PATIENCE=3 triples them.
+declare -A seconds=(
+    [conformance]=220 [experimental]=220 [memcheck]=220 [racecheck]=220 [python]=220
+    [bench]=170 [bench_experimental]=50 [bench_formats]=45 [bench_models]=80
+)
+# The operators that have an experimental kernel.
+experimental=grouped_linear,fused_moe,linear,ffn,gated_ffn,attention,varlen_attention,paged_attention,rope,rope_in_place
+
+# Starts a command that the step waits for when it ends, however it ends.
+beside() {
+    "$@" &
+    # shellcheck disable=SC2064
+    trap "wait $! || exit" EXIT
+}
+
 step_conformance() {
     "$staged/opwright" info
-    "$staged/opwright" check --device cuda
-    "$staged/cuda" --skip conformance:: --skip ranks_that_disagree
+    beside "$staged/opwright" check --device cuda
+    "$staged/cuda" --skip conformance:: --skip emulated::
     "$staged/cuda" --ignored client::
 }
 
-step_sanitizer() {
-    # NCCL tries kernels for other GPUs when it starts, which would count as errors.
-    compute-sanitizer --error-exitcode 1 --tool memcheck --report-api-errors no "$staged/cuda" \
-        --include-ignored --skip every_operator --skip client:: --skip ranks_that_disagree
-    # Only our own kernels, whose names all start so.
-    compute-sanitizer --error-exitcode 1 --tool racecheck --kernel-name kns=_Z2ow "$staged/cuda" --ignored conformance::
+step_experimental() {
+    OPWRIGHT_GPU_KERNELS=experimental OPWRIGHT_ONLY=$experimental "$staged/cuda" conformance:: experimental:: indices:: shapes::
 }
 
-step_python() { python3 -m pytest -q -m gpu -o pythonpath= tests/python/test_cuda.py; }
+step_memcheck() {
+    # The experimental kernels leave out few of the stable ones, and `once` has those.
+    # NCCL tries kernels for other GPUs when it starts, which would count as errors.
+    local memcheck=(compute-sanitizer --error-exitcode 1 --tool memcheck --report-api-errors no "$staged/cuda")
+    beside "${memcheck[@]}" --ignored once
+    OPWRIGHT_GPU_KERNELS=experimental "${memcheck[@]}" --skip conformance:: --skip emulated::
+}
 
-step_bench() {
-    "$staged/opwright" bench --device cuda --seconds 0.05
-    python3 scripts/bench_cuda.py
+# Only our own kernels, whose names all start so. Blocking launches keep one from starting while the last drains.
+racecheck() {
+    compute-sanitizer --error-exitcode 1 --tool racecheck --force-blocking-launches --kernel-name kns=_Z2ow \
+        "$staged/cuda" --test-threads 1 --nocapture --ignored once
+}
+
+step_racecheck() {
+    OPWRIGHT_GPU_KERNELS=experimental OPWRIGHT_ONLY=$experimental beside racecheck
+    racecheck
+}
+
+step_python() { python3 -m pytest -q -m gpu -o pythonpath= tests/python/test_cuda*.py; }
+
+step_bench() { python3 scripts/bench_cuda.py; }
+
+step_bench_experimental() {
+    OPWRIGHT_GPU_KERNELS=experimental python3 scripts/bench_cuda.py --no-compile gmm/olmoe moe/qwen prefill paged rope
+}
+
+# What torch has no peer for.
+step_bench_formats() {
+    "$staged/opwright" bench --device cuda --seconds 0.05 recurrent/
+    for format in q4_k q6_k q8_0 mxfp4; do
+        "$staged/opwright" bench --device cuda --seconds 0.05 --quant "$format" gmm/linear_1
+    done
+}
+
+step_bench_models() { python3 scripts/bench_cuda_models.py; }
+
+is_among() { [[ " ${*:2} " == *" $1 "* && $1 != *" "* ]]; }
+
+# Runs a step in a process group of its own, and leaves its output and its outcome in the logs.
+attempt() {
+    local start=$SECONDS outcome=ok limit=$((seconds[$1] * ${GPU_PATIENCE:-1}))
+    timeout --kill-after 3 "$limit" scripts/gpu.sh step "$1" >"$logs/$1.log" 2>&1 || outcome=FAILED
+    [[ $outcome == ok ]] || ((SECONDS - start < limit)) || outcome="TIMED OUT"
+    printf '%-20s %-10s %4d s\n' "$1" "$outcome" $((SECONDS - start)) >"$logs/$1.outcome"
 }
 
 run() {
-    local libraries status=0 step
+    local libraries logs=${OUT:-$staged/logs} step steps=("${@,,}") outcomes=()
+    (($#)) || steps=("${checks[@]}" "${benchmarks[@]}")
+    for step in "${steps[@]}"; do
+        is_among "$step" "${!seconds[@]}" || { echo "error: no step is named '$step'" >&2 && usage; }
+        outcomes+=("$logs/$step.outcome")
+    done
     # The programs use the cuBLASLt and NCCL that torch came with.
     libraries=$(python3 -c 'import glob, nvidia; print(*(d for p in nvidia.__path__ for d in glob.glob(p + "/*/lib")), sep=":")')
-    export PYTHONPATH=$staged/python${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+    export PYTHONPATH=$staged/python${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 OPWRIGHT_GPU_KERNELS=stable
     export LD_LIBRARY_PATH=$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
-    (($#)) || set -- conformance sanitizer python bench
-    for step in "${@,,}"; do
-        echo "=== $step, at $SECONDS s"
-        "$0" step "$step" || { echo "=== $step FAILED" && status=1; }
+    mkdir -p "$logs"
+    for step in "${checks[@]}"; do
+        if is_among "$step" "${steps[@]}"; then attempt "$step" & fi
     done
-    return "$status"
+    wait
+    for step in "${benchmarks[@]}"; do
+        if is_among "$step" "${steps[@]}"; then attempt "$step"; fi
+    done
+    for step in "${steps[@]}"; do
+        echo "=== $step"
+        cat "$logs/$step.log"
+    done
+    echo "=== summary, after $SECONDS s"
+    cat "${outcomes[@]}"
+    ! grep -qv ' ok ' "${outcomes[@]}"
 }
 
-case "${1-} ${2-}" in
-"stage ") stage ;;
-"run "*) run "${@:2}" ;;
-"step conformance" | "step sanitizer" | "step python" | "step bench") "step_$2" ;;
-*) sed -n '2,7s/^# \?//p' "$0" >&2 && exit 2 ;;
+usage() { sed -n '2,8s/^# \?//p' scripts/gpu.sh >&2 && exit 2; }
+
+case ${1-} in
+stage) if (($# == 1)); then stage; else usage; fi ;;
+run) run "${@:2}" ;;
+step) if is_among "${2-}" "${!seconds[@]}"; then "step_$2"; else usage; fi ;;
+*) usage ;;
 esac

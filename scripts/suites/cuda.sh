@@ -10,17 +10,34 @@ NVCC_APPEND_FLAGS='-Werror=all-warnings -Xptxas=-Werror' cargo clippy --locked -
 programs=$(cargo build --locked --workspace --test cuda --example emulator --message-format json-render-diagnostics | executables)
 emulator=$(grep /examples/ <<<"$programs") tests=$(grep /deps/cuda <<<"$programs")
 
-# Builds the kernels for this warp size with these flags, and runs a command on them.
+# cuBLASLt's scratch is new memory in each call, which would otherwise be mapped anew.
+export MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=1000000000
+
+# Builds the kernels for this warp size with this sanitizer, for the commands that follow.
 emulate() {
     local folder=$PWD/target/emulator/$1-$2
     "$emulator" "$1" "$folder" -Werror "-fsanitize=$2" -fsanitize-undefined-trap-on-error
-    OPWRIGHT_EMULATOR=$folder/libopwright_emulator.so "${@:3}"
+    export OPWRIGHT_EMULATOR=$folder/libopwright_emulator.so
 }
-emulate 64 alignment "$tests" &
-emulate 32 alignment "$tests"
+
+# Runs a command on the experimental kernels, with the samples of the operators that have one.
+experimentally() {
+    OPWRIGHT_GPU_KERNELS=experimental OPWRIGHT_ONLY=grouped_linear,attention,varlen_attention,rope,rope_in_place "$@"
+}
 
 # ThreadSanitizer needs addresses that are not randomised, and cannot see the order in the test runner's channel.
-echo race:mpmc >target/emulator/suppressions
-emulate 32 thread setarch -R env "LD_PRELOAD=$(c++ -print-file-name=libtsan.so)" \
-    TSAN_OPTIONS=halt_on_error=1:suppressions=target/emulator/suppressions "$tests" --test-threads 1 --ignored conformance::
+seek_races() {
+    echo race:mpmc >target/emulator/suppressions
+    setarch -R env "LD_PRELOAD=$(c++ -print-file-name=libtsan.so)" \
+        TSAN_OPTIONS=halt_on_error=1:suppressions=target/emulator/suppressions "$tests" --test-threads 1 --ignored "$@"
+}
+
+(emulate 64 alignment; "$tests" --skip experimental::) &
+emulate 32 alignment
+"$tests" --skip experimental::
+experimentally "$tests" conformance:: experimental:: indices:: shapes::
+
+emulate 32 thread
+seek_races once
+experimentally seek_races conformance:: experimental::
 wait $!

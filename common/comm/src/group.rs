@@ -32,14 +32,20 @@ impl Group {
     pub fn local(name: &str, rank: usize, world_size: usize, timeout: Duration) -> Result<Self> {
         check(rank, world_size, timeout)?;
         ensure!(!name.is_empty(), Value, "name", "a name for the group", "an empty one");
-        Ok(Self::new("shared memory", rank, world_size, Local::join(name, rank, world_size, timeout)?))
+        Ok(Self::new(
+            "shared memory",
+            rank,
+            world_size,
+            timeout,
+            Local::join(name, rank, world_size, timeout)?,
+        ))
     }
 
     /// Every rank of a new group over shared memory, for the threads of this process.
     pub fn in_process(world_size: usize, timeout: Duration) -> Result<Vec<Self>> {
         check(0, world_size, timeout)?;
         let ranks = Local::all(world_size, timeout)?.into_iter().enumerate();
-        Ok(ranks.map(|(rank, local)| Self::new("shared memory", rank, world_size, local)).collect())
+        Ok(ranks.map(|(rank, local)| Self::new("shared memory", rank, world_size, timeout, local)).collect())
     }
 
     /// Joins the ranks that `mpirun` started, and initialises MPI unless the program has.
@@ -65,7 +71,13 @@ impl Group {
         timeout: Duration,
     ) -> Result<Self> {
         check(rank, world_size, timeout)?;
-        Ok(Self::new(M::NAME, rank, world_size, Messages::new(messenger, rank, world_size, timeout)?))
+        Ok(Self::new(
+            M::NAME,
+            rank,
+            world_size,
+            timeout,
+            Messages::new(messenger, rank, world_size, timeout)?,
+        ))
     }
 
     /// A group of this rank alone.
@@ -73,8 +85,14 @@ impl Group {
         Self::over(Nobody, 0, 1, Self::DEFAULT_TIMEOUT)
     }
 
-    fn new(name: &'static str, rank: usize, size: usize, transport: impl Transport + 'static) -> Self {
-        Self(Arc::new(Membership(Box::new(Member::new(name, rank, size, Box::new(transport))))))
+    fn new(
+        name: &'static str,
+        rank: usize,
+        size: usize,
+        timeout: Duration,
+        transport: impl Transport + 'static,
+    ) -> Self {
+        Self(Arc::new(Membership(Box::new(Member::new(name, rank, size, timeout, Box::new(transport))))))
     }
 
     fn member(&self) -> &Member {
@@ -100,6 +118,11 @@ impl Group {
 // For kernels, and for the bindings to other languages.
 #[doc(hidden)]
 impl Group {
+    /// How long a rank waits for another.
+    pub fn timeout(&self) -> Duration {
+        self.member().timeout
+    }
+
     /// A timeout as other languages give it. Infinity waits for ever.
     pub fn timeout_from_seconds(seconds: f64) -> Result<Duration> {
         ensure!(seconds > 0.0, Value, "timeout", "more than 0 seconds", seconds);

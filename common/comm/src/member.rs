@@ -7,6 +7,7 @@ use std::fmt::{self, Display};
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
 
 use opwright_core::{Error, ErrorKind, Peers, Result, ensure};
 
@@ -18,6 +19,7 @@ use crate::transport::Transport;
 pub(crate) struct Member {
     pub(crate) rank: usize,
     pub(crate) size: usize,
+    pub(crate) timeout: Duration,
     pub(crate) transport: &'static str,
     pub(crate) attachment: OnceLock<Box<dyn Any + Send + Sync>>,
     process: u32,
@@ -34,11 +36,18 @@ struct State {
 }
 
 impl Member {
-    pub(crate) fn new(name: &'static str, rank: usize, size: usize, transport: Box<dyn Transport>) -> Self {
+    pub(crate) fn new(
+        name: &'static str,
+        rank: usize,
+        size: usize,
+        timeout: Duration,
+        transport: Box<dyn Transport>,
+    ) -> Self {
         let link = Some(Box::new(Link::new(transport, rank, size)));
         Self {
             rank,
             size,
+            timeout,
             transport: name,
             attachment: OnceLock::new(),
             process: std::process::id(),

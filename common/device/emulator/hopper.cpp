@@ -158,7 +158,7 @@ void commit_products() { own_products().batch++, own_products().has_begun = fals
 void start_product(const Product& product) {
     Units::Thread& own = own_products();
     if (!own.has_begun) fail("a batch of products has no fence before it");
-    if (own.started - own.done == std::size(own.products)) fail("too many products are under way");
+    if (own.started - own.done == std::ssize(own.products)) fail("too many products are under way");
     own[own.started++] = {product, Share(product), own.batch};
 }
 
@@ -203,7 +203,7 @@ void await_phase(uint64_t& barrier, uint32_t parity) {
 
 void copy_box(void* to, const Map& map, const int (&at)[4], uint64_t& barrier) {
     if (shared_address(to) % 1024) fail("a bulk copy's destination is not aligned");
-    if (units->copy_count == std::size(units->copies)) return fail("too many bulk copies are under way");
+    if (units->copy_count == std::ssize(units->copies)) return fail("too many bulk copies are under way");
     seen_fill(to, 0xff, map.box_rows * ROW_BYTES);
     release(Phases::of(barrier).clock(Phases::of(barrier).parity));
     units->copies[units->copy_count++] = {static_cast<uint8_t*>(to), map, {at[0], at[1], at[2], at[3]}, &barrier};

@@ -1,6 +1,8 @@
 // CUDA's runtime API, on host memory. Work is done at once.
 #pragma once
 
+#include <utility>
+
 using emulatedStream_t = void*;
 using emulatedEvent_t = void*;
 using emulatedError_t = int;
@@ -22,6 +24,8 @@ struct ThreadState {
     int context = -1, chosen = 0;
     // A bit for each device whose context this thread has needed. On a GPU that starts it, which takes its memory.
     unsigned started = 0;
+    // Work that a library has queued, which the next launch waits for.
+    void (*unfinished)() = nullptr;
 };
 
 ThreadState& thread_state();
@@ -70,5 +74,6 @@ inline int emulatedFuncSetAttribute(const void*, int, int) { return 0; }
 
 inline int emulatedLaunchKernel(const void* kernel, dim3 blocks, dim3 threads, void** params, size_t shared, void*) {
     emulator::need_context();
+    if (auto finish = std::exchange(emulator::thread_state().unfinished, nullptr)) finish();
     return emulator::launch(kernel, blocks.x, threads.x, *params, shared);
 }

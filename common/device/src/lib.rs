@@ -17,9 +17,9 @@
 
 pub mod ascend;
 mod blas;
+mod channel;
 mod copies;
 mod memory;
-mod nccl;
 #[path = "cuda/params.rs"]
 mod params;
 mod reports;
@@ -28,7 +28,7 @@ mod stream;
 #[cfg(feature = "toolchain")]
 pub mod toolchain;
 
+pub use channel::{Channel, ChannelId, Parcel};
 pub use memory::DeviceTensor;
-pub use nccl::{Channel, ChannelId, Parcel};
 pub use runtime::{Card, Runtime};
 pub use stream::Stream;

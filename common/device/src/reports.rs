@@ -1,12 +1,13 @@
-//! Where the kernels of each stream report a bad index.
+//! Where the kernels of each stream report a bad index, and its channels a failure.
 
 use std::collections::HashMap;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
+use std::sync::atomic::AtomicU64;
 use std::sync::{MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 
-use opwright_core::Result;
 use opwright_core::gpu::Report;
+use opwright_core::{Error, Result};
 
 use crate::runtime::{Card, Raw};
 
@@ -19,35 +20,65 @@ const PER_THREAD: usize = 2;
 /// The addresses of a card's records, in mapped host memory. None is ever freed, as a graph may still hold it.
 #[derive(Default)]
 pub(crate) struct Records {
-    by_stream: HashMap<(usize, Option<ThreadId>), usize>,
+    by_stream: HashMap<StreamKey, usize>,
+    failures: HashMap<StreamKey, Error>,
     /// These hold zeros.
     spare: Vec<usize>,
 }
 
-fn key(stream: Raw) -> (usize, Option<ThreadId>) {
-    (stream.addr(), (stream.addr() == PER_THREAD).then(|| thread::current().id()))
+/// Which stream a handle means on the calling thread.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct StreamKey(usize, Option<ThreadId>);
+
+impl StreamKey {
+    pub(crate) fn of(stream: Raw) -> Self {
+        Self(stream.addr(), (stream.addr() == PER_THREAD).then(|| thread::current().id()))
+    }
 }
 
 impl Card {
-    /// Returns the error of a bad index that a kernel on any of its streams has met so far, and forgets it.
+    /// Returns an error that the work on any of its streams has met so far, such as a bad index, and forgets it.
     pub fn take_fault(&self) -> Result<()> {
-        self.records().by_stream.values().try_for_each(|&record| self.take(record))
+        let mut records = self.records();
+        let failed = records.failures.keys().next().copied();
+        failed.and_then(|key| records.failures.remove(&key)).map_or(Ok(()), Err)?;
+        records.by_stream.values().try_for_each(|&record| self.take(record))
     }
 
-    /// The same, for the kernels of one `cudaStream_t`.
+    /// The same, for the work on one `cudaStream_t`.
     pub fn take_fault_of(&self, stream: *mut std::ffi::c_void) -> Result<()> {
-        self.records().by_stream.get(&key(stream)).map_or(Ok(()), |&record| self.take(record))
+        let mut records = self.records();
+        let key = StreamKey::of(stream);
+        records.failures.remove(&key).map_or(Ok(()), Err)?;
+        records.by_stream.get(&key).map_or(Ok(()), |&record| self.take(record))
+    }
+
+    /// Leaves an error for the next wait for a stream.
+    pub(crate) fn fail(&self, stream: StreamKey, error: Error) {
+        self.records().failures.insert(stream, error);
     }
 
     /// The record of a stream, which it gets when it first needs one.
     pub(crate) fn record_of(&self, stream: Raw) -> Result<*mut u64> {
         let mut records = self.records();
-        if !records.by_stream.contains_key(&key(stream)) {
-            self.stock(&mut records)?;
-            let record = records.spare.pop().expect("it has been stocked");
-            records.by_stream.insert(key(stream), record);
+        let key = StreamKey::of(stream);
+        if !records.by_stream.contains_key(&key) {
+            let record = self.new_record(&mut records)?;
+            records.by_stream.insert(key, record);
         }
-        Ok(with_exposed_provenance_mut(records.by_stream[&key(stream)]))
+        Ok(with_exposed_provenance_mut(records.by_stream[&key]))
+    }
+
+    /// Zeros that both the host and the device can reach.
+    pub(crate) fn mapped_words(&self) -> Result<&'static [AtomicU64; 3]> {
+        let record = self.new_record(&mut self.records())?;
+        // SAFETY: a record is three aligned words that are never freed, and no one else has this one.
+        Ok(unsafe { &*with_exposed_provenance_mut(record) })
+    }
+
+    fn new_record(&self, records: &mut Records) -> Result<usize> {
+        self.stock(records)?;
+        Ok(records.spare.pop().expect("it has been stocked"))
     }
 
     /// Makes sure that there is a spare record.

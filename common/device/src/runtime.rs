@@ -8,7 +8,7 @@ use opwright_core::gpu::{Gpu, Kernel, Select, TensorMap};
 use opwright_core::{Device, Error, ErrorKind, Result, ensure};
 
 use crate::blas::Blas;
-use crate::nccl::Nccl;
+use crate::channel::Nccl;
 use crate::reports::Records;
 
 pub(crate) type Raw = *mut c_void;
@@ -210,7 +210,12 @@ impl Runtime {
             }
         };
         let missing = |error| {
-            Error::new(ErrorKind::Device, "device", "NCCL, as libnccl.so.2", format!("none ({error})"))
+            Error::new(
+                ErrorKind::Device,
+                "device",
+                "NCCL 2.14 or later, as libnccl.so.2",
+                format!("none ({error})"),
+            )
         };
         self.nccl.get_or_init(|| load().map_err(missing)).as_ref().map_err(Error::clone)
     }

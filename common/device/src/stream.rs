@@ -37,7 +37,7 @@ impl Stream {
         let status = unsafe { (card.runtime.api.create_stream)(card.ordinal, &mut raw) };
         card.runtime.check(status, "a new stream")?;
         // A stream that was destroyed may have had the same handle.
-        _ = card.take_fault_of(raw);
+        while card.take_fault_of(raw).is_err() {}
         Ok(Self { card, raw, owned: true })
     }
 
@@ -64,7 +64,7 @@ impl Stream {
         self.card.gpu.into()
     }
 
-    /// Waits for all its work. Returns the error of a bad index that one of its own kernels has met.
+    /// Waits for all its work. Returns an error that the work has met, such as a bad index.
     pub fn synchronize(&self) -> Result<()> {
         self.wait()?;
         self.card.take_fault_of(self.raw)

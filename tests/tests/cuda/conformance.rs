@@ -24,6 +24,8 @@ fn every_operator_matches_its_reference() {
 #[ignore = "for race detectors, which are too slow for every placement and find nothing new in them"]
 fn each_sample_once() {
     for definition in opwright_tests::chosen_operators().filter(|definition| definition.has_cuda()) {
+        // Whatever stops a race detector, its output says where.
+        println!("{}", definition.name);
         // Every dtype has the same barriers.
         for mut sample in definition.samples(&mut Draw::new(DType::Bf16, 1)) {
             if is_cpu_only(definition, &sample) {

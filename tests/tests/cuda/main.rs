@@ -2,27 +2,31 @@
 
 mod client;
 mod conformance;
+mod emulated;
+mod experimental;
 mod faults;
+mod indices;
 mod norms;
 mod ranks;
 mod shapes;
 
 use std::sync::LazyLock;
 
-use opwright::cuda::{Runtime, Stream};
-use opwright::{Call, DType, Draw, Result, Tensor, check};
+use opwright::cuda::{DeviceTensor, Runtime, Stream};
+use opwright::{Call, DType, Draw, Plan, Result, Tensor, Value, View, check};
 
-/// One for all tests, and one test at a time: a bad index is reported to the whole device.
-fn gpu() -> std::sync::MutexGuard<'static, Stream> {
-    static GPU: LazyLock<std::sync::Mutex<Stream>> = LazyLock::new(|| {
-        let runtime = match std::env::var_os("OPWRIGHT_EMULATOR") {
-            // SAFETY: the suite has just built it.
-            Some(library) => unsafe { Runtime::load(library.as_ref()) },
-            None => Runtime::linked(),
-        };
-        runtime.and_then(|runtime| Stream::on(runtime.card(0)?)).unwrap().into()
+fn runtime() -> &'static Runtime {
+    static RUNTIME: LazyLock<&Runtime> = LazyLock::new(|| match std::env::var_os("OPWRIGHT_EMULATOR") {
+        // SAFETY: the suite has just built it.
+        Some(library) => unsafe { Runtime::load(library.as_ref()) }.unwrap(),
+        None => Runtime::linked().unwrap(),
     });
-    GPU.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    *RUNTIME
+}
+
+/// A stream of the first GPU, for the calling test alone.
+fn gpu() -> Stream {
+    Stream::on(runtime().card(0).unwrap()).unwrap()
 }
 
 /// Holds a call with tensors in host memory to its reference, in every placement.
@@ -38,9 +42,35 @@ fn conforms<'a>(call: impl Call<'a>) {
 
 /// Copies a call's tensors to the GPU, runs it and copies the outputs back.
 fn run<'a>(call: impl Call<'a>) -> Result<Vec<Tensor>> {
+    run_on(&gpu(), call)
+}
+
+fn run_on<'a>(stream: &Stream, call: impl Call<'a>) -> Result<Vec<Tensor>> {
     let definition = call.definition();
     // SAFETY: the views go to this one call.
-    unsafe { call.with_values(|args| gpu().call_with_copies(definition, args)) }
+    unsafe { call.with_values(|args| stream.call_with_copies(definition, args)) }
+}
+
+/// Queues a call whose tensors are in host memory, and returns its outputs as the kernels leave them, with the error
+/// of the wait that follows. Outputs start as zeros.
+fn run_despite_error<'a>(stream: &Stream, call: impl Call<'a>) -> (Vec<Tensor>, Result<()>) {
+    let definition = call.definition();
+    let upload = |args: &[Value<View>]| -> Vec<_> {
+        args.iter().map(|value| value.map(|view| stream.upload(*view).unwrap())).collect()
+    };
+    // SAFETY: the views are only read.
+    let mut copies = unsafe { call.with_values(upload) };
+    // SAFETY: the views go to this one call.
+    let args = unsafe { definition.lend(&mut copies) };
+    let plan = Plan::for_views(definition, &args, None, &stream.hardware()).unwrap();
+    let zeros = |dtype, shape: &[usize]| stream.upload(Tensor::zeros(dtype, shape).unwrap().view()).unwrap();
+    let mut outputs: Vec<_> = plan.outputs().iter().map(|out| zeros(out.dtype(), out.shape())).collect();
+    let mut workspace = zeros(DType::U8, &[plan.workspace_size()]);
+    let mut views: Vec<_> = outputs.iter_mut().map(DeviceTensor::view_mut).collect();
+    // SAFETY: all the memory outlives the wait.
+    let result =
+        unsafe { plan.enqueue(stream, &args, &mut views, workspace.view_mut()) }.and(stream.synchronize());
+    (outputs.iter().map(|out| stream.download(out.view()).unwrap()).collect(), result)
 }
 
 fn each_float(test: impl Fn(&mut Draw)) {

@@ -27,8 +27,10 @@ struct SwizzledTile {
     // 16 bytes: the address, the step to the next box (unused where rows run along K), and that to the next eight rows.
     OW_DEVICE u64 describe(int row, int column) const {
         constexpr u64 SWIZZLE_128_BYTES = 1ull << 62;
-        u32 address = ptx::shared_address(&boxes[column / BOX][row][column % BOX]);
-        return address % (1 << 18) / 16 | sizeof boxes[0] / 16 << 16 | u64(SWIZZLE_PERIOD / 16) << 32 | SWIZZLE_128_BYTES;
+        constexpr u32 BOX_STEP = sizeof boxes[0] / 16;
+        u32 first = ptx::shared_address(this) % (1 << 18) / 16 | BOX_STEP << 16;
+        u32 offset = column / BOX * BOX_STEP + (row * BOX + column % BOX) / VECTOR<T>;
+        return (first + offset) | u64(SWIZZLE_PERIOD / 16) << 32 | SWIZZLE_128_BYTES;
     }
 #endif
 };

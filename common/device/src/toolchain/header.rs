@@ -61,6 +61,7 @@ fn value(expression: &Expr) -> syn::Result<String> {
         Expr::Lit(syn::ExprLit { lit: Lit::Int(number), .. }) => Ok(number.base10_digits().into()),
         Expr::Lit(syn::ExprLit { lit: Lit::Bool(flag), .. }) => Ok(flag.value.to_string()),
         Expr::Path(name) => Ok(name.path.require_ident()?.to_string()),
+        Expr::Cast(cast) => value(&cast.expr),
         Expr::Array(array) => list(array.elems.iter().map(value).collect()),
         Expr::Struct(record) => list(
             (record.fields.iter())

@@ -89,8 +89,7 @@ impl Args {
             self.words.is_empty() || self.words.iter().any(|filter| matches(workload, filter))
         };
         let (present, absent): (Vec<_>, Vec<_>) = all.into_iter().filter(wanted).partition(|workload| {
-            opwright::find(&workload.operator)
-                .is_some_and(|found| !on_gpu || (found.has_cuda() && workload.packing.is_empty()))
+            opwright::find(&workload.operator).is_some_and(|found| !on_gpu || found.has_cuda())
         });
         Ok((present, absent.into_iter().map(|workload| workload.name).collect()))
     }

@@ -141,7 +141,8 @@ struct Hopper {
 
     static OW_DEVICE void start_scores(Scores& scores, const Tiles& tiles, u32 use) {
         const KeyTile& keys = tiles.keys[use % STAGES];
-        int top = consumer() * 64;
+        // The shuffle shows the compiler that descriptors are the same in every lane.
+        int top = from_lane(consumer(), 0) * 64;
         ptx::begin_products();
         ptx::start_product<SAME<T, bf16>, KEYS, false>(scores[0], tiles.queries.describe(top, 0), keys.describe(0, 0));
         OW_UNROLL
@@ -179,8 +180,8 @@ struct Hopper {
         ptx::sync_at(BOTH_CONSUMERS, CONSUMERS);
     }
 
-    // Takes the softmax through all of a task's tiles of keys, of which the first is this `use` of the rings.
-    static OW_DEVICE void attend(Core& core, const Task& task, Shared& shared, u32 use) {
+    // Takes the softmax through all of a task's tiles of keys, and counts their uses of the rings.
+    static OW_DEVICE void attend(Core& core, const Task& task, Shared& shared, u32& use) {
         Tiles& tiles = *shared.tiles;
         Weights weights;
         {
@@ -227,7 +228,7 @@ struct Hopper {
         start_sums(core, weights, tiles.values[use % STAGES]);
         ptx::await_products<0>();
         pin(core.sums);
-        shared.values.release(use);
+        shared.values.release(use++);
     }
 
     static OW_DEVICE void consume(const AttentionParams& p, Shared& shared) {
@@ -243,7 +244,6 @@ struct Hopper {
             sync_team();
             if (task.key_tiles > 0) attend(core, task, shared, use);
             else shared.queries.release(0);
-            use += task.key_tiles;
             core.finish(false);
             store_columns<T>(core, 0, p.value_size);
         }

@@ -99,14 +99,19 @@ fn channel<'a>(group: &'a Group, stream: &Stream) -> Result<&'a Channel> {
     // Once the id has been shared, the other ranks go on to the call itself, and must hear of a failure there.
     let handle = [Value::<()>::Handle(group.into())];
     let channel = group.attachment(|| {
-        let id = Channel::new_id(stream.card())?;
+        let id = Channel::prepare(stream.card(), group.rank())?;
         let mut session = group.begin(format_args!("the first call on a GPU"), 0)?;
-        session.outbox()?[..id.len()].copy_from_slice(&id);
+        let outbox = session.outbox()?;
+        if let Some(id) = id {
+            outbox[..id.len()].copy_from_slice(&id);
+        }
         session.post(|from, _| 0..if from == 0 { size_of::<ChannelId>() } else { 0 })?;
         let id = session.receive()?.from(0).try_into().expect("rank 0 has sent an id");
         session.finish()?;
-        Attempt::call(&handle).run(|| Channel::join(stream.card(), id, group.rank(), group.world_size()))
+        Attempt::call(&handle)
+            .run(|| Channel::join(stream.card(), id, group.rank(), group.world_size(), group.timeout()))
     })?;
+    channel.check()?;
     let [first, now] = [channel.stream(), stream].map(|stream| stream.card().gpu.device);
     ensure!(first == now, Value, "group", format!("tensors on {first}, as in its first call"), now);
     Ok(channel)
@@ -129,7 +134,9 @@ impl Collective<'_> {
             group.begin(format_args!("{name} on GPUs, sharing {shared}"), operands.bias.is_some().into())?;
         if sums { check_biases(&mut session) } else { session.notes().map(drop) }?;
         // The session keeps other threads from the channel.
-        queue(&Collective { rank: group.rank(), operands, tiling, launcher, stream, channel })?;
+        let call = Collective { rank: group.rank(), operands, tiling, launcher, stream, channel };
+        // After an error too, the caller's stream must not reuse memory that a transfer still has.
+        queue(&call).inspect_err(|_| _ = call.await_transfers())?;
         session.finish()
     }
 
@@ -143,9 +150,8 @@ impl Collective<'_> {
         sends: impl Iterator<Item = Parcel>,
         receives: impl Iterator<Item = Parcel>,
     ) -> Result<()> {
-        self.channel.stream().follow(self.stream)?;
         // SAFETY: they are memory of the call, whose stream awaits them before it touches that again.
-        unsafe { self.channel.exchange(sends, receives) }
+        unsafe { self.channel.exchange(self.stream, sends, receives) }
     }
 
     fn await_transfers(&self) -> Result<()> {
