@@ -1,7 +1,7 @@
 //! With `OPWRIGHT_DEVICE=cuda`, the devices of `acl.h` are this machine's GPUs.
 
 use std::ffi::c_void;
-use std::sync::{LazyLock, OnceLock};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use opwright_abi::{Failure, GpuStream, Opaque, Status};
 use opwright_core::{Device, Error, ErrorKind, Result};
@@ -11,8 +11,15 @@ use crate::errors::status;
 use crate::tensor::Out;
 use crate::{devices, streams};
 
-/// Set by the operator library, whose kernels they are, to report a bad index that one has met.
-static FAULTS: OnceLock<extern "C" fn(GpuStream) -> Status> = OnceLock::new();
+/// How an operator library reports a bad index that one of its kernels has met on a stream.
+type Faults = extern "C" fn(GpuStream) -> Status;
+
+/// That of each library, as several bundles may share this runtime.
+static FAULTS: Mutex<Vec<Faults>> = Mutex::new(Vec::new());
+
+fn faults() -> MutexGuard<'static, Vec<Faults>> {
+    FAULTS.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// The GPUs' runtime, unless every device is the host.
 pub(crate) fn runtime() -> Result<Option<&'static Runtime>> {
@@ -37,14 +44,19 @@ pub(crate) fn card(device: usize) -> Result<Option<&'static Card>> {
 pub(crate) fn wait(stream: &Stream, device: usize) -> Result<(), Failure> {
     stream.synchronize()?;
     let stream = GpuStream { ordinal: device as u16, raw: stream.as_raw() };
-    FAULTS.get().map_or(Ok(()), |report| Failure::check(report(stream)))
+    faults().iter().try_for_each(|report| Failure::check(report(stream)))
 }
 
 /// [`Services::gpu`](opwright_abi::Services::gpu).
-pub(crate) extern "C" fn current(ordinal: &mut i32, faults: extern "C" fn(GpuStream) -> Status) -> Status {
+pub(crate) extern "C" fn current(ordinal: &mut i32, report: Faults) -> Status {
     status("opwright", || {
         *ordinal = if runtime()?.is_some() { devices::current() as i32 } else { -1 };
-        FAULTS.get_or_init(|| faults);
+        if *ordinal >= 0 {
+            let mut known = faults();
+            if !known.iter().any(|&other| std::ptr::fn_addr_eq(other, report)) {
+                known.push(report);
+            }
+        }
         Ok(())
     })
 }

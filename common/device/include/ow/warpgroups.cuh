@@ -10,6 +10,13 @@ constexpr int WARPGROUP = 4 * LANES;
 // The swizzle follows from addresses, and repeats after so many bytes.
 constexpr int SWIZZLE_PERIOD = 1024;
 
+// The body of a warpgroup's kernel in the code for other GPUs, where no plan launches it.
+OW_DEVICE void lacks_warpgroups() {
+#if OW_PTX
+    __trap();
+#endif
+}
+
 // 16-bit elements, in boxes of 64 columns. A box's rows of 128 bytes have no padding, and vector v of row r lies in
 // place v ^ (r % 8). It must start on a multiple of SWIZZLE_PERIOD.
 template <class T, int ROWS, int COLUMNS>

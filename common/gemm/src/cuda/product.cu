@@ -14,11 +14,8 @@ struct Product {
     using Params = ProductParams;
     using S = Shape<T, VARIANT>;
     using Core = Multiplier<T, VARIANT>;
-    static constexpr int THREADS = PRODUCT_THREADS, BLOCKS = 2, N = VECTOR<T>, ROWS = S::ROWS, COLUMNS = S::COLUMNS;
-    // Each thread loads one vector of every STEP-th row of a stage.
-    static constexpr int VECTORS = S::DEPTH / N, STEP = THREADS / VECTORS, LOADS = (ROWS + COLUMNS) / STEP;
+    static constexpr int THREADS = PRODUCT_THREADS, BLOCKS = 2, ROWS = S::ROWS, COLUMNS = S::COLUMNS;
     static constexpr bool BY_WARPGROUP = S::TILE.warpgroup;
-    static_assert(ROWS % STEP == 0 && ROWS <= THREADS);
 
     union Shared {
         typename Core::Stages stages;
@@ -44,10 +41,13 @@ struct Product {
 
     static OW_DEVICE void run(const Params& p, Shared& shared) {
         if constexpr (OW_WARPGROUPS || !BY_WARPGROUP) multiply(p, shared);
-        else __trap();
+        else lacks_warpgroups();
     }
 
     static OW_DEVICE void multiply(const Params& p, Shared& shared) {
+        // Each thread loads one vector of every STEP-th row of a stage.
+        constexpr int N = VECTOR<T>, VECTORS = S::DEPTH / N, STEP = THREADS / VECTORS, LOADS = (ROWS + COLUMNS) / STEP;
+        static_assert(ROWS % STEP == 0 && ROWS <= THREADS);
         const Epilogue& e = p.epilogue;
         Work work = find_work<ROWS>(p, blockIdx.x / p.column_tiles);
         if (work.rows <= 0) return;

@@ -39,11 +39,8 @@ struct Hopper {
     using Params = HopperParams;
     using Core = Softmax<T, FIRST_HOPPER_TILE + INDEX>;
     static constexpr int SIZE = Core::SIZE, COLUMNS = Core::COLUMNS, KEYS = Core::KEYS, STAGES = Core::STAGES;
-    static constexpr int CONSUMERS = Core::THREADS, THREADS = CONSUMERS + WARPGROUP, BLOCKS = 1, N = VECTOR<T>;
-    static constexpr int PRODUCER_REGISTERS = 40, CONSUMER_REGISTERS = 232;
+    static constexpr int CONSUMERS = Core::THREADS, THREADS = CONSUMERS + WARPGROUP, BLOCKS = 1;
     static_assert(CONSUMERS == 2 * WARPGROUP && Core::DOWN == 1 && Core::VALUE_SIZE == SIZE && Core::PLAIN);
-    // The numbered barriers: one for each consumer's turn, and one for both.
-    static constexpr int FIRST_TURN = 1, BOTH_CONSUMERS = 3;
 
     using KeyTile = SwizzledTile<T, KEYS, SIZE>;
 
@@ -70,6 +67,12 @@ struct Hopper {
     };
 
 #if OW_WARPGROUPS
+    static constexpr int N = VECTOR<T>;
+    // Together they are the 168 that each thread starts with.
+    static constexpr int PRODUCER_REGISTERS = 40, CONSUMER_REGISTERS = 232;
+    // The numbered barriers: one for each consumer's turn, and one for both.
+    static constexpr int FIRST_TURN = 1, BOTH_CONSUMERS = 3;
+
     static OW_DEVICE void fetch_tile(KeyTile* stages, Ring<STAGES>& ring, u32 use, const TensorMap& map, const int (&at)[4]) {
         ring.await_room(use);
         u64& barrier = ring.filled[use % STAGES];
@@ -267,7 +270,7 @@ struct Hopper {
         }
     }
 #else
-    static OW_DEVICE void run(const Params&, Shared&) { __trap(); }
+    static OW_DEVICE void run(const Params&, Shared&) { lacks_warpgroups(); }
 #endif
 };
 

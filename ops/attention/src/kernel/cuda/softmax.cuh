@@ -57,7 +57,7 @@ struct Softmax {
 
     // Hides what a column does not see of one tile of `keys` and, unless they stay raw, turns the other products into
     // scores. All columns see the `common` keys. Only a cache of codes needs their `places`.
-    OW_DEVICE void score(Scores& scores, const Keys& keys, const Keys& common, int tile, const Place* places) const {
+    OW_DEVICE void score(Scores& scores, Keys keys, const Keys& common, int tile, const Place* places) const {
         int first = keys.start + tile * KEYS;
         bool raw = is_raw();
         if (raw && first >= common.start && first + KEYS <= common.end) return;
