@@ -318,17 +318,35 @@ def race(functions: dict[str, Function], copies: list[tuple[Any, ...]]) -> dict[
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
-def measure(case: Case, compiles: bool) -> dict[str, float]:
-    copies = [case.draw() for _ in range(min(MOST_COPIES, int(-(-COLD_BYTES // case.bytes))))]
+def checked(case: Case, compiles: bool) -> dict[str, Function]:
+    """Every contender, once it has given the right result."""
+    args = case.draw()
     functions = {"opwright": case.ours, **case.peers}
     torch.compiler.reset()
     for name in case.compiled if compiles else ():
         functions[f"compiled {name}"] = torch.compile(case.peers[name], dynamic=False)
-    exact = [arg.float() if arg.is_floating_point() else arg for arg in copies[0]]
+    exact = [arg.float() if arg.is_floating_point() else arg for arg in args]
     expected = next(iter(case.peers.values()))(*exact)
     for name, function in functions.items():
-        check(name, function, copies[0], expected)
-    return race(functions, copies)
+        check(name, function, args, expected)
+    return functions
+
+
+def table_row(name: str, case: Case, functions: dict[str, Function], bandwidth: float) -> str:
+    copies = [case.draw() for _ in range(min(MOST_COPIES, int(-(-COLD_BYTES // case.bytes))))]
+    times = race(functions, copies)
+    ours = times.pop("opwright")
+    rates = f"{case.bytes / ours / 1e9:.0f} | {case.bytes / ours / bandwidth:.0%}"
+    flops = f"{case.flops / ours / 1e12:.0f}" if case.flops else ""
+    peers = ", ".join(f"{peer} {seconds / ours:.2f}x" for peer, seconds in times.items())
+    return f"| {name} | {ours * 1e6:.1f} | {rates} | {flops} | {peers} |"
+
+
+def copy_bandwidth() -> float:
+    memory = torch.empty(2, 2 * COLD_BYTES, dtype=torch.uint8, device="cuda")
+    # In a graph, `copy_` goes to a copy engine, which reaches two thirds of what a kernel does.
+    copy: dict[str, Function] = {"copy": lambda to, source: torch.neg(source, out=to)}
+    return memory.numel() / race(copy, [tuple(memory.view(torch.float32))])["copy"]
 
 
 def main() -> None:
@@ -336,16 +354,18 @@ def main() -> None:
     parser.add_argument("filters", nargs="*", help="parts of workloads' names")
     parser.add_argument("--workloads", type=Path, action="append", help="a list of your own")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument(
+        "--check-only", action="store_true", help="time nothing; it fills torch.compile's cache"
+    )
     options = parser.parse_args()
     torch.manual_seed(0)
 
-    memory = torch.empty(2, 2 * COLD_BYTES, dtype=torch.uint8, device="cuda")
-    # In a graph, `copy_` goes to a copy engine, which reaches two thirds of what a kernel does.
-    copy: dict[str, Function] = {"copy": lambda to, source: torch.neg(source, out=to)}
-    bandwidth = memory.numel() / race(copy, [tuple(memory.view(torch.float32))])["copy"]
-    print(
-        "| Workload | µs | GB/s | Of a copy | TFLOP/s | Speed-up over each peer |\n|---|---|---|---|---|---|"
-    )
+    bandwidth = None if options.check_only else copy_bandwidth()
+    if bandwidth:
+        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}.", end=" ")
+        print(f"A copy moves {bandwidth / 1e9:.0f} GB/s.\n")
+        print("| Workload | µs | GB/s | Of a copy | TFLOP/s | Speed-up over each peer |")
+        print("|---|---|---|---|---|---|")
     untimed, wrong = [], []
     for sizes in (one for path in options.workloads or WORKLOADS for one in json.loads(path.read_text())):
         name, kind, dtype = sizes.pop("name"), sizes.pop("kind"), DTYPES[sizes.pop("dtype")]
@@ -358,19 +378,13 @@ def main() -> None:
         case = KINDS[kind](dtype, **sizes)
         case = quantised(case, quant) if quant else case
         try:
-            times = measure(case, not options.no_compile)
+            functions = checked(case, not options.no_compile)
         except ArithmeticError as error:
             wrong.append(f"{name}: {error}")
             continue
-        ours = times.pop("opwright")
-        rates = f"{case.bytes / ours / 1e9:.0f} | {case.bytes / ours / bandwidth:.0%}"
-        flops = f"{case.flops / ours / 1e12:.0f}" if case.flops else ""
-        peers = ", ".join(f"{peer} {seconds / ours:.2f}x" for peer, seconds in times.items())
-        print(f"| {name} | {ours * 1e6:.1f} | {rates} | {flops} | {peers} |", flush=True)
-    print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}.", end=" ")
-    print(f"A copy moves {bandwidth / 1e9:.0f} GB/s.")
+        print(table_row(name, case, functions, bandwidth) if bandwidth else f"{name} is right", flush=True)
     if untimed:
-        print(f"Not timed here, as torch has no peer: {', '.join(untimed)}.")
+        print(f"\nLeft out, as torch has no peer: {', '.join(untimed)}.")
     if wrong:
         raise SystemExit("\n".join(wrong))
 

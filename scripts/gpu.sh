@@ -4,8 +4,8 @@
 #     scripts/gpu.sh stage            builds the command, the tests, the C libraries and the Python package into target/gpu
 #     scripts/gpu.sh run [STEP]...    there, in a copy of the checkout with that folder
 #
-# By default every step runs. The checks conformance, experimental, memcheck, racecheck and python run side by side,
-# and then bench, bench_experimental, bench_formats and bench_models, each alone. Logs go to $OUT, or target/gpu/logs.
+# By default every step runs. The checks conformance, experimental, memcheck, racecheck, python and peers run side by
+# side, and then bench, bench_experimental, bench_formats and bench_models, each alone. Logs go to target/gpu/logs.
 set -euo pipefail
 cd "$(dirname "$(readlink -f "$0")")/.."
 staged=$PWD/target/gpu
@@ -33,12 +33,12 @@ stage() {
     du -sh "$staged"
 }
 
-checks=(conformance experimental memcheck racecheck python)
+checks=(conformance experimental memcheck racecheck python peers)
 benchmarks=(bench bench_experimental bench_formats bench_models)
 # A step that takes longer has failed, so that a kernel that hangs costs no other step its turn. The longest check and
 # all the benchmarks add up to less than ten minutes. GPU_PATIENCE=3 triples them.
 declare -A seconds=(
-    [conformance]=220 [experimental]=220 [memcheck]=220 [racecheck]=220 [python]=220
+    [conformance]=220 [experimental]=220 [memcheck]=220 [racecheck]=220 [python]=220 [peers]=220
     [bench]=170 [bench_experimental]=50 [bench_formats]=45 [bench_models]=80
 )
 # The operators that have an experimental kernel.
@@ -48,7 +48,7 @@ experimental=grouped_linear,fused_moe,linear,ffn,gated_ffn,attention,varlen_atte
 beside() {
     "$@" &
     # shellcheck disable=SC2064
-    trap "wait $! || exit" EXIT
+    trap "wait $! || exit 1" EXIT
 }
 
 step_conformance() {
@@ -83,6 +83,9 @@ step_racecheck() {
 
 step_python() { python3 -m pytest -q -m gpu -o pythonpath= tests/python/test_cuda*.py; }
 
+# The benchmark's workloads at their full sizes. What torch compiles here, `bench` finds in its cache.
+step_peers() { python3 scripts/bench_cuda.py --check-only; }
+
 step_bench() { python3 scripts/bench_cuda.py; }
 
 step_bench_experimental() {
@@ -110,7 +113,7 @@ attempt() {
 }
 
 run() {
-    local libraries logs=${OUT:-$staged/logs} step steps=("${@,,}") outcomes=()
+    local libraries logs=$staged/logs step steps=("${@,,}") outcomes=()
     (($#)) || steps=("${checks[@]}" "${benchmarks[@]}")
     for step in "${steps[@]}"; do
         is_among "$step" "${!seconds[@]}" || { echo "error: no step is named '$step'" >&2 && usage; }

@@ -22,7 +22,7 @@ emulate() {
 
 # Runs a command on the experimental kernels, with the samples of the operators that have one.
 experimentally() {
-    OPWRIGHT_GPU_KERNELS=experimental OPWRIGHT_ONLY=grouped_linear,attention,varlen_attention,rope,rope_in_place "$@"
+    OPWRIGHT_GPU_KERNELS=experimental OPWRIGHT_ONLY=grouped_linear,attention,varlen_attention,paged_attention,rope,rope_in_place "$@"
 }
 
 # ThreadSanitizer needs addresses that are not randomised, and cannot see the order in the test runner's channel.

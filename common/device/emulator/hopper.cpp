@@ -69,7 +69,7 @@ struct Units {
 
         Started& operator[](int index) { return *reinterpret_cast<Started*>(products[index % 64]); }
     } threads[3 * WARPGROUP];
-    BoxCopy copies[64];
+    BoxCopy copies[256];
     int copy_count;
 };
 

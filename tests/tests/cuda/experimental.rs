@@ -65,6 +65,21 @@ fn a_packed_sequence_does_not_see_the_nan_that_follows_it() {
 }
 
 #[test]
+fn pages_of_any_multiple_of_eight_keys_are_copied_in_bulk() {
+    let draw = &mut Draw::new(F16, 7);
+    for (page_size, size) in [(8, 256), (48, 128), (256, 16)] {
+        let pages = 400_usize.div_ceil(page_size);
+        let table: Vec<_> = draw.permutation(2 * pages).into_iter().map(|page| page as i64).collect();
+        let (table, lengths) = (draw.indices(&[2, pages], &table), draw.indices(&[2], &[397, 30]));
+        let (q, q_ends) = (draw.floats(&[20, 4, size]), draw.indices(&[2], &[9, 19]));
+        let cache = draw.floats(&[2 * pages, page_size, 2, size]);
+        let call = || paged_attention(&q, &cache, &cache, &table, &lengths).q_ends(&q_ends).causal(true);
+        expect_kernel(call(), "hopper", |gpu| gpu.warpgroups);
+        conforms(call().window(if size > 128 { 70 } else { 300 }));
+    }
+}
+
+#[test]
 fn experts_gather_and_scatter_in_both_heights_of_tile() {
     for (dtype, tokens) in [(Bf16, 30), (F16, 110)] {
         let draw = &mut Draw::new(dtype, 7);
@@ -108,8 +123,13 @@ fn heads_share_their_angles() {
 #[ignore = "for race detectors: no sample has keys enough to reuse a stage, or tiles enough to reuse a task"]
 fn each_attention_ring_once() {
     let ones = |shape: &[usize]| opwright_tests::tensor(Bf16, shape, &[1.0]);
-    for (heads, keys, size) in [(1, 400, 128), (13, 20, 64), (1, 200, 256)] {
+    for (heads, keys, size) in [(1, 400, 128), (17, 20, 64), (1, 200, 256)] {
         let (q, k) = (ones(&[1, heads, 20, size]), ones(&[1, heads, keys, size]));
         assert_eq!(run(attention(&q, &k, &k)).unwrap()[0].to_f64(), q.to_f64());
     }
+    let (q, cache) = (ones(&[20, 1, 64]), ones(&[1, 16, 1, 64]));
+    let [table, lengths, q_ends] = [(&[1, 25][..], 0.0), (&[1], 390.0), (&[1], 20.0)]
+        .map(|(shape, value)| opwright_tests::tensor(opwright::DType::I32, shape, &[value]));
+    let paged = paged_attention(&q, &cache, &cache, &table, &lengths).q_ends(&q_ends);
+    assert_eq!(run(paged).unwrap()[0].to_f64(), q.to_f64());
 }

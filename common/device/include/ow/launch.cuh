@@ -56,7 +56,9 @@ void ow(const void* params) {
 
 template <class Kernel>
 Entry* entry() {
-    static Entry entry = {(const void*)ow<Kernel>, sizeof(typename Kernel::Params), sizeof(typename Kernel::Shared), 0};
+    // An empty struct has a size of one byte, which no launch should ask for.
+    constexpr u32 SHARED = __is_empty(typename Kernel::Shared) ? 0 : sizeof(typename Kernel::Shared);
+    static Entry entry = {(const void*)ow<Kernel>, sizeof(typename Kernel::Params), SHARED, 0};
     return &entry;
 }
 

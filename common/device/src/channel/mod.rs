@@ -110,7 +110,8 @@ impl Channel {
         unsafe {
             self.mark(MARKS, &[])?;
             self.watched.with_communicator(|communicator| {
-                communicator.exchange(sends, receives.iter().copied(), self.stream.raw)?;
+                let receives = receives.iter().copied();
+                self.stream.card.enter(|| communicator.exchange(sends, receives, self.stream.raw))??;
                 communicator.await_ready(self.watched.timeout)
             })?;
             self.mark(MARKS, &receives)

@@ -96,7 +96,7 @@ pub(super) fn timed_out(timeout: Duration) -> Error {
     unreached(format!("no answer within the timeout of {timeout:?}"))
 }
 
-/// Its device must be current in every call. It lasts until [`Communicator::release`].
+/// Its device must be current in every call but those that ask for its state. It lasts until [`Communicator::release`].
 pub(super) struct Communicator {
     nccl: &'static Nccl,
     raw: Raw,

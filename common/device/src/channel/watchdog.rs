@@ -45,7 +45,7 @@ impl Watched {
     pub(super) fn with_communicator(&self, work: impl FnOnce(&Communicator) -> Result<()>) -> Result<()> {
         let mut state = self.state();
         if let (None, Some(communicator)) = (&state.failure, &state.communicator) {
-            state.failure = self.card.enter(|| work(communicator)).flatten().err();
+            state.failure = work(communicator).err();
         }
         state.failure.clone().map_or(Ok(()), Err)
     }

@@ -114,7 +114,9 @@ pub(crate) fn forward(args: &impl Lower<Layout>, _: &[Layout], gpu: &Gpu) -> Res
         [launch(wide_tiles.clone(), true, &wide_blocks)?, launch(wide_tiles.clone(), false, &wide_blocks)?];
     let hopper = launch(wide_tiles.end..tiles.len(), true, &wide_blocks).ok().filter(|launch| {
         let has_tiles = (1..=MOST).contains(&launch.grid.blocks);
-        gpu.warpgroups && gpu.experimental && !paged && launch.slices == 1 && has_tiles
+        // A bulk copy's destination starts on a multiple of eight rows.
+        let pages_suit = !paged || spec.k.shape()[1].is_multiple_of(8);
+        gpu.warpgroups && gpu.experimental && pages_suit && launch.slices == 1 && has_tiles
     });
     let hopper = hopper.map(|mut launch| {
         // Blocks stay for one tile after another, and each has a warpgroup that only fetches.

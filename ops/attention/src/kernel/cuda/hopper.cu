@@ -54,33 +54,42 @@ struct Hopper {
         Unit unit;
         Keys run, common;
         int first_column;
-        // How many tiles of keys it has, or -1 if the block has no more work.
+        // How many tiles of keys it has, or NO_MORE_WORK.
         int key_tiles;
     };
+
+    // One is being found, while consumers may not yet have stored the results of the one before the last.
+    static constexpr int TASKS = 3;
 
     struct Shared {
         Aligned<Tiles> tiles;
         Ring<1> queries;
         Ring<STAGES> keys, values;
-        // Consumers free the queries before they are done with their task, so there is room for the next.
-        Task tasks[2];
+        Task tasks[TASKS];
     };
 
 #if OW_WARPGROUPS
-    static constexpr int N = VECTOR<T>;
+    static constexpr int N = VECTOR<T>, NO_MORE_WORK = -1;
     // Together they are the 168 that each thread starts with.
-    static constexpr int PRODUCER_REGISTERS = 40, CONSUMER_REGISTERS = 232;
-    // The numbered barriers: one for each consumer's turn, and one for both.
-    static constexpr int FIRST_TURN = 1, BOTH_CONSUMERS = 3;
+    static constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;
+    // The numbered barriers: one for each consumer's turn, one for both, and one for the producer's teams.
+    static constexpr int FIRST_TURN = 1, BOTH_CONSUMERS = 3, PRODUCERS = 4;
 
-    static OW_DEVICE void fetch_tile(KeyTile* stages, Ring<STAGES>& ring, u32 use, const TensorMap& map, const int (&at)[4]) {
+    // The team fetches a tile of keys or of values, which is this `use` of their ring. Each of its first lanes copies
+    // `box_rows` rows, which in a paged batch lie in one page.
+    static OW_DEVICE void fetch_tile(const Params& params, const TensorMap& map, const Task& task, int tile, KeyTile* stages, Ring<STAGES>& ring, u32 use) {
+        int row = lane() * params.box_rows, key = task.run.start + tile * KEYS + row;
+        // A box that is nowhere arrives as zeros.
+        Place at = row < KEYS && key < task.run.end ? task.unit.place(params.attention, key) : Place{-1, 0};
+        if (params.attention.batch == PACKED) at.outer = 0;
         ring.await_room(use);
         u64& barrier = ring.filled[use % STAGES];
-        ptx::arrive_expecting(barrier, sizeof(KeyTile));
+        if (lane() == 0) ptx::arrive_expecting(barrier, sizeof(KeyTile));
         OW_UNROLL
-        for (int box = 0; box < KeyTile::BOXES; box++) {
-            ptx::copy_box(stages[use % STAGES].boxes[box], map, {box * KeyTile::BOX, at[1], at[2], at[3]}, barrier);
+        for (int box = 0; box < KeyTile::BOXES && row < KEYS; box++) {
+            ptx::copy_box(stages[use % STAGES].boxes[box][row], map, {box * KeyTile::BOX, at.token, int(task.unit.kv_head), at.outer}, barrier);
         }
+        sync_team();
     }
 
     // A tile's columns are heads and positions in turn, which no box describes.
@@ -96,42 +105,52 @@ struct Hopper {
         ptx::publish_to_async_proxy();
     }
 
-    static OW_DEVICE void produce(const Params& params, Shared& shared) {
+    // The team works out the task that this block has in a round.
+    static OW_DEVICE void find_task(const Params& params, u32 round, Task& task) {
         const AttentionParams& p = params.attention;
+        // Tiles get shorter, so they are dealt to and fro.
+        u32 dealt = round * params.blocks + (round % 2 ? params.blocks - 1 - blockIdx.x : blockIdx.x);
+        Piece piece = find_tile<COLUMNS>(p, dealt / p.kv_heads);
+        if (piece.item < 0) {
+            if (lane() == 0) task.key_tiles = NO_MORE_WORK;
+            return;
+        }
+        Unit unit(p, piece.item, dealt % p.kv_heads);
+        int first = first_column_of<COLUMNS>(unit.columns(p), piece);
+        Keys run = unit.visible(p, first, least(first + COLUMNS, unit.columns(p)) - 1);
+        if (p.batch == PAGED && run.start < run.end) {
+            run.start -= run.start % params.box_rows;
+            bool lost_page = false;
+            _Pragma("unroll 1") for (int key = run.start + lane() * params.box_rows; key < run.end; key += LANES * params.box_rows) {
+                lost_page |= unit.place(p, key).outer < 0;
+            }
+            unit.is_poisoned |= votes(lost_page) != 0;
+        }
+        if (lane() == 0) task = {unit, run, unit.common(p, first, COLUMNS, run), first, div_ceil(run.end - run.start, KEYS)};
+    }
+
+    static OW_DEVICE void produce(const Params& params, Shared& shared) {
         Tiles& tiles = *shared.tiles;
-        bool leads = threadIdx.x == CONSUMERS;
+        bool leads = team() == Core::TEAMS;
         u32 use = 0;
         for (u32 round = 0;; round++) {
-            // Tiles get shorter, so they are dealt to and fro.
-            u32 dealt = round * params.blocks + (round % 2 ? params.blocks - 1 - blockIdx.x : blockIdx.x);
-            Piece piece = find_tile<COLUMNS>(p, dealt / p.kv_heads);
-            Task& task = shared.tasks[round % 2];
-            if (piece.item < 0) {
-                shared.queries.await_room(round);
-                if (leads) task.key_tiles = -1;
-                return ptx::arrive(shared.queries.filled[0]);
-            }
-            Unit unit(p, piece.item, dealt % p.kv_heads);
-            int first = first_column_of<COLUMNS>(unit.columns(p), piece);
-            Keys run = unit.visible(p, first, least(first + COLUMNS, unit.columns(p)) - 1);
-            int key_tiles = div_ceil(run.end - run.start, KEYS);
-            auto fetch_from = [&](const TensorMap& map, KeyTile* stages, Ring<STAGES>& ring, int tile) {
-                int key = unit.first_key + run.start + tile * KEYS;
-                fetch_tile(stages, ring, use + tile, map, {0, key, int(unit.kv_head), p.batch == DENSE ? int(unit.sequence) : 0});
-            };
+            Task& task = shared.tasks[round % TASKS];
+            if (leads) find_task(params, round, task);
+            ptx::sync_at(PRODUCERS, WARPGROUP);
+            auto fetch_keys = [&](int tile) { fetch_tile(params, params.keys, task, tile, tiles.keys, shared.keys, use + tile); };
+            auto fetch_values = [&](int tile) { fetch_tile(params, params.values, task, tile, tiles.values, shared.values, use + tile); };
 
-            if (leads && key_tiles > 0) fetch_from(params.keys, tiles.keys, shared.keys, 0);
+            if (leads && task.key_tiles > 0) fetch_keys(0);
             shared.queries.await_room(round);
-            if (leads) task = {unit, run, unit.common(p, first, COLUMNS, run), first, key_tiles};
-            gather_queries(p, unit, first, tiles);
+            if (task.key_tiles != NO_MORE_WORK) gather_queries(params.attention, task.unit, task.first_column, tiles);
             ptx::arrive(shared.queries.filled[0]);
+            if (task.key_tiles == NO_MORE_WORK) return;
             // Keys are needed a tile before their values.
-            for (int tile = 0; leads && tile < key_tiles; tile++) {
-                if (tile + 1 < key_tiles) fetch_from(params.keys, tiles.keys, shared.keys, tile + 1);
-                fetch_from(params.values, tiles.values, shared.values, tile);
+            _Pragma("unroll 1") for (int tile = 0; leads && tile < task.key_tiles; tile++) {
+                if (tile + 1 < task.key_tiles) fetch_keys(tile + 1);
+                fetch_values(tile);
             }
-            use += key_tiles;
-            sync_team();
+            use += task.key_tiles;
         }
     }
 
@@ -239,8 +258,8 @@ struct Hopper {
         u32 use = 0;
         for (u32 round = 0;; round++) {
             shared.queries.await_data(round);
-            const Task& task = shared.tasks[round % 2];
-            if (task.key_tiles < 0) break;
+            const Task& task = shared.tasks[round % TASKS];
+            if (task.key_tiles == NO_MORE_WORK) break;
             Core core(p, task.unit, task.first_column);
             core.start();
             // Every lane is done with the last task before one of them frees the queries.

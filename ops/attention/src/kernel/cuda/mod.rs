@@ -124,22 +124,25 @@ pub(crate) fn forward<'a>(
     }
 }
 
-/// `None` if bulk copies cannot reach the keys and the values of this dense or packed batch.
+/// `None` if bulk copies cannot reach the keys and the values.
 fn hopper_params(
     caches: [View; 2],
     attention: AttentionParams,
     launch: &Launch,
     launcher: &Launcher,
 ) -> Result<Option<HopperParams>> {
+    let in_page = if attention.batch == PAGED { attention.page_size.trailing_zeros() } else { u32::MAX };
+    let box_rows = 1 << launch.tile.keys.trailing_zeros().min(in_page);
     let [keys, values] = caches.map(|cache| {
         let by_head = match *cache.shape() {
             [tokens, heads, width] => cache.transpose(0, 1)?.broadcast_to(&[1, heads, tokens, width])?,
+            _ if attention.batch == PAGED => cache.transpose(1, 2)?,
             _ => cache,
         };
-        launcher.queue().tensor_map(&by_head, launch.tile.keys as usize)
+        launcher.queue().tensor_map(&by_head, box_rows as usize)
     });
     let blocks = launch.grid.blocks as u32;
-    Ok(keys?.zip(values?).map(|(keys, values)| HopperParams { keys, values, attention, blocks }))
+    Ok(keys?.zip(values?).map(|(keys, values)| HopperParams { keys, values, attention, blocks, box_rows }))
 }
 
 /// See [`AttentionParams::reach`]. Past any length, a greater distance changes nothing.

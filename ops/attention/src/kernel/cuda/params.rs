@@ -138,12 +138,14 @@ pub(crate) struct AttentionParams {
 
 #[repr(C)]
 pub(crate) struct HopperParams {
-    /// Of `[sequences or 1, kv_heads, keys, features]`.
+    /// Of `[outer, kv_heads, tokens, features]`, where a packed batch has one outer index.
     pub(crate) keys: TensorMap,
     pub(crate) values: TensorMap,
     pub(crate) attention: AttentionParams,
     /// How many share the tiles.
     pub(crate) blocks: u32,
+    /// The keys that one bulk copy brings: a tile, or a part of both a tile and a page.
+    pub(crate) box_rows: i32,
 }
 
 /// The keys or the values of `write_cache`.
