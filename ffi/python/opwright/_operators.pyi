@@ -3477,7 +3477,8 @@ def sample(
     in f32, so a number within about 1e-5 of the boundary between two tokens may draw either.
 
     A logit of -inf is never chosen. A row with NaN, with +inf or with nothing but -inf is an error, and
-    so is a random number out of range. Nothing is written then.
+    so is a random number out of range. Nothing is written then. A GPU finds that only as it runs: it gives
+    the row an id of -2^31, and reports its number as it does a bad index.
 
         p = softmax(min_p(top_p(top_k(logits / temperature))))
         ids = the first i with p[0] + ... + p[i] > random
@@ -3521,6 +3522,8 @@ def causal_conv(
     Sequences may share a slot that is only read. A slot that one writes may not be read or written by
     another: that is an error, as is a slot out of range, and nothing is written then. Within a sequence,
     the initial state is read first, and the later of two writes wins. No other slot is touched.
+
+    A GPU finds such an error only as it runs. It gives that sequence NaN, as outputs and as states.
 
         out[t, c] = activation(bias[c] + sum over j of weight[c, j] * x[t - (W - 1) + j, c])
 
@@ -3571,6 +3574,8 @@ def gated_delta_rule(
     Sequences may share a slot that is only read. A slot that one writes may not be read or written by
     another: that is an error, as is a slot out of range, and nothing is written then. Within a sequence,
     the initial state is read first, and the later of two writes wins. No other slot is touched.
+
+    A GPU finds such an error only as it runs. It gives that sequence NaN, as outputs and as states.
 
         S = exp(g[t]) * S
         S = S + outer(k[t], beta[t] * (v[t] - k[t] @ S))
@@ -3627,6 +3632,8 @@ def mamba2_scan(
     Sequences may share a slot that is only read. A slot that one writes may not be read or written by
     another: that is an error, as is a slot out of range, and nothing is written then. Within a sequence,
     the initial state is read first, and the later of two writes wins. No other slot is touched.
+
+    A GPU finds such an error only as it runs. It gives that sequence NaN, as outputs and as states.
 
         step = clamp(softplus(dt[t] + dt_bias), dt_min, dt_max)
         S = exp(-exp(a_log) * step) * S + outer(step * x[t], b[t])

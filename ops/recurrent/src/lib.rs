@@ -25,6 +25,10 @@ mod kernel;
 #[forbid(unsafe_code)]
 mod tiling;
 
+// The kernels call the runtime that it links.
+#[cfg(feature = "cuda")]
+use opwright_device as _;
+
 pub use host::causal_conv::*;
 pub use host::gated_delta_rule::*;
 pub use host::mamba2_scan::*;

@@ -19,6 +19,10 @@ mod kernel;
 #[forbid(unsafe_code)]
 mod tiling;
 
+// The kernels call the runtime that it links.
+#[cfg(feature = "cuda")]
+use opwright_device as _;
+
 pub use host::sample::*;
 
 /// The operators of this family.

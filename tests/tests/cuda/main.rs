@@ -8,6 +8,8 @@ mod faults;
 mod indices;
 mod norms;
 mod ranks;
+mod recurrent;
+mod sampling;
 mod shapes;
 
 use std::sync::LazyLock;
@@ -52,7 +54,7 @@ fn run_on<'a>(stream: &Stream, call: impl Call<'a>) -> Result<Vec<Tensor>> {
 }
 
 /// Queues a call whose tensors are in host memory, and returns its outputs as the kernels leave them, with the error
-/// of the wait that follows. Outputs start as zeros.
+/// of the wait that follows. Outputs start as zeros. After them come the arguments that are updated in place.
 fn run_despite_error<'a>(stream: &Stream, call: impl Call<'a>) -> (Vec<Tensor>, Result<()>) {
     let definition = call.definition();
     let upload = |args: &[Value<View>]| -> Vec<_> {
@@ -70,7 +72,9 @@ fn run_despite_error<'a>(stream: &Stream, call: impl Call<'a>) -> (Vec<Tensor>, 
     // SAFETY: all the memory outlives the wait.
     let result =
         unsafe { plan.enqueue(stream, &args, &mut views, workspace.view_mut()) }.and(stream.synchronize());
-    (outputs.iter().map(|out| stream.download(out.view()).unwrap()).collect(), result)
+    let updated = args.iter().flat_map(Value::tensors).copied().filter(View::is_updated);
+    let results = outputs.iter().map(DeviceTensor::view).chain(updated);
+    (results.map(|tensor| stream.download(tensor).unwrap()).collect(), result)
 }
 
 fn each_float(test: impl Fn(&mut Draw)) {

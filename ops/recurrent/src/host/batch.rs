@@ -3,7 +3,7 @@
 use opwright_core::{Accepts, DType, Draw, Layout, Result, Tensor, ensure, expect};
 
 /// The states of a scan. A call touches few of them, so they are never copied.
-pub(super) const F32_STATES: Accepts = Accepts::dtypes(&[DType::F32]).picked_by(&["slots"]);
+pub(super) const F32_STATES: Accepts = Accepts::dtypes(&[DType::F32]).any_strides().picked_by(&["slots"]);
 
 /// The arguments that say whose each token is, and where states are read and written.
 #[derive(Clone, Copy)]
@@ -34,6 +34,8 @@ macro_rules! recurrent_operator {
             /// Sequences may share a slot that is only read. A slot that one writes may not be read or written by
             /// another: that is an error, as is a slot out of range, and nothing is written then. Within a sequence,
             /// the initial state is read first, and the later of two writes wins. No other slot is touched.
+            ///
+            /// A GPU finds such an error only as it runs. It gives that sequence NaN, as outputs and as states.
             pub fn $name -> $Args, $DEFINITION;
             formula: $formula,
             required {

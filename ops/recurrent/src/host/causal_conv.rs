@@ -17,7 +17,7 @@ recurrent_operator! {
         weight: tensor(FLOAT.any_strides()),
         /// `[S, C, L]` of x's dtype, with L of W - 1 or more. It is fastest with consecutive channels, as the
         /// transpose of `[S, L, C]`.
-        states: updated(FLOAT.picked_by(&["slots"])),
+        states: updated(FLOAT.any_strides().picked_by(&["slots"])),
     }
     optional {
         /// `[C]` of x's dtype or f32.
@@ -32,6 +32,7 @@ recurrent_operator! {
     infer: infer,
     tiling: tiling::causal_conv::plan,
     cpu: kernel::cpu::causal_conv::run,
+    cuda: tiling::cuda::causal_conv => kernel::cuda::causal_conv,
     reference: kernel::reference::causal_conv::run,
     samples: samples,
 }

@@ -36,6 +36,7 @@ recurrent_operator! {
     infer: infer,
     tiling: tiling::scan::gated_delta_rule,
     cpu: kernel::cpu::gated_delta_rule::run,
+    cuda: tiling::cuda::gated_delta_rule => kernel::cuda::gated_delta_rule,
     reference: kernel::reference::gated_delta_rule::run,
     samples: samples,
 }

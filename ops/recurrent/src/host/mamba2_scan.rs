@@ -40,6 +40,7 @@ recurrent_operator! {
     infer: infer,
     tiling: tiling::scan::mamba2_scan,
     cpu: kernel::cpu::mamba2_scan::run,
+    cuda: tiling::cuda::mamba2_scan => kernel::cuda::mamba2_scan,
     reference: kernel::reference::mamba2_scan::run,
     samples: samples,
 }

@@ -1,6 +1,7 @@
 //! Time is sequential, so tasks share out the sequences, and the heads or channels of each.
 
 pub(crate) mod causal_conv;
+pub(crate) mod cuda;
 pub(crate) mod scan;
 pub(crate) mod scan_backward;
 

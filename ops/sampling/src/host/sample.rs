@@ -12,7 +12,8 @@ operator! {
     /// in f32, so a number within about 1e-5 of the boundary between two tokens may draw either.
     ///
     /// A logit of -inf is never chosen. A row with NaN, with +inf or with nothing but -inf is an error, and
-    /// so is a random number out of range. Nothing is written then.
+    /// so is a random number out of range. Nothing is written then. A GPU finds that only as it runs: it gives
+    /// the row an id of -2^31, and reports its number as it does a bad index.
     pub fn sample -> Sample, SAMPLE;
     formula: "p = softmax(min_p(top_p(top_k(logits / temperature))))\nids = the first i with p[0] + ... + p[i] > random",
     required {
@@ -39,8 +40,15 @@ operator! {
     infer: infer,
     tiling: tiling::sample::plan,
     cpu: kernel::cpu::sample::run,
+    cuda: tiling::cuda::sample => kernel::cuda::sample,
     reference: kernel::reference::sample::run,
     samples: samples,
+}
+
+impl<T> Sample<T> {
+    pub(crate) fn is_greedy(&self) -> bool {
+        self.random.is_none() || self.temperature == 0.0
+    }
 }
 
 fn infer(args: &Sample<Layout>) -> Result<[Layout; 1]> {

@@ -1,4 +1,6 @@
 //! The computations.
 
 pub(crate) mod cpu;
+pub(crate) mod cuda;
 pub(crate) mod reference;
+mod temperature;

@@ -1,3 +1,4 @@
 //! How the work is cut up.
 
+pub(crate) mod cuda;
 pub(crate) mod sample;

@@ -48,7 +48,7 @@ pub(crate) struct CandidateRegions {
 pub(crate) fn plan(args: &Sample<Layout>, _: &[Layout], hardware: &Hardware) -> Result<SampleTiling> {
     let vocabulary = args.logits.width();
     let top_k = Some(args.top_k).filter(|k| (1..vocabulary).contains(k));
-    let (method, listed) = if args.random.is_none() || args.temperature == 0.0 {
+    let (method, listed) = if args.is_greedy() {
         (Method::Greedy, 0)
     } else if top_k.is_some() || args.top_p < 1.0 {
         (Method::Selection, vocabulary)

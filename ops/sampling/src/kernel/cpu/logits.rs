@@ -6,6 +6,7 @@ use opwright_core::{Element, Token, View, with_float};
 use opwright_simd::{Float, LANES, Simd, Span, Vector, dispatch, math};
 
 use super::candidates::Candidates;
+use crate::kernel::temperature::InverseTemperature;
 use crate::tiling::sample::BLOCK;
 
 /// Turns logits into *weights*: their probabilities over that of the likeliest token.
@@ -13,28 +14,19 @@ use crate::tiling::sample::BLOCK;
 pub(super) struct Softmax {
     greatest: f32,
     temperature: f64,
-    /// These three multiply to `1 / temperature`. The outer two are powers of two, and 1 at any usual temperature.
-    prescale: f32,
-    factor: f32,
-    postscale: f32,
+    inverse: InverseTemperature,
 }
 
 impl Softmax {
     pub(super) fn new(greatest: f32, temperature: f64) -> Self {
-        const HUGE: f64 = (1u128 << 64) as f64;
-        // At a huge temperature, logits count even if their difference overflows. At a tiny one, its inverse overflows.
-        let prescale = if temperature >= HUGE { HUGE.recip() } else { 1.0 };
-        let postscale = if temperature <= HUGE.recip() { HUGE } else { 1.0 };
-        // A greater factor would change no weight, and an infinite one would turn the greatest logit into NaN.
-        let factor = ((temperature * prescale * postscale).recip() as f32).min(f32::MAX);
-        Self { greatest, temperature, prescale: prescale as f32, factor, postscale: postscale as f32 }
+        Self { greatest, temperature, inverse: InverseTemperature::new(temperature) }
     }
 
     #[inline(always)]
     pub(super) fn weights<S: Simd>(self, simd: S, logits: S::Vector) -> S::Vector {
-        let difference =
-            logits.mul_add(simd.splat(self.prescale), simd.splat(-self.greatest * self.prescale));
-        math::exp(simd, difference * simd.splat(self.factor) * simd.splat(self.postscale))
+        let InverseTemperature { prescale, factor, postscale } = self.inverse;
+        let difference = logits.mul_add(simd.splat(prescale), simd.splat(-self.greatest * prescale));
+        math::exp(simd, difference * simd.splat(factor) * simd.splat(postscale))
     }
 
     /// A logit below all that have this weight or more. It aims at half the weight, which covers any rounding.
