@@ -45,14 +45,13 @@ pub fn operators_named(list: &str) -> Vec<&'static Definition> {
     list.split(',').map(find).collect()
 }
 
-/// Whether only the CPU takes a call: it gives a gated operator its `up` weight apart, has f32 rows with a 16-bit
-/// weight or cache, asks for a result of another dtype or for some rows of a weight, gives a gated network biases or
-/// `route` an `eps`, gives `fused_moe` a range of the experts, gives attention a gate, a position bias, indices
-/// or dropout, deinterleaves, or writes codes to a cache.
+/// Whether only the CPU takes a call: it has f32 rows with a 16-bit weight or cache, asks `linear` for a result of
+/// another 16-bit dtype, gives `route` an `eps`, gives `fused_moe` a shared expert or a range of the experts, gives
+/// attention a gate, a position bias, indices or dropout, deinterleaves, or writes codes to a cache.
 pub fn is_cpu_only(definition: &Definition, args: &[Value<Tensor>]) -> bool {
     let rows = args[0].tensors()[0].dtype();
     definition.params.iter().zip(args).any(|(param, value)| match (param.name, value) {
-        ("up" | "gate_up_bias", Value::Tensor(_)) if param.default.is_some() => true,
+        ("shared_gate_up", Value::Tensor(_)) => true,
         ("gate" | "relative_bias" | "alibi_slopes" | "indices", Value::Tensor(_))
             if definition.family == "attention" =>
         {
@@ -61,22 +60,28 @@ pub fn is_cpu_only(definition: &Definition, args: &[Value<Tensor>]) -> bool {
         ("dropout", Value::Float(probability)) if definition.family == "attention" => *probability != 0.0,
         ("deinterleave", Value::Bool(flag)) => *flag,
         ("k", Value::Tensor(k)) if definition.name == "write_cache" => k.dtype() == DType::I8,
-        ("stop", Value::Int(_)) if definition.name == "linear" => true,
         ("experts", Value::Int(_)) if definition.name == "fused_moe" => true,
         ("first_expert", Value::Int(first)) if definition.name == "fused_moe" => *first != 0,
         ("eps", Value::Float(eps)) if definition.name == "route" => *eps != 0.0,
         ("weight" | "up" | "gate_up" | "down" | "k_cache", Value::Tensor(tensor)) => {
             rows == DType::F32 && [DType::F16, DType::Bf16].contains(&tensor.dtype())
         }
-        ("dtype", Value::Choice(name)) if definition.family != "add" => *name != rows.name(),
+        ("dtype", Value::Choice(name)) if definition.name == "linear" => ![rows.name(), "f32"].contains(name),
         _ => false,
     })
 }
 
-/// Whether an NPU refuses a call whatever its floating type: only the CPU takes it, or it has a cache of i8.
+/// Whether an NPU refuses a call whatever its floating type: only the CPU takes it, or it has a cache of i8, gives a
+/// gated operator its `up` weight apart or biases, or asks `linear` for another dtype or for some rows of a weight.
 pub fn is_refused_on_npus(definition: &Definition, args: &[Value<Tensor>]) -> bool {
-    let mut given = definition.params.iter().zip(args).filter(|(_, value)| !value.tensors().is_empty());
-    is_cpu_only(definition, args) || given.any(|(param, _)| param.name == "k_scales")
+    let rows = args[0].tensors()[0].dtype();
+    let only_gpus_take = definition.params.iter().zip(args).any(|(param, value)| match (param.name, value) {
+        ("k_scales" | "up" | "gate_up_bias", Value::Tensor(_)) => param.default.is_some(),
+        ("stop", Value::Int(_)) => definition.name == "linear",
+        ("dtype", Value::Choice(name)) => definition.name == "linear" && *name != rows.name(),
+        _ => false,
+    });
+    is_cpu_only(definition, args) || only_gpus_take
 }
 
 /// How many of an operator's samples, over all floating types, are calls that only the CPU takes.

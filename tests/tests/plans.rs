@@ -136,6 +136,23 @@ fn a_lowering_does_not_walk_the_rows_of_an_empty_tensor() {
 }
 
 #[test]
+fn a_gpu_decodes_with_a_quantised_weight_in_one_launch_of_many_blocks() {
+    for quant in ["int4", "w4a8", "int8", "w8a8", "fp8"] {
+        for (columns, inner) in [(2048, 2048), (4096, 4096), (4096, 14_336), (151_936, 1024)] {
+            let weight = vec![of(Bf16, &[columns, inner]), Value::Choice(quant)];
+            let weight = opwright::PACK.infer(&opwright::PACK.with_defaults(weight).unwrap()).unwrap()[0];
+            let args = [Layout::new(Bf16, &[1, inner]).unwrap(), weight];
+            let args = args.map(|layout| Value::Tensor(layout.on(Gpu::H100.device))).to_vec();
+            let args = opwright::LINEAR.with_defaults(args).unwrap();
+            let plan = Plan::new(&opwright::LINEAR, args, None, &Gpu::H100.into()).unwrap();
+            let [phase] = &plan.phases()[..] else { panic!("{plan}") };
+            assert!(phase.split.tasks >= 128 && phase.split.workers == 256, "{plan}");
+            assert_eq!(plan.workspace_size(), 0);
+        }
+    }
+}
+
+#[test]
 fn accelerators_refuse_the_calls_that_only_the_cpu_takes() {
     for name in [
         "linear",

@@ -646,11 +646,11 @@ def linear(
         bias: `[N]`, of x's dtype or f32.
         activation: Applied after the bias. One of "relu", "silu", "gelu", "gelu_tanh", "quick_gelu",
             "relu2".
-        dtype: The dtype of the result, such as f32 for the logits of a 16-bit model. Without it, x's.
-            Only the CPU takes any other. One of "f32", "f16", "bf16".
+        dtype: The dtype of the result, such as f32 for the logits of a 16-bit model. Without it, x's. A
+            GPU takes f32 too, and only the CPU any other. One of "f32", "f16", "bf16".
         start: With `stop`, it multiplies by `weight[start:stop]` alone, which a packed weight has no
-            view for. The bias and the result then have that many columns. It is a multiple of 16. Only
-            the CPU takes these.
+            view for. The bias and the result then have that many columns. It is a multiple of 16. An
+            NPU takes neither.
         stop: By default N.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
@@ -1126,14 +1126,14 @@ def gated_ffn(
         activation: The function of the gate. One of "relu", "silu", "gelu", "gelu_tanh", "quick_gelu",
             "relu2".
         up: `[I, H]`, for a gate and an up projection that are kept apart. Each may be plain, or packed
-            in a format of its own. Only the CPU takes it.
-        gate_up_bias: `[2I]`, of x's dtype or f32, the gate's half first, even with `up`. Only the CPU
-            takes it.
-        down_bias: `[N]`, of x's dtype or f32. Only the CPU takes it.
-        limit: The most that the gate may be, and the up projection's magnitude. Only the CPU takes it.
-        up_offset: Added to the up projection, after the limit. Only the CPU takes it.
-        alpha: With SiLU, makes the function `g * sigmoid(alpha * g)`. It is from 1e-6 to 1e6. Only the
-            CPU takes it.
+            in a format of its own. An NPU refuses it.
+        gate_up_bias: `[2I]`, of x's dtype or f32, the gate's half first, even with `up`. An NPU refuses
+            it.
+        down_bias: `[N]`, of x's dtype or f32. An NPU refuses it.
+        limit: The most that the gate may be, and the up projection's magnitude. An NPU refuses it.
+        up_offset: Added to the up projection, after the limit. An NPU refuses it.
+        alpha: With SiLU, makes the function `g * sigmoid(alpha * g)`. It is from 1e-6 to 1e6. An NPU
+            refuses it.
         out: Where to put the result: a tensor, or a tuple with one for each output.
 
     Returns:
@@ -1386,7 +1386,8 @@ def fused_moe(
     Rows of f32 may multiply weights of f16 or bf16, as in `linear`.
 
     An expert is a `gated_ffn`, or without a gate an `ffn`. A shared expert takes every token. It has the form
-    of the others, but a width of its own and no biases. Only the CPU takes the options after `activation`.
+    of the others, but a width of its own and no biases. Only the CPU takes it, or a range of the experts. An NPU
+    takes none of the options after `activation`.
 
         out[t] = shared_weights[t] * shared_expert(x[t]) + sum over j of weights[t, j] * expert[ids[t, j]](x[t])
 

@@ -115,7 +115,7 @@ fn bad_blocks_are_named() {
 }
 
 #[test]
-fn plans_for_accelerators_refuse_them() {
+fn plans_for_a_gpu_take_them_and_those_for_an_npu_refuse_them() {
     let npu = Npu::from(Soc::Ascend910b);
     for (hardware, device) in [(Hardware::from(Gpu::H100), Gpu::H100.device), (npu.into(), npu.device)] {
         for format in formats() {
@@ -136,8 +136,12 @@ fn plans_for_accelerators_refuse_them() {
             ] {
                 let definition = opwright::find(name).unwrap();
                 let args = args.into_iter().map(|layout| Value::Tensor(layout.on(device))).collect();
-                let error = Plan::new(definition, definition.with_defaults(args).unwrap(), None, &hardware)
-                    .unwrap_err();
+                let plan = Plan::new(definition, definition.with_defaults(args).unwrap(), None, &hardware);
+                if device == Gpu::H100.device {
+                    assert!(plan.unwrap().phases().iter().any(|phase| phase.kernel == "quantised_panels"));
+                    continue;
+                }
+                let error = plan.unwrap_err();
                 assert_eq!((error.argument(), error.kind()), (argument, ErrorKind::Unsupported), "{error}");
                 assert!(error.to_string().contains("expected a plain weight"), "{error}");
             }

@@ -6,10 +6,12 @@ use opwright_tests::{cpu_only_samples, is_cpu_only, tensor};
 
 #[test]
 fn every_operator_matches_its_reference() {
+    // The emulator would take minutes for every sample in every format.
+    let period = if crate::is_emulated() { 11 } else { 1 };
     let mut failures = Vec::new();
     for definition in opwright_tests::chosen_operators().filter(|definition| definition.has_cuda()) {
         let start = std::time::Instant::now();
-        match check::samples_on_gpu(&crate::gpu(), definition, 1) {
+        match check::thinned_samples_on_gpu(&crate::gpu(), definition, 1, period) {
             Ok([cases, refused]) => {
                 assert_eq!(refused, cpu_only_samples(definition), "{definition:?}");
                 println!("{}: {cases} cases in {:.1?}", definition.name, start.elapsed());

@@ -1,9 +1,7 @@
 //! What the GPU refuses.
 
 use opwright::DType::{Bf16, I32};
-use opwright::{
-    ADD, ErrorKind, Result, Tensor, Value, gated_ffn, linear, pack, rms_norm_backward, varlen_attention,
-};
+use opwright::{ADD, ErrorKind, Result, Tensor, Value, rms_norm_backward, varlen_attention};
 use opwright_tests::tensor;
 
 use crate::{gpu, run};
@@ -21,9 +19,6 @@ fn what_has_no_kernel_is_refused_by_name() {
     });
     let backward = refusal(run(rms_norm_backward(&x, &x, &ones(&[8]))));
     assert!(backward.starts_with("rms_norm_backward: ") && backward.contains("no GPU kernel"), "{backward}");
-    let packed = pack(&x).run(&opwright::context().unwrap()).unwrap();
-    assert!(refusal(run(linear(&x, &packed))).starts_with("linear: weight: expected a plain weight"));
-    assert!(refusal(run(gated_ffn(&x, &x, &x).up(&x))).starts_with("gated_ffn: up: expected none"));
     let wide = ones(&[1, 1, 584]);
     let ends = tensor(I32, &[1], &[1.0]);
     assert!(

@@ -7,6 +7,7 @@ mod experimental;
 mod faults;
 mod indices;
 mod norms;
+mod packed;
 mod ranks;
 mod recurrent;
 mod sampling;

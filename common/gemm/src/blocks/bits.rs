@@ -12,10 +12,10 @@ pub(crate) const STEPS: usize = 8;
 
 /// Some bits of a code: those of `mask`, which a line has `shift` places higher.
 #[derive(Clone, Copy)]
-struct Piece {
-    line: usize,
-    shift: u32,
-    mask: u32,
+pub(crate) struct Piece {
+    pub(crate) line: usize,
+    pub(crate) shift: u32,
+    pub(crate) mask: u32,
 }
 
 /// The pieces of each step. Those that it does not need have no mask.
@@ -73,7 +73,7 @@ fn take<S: IntSimd>(simd: S, piece: Piece, line: &impl Fn(usize) -> S::Ints) -> 
 }
 
 /// By the bits in a code.
-const LAYOUTS: [[[Piece; 3]; STEPS]; 9] = {
+pub(crate) const LAYOUTS: [[[Piece; 3]; STEPS]; 9] = {
     let mut layouts = [layout(8); 9];
     let mut bits = 2;
     while bits <= 6 {

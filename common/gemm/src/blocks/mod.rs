@@ -13,6 +13,7 @@
 //! If K is permuted, all the panels are followed by K 32-bit indices for each matrix: the k of each stored code.
 
 pub(crate) mod bits;
+pub(crate) mod fields;
 pub(crate) mod formats;
 pub(crate) mod scales;
 
@@ -21,6 +22,7 @@ use std::fmt;
 use opwright_core::Token;
 use opwright_simd::IntSimd;
 
+use self::fields::Fields;
 use self::scales::{Header, HeaderMut, ScalesMut};
 use crate::format::{LINE, PANEL};
 use crate::micro::blocks::BlockKernels;
@@ -128,6 +130,8 @@ pub(crate) trait Format: 'static {
     /// The values of k that have one *entry* in the header, and its bytes for each channel.
     const VALUES: usize;
     const ENTRY_BYTES: usize;
+    /// What an entry holds, for a GPU.
+    const FIELDS: Fields;
 
     /// Reads an entry for all the channels of a panel. It must be `#[inline(always)]`.
     fn load_scales<S: IntSimd>(simd: S, entry: Header<S>, to: ScalesMut<S>);
@@ -148,6 +152,7 @@ pub(crate) struct Definition {
     pub(crate) scheme: Scheme,
     pub(crate) values: usize,
     pub(crate) entry_bytes: usize,
+    pub(crate) fields: Fields,
     pub(crate) kernels: fn(Token) -> &'static BlockKernels,
 }
 
@@ -167,8 +172,17 @@ impl Definition {
             Scaling::Floats => assert!(group == BLOCK || matches!(offsets, Offsets::None)),
             Scaling::TwoLevel => assert!(F::VALUES == SUPERBLOCK && !matches!(offsets, Offsets::ZeroPoint)),
         }
+        assert!(F::FIELDS.integer_scales.is_some() == matches!(scaling, Scaling::TwoLevel));
+        assert!(F::FIELDS.offset.is_none() == matches!(offsets, Offsets::None));
         let kernels = BlockKernels::of::<F>;
-        Self { name, scheme: F::SCHEME, values: F::VALUES, entry_bytes: F::ENTRY_BYTES, kernels }
+        Self {
+            name,
+            scheme: F::SCHEME,
+            values: F::VALUES,
+            entry_bytes: F::ENTRY_BYTES,
+            fields: F::FIELDS,
+            kernels,
+        }
     }
 }
 

@@ -1,13 +1,23 @@
 //! The engine on a GPU. Dense products go to the vendor's library where there is one; grouped, gathered
-//! and fused ones run on `product.cu`.
+//! and fused ones run on `product.cu`, and those with a quantised weight on `quantised.cu`.
 
+mod layer;
+mod lookup;
+mod network;
+#[forbid(unsafe_code)]
+mod packed;
 mod params;
+mod quantised;
 #[forbid(unsafe_code)]
 mod tiling;
 
 use opwright_core::gpu::{Launcher, Rows, whole_vectors};
 use opwright_core::{DType, Layout, Result, View, ViewMut, kernel};
 
+pub use self::layer::{Layer, LayerProblem};
+pub use self::lookup::Lookup;
+pub use self::network::{GateOptions, Network, NetworkOperands, NetworkProblem};
+pub use self::packed::NamedWeight;
 use self::params::{BY_ENDS, BY_ROW, Epilogue, FinishParams, ONE_GROUP, ProductParams};
 use self::tiling::Library;
 pub use self::tiling::{Grouping, Problem, Product};
@@ -46,6 +56,40 @@ impl<'a> Operands<'a> {
     }
 }
 
+static BAD_END: [&str; 2] = ["ends", "cumulative row counts"];
+
+impl Problem {
+    /// Panics unless the tensors beside the weight are as planned. Returns the kernels' code for the grouping.
+    fn check(&self, Operands { x, bias, groups, .. }: &Operands, out: &ViewMut) -> u32 {
+        let shape = self.weight;
+        assert!(x.dtype() == shape.dtype && x.width() == shape.inner && x.has_dense_rows());
+        assert!([out.rows(), out.width()] == [self.rows, self.columns()] && out.has_dense_rows());
+        assert!(bias.is_none_or(|bias| [bias.rows(), bias.width()] == [shape.groups, self.columns()]));
+        let (grouping, entries) = match self.grouping {
+            Grouping::One => (ONE_GROUP, 0),
+            Grouping::Ends => (BY_ENDS, shape.groups),
+            Grouping::EachRow => (BY_ROW, self.rows),
+        };
+        assert!(groups.map_or(0, |groups| groups.len()) == entries);
+        grouping
+    }
+
+    fn epilogue(&self, Operands { bias, activation, .. }: &Operands, out: &ViewMut) -> Epilogue {
+        Epilogue {
+            out: out.into(),
+            bias: bias.into(),
+            columns: self.columns() as i64,
+            activation: activation_code(*activation),
+            gated: self.gated,
+            whole: whole_vectors(DType::F32, self.columns(), &[out.into(), bias.into()]),
+        }
+    }
+}
+
+fn activation_code(activation: Option<Activation>) -> u32 {
+    activation.map_or(0, |activation| activation as u32 + 1)
+}
+
 impl Product {
     /// Queues the product. `out` has x's dtype or `f32`. Panics unless the tensors are as planned.
     pub fn run(&self, launcher: &Launcher, operands: &Operands, out: &ViewMut) -> Result<()> {
@@ -66,30 +110,13 @@ impl Product {
         routing: Routing,
         out: &ViewMut,
     ) -> Result<()> {
-        let (Operands { x, weight, bias, activation, groups }, problem) = (operands, &self.problem);
-        let (shape, columns, dtype) = (problem.weight, problem.columns(), x.dtype());
-        assert!(weight.shape() == shape.plain()?.shape() && [weight.dtype(), dtype] == [shape.dtype; 2]);
-        assert!(x.width() == shape.inner && x.has_dense_rows() && out.has_dense_rows());
-        assert!(
-            [out.rows(), out.width()] == [problem.rows, columns]
-                && [dtype, DType::F32].contains(&out.dtype())
-        );
-        assert!(bias.is_none_or(|bias| [bias.rows(), bias.width()] == [shape.groups, columns]));
-        let (grouping, entries) = match problem.grouping {
-            Grouping::One => (ONE_GROUP, 0),
-            Grouping::Ends => (BY_ENDS, shape.groups),
-            Grouping::EachRow => (BY_ROW, problem.rows),
-        };
-        assert!(groups.map_or(0, |groups| groups.len()) == entries);
+        let (Operands { x, weight, groups, .. }, problem) = (operands, &self.problem);
+        let (shape, dtype) = (problem.weight, x.dtype());
+        assert!(weight.shape() == shape.plain()?.shape() && weight.dtype() == shape.dtype);
+        assert!([dtype, DType::F32].contains(&out.dtype()));
+        let grouping = problem.check(operands, out);
 
-        let epilogue = || Epilogue {
-            out: out.into(),
-            bias: bias.into(),
-            columns: columns as i64,
-            activation: activation.map_or(0, |activation| activation as u32 + 1),
-            gated: problem.gated,
-            whole: whole_vectors(DType::F32, columns, &[out.into(), bias.into()]),
-        };
+        let epilogue = || problem.epilogue(operands, out);
         if let Some(library) = &self.library
             && self.try_library(library, launcher, operands, out, epilogue())?
         {
@@ -105,7 +132,7 @@ impl Product {
             x: x.into(),
             groups: groups.into(),
             epilogue: epilogue(),
-            bad_end: launcher.report(&["ends", "cumulative row counts"]),
+            bad_end: launcher.report(&BAD_END),
             weight: Rows::from(weight).data,
             weight_strides,
             slots: routing.slots,

@@ -52,14 +52,14 @@ pub(super) struct Library {
 }
 
 impl Problem {
-    /// A dense product with no epilogue. Packed weights are refused: their layout is the CPU's.
+    /// A dense product with no epilogue. Packed weights are refused: a [`Layer`](super::Layer) takes quantised ones.
     pub fn new(argument: &str, rows: usize, weight: &Layout) -> Result<Self> {
         let weight = WeightShape::new(argument, weight)?;
         ensure!(
             weight.form != Form::Packed,
             Unsupported,
             argument,
-            "a plain weight, as the GPU has no kernel for packed ones",
+            "a plain weight, as this operator has no GPU kernel for packed ones",
             weight
         );
         Ok(Self { rows, weight, grouping: Grouping::One, gated: false, finishes: false })
@@ -78,6 +78,26 @@ impl Problem {
     pub fn columns(&self) -> usize {
         self.weight.columns >> u8::from(self.gated)
     }
+
+    /// The rows that a tile should hold.
+    pub(super) fn typical_rows(&self) -> usize {
+        match self.grouping {
+            Grouping::One => self.rows,
+            // Groups are uneven, so it is half as much again as the mean.
+            Grouping::Ends => self.rows.saturating_add(self.rows / 2).div_ceil(self.weight.groups.max(1)),
+            Grouping::EachRow => 1,
+        }
+    }
+
+    /// The most tiles of `height` that the rows can take.
+    pub(super) fn row_tiles(&self, height: usize) -> usize {
+        match self.grouping {
+            Grouping::One => self.rows.div_ceil(height),
+            // Each group, and the zeros after them, may end in a part of a tile.
+            Grouping::Ends => (self.rows / height + self.weight.groups + 1).min(self.rows),
+            Grouping::EachRow => self.rows,
+        }
+    }
 }
 
 impl Product {
@@ -86,12 +106,7 @@ impl Product {
         let Problem { rows, weight, grouping, gated, .. } = problem;
         let tiles: &[_] =
             if gpu.tensor_cores && weight.dtype != DType::F32 { &TENSOR_TILES } else { &PLAIN_TILES };
-        // Groups are uneven, so a tile should hold half as much again as the mean.
-        let typical = match grouping {
-            Grouping::One => rows,
-            Grouping::Ends => rows.saturating_add(rows / 2).div_ceil(weight.groups.max(1)),
-            Grouping::EachRow => 1,
-        };
+        let typical = problem.typical_rows();
         let suits = |(_, tile): &(usize, ProductTile)| {
             tile.shared_memory() <= gpu.shared_memory
                 && (!tile.warpgroup || gpu.warpgroups && gpu.experimental)
@@ -102,12 +117,7 @@ impl Product {
             .unwrap_or((0, tiles[0]));
 
         let column_tiles = problem.columns().div_ceil(tile.columns as usize >> u8::from(gated));
-        let row_tiles = match grouping {
-            Grouping::One => rows.div_ceil(tile.rows as usize),
-            // Each group, and the zeros after them, may end in a part of a tile.
-            Grouping::Ends => (rows / tile.rows as usize + weight.groups + 1).min(rows),
-            Grouping::EachRow => rows,
-        };
+        let row_tiles = problem.row_tiles(tile.rows as usize);
         let grid =
             Grid::new(row_tiles.saturating_mul(column_tiles), PRODUCT_THREADS as usize).variant(variant);
 

@@ -31,7 +31,7 @@ impl<W: Copy> UpWeights<W> {
     }
 
     /// From the arguments `gate_up` and `up` of a gated operator. `open` is given each one's name.
-    pub fn gated<T>(gate_up: T, up: Option<T>, open: impl Fn(&str, T) -> Result<W>) -> Result<Self> {
+    pub fn gated<T>(gate_up: T, up: Option<T>, open: impl Fn(&'static str, T) -> Result<W>) -> Result<Self> {
         let first = open("gate_up", gate_up)?;
         Ok(match up {
             None => Self::Stacked(first),

@@ -26,17 +26,17 @@ operator! {
         /// The function of the gate.
         activation: value(Activation) = Activation::Silu,
         /// `[I, H]`, for a gate and an up projection that are kept apart. Each may be plain, or packed
-        /// in a format of its own. Only the CPU takes it.
+        /// in a format of its own. An NPU refuses it.
         up: tensor(WEIGHT),
-        /// `[2I]`, of x's dtype or f32, the gate's half first, even with `up`. Only the CPU takes it.
+        /// `[2I]`, of x's dtype or f32, the gate's half first, even with `up`. An NPU refuses it.
         gate_up_bias: tensor(FLOAT),
-        /// `[N]`, of x's dtype or f32. Only the CPU takes it.
+        /// `[N]`, of x's dtype or f32. An NPU refuses it.
         down_bias: tensor(FLOAT),
-        /// The most that the gate may be, and the up projection's magnitude. Only the CPU takes it.
+        /// The most that the gate may be, and the up projection's magnitude. An NPU refuses it.
         limit: value(f64),
-        /// Added to the up projection, after the limit. Only the CPU takes it.
+        /// Added to the up projection, after the limit. An NPU refuses it.
         up_offset: value(f64),
-        /// With SiLU, makes the function `g * sigmoid(alpha * g)`. It is from 1e-6 to 1e6. Only the CPU takes it.
+        /// With SiLU, makes the function `g * sigmoid(alpha * g)`. It is from 1e-6 to 1e6. An NPU refuses it.
         alpha: value(f64),
     }
     outputs {
@@ -53,7 +53,7 @@ operator! {
 }
 
 impl GatedFfn<Layout> {
-    /// Refuses the options that only the CPU takes.
+    /// Refuses the options that an NPU has no kernel for.
     pub(crate) fn expect_basic(&self, device: &str) -> Result<()> {
         UpWeights::expect_stacked(self.up, device)?;
         let options = [

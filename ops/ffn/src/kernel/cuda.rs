@@ -1,34 +1,28 @@
-//! Two of the engine's products, through the workspace.
+//! Each is one of the engine's networks.
 
 use opwright_core::gpu::Launcher;
 use opwright_core::{Result, View, ViewMut};
-use opwright_gemm::cuda::Operands;
+use opwright_gemm::cuda::{NetworkOperands, Operands};
 
 use crate::tiling::cuda::FfnTiling;
 use crate::{Ffn, GatedFfn};
 
 pub(crate) fn ffn(
-    args: &Ffn<View>,
+    &Ffn { x, up, down, up_bias, down_bias, activation }: &Ffn<View>,
     outputs: &mut [ViewMut],
     tiling: &FfnTiling,
     launcher: &Launcher,
 ) -> Result<()> {
-    let hidden = launcher.tensor(tiling.hidden.0, tiling.hidden.1);
-    let up =
-        Operands { bias: args.up_bias, activation: Some(args.activation), ..Operands::new(args.x, args.up) };
-    tiling.up.run(launcher, &up, &hidden)?;
-    tiling.down.run(
-        launcher,
-        &Operands { bias: args.down_bias, ..Operands::new(hidden.view(), args.down) },
-        &outputs[0],
-    )
+    let first = Operands { bias: up_bias, activation: Some(activation), ..Operands::new(x, up) };
+    tiling.network.run(launcher, &NetworkOperands { first, up: None, down, down_bias }, &outputs[0])
 }
 
 pub(crate) fn gated_ffn(
-    args: &GatedFfn<View>,
+    &GatedFfn { x, gate_up, down, activation, up, gate_up_bias, down_bias, .. }: &GatedFfn<View>,
     outputs: &mut [ViewMut],
     tiling: &FfnTiling,
     launcher: &Launcher,
 ) -> Result<()> {
-    ffn(&Ffn::new(args.x, args.gate_up, args.down).activation(args.activation), outputs, tiling, launcher)
+    let first = Operands { bias: gate_up_bias, activation: Some(activation), ..Operands::new(x, gate_up) };
+    tiling.network.run(launcher, &NetworkOperands { first, up, down, down_bias }, &outputs[0])
 }

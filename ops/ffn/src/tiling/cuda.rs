@@ -1,40 +1,50 @@
-//! The two products on a GPU.
+//! The networks on a GPU.
 
 use opwright_core::gpu::Gpu;
-use opwright_core::{Layout, Phase, Region, Result, Tiling, WorkspaceLayout};
-use opwright_gemm::WeightShape;
-use opwright_gemm::cuda::{Problem, Product};
+use opwright_core::{Layout, Phase, Result, Tiling, WorkspaceLayout};
+use opwright_gemm::UpWeights;
+use opwright_gemm::cuda::{GateOptions, Grouping, NamedWeight, Network, NetworkProblem};
 
 use crate::{Ffn, GatedFfn};
 
 pub(crate) struct FfnTiling {
-    pub(crate) hidden: (Region<u8>, Layout),
-    pub(crate) up: Product,
-    pub(crate) down: Product,
+    pub(crate) network: Network,
     workspace: WorkspaceLayout,
 }
 
 pub(crate) fn ffn(args: &Ffn<Layout>, _: &[Layout], gpu: &Gpu) -> Result<FfnTiling> {
-    WeightShape::expect_unmixed(&args.x, &[("up", &args.up), ("down", &args.down)], "GPU")?;
-    let up = Problem::new("up", args.x.rows(), &args.up)?.finished_by(args.up_bias, Some(args.activation));
-    tile(up, Problem::new("down", up.rows, &args.down)?.finished_by(args.down_bias, None), gpu)
+    let open = |name, weight| NamedWeight::for_rows(name, weight, args.x.dtype());
+    let problem = NetworkProblem {
+        rows: args.x.rows(),
+        grouping: Grouping::One,
+        up: UpWeights::Ungated(open("up", &args.up)?),
+        down: open("down", &args.down)?,
+        up_bias: args.up_bias.map(|bias| bias.dtype()),
+        down_bias: args.down_bias.map(|bias| bias.dtype()),
+        gate: GateOptions::default(),
+        out: args.x.dtype(),
+    };
+    tile(problem, gpu)
 }
 
 pub(crate) fn gated_ffn(args: &GatedFfn<Layout>, _: &[Layout], gpu: &Gpu) -> Result<FfnTiling> {
-    args.expect_basic("GPU")?;
-    WeightShape::expect_unmixed(&args.x, &[("gate_up", &args.gate_up), ("down", &args.down)], "GPU")?;
-    let up = Problem { gated: true, ..Problem::new("gate_up", args.x.rows(), &args.gate_up)? };
-    tile(up, Problem::new("down", up.rows, &args.down)?, gpu)
+    let open = |name, weight| NamedWeight::for_rows(name, weight, args.x.dtype());
+    let problem = NetworkProblem {
+        rows: args.x.rows(),
+        grouping: Grouping::One,
+        up: UpWeights::gated(&args.gate_up, args.up.as_ref(), open)?,
+        down: open("down", &args.down)?,
+        up_bias: args.gate_up_bias.map(|bias| bias.dtype()),
+        down_bias: args.down_bias.map(|bias| bias.dtype()),
+        gate: GateOptions { limit: args.limit, up_offset: args.up_offset, alpha: args.alpha },
+        out: args.x.dtype(),
+    };
+    tile(problem, gpu)
 }
 
-fn tile(up: Problem, down: Problem, gpu: &Gpu) -> Result<FfnTiling> {
-    let (hidden, mut first) =
-        (Layout::new(up.weight.dtype, &[up.rows, up.columns()])?, WorkspaceLayout::default());
-    let hidden = (first.reserve(&[hidden.bytes()]), hidden);
-    // The products take turns with the rest of the workspace.
-    let mut second = first;
-    let (up, down) = (Product::new(up, gpu, &mut first), Product::new(down, gpu, &mut second));
-    Ok(FfnTiling { hidden, up, down, workspace: first.max(second) })
+fn tile(problem: NetworkProblem, gpu: &Gpu) -> Result<FfnTiling> {
+    let mut workspace = WorkspaceLayout::default();
+    Ok(FfnTiling { network: Network::new(problem, gpu, &mut workspace)?, workspace })
 }
 
 impl Tiling for FfnTiling {
@@ -43,6 +53,6 @@ impl Tiling for FfnTiling {
     }
 
     fn phases(&self) -> Vec<Phase> {
-        [self.up.phases("project up"), self.down.phases("project down")].concat()
+        self.network.phases("project up")
     }
 }

@@ -29,6 +29,7 @@ operator! {
     infer: infer,
     tiling: tiling::embedding,
     cpu: kernel::cpu::embedding,
+    cuda: tiling::cuda::embedding => kernel::cuda::embedding,
     reference: kernel::reference::embedding,
     samples: samples,
 }

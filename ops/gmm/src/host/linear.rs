@@ -22,11 +22,11 @@ operator! {
         bias: tensor(FLOAT),
         /// Applied after the bias.
         activation: value(Activation),
-        /// The dtype of the result, such as f32 for the logits of a 16-bit model. Without it, x's. Only
-        /// the CPU takes any other.
+        /// The dtype of the result, such as f32 for the logits of a 16-bit model. Without it, x's. A GPU
+        /// takes f32 too, and only the CPU any other.
         dtype: value(DType),
         /// With `stop`, it multiplies by `weight[start:stop]` alone, which a packed weight has no view for. The
-        /// bias and the result then have that many columns. It is a multiple of 16. Only the CPU takes these.
+        /// bias and the result then have that many columns. It is a multiple of 16. An NPU takes neither.
         start: value(usize) = 0,
         /// By default N.
         stop: value(usize),

@@ -20,6 +20,7 @@ operator! {
     infer: infer,
     tiling: tiling::unpack,
     cpu: kernel::cpu::unpack,
+    cuda: tiling::cuda::unpack => kernel::cuda::unpack,
     reference: kernel::packed_reference::unpack,
     samples: samples,
 }

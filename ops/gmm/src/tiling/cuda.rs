@@ -1,34 +1,43 @@
-//! The products on a GPU.
+//! The products and the lookups on a GPU.
 
 use opwright_core::gpu::Gpu;
-use opwright_core::{Layout, Phase, Result, Tiling, WorkspaceLayout};
-use opwright_gemm::WeightShape;
-use opwright_gemm::cuda::{Grouping, Problem, Product};
+use opwright_core::{DType, Layout, Phase, Result, Tiling, WorkspaceLayout, ensure};
+use opwright_gemm::cuda::{Grouping, Layer, LayerProblem, Lookup, NamedWeight};
 
-use crate::{GroupedLinear, Linear};
+use crate::{Embedding, GroupedLinear, Linear, Unpack};
 
 pub(crate) struct LinearTiling {
-    pub(crate) product: Product,
+    pub(crate) layer: Layer,
     workspace: WorkspaceLayout,
 }
 
-pub(crate) fn linear(args: &Linear<Layout>, _: &[Layout], gpu: &Gpu) -> Result<LinearTiling> {
-    super::expect_plain_call(args, "GPU")?;
-    let problem = Problem::new("weight", args.x.rows(), &args.weight)?;
-    Ok(tile(problem.finished_by(args.bias, args.activation), gpu))
+pub(crate) fn linear(args: &Linear<Layout>, outputs: &[Layout], gpu: &Gpu) -> Result<LinearTiling> {
+    let own = args.x.dtype();
+    let out = outputs[0].dtype();
+    let expected = || format!("{own}, like x, or f32, as the GPU has no kernel for another result");
+    ensure!([own, DType::F32].contains(&out), Unsupported, "dtype", expected(), out);
+    let mut problem = layer(&args.x, &args.weight, args.bias)?;
+    problem.channels = args.start..args.start + outputs[0].width();
+    problem.activates = args.activation.is_some();
+    problem.out = out;
+    Ok(tile(problem, gpu))
 }
 
 pub(crate) fn grouped_linear(args: &GroupedLinear<Layout>, _: &[Layout], gpu: &Gpu) -> Result<LinearTiling> {
-    WeightShape::expect_unmixed(&args.x, &[("weight", &args.weight)], "GPU")?;
-    Ok(tile(
-        Problem { grouping: Grouping::Ends, ..Problem::new("weight", args.x.rows(), &args.weight)? },
-        gpu,
-    ))
+    let mut problem = layer(&args.x, &args.weight, args.bias)?;
+    problem.grouping = Grouping::Ends;
+    Ok(tile(problem, gpu))
 }
 
-fn tile(problem: Problem, gpu: &Gpu) -> LinearTiling {
+fn layer(x: &Layout, weight: &Layout, bias: Option<Layout>) -> Result<LayerProblem> {
+    let mut problem = LayerProblem::new(x.rows(), NamedWeight::for_rows("weight", weight, x.dtype())?);
+    problem.bias = bias.map(|bias| bias.dtype());
+    Ok(problem)
+}
+
+fn tile(problem: LayerProblem, gpu: &Gpu) -> LinearTiling {
     let mut workspace = WorkspaceLayout::default();
-    LinearTiling { product: Product::new(problem, gpu, &mut workspace), workspace }
+    LinearTiling { layer: Layer::new(problem, gpu, &mut workspace), workspace }
 }
 
 impl Tiling for LinearTiling {
@@ -37,6 +46,14 @@ impl Tiling for LinearTiling {
     }
 
     fn phases(&self) -> Vec<Phase> {
-        self.product.phases("multiply")
+        self.layer.phases("multiply")
     }
+}
+
+pub(crate) fn embedding(args: &Embedding<Layout>, _: &[Layout], _: &Gpu) -> Result<Lookup> {
+    Lookup::new("weight", &args.weight, Some(args.ids.len()))
+}
+
+pub(crate) fn unpack(args: &Unpack<Layout>, _: &[Layout], _: &Gpu) -> Result<Lookup> {
+    Lookup::new("packed", &args.packed, None)
 }

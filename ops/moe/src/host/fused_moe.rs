@@ -16,7 +16,8 @@ operator! {
     /// Rows of f32 may multiply weights of f16 or bf16, as in `linear`.
     ///
     /// An expert is a `gated_ffn`, or without a gate an `ffn`. A shared expert takes every token. It has the form
-    /// of the others, but a width of its own and no biases. Only the CPU takes the options after `activation`.
+    /// of the others, but a width of its own and no biases. Only the CPU takes it, or a range of the experts. An NPU
+    /// takes none of the options after `activation`.
     pub fn fused_moe -> FusedMoe, FUSED_MOE;
     formula: "out[t] = shared_weights[t] * shared_expert(x[t]) + sum over j of weights[t, j] * expert[ids[t, j]](x[t])",
     needs: ["pack", "pack_blocks", "unpack"],
@@ -89,7 +90,10 @@ pub(crate) struct Projections<W> {
 
 impl<T: Copy> FusedMoe<T> {
     /// `open` is given each weight's name.
-    pub(crate) fn routed<W: Copy>(&self, open: impl Fn(&str, T) -> Result<W>) -> Result<Projections<W>> {
+    pub(crate) fn routed<W: Copy>(
+        &self,
+        open: impl Fn(&'static str, T) -> Result<W>,
+    ) -> Result<Projections<W>> {
         let up = UpWeights::gated(self.gate_up, self.up, &open)?.arranged(self.gated, self.interleaved)?;
         Ok(Projections { up, down: open("down", self.down)? })
     }
@@ -113,7 +117,7 @@ impl<T: Copy> FusedMoe<T> {
 }
 
 impl FusedMoe<Layout> {
-    /// Refuses the options that only the CPU takes.
+    /// Refuses the options that an NPU has no kernel for.
     pub(crate) fn expect_basic(&self, device: &str) -> Result<()> {
         UpWeights::expect_stacked(self.up, device)?;
         let options = [
@@ -124,6 +128,14 @@ impl FusedMoe<Layout> {
             ("alpha", self.alpha.is_some()),
             ("interleaved", self.interleaved),
             ("gated", !self.gated),
+        ];
+        expect::only_on_cpu(&options, device)?;
+        self.expect_all_routed(device)
+    }
+
+    /// Refuses a shared expert and a range of the experts, which only the CPU takes.
+    pub(crate) fn expect_all_routed(&self, device: &str) -> Result<()> {
+        let options = [
             ("shared_gate_up", self.shared_gate_up.is_some()),
             ("experts", self.experts.is_some()),
             ("first_expert", self.first_expert != 0),

@@ -2,8 +2,7 @@
 
 use opwright_core::gpu::{Gpu, Grid, LANES, OneLaunch, vectors};
 use opwright_core::{DType, Layout, Phase, Region, Result, Tiling, WorkspaceLayout, ensure, expect};
-use opwright_gemm::WeightShape;
-use opwright_gemm::cuda::{Grouping, Problem, Product};
+use opwright_gemm::cuda::{GateOptions, Grouping, NamedWeight, Network, NetworkProblem};
 
 use super::sort::Bins;
 use crate::kernel::cuda::params::{MOVE_THREADS, ROUTE_THREADS, SORT_THREADS};
@@ -78,38 +77,39 @@ pub(crate) fn unpermute(_: &Unpermute<Layout>, outputs: &[Layout], _: &Gpu) -> R
 pub(crate) struct FusedMoeTiling {
     /// The sort, and the ends that it finds. A few slots are not worth it: each then has tiles of its own.
     pub(crate) sort: Option<(SortTiling, Region<i32>)>,
-    pub(crate) hidden: (Region<u8>, Layout),
     /// Each slot's result, in `f32`.
     pub(crate) results: (Region<u8>, Layout),
-    pub(crate) up: Product,
-    pub(crate) down: Product,
+    pub(crate) experts: Network,
     pub(crate) combine: Grid,
     workspace: WorkspaceLayout,
 }
 
 pub(crate) fn fused_moe(args: &FusedMoe<Layout>, outputs: &[Layout], gpu: &Gpu) -> Result<FusedMoeTiling> {
-    args.expect_basic("GPU")?;
-    WeightShape::expect_unmixed(&args.x, &[("gate_up", &args.gate_up), ("down", &args.down)], "GPU")?;
-    let (slots, mut workspace) = (args.ids.len(), WorkspaceLayout::default());
-    let (up, down) =
-        (Problem::new("gate_up", slots, &args.gate_up)?, Problem::new("down", slots, &args.down)?);
-    let experts = up.weight.groups;
+    args.expect_all_routed("GPU")?;
+    let weights = args.routed(|name, weight| NamedWeight::for_rows(name, &weight, args.x.dtype()))?;
+    let experts = weights.down.shape.groups;
+    let slots = args.ids.len();
+    let mut workspace = WorkspaceLayout::default();
     // Two slots of one expert then read its weights twice, but at the same time, so mostly from the cache.
     let unsorted = args.x.rows() == 1 || slots <= experts / 4;
     let grouping = if unsorted { Grouping::EachRow } else { Grouping::Ends };
     let sort = (!unsorted).then(|| SortTiling::new(&args.ids, Bins::experts(experts), slots, &mut workspace));
     let sort = sort.transpose()?.map(|sort| (sort, workspace.reserve(&[experts])));
-    let [hidden, results] = [
-        Layout::new(args.x.dtype(), &[slots, down.weight.inner])?,
-        Layout::new(DType::F32, &[slots, down.columns()])?,
-    ]
-    .map(|layout| (workspace.reserve(&[layout.bytes()]), layout));
+    let results = Layout::new(DType::F32, &[slots, args.x.width()])?;
+    let problem = NetworkProblem {
+        rows: slots,
+        grouping,
+        up: weights.up,
+        down: weights.down,
+        up_bias: args.gate_up_bias.map(|bias| bias.dtype()),
+        down_bias: args.down_bias.map(|bias| bias.dtype()),
+        gate: GateOptions { limit: args.limit, up_offset: args.up_offset, alpha: args.alpha },
+        out: DType::F32,
+    };
     Ok(FusedMoeTiling {
         sort,
-        hidden,
-        results,
-        up: Product::new(Problem { grouping, gated: true, ..up }, gpu, &mut workspace),
-        down: Product::new(Problem { grouping, ..down }, gpu, &mut workspace),
+        results: (workspace.reserve(&[results.bytes()]), results),
+        experts: Network::new(problem, gpu, &mut workspace)?,
         combine: moving(&outputs[0]),
         workspace,
     })
@@ -122,7 +122,7 @@ impl Tiling for FusedMoeTiling {
 
     fn phases(&self) -> Vec<Phase> {
         let sort = self.sort.iter().flat_map(|(sort, _)| sort.phases());
-        let products = [self.up.phases("gate and up"), self.down.phases("project down")].concat();
+        let products = self.experts.phases("gate and up");
         sort.chain(products).chain([self.combine.phase("add up the slots", "vectors")]).collect()
     }
 }

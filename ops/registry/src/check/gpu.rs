@@ -1,10 +1,13 @@
 //! The same checks on a GPU: each poisoned buffer is copied there whole, and back again after the call.
 
+use opwright_core::reference::Expected;
 use opwright_core::{DType, Definition, Draw, ErrorKind, Layout, Plan, Result, Tensor, Value, View, ViewMut};
 use opwright_device::Stream;
 
 use super::mirrors::plan_on_mirrors;
 use super::placed::{GUARD, POISON, Placed};
+#[cfg(feature = "gmm")]
+use super::weights::{self, Floats, Format, Packed};
 use super::{Failure, Placement, Run, Target, Variant};
 
 /// As [`samples`](super::samples), on the stream's device. Returns how many cases passed, and how many were
@@ -14,8 +17,21 @@ pub fn samples_on_gpu(
     definition: &'static Definition,
     seed: u64,
 ) -> Result<[usize; 2], Failure> {
+    thinned_samples_on_gpu(stream, definition, seed, 1)
+}
+
+/// As [`samples_on_gpu`], with only one in every `period` of the runs that have quantised weights.
+#[cfg_attr(not(feature = "gmm"), allow(unused_variables))]
+pub fn thinned_samples_on_gpu(
+    stream: &Stream,
+    definition: &'static Definition,
+    seed: u64,
+    period: usize,
+) -> Result<[usize; 2], Failure> {
     let hardware = stream.hardware();
     let mut counts = [0; 2];
+    #[cfg(feature = "gmm")]
+    let mut turns = (0..period).cycle();
     for sample in DType::FLOATS.iter().flat_map(|&dtype| definition.samples(&mut Draw::new(dtype, seed))) {
         // The first argument sets a call's dtype, and every floating type must work.
         let is_float = sample[0].tensors().iter().all(|tensor| tensor.dtype().is_float());
@@ -27,13 +43,21 @@ pub fn samples_on_gpu(
         if !refused {
             let args: Vec<_> = sample.iter().map(|value| value.map(Tensor::view)).collect();
             case_on_gpu(stream, definition, &args)?;
+            // On a GPU, the products of mc2 take only plain weights, and no product takes packed floats.
+            #[cfg(feature = "gmm")]
+            for formats in weights::rounds(definition, &args) {
+                let is_quantised = formats.iter().any(|&format| format != Format::Floats);
+                if is_quantised && definition.family != "mc2" && turns.next() == Some(0) {
+                    packed_case_on_gpu(stream, definition, &args, &formats)?;
+                }
+            }
         }
         counts[usize::from(refused)] += 1;
     }
     Ok(counts)
 }
 
-/// As [`case`](super::case), on the stream's device. The arguments are in host memory.
+/// As [`case`](super::case), on the stream's device and with plain weights only. The arguments are in host memory.
 pub fn case_on_gpu(
     stream: &Stream,
     definition: &'static Definition,
@@ -41,13 +65,39 @@ pub fn case_on_gpu(
 ) -> Result<(), Failure> {
     let expected =
         definition.reference(args).map_err(|error| Failure::new(definition, args, "", error.into()))?;
-    Variant::all(definition).into_iter().try_for_each(|variant| {
-        // A second run shows whether the bits are the same each time.
-        let runs = if matches!(variant, Variant::Placed(Placement::Dense)) { 2 } else { 1 };
-        let checked = Run { definition, args, variant }.check(&expected, &[Target::Gpu(stream); 2][..runs]);
-        checked.map_err(|fault| {
-            Failure::new(definition, args, &format!(" on {}, {variant:?}", stream.card().name), fault)
-        })
+    Variant::all(definition)
+        .into_iter()
+        .try_for_each(|variant| check(stream, Run { definition, args, variant }, &expected, ""))
+}
+
+/// The same with each weight in one of `formats`, at an aligned address and at an odd one. Floats stay as they come.
+#[cfg(feature = "gmm")]
+pub fn packed_case_on_gpu(
+    stream: &Stream,
+    definition: &'static Definition,
+    args: &[Value<View>],
+    formats: &[Format],
+) -> Result<(), Failure> {
+    use opwright_core::{Context, Serial, Token};
+
+    let weights = weights::describe(formats);
+    let context = Context::with_token(&Serial, Token::best());
+    let packed = Packed::new(definition, args, formats, Floats::Plain, &context)
+        .map_err(|error| Failure::new(definition, args, &weights, error.into()))?;
+    let expected = packed.expected.expect("one of the weights is packed");
+    let args: &[_] = &packed.args.iter().map(|value| value.map(Tensor::view)).collect::<Vec<_>>();
+    [Placement::Dense, Placement::Padded]
+        .map(Variant::Placed)
+        .into_iter()
+        .try_for_each(|variant| check(stream, Run { definition, args, variant }, &expected, &weights))
+}
+
+fn check(stream: &Stream, run: Run, expected: &[Vec<Expected>], weights: &str) -> Result<(), Failure> {
+    // A second run shows whether the bits are the same each time.
+    let runs = if matches!(run.variant, Variant::Placed(Placement::Dense)) { 2 } else { 1 };
+    run.check(expected, &[Target::Gpu(stream); 2][..runs]).map_err(|fault| {
+        let conditions = format!(" on {}, {:?}{weights}", stream.card().name, run.variant);
+        Failure::new(run.definition, run.args, &conditions, fault)
     })
 }
 

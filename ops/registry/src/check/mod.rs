@@ -22,9 +22,16 @@ use opwright_core::{
 };
 use opwright_device::Stream;
 
+#[cfg(feature = "gmm")]
+#[doc(hidden)]
+pub use self::gpu::packed_case_on_gpu;
+#[doc(hidden)]
+pub use self::gpu::thinned_samples_on_gpu;
 pub use self::gpu::{case_on_gpu, samples_on_gpu};
 pub use self::npu::{case_on_npu, samples_on_npu};
 use self::placed::{Placed, Placement, Skew};
+#[cfg(feature = "gmm")]
+use self::weights::Floats;
 #[cfg(feature = "gmm")]
 #[doc(hidden)]
 pub use self::weights::Format;
@@ -103,10 +110,9 @@ pub fn case(
     // Only operators that need this family have weights.
     #[cfg(feature = "gmm")]
     for formats in weights::rounds(definition, args) {
-        let names: Vec<_> = formats.iter().map(Format::to_string).collect();
-        let weights = format!(", with weights that are {}", names.join(", "));
+        let weights = weights::describe(&formats);
         let context = Context::with_token(executor, Token::best());
-        let packed = weights::Packed::new(definition, args, &formats, &context)
+        let packed = weights::Packed::new(definition, args, &formats, Floats::Packed, &context)
             .map_err(|error| fail(&weights, error.into()))?;
         let args: Vec<_> = packed.args.iter().map(|value| value.map(Tensor::view)).collect();
         let expected = packed.expected.as_ref().unwrap_or(&expected);

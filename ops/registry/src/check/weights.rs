@@ -91,24 +91,39 @@ pub(super) fn rounds(definition: &Definition, args: &[Value<View>]) -> Vec<Vec<F
     alike.map(|format| vec![format; weights.len()]).chain(blocks).collect()
 }
 
+/// The words for these formats, in the conditions of a failure.
+pub(super) fn describe(formats: &[Format]) -> String {
+    let names: Vec<_> = formats.iter().map(Format::to_string).collect();
+    format!(", with weights that are {}", names.join(", "))
+}
+
+/// What becomes of a plain weight whose format is [`Format::Floats`].
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Floats {
+    Packed,
+    Plain,
+}
+
 /// A call with its weights packed.
 pub(super) struct Packed {
     pub(super) args: Vec<Value<Tensor>>,
-    /// If any is quantised, the reference for the values that they now have.
+    /// If any is quantised or came packed, the reference for the values that they now have.
     pub(super) expected: Option<Vec<Vec<Expected>>>,
 }
 
 impl Packed {
-    /// `formats` has one for each weight.
+    /// `formats` has one for each weight. A weight that is packed already must be in its format.
     pub(super) fn new(
         definition: &Definition,
         plain: &[Value<View>],
         formats: &[Format],
+        floats: Floats,
         context: &Context,
     ) -> Result<Self> {
         let mut draw = Draw::new(DType::F32, 1);
         let mut remaining = formats.iter();
         let (mut args, mut arrays) = (Vec::new(), Vec::new());
+        let mut has_own_values = false;
         for (param, value) in definition.params.iter().zip(plain) {
             let (Value::Tensor(weight), true) = (value, is_weight(param.kind)) else {
                 args.push(value.try_map(|view| view.to_tensor())?);
@@ -116,11 +131,20 @@ impl Packed {
                 continue;
             };
             let format = remaining.next().expect("each weight has a format");
-            let packed = format.pack(*weight, &mut draw, context)?;
-            arrays.push(Value::Tensor(format.values(packed.view(), weight.dtype(), context)?));
+            if (*format, floats) == (Format::Floats, Floats::Plain) && weight.dtype().is_float() {
+                args.push(Value::Tensor(weight.to_tensor()?));
+                arrays.push(value.map(Array::new));
+                continue;
+            }
+            let came_packed = weight.dtype() == DType::U8;
+            let packed =
+                if came_packed { weight.to_tensor()? } else { format.pack(*weight, &mut draw, context)? };
+            // Such a weight has no floating type, so the first argument's stands for that of the rows.
+            let rows = if came_packed { plain[0].tensors()[0].dtype() } else { weight.dtype() };
+            arrays.push(Value::Tensor(format.values(packed.view(), rows, context)?));
             args.push(Value::Tensor(packed));
+            has_own_values |= came_packed || *format != Format::Floats;
         }
-        let is_quantised = formats.iter().any(|&format| format != Format::Floats);
-        Ok(Self { args, expected: is_quantised.then(|| definition.reference_of(&arrays)).transpose()? })
+        Ok(Self { args, expected: has_own_values.then(|| definition.reference_of(&arrays)).transpose()? })
     }
 }

@@ -87,11 +87,16 @@ pub(super) fn put_scales<F: Format>(entry: HeaderMut, d: &[u8], s: impl Fn(usize
     }
 }
 
-/// Reads an entry, whose scales are `d * unit * (2 s + 1)`. The `unit` is a power of two, so nothing is rounded.
+/// The scales are `d * unit * (2 s + 1)`. The `unit` is a power of two, so nothing is rounded.
+pub(super) const fn fields(unit: f32) -> Fields {
+    Fields { unit, ..Fields::new(Field::f16(0)).integer_scales(Packing::Nibbles { at: 2 }, Meaning::Odd) }
+}
+
+/// Reads an entry.
 #[inline(always)]
-pub(super) fn load_scales<F: Format, S: IntSimd>(entry: Header<S>, mut to: ScalesMut<S>, unit: f32) {
+pub(super) fn load_scales<F: Format, S: IntSimd>(entry: Header<S>, mut to: ScalesMut<S>) {
     let simd = entry.simd;
-    to.super_scale(entry.f16(0) * simd.splat(unit));
+    to.super_scale(entry.f16(0) * simd.splat(F::FIELDS.unit));
     for quad in 0..F::ENTRY_BYTES / 4 * 2 {
         let s = entry.u32(2 + 4 * (quad / 2)) >> (4 * (quad as u32 % 2)) & simd.splat_int(0x0f0f_0f0f);
         to.unsigned_scales(quad, s << 1 | simd.splat_int(0x0101_0101));

@@ -58,6 +58,10 @@ impl<const BITS: usize, T: Float, const ZERO_POINT: bool> Format for Grouped<BIT
     });
     const VALUES: usize = BLOCK;
     const ENTRY_BYTES: usize = size_of::<T>() << ZERO_POINT as usize;
+    const FIELDS: Fields = match ZERO_POINT {
+        true => Fields::new(Field::float::<T>(0)).offset(Field::float::<T>(size_of::<T>())),
+        false => Fields::new(Field::float::<T>(0)),
+    };
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(_: S, entry: Header<S>, mut to: ScalesMut<S>) {
@@ -78,6 +82,10 @@ impl<const BITS: usize> Format for Shifted<BITS> {
     const SCHEME: Scheme = Grouped::<BITS, f32, true>::SCHEME;
     const VALUES: usize = BLOCK;
     const ENTRY_BYTES: usize = SHIFT_AT + 1;
+    const FIELDS: Fields = Fields {
+        shift: Some(Field { encoding: Encoding::U8, at: SHIFT_AT }),
+        ..Grouped::<BITS, f32, true>::FIELDS
+    };
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(simd: S, entry: Header<S>, mut to: ScalesMut<S>) {

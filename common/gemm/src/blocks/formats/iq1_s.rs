@@ -12,10 +12,11 @@ impl Format for Iq1S {
         Scheme::new(4, Levels::Table([-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0])).two_level(32);
     const VALUES: usize = 256;
     const ENTRY_BYTES: usize = codebooks::entry_bytes(Self::SCHEME);
+    const FIELDS: Fields = codebooks::fields(1.0 / 8.0);
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(_: S, entry: Header<S>, to: ScalesMut<S>) {
-        codebooks::load_scales::<Self, S>(entry, to, 1.0 / 8.0);
+        codebooks::load_scales::<Self, S>(entry, to);
     }
 }
 

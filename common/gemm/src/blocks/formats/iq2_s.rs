@@ -10,10 +10,11 @@ impl Format for Iq2S {
     const SCHEME: Scheme = Iq2Xs::SCHEME;
     const VALUES: usize = 256;
     const ENTRY_BYTES: usize = codebooks::entry_bytes(Self::SCHEME);
+    const FIELDS: Fields = codebooks::fields(1.0 / 8.0);
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(_: S, entry: Header<S>, to: ScalesMut<S>) {
-        codebooks::load_scales::<Self, S>(entry, to, 1.0 / 8.0);
+        codebooks::load_scales::<Self, S>(entry, to);
     }
 }
 

@@ -10,10 +10,11 @@ impl Format for Iq3S {
     const SCHEME: Scheme = codebooks::scheme(&[1, 3, 5, 7, 9, 11, 13, 15], 32);
     const VALUES: usize = 256;
     const ENTRY_BYTES: usize = codebooks::entry_bytes(Self::SCHEME);
+    const FIELDS: Fields = codebooks::fields(1.0);
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(_: S, entry: Header<S>, to: ScalesMut<S>) {
-        codebooks::load_scales::<Self, S>(entry, to, 1.0);
+        codebooks::load_scales::<Self, S>(entry, to);
     }
 }
 

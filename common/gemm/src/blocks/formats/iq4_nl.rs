@@ -12,6 +12,7 @@ impl Format for Iq4Nl {
     );
     const VALUES: usize = 32;
     const ENTRY_BYTES: usize = 2;
+    const FIELDS: Fields = Fields::new(Field::f16(0));
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(_: S, entry: Header<S>, mut to: ScalesMut<S>) {

@@ -9,6 +9,8 @@ impl Format for Iq4Xs {
     const SCHEME: Scheme = Iq4Nl::SCHEME.two_level(32);
     const VALUES: usize = 256;
     const ENTRY_BYTES: usize = 8;
+    const FIELDS: Fields =
+        Fields::new(Field::f16(6)).integer_scales(Packing::SixBitRun { at: 0 }, Meaning::Signed);
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(_: S, entry: Header<S>, mut to: ScalesMut<S>) {

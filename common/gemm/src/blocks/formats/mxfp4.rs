@@ -9,6 +9,7 @@ impl Format for Mxfp4 {
         Scheme::new(4, Levels::Table([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]));
     const VALUES: usize = 32;
     const ENTRY_BYTES: usize = 1;
+    const FIELDS: Fields = Fields::new(Field { encoding: Encoding::HalfE8m0, at: 0 });
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(simd: S, entry: Header<S>, mut to: ScalesMut<S>) {

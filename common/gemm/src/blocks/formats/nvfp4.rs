@@ -22,6 +22,7 @@ impl Format for Nvfp4 {
     const SCHEME: Scheme = Scheme { group: 16, ..Mxfp4::SCHEME };
     const VALUES: usize = 64;
     const ENTRY_BYTES: usize = 4;
+    const FIELDS: Fields = Fields::new(Field { encoding: Encoding::HalfE4m3, at: 0 });
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(simd: S, entry: Header<S>, mut to: ScalesMut<S>) {

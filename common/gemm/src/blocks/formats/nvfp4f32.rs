@@ -12,6 +12,7 @@ impl Format for Nvfp4F32 {
     const SCHEME: Scheme = Nvfp4::SCHEME;
     const VALUES: usize = Nvfp4::VALUES;
     const ENTRY_BYTES: usize = Nvfp4::ENTRY_BYTES + 4;
+    const FIELDS: Fields = Fields { factor: Some(Field::float::<f32>(Nvfp4::ENTRY_BYTES)), ..Nvfp4::FIELDS };
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(simd: S, entry: Header<S>, mut to: ScalesMut<S>) {

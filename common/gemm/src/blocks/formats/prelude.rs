@@ -2,6 +2,7 @@
 
 pub(super) use opwright_simd::{IntSimd, Ints, Vector};
 
+pub(super) use crate::blocks::fields::{Encoding, Field, Fields, Meaning, Packing};
 pub(super) use crate::blocks::scales::{Header, HeaderMut, ScalesMut};
 pub(super) use crate::blocks::{Format, Gguf, Levels, Offsets, Scheme};
 

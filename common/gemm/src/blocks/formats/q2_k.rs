@@ -8,6 +8,9 @@ impl Format for Q2K {
     const SCHEME: Scheme = Scheme::new(2, Levels::Less(0)).two_level(16).with(Offsets::Minimum);
     const VALUES: usize = 256;
     const ENTRY_BYTES: usize = 20;
+    const FIELDS: Fields = Fields::new(Field::f16(0))
+        .integer_scales(Packing::Bytes { at: 4, shift: 0, width: 4 }, Meaning::Unsigned)
+        .integer_minima(Field::f16(2), Packing::Bytes { at: 4, shift: 4, width: 4 });
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(simd: S, entry: Header<S>, mut to: ScalesMut<S>) {

@@ -8,6 +8,8 @@ impl Format for Q3K {
     const SCHEME: Scheme = Scheme::new(3, Levels::Less(4)).two_level(16);
     const VALUES: usize = 256;
     const ENTRY_BYTES: usize = 14;
+    const FIELDS: Fields = Fields::new(Field::f16(12))
+        .integer_scales(Packing::SixBits { at: 0, first_quad: 0 }, Meaning::Signed);
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(_: S, entry: Header<S>, mut to: ScalesMut<S>) {

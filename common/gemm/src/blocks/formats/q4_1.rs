@@ -8,6 +8,7 @@ impl Format for Q4_1 {
     const SCHEME: Scheme = Scheme::new(4, Levels::Less(0)).with(Offsets::Minimum);
     const VALUES: usize = 32;
     const ENTRY_BYTES: usize = 4;
+    const FIELDS: Fields = Fields::new(Field::f16(0)).offset(Field::f16(2));
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(_: S, entry: Header<S>, mut to: ScalesMut<S>) {

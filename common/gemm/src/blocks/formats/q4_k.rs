@@ -25,6 +25,9 @@ impl Format for Q4K {
     const SCHEME: Scheme = Scheme::new(4, Levels::Less(0)).two_level(32).with(Offsets::Minimum);
     const VALUES: usize = 256;
     const ENTRY_BYTES: usize = 16;
+    const FIELDS: Fields = Fields::new(Field::f16(0))
+        .integer_scales(Packing::SixBits { at: 4, first_quad: 0 }, Meaning::Unsigned)
+        .integer_minima(Field::f16(2), Packing::SixBits { at: 4, first_quad: 2 });
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(_: S, entry: Header<S>, mut to: ScalesMut<S>) {

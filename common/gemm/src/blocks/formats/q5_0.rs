@@ -8,6 +8,7 @@ impl Format for Q5_0 {
     const SCHEME: Scheme = Scheme::new(5, Levels::Less(16));
     const VALUES: usize = 32;
     const ENTRY_BYTES: usize = 2;
+    const FIELDS: Fields = Fields::new(Field::f16(0));
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(_: S, entry: Header<S>, mut to: ScalesMut<S>) {

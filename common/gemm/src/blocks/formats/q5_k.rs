@@ -9,6 +9,7 @@ impl Format for Q5K {
     const SCHEME: Scheme = Scheme { bits: 5, ..Q4K::SCHEME };
     const VALUES: usize = 256;
     const ENTRY_BYTES: usize = Q4K::ENTRY_BYTES;
+    const FIELDS: Fields = Q4K::FIELDS;
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(simd: S, entry: Header<S>, to: ScalesMut<S>) {

@@ -8,6 +8,8 @@ impl Format for Q6K {
     const SCHEME: Scheme = Scheme::new(6, Levels::Less(32)).two_level(16);
     const VALUES: usize = 256;
     const ENTRY_BYTES: usize = 18;
+    const FIELDS: Fields = Fields::new(Field::f16(16))
+        .integer_scales(Packing::Bytes { at: 0, shift: 0, width: 8 }, Meaning::Signed);
 
     #[inline(always)]
     fn load_scales<S: IntSimd>(_: S, entry: Header<S>, mut to: ScalesMut<S>) {

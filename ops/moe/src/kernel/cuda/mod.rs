@@ -4,7 +4,7 @@ pub(crate) mod params;
 
 use opwright_core::gpu::{Grid, Launcher, OneLaunch, Report, Rows, whole_vectors};
 use opwright_core::{DType, Layout, Result, View, ViewMut, kernel};
-use opwright_gemm::cuda::{Operands, Routing};
+use opwright_gemm::cuda::{NetworkOperands, Operands, Routing};
 
 use self::params::{CombineParams, GatherParams, RouteParams, SortParams};
 use crate::tiling::cuda::{FusedMoeTiling, PermuteTiling, SortTiling};
@@ -148,24 +148,17 @@ pub(crate) fn fused_moe(
         sort(&args.ids, Rows::default(), &ends, sorting, launcher)?;
         (groups, routing.slots) = (ends.into(), launcher.address(sorting.slot_of_row));
     }
-    let [hidden, results] =
-        [tiling.hidden, tiling.results].map(|(region, layout)| launcher.tensor(region, layout));
-    let up = Operands {
+    let results = launcher.tensor(tiling.results.0, tiling.results.1);
+    let first = Operands {
+        bias: args.gate_up_bias,
         activation: Some(args.activation),
         groups: Some(groups),
         ..Operands::new(args.x, args.gate_up)
     };
-    let down = Operands { groups: Some(groups), ..Operands::new(hidden.view(), args.down) };
+    let operands = NetworkOperands { first, up: args.up, down: args.down, down_bias: args.down_bias };
+    let routing = Routing { gathers: Some(args.ids.width()), scatters: true, ..routing };
     // SAFETY: rows are the slots themselves, or the sort has given each row within the ends a slot of its own.
-    unsafe {
-        tiling.up.run_routed(
-            launcher,
-            &up,
-            Routing { gathers: Some(args.ids.width()), ..routing },
-            &hidden,
-        )?;
-        tiling.down.run_routed(launcher, &down, Routing { scatters: true, ..routing }, &results)?;
-    }
+    unsafe { tiling.experts.run_routed(launcher, &operands, routing, &results) }?;
     let slots = Unpermute::new(results.view(), args.ids).weights(args.weights);
     combine(&slots, (experts, launcher.report(&BAD_ID)), &outputs[0], tiling.combine.variant(2), launcher)
 }
