@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from gpu_models import needs_hardware
 from samples import as_tuple, assert_same, samples
-from tiny_models import FAMILIES, assert_close, build, logits, padded_batch
+from tiny_models import assert_close
 
 import opwright
 
@@ -30,15 +31,21 @@ def layer_arguments():
     "name", ["add_rms_norm", "linear", "permute", "fused_moe", "paged_attention", "rope"]
 )
 def test_results_are_torch_tensors_on_the_same_device(name):
+    function, compared = getattr(opwright, name), 0
     for args in samples(name):
-        function = getattr(opwright, name)
-        if name == "fused_moe" and args[-1] is not None:
-            with pytest.raises(ValueError, match="fused_moe: up: expected none"):
-                function(*on_gpu(args))
+        # Products of 8-bit integers have bounds of their own, to which the Rust tests hold them.
+        if any(getattr(arg, "dtype", None) is torch.uint8 for arg in args):
             continue
-        for got, expected in zip(as_tuple(function(*on_gpu(args))), as_tuple(function(*args)), strict=True):
+        try:
+            results = as_tuple(function(*on_gpu(args)))
+        except ValueError as refusal:
+            assert str(refusal).startswith(f"{name}: ") and "GPU" in str(refusal)
+            continue
+        for got, expected in zip(results, as_tuple(function(*args)), strict=True):
             assert got.is_cuda
             assert_close(got.cpu(), expected)
+        compared += 1
+    assert compared
     opwright.synchronize()
 
 
@@ -47,6 +54,7 @@ def test_info_lists_the_gpu():
     assert opwright.info().gpu_problem is None
 
 
+@needs_hardware("emulated kernels run at once")
 def test_work_goes_on_the_current_stream():
     x, stream = torch.zeros(1 << 20, device="cuda"), torch.cuda.Stream()
     opwright.add(x, x)
@@ -60,6 +68,7 @@ def test_work_goes_on_the_current_stream():
     assert (y == 2).all()
 
 
+@needs_hardware("the emulator captures no graph")
 def test_a_graph_replays_with_other_values_and_other_experts():
     args, graph = layer_arguments(), torch.cuda.CUDAGraph()
     layer(*args)
@@ -76,12 +85,33 @@ def test_it_compiles_whole():
     assert_same(torch.compile(layer, fullgraph=True, backend="aot_eager")(*args), layer(*args))
 
 
+def unpermute_a_bad_slot():
+    rows, slots = torch.ones(2, 8, device="cuda"), torch.tensor([[0, 7], [0, 1]], device="cuda")
+    return opwright.unpermute(rows, slots)
+
+
 def test_a_bad_index_is_raised_later_and_once():
-    rows, slots = torch.ones(2, 8, device="cuda"), torch.tensor([[0, 7]], device="cuda")
-    assert (opwright.unpermute(rows, slots) == 1).all()
+    bad, good = unpermute_a_bad_slot()
+    assert bad.isnan().all() and (good == 2).all()
     with pytest.raises(ValueError, match=r"unpermute: slots: expected a row, or -1, got 7"):
         opwright.synchronize()
     opwright.synchronize()
+
+
+def test_a_stream_has_only_its_own_errors():
+    guilty, innocent = torch.cuda.Stream(), torch.cuda.Stream()
+    with torch.cuda.stream(guilty):
+        unpermute_a_bad_slot()
+    guilty.synchronize()
+    with torch.cuda.stream(innocent):
+        x = torch.ones(8, device="cuda")
+        copy = opwright.add(x, x).to("cpu", non_blocking=True)
+    opwright.synchronize(innocent)
+    assert (copy == 2).all()
+    opwright.synchronize(torch.cuda.current_stream())
+    with pytest.raises(ValueError, match="unpermute: slots"):
+        opwright.synchronize(guilty)
+    opwright.synchronize(" CUDA:0")
 
 
 def test_nothing_falls_back_to_the_cpu():
@@ -92,29 +122,12 @@ def test_nothing_falls_back_to_the_cpu():
         opwright.pack(x)
     with pytest.raises(ValueError, match=r"linear_backward: .* no GPU kernel"):
         opwright.linear(x, x.clone().requires_grad_()).sum().backward()
-    with pytest.raises(ValueError, match="quant: expected none for a model on a GPU"):
-        opwright.accelerate(build("llama").cuda(), quant="int8")
 
 
+@needs_hardware("4 GB would take the emulator hours")
 def test_offsets_past_32_bits():
     x = torch.ones(1 << 16, (1 << 15) + 8, dtype=torch.bfloat16, device="cuda")
     x[-1] = 3
     opwright.add(x, x, out=x)
     assert (x[-1] == 6).all() and (x[:-1] == 2).all()
     assert (opwright.rms_norm(x, x[0], eps=0.0) == 2).all()
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_an_accelerated_model_does_what_the_stock_one_does(family):
-    stock, model = build(family).cuda(), opwright.accelerate(build(family).cuda())
-    replaced = [
-        {entry.name for entry in opwright.report(one).replaced}
-        for one in (model, opwright.accelerate(build(family)))
-    ]
-    assert replaced[0] == replaced[1]
-    batch = {name: tensor.cuda() for name, tensor in padded_batch().items()}
-    assert_close(logits(model, batch), logits(stock, batch))
-    options = {"max_new_tokens": 6, "do_sample": False}
-    assert_same(model.generate(**batch, **options), stock.generate(**batch, **options))
-    assert_same(model.state_dict(), stock.state_dict())
-    assert_close(logits(model.cpu()), logits(stock.cpu()))

@@ -13,6 +13,7 @@ from . import _dispatch, _imports
 from ._report import Report
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
 
 _Model = TypeVar("_Model")
@@ -27,6 +28,7 @@ def accelerate(
     *,
     skip: str | Pattern[str] | Iterable[str | Pattern[str]] | None = None,
     invariant: bool | None = None,
+    experts_device: "str | int | torch.device | None" = None,
 ) -> _Model:
     """Moves a transformers model, or a pipeline's, onto opwright for inference, in place, and returns it.
 
@@ -41,7 +43,10 @@ def accelerate(
     undone.
     Routers, tied weights and the model's ``_keep_in_fp32_modules`` keep their precision, and so do the
     modules that ``skip`` names: ``"lm_head"``, ``"layers.0"``, ``"*.mlp.down_*"`` or a compiled regular
-    expression. Weights on a GPU stay plain, and cannot be quantised.
+    expression. Quantised weights stay so when the model moves between the CPU and a GPU.
+
+    With ``experts_device="cpu"``, the routed experts stay in host memory and run on the CPU, while the rest
+    of the model is on a GPU or is moved to one later. That holds until a later call names the model's GPU.
 
     The layers of a quantised checkpoint that transformers has loaded keep their codes, which are packed.
 
@@ -50,16 +55,17 @@ def accelerate(
     """
     module = _module_of(model)
     from ._checkpoints import adoption, loading, reader
-    from ._transformers import accelerate, invariance
+    from ._transformers import accelerate, invariance, offload
     from ._transformers.parallel import splitting
     from ._transformers.parallel.ranks import ranks_of
 
+    experts = offload.requested(module, experts_device)
     splitting.take_over(module)
     adoption.adopt(module)
     if invariant is not None:
         invariance.mark(module, invariant)
     run = loading.accelerate if any(reader.deferred_tensors(module)) else accelerate.accelerate
-    run(module, quant, group_size, skip)
+    run(module, quant, group_size, skip, experts)
     if (ranks := ranks_of(module)) is not None:
         ranks.meet()
     return model
@@ -71,8 +77,9 @@ def from_pretrained(source: str | os.PathLike[str], quant: str | None = None, **
     ``source`` is a GGUF file, a folder, or the name of a model on the hub. ``gguf_file`` chooses among the
     GGUF files of the last two. Quantised weights keep the very values that they have: GGUF's, and those of
     AWQ, GPTQ, compressed-tensors, FP8, MXFP4 and NVFP4 in safetensors. ``quant`` quantises the matrices that
-    are floats, one at a time. ``group_size``, ``skip`` and ``invariant`` are as for `accelerate`, and other
-    options go to transformers. With a ``distributed_config``, each rank reads and packs only its own share.
+    are floats, one at a time. ``device_map`` is the CPU or one GPU, to which each matrix goes as it is read.
+    ``group_size``, ``skip``, ``invariant`` and ``experts_device`` are as for `accelerate`, and other options
+    go to transformers. With a ``distributed_config``, each rank reads and packs only its own share.
     """
     _require_transformers()
     from ._checkpoints import loading

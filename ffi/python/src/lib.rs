@@ -91,6 +91,7 @@ fn native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(command, module)?)?;
     module.add_function(wrap_pyfunction!(cuda::gpus, module)?)?;
     module.add_function(wrap_pyfunction!(cuda::raise_fault, module)?)?;
+    module.add_function(wrap_pyfunction!(cuda::use_emulator, module)?)?;
     module.add_function(wrap_pyfunction!(group::call_collective, module)?)?;
     module.add_function(wrap_pyfunction!(guard::checks_pass, module)?)?;
     module.add_function(wrap_pyfunction!(hardware, module)?)?;

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._transformers.devices import CPU
 from .._transformers.packer import consecutive
 from .._transformers.standin import StandIn
 from . import stored
@@ -30,11 +31,14 @@ class Deferred(StandIn):
     transposed: bool
     """Whether it is ``[..., K, N]``."""
 
-    def __new__(cls, runs: Sequence[Stored], dtype: torch.dtype, transposed: bool = False) -> "Deferred":
+    def __new__(
+        cls, runs: Sequence[Stored], dtype: torch.dtype, transposed: bool = False, device: torch.device = CPU
+    ) -> "Deferred":
+        """``device`` is where it will be once it is read."""
         *leading, _, inner = runs[0].shape
         rows = sum(run.shape[-2] for run in runs)
         shape = (*leading, inner, rows) if transposed else (*leading, rows, inner)
-        tensor = cls.hollow(shape, dtype, torch.device("cpu"))
+        tensor = cls.hollow(shape, dtype, device)
         tensor.runs, tensor.transposed = merged(runs), transposed
         return tensor
 
@@ -57,7 +61,7 @@ class Deferred(StandIn):
             vars(self).pop(name, None)
 
     def exposed(self) -> Tensor:
-        return copy_of(self.floats(), self.dtype)
+        return copy_of(self.floats(), self.dtype).to(self.device)
 
     def granule(self, axis: int) -> int:
         return lcm(*(run.block for run in self.runs)) if self._is_inner(axis) else 1
@@ -84,10 +88,6 @@ class Deferred(StandIn):
         for leaf in tree_leaves((args, kwargs)):
             # Tied weights that are both in the checkpoint are compared.
             if isinstance(leaf, cls) and leaf.is_quantised and func.overloadpacket is not _aten.equal:
-                if func.overloadpacket is _aten._to_copy:
-                    raise ValueError(
-                        f"device_map: expected the CPU, which alone multiplies {leaf.runs[0].name}"
-                    )
                 raise ValueError(
                     f"{leaf.runs[0].name} is quantised, and loading it would need {func} of its floats"
                 )
@@ -107,14 +107,14 @@ def _unread(operation: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | Non
     if not isinstance(tensor := args[0], Deferred):
         return None
     if operation in (_aten.alias, _aten.clone, _aten.detach):
-        return Deferred(tensor.runs, tensor.dtype, tensor.transposed)
+        return Deferred(tensor.runs, tensor.dtype, tensor.transposed, tensor.device)
     if operation is _aten._to_copy and kwargs.get("device", tensor.device) == tensor.device:
-        return Deferred(tensor.runs, kwargs.get("dtype", tensor.dtype), tensor.transposed)
+        return Deferred(tensor.runs, kwargs.get("dtype", tensor.dtype), tensor.transposed, tensor.device)
     if operation is _aten.transpose and {axis % tensor.ndim for axis in args[1:]} == {
         tensor.ndim - 2,
         tensor.ndim - 1,
     }:
-        return Deferred(tensor.runs, tensor.dtype, not tensor.transposed)
+        return Deferred(tensor.runs, tensor.dtype, not tensor.transposed, tensor.device)
     return None
 
 

@@ -4,11 +4,18 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from transformers import AutoTokenizer
 from transformers.utils import logging
 
-from .._transformers import invariance
-from .._transformers.accelerate import explain_weights, record_programs, replace_modules
+from .._transformers import devices, invariance, offload
+from .._transformers.accelerate import (
+    assign_experts,
+    explain_weights,
+    prepare_for_moves,
+    record_programs,
+    replace_modules,
+)
 from .._transformers.parallel import splitting
 from .._transformers.parallel.ranks import ranks_of
 from .._transformers.precision import Pattern, kept_in_floats
@@ -16,7 +23,7 @@ from . import gguf, safetensors, saved
 from .checkpoint import Description
 from .gguf.file import GgufFile
 from .gguf.tokenizer import tokenizer_of
-from .reader import Reader, deferred_tensors
+from .reader import Reader, deferred_tensors, place
 from .source import Source
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
@@ -28,11 +35,21 @@ def load(name: str | os.PathLike[str], quant: str | None, options: dict[str, Any
     source = Source(name, options)
     group_size, skip = options.pop("group_size", None), options.pop("skip", None)
     invariant = options.pop("invariant", False)
+    device, experts_device = (
+        devices.of_map(options.pop("device_map", None)),
+        options.pop("experts_device", None),
+    )
+    if experts_device is not None:
+        devices.named("experts_device", experts_device)
     _refuse_code(options)
     for refused in options.keys() & ("quantization_config", "state_dict", "output_loading_info"):
         raise ValueError(f"{refused}: opwright.from_pretrained does not take this option of transformers")
 
     install, parallelism = None, splitting.requested(options)
+    if parallelism is not None and (device != devices.CPU or experts_device is not None):
+        raise ValueError(
+            "distributed_config: a split model runs on the CPU, and takes no GPU or experts_device"
+        )
     if (file := source.gguf_name(unless=_has_safetensors)) is not None:
         checkpoint = gguf.read(GgufFile(source, file), options)
     else:
@@ -52,6 +69,9 @@ def load(name: str | os.PathLike[str], quant: str | None, options: dict[str, Any
     if parallelism is not None:
         splitting.split(model, parallelism)
     invariance.mark(model, invariant)
+    offload.mark(model, on_host=offload.requested(model, experts_device, device) == devices.CPU)
+    if device != devices.CPU:
+        place(model, device)
     accelerate(model, quant, group_size, skip)
     if (ranks := ranks_of(model)) is not None:
         ranks.meet()
@@ -59,7 +79,11 @@ def load(name: str | os.PathLike[str], quant: str | None, options: dict[str, Any
 
 
 def accelerate(
-    model: Any, quant: str | None, group_size: int | None, skip: Pattern | Iterable[Pattern] | None
+    model: Any,
+    quant: str | None,
+    group_size: int | None,
+    skip: Pattern | Iterable[Pattern] | None,
+    experts_device: torch.device | None = None,
 ) -> None:
     """`opwright.accelerate` for a model that has deferred tensors."""
     kept = kept_in_floats(model, skip)
@@ -69,11 +93,13 @@ def accelerate(
         total=total, desc="Loading weights", unit="B", unit_scale=True, delay=_PATIENCE_SECONDS
     ) as bar:
         reader = Reader(model, quant, group_size, kept, bar.update)
+        assign_experts(model, experts_device)
         reader.read_plain()
         replace_modules(model, reader)
         reader.read_rest()
     record_programs(model, reader)
     explain_weights(model, reader, kept)
+    prepare_for_moves(model)
 
 
 def describe(name: str | os.PathLike[str], options: dict[str, Any]) -> Description:

@@ -4,10 +4,11 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .. import _operators as ops
-from .._transformers import interfaces
+from .._transformers import interfaces, moving, offload
 from .._transformers.linear import Linear
 from .._transformers.matrix import Matrix
 from .._transformers.moe import Experts
@@ -93,7 +94,14 @@ class Reader(Packer):
 
         first, runs = deferred[0], merged([run for weight in deferred for run in weight.runs])
         self.make_room(sum(run.nbytes for run in runs))
-        if any(run.is_quantised for run in runs):
+        is_quantised = any(run.is_quantised for run in runs)
+        if (
+            first.is_cuda
+            and len(deferred) == 1
+            and not (is_quantised or transposed or self.wanted_quantisation(first))
+        ):
+            return self._read_floats(first)
+        if is_quantised:
             has_rows_as_needed = first.transposed == transposed
             if not has_rows_as_needed and len(runs) == 1 and runs[0].transpose is not None:
                 runs, has_rows_as_needed = (runs[0].transpose(),), True
@@ -105,10 +113,10 @@ class Reader(Packer):
             operands = [
                 run.pack() if run.is_quantised else ops.pack(run.floats().to(first.dtype)) for run in runs
             ]
+            operands = [operand.to(first.device) for operand in operands]
         else:
             floats = Deferred(runs, first.dtype, first.transposed).floats().to(first.dtype)
-            arrange = self._quantise if self.wanted_quantisation(first) else ops.pack
-            operands = [arrange(floats.mT if transposed else floats)]
+            operands = [self._operand(floats.mT if transposed else floats, first)]
         for (module, _), weight in zip(places, deferred, strict=True):
             hook_state_dict(module)
             weight.requires_grad_(weight.requires_grad and not weight.is_quantised)
@@ -132,6 +140,15 @@ def deferred_tensors(model: nn.Module) -> Iterator[tuple[nn.Module, str, Deferre
         for name, tensor in {**module._parameters, **module._buffers}.items():
             if isinstance(tensor, Deferred):
                 yield module, name, tensor
+
+
+def place(model: nn.Module, device: torch.device) -> None:
+    """Moves a model but for its offloaded experts. A deferred tensor goes there as it is read."""
+    for module, _, tensor in deferred_tensors(model):
+        if not offload.is_on_host(module):
+            twin = Deferred(tensor.runs, tensor.dtype, tensor.transposed, device)
+            exchange([(tensor, twin.requires_grad_(tensor.requires_grad))])
+    moving.place(model, device)
 
 
 def _is_quantised(weight: Tensor) -> bool:

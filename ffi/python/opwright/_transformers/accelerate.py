@@ -15,17 +15,19 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .._native import release_free_memory
-from . import interfaces, invariance, lora
+from . import interfaces, invariance, lora, moving, offload
 from .adapters import Adapter
 from .attention import Attention
 from .copies import Reducer
+from .devices import CPU
 from .embedding import Embedding
 from .linear import Linear, Mlp
-from .moe import Experts, Router
+from .moe import Experts, OtherExperts, Router
 from .naming import summary
 from .norm import GatedNorm, LayerNorm, Norm
 from .packer import ABSORBED, TIED, AsTheyAre, Packer
 from .parallel.parts import JoinedExperts, JoinedProduct
+from .parallel.ranks import ranks_of
 from .precision import SKIPPED, Pattern, kept_in_floats
 from .programs.decoder import Decoder
 from .programs.encoder import Encoder
@@ -34,7 +36,7 @@ from .programs.model import Model
 from .programs.suppression import offer_suppression
 from .projections import stack_projections
 from .recognition import Unrecognised, attempt
-from .replacement import Replacement, replacement_of
+from .replacement import REASON, Replacement, replacement_of
 from .rotary import Rotary
 from .training.products import mark_routed
 from .weights import is_reachable, matrix_of
@@ -46,6 +48,7 @@ PARTS: tuple[type[Replacement], ...] = (
     Attention,
     Mlp,
     Experts,
+    OtherExperts,
     Router,
     Linear,
     Embedding,
@@ -57,8 +60,6 @@ PARTS: tuple[type[Replacement], ...] = (
 # These are recorded from their parts.
 PROGRAMS: tuple[type[Replacement], ...] = (Layer, Decoder, Encoder)
 REPLACEMENTS: tuple[type[Replacement], ...] = (*PARTS, Adapter, *PROGRAMS)
-# On a module: why it stays on torch.
-REASON = "_opwright_reason"
 # On a module: why each of its matrices that is not quantised was left so.
 WEIGHT_REASONS = "_opwright_weight_reasons"
 
@@ -73,16 +74,45 @@ _GEMMA_4_S_TEST = re.compile(r'_attn_implementation == "sdpa".*\n.*\n\s*and any\
 
 
 def accelerate(
-    model: nn.Module, quant: str | None, group_size: int | None, skip: Pattern | Iterable[Pattern] | None
+    model: nn.Module,
+    quant: str | None,
+    group_size: int | None,
+    skip: Pattern | Iterable[Pattern] | None,
+    experts_device: torch.device | None = None,
 ) -> None:
     """Each step leaves the model right, and none is undone first, so a second call finishes the job."""
     # So a model ends up the same, whether it gets its adapters before this or after. Those stay as they are.
     with lora.taken_off(model):
         kept = kept_in_floats(model, skip)
         packer = Packer(model, quant, group_size, kept)
+        assign_experts(model, experts_device)
         replace_modules(model, packer)
         record_programs(model, packer)
         explain_weights(model, packer, kept)
+    prepare_for_moves(model)
+
+
+def assign_experts(model: nn.Module, device: torch.device | None) -> None:
+    """Those for the CPU go there one module at a time, as they are packed."""
+    if device is None:
+        return
+    offload.mark(model, on_host=device == CPU)
+    for module in offload.experts_of(model).values() if device != CPU else ():
+        if isinstance(replacement_of(module), OtherExperts):
+            del module.forward
+        moving.place(module, device)
+
+
+def prepare_for_moves(model: nn.Module) -> None:
+    for module in offload.modules_on_host(model):
+        _bring_to_host(module)
+    if ranks_of(model) is None:
+        moving.install(model)
+
+
+def _bring_to_host(module: nn.Module) -> None:
+    if any(weight.is_cuda for weight in module.parameters()):
+        moving.place(module, CPU)
 
 
 def replace_modules(model: nn.Module, packer: Packer) -> None:
@@ -108,6 +138,8 @@ def replace_modules(model: nn.Module, packer: Packer) -> None:
         for module in model.modules():
             if module in replaced or not replacement.resembles(module):
                 continue
+            if offload.is_on_host(module):
+                _bring_to_host(module)
             if replacement is Attention and id(getattr(module, "config", None)) in unswitched:
                 _leave(module, reasons.setdefault(module, "the model keeps its attention function"))
             elif reason := _replace(module, replacement, packer):
@@ -269,7 +301,8 @@ def explain_weights(model: nn.Module, packer: Packer, kept: dict[int, str]) -> N
             reason = reason or ("a router" if Router.resembles(module) else None)
             if reason is None:
                 obstacle = packer.obstacle([weight])
-                reason = obstacle or ("on a GPU" if weight.is_cuda else "its module is on torch")
+                is_as_asked = weight.is_cuda and not packer.quantisation
+                reason = obstacle or ("on a GPU" if is_as_asked else "its module is on torch")
                 if packer.quantisation and obstacle not in (TIED, ABSORBED):
                     missed.append(f"{path}.{name}".lstrip("."))
             reasons[name] = reason

@@ -14,6 +14,9 @@ from torch import nn
 from . import interfaces
 from .weights import Pickled, matrix_of
 
+# On a module whose ``_apply`` is a `Mover`. Its copy gets one of its own.
+MOVES = "_opwright_moves"
+
 
 class Reducer:
     """The ``__reduce_ex__`` of one module. ``copy`` and ``pickle`` look for it on the instance."""
@@ -31,6 +34,8 @@ class Reducer:
             return reduction
         state, is_replaced = dict(reduction[2]), replacement_of(module) is not None
         state.pop("__reduce_ex__", None)
+        if MOVES in state:
+            state.pop("_apply", None)
         if is_replaced:
             del state["forward"]
         if isinstance(state["_parameters"], dict):
@@ -64,9 +69,12 @@ def restore_module_2(kind: type[nn.Module], is_replaced: bool) -> nn.Module:
 def recognise_when_restored(module: nn.Module, is_replaced: bool = True, stale: object = None) -> None:
     def restore(state: dict[str, Any]) -> None:
         from .accelerate import recognise_copy
+        from .moving import Mover
 
         del vars(module)["__setstate__"]
         state = dict(state, __reduce_ex__=Reducer(module))
+        if MOVES in state:
+            state["_apply"] = Mover(module)
         if stale is not None and state.get("forward") is stale:
             del state["forward"]
         # A shallow copy is given the state as it is.

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .. import _operators as ops
+from .gpu_kernels import has_kernel
 from .packer import Packer
 from .patches import is_patch
 from .recognition import Probe, Unrecognised, attempt, require_agreement
@@ -39,6 +41,10 @@ class Embedding(Replacement):
             raise Unrecognised("its weight is shared with another packed one")
         if module.max_norm is not None or is_patch(nn.Embedding.forward) or is_patch(nn.functional.embedding):
             raise Unrecognised("it does more than look up rows")
+        if module.weight.is_cuda:
+            first = torch.zeros(1, dtype=torch.int64, device=matrix.device)
+            if not has_kernel(matrix.device, lambda: ops.embedding(first, matrix.operand, matrix.dtype)):
+                raise Unrecognised("no GPU kernel reads its format, so the table is unpacked for each call")
         if type(module).forward is nn.Embedding.forward:
             return cls(module, scaled=False)
 

@@ -240,6 +240,11 @@ def experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     return result.to(hidden_states.dtype)
 
 
+def is_experts(module: nn.Module) -> bool:
+    """Whether it has the flags of transformers' experts interface."""
+    return hasattr(module, "is_transposed") and hasattr(module, "has_gate")
+
+
 def up_name(module: Any) -> str:
     return "gate_up_proj" if module.has_gate else "up_proj"
 

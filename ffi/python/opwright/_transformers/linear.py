@@ -11,6 +11,7 @@ from .. import _operators as ops
 from .._gradients.elementwise import Gating
 from . import lora
 from .activations import activation_name, settings
+from .gpu_kernels import FusedKernel, has_kernel
 from .guard import Guard
 from .invariance import is_invariant
 from .lora import LowRank
@@ -77,7 +78,7 @@ class Linear(Replacement):
         if self.columns is None:
             return self.fenced(ops.linear(x, weight, bias))
         start, stop = self.columns.start, self.columns.stop
-        if not self.on_cpu:
+        if not self.on_cpu and weight.dtype is not torch.uint8:
             return self.fenced(ops.linear(x, weight[start:stop], bias))
         if not start % PANEL:
             return self.fenced(ops.linear(x, weight, bias, start=start, stop=stop))
@@ -131,10 +132,22 @@ def check_linear(module: nn.Module, base: type[nn.Module] = nn.Linear) -> None:
 
 
 def check_operand(weight: Tensor, transposed: bool) -> None:
-    """For a weight that the packer may have left as it was: a view of another, or packed for another use."""
+    """The packer may have left it as it was: a view of another, or packed for another use or device."""
     matrix = matrix_of(weight)
     if matrix.transposed != transposed if matrix else isinstance(weight, PackedWeight):
         raise Unrecognised("its weight is shared with another packed one")
+    if matrix is None or not (matrix.is_packed and weight.is_cuda):
+        return
+    row = torch.zeros(1, weight.shape[-2 if transposed else -1], dtype=weight.dtype, device=weight.device)
+
+    def multiply(half: Tensor) -> Any:
+        if weight.dim() == 2:
+            return ops.linear(row, half)
+        return ops.grouped_linear(row, half, row.new_ones(len(weight), dtype=torch.int32))
+
+    if not has_kernel(weight.device, lambda: [*map(multiply, matrix.halves())]):
+        form = matrix.quantisation or "packed floats"
+        raise Unrecognised(f"no GPU kernel multiplies by {form}, so its weight is unpacked for each call")
 
 
 def check_stacks(
@@ -288,8 +301,6 @@ class Mlp(Part):
         self.gated = sum(_extents(children[name])[0] for name in ups) == 2 * _extents(children[down])[1]
         self.has_biases = any(children[name].bias is not None for name in (*ups, down))
         self.activation = activation
-        if self.gated and self.has_biases and not self.on_cpu:
-            raise Unrecognised("it is gated and has biases, which only the CPU's kernel takes")
         self.up, *others = Stack.several(self, ups, packer)
         self.second_up = others[0] if others else None
         """The up projection, if `up` is the gate alone."""
@@ -297,7 +308,20 @@ class Mlp(Part):
         self._ups = self.up, *others
         self._up_tables = [table for stack in self._ups for table in stack.tables]
         self._training = Training(*self._ups, self.down)
+        self._fused_kernel = FusedKernel()
         self.summary = "gated_ffn" if self.gated else "ffn"
+        if not (self.on_cpu or self._is_fused_on_gpu()):
+            self.summary = (
+                f"linear, and the activation on torch (no GPU kernel of {self.summary} has this form)"
+            )
+
+    def _is_fused_on_gpu(self) -> bool:
+        def compute_a_row() -> Any:
+            layer = self.module._modules[self.up.names[0]]
+            row = torch.zeros(1, _extents(layer)[1], dtype=self.dtype, device=layer.weight.device)
+            return self.compute(fetch_now, row)
+
+        return self._fused_kernel.takes(self.operands(fetch_now), compute_a_row)
 
     @staticmethod
     def resembles(module: nn.Module) -> bool:
@@ -382,4 +406,4 @@ class Mlp(Part):
         # Its layers keep their results for a backward pass, where the fused operators would multiply again.
         if not self.takes(x) or (torch.is_grad_enabled() and x.requires_grad):
             return self.stock(*args, **kwargs)
-        return self.compute(fetch_now, x)
+        return self.compute(fetch_now, x) if self.on_cpu or self._is_fused_on_gpu() else self.stock(x)

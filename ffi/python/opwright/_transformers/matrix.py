@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import _operators as ops
 from .aliases import Alias, Checksum, other_users
+from .gpu_kernels import has_kernel
 
 # The type codes in version 1 of a packed weight's header. Later ones have the format's name.
 _QUANTISED = {8: "int8", 9: "w8a8", 10: "int4", 11: "int4"}
@@ -159,6 +161,12 @@ class Matrix:
                 self.aliases.append(Alias(floats, slice(0, len(floats)), loan.is_exposed()))
             self._hold(operand)
 
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Matrix":
+        """A quantised weight on another device, which reads the same bytes."""
+        with _privately():
+            operand = self.operand.to(device)
+            return Matrix(operand, dtype, self.transposed, None if self.up is None else self.up.to(device))
+
     def watch(self, alias: Alias) -> None:
         self.aliases.append(alias)
         self._update_watch()
@@ -254,7 +262,8 @@ class Matrix:
             self.repack(self._operand.clone().share_memory_())
 
     def is_shared(self) -> bool:
-        return bool(self._operand.is_shared())
+        """With other processes. torch says so of all that is on a GPU."""
+        return bool(self._operand.is_cpu and self._operand.is_shared())
 
     def review(self) -> None:
         """Takes in the writes that were not announced, and lets go of what was kept for this thread."""
@@ -329,10 +338,19 @@ class Matrix:
         return tensor.mT if self.transposed else tensor
 
     def _unpacked(self) -> Tensor:
-        floats = ops.unpack(self._operand).to(self.dtype)
-        if self.up is not None:
-            floats = torch.cat((floats, ops.unpack(self.up).to(self.dtype)), -2)
-        return self._oriented(floats).contiguous()
+        halves = [
+            ops.unpack(half if self._device_unpacks else half.cpu()).to(self.device, self.dtype)
+            for half in self.halves()
+        ]
+        return self._oriented(halves[0] if len(halves) == 1 else torch.cat(halves, -2)).contiguous()
+
+    def halves(self) -> list[Tensor]:
+        """The operand as it stands, and `up` if there is one."""
+        return [self._operand] if self.up is None else [self._operand, self.up]
+
+    @cached_property
+    def _device_unpacks(self) -> bool:
+        return self._operand.is_cpu or has_kernel(self.device, lambda: [*map(ops.unpack, self.halves())])
 
     def _update_watch(self) -> None:
         self._is_watched = bool(self.aliases) or (self.is_packed and self._loan is not None)

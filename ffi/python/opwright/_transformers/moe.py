@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from .. import _operators as ops
-from . import interfaces
+from . import interfaces, offload, round_trip
+from .gpu_kernels import FusedKernel
 from .interfaces import ExpertForm
 from .linear import Mlp, check_operand, skip_activation
 from .lora import LowRank
@@ -20,18 +21,19 @@ from .packer import Packer
 from .parts import Fetch, Part, fetch_now
 from .patches import callees, is_patch, is_patched
 from .recognition import Probe, Unrecognised, attempt, require_agreement
-from .replacement import Replacement
+from .replacement import REASON, Replacement
 from .router import Router
 from .trace import Allowed, Trace, trace
 from .training import networks, products
 from .weights import floating_parameter, up_operand_of
 
 # Pickles of format 1 find `Router` here.
-__all__ = ["Experts", "Router"]
+__all__ = ["Experts", "OtherExperts", "Router"]
 
 # Mixtral's loop over the experts, which other classes repeat.
 _EXPERTS_OPERATIONS = ("index", "index_add", "mm", "mul", "zeros_like")
 _GATE_OPERATIONS = ("add", "clamp", "mul", "sigmoid", "silu")
+_ON_HOST = ", on the CPU also when the model is on a GPU"
 _FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated", "_apply_gate")
 
 
@@ -109,14 +111,28 @@ class Experts(Part):
         if self.form and "act_fn" in module._modules:
             skip_activation(self.guard, module, "act_fn")
         self._is_basic = self.form is not None and self.form.is_basic(module)
-        self.summary = "fused_moe" if self.form else "permute, grouped_linear, unpermute (the gate on torch)"
+        self._fused_kernel = FusedKernel()
+        is_fused = self.form is not None and (self.on_cpu or self._is_fused_on_gpu())
+        self.summary = "fused_moe" if is_fused else "permute, grouped_linear, unpermute (the gate on torch)"
+        self._is_on_host = self.on_cpu and offload.is_on_host(module)
+        if self._is_on_host:
+            self.summary += _ON_HOST
+
+    def _is_fused_on_gpu(self) -> bool:
+        def compute_a_row() -> Any:
+            down = self._parameters["down_proj"]
+            width = down.shape[-1 if self.module.is_transposed else -2]
+            row = torch.zeros(1, width, dtype=self.dtype, device=down.device)
+            return self.compute(fetch_now, row, row.new_zeros(1, 1, dtype=torch.int32), row.new_zeros(1, 1))
+
+        return self._fused_kernel.takes(self._operands(fetch_now), compute_a_row)
 
     def _fused_form(self, module: Any, packer: Packer) -> ExpertForm | None:
         """Also guards what that relies on."""
         form = interfaces.declared_form(module)
         if form is not None and form.is_basic(module):
             return form
-        if not self.on_cpu or module.has_post_expert_norm:
+        if module.has_post_expert_norm:
             return None
         try:
             if any(floating_parameter(module, name).dtype is not self.dtype for name in self._bias_names):
@@ -132,7 +148,7 @@ class Experts(Part):
 
     @staticmethod
     def resembles(module: nn.Module) -> bool:
-        return hasattr(module, "is_transposed") and hasattr(module, "has_gate")
+        return interfaces.is_experts(module)
 
     @staticmethod
     def forward_of(module: nn.Module) -> Any:
@@ -259,10 +275,52 @@ class Experts(Part):
             return self._train(low_ranks, rows, ids, weights).to(x.dtype)
         if compute is None:
             is_fused = self.form is not None and not self.wants_gradient(x, weights)
-            compute = self.compute if is_fused else self.in_steps
+            compute = self.compute if is_fused and (self.on_cpu or self._is_fused_on_gpu()) else self.in_steps
         return self.fenced(compute(fetch_now, rows, ids, weights)).to(x.dtype)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_on_host and (device := _gpu_of_rows(args, kwargs)) is not None:
+            return self._from_gpu(device, args, kwargs)
         is_usual = args and isinstance(args[0], Tensor) and not kwargs
         result = self.run_adapted({}, None, *args) if is_usual else None
         return self.stock(*args, **kwargs) if result is None else result
+
+    def _from_gpu(self, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module = self.module
+        if kwargs or len(args) != 3 or not all(isinstance(one, Tensor) for one in args):
+            return round_trip.with_plain_copies(self, device, *args, **kwargs)
+        # The GPU's autocast does not reach the CPU's operations.
+        dtype = module.down_proj.dtype if torch.is_autocast_enabled("cuda") else args[0].dtype
+
+        def compute(x: Tensor, ids: Tensor, weights: Tensor) -> Any:
+            return self(x.to(dtype), ids, weights).to(x.dtype)
+
+        return round_trip.for_rows(module, compute, args, defer=offload.has_shared_expert(module))
+
+
+class OtherExperts(Replacement):
+    """Offloaded experts that `Experts` has not recognised. Their own ``forward`` runs, on the CPU."""
+
+    kind = "experts"
+    summary = "its own forward" + _ON_HOST
+
+    @staticmethod
+    def resembles(module: nn.Module) -> bool:
+        return offload.is_on_host(module)
+
+    @classmethod
+    def recognise(cls, module: Any, packer: Packer) -> Replacement:
+        replacement = cls(module, torch.float32, on_cpu=True)
+        if reason := vars(module).get(REASON):
+            replacement.summary += f" ({reason})"
+        return replacement
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (device := _gpu_of_rows(args, kwargs)) is None:
+            return self.stock(*args, **kwargs)
+        return round_trip.with_plain_copies(self.stock, device, *args, **kwargs)
+
+
+def _gpu_of_rows(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device | None:
+    rows = args[0] if args else next((one for one in kwargs.values() if isinstance(one, Tensor)), None)
+    return rows.device if isinstance(rows, Tensor) and rows.is_cuda else None

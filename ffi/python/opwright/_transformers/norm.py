@@ -11,6 +11,7 @@ from torch.nn import functional
 from transformers.activations import ACT2FN
 
 from .. import _operators as ops
+from .gpu_kernels import has_kernel
 from .packer import Packer
 from .parts import Fetch, Part, fetch_now, in_f32, ones, plus_one
 from .patches import bindings, is_patch
@@ -18,7 +19,7 @@ from .recognition import Probe, Unrecognised, agree, attempt, require_agreement
 from .replacement import Replacement
 from .trace import Allowed, Trace, trace
 from .training.recomputation import recomputable
-from .weights import FLOATS, floating_parameter
+from .weights import FLOATS, floating_parameter, is_reachable
 
 _OPERATIONS = ("_fused_rms_norm", "add", "div", "mean", "mul", "pow", "rsqrt", "sqrt")
 # What ``nn.RMSNorm`` takes for an epsilon of None.
@@ -65,8 +66,25 @@ def _epsilon_read(module: nn.Module, traced: Trace) -> str:
     return used.pop()
 
 
+def _suits_gpu(norm: Part, *inputs: Tensor) -> bool:
+    """A GPU has no kernels for backward passes, and its autocast makes some norms return f32."""
+    return not (norm.wants_gradient(*inputs) or torch.is_autocast_enabled("cuda"))
+
+
+def _reaches_gpu(norm: Part, x: Tensor) -> bool:
+    """For a norm that has no weight, and so no device."""
+    return is_reachable(x) and norm.guard.holds(norm.module) and _suits_gpu(norm, x)
+
+
+def _require_kernel(norm: "GatedNorm | LayerNorm", weight: Tensor, inputs: int) -> None:
+    if weight.is_cuda:
+        rows = [weight.new_zeros(1, len(weight))] * inputs
+        if not has_kernel(weight.device, lambda: norm.compute(fetch_now, *rows)):
+            raise Unrecognised(f"no GPU kernel of {norm.summary} has this form")
+
+
 class Norm(Part):
-    """One with no weight has no ``dtype`` either: it takes rows of any floating type, on the CPU."""
+    """One with no weight has no ``dtype`` either: it takes rows of any floating type, on any device."""
 
     kind = "norm"
     summary = "rms_norm"
@@ -132,6 +150,9 @@ class Norm(Part):
     def accepts(self, dtype: torch.dtype) -> bool:
         return dtype is self.dtype or (self.is_weightless and dtype in FLOATS)
 
+    def reaches(self, x: Tensor) -> bool:
+        return _reaches_gpu(self, x) if self.is_weightless and x.is_cuda else super().reaches(x)
+
     def obstacle(self) -> str | None:
         return self.guard.obstacle(self.module) if self.is_weightless else super().obstacle()
 
@@ -178,8 +199,6 @@ class GatedNorm(Part):
     @classmethod
     def recognise(cls, module: Any, packer: Packer) -> Replacement:
         weight, probe = floating_parameter(module, "weight"), Probe()
-        if not weight.is_cpu:
-            raise Unrecognised("gated_rms_norm has no kernel for a GPU")
         twin, x, gate = probe.miniature(module), _rows(probe, len(weight)), probe.random(2, 3, len(weight))
         # Qwen's looks its function up by name on each call.
         function = ACT2FN.get(name) if type(name := vars(module).get("activation")) is str else None
@@ -196,6 +215,7 @@ class GatedNorm(Part):
                 break
         require_agreement(traced.result, result)
         replacement = cls(module, epsilon, options)
+        _require_kernel(replacement, weight, inputs=2)
         traced.guard(replacement.guard, module, live=[epsilon])
         if tables:
             replacement.guard.keep_global(ACT2FN, str(name))
@@ -225,11 +245,11 @@ class GatedNorm(Part):
             x, gate = given
             fits = (
                 isinstance(gate, Tensor)
-                and gate.is_cpu
+                and gate.device == x.device
                 and gate.dtype is self.dtype
                 and gate.shape == x.shape
             )
-            if fits:
+            if fits and (self.on_cpu or _suits_gpu(self, x, gate)):
                 return self.compute(fetch_now, x, gate)
         return self.stock(*args, **kwargs)
 
@@ -244,14 +264,14 @@ class LayerNorm(Part):
     def __init__(self, module: Any) -> None:
         names = [name for name in ("weight", "bias") if module._parameters.get(name) is not None]
         parameters = [floating_parameter(module, name) for name in names]
-        if not all(parameter.is_cpu for parameter in parameters):
-            raise Unrecognised("layer_norm has no kernel for a GPU")
         if len({parameter.dtype for parameter in parameters}) > 1:
             raise Unrecognised("its weight and bias differ in dtype")
         dtype: Any = parameters[0].dtype if parameters else None
-        super().__init__(module, dtype, on_cpu=True)
+        super().__init__(module, dtype, on_cpu=None if parameters else True)
         self.guard.keep_parameter(module, "weight")
         self.guard.keep_parameter(module, "bias")
+        if parameters:
+            _require_kernel(self, parameters[0], inputs=1)
 
     @staticmethod
     def resembles(module: nn.Module) -> bool:
@@ -281,6 +301,11 @@ class LayerNorm(Part):
 
     def accepts(self, dtype: torch.dtype) -> bool:
         return dtype is self.dtype or (self.dtype is None and dtype in FLOATS)
+
+    def reaches(self, x: Tensor) -> bool:
+        if not x.is_cuda:
+            return super().reaches(x)
+        return _reaches_gpu(self, x) if self.dtype is None else super().reaches(x) and _suits_gpu(self, x)
 
     def obstacle(self) -> str | None:
         return self.guard.obstacle(self.module) if self.dtype is None else super().obstacle()

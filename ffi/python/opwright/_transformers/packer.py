@@ -37,8 +37,6 @@ class Packer:
         self._quantise = partial(ops.pack, quant=quant, group_size=group_size)
         # A bad option is an error before the model has changed.
         self.quantisation = self._name_at(depth=0)
-        if quant is not None and any(parameter.is_cuda for parameter in model.parameters()):
-            raise ValueError(f"accelerate: quant: expected none for a model on a GPU, got {quant!r}")
         self._kept_in_floats = kept_in_floats
         # Latent attention multiplies by a part of this matrix, and by the transpose of the rest.
         latent = [one for one in model.modules() if hasattr(one, "expand_kv") and "kv_b_proj" in one._modules]
@@ -111,13 +109,13 @@ class Packer:
         return TOO_LARGE if copies * sum(weight.nbytes for weight in weights) > self._spare else None
 
     def pack(self, places: Sequence[tuple[nn.Module, str]], transposed: bool = False) -> None:
-        """Stacks these parameters and, on the CPU, packs them. One alone may stay where it lies."""
+        """Stacks these parameters, and packs them unless they stay floats on a GPU. One alone may stay."""
         weights = [floating_parameter(module, name) for module, name in places]
         first, whole = weights[0], _whole_matrix(weights)
         if whole is not None:
             whole.review()
         wanted, held = self.wanted_quantisation(first), self._held_quantisation(first)
-        if whole is not None and (first.is_cuda or (whole.is_packed and wanted in (None, held))):
+        if whole is not None and (first.is_cuda or whole.is_packed) and wanted in (None, held):
             return
         if held and self.is_tied(first):
             return
@@ -125,14 +123,13 @@ class Packer:
             # Quantised rows are not rounded again for the sake of a matrix of their own.
             if (held and wanted in (None, held)) or self.obstacle(weights):
                 return
-            if first.is_cuda and not transposed:
+            if first.is_cuda and not (transposed or wanted):
                 return
 
         self.make_room(sum(weight.nbytes for weight in weights))
         with torch.inference_mode(False), torch.no_grad():
             floats = whole.lend() if whole is not None else _stacked(weights)
-            arrange = Tensor.contiguous if first.is_cuda else self._quantise if wanted else ops.pack
-            operand = arrange(floats.mT if transposed else floats)
+            operand = self._operand(floats.mT if transposed else floats, first)
         del floats
         if whole is not None:
             whole.repack(operand.share_memory_() if whole.is_shared() else operand)
@@ -142,6 +139,13 @@ class Packer:
         for module, _ in places:
             hook_state_dict(module)
         self._move(weights, Matrix(operand, first.dtype, transposed))
+
+    def _operand(self, floats: Tensor, weight: Tensor) -> Tensor:
+        """What the kernels of the weight's device are given for these floats. Only the CPU packs."""
+        if self.wanted_quantisation(weight):
+            packed: Tensor = self._quantise(floats.cpu())
+            return packed.to(weight.device)
+        return floats.to(weight.device).contiguous() if weight.is_cuda else ops.pack(floats)
 
     def _move(self, weights: Sequence[Tensor], matrix: Matrix) -> None:
         """Makes each weight stand for its rows of the matrix."""

@@ -43,7 +43,7 @@ class Probe:
         twin = type(module).__new__(type(module))
         state = vars(twin)
         state.update(vars(module))
-        for own in ("forward", "__reduce_ex__", "_compiled_call_impl"):
+        for own in ("forward", "__reduce_ex__", "_apply", "_compiled_call_impl"):
             state.pop(own, None)
         state.update(
             {key: OrderedDict() for key in state if "_hooks" in key and isinstance(state[key], dict)}

@@ -14,6 +14,9 @@ from .guard import Guard
 from .invariance import invariant_kind, is_invariant
 from .packer import Packer
 
+# On a module: why it stays on torch.
+REASON = "_opwright_reason"
+
 
 class Replacement:
     """A module's ``forward`` on opwright. The module keeps its class, its children and its names.

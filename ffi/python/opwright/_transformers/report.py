@@ -6,13 +6,13 @@ from torch import nn
 
 from .._report import Entry, Report, Weight, size_text
 from . import interfaces
-from .accelerate import REASON, REPLACEMENTS, WEIGHT_REASONS, matrices_of
+from .accelerate import REPLACEMENTS, WEIGHT_REASONS, matrices_of
 from .adapters import Adapter
 from .attention import Attention
 from .linear import Mlp, adapted_children
 from .programs.layer import Layer
 from .programs.recorded import Recorded
-from .replacement import Replacement, replacement_of
+from .replacement import REASON, Replacement, replacement_of
 from .weights import matrix_of
 
 _DTYPES = {"torch.float32": "f32", "torch.float16": "f16", "torch.bfloat16": "bf16"}

@@ -163,7 +163,7 @@ class PackedWeight(StandIn):
         return self
 
     def is_shared(self) -> bool:
-        return self.matrix.is_shared()
+        return self.is_cuda or self.matrix.is_shared()
 
     def packed_reduction(self) -> tuple[Any, ...]:
         """How the parameter is copied, and how it is pickled as part of a module."""

@@ -85,6 +85,8 @@ class Model(Recorded):
 
     @classmethod
     def recognise(cls, module: Any, packer: Packer) -> Replacement:
+        if any(weight.is_cuda for weight in module.parameters()):
+            raise Unrecognised("it is on a GPU")
         return cls.examine(module)
 
     @classmethod
