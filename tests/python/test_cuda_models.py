@@ -91,6 +91,28 @@ def test_a_move_may_change_the_dtype_and_copies_move_alike():
     assert quantised(copy.deepcopy(twin).cpu()) == before and twin.device.type == "cuda"
 
 
+def test_gradients_move_with_their_weights():
+    model = opwright.accelerate(build("qwen2", **SIZES), "int8", skip="down_proj").train()
+    model(torch.tensor([[3, 4]])).logits.sum().backward()
+    gradients = [one.grad.clone() for one in model.parameters()]
+    assert_same([one.grad for one in model.cuda().parameters()], [one.cuda() for one in gradients])
+
+
+def test_a_build_with_no_gpu_kernels_leaves_the_gpu_to_torch(monkeypatch, tmp_path):
+    for module in ("weights", "devices"):
+        monkeypatch.setattr(f"opwright._transformers.{module}.gpus", lambda: (0, "it has no GPU code"))
+    with pytest.raises(ValueError, match="device_map: expected the CPU, since it has no GPU code"):
+        opwright.from_pretrained(tmp_path, device_map="cuda")
+    model = opwright.accelerate(build("qwen3_moe", **MOE), "int8", experts_device="cpu")
+    expected = logits_of(model)
+    with pytest.warns(UserWarning, match="no kernels for cuda:0, so quantised weights become floats"):
+        model.cuda().set_attn_implementation("sdpa")
+    assert quantised(model).keys() == {
+        f"model.layers.0.mlp.experts.{name}_proj" for name in ("gate_up", "down")
+    }
+    assert_close(logits_of(model), expected)
+
+
 def test_a_write_to_a_quantised_weight_reaches_the_kernels():
     model = opwright.accelerate(build("qwen3_moe", **MOE).cuda(), "int8")
     with torch.no_grad(), pytest.warns(UserWarning, match="a packed weight was written to"):

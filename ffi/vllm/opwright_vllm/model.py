@@ -14,10 +14,9 @@ import opwright
 from opwright._checkpoints import loading
 from opwright._checkpoints.checkpoint import Description, model_class
 from opwright._checkpoints.source import HUB_OPTIONS
-from opwright._transformers.accelerate import REASON
 from opwright._transformers.programs.decoder import Decoder
 from opwright._transformers.recognition import Unrecognised
-from opwright._transformers.replacement import replacement_of
+from opwright._transformers.replacement import REASON, replacement_of
 
 # The most by which two heads on one decoder may differ, relative to the logits. Both round them.
 _ROUNDING = 0.05

@@ -87,6 +87,11 @@ def _run(name, *args, **kwargs):
         return value
 
     host_args = [down(arg) for arg in args]
+    # A number that torch's C++ has passed for a tensor comes here as a number again.
+    for index, (arg, parameter) in enumerate(zip(args, operation._schema.arguments, strict=False)):
+        is_wrapped = isinstance(arg, int | float) and parameter.type == torch.TensorType.get()
+        if is_wrapped and not torch._C._should_allow_numbers_as_tensors(packet):
+            host_args[index] = torch.tensor(arg, device="cpu")
     host_kwargs = {key: down(value) for key, value in kwargs.items()}
     if len(devices) > 1:
         found = " and ".join(sorted(map(str, devices)))

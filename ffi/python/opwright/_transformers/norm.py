@@ -78,7 +78,7 @@ def _reaches_gpu(norm: Part, x: Tensor) -> bool:
 
 def _require_kernel(norm: "GatedNorm | LayerNorm", weight: Tensor, inputs: int) -> None:
     if weight.is_cuda:
-        rows = [weight.new_zeros(1, len(weight))] * inputs
+        rows: list[Any] = [weight.new_zeros(1, len(weight))] * inputs
         if not has_kernel(weight.device, lambda: norm.compute(fetch_now, *rows)):
             raise Unrecognised(f"no GPU kernel of {norm.summary} has this form")
 

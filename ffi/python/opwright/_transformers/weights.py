@@ -235,7 +235,7 @@ def exchange(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     steps: list[partial[Any]] = []
     for kept, other in pairs:
         if kept.grad is not None and (kept.grad.shape, kept.grad.dtype) == (other.shape, other.dtype):
-            other.grad = kept.grad
+            other.grad = kept.grad.to(other.device)
         if kept.requires_grad and kept._use_count() > 1:
             torch.autograd.graph.get_gradient_edge(kept).node.register_prehook(_refuse_backward)
         steps += [
