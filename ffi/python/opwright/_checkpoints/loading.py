@@ -35,11 +35,8 @@ def load(name: str | os.PathLike[str], quant: str | None, options: dict[str, Any
     source = Source(name, options)
     group_size, skip = options.pop("group_size", None), options.pop("skip", None)
     invariant = options.pop("invariant", False)
-    device, experts_device = (
-        devices.of_map(options.pop("device_map", None)),
-        options.pop("experts_device", None),
-    )
-    if experts_device is not None:
+    device = devices.of_map(options.pop("device_map", None))
+    if (experts_device := options.pop("experts_device", None)) is not None:
         devices.named("experts_device", experts_device)
     _refuse_code(options)
     for refused in options.keys() & ("quantization_config", "state_dict", "output_loading_info"):

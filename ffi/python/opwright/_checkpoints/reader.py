@@ -95,11 +95,8 @@ class Reader(Packer):
         first, runs = deferred[0], merged([run for weight in deferred for run in weight.runs])
         self.make_room(sum(run.nbytes for run in runs))
         is_quantised = any(run.is_quantised for run in runs)
-        if (
-            first.is_cuda
-            and len(deferred) == 1
-            and not (is_quantised or transposed or self.wanted_quantisation(first))
-        ):
+        stays_plain = first.is_cuda and not (is_quantised or self.wanted_quantisation(first))
+        if stays_plain and len(deferred) == 1 and not transposed:
             return self._read_floats(first)
         if is_quantised:
             has_rows_as_needed = first.transposed == transposed

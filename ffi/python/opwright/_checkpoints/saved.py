@@ -137,9 +137,8 @@ def _contents(state: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]
             storages.add(storage.data_ptr())
             continue
         if (own := names.setdefault(matrix, f"{name}.packed")) not in matrices:
-            tensors |= {
-                key: half.cpu() for key, half in zip((own, f"{own}.up"), matrix.halves(), strict=False)
-            }
+            for key, half in zip((own, f"{own}.up"), matrix.halves(), strict=False):
+                tensors[key] = half.cpu()
             dtype = str(matrix.dtype).removeprefix("torch.")
             matrices[own] = {"dtype": dtype, "transposed": matrix.transposed, "parameters": {}}
         matrices[own]["parameters"][name] = {"first_row": tensor.rows.start, "shape": list(tensor.shape)}

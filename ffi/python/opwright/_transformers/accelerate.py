@@ -97,10 +97,9 @@ def assign_experts(model: nn.Module, device: torch.device | None) -> None:
     if device is None:
         return
     offload.mark(model, on_host=device == CPU)
-    for module in offload.experts_of(model).values() if device != CPU else ():
-        if isinstance(replacement_of(module), OtherExperts):
-            del module.forward
-        moving.place(module, device)
+    if device != CPU:
+        for module in offload.experts_of(model).values():
+            moving.place(module, device)
 
 
 def prepare_for_moves(model: nn.Module) -> None:

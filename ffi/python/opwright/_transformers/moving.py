@@ -52,11 +52,7 @@ class _Conversion:
             return tensor
         if device == outcome.device:
             return self._convert(tensor)
-        return (
-            tensor
-            if (tensor.device, tensor.dtype) == (device, outcome.dtype)
-            else tensor.to(device, outcome.dtype)
-        )
+        return tensor.to(device, outcome.dtype)
 
 
 def _tensors(module: nn.Module) -> list[Tensor]:
@@ -88,13 +84,11 @@ class Mover:
         if isinstance(convert, _Conversion):
             return type(module)._apply(module, convert, *args, **kwargs)
         conversion = _Conversion(module, convert)
-        destination = conversion.destination
-        loses_formats = not conversion.keeps_formats and any(map(_is_quantised, module.parameters()))
-        if loses_formats and destination is not None and not destination.is_meta:
-            message = (
-                f"this build has no kernels for {destination.device}, so quantised weights become floats"
-            )
-            warnings.warn(message, stacklevel=3)
+        destination: Any = conversion.destination
+        has_no_kernels = destination is not None and not (conversion.keeps_formats or destination.is_meta)
+        if has_no_kernels and any(map(_is_quantised, module.parameters())):
+            message = f"this build has no kernels for {destination.device}"
+            warnings.warn(f"{message}, so quantised weights become floats there", stacklevel=3)
         result = type(module)._apply(module, conversion, *args, **kwargs)
         if conversion.keeps_formats:
             accelerate(module, None, None, None)

@@ -71,3 +71,4 @@ def mark(model: nn.Module, on_host: bool) -> None:
             vars(module).update({_ON_HOST: True, _HAS_SHARED_EXPERT: is_shared})
         else:
             vars(module).pop(_ON_HOST, None)
+            vars(module).pop(_HAS_SHARED_EXPERT, None)
