@@ -535,7 +535,7 @@ def pack(
     `w8a8` is `int8` with one scale for each row of the input; K must not exceed 131072. With a
     `group_size`, it has a scale for each group and no offsets, and the input a scale for each 32
     values. `w4a8` has the values of `int4`, and such an input. With all of these, a row's result
-    has the same bits in any batch. So it has with `fp8`, except for bf16 rows on a matrix unit.
+    on the CPU has the same bits in any batch. So it has with `fp8`, except for bf16 rows on a matrix unit.
     A channel, a group or a row that is not finite gives NaN.
 
     Except with `fp8`, a channel or a group that already lies on a grid `scale * (code - offset)`

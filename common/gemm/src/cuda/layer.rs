@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use opwright_core::gpu::{Gpu, Launcher};
-use opwright_core::{DType, Layout, Phase, Result, View, ViewMut, WorkspaceLayout, ensure};
+use opwright_core::{DType, Layout, Phase, Result, ViewMut, WorkspaceLayout, ensure};
 
 use super::quantised::QuantisedProduct;
 use super::{Grouping, NamedWeight, Operands, Problem, Product, Routing};
@@ -47,18 +47,11 @@ enum Route {
 impl NamedWeight {
     /// A weight that multiplies rows of `dtype`. Packed floats are refused, as they gain nothing on a GPU.
     pub fn for_rows(argument: &'static str, layout: &Layout, dtype: DType) -> Result<Self> {
-        let shape = WeightShape::new(argument, layout)?.times(dtype);
+        let shape = Self::new(argument, layout)?.shape.times(dtype);
         let expected = "a plain weight or a quantised one, as the GPU has no product with packed floats";
         ensure!(shape.form != Form::Packed || shape.coding.is_some(), Unsupported, argument, expected, shape);
         let expected = "f32, like x, as the GPU has no kernel for a 16-bit weight with f32 rows";
         ensure!(!shape.widened, Unsupported, argument, expected, shape);
-        ensure!(
-            shape.coding.is_none() || shape.inner >> 32 == 0,
-            Unsupported,
-            argument,
-            "a K below 2^32",
-            shape
-        );
         Ok(Self { argument, shape })
     }
 
@@ -118,17 +111,17 @@ impl Layer {
     pub fn run(&self, launcher: &Launcher, operands: &Operands, out: &ViewMut) -> Result<()> {
         assert!(operands.x.rows() == self.problem.rows);
         // SAFETY: each row is its own.
-        unsafe { self.run_routed(launcher, (operands, None), Routing::default(), out) }
+        unsafe { self.run_routed(launcher, operands, Routing::default(), out) }
     }
 
-    /// As [`Layer::run`], with a separate `up` weight if one was planned, and rows that are gathered or scattered.
+    /// As [`Layer::run`], with rows that are gathered or scattered.
     ///
     /// # Safety
     /// As for [`Product::run_routed`].
     pub(super) unsafe fn run_routed(
         &self,
         launcher: &Launcher,
-        (operands, up): (&Operands, Option<&View>),
+        operands: &Operands,
         routing: Routing,
         out: &ViewMut,
     ) -> Result<()> {
@@ -141,7 +134,7 @@ impl Layer {
             }
             // SAFETY: likewise.
             Route::Quantised(product) => unsafe {
-                product.run(launcher, &self.problem, (operands, up), routing, out)
+                product.run(launcher, &self.problem, operands, routing, out)
             },
         }
     }

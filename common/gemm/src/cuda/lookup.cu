@@ -47,7 +47,7 @@ struct Floats : Independent {
     static OW_DEVICE void run(const Params& p, Shared&) {
         Quotient at = divide(blockIdx.x, row_blocks(p, THREADS * N));
         i64 picked = picked_row(p, at.whole);
-        bool is_bad = is_damaged(p.header) || picked < 0;
+        bool is_bad = votes(is_damaged(p.header, read_header_word(p.header))) || picked < 0;
         i64 k = (at.rest * THREADS + threadIdx.x) * N;
         if (k >= p.inner) return;
         T* to = row<T>(p.out, at.whole) + k;
@@ -82,7 +82,7 @@ struct Codes {
             rows = least<u64>(PANEL, p.columns - panel.rest * PANEL);
         }
         i64 picked = picked_row(p, first_row);
-        bool is_bad = is_damaged(p.header) || picked < 0;
+        bool is_bad = votes(is_damaged(p.header, read_header_word(p.header))) || picked < 0;
         i64 first = at.rest * SUPERBLOCK;
         int values = least<i64>(SUPERBLOCK, p.inner - first);
         if (is_bad || values == 0) {

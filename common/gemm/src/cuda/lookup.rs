@@ -1,7 +1,7 @@
 //! Rows of a plain or packed weight as floats.
 
 use opwright_core::gpu::{Grid, LANES, Launcher, VECTOR, whole_vectors};
-use opwright_core::{Layout, Phase, Result, Tiling, View, ViewMut, ensure, kernel};
+use opwright_core::{Layout, Phase, Result, Tiling, View, ViewMut, kernel};
 
 use super::NamedWeight;
 use super::params::{ELEMENT_THREADS, LookupParams, PackedFormat};
@@ -19,16 +19,10 @@ pub struct Lookup {
 impl Lookup {
     /// For the rows of a weight `[N, K]` that so many ids name, or without them for all the rows of a packed one.
     pub fn new(argument: &'static str, weight: &Layout, picked_rows: Option<usize>) -> Result<Self> {
-        let shape = WeightShape::new(argument, weight)?;
+        let weight = NamedWeight::new(argument, weight)?;
+        let shape = weight.shape;
         assert!(if picked_rows.is_some() { !shape.grouped } else { shape.form == Form::Packed });
-        ensure!(
-            shape.coding.is_none() || shape.inner >> 32 == 0,
-            Unsupported,
-            argument,
-            "a K below 2^32",
-            shape
-        );
-        Ok(Self { weight: NamedWeight { argument, shape }, picked_rows })
+        Ok(Self { weight, picked_rows })
     }
 
     fn rows(&self) -> usize {

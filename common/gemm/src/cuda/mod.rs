@@ -30,6 +30,8 @@ pub struct Operands<'a> {
     pub x: View<'a>,
     /// `[N, K]` or `[E, N, K]`.
     pub weight: View<'a>,
+    /// The up projection of a [`Network`]'s gate, if that is a weight of its own.
+    pub up: Option<View<'a>>,
     /// `[N]` or `[E, N]`.
     pub bias: Option<View<'a>>,
     /// Applied after the bias.
@@ -52,7 +54,7 @@ pub struct Routing {
 impl<'a> Operands<'a> {
     /// A product with nothing more.
     pub fn new(x: View<'a>, weight: View<'a>) -> Self {
-        Self { x, weight, bias: None, activation: None, groups: None }
+        Self { x, weight, up: None, bias: None, activation: None, groups: None }
     }
 }
 
@@ -113,7 +115,7 @@ impl Product {
         let (Operands { x, weight, groups, .. }, problem) = (operands, &self.problem);
         let (shape, dtype) = (problem.weight, x.dtype());
         assert!(weight.shape() == shape.plain()?.shape() && weight.dtype() == shape.dtype);
-        assert!([dtype, DType::F32].contains(&out.dtype()));
+        assert!([dtype, DType::F32].contains(&out.dtype()) && operands.up.is_none());
         let grouping = problem.check(operands, out);
 
         let epilogue = || problem.epilogue(operands, out);

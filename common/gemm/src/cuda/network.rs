@@ -27,9 +27,9 @@ pub struct NetworkProblem {
     pub up: UpWeights<NamedWeight>,
     /// Likewise.
     pub down: NamedWeight,
-    /// The types of the biases that there are.
+    /// The type of the bias up, if there is one.
     pub up_bias: Option<DType>,
-    #[allow(missing_docs)]
+    /// Likewise.
     pub down_bias: Option<DType>,
     /// Of a gated network.
     pub gate: GateOptions,
@@ -40,10 +40,8 @@ pub struct NetworkProblem {
 /// The tensors of one network.
 #[derive(Clone, Copy)]
 pub struct NetworkOperands<'a> {
-    /// The rows, the groups, the activation, the first weight up, and the bias of all the weights up.
+    /// The rows, the groups, the activation, the weights up, and the bias of all their columns.
     pub first: Operands<'a>,
-    /// The up projection, if it is a weight of its own.
-    pub up: Option<View<'a>>,
     /// The weight that projects down.
     pub down: View<'a>,
     /// Its bias.
@@ -161,18 +159,15 @@ impl Network {
         // SAFETY: the caller answers for the slots, and the hidden rows are in the order of the layers' own.
         unsafe {
             match &self.gating {
-                None => self.first.run_routed(
-                    launcher,
-                    (&operands.first, operands.up.as_ref()),
-                    gathering,
-                    &hidden,
-                ),
+                None => self.first.run_routed(launcher, &operands.first, gathering, &hidden),
                 Some(gating) => self.gate_apart(launcher, gating, operands, gathering, &hidden),
             }?;
-            self.down.run_routed(launcher, (&down, None), Routing { gathers: None, ..routing }, out)
+            self.down.run_routed(launcher, &down, Routing { gathers: None, ..routing }, out)
         }
     }
 
+    /// Sums the gate and the up projection in `f32`, and then makes the hidden rows of them.
+    ///
     /// # Safety
     /// As for [`Network::run_routed`].
     unsafe fn gate_apart(
@@ -186,16 +181,14 @@ impl Network {
         let mut sums = launcher.tensor(gating.sums.0, gating.sums.1);
         let width = hidden.width();
         let columns = self.problem.up.first().shape.columns;
-        let layers = [Some((&self.first, operands.first.weight)), gating.up.as_ref().zip(operands.up)];
+        let layers = [Some((&self.first, operands.first.weight)), gating.up.as_ref().zip(operands.first.up)];
         for (index, (layer, weight)) in layers.into_iter().flatten().enumerate() {
             let own = index * columns..(index + 1) * columns;
             let bias =
                 operands.first.bias.map(|bias| bias.slice(bias.rank() - 1, own.clone())).transpose()?;
-            let summing = Operands { weight, bias, activation: None, ..operands.first };
+            let summing = Operands { weight, up: None, bias, activation: None, ..operands.first };
             // SAFETY: the caller's promise.
-            unsafe {
-                layer.run_routed(launcher, (&summing, None), routing, &sums.reborrow().slice(1, own)?)
-            }?;
+            unsafe { layer.run_routed(launcher, &summing, routing, &sums.reborrow().slice(1, own)?) }?;
         }
 
         let is_interleaved = matches!(self.problem.up, UpWeights::Interleaved(_));

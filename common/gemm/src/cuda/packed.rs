@@ -1,7 +1,7 @@
 //! A packed weight as kernels are told of it: its format as data, and the header that it must have.
 
-use opwright_core::View;
 use opwright_core::gpu::{Launcher, Rows};
+use opwright_core::{Layout, Result, View, ensure};
 use opwright_simd::FloatKind;
 
 use super::params::{
@@ -206,6 +206,13 @@ pub struct NamedWeight {
 }
 
 impl NamedWeight {
+    pub(super) fn new(argument: &'static str, layout: &Layout) -> Result<Self> {
+        let shape = WeightShape::new(argument, layout)?;
+        let fits = shape.coding.is_none() || u32::try_from(shape.inner).is_ok();
+        ensure!(fits, Unsupported, argument, "a K below 2^32, for a quantised weight on a GPU", shape);
+        Ok(Self { argument, shape })
+    }
+
     /// Panics unless `weight` is this one. Returns the address of its first panel, or of its first row.
     pub(super) fn address(&self, weight: &View) -> u64 {
         let shape = WeightShape::new(self.argument, weight).expect("it has been planned");
@@ -237,7 +244,7 @@ impl NamedWeight {
         HeaderCheck {
             found: weight.filter(has_header).map_or(0, |weight| Rows::from(weight).data),
             damage: launcher.report(report.expect("every weight's name is listed")),
-            expected: format::header(&self.shape),
+            expected: bytemuck::cast(format::header(&self.shape)),
         }
     }
 }

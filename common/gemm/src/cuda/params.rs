@@ -110,7 +110,7 @@ pub(crate) const QUANTISED_TILES: [QuantisedTile; 3] = [
 ];
 pub(crate) const QUANTISED_STAGES: u32 = 2;
 /// The shared memory that the kernel declares itself.
-pub(crate) const QUANTISED_DECLARED_BYTES: u32 = 448;
+pub(crate) const QUANTISED_DECLARED_BYTES: u32 = 496;
 /// What a superblock of a prepared row has beside its values.
 pub(crate) const ACTIVATION_TERM_BYTES: u32 = 144;
 /// The most teams that prepare one row.
@@ -229,7 +229,7 @@ pub(crate) struct HeaderCheck {
     /// The weight's address, or 0 if there is nothing to check.
     pub(crate) found: u64,
     pub(crate) damage: Report,
-    pub(crate) expected: [u8; 64],
+    pub(crate) expected: [u32; 16],
 }
 
 /// What the values of a row are rounded by.

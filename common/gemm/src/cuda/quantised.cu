@@ -12,13 +12,17 @@ namespace {
 template <class V, int>
 struct Prepare {
     using Params = QuantisedInput;
-    using Shared = TeamMagnitudes;
+    using Shared = InputRow;
     static constexpr int THREADS = PREPARE_TEAMS * LANES, BLOCKS = 2;
 
-    static OW_DEVICE void run(const Params& p, Shared& shared) {
+    static OW_DEVICE void run(const Params& p, InputRow& input) {
         Work work = find_work<1>(p, blockIdx.x);
         if (work.rows <= 0 || work.group < 0) return;
-        prepare_row(p, work, shared, reinterpret_cast<Activations<V>*>(p.prepared) + work.first, p.rows);
+        input.open<V>(p, work);
+        auto* prepared = reinterpret_cast<Activations<V>*>(p.prepared) + work.first;
+        _Pragma("unroll 1") for (i64 superblock = team(); superblock * SUPERBLOCK < p.inner; superblock += blockDim.x / LANES) {
+            input.prepare(p, superblock, prepared[superblock * p.rows]);
+        }
     }
 };
 
@@ -31,8 +35,10 @@ struct Quantised {
 
     // The memory that `TeamLayout` describes follows it.
     struct Shared {
-        TeamMagnitudes magnitudes;
+        InputRow input;
         StepFields steps[BLOCK_STEPS];
+        // It waits here for the epilogue, which leaves its registers to the products.
+        Work work;
     };
     static_assert(sizeof(Shared) == QUANTISED_DECLARED_BYTES);
 
@@ -52,15 +58,15 @@ struct Quantised {
         return reinterpret_cast<const u8*>(is_up ? p.up_weight : p.weight) + group * p.group_bytes + panel * p.format.layout.panel_bytes;
     }
 
-    // Sums this team's share of K. Returns whether it has found a damaged header.
-    static OW_DEVICE bool sweep(const Params& p, const Work& work, Share share, Shared& shared, Sums (&sums)[TILES]) {
+    // Sums this team's share of K.
+    static OW_DEVICE void sweep(const Params& p, const Work& work, Share share, Shared& shared, Sums (&sums)[TILES]) {
         const PackedFormat& format = p.format;
         const TeamLayout& teams = p.teams;
         u8* memory = reinterpret_cast<u8*>(&shared + 1);
         auto* activations = reinterpret_cast<Activations<V>*>(memory + teams.activations_at);
         const u8* panel = find_panel(p, work.group, share.panel);
-        // A single row is prepared here, which saves a launch, and stays for all of K.
-        bool is_resident = VARIANT == 0 && !p.input.prepared;
+        // A single row is prepared here, while the weight is on its way. That saves a launch.
+        bool prepares = VARIANT == 0 && !p.input.prepared;
         auto weight_stage = [&](u32 step) {
             int bytes = format.layout.prefix_bytes + format.layout.superblock_bytes;
             return memory + teams.weights_at + (team() * STAGES + step % STAGES) * bytes;
@@ -71,7 +77,7 @@ struct Quantised {
             u32 superblock = step * teams.splits + share.split;
             bool exists = superblock < format.layout.superblocks;
             if (exists && panel) fetch_superblock(format.layout, panel, superblock, weight_stage(step));
-            if (exists && !is_resident) {
+            if (exists && !prepares) {
                 const auto* from = reinterpret_cast<const Activations<V>*>(p.input.prepared) + superblock * p.input.rows + work.first;
                 constexpr int N = VECTOR<f32>;
                 int words = work.rows * sizeof(Activations<V>) / sizeof(f32);
@@ -86,16 +92,16 @@ struct Quantised {
             u32 step = threadIdx.x / STEP_FIELDS;
             shared.steps[step][threadIdx.x % STEP_FIELDS] = format.steps[step][threadIdx.x % STEP_FIELDS];
         }
-        if (is_resident) prepare_row(p.input, work, shared.magnitudes, activations, 1);
-        // The last team has the least to prepare.
-        bool damaged = threadIdx.x + LANES >= blockDim.x && (is_damaged(p.header) || is_damaged(p.up_header));
+        if (prepares) shared.input.template open<V>(p.input, work);
 
         PanelProduct<V, TILES> product(teams.rows);
         auto* scales = reinterpret_cast<PanelScales*>(memory) + team() * (SUPERBLOCK_BLOCKS << format.group_log);
         _Pragma("unroll 1") for (u32 step = 0; step * teams.splits < format.layout.superblocks; step++) {
-            await_fetches<STAGES - 1>();
             u32 index = step * teams.splits + share.split;
-            if (panel && index < format.layout.superblocks) {
+            bool exists = index < format.layout.superblocks;
+            if (exists && prepares && share.panel == 0) shared.input.prepare(p.input, index, *row_stage(step));
+            await_fetches<STAGES - 1>();
+            if (exists && panel) {
                 Superblock superblock(format.layout, weight_stage(step), index);
                 auto put = [&](int group, GroupScale found) {
                     f32 minimum = format.has_zero_point ? found.scale * (found.shift - found.offset) : found.offset;
@@ -104,33 +110,18 @@ struct Quantised {
                 if constexpr (SAME<V, i8>) read_scales(format, superblock, put);
                 else read_float_scales(format, superblock.bytes, put);
                 sync_team();
-                const Activations<V>* rows = is_resident ? activations + index : row_stage(step);
-                product.add(format, {superblock, shared.steps, scales, rows, work.rows}, sums);
+                product.add(format, {superblock, shared.steps, scales, row_stage(step), work.rows}, sums);
             }
             __syncthreads();
             fill(step + STAGES);
         }
-        return damaged;
     }
 
-    static OW_DEVICE void run(const Params& p, Shared& shared) {
-        Work work = find_work<ROWS>(p.input, blockIdx.x / p.column_tiles);
-        if (work.rows <= 0) return;
-        Share share = {int(team() % p.teams.panels), int(team() / p.teams.panels)};
-        Sums sums[TILES] = {};
-        bool damaged = work.group >= 0 && sweep(p, work, share, shared, sums);
+    // Each row of sums is a vector longer than it need be, so that rows start in different banks.
+    static OW_DEVICE int sums_pitch(const Params& p) { return p.teams.panels * PANEL + VECTOR<f32>; }
 
-        // Rows that are a vector longer than they need be start in different banks.
-        int pitch = p.teams.panels * PANEL + VECTOR<f32>;
-        f32* parts = reinterpret_cast<f32*>(&shared + 1);
-        OW_UNROLL
-        for (int i = 0; i < 2 * TILES; i++) {
-            int index = i / 2 * TILE_ROWS + 2 * row_pair() + i % 2;
-            f32* to = parts + (share.split * p.teams.rows + index) * pitch + share.panel * PANEL + 2 * channel_pair();
-            if (index < work.rows) store<true>(to, 2, Pack<f32, 2>::of([&](int side) { return sums[i / 2][2 * side + i % 2]; }));
-        }
-        f32 start = __syncthreads_or(damaged) ? NOT_A_NUMBER : work.first_sum();
-
+    // Adds the teams' `parts`, which are `[splits][rows][pitch]`, to `start`, and stores the results.
+    static OW_DEVICE void finish_tile(const Params& p, Work work, const f32* parts, f32 start) {
         int width = output_panels(p) * PANEL;
         _Pragma("unroll 1") for (u32 item = threadIdx.x * 4; item < u32(work.rows * width); item += blockDim.x * 4) {
             int index = item / width;
@@ -139,7 +130,7 @@ struct Quantised {
             auto total = [&](int first) {
                 Four four = Four::of([&](int) { return start; });
                 _Pragma("unroll 1") for (u32 split = 0; split < p.teams.splits; split++) {
-                    Four part = load<true>(parts + (split * p.teams.rows + index) * pitch + first + item % width, 4);
+                    Four part = load<true>(parts + (split * p.teams.rows + index) * sums_pitch(p) + first + item % width, 4);
                     four = Four::of([&](int i) { return four[i] + part[i]; });
                 }
                 return four;
@@ -152,6 +143,28 @@ struct Quantised {
             else if (p.narrow_dtype == F16) finish_as<false, f16>(p.epilogue, work.group, to, column, gates, ups);
             else finish_as<false, bf16>(p.epilogue, work.group, to, column, gates, ups);
         }
+    }
+
+    static OW_DEVICE void run(const Params& p, Shared& shared) {
+        Work work = find_work<ROWS>(p.input, blockIdx.x / p.column_tiles);
+        if (work.rows <= 0) return;
+        if (threadIdx.x == 0) shared.work = work;
+        Share share = {int(team() % p.teams.panels), int(team() / p.teams.panels)};
+        Sums sums[TILES] = {};
+        auto header = [&]() -> const HeaderCheck& { return fresh_lane() < HEADER_WORDS ? p.header : p.up_header; };
+        u32 header_word = team() == 0 ? read_header_word(header()) : 0;
+        if (work.group >= 0) sweep(p, work, share, shared, sums);
+        bool damaged = team() == 0 && is_damaged(header(), header_word);
+
+        f32* parts = reinterpret_cast<f32*>(&shared + 1);
+        OW_UNROLL
+        for (int i = 0; i < 2 * TILES; i++) {
+            int index = i / 2 * TILE_ROWS + 2 * row_pair() + i % 2;
+            f32* to = parts + (share.split * p.teams.rows + index) * sums_pitch(p) + share.panel * PANEL + 2 * channel_pair();
+            if (index < work.rows) store<true>(to, 2, Pack<f32, 2>::of([&](int side) { return sums[i / 2][2 * side + i % 2]; }));
+        }
+        damaged = __syncthreads_or(damaged);
+        finish_tile(p, shared.work, parts, damaged ? NOT_A_NUMBER : shared.work.first_sum());
     }
 };
 

@@ -4,7 +4,7 @@ use opwright_core::gpu::{Gpu, Grid};
 use opwright_core::{DType, Layout, Phase, Region, Result, WorkspaceLayout, ensure};
 
 use super::params::{FINISH_THREADS, PLAIN_TILES, PRODUCT_THREADS, ProductTile, TENSOR_TILES};
-use crate::{Activation, Form, WeightShape};
+use crate::{Form, WeightShape};
 
 /// What cuBLASLt asks for on Hopper.
 pub(super) const LIBRARY_SCRATCH: usize = 32 << 20;
@@ -63,15 +63,6 @@ impl Problem {
             weight
         );
         Ok(Self { rows, weight, grouping: Grouping::One, gated: false, finishes: false })
-    }
-
-    /// The same product with this bias and activation.
-    #[must_use]
-    pub fn finished_by(self, bias: Option<Layout>, activation: Option<Activation>) -> Self {
-        Self {
-            finishes: activation.is_some() || bias.is_some_and(|bias| bias.dtype() != self.weight.dtype),
-            ..self
-        }
     }
 
     /// Those of the output.

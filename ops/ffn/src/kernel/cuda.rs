@@ -14,7 +14,7 @@ pub(crate) fn ffn(
     launcher: &Launcher,
 ) -> Result<()> {
     let first = Operands { bias: up_bias, activation: Some(activation), ..Operands::new(x, up) };
-    tiling.network.run(launcher, &NetworkOperands { first, up: None, down, down_bias }, &outputs[0])
+    tiling.network.run(launcher, &NetworkOperands { first, down, down_bias }, &outputs[0])
 }
 
 pub(crate) fn gated_ffn(
@@ -23,6 +23,7 @@ pub(crate) fn gated_ffn(
     tiling: &FfnTiling,
     launcher: &Launcher,
 ) -> Result<()> {
-    let first = Operands { bias: gate_up_bias, activation: Some(activation), ..Operands::new(x, gate_up) };
-    tiling.network.run(launcher, &NetworkOperands { first, up, down, down_bias }, &outputs[0])
+    let first =
+        Operands { up, bias: gate_up_bias, activation: Some(activation), ..Operands::new(x, gate_up) };
+    tiling.network.run(launcher, &NetworkOperands { first, down, down_bias }, &outputs[0])
 }

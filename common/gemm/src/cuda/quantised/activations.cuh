@@ -45,7 +45,7 @@ OW_DEVICE Eight read_eight_of(const QuantisedInput& input, const u8* x, i64 grou
 
 template <class V>
 OW_DEVICE Eight read_eight(const QuantisedInput& input, const u8* x, i64 group, i64 superblock) {
-    i64 first = superblock * SUPERBLOCK + lane() * LANE_VALUES;
+    i64 first = superblock * SUPERBLOCK + fresh_lane() * LANE_VALUES;
     if (first >= input.inner) return {};
     if constexpr (!SAME<V, i8>) return read_eight_of<V>(input, x, group, first);
     else if (input.x.dtype == BF16) return read_eight_of<bf16>(input, x, group, first);
@@ -61,15 +61,9 @@ OW_DEVICE u32 greatest_magnitude(const Eight& values) {
     return bits;
 }
 
-// Rounds to 127 steps either side of zero. Values that are not all finite get a scale of NaN.
-OW_DEVICE void put_bytes(const QuantisedInput& input, const Eight& values, u32 row_magnitude, Activations<i8>& to) {
+// Rounds to 127 steps either side of zero, up to `magnitude`. If that is not finite, the scale is NaN.
+OW_DEVICE void put_bytes(const QuantisedInput& input, const Eight& values, f32 magnitude, Activations<i8>& to) {
     constexpr f32 LEAST_NORMAL = 1.17549435e-38f;
-    u32 bits = row_magnitude;
-    if (input.scaling == SCALE_BY_SUPERBLOCK) bits = max_over_lanes(greatest_magnitude(values));
-    if (input.scaling == SCALE_BY_BLOCK) {
-        bits = reduce<BLOCK_LANES>(greatest_magnitude(values), [](u32 a, u32 b) { return greatest(a, b); });
-    }
-    f32 magnitude = __uint_as_float(bits);
     f32 scale = is_finite(magnitude) ? fmaxf(magnitude / 127, LEAST_NORMAL) : NOT_A_NUMBER;
     f32 inverse = 1 / scale;
 
@@ -82,17 +76,17 @@ OW_DEVICE void put_bytes(const QuantisedInput& input, const Eight& values, u32 r
         codes.words[i / 4] |= (__float_as_uint(rounded) & 0xff) << bit;
         sum += rounded - ROUNDER;
     }
-    *reinterpret_cast<Pack<f32, 2>*>(&to.values[lane() * LANE_VALUES]) = codes;
+    *reinterpret_cast<Pack<f32, 2>*>(&to.values[fresh_lane() * LANE_VALUES]) = codes;
     f32 own_half = sum + from_opposite(sum, 1);
     f32 other_half = from_opposite(own_half, 2);
-    if (lane() % BLOCK_LANES == 0) to.blocks[lane() / BLOCK_LANES] = {scale, own_half + other_half, {own_half, other_half}};
+    if (fresh_lane() % BLOCK_LANES == 0) to.blocks[fresh_lane() / BLOCK_LANES] = {scale, own_half + other_half, {own_half, other_half}};
 }
 
 // On tensor cores, pairs of values lie in the order in which `widen_quarter` gives the codes.
 template <class T>
 OW_DEVICE void put_floats(const QuantisedInput& input, const Eight& values, Activations<T>& to) {
-    int block = lane() / BLOCK_LANES;
-    int quarter = lane() % BLOCK_LANES;
+    int block = fresh_lane() / BLOCK_LANES;
+    int quarter = fresh_lane() % BLOCK_LANES;
     bool is_transposed = ON_TENSOR_CORES<T> && input.codes != FP8_CODES;
     f32 sum = 0;
     OW_UNROLL
@@ -105,32 +99,42 @@ OW_DEVICE void put_floats(const QuantisedInput& input, const Eight& values, Acti
     if (quarter == 0) to.blocks[block] = {1, sum, {}};
 }
 
-// A block's room for finding the greatest magnitude of a row.
-struct alignas(16) TeamMagnitudes {
-    u32 bits[PREPARE_TEAMS];
-};
+// One row of x that a block prepares, in shared memory.
+struct alignas(16) InputRow {
+    const u8* x;
+    i64 group;
+    // If the row has one scale, the bits of the greatest magnitude that each team has found.
+    u32 magnitudes[PREPARE_TEAMS];
 
-// The whole block prepares the first row of `work`. Superblock i goes to `to[i * pitch]`.
-template <class V>
-OW_DEVICE void prepare_row(const QuantisedInput& input, const Work& work, TeamMagnitudes& shared, Activations<V>* to, u64 pitch) {
-    u64 index = input.slots_of_token ? divide(slot_of(input, work.first), input.slots_of_token).whole : work.first;
-    const u8* x = row<u8>(input.x, index);
-    int teams = blockDim.x / LANES;
-    u32 superblocks = div_ceil<u64>(input.inner, SUPERBLOCK);
-
-    // With a scale for the whole row, a first pass only finds that.
-    u32 magnitude = 0;
-    _Pragma("unroll 1") for (bool measures = SAME<V, i8> && input.scaling == SCALE_BY_ROW;; measures = false) {
-        _Pragma("unroll 1") for (u32 superblock = team(); superblock < superblocks; superblock += teams) {
-            Eight values = read_eight<V>(input, x, work.group, superblock);
-            if constexpr (!SAME<V, i8>) put_floats(input, values, to[superblock * pitch]);
-            else if (measures) magnitude = greatest(magnitude, greatest_magnitude(values));
-            else put_bytes(input, values, magnitude, to[superblock * pitch]);
+    // Takes the first row of `work`. The whole block calls it.
+    template <class V>
+    OW_DEVICE void open(const QuantisedInput& input, const Work& work) {
+        u64 index = input.slots_of_token ? divide(slot_of(input, work.first), input.slots_of_token).whole : work.first;
+        const u8* values = row<u8>(input.x, index);
+        if (threadIdx.x == 0) x = values, group = work.group;
+        if (SAME<V, i8> && input.scaling == SCALE_BY_ROW) {
+            u32 bits = 0;
+            _Pragma("unroll 1") for (i64 superblock = team(); superblock * SUPERBLOCK < input.inner; superblock += blockDim.x / LANES) {
+                bits = greatest(bits, greatest_magnitude(read_eight<V>(input, values, work.group, superblock)));
+            }
+            bits = max_over_lanes(bits);
+            if (lane() == 0) magnitudes[team()] = bits;
         }
-        if (!measures) return;
-        magnitude = max_over_lanes(magnitude);
-        if (lane() == 0) shared.bits[team()] = magnitude;
         __syncthreads();
-        magnitude = max_over_lanes(lane() < teams ? shared.bits[lane()] : 0);
     }
-}
+
+    // The whole team calls it.
+    template <class V>
+    OW_DEVICE void prepare(const QuantisedInput& input, i64 superblock, Activations<V>& to) const {
+        Eight values = read_eight<V>(input, x, group, superblock);
+        if constexpr (SAME<V, i8>) {
+            u32 bits = greatest_magnitude(values);
+            if (input.scaling == SCALE_BY_ROW) bits = magnitudes[least<u32>(fresh_lane(), blockDim.x / LANES - 1)];
+            if (input.scaling != SCALE_BY_BLOCK) bits = max_over_lanes(bits);
+            else bits = reduce<BLOCK_LANES>(bits, [](u32 a, u32 b) { return greatest(a, b); });
+            put_bytes(input, values, __uint_as_float(bits), to);
+        } else {
+            put_floats(input, values, to);
+        }
+    }
+};

@@ -4,7 +4,7 @@
 mod tiling;
 
 use opwright_core::gpu::{Launcher, whole_vectors};
-use opwright_core::{DType, Result, View, ViewMut, kernel};
+use opwright_core::{DType, Result, ViewMut, kernel};
 
 pub(super) use self::tiling::QuantisedProduct;
 use super::params::{QuantisedInput, QuantisedParams, SCALE_BY_BLOCK, SCALE_BY_ROW, SCALE_BY_SUPERBLOCK};
@@ -16,7 +16,7 @@ use crate::format::PANEL;
 const LANE_VALUES: usize = 8;
 
 impl QuantisedProduct {
-    /// Queues the product. `up` is the second weight of a gate that has one. Panics unless the tensors are as planned.
+    /// Queues the product. Panics unless the tensors are as planned.
     ///
     /// # Safety
     /// As for [`Product::run_routed`](super::Product::run_routed).
@@ -24,11 +24,11 @@ impl QuantisedProduct {
         &self,
         launcher: &Launcher,
         layer: &LayerProblem,
-        (operands, up): (&Operands, Option<&View>),
+        operands: &Operands,
         routing: Routing,
         out: &ViewMut,
     ) -> Result<()> {
-        let Operands { x, weight, bias, groups, .. } = operands;
+        let Operands { x, weight, up, bias, groups, .. } = operands;
         let shape = self.problem.weight;
         let grouping = self.problem.check(operands, out);
         let mut dtypes = [Some(out.dtype()), bias.map(|bias| bias.dtype())].into_iter().flatten();
@@ -68,19 +68,21 @@ impl QuantisedProduct {
             unsafe { launcher.launch(kernel!(prepare_rows), self.values, grid, &input) }?;
         }
 
-        let bytes_before = |channel: usize| (channel / PANEL) as u64 * self.format.layout.panel_bytes;
-        let first_panel = layer.weight.address(weight) + bytes_before(layer.channels.start);
+        // Only an empty stack can be so large that this wraps, and nothing of that is read.
+        let bytes_before =
+            |channel: usize| self.format.layout.panel_bytes.wrapping_mul((channel / PANEL) as u64);
+        let first_panel = layer.weight.address(weight).wrapping_add(bytes_before(layer.channels.start));
         let params = QuantisedParams {
             input,
             epilogue: self.problem.epilogue(operands, out),
             format: self.format,
             teams: self.teams,
             header: layer.weight.header(launcher, Some(weight)),
-            up_header: layer.up.unwrap_or(layer.weight).header(launcher, up),
+            up_header: layer.up.unwrap_or(layer.weight).header(launcher, up.as_ref()),
             weight: first_panel,
-            up_weight: match layer.up.zip(up) {
+            up_weight: match layer.up.zip(up.as_ref()) {
                 Some((named, up)) => named.address(up),
-                None => first_panel + bytes_before(self.problem.columns()),
+                None => first_panel.wrapping_add(bytes_before(self.problem.columns())),
             },
             group_bytes: bytes_before(layer.weight.shape.panels() * PANEL),
             column_tiles: self.column_tiles as u32,

@@ -28,18 +28,19 @@ OW_DEVICE Bits read_unaligned(const u8* address) {
     return Bits(bits);
 }
 
-// Whether any of a header's bytes is wrong, which is then reported. The whole team calls it.
-OW_DEVICE bool is_damaged(const HeaderCheck& header) {
-    if (!header.found) return false;
-    bool damaged = false;
-    OW_UNROLL
-    for (int first = 0; first < int(sizeof(header.expected)); first += LANES) {
-        u8 found = reinterpret_cast<const u8*>(header.found)[first + lane()];
-        if (found == header.expected[first + lane()]) continue;
-        report(header.damage, found);
-        damaged = true;
-    }
-    return votes(damaged);
+// A header is checked by 16 lanes, each with one word. Reading it is a step of its own, so that no one need wait for it.
+constexpr int HEADER_WORDS = sizeof(HeaderCheck::expected) / sizeof(u32);
+
+OW_DEVICE u32 read_header_word(const HeaderCheck& header) {
+    const u8* bytes = reinterpret_cast<const u8*>(header.found);
+    return bytes ? read_unaligned<u32>(bytes + lane() % HEADER_WORDS * sizeof(u32)) : 0;
+}
+
+// Reports the first wrong byte of this lane's word, if there is one.
+OW_DEVICE bool is_damaged(const HeaderCheck& header, u32 word) {
+    u32 wrong = header.found ? word ^ header.expected[lane() % HEADER_WORDS] : 0;
+    if (wrong) report(header.damage, word >> (__ffs(wrong) - 1) / 8 * 8 & 0xff);
+    return wrong;
 }
 
 // The k that the code at `place` belongs to. An index from a damaged weight must not lead outside the row.

@@ -35,8 +35,6 @@ struct Block {
     rows: usize,
     panels: usize,
     splits: usize,
-    /// Whether it holds all of its one row.
-    resident: bool,
 }
 
 /// What the choice of a block depends on.
@@ -69,11 +67,10 @@ impl Planner<'_> {
     }
 
     /// The layout of its shared memory, and its size.
-    fn memory(&self, Block { rows, panels, splits, resident, .. }: Block) -> (TeamLayout, usize) {
+    fn memory(&self, Block { rows, panels, splits, .. }: Block) -> (TeamLayout, usize) {
         let teams = panels * splits;
         let weights_at = teams * (BLOCKS << self.format.group_log) * PANEL * SCALE_BYTES;
         let activations_at = weights_at + teams * STAGES * self.format.layout.stage_bytes();
-        let row_superblocks = if resident { self.superblocks() } else { splits * STAGES * rows };
         let sums = splits * rows * (panels * PANEL * size_of::<f32>() + VECTOR);
         let layout = TeamLayout {
             panels: panels as u32,
@@ -82,7 +79,7 @@ impl Planner<'_> {
             weights_at: weights_at as u32,
             activations_at: activations_at as u32,
         };
-        (layout, sums.max(activations_at + row_superblocks * self.row_bytes))
+        (layout, sums.max(activations_at + splits * STAGES * rows * self.row_bytes))
     }
 
     fn fits(&self, block: Block) -> bool {
@@ -95,11 +92,10 @@ impl Planner<'_> {
         let most_rows = if self.problem.grouping == Grouping::EachRow { 1 } else { self.problem.rows };
         // Only a single tile of rows can do with less room.
         let rows = if variant == 0 { most_rows.clamp(1, rows as usize) } else { rows as usize };
-        let resident = rows == 1 && self.superblocks() * self.row_bytes <= self.gpu.shared_memory / 4;
         let all_panels = self.problem.columns().div_ceil(PANEL).max(1) * self.sides();
         let most_teams = most_teams as usize;
         let panels = all_panels.min(most_teams).next_power_of_two();
-        let mut block = Block { variant, rows, panels, splits: 1, resident };
+        let mut block = Block { variant, rows, panels, splits: 1 };
 
         // Each block reads its rows anew, so with fewer panels than this they would outweigh the weight.
         let least_panels = (rows / 8).min(4).max(self.sides());
@@ -141,7 +137,7 @@ impl QuantisedProduct {
             Grid::new(planner.blocks(block), block.panels * block.splits * LANES).variant(block.variant);
         grid.shared = shared;
         let superblocks = planner.superblocks();
-        let prepare = (!block.resident && superblocks > 0 && grid.blocks > 0).then(|| {
+        let prepare = (block.rows > 1 && superblocks > 0 && grid.blocks > 0).then(|| {
             let threads = superblocks.min(PREPARE_TEAMS as usize) * LANES;
             (workspace.reserve(&[superblocks, problem.rows, row_bytes]), Grid::new(problem.rows, threads))
         });

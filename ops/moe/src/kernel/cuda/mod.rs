@@ -150,12 +150,13 @@ pub(crate) fn fused_moe(
     }
     let results = launcher.tensor(tiling.results.0, tiling.results.1);
     let first = Operands {
+        up: args.up,
         bias: args.gate_up_bias,
         activation: Some(args.activation),
         groups: Some(groups),
         ..Operands::new(args.x, args.gate_up)
     };
-    let operands = NetworkOperands { first, up: args.up, down: args.down, down_bias: args.down_bias };
+    let operands = NetworkOperands { first, down: args.down, down_bias: args.down_bias };
     let routing = Routing { gathers: Some(args.ids.width()), scatters: true, ..routing };
     // SAFETY: rows are the slots themselves, or the sort has given each row within the ends a slot of its own.
     unsafe { tiling.experts.run_routed(launcher, &operands, routing, &results) }?;
