@@ -25,11 +25,16 @@ experimentally() {
     OPWRIGHT_GPU_KERNELS=experimental OPWRIGHT_ONLY=grouped_linear,attention,varlen_attention,paged_attention,rope,rope_in_place "$@"
 }
 
-# ThreadSanitizer needs addresses that are not randomised, and cannot see the order in the test runner's channel.
+# ThreadSanitizer needs addresses that are not randomised, and cannot see the order among the test runner's threads.
+# So each test has a process of its own.
 seek_races() {
+    local names name
     echo race:mpmc >target/emulator/suppressions
-    setarch -R env "LD_PRELOAD=$(c++ -print-file-name=libtsan.so)" \
-        TSAN_OPTIONS=halt_on_error=1:suppressions=target/emulator/suppressions "$tests" --test-threads 1 --ignored "$@"
+    names=$("$tests" --list --ignored "$@" | sed -n 's/: test$//p' | grep .)
+    for name in $names; do
+        setarch -R env "LD_PRELOAD=$(c++ -print-file-name=libtsan.so)" \
+            TSAN_OPTIONS=halt_on_error=1:suppressions=target/emulator/suppressions "$tests" --test-threads 1 --ignored --exact "$name"
+    done
 }
 
 (emulate 64 alignment; "$tests" --skip experimental::) &
