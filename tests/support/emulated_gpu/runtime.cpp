@@ -132,7 +132,14 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
     properties->minor = device ? 6 : 0;
     properties->multiProcessorCount = 4;
     properties->warpSize = 32;
+    properties->memoryBusWidth = 256;
     return cudaSuccess;
+}
+
+// transformers chooses its experts' kernels by the bandwidth that this and the bus width give.
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+    if (attribute != cudaDevAttrMemoryClockRate) return last_error = cudaErrorInvalidValue;
+    return *value = 10'000'000, cudaSuccess;
 }
 
 cudaError_t cudaMalloc(void** memory, size_t bytes) { return allocate(memory, bytes, current); }
