@@ -31,7 +31,9 @@ def assert_generates_as(model, reference):
         "output_logits": True,
         "return_dict_in_generate": True,
     }
-    got, expected = (one.generate(**batch_for(one), **options) for one in (model, reference))
+    # cuDNN's convolutions may round to TF32.
+    with torch.backends.cudnn.flags(enabled=False):
+        got, expected = (one.generate(**batch_for(one), **options) for one in (model, reference))
     assert_close(torch.stack(got.logits).cpu(), torch.stack(expected.logits).cpu())
     assert_same(got.sequences.cpu(), expected.sequences.cpu())
     opwright.synchronize(model.device if model.device.type == "cuda" else None)

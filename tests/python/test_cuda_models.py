@@ -145,6 +145,14 @@ def test_a_forward_pass_may_record_gradients():
     assert_close(model(ids.cuda()).logits.cpu(), dequantised(model, "gpt_neox", **SIZES)(ids).logits)
 
 
+def test_a_quantised_model_compiles_whole():
+    settings = {**SIZES, "first_k_dense_replace": 0}
+    model = opwright.accelerate(build("deepseek_v3", **settings).cuda(), "int8")
+    block, x = model.model.layers[0].mlp, torch.randn(1, 3, 64, device="cuda")
+    with torch.no_grad():
+        assert_same(torch.compile(block, fullgraph=True, backend="eager")(x), block(x))
+
+
 def mixture(name):
     """The table is quantised, V differs from Q and K, and a gate from its up projection."""
     types = {"attn_v.": "Q8_0", "ffn_up": "Q5_1", "token_embd": "Q8_0", "attn_output": "F32"}

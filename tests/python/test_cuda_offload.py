@@ -66,9 +66,12 @@ def test_quantised_experts_stay_on_the_host(starts_on):
 def test_loaded_experts_never_touch_the_gpu(is_packed, tmp_path):
     settings = {**ONE_LAYER, "num_experts": 64, "moe_intermediate_size": 512}
     model = build("qwen3_moe", **settings)
-    opwright.save_pretrained(
-        opwright.accelerate(model, "int8"), tmp_path
-    ) if is_packed else model.save_pretrained(tmp_path)
+    if is_packed:
+        opwright.save_pretrained(opwright.accelerate(model, "int8"), tmp_path)
+    else:
+        model.save_pretrained(tmp_path)
+    # torch's first product allocates a workspace for cuBLAS.
+    torch.nn.functional.linear(*torch.ones(2, 8, 8, device="cuda"))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     loaded = opwright.from_pretrained(
