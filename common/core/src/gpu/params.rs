@@ -32,7 +32,7 @@ pub struct Report {
 }
 
 /// The driver's opaque description of a tensor, by which bulk copies find its elements.
-#[repr(C, align(64))]
+#[repr(C, align(128))]
 #[derive(Clone, Copy, Debug)]
 pub struct TensorMap {
     /// The bytes of a `CUtensorMap`.

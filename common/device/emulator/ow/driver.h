@@ -14,7 +14,7 @@ inline int make_current(Context context) { return emulator::thread_state().conte
 // It refuses what the manual of `cuTensorMapEncodeTiled` forbids.
 inline int map_tensor(TensorMap* to, void* data, const u64* extents, const u64* strides, const u32* box_extents) {
     emulator::Map map = {static_cast<const u8*>(data), {}, {2}, box_extents[1]};
-    bool suits = uintptr_t(to) % 64 == 0 && uintptr_t(data) % 16 == 0;
+    bool suits = uintptr_t(to) % 128 == 0 && uintptr_t(data) % 16 == 0;
     suits &= box_extents[0] == 64 && box_extents[1] - 1 < 256 && box_extents[2] == 1 && box_extents[3] == 1;
     for (int axis = 0; axis < 4; axis++) {
         map.extents[axis] = extents[axis];
