@@ -59,7 +59,7 @@ step_conformance() {
 }
 
 step_experimental() {
-    OPWRIGHT_GPU_KERNELS=experimental OPWRIGHT_ONLY=$experimental "$staged/cuda" conformance:: experimental:: indices:: shapes::
+    OPWRIGHT_GPU_KERNELS=experimental OPWRIGHT_ONLY=${OPWRIGHT_ONLY:-$experimental} "$staged/cuda" conformance:: experimental:: indices:: shapes::
 }
 
 step_memcheck() {
@@ -77,7 +77,7 @@ racecheck() {
 }
 
 step_racecheck() {
-    OPWRIGHT_GPU_KERNELS=experimental OPWRIGHT_ONLY=$experimental beside racecheck
+    OPWRIGHT_GPU_KERNELS=experimental OPWRIGHT_ONLY=${OPWRIGHT_ONLY:-$experimental} beside racecheck
     racecheck
 }
 
@@ -95,8 +95,8 @@ step_bench_experimental() {
 # What torch has no peer for.
 step_bench_formats() {
     "$staged/opwright" bench --device cuda --seconds 0.05 recurrent/
-    for format in q4_k q6_k q8_0 mxfp4; do
-        "$staged/opwright" bench --device cuda --seconds 0.05 --quant "$format" gmm/linear_1
+    for format in q4_k q6_k q8_0; do
+        "$staged/opwright" bench --device cuda --seconds 0.05 --quant "$format" linear 'x=bf16[1,4096]' 'weight=bf16[28672,4096]'
     done
 }
 

@@ -56,3 +56,13 @@ fn each_product_tile_once() {
         assert_eq!(out[0].to_f64(), vec![768.0; rows * 8]);
     }
 }
+
+#[test]
+fn the_manual_says_where_each_kernel_has_run() {
+    let page = include_str!("../../../docs/gpu.md");
+    let has_run = |row: &&str| row.contains("| hardware") || row.contains("| emulated");
+    let rows: String = page.lines().filter(has_run).collect();
+    for definition in opwright_tests::chosen_operators() {
+        assert_eq!(rows.contains(&format!("`{}`", definition.name)), definition.has_cuda(), "{definition:?}");
+    }
+}
