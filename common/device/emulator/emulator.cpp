@@ -177,7 +177,7 @@ ThreadState& thread_state() {
     return state;
 }
 
-extern "C" const ThreadState* ow_emulated_thread_state() { return &thread_state(); }
+extern "C" ThreadState* ow_emulated_thread_state() { return &thread_state(); }
 
 dim3 thread_index() { return machine->current->index; }
 dim3 block_index() { return machine->block; }

@@ -46,7 +46,7 @@ struct Receipt {
 };
 
 // What a test makes of the calling thread's rank.
-enum Fate { LIVES, NEVER_JOINS, FALLS_SILENT, BREAKS_ITS_LINK };
+enum Fate { LIVES, NEVER_JOINS, FALLS_SILENT, BREAKS_ITS_LINK, ABORTS_ITS_SEND };
 
 struct Counts {
     int ids, live_ranks, graphs;
@@ -126,6 +126,7 @@ int ncclSend(const char* from, size_t bytes, int, int peer, Rank* own, void*) {
     if (own->is_queueing || channels[own->channel].joined < own->world_size) return INVALID;
     if (fate == BREAKS_ITS_LINK) channels[own->channel].error = REMOTE_ERROR;
     if (fate == LIVES) under_way[{own->channel, own->rank, peer}].emplace_back(from, bytes);
+    if (fate == ABORTS_ITS_SEND) under_way[{own->channel, own->rank, peer}].emplace_back(bytes, 0), fate = FALLS_SILENT;
     return queueing = own, change.notify_all(), 0;
 }
 

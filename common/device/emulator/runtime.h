@@ -8,6 +8,8 @@ using emulatedEvent_t = void*;
 using emulatedError_t = int;
 enum { emulatedMemcpyDefault, emulatedStreamNonBlocking, emulatedEventDisableTiming, emulatedFuncAttributeMaxDynamicSharedMemorySize };
 
+enum emulatedStreamCaptureStatus { emulatedStreamCaptureStatusNone, emulatedStreamCaptureStatusActive };
+
 struct emulatedDeviceProp {
     char name[256] = "emulator";
     size_t totalGlobalMem = 0, sharedMemPerBlock = 48 << 10, sharedMemPerBlockOptin = 227 << 10;
@@ -16,14 +18,16 @@ struct emulatedDeviceProp {
 
 namespace emulator {
 
-// Device 0 has Hopper's shared memory and instructions, and device 1 those of sm_86.
-constexpr int DEVICES = 2;
+// Device 1 has the shared memory and the instructions of sm_86, and the others Hopper's.
+constexpr int DEVICES = 3;
 
 struct ThreadState {
     // The device whose context is current, or -1, and the one that the runtime falls back on.
     int context = -1, chosen = 0;
     // A bit for each device whose context this thread has needed. On a GPU that starts it, which takes its memory.
     unsigned started = 0;
+    // Whether its streams say that a graph is capturing them. The work is done at once even so, as if replayed.
+    bool captures = false;
     // Work that a library has queued, which the next launch waits for.
     void (*unfinished)() = nullptr;
 };
@@ -66,6 +70,7 @@ inline int emulatedMemsetAsync(void* to, int byte, size_t bytes, void*) { return
 inline int emulatedStreamCreateWithFlags(void** stream, int) { return emulatedMalloc(stream, 1); }
 inline int emulatedStreamDestroy(void* stream) { return emulatedFree(stream); }
 inline int emulatedStreamSynchronize(void*) { return emulator::need_context(), 0; }
+inline int emulatedStreamIsCapturing(void*, emulatedStreamCaptureStatus* to) { return *to = emulatedStreamCaptureStatus(emulator::thread_state().captures), 0; }
 inline int emulatedStreamWaitEvent(void*, void*, int) { return 0; }
 inline int emulatedEventCreateWithFlags(void** event, int) { return *event = nullptr, 0; }
 inline int emulatedEventRecord(void*, void*) { return 0; }

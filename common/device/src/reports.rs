@@ -31,6 +31,9 @@ pub(crate) struct Records {
 pub(crate) struct StreamKey(usize, Option<ThreadId>);
 
 impl StreamKey {
+    /// Stands for every graph, as one may be replayed on any stream, with no call of ours.
+    pub(crate) const GRAPHS: Self = Self(usize::MAX, None);
+
     pub(crate) fn of(stream: Raw) -> Self {
         Self(stream.addr(), (stream.addr() == PER_THREAD).then(|| thread::current().id()))
     }
@@ -45,10 +48,14 @@ impl Card {
         records.by_stream.values().try_for_each(|&record| self.take(record))
     }
 
-    /// The same, for the work on one `cudaStream_t`.
+    /// The same, for the work on one `cudaStream_t`, and for any graph's replay.
     pub fn take_fault_of(&self, stream: *mut std::ffi::c_void) -> Result<()> {
+        self.take_fault_at(StreamKey::of(stream))?;
+        self.take_fault_at(StreamKey::GRAPHS)
+    }
+
+    pub(crate) fn take_fault_at(&self, key: StreamKey) -> Result<()> {
         let mut records = self.records();
-        let key = StreamKey::of(stream);
         records.failures.remove(&key).map_or(Ok(()), Err)?;
         records.by_stream.get(&key).map_or(Ok(()), |&record| self.take(record))
     }
@@ -59,9 +66,8 @@ impl Card {
     }
 
     /// The record of a stream, which it gets when it first needs one.
-    pub(crate) fn record_of(&self, stream: Raw) -> Result<*mut u64> {
+    pub(crate) fn record_of(&self, key: StreamKey) -> Result<*mut u64> {
         let mut records = self.records();
-        let key = StreamKey::of(stream);
         if !records.by_stream.contains_key(&key) {
             let record = self.new_record(&mut records)?;
             records.by_stream.insert(key, record);

@@ -31,6 +31,7 @@ pub(crate) struct Api {
     pub(crate) follow: unsafe extern "C" fn(c_int, Raw, Raw) -> c_int,
     pub(crate) launch: unsafe extern "C" fn(c_int, Raw, *mut Launch) -> c_int,
     pub(crate) map_tensor: unsafe extern "C" fn(c_int, *mut TensorMap, &Boxes) -> c_int,
+    pub(crate) is_capturing: unsafe extern "C" fn(c_int, Raw, &mut bool) -> c_int,
 }
 
 /// A tensor of 16-bit elements, and the boxes in which it is copied. Axes are innermost first.

@@ -10,6 +10,7 @@ use opwright_core::{
 
 use crate::memory::DeviceTensor;
 use crate::params::{COPY_THREADS, StridedCopy};
+use crate::reports::StreamKey;
 use crate::runtime::{Api, Boxes, Card, Entry, Launch, Raw, Runtime};
 
 /// A stream of the vendor's runtime. Hand it to [`Plan::enqueue`].
@@ -37,7 +38,7 @@ impl Stream {
         let status = unsafe { (card.runtime.api.create_stream)(card.ordinal, &mut raw) };
         card.runtime.check(status, "a new stream")?;
         // A stream that was destroyed may have had the same handle.
-        while card.take_fault_of(raw).is_err() {}
+        while card.take_fault_at(StreamKey::of(raw)).is_err() {}
         Ok(Self { card, raw, owned: true })
     }
 
@@ -94,6 +95,16 @@ impl Stream {
             queued.and(self.synchronize())?;
             Ok(outputs)
         })
+    }
+
+    /// Who hears of an error in the work that it is given now.
+    pub(crate) fn report_key(&self) -> Result<StreamKey> {
+        let mut captures = false;
+        // SAFETY: the stream is alive, and the call writes one flag.
+        self.try_to("a stream", |api, device| unsafe {
+            (api.is_capturing)(device, self.raw, &mut captures)
+        })?;
+        Ok(if captures { StreamKey::GRAPHS } else { StreamKey::of(self.raw) })
     }
 
     pub(crate) fn try_to(
@@ -195,8 +206,12 @@ unsafe impl Queue for Stream {
         Ok(Some(map))
     }
 
+    fn take_fault(&self) -> Result<()> {
+        self.card.take_fault_at(StreamKey::of(self.raw))
+    }
+
     fn report_address(&self) -> Result<*mut u64> {
-        self.card.record_of(self.raw)
+        self.card.record_of(self.report_key()?)
     }
 }
 

@@ -10,6 +10,7 @@ use opwright::{
 use opwright_tests::ranks::{in_group, on_threads};
 use opwright_tests::tensor;
 
+use crate::indices::queue_unpermute;
 use crate::ranks::TURN;
 use crate::{gpu, run_despite_error, run_on, runtime};
 
@@ -31,6 +32,7 @@ struct ThreadState {
     context: i32,
     chosen: i32,
     started: u32,
+    captures: bool,
 }
 
 #[repr(C)]
@@ -47,11 +49,12 @@ enum Fate {
     NeverJoins,
     FallsSilent,
     BreaksItsLink,
+    AbortsItsSend,
 }
 
-fn thread_state() -> ThreadState {
-    // SAFETY: it returns this thread's own state.
-    unsafe { *hook::<extern "C" fn() -> *const ThreadState>("ow_emulated_thread_state")() }
+fn with_thread_state<T>(visit: impl FnOnce(&mut ThreadState) -> T) -> T {
+    // SAFETY: it returns this thread's own state, of which these are the first fields.
+    visit(unsafe { &mut *hook::<extern "C" fn() -> *mut ThreadState>("ow_emulated_thread_state")() })
 }
 
 fn counts(more_graphs: i32) -> Counts {
@@ -94,7 +97,7 @@ fn a_thread_that_uses_the_second_gpu_never_starts_the_first() {
     }
     let x = tensor(Bf16, &[8], &[1.0]);
     let on_new_thread = |work: &(dyn Fn() + Sync)| {
-        let state = on_threads(1, |_| (work(), thread_state()).1)[0];
+        let state = on_threads(1, |_| (work(), with_thread_state(|state| *state)).1)[0];
         assert_eq!((state.started, state.context), (0b10, -1));
     };
     let kept = std::sync::Mutex::new(None);
@@ -153,18 +156,36 @@ fn a_rank_that_never_joins_times_the_others_out() {
 }
 
 #[test]
-fn a_rank_that_falls_silent_poisons_the_others_and_fails_their_streams() {
+fn a_rank_that_falls_silent_or_aborts_poisons_the_others_and_fails_their_streams() {
     let _turn = TURN.lock();
     let x = tensor(Bf16, &[1, 8], &[1.0]);
-    let (first, second) = beside(Fate::FallsSilent, Duration::from_secs(2), |group, stream| {
-        let first = run_despite_error(stream, all_gather_matmul(&x, &x, group));
-        (first, (group.rank() == 0).then(|| run_on(stream, all_gather_matmul(&x, &x, group))))
-    });
-    let rows = first.0[0].to_f64();
-    assert!(rows[0] == 8.0 && rows[1].is_nan(), "{rows:?}");
-    assert_unreached(first.1, "NCCL to reach every rank, got no answer within the timeout");
-    assert_unreached(second.unwrap(), "NCCL to reach every rank");
-    await_no_ranks();
+    for fate in [Fate::FallsSilent, Fate::AbortsItsSend] {
+        let (first, second) = beside(fate, Duration::from_secs(2), |group, stream| {
+            let first = run_despite_error(stream, all_gather_matmul(&x, &x, group));
+            (first, (group.rank() == 0).then(|| run_on(stream, all_gather_matmul(&x, &x, group))))
+        });
+        let rows = first.0[0].to_f64();
+        assert!(rows[0] == 8.0 && rows[1].is_nan(), "{rows:?}");
+        assert_unreached(first.1, "NCCL to reach every rank, got no answer within the timeout");
+        assert_unreached(second.unwrap(), "NCCL to reach every rank");
+        await_no_ranks();
+    }
+}
+
+#[test]
+fn the_first_bad_index_of_a_graph_comes_from_the_next_wait_for_any_stream() {
+    // No other test has this device.
+    let [capturing, replaying] = [(); 2].map(|()| Stream::on(runtime().card(2).unwrap()).unwrap());
+    let rows = capturing.upload(tensor(Bf16, &[2, 8], &[1.0]).view()).unwrap();
+    for slot in [7.0, 8.0] {
+        let slots = capturing.upload(tensor(DType::I32, &[1, 1], &[slot]).view()).unwrap();
+        with_thread_state(|state| state.captures = true);
+        let _kept = queue_unpermute(&capturing, &rows, &slots);
+        with_thread_state(|state| state.captures = false);
+    }
+    let error = replaying.synchronize().unwrap_err();
+    assert!(error.to_string().contains("slots: expected a row, or -1, got 7"), "{error}");
+    capturing.synchronize().unwrap();
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Indices that are out of range, which only the kernels can find.
 
 use opwright::DType::{Bf16, I32, I64, U8};
+use opwright::cuda::{DeviceTensor, Stream};
 use opwright::{
     Call, ErrorKind, Plan, Result, Tensor, UNPERMUTE, Value, fused_moe, grouped_linear, paged_attention,
     permute, rope, unpermute, varlen_attention, write_cache,
@@ -136,17 +137,23 @@ fn a_bad_length_or_page_poisons_its_sequence() {
     }
 }
 
+/// Returns the memory that the call uses, whose drop waits for the device.
+pub fn queue_unpermute(stream: &Stream, rows: &DeviceTensor, slots: &DeviceTensor) -> [DeviceTensor; 2] {
+    let args = [Value::Tensor(rows.view()), Value::Tensor(slots.view()), Value::Absent];
+    let plan = Plan::for_views(&UNPERMUTE, &args, None, &stream.hardware()).unwrap();
+    let mut out = stream.allocate(&plan.outputs()[0]).unwrap();
+    let mut workspace = stream.allocate(&Tensor::zeros(U8, &[plan.workspace_size()]).unwrap()).unwrap();
+    // SAFETY: none of the memory is freed before the device is done.
+    unsafe { plan.enqueue(stream, &args, &mut [out.view_mut()], workspace.view_mut()) }.unwrap();
+    [out, workspace]
+}
+
 #[test]
 fn only_its_own_stream_hears_of_it() {
     let (own, other) = (gpu(), gpu());
     let (rows, slots) = (ones(&[2, 8]), ids(&[1, 1], &[7]));
     let [rows_there, slots_there] = [&rows, &slots].map(|tensor| own.upload(tensor.view()).unwrap());
-    let args = [Value::Tensor(rows_there.view()), Value::Tensor(slots_there.view()), Value::Absent];
-    let plan = Plan::for_views(&UNPERMUTE, &args, None, &own.hardware()).unwrap();
-    let mut out = own.allocate(&plan.outputs()[0]).unwrap();
-    let mut workspace = own.allocate(&Tensor::zeros(U8, &[plan.workspace_size()]).unwrap()).unwrap();
-    // SAFETY: all the memory outlives the wait.
-    unsafe { plan.enqueue(&own, &args, &mut [out.view_mut()], workspace.view_mut()) }.unwrap();
+    let _kept = queue_unpermute(&own, &rows_there, &slots_there);
 
     other.follow(&own).unwrap();
     other.synchronize().unwrap();

@@ -177,6 +177,7 @@ impl Tiling for OneLaunch {
 /// #   unsafe fn copy(&self, _: &ViewMut, _: &View) -> Result<()> { Ok(()) }
 /// #   unsafe fn matmul(&self, _: [&View; 2], _: Option<&View>, _: &ViewMut, _: &ViewMut) -> Result<bool> { Ok(false) }
 /// #   fn tensor_map(&self, _: &View, _: usize) -> Result<Option<TensorMap>> { Ok(None) }
+/// #   fn take_fault(&self) -> Result<()> { Ok(()) }
 /// }
 /// ```
 #[allow(clippy::missing_safety_doc, reason = "said once above")]
@@ -205,6 +206,9 @@ pub unsafe trait Queue: Any + Sync {
     /// arrive swizzled as `wgmma` reads them. `None` if the device cannot take these strides or this address.
     fn tensor_map(&self, tensor: &View, box_rows: usize) -> Result<Option<TensorMap>>;
 
-    /// Where this stream's kernels report a bad index: three words that both the host and the device can reach.
+    /// Returns an error that its earlier work has met so far, and forgets it.
+    fn take_fault(&self) -> Result<()>;
+
+    /// Where the kernels that it is given now report a bad index: three words that both the host and the device can reach.
     fn report_address(&self) -> Result<*mut u64>;
 }

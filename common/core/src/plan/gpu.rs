@@ -7,7 +7,7 @@ use crate::attempt::Attempt;
 use crate::definition::Definition;
 use crate::ensure;
 use crate::error::Result;
-use crate::gpu::{Gpu, Launcher, Queue, Report};
+use crate::gpu::{Gpu, Launcher, Queue};
 use crate::layout::Layout;
 use crate::tiling::Tiling;
 use crate::value::Value;
@@ -40,17 +40,16 @@ impl Plan {
         workspace: ViewMut,
     ) -> Result<()> {
         let (gpu, device) = (queue.gpu(), self.hardware.device());
-        let mut run = |report_address| {
+        let mut run = || {
             ensure!(self.hardware.gpu == Some(gpu), Value, "queue", planned(&device), gpu.device);
             let workspace = self.check_on_device(args, outputs, &workspace)?;
+            let report_address = queue.report_address()?.expose_provenance() as u64;
             let launcher = Launcher { queue, definition: self.definition, workspace, report_address };
             self.execute(args, outputs, Place::Gpu(launcher))
         };
         Attempt::call(args).run(|| {
-            let words = queue.report_address()?;
-            // SAFETY: the address is a queue's.
-            unsafe { Report::take(words, gpu.device) }?;
-            run(words.expose_provenance() as u64).map_err(|error| error.in_operator(self.definition.name))
+            queue.take_fault()?;
+            run().map_err(|error| error.in_operator(self.definition.name))
         })
     }
 

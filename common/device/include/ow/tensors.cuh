@@ -67,6 +67,8 @@ OW_DEVICE Pack<f32, N> parameters_at(const Rows& tensor, u64 index, i64 column, 
 // Tells the host of an index that is out of range. The caller does not follow it, and poisons what depends on it.
 OW_DEVICE void report(const Report& to, i64 index) {
     auto* words = reinterpret_cast<unsigned long long*>(to.words);
+    // The first error is the cause, and a later one may be only its poison.
+    if (*reinterpret_cast<volatile u64*>(words + 2)) return;
     atomicExch(words, index);
     atomicExch(words + 1, to.definition);
     __threadfence_system();

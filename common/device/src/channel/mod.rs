@@ -9,18 +9,21 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use opwright_core::gpu::{Grid, Queue};
-use opwright_core::{Error, ErrorKind, Result, kernel};
+use opwright_core::{DType, Error, ErrorKind, Layout, Result, kernel};
 
 use self::nccl::Communicator;
 pub(crate) use self::nccl::Nccl;
 use self::watchdog::{State, Watched};
 use crate::params::{CLOSED, MARK_THREADS, MARKED_RANGES, MARKS, MarkParams};
-use crate::reports::StreamKey;
 use crate::runtime::Card;
 use crate::stream::Stream;
 
 /// How long a drop waits for NCCL to free the communicator. A graph that holds it puts that off until it is dropped too.
 const PATIENCE: Duration = Duration::from_secs(2);
+
+/// NCCL's abort of a transfer lets a late receiver finish with stale bytes, but starts no further transfer. So each parcel
+/// is followed by a *seal* of so many bytes, for which that receiver waits until its own timeout.
+const SEAL_BYTES: usize = 16;
 
 /// What the ranks of one [`Channel`] have in common. One makes it, and the host sends it to the others.
 pub type ChannelId = [u8; 128];
@@ -43,6 +46,7 @@ pub struct Parcel {
 pub struct Channel {
     watched: Arc<Watched>,
     stream: Stream,
+    rank: usize,
     /// Disconnected once the watchdog has ended.
     ended: Mutex<mpsc::Receiver<()>>,
 }
@@ -65,18 +69,20 @@ impl Channel {
         let nccl = card.runtime.nccl()?;
         let stream = Stream::on(card)?;
         let signals = card.mapped_words()?;
+        let seals = stream.allocate(&Layout::new(DType::U8, &[2, SEAL_BYTES])?)?;
         let communicator = card.enter(|| Communicator::new(nccl, id, rank, world_size))??;
         let state = State { communicator: Some(communicator), failure: None, clients: Default::default() };
-        let watched = Arc::new(Watched { card, timeout, signals, state: state.into() });
+        let watched = Arc::new(Watched { card, timeout, signals, seals, state: state.into() });
 
         let (running, ended) = mpsc::channel();
         let watchdog = watched.clone();
         let spawned = std::thread::Builder::new().name("opwright-nccl".into()).spawn(move || {
-            watchdog.watch();
+            _ = card.enter(|| watchdog.watch());
+            drop(watchdog);
             drop(running);
         });
         spawned.map_err(|error| Error::new(ErrorKind::Device, "group", "a thread to watch NCCL", error))?;
-        let channel = Self { watched, stream, ended: ended.into() };
+        let channel = Self { watched, stream, rank, ended: ended.into() };
         channel.watched.with_communicator(|communicator| communicator.await_ready(timeout))?;
         Ok(channel)
     }
@@ -104,18 +110,29 @@ impl Channel {
         receives: impl Iterator<Item = Parcel>,
     ) -> Result<()> {
         let receives: Vec<_> = receives.collect();
-        self.watched.state().clients.insert(StreamKey::of(client.raw));
+        let client_key = client.report_key()?;
+        self.watched.state().clients.insert(client_key);
         self.stream.follow(client)?;
         // SAFETY: the caller's promise. Every use of the communicator leaves it ready or failed.
         unsafe {
             self.mark(MARKS, &[])?;
             self.watched.with_communicator(|communicator| {
-                let receives = receives.iter().copied();
+                let sends = self.sealed(sends, 0);
+                let receives = self.sealed(receives.iter().copied(), SEAL_BYTES);
                 self.stream.card.enter(|| communicator.exchange(sends, receives, self.stream.raw))??;
                 communicator.await_ready(self.watched.timeout)
             })?;
             self.mark(MARKS, &receives)
         }
+    }
+
+    /// Follows each parcel that travels with a seal, at this offset into their memory.
+    fn sealed(&self, parcels: impl Iterator<Item = Parcel>, offset: usize) -> impl Iterator<Item = Parcel> {
+        let address = (self.watched.seals.view().as_ptr().expose_provenance() + offset) as u64;
+        parcels.flat_map(move |parcel| {
+            let travels = parcel.bytes > 0 && parcel.peer != self.rank;
+            [parcel, Parcel { address, bytes: if travels { SEAL_BYTES } else { 0 }, ..parcel }]
+        })
     }
 
     /// Queues the adding of one to a signal. If the channel has failed by then, what was `received` becomes NaN.

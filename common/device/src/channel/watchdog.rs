@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use opwright_core::{Error, Result};
 
 use super::nccl::{Communicator, timed_out};
+use crate::memory::DeviceTensor;
 use crate::params::{CLOSED, FAILED, MARKS};
 use crate::reports::StreamKey;
 use crate::runtime::Card;
@@ -25,6 +26,8 @@ pub(super) struct Watched {
     pub(super) timeout: Duration,
     /// The words that `mark.cu` shares with the host.
     pub(super) signals: &'static [AtomicU64; 3],
+    /// What every seal is sent from, and what it is received into.
+    pub(super) seals: DeviceTensor,
     pub(super) state: Mutex<State>,
 }
 
@@ -50,7 +53,8 @@ impl Watched {
         state.failure.clone().map_or(Ok(()), Err)
     }
 
-    /// Returns once the channel has been closed or has failed, and its communicator is free.
+    /// Returns once the channel has been closed or has failed, and its communicator is free. The device must be current
+    /// already: to choose it once the GPU is stuck could wait for a lock.
     pub(super) fn watch(&self) {
         let mut last_change = (0, Instant::now());
         let failure = loop {
@@ -78,6 +82,6 @@ impl Watched {
         }
         let communicator = state.communicator.take().expect("there is one watchdog");
         drop(state);
-        _ = self.card.enter(|| communicator.release(failure.is_some()));
+        communicator.release(failure.is_some());
     }
 }

@@ -144,11 +144,20 @@ int map_tensor([[maybe_unused]] int device, [[maybe_unused]] TensorMap* to, [[ma
 #endif
 }
 
+int is_capturing(int device, Stream stream, bool* captures) {
+    return on_device(device, [&]() -> int {
+        OW_CALL(StreamCaptureStatus) state;
+        OW_TRY(StreamIsCapturing(stream, &state));
+        *captures = state != OW_CALL(StreamCaptureStatusNone);
+        return 0;
+    });
+}
+
 // Rust's `Api`.
 const void* const API[] = {
     (void*)count,    (void*)describe, (void*)explain,       (void*)enter,          (void*)allocate,
     (void*)release,  (void*)allocate_mapped, (void*)transfer, (void*)fill,         (void*)create_stream,
-    (void*)destroy_stream, (void*)synchronize, (void*)follow, (void*)launch, (void*)map_tensor,
+    (void*)destroy_stream, (void*)synchronize, (void*)follow, (void*)launch, (void*)map_tensor, (void*)is_capturing,
 };
 
 }  // namespace

@@ -55,6 +55,8 @@ struct Rope : Independent {
             }
             return report(p.bad_position, entry);
         }
+        // Stores come last, as no load of an angle could move above one.
+        Pack<T> results[HEADS][2];
         OW_UNROLL
         for (int side = 0; side < 2; side++) {
             auto cos = parameters_at<WHOLE, T>(t.cos, entry, columns[side], counts[side]);
@@ -62,12 +64,16 @@ struct Rope : Independent {
             OW_UNROLL
             for (int head = 0; head < HEADS; head++) {
                 if (head >= heads) break;
-                store<WHOLE>(out + head * t.out_head + columns[side], counts[side], Pack<T>::of([&](int i) {
+                results[head][side] = Pack<T>::of([&](int i) {
                     f32 partner = INTERLEAVED ? values[head][side][i ^ 1] : values[head][side ^ 1][i];
                     bool leads = INTERLEAVED ? i % 2 == 0 : side == 0;
                     return fmaf(values[head][side][i], cos[i], (leads ? -partner : partner) * sin[i]);
-                }));
+                });
             }
+        }
+        OW_UNROLL
+        for (int i = 0; i < 2 * HEADS; i++) {
+            if (i / 2 < heads) store<WHOLE>(out + i / 2 * t.out_head + columns[i % 2], counts[i % 2], results[i / 2][i % 2]);
         }
     }
 };
