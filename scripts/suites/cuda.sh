@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The GPU kernels with no GPU: nvcc compiles them, and the emulator runs them.
+# The GPU kernels with no GPU: nvcc compiles them, and the emulator runs them, from Rust and from torch.
 need c++:g++ setarch:util-linux
 cuda_toolkit
 
@@ -41,6 +41,10 @@ seek_races() {
 emulate 32 alignment
 "$tests" --skip experimental::
 experimentally "$tests" conformance:: experimental:: indices:: shapes::
+
+python_packages gguf numpy pytest safetensors torch transformers
+python_extension ffi/python/opwright
+OMP_NUM_THREADS=1 python -m pytest -q -p emulated_gpu -m gpu tests/python/test_cuda*.py
 
 emulate 32 thread
 seek_races once
