@@ -81,7 +81,7 @@ step_racecheck() {
     racecheck
 }
 
-step_python() { python3 -m pytest -q -m gpu -o pythonpath= tests/python/test_cuda*.py; }
+step_python() { python3 -m pytest -q -m gpu -o 'pythonpath=scripts tests/support' tests/python/test_cuda*.py; }
 
 # The benchmark's workloads at their full sizes. What torch compiles here, `bench` finds in its cache.
 step_peers() { python3 scripts/bench_cuda.py --check-only; }
