@@ -4,9 +4,10 @@ mod nccl;
 mod watchdog;
 
 use std::ptr::{from_ref, slice_from_raw_parts};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, mpsc};
-use std::time::Duration;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
 use opwright_core::gpu::{Grid, Queue};
 use opwright_core::{DType, Error, ErrorKind, Layout, Result, kernel};
@@ -47,8 +48,8 @@ pub struct Channel {
     watched: Arc<Watched>,
     stream: Stream,
     rank: usize,
-    /// Disconnected once the watchdog has ended.
-    ended: Mutex<mpsc::Receiver<()>>,
+    /// Only the drop takes it.
+    watchdog: Option<JoinHandle<()>>,
 }
 
 impl Channel {
@@ -74,15 +75,12 @@ impl Channel {
         let state = State { communicator: Some(communicator), failure: None, clients: Default::default() };
         let watched = Arc::new(Watched { card, timeout, signals, seals, state: state.into() });
 
-        let (running, ended) = mpsc::channel();
-        let watchdog = watched.clone();
-        let spawned = std::thread::Builder::new().name("opwright-nccl".into()).spawn(move || {
-            _ = card.enter(|| watchdog.watch());
-            drop(watchdog);
-            drop(running);
-        });
-        spawned.map_err(|error| Error::new(ErrorKind::Device, "group", "a thread to watch NCCL", error))?;
-        let channel = Self { watched, stream, rank, ended: ended.into() };
+        let shared = watched.clone();
+        let watchdog = thread::Builder::new()
+            .name("opwright-nccl".into())
+            .spawn(move || _ = card.enter(|| shared.watch()))
+            .map_err(|error| Error::new(ErrorKind::Device, "group", "a thread to watch NCCL", error))?;
+        let channel = Self { watched, stream, rank, watchdog: Some(watchdog) };
         channel.watched.with_communicator(|communicator| communicator.await_ready(timeout))?;
         Ok(channel)
     }
@@ -169,6 +167,13 @@ impl Drop for Channel {
         if unsafe { self.mark(CLOSED, &[]) }.is_err() {
             self.watched.signals[CLOSED as usize].store(1, SeqCst);
         }
-        _ = self.ended.get_mut().map(|ended| ended.recv_timeout(PATIENCE));
+        let Some(watchdog) = self.watchdog.take() else { return };
+        let start = Instant::now();
+        while !watchdog.is_finished() && start.elapsed() < PATIENCE {
+            thread::sleep(Duration::from_millis(1));
+        }
+        if watchdog.is_finished() {
+            _ = watchdog.join();
+        }
     }
 }
