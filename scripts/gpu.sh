@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Checks and times the CUDA kernels on a machine that has a GPU, torch and a C compiler, but no cargo or network.
 #
-#     scripts/gpu.sh stage            builds the command, the tests, the C libraries and the Python package into target/gpu
-#     scripts/gpu.sh run [STEP]...    there, in a copy of the checkout with that folder
+#     scripts/gpu.sh stage            builds the command, the tests, the C libraries and the Python package into target/gpu.tar.gz
+#     scripts/gpu.sh run [STEP]...    there, in a copy of the checkout with that file
 #
 # By default every step runs. The checks conformance, experimental, memcheck, racecheck, python and peers run side by
 # side, and then bench, bench_experimental, bench_formats and bench_models, each alone. Logs go to target/gpu/logs.
@@ -30,7 +30,8 @@ stage() {
     strip "$built/libopwright_runtime.so" -o "$staged/libopwright_runtime.so"
     cp -R ffi/python/opwright "$staged/python"
     strip "$built/libopwright_python.so" -o "$staged/python/opwright/_native.abi3.so"
-    du -sh "$staged"
+    tar -czf "$staged.tar.gz" -C target gpu
+    du -h "$staged.tar.gz"
 }
 
 checks=(conformance experimental memcheck racecheck python peers)
@@ -119,6 +120,7 @@ run() {
         is_among "$step" "${!seconds[@]}" || { echo "error: no step is named '$step'" >&2 && usage; }
         outcomes+=("$logs/$step.outcome")
     done
+    tar -xzf "$staged.tar.gz" -C target
     # The programs use the cuBLASLt and NCCL that torch came with.
     libraries=$(python3 -c 'import glob, nvidia; print(*(d for p in nvidia.__path__ for d in glob.glob(p + "/*/lib")), sep=":")')
     export PYTHONPATH=$staged/python${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 OPWRIGHT_GPU_KERNELS=stable
