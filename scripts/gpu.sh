@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Checks and times the CUDA kernels on a machine that has a GPU, torch and a C compiler, but no cargo or network.
 #
-#     scripts/gpu.sh stage            builds the command, the tests, the C libraries and the Python package into target/gpu.tar.gz
+#     scripts/gpu.sh stage            builds the command, the tests, the C libraries and the Python package into target/gpu.tar.xz
 #     scripts/gpu.sh run [STEP]...    there, in a copy of the checkout with that file
 #
 # By default every step runs. The checks conformance, experimental, memcheck, racecheck, python and peers run side by
@@ -13,6 +13,7 @@ staged=$PWD/target/gpu
 stage() {
     # shellcheck source=scripts/suite-helpers.sh
     source scripts/suite-helpers.sh
+    need xz:xz-utils
     cuda_toolkit
     rm -rf "$staged"
     mkdir -p "$staged/python"
@@ -30,8 +31,9 @@ stage() {
     strip "$built/libopwright_runtime.so" -o "$staged/libopwright_runtime.so"
     cp -R ffi/python/opwright "$staged/python"
     strip "$built/libopwright_python.so" -o "$staged/python/opwright/_native.abi3.so"
-    tar -czf "$staged.tar.gz" -C target gpu
-    du -h "$staged.tar.gz"
+    # Four of the files have the same kernels, which a large dictionary stores once.
+    XZ_OPT=--lzma2=preset=4,dict=64MiB tar -cJf "$staged.tar.xz" -C target gpu
+    du -h "$staged.tar.xz"
 }
 
 checks=(conformance experimental memcheck racecheck python peers)
@@ -120,7 +122,7 @@ run() {
         is_among "$step" "${!seconds[@]}" || { echo "error: no step is named '$step'" >&2 && usage; }
         outcomes+=("$logs/$step.outcome")
     done
-    tar -xzf "$staged.tar.gz" -C target
+    python3 -m tarfile --extract "$staged.tar.xz" target
     # The programs use the cuBLASLt and NCCL that torch came with.
     libraries=$(python3 -c 'import glob, nvidia; print(*(d for p in nvidia.__path__ for d in glob.glob(p + "/*/lib")), sep=":")')
     export PYTHONPATH=$staged/python${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 OPWRIGHT_GPU_KERNELS=stable
