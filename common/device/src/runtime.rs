@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::Path;
 use std::sync::{LazyLock, Mutex, OnceLock};
+use std::thread::{Builder, JoinHandle};
 
 use opwright_core::gpu::{Gpu, Kernel, Select, TensorMap};
 use opwright_core::{Device, Error, ErrorKind, Result, ensure};
@@ -74,12 +75,16 @@ pub(crate) struct Launch {
     pub(crate) generation: u32,
 }
 
+type Spawn = fn(Builder, Box<dyn FnOnce() + Send>) -> std::io::Result<JoinHandle<()>>;
+
 /// A vendor's runtime that has found its driver. It lasts as long as the process.
 pub struct Runtime {
     pub(crate) api: &'static Api,
     /// Holds the kernels, unless they are linked in.
     library: Option<libloading::Library>,
     nccl: OnceLock<Result<Nccl>>,
+    /// Only a runtime leads to it, so an operator library for the CPU links nothing that starts a thread.
+    pub(crate) spawn: Spawn,
     cards: Vec<OnceLock<Result<Card>>>,
 }
 
@@ -142,7 +147,9 @@ impl Runtime {
     }
 
     fn new(api: &'static Api, library: Option<libloading::Library>) -> Result<Self> {
-        let (mut runtime, mut count) = (Self { api, library, nccl: OnceLock::new(), cards: Vec::new() }, 0);
+        let mut runtime =
+            Self { api, library, nccl: OnceLock::new(), spawn: Builder::spawn, cards: Vec::new() };
+        let mut count = 0;
         // SAFETY: it writes one number.
         runtime.check(unsafe { (api.count)(&mut count) }, "a GPU and its driver")?;
         runtime.cards.resize_with(count as usize, OnceLock::new);

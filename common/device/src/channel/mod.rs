@@ -76,9 +76,8 @@ impl Channel {
         let watched = Arc::new(Watched { card, timeout, signals, seals, state: state.into() });
 
         let shared = watched.clone();
-        let watchdog = thread::Builder::new()
-            .name("opwright-nccl".into())
-            .spawn(move || _ = card.enter(|| shared.watch()))
+        let watch = Box::new(move || _ = card.enter(|| shared.watch()));
+        let watchdog = (card.runtime.spawn)(thread::Builder::new().name("opwright-nccl".into()), watch)
             .map_err(|error| Error::new(ErrorKind::Device, "group", "a thread to watch NCCL", error))?;
         let channel = Self { watched, stream, rank, watchdog: Some(watchdog) };
         channel.watched.with_communicator(|communicator| communicator.await_ready(timeout))?;
