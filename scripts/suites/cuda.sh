@@ -43,8 +43,13 @@ emulate 32 alignment
 experimentally "$tests" conformance:: experimental:: indices:: shapes::
 
 python_packages gguf numpy pytest safetensors torch transformers
-python_extension ffi/python/opwright
-OMP_NUM_THREADS=1 python -m pytest -q -p emulated_gpu -m gpu tests/python/test_cuda*.py
+# A copy of the package, as the suite `python` may be running on the checkout's.
+rm -rf target/emulator/python
+mkdir -p target/emulator/python
+cp -R ffi/python/opwright target/emulator/python
+python_extension target/emulator/python/opwright
+OMP_NUM_THREADS=1 python -m pytest -q -o 'pythonpath=target/emulator/python scripts tests/support' \
+    -p emulated_gpu -m gpu tests/python/test_cuda*.py
 
 emulate 32 thread
 seek_races once
